@@ -1,0 +1,1 @@
+"""Back ends. Each is loaded by name (see `rooftile.runtime.registry`), and imports no other."""

@@ -1,0 +1,1 @@
+"""The intermediate representation: structured regions, immutable values, and slots."""

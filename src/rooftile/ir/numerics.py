@@ -1,0 +1,92 @@
+"""The meaning of the ops that no single NumPy function has. All take and give NumPy arrays."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from rooftile.ir.types import UNSIGNED, DType, f32, f64
+
+Values = np.ndarray[Any, Any]
+
+
+def cast(x: Values, to: DType) -> Values:
+    """Ints wrap; floats saturate to ints, with NaN to 0; all else rounds to nearest even.
+
+    A narrow float is reached by way of f32, but for f64 to f16, which rounds once as NumPy does.
+    """
+    if x.dtype.kind not in "biu" and x.dtype.itemsize < 4:
+        x = x.astype(f32)
+    if x.dtype.kind == "f" and to.is_int:
+        least, greatest = to.bounds
+        wide = np.nan_to_num(x.astype(f64), nan=0.0)
+        above = wide >= float(greatest + 1)
+        inside = np.where(above, 0, np.maximum(wide, float(least))).astype(to)
+        return np.where(above, to.dtype.type(greatest), inside)
+    if to.is_narrow_float and not (x.dtype == f64.dtype and to.dtype == np.float16):
+        x = x.astype(f32)
+    return x.astype(to)
+
+
+def _unsigned(x: Values) -> Values:
+    return x.view(UNSIGNED[8 * x.itemsize].dtype)
+
+
+def popcount(x: Values) -> Values:
+    return np.asarray(np.bitwise_count(_unsigned(x))).astype(x.dtype)
+
+
+def clz(x: Values) -> Values:
+    smeared = _unsigned(x)
+    for shift in (1, 2, 4, 8, 16, 32):
+        smeared = smeared | (smeared >> shift)
+    return np.asarray(8 * x.itemsize - np.bitwise_count(smeared)).astype(x.dtype)
+
+
+def mul_hi(a: Values, b: Values) -> Values:
+    wide = object if a.itemsize == 8 else np.dtype(f"{a.dtype.kind}8")
+    return np.asarray((a.astype(wide) * b.astype(wide)) >> (8 * a.itemsize)).astype(a.dtype)
+
+
+def div_trunc(a: Values, b: Values) -> Values:
+    return np.asarray((a - np.fmod(a, b)) // b)
+
+
+def fma(a: Values, b: Values, c: Values) -> Values:
+    """`a * b + c` with one rounding."""
+    if a.dtype == f64.dtype:
+        return np.asarray(np.frompyfunc(_fma64, 3, 1)(a, b, c), f64.dtype)
+    product = a.astype(f64) * b  # exact
+    total = np.asarray(product + c)
+    late = total - product
+    error = (product - (total - late)) + (c - late)
+    # Round to odd in f64, so that the second rounding, to f32, cannot land on a false tie.
+    nudge = (error != 0) & np.isfinite(total) & (total.view(np.int64) & 1 == 0)
+    return np.where(nudge, np.nextafter(total, np.copysign(np.inf, error)), total).astype(f32)
+
+
+def _fma64(a: float, b: float, c: float) -> float:
+    if not (math.isfinite(a) and math.isfinite(b)) or a == 0 or b == 0:
+        return a * b + c
+    if not math.isfinite(c):
+        return c
+    (an, ad), (bn, bd), (cn, cd) = (v.as_integer_ratio() for v in (a, b, c))
+    numerator = an * bn * cd + cn * ad * bd
+    try:
+        return numerator / (ad * bd * cd)  # Python rounds a quotient of ints once
+    except OverflowError:
+        return math.inf if numerator > 0 else -math.inf
+
+
+def erf(x: Values) -> Values:
+    return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), f64.dtype).astype(x.dtype)
+
+
+def rsqrt(x: Values) -> Values:
+    return np.asarray(1 / np.sqrt(x))
+
+
+def in_range(index: Values, extent: Values) -> Values:
+    return np.asarray((index >= 0) & (index < extent))

@@ -1,0 +1,123 @@
+"""The table of ops: what each takes and gives, what it affects, and how it folds.
+
+Element-wise ops take operands of one type, all scalars or all vectors of one width, and mean what
+their NumPy function means: ints wrap, and nothing traps. None computes on a narrow float: those are
+only moved, selected and cast. A float multiply and add may fuse.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+import numpy as np
+
+from rooftile.ir import numerics
+
+
+class Effect(Enum):
+    LEAF = "stands in no block; the same wherever one unit reads it"
+    PURE = "depends on its operands alone"
+    READ = "depends on memory, a slot or other units; may be dropped if unused"
+    WRITE = "changes something, or may stop the unit"
+    CONTROL = "holds or leaves blocks"
+
+
+@dataclass(frozen=True)
+class Spec:
+    effect: Effect
+    arity: int | None = None  # None: it varies
+    kinds: str = ""  # element-wise ops: the kinds of dtype taken
+    evaluate: Callable[..., Any] | None = None  # element-wise ops: the meaning, on NumPy arrays
+    gives_bool: bool = False
+
+
+def _elementwise(arity: int, kinds: str, **meanings: Callable[..., Any]) -> dict[str, Spec]:
+    return {name.rstrip("_"): Spec(Effect.PURE, arity, kinds, f) for name, f in meanings.items()}
+
+
+def _comparison(kinds: str, **meanings: Callable[..., Any]) -> dict[str, Spec]:
+    return {name: Spec(Effect.PURE, 2, kinds, f, gives_bool=True) for name, f in meanings.items()}
+
+
+OPS: dict[str, Spec] = {
+    # Leaves. All but `const` and `arg` have the program's index type.
+    "const": Spec(Effect.LEAF, 0),  # attr: a Python number that the scalar type holds exactly
+    "arg": Spec(Effect.LEAF, 0),  # attr: a Scalar parameter
+    "extent": Spec(Effect.LEAF, 0),  # attr: (global Buffer, axis). Never negative
+    "stride": Spec(Effect.LEAF, 0),  # attr: (global Buffer, axis). In the buffer's steps
+    "grid": Spec(Effect.LEAF, 0),  # attr: axis. A cube count, or under `over` an extent. At least 1
+    "position": Spec(Effect.LEAF, 0),  # attr: axis. Under `over` only; the last axis is fastest
+    "cube": Spec(Effect.LEAF, 0),  # attr: axis. This cube's place in the grid
+    "plane": Spec(Effect.LEAF, 0),  # this plane's place in the cube
+    "lane": Spec(Effect.LEAF, 0),  # this unit's place in the plane
+    # Arithmetic. `min` and `max` give NaN if either side is NaN, and either zero for 0.0 and -0.0.
+    # Int `floordiv` and `mod` by 0 give 0. A shift count outside [0, bits) shifts every bit out.
+    **_elementwise(2, "iuf", add=np.add, sub=np.subtract, mul=np.multiply),
+    **_elementwise(2, "iuf", min=np.minimum, max=np.maximum, floordiv=np.floor_divide, mod=np.mod),
+    **_elementwise(1, "iuf", neg=np.negative, abs=np.abs),
+    **_elementwise(2, "biu", and_=np.bitwise_and, or_=np.bitwise_or, xor=np.bitwise_xor),
+    **_elementwise(1, "biu", not_=np.invert),
+    **_elementwise(2, "iu", shl=np.left_shift, shr=np.right_shift, mul_hi=numerics.mul_hi),
+    **_elementwise(1, "iu", popcount=numerics.popcount, clz=numerics.clz),
+    **_elementwise(2, "f", div=np.divide, copysign=np.copysign),
+    **_elementwise(1, "f", sqrt=np.sqrt, floor=np.floor, ceil=np.ceil, trunc=np.trunc),
+    **_elementwise(1, "f", rint=np.rint),
+    **_elementwise(3, "f", fma=numerics.fma),
+    # What hardware has. Only passes make these, and only where the divisor is not 0 (nor -1 under
+    # the least int), and the count is in [0, bits).
+    **_elementwise(2, "iu", div_trunc=numerics.div_trunc, rem_trunc=np.fmod),
+    **_elementwise(2, "iu", shl_raw=np.left_shift, shr_raw=np.right_shift),
+    # Math functions, each within a documented bound.
+    **_elementwise(1, "f", exp=np.exp, exp2=np.exp2, expm1=np.expm1, rsqrt=numerics.rsqrt),
+    **_elementwise(1, "f", log=np.log, log2=np.log2, log1p=np.log1p, erf=numerics.erf),
+    **_elementwise(1, "f", sin=np.sin, cos=np.cos, tan=np.tan, tanh=np.tanh),
+    **_elementwise(2, "f", atan2=np.arctan2, pow=np.power, fmod=np.fmod),
+    **_comparison("biuf", eq=np.equal, ne=np.not_equal),
+    **_comparison("iuf", lt=np.less, le=np.less_equal),
+    **_comparison("i", in_range=numerics.in_range),  # (i, n) with n >= 0: whether 0 <= i < n
+    "select": Spec(Effect.PURE, 3),  # (bool of the result's width, if true, if false)
+    "cast": Spec(Effect.PURE, 1),  # as `numerics.cast`
+    "bitcast": Spec(Effect.PURE, 1),  # between types of one size, neither of them bool
+    # Vectors.
+    "splat": Spec(Effect.PURE, 1),
+    "pack": Spec(Effect.PURE),  # one scalar per element
+    "extract": Spec(Effect.PURE, 1),  # attr: the element's index
+    "permute": Spec(Effect.PURE, 2),  # attr: indices into two vectors of one type, end to end
+    "reduce": Spec(Effect.PURE, 1),  # attr: add, mul, min, max, and or or. In any order
+    # Slots and memory. attr: the Slot or Buffer. Element j of a vector is at offset + j * stride;
+    # a scalar ignores the stride. An optional last operand is a mask of the value's width: an
+    # element that it turns off is not touched, and loads as 0. No access checks its own bounds.
+    "get": Spec(Effect.READ, 0),
+    "set": Spec(Effect.WRITE, 1),
+    "load": Spec(Effect.READ),  # (offset, stride[, mask])
+    "store": Spec(Effect.WRITE),  # (offset, stride, value[, mask])
+    "prefetch": Spec(Effect.WRITE, 1),  # (offset): a hint, harmless at any offset
+    # attr: (Buffer, one of ATOMICS). (offset, value), or for cas (offset, expected, value), which
+    # compares bits. Relaxed, on a scalar; gives the old value. `min` and `max` are as above.
+    "atomic": Spec(Effect.WRITE),
+    # Cooperation, on scalars, among the units of the plane that reach the op together.
+    "plane_reduce": Spec(Effect.READ, 1),  # attr: as for `reduce`
+    "plane_scan": Spec(Effect.READ, 1),  # a running sum by lane. attr: whether it is inclusive
+    "plane_ballot": Spec(Effect.READ, 1),  # gives u64: bit i is lane i's operand, or 0 if absent
+    "plane_shuffle": Spec(Effect.READ, 2),  # (value, lane in [0, plane_dim)); any value if absent
+    "sync_plane": Spec(Effect.WRITE, 0),  # both order shared and global accesses among
+    "sync_cube": Spec(Effect.WRITE, 0),  # their units, all of which must arrive
+    # Reporting. attr: an index into the program's messages, whose fields are the last operands.
+    # A unit whose check is false touches no more memory, and the launch fails with the message.
+    "check": Spec(Effect.WRITE),  # (condition, *fields)
+    "print": Spec(Effect.WRITE),  # (*fields)
+    # Control.
+    "if": Spec(Effect.CONTROL, 1),  # blocks: then, otherwise
+    # (start, stop, step), as `range`; the step is not 0. The op's value is the counter, visible in
+    # the body alone. attr: None, or how many times the back end should unroll the body.
+    "for": Spec(Effect.CONTROL, 3),
+    "loop": Spec(Effect.CONTROL, 0),  # repeats its block until a `break` leaves a scope around it
+    "scope": Spec(Effect.CONTROL, 0),  # runs its block once. attr: a Label
+    "break": Spec(Effect.CONTROL, 0),  # attr: the Label of any enclosing scope, to go on after it
+}
+
+ATOMICS = ("add", "min", "max", "and", "or", "xor", "exchange", "cas")
+REDUCTIONS = ("add", "mul", "min", "max", "and", "or")

@@ -1,0 +1,56 @@
+"""Lets the tuner and the profiler see launches, and counts the work that caches should save."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from rooftile.runtime.device import Device
+
+# "traced": kernels traced; "compiled": programs compiled, not fetched from the store;
+# "measured": timed samples of candidates and probes.
+counters: Counter[str] = Counter()
+
+
+@dataclass(frozen=True)
+class Launch:
+    name: str
+    fingerprint: str  # of the kernel's IR
+    device: Device
+    grid: tuple[int, ...]
+    args: tuple[Any, ...]  # operands and numbers
+    reads: tuple[int, ...]  # positions in `args`; an atomic both reads and writes
+    writes: tuple[int, ...]
+
+
+# Called with a compiled launch and a function that runs it.
+Observer = Callable[[Launch, Callable[[], None]], None]
+
+
+class _Observing(threading.local):
+    observers: tuple[Observer, ...] = ()
+
+
+observing = _Observing()
+
+
+@contextmanager
+def observe(observer: Observer, *, alone: bool = False) -> Iterator[None]:
+    """Pass this thread's launches through `observer`, and unless `alone` through earlier ones."""
+    before = observing.observers
+    observing.observers = (observer,) if alone else (*before, observer)
+    try:
+        yield
+    finally:
+        observing.observers = before
+
+
+def run_observed(launch: Launch, run: Callable[[], None]) -> None:
+    for observer in observing.observers:
+        run = partial(observer, launch, run)
+    run()

@@ -1,0 +1,61 @@
+"""Finds devices and targets by name, and loads a back end only when it is first asked for."""
+
+from __future__ import annotations
+
+import importlib
+import threading
+from types import ModuleType
+
+from rooftile.errors import DeviceError
+from rooftile.runtime.device import Device, Target
+from rooftile.runtime.settings import current
+
+BACKENDS = ("cpu", "sim")
+
+_opened: dict[str, Device] = {}
+_lock = threading.RLock()
+
+
+def _backend(name: object) -> tuple[ModuleType, str]:
+    backend, _, spec = name.partition(":") if isinstance(name, str) else ("", "", "")
+    if backend not in BACKENDS:
+        raise DeviceError(f"unknown device {name!r}: a name starts with {', '.join(BACKENDS)}")
+    return importlib.import_module(f"rooftile.backends.{backend}"), spec
+
+
+def device(name: str | Device | None = None) -> Device:
+    """The device of this name. With none, the one that the `device` setting names."""
+    if isinstance(name, Device):
+        return name
+    name = current.device if name is None else name
+    if isinstance(name, str) and (known := _opened.get(name)):
+        return known
+    backend, spec = _backend(name)
+    with _lock:
+        if name not in _opened:
+            opened: Device = backend.open_device(spec)
+            _opened[name] = _opened.setdefault(opened.name, opened)  # `cuda` is `cuda:0`
+        return _opened[name]
+
+
+def devices() -> list[Device]:
+    """Every device that this machine can run kernels on, simulators included."""
+    return [device(name) for backend in BACKENDS for name in _backend(backend)[0].find_devices()]
+
+
+def synchronize() -> None:
+    """Wait for every launch on every device, and raise the first fault among them."""
+    for opened in set(_opened.values()):
+        opened.synchronize()
+
+
+def host_device() -> Device:
+    """Where host arrays run: the CPU, unless the `device` setting names a simulator."""
+    name = current.device
+    return device(name if name.partition(":")[0] == "sim" else "cpu")
+
+
+def target(name: str) -> Target:
+    backend, spec = _backend(name)
+    found: Target = backend.open_target(spec)
+    return found

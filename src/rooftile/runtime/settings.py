@@ -1,0 +1,112 @@
+"""Settings: per thread within `with settings(...)`, or else from `ROOFTILE_<NAME>`."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from enum import Enum
+from typing import Any
+
+from rooftile.errors import LaunchError
+
+EFFORTS = ("off", "frozen", "minimal", "balanced", "extensive", "full")
+
+
+def _device(value: Any) -> str:
+    name = getattr(value, "name", value)
+    if not isinstance(name, str):
+        raise ValueError("a device or its name")
+    return name
+
+
+def _threads(value: Any) -> int:
+    if not str(value).strip().isdecimal() or not 1 <= int(value) <= 1024:
+        raise ValueError("a whole number from 1 to 1024")
+    return int(value)
+
+
+def _cache_dir(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError("a path")
+    return os.path.abspath(os.path.expanduser(value))
+
+
+def _effort(value: Any) -> str:
+    name = str(value.name if isinstance(value, Enum) else value).strip().lower()
+    if name not in EFFORTS:
+        raise ValueError(f"one of {', '.join(EFFORTS)}")
+    return name
+
+
+def _flag(value: Any) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise ValueError("true or false")
+    return word in ("1", "true", "yes", "on")
+
+
+_SETTINGS: dict[str, tuple[Callable[[Any], Any], Any]] = {
+    "device": (_device, "cpu"),
+    "threads": (_threads, None),
+    "cache_dir": (_cache_dir, None),
+    "tune_effort": (_effort, "balanced"),
+    "log": (_flag, False),
+}
+# Every launch reads these, and the environment is too slow for that: each thread reads it once.
+_READ_ONCE = ("device", "threads")
+
+
+def _parse(name: str, value: Any, label: str) -> Any:
+    try:
+        return _SETTINGS[name][0](value)
+    except ValueError as wanted:
+        raise LaunchError(f"{label} is {value!r}, but must be {wanted}") from None
+
+
+class _Current(threading.local):
+    """This thread's settings. One that was not set comes from the environment."""
+
+    device: str
+    threads: int | None  # None: every core that the process may use
+    cache_dir: str | None  # None: the user's cache folder
+    tune_effort: str
+    log: bool
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _SETTINGS:
+            raise AttributeError(name)
+        variable = f"ROOFTILE_{name.upper()}"
+        text = os.environ.get(variable)
+        value = _parse(name, text, variable) if text else _SETTINGS[name][1]
+        if name in _READ_ONCE:
+            setattr(self, name, value)
+        return value
+
+
+current = _Current()
+
+
+@contextmanager
+def settings(**changes: Any) -> Iterator[None]:
+    """Change settings for this thread, until the `with` block ends."""
+    if unknown := sorted(changes.keys() - _SETTINGS.keys()):
+        raise LaunchError(f"unknown setting {unknown[0]!r}: there are {', '.join(_SETTINGS)}")
+    parsed = {name: _parse(name, value, f"the setting {name}") for name, value in changes.items()}
+    state = vars(current)
+    before = {name: state[name] for name in parsed if name in state}
+    state.update(parsed)
+    try:
+        yield
+    finally:
+        for name in parsed:
+            del state[name]
+        state.update(before)
+
+
+def log(event: str) -> None:
+    """Report compiling, measuring and the like on stderr, if the `log` setting is on."""
+    if current.log:
+        print(f"rooftile: {event}", file=sys.stderr)

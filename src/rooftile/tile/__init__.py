@@ -1,0 +1,1 @@
+"""Rooftile tile."""

@@ -1,0 +1,24 @@
+import os
+import shutil
+import tempfile
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Keep tests away from the user's own store and settings."""
+    for name in [name for name in os.environ if name.startswith("ROOFTILE_")]:
+        del os.environ[name]
+    folder = os.environ["ROOFTILE_CACHE_DIR"] = tempfile.mkdtemp(prefix="rooftile-tests-")
+    config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+@pytest.fixture
+def empty_store(tmp_path, monkeypatch):
+    """An empty store, for this process and the ones that it starts."""
+    monkeypatch.setenv("ROOFTILE_CACHE_DIR", str(tmp_path / "store"))
+    return tmp_path / "store"
