@@ -1,0 +1,184 @@
+"""The store: compiled code, tuning results and ceilings, kept between processes.
+
+It only ever saves work. Whatever goes wrong with it, a lookup misses and a write is dropped.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from rooftile.runtime.observe import counters
+from rooftile.runtime.settings import current, log
+
+if TYPE_CHECKING:
+    from sqlite3 import Connection
+
+FILE_NAME = "store.sqlite"
+KINDS = ("code", "tuning", "ceiling")
+SIZE_LIMIT = 512 * 2**20
+# Eviction needs only a rough time of last use, so most hits write nothing.
+_TOUCH_SECONDS = 3600
+COLUMNS = "kind, key, device, family, label, used, checksum, value"
+
+
+class Entry(NamedTuple):
+    """A row of the store."""
+
+    kind: str
+    key: str
+    device: str
+    group: str
+    label: str
+    used: int  # Unix time
+    checksum: bytes
+    value: bytes
+
+    def digest(self) -> bytes:
+        """Covers where the value is filed too, so that damage can't serve it for another key."""
+        place = json.dumps([self.kind, self.key, self.device, self.group], default=repr)
+        return hashlib.sha256(place.encode() + self.value).digest()
+
+    def is_intact(self) -> bool:
+        typed = isinstance(self.value, bytes) and isinstance(self.used, int)
+        return typed and self.checksum == self.digest()
+
+
+@cache
+def _default_folder() -> str:
+    import platformdirs
+
+    return platformdirs.user_cache_dir("rooftile", appauthor=False)
+
+
+def location() -> str:
+    """The folder of this thread's store."""
+    return current.cache_dir or _default_folder()
+
+
+def file_path() -> Path:
+    return Path(location(), FILE_NAME).absolute()
+
+
+def cached_code(key: str, build: Callable[[], bytes]) -> bytes:
+    """The code stored under `key`, or else that of `build()`, which is then stored."""
+    key = hashlib.sha256(_generators_digest() + _text(key).encode()).hexdigest()
+    for entry in _select("kind = 'code' AND key = ?", key):
+        if entry.key == key:
+            _touch(entry)
+            return entry.value
+    start = time.perf_counter()
+    code = build()
+    counters["compiled"] += 1
+    log(f"compiled {key[:12]} in {(time.perf_counter() - start) * 1e3:.0f} ms")
+    _save("code", key, code, "", "", "")
+    return code
+
+
+def get(kind: str, key: str) -> dict[str, Any] | None:
+    key = _text(key)
+    for entry in _select("kind = ? AND key = ?", kind, key):
+        if (entry.kind, entry.key) == (kind, key):
+            _touch(entry)
+            return dict(json.loads(entry.value))
+    return None
+
+
+def put(
+    kind: str, key: str, value: dict[str, Any], *, device: str, group: str = "", label: str = ""
+) -> None:
+    """File `value` under `key`, which must tell devices apart: `device` only serves `scan`."""
+    _save(kind, key, json.dumps(value).encode(), device, group, label)
+
+
+def scan(kind: str, *, device: str, group: str) -> list[dict[str, Any]]:
+    """The values of one group on one device, oldest first."""
+    place = (kind, _text(device), _text(group))
+    found = _select("kind = ? AND device = ? AND family = ? ORDER BY rowid", *place)
+    return [json.loads(e.value) for e in found if (e.kind, e.device, e.group) == place]
+
+
+def delete(kind: str, key: str) -> None:
+    from rooftile.runtime import store_file
+
+    sql = "DELETE FROM entries WHERE kind = ? AND key = ?"
+    store_file.attempt(file_path(), lambda db: db.execute(sql, (kind, _text(key))), write=True)
+
+
+def insert(db: Connection, entries: Iterable[Entry]) -> None:
+    """Add or replace entries, within the size limit."""
+    db.executemany(f"INSERT OR REPLACE INTO entries ({COLUMNS}) VALUES (?,?,?,?,?,?,?,?)", entries)
+    if _size(db) > SIZE_LIMIT:
+        evict(db, SIZE_LIMIT * 9 // 10)  # with room to spare, so that the next write is cheap
+
+
+def evict(db: Connection, size: int) -> None:
+    """Shrink to `size` bytes, least recently used first. Code goes first: it is quick to redo."""
+    order = "SELECT rowid FROM entries ORDER BY kind != 'code', used, rowid"
+    for row in db.execute(order).fetchall():
+        if _size(db) <= size:
+            break
+        db.execute("DELETE FROM entries WHERE rowid = ?", row)
+
+
+def _size(db: Connection) -> int:
+    pages, free, page_size = (
+        int(db.execute(f"PRAGMA {name}").fetchone()[0])
+        for name in ("page_count", "freelist_count", "page_size")
+    )
+    return (pages - free) * page_size
+
+
+@cache
+def _generators_digest() -> bytes:
+    """Changes with any edit to the code that turns IR into machine code."""
+    package = Path(__file__).parent.parent
+    sources = (path for part in ("ir", "backends") for path in (package / part).rglob("*.py"))
+    digest = hashlib.sha256()
+    for path in sorted(sources):
+        digest.update(hashlib.sha256(path.read_bytes()).digest())
+    return digest.digest()
+
+
+def _text(text: str) -> str:
+    """SQLite takes only valid Unicode, and names can come from undecodable paths."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _select(condition: str, *values: str) -> list[Entry]:
+    from rooftile.runtime import store_file
+
+    path, sql = file_path(), f"SELECT {COLUMNS} FROM entries WHERE {condition}"
+    rows = store_file.attempt(path, lambda db: db.execute(sql, values).fetchall(), write=False)
+    intact = [entry for entry in map(Entry._make, rows or ()) if entry.is_intact()]
+    if len(intact) < len(rows or ()):
+        store_file.warn_once(path, "has a damaged entry, which is ignored")
+    return intact
+
+
+def _save(kind: str, key: str, value: bytes, device: str, group: str, label: str) -> None:
+    from rooftile.runtime import store_file
+
+    names = (_text(key), _text(device), _text(group), _text(label))
+    entry = Entry(kind, *names, int(time.time()), b"", value)
+    entry = entry._replace(checksum=entry.digest())
+    store_file.attempt(file_path(), lambda db: insert(db, [entry]), write=True)
+
+
+def _touch(entry: Entry) -> None:
+    from rooftile.runtime import store_file
+
+    now = int(time.time())
+    if now - entry.used < _TOUCH_SECONDS:
+        return
+    sql = "UPDATE entries SET used = ? WHERE kind = ? AND key = ?"
+    with suppress(store_file.Unusable):  # a read-only store serves hits in silence
+        store_file.transact(
+            file_path(), lambda db: db.execute(sql, (now, entry.kind, entry.key)), write=True
+        )
