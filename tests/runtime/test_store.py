@@ -1,0 +1,296 @@
+import os
+import random
+import shutil
+import signal
+import sqlite3
+import threading
+import time
+import warnings
+from contextlib import closing
+
+import pytest
+
+from rooftile.errors import Error
+from rooftile.runtime import store, store_file, store_upkeep
+from rooftile.runtime.observe import counters
+from rooftile.runtime.settings import settings
+
+pytestmark = [pytest.mark.usefixtures("empty_store"), pytest.mark.filterwarnings("error")]
+forks = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+
+
+def code_of(key, size=3000):
+    return random.Random(key).randbytes(size)
+
+
+def builds(key, size=3000):
+    """Whether asking for `key` had to build it. The answer must be right either way."""
+    built = []
+
+    def build():
+        built.append(key)
+        return code_of(key, size)
+
+    assert store.cached_code(key, build) == code_of(key, size)
+    return bool(built)
+
+
+def in_child(work):
+    if pid := os.fork():
+        return pid
+    try:
+        work()
+        os._exit(0)
+    finally:
+        os._exit(1)
+
+
+def succeeded(pid):
+    return os.waitpid(pid, 0)[1] == 0
+
+
+def sql(statement, *values):
+    with closing(sqlite3.connect(store.file_path())) as db, db:
+        return db.execute(statement, values).fetchall()
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_code_is_built_once_and_counted_once():
+    before = counters["compiled"]
+    assert [builds("a"), builds("a"), builds("b"), builds("a")] == [True, False, True, False]
+    assert counters["compiled"] == before + 2
+
+
+def test_an_edit_to_a_code_generator_is_a_miss_and_a_move_is_not(tmp_path, monkeypatch):
+    def digest_of(package):
+        monkeypatch.setattr(store, "__file__", str(package / "runtime" / "store.py"))
+        return store._generators_digest.__wrapped__()
+
+    emitter = tmp_path / "one" / "backends" / "cpu" / "emit.py"
+    emitter.parent.mkdir(parents=True)
+    emitter.write_text("x = 1")
+    shutil.copytree(tmp_path / "one", tmp_path / "two")
+    assert digest_of(tmp_path / "one") == digest_of(tmp_path / "two")
+    emitter.write_text("x = 2")
+    assert digest_of(tmp_path / "one") != digest_of(tmp_path / "two")
+
+    assert builds("a")
+    monkeypatch.setattr(store, "_generators_digest", lambda: b"another version")
+    assert builds("a")
+
+
+def test_results_are_found_by_key_and_by_device_and_group():
+    odd = "f'); DROP TABLE entries; --\udcff"
+    store.put("tuning", "k1", {"n": 1}, device="d1", group=odd, label=odd)
+    store.put("tuning", "k2", {"n": 2}, device="d1", group=odd)
+    store.put("tuning", "k3", {"n": 3}, device="d2", group=odd)
+    store.put("ceiling", "k1", {"n": 4}, device="d1", group=odd)
+    store.put("tuning", "k2", {"n": 5}, device="d1", group=odd)
+    assert store.get("ceiling", "k1") == {"n": 4}
+    assert store.scan("tuning", device="d1", group=odd) == [{"n": 1}, {"n": 5}]
+    store.delete("tuning", "k1")
+    assert store.get("tuning", "k1") is None
+    assert store.get("ceiling", "k1") == {"n": 4}
+
+
+def test_reading_creates_nothing(empty_store):
+    assert store.get("tuning", "k") is None
+    assert store_upkeep.entries() == []
+    assert not empty_store.exists()
+
+
+def test_a_folder_may_have_any_name(tmp_path):
+    with settings(cache_dir=tmp_path / "50% a?mode=ro#b ü"):
+        assert [builds("a"), builds("a")] == [True, False]
+    assert (tmp_path / "50% a?mode=ro#b ü" / store.FILE_NAME).exists()
+
+
+@forks
+def test_eight_processes_fill_one_empty_store():
+    def fill(index):
+        for n in range(10):
+            builds(f"shared {n}")
+            builds(f"own {index} {n}")
+
+    children = [in_child(lambda index=index: fill(index)) for index in range(8)]
+    assert all([succeeded(pid) for pid in children])
+    assert len(store_upkeep.entries()) == 10 + 8 * 10
+
+
+@forks
+def test_a_child_forked_while_a_thread_writes_can_use_the_store():
+    stop = threading.Event()
+
+    def write():
+        while not stop.wait(0.001):
+            store.put("tuning", "k", {}, device="d")
+
+    writer = threading.Thread(target=write)
+    writer.start()
+    try:
+        assert all(succeeded(in_child(lambda n=n: builds(f"child {n}"))) for n in range(10))
+    finally:
+        stop.set()
+        writer.join()
+    assert not any(builds(f"child {n}") for n in range(10))
+
+
+@forks
+def test_a_kill_in_mid_write_loses_only_that_write(empty_store):
+    def die_writing(db):
+        db.execute("PRAGMA cache_size = 1")  # so that the changes reach the file
+        db.execute("UPDATE entries SET value = randomblob(500000)")
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    builds("a")
+    child = in_child(lambda: store_file.transact(store.file_path(), die_writing, write=True))
+    assert not succeeded(child)
+    assert (empty_store / "store.sqlite-journal").exists()
+    assert not builds("a")
+
+
+@pytest.mark.parametrize("kept", [0, 50, 100, 4096, 20000])
+def test_a_truncated_store_starts_afresh(kept):
+    keys = [str(n) for n in range(20)]
+    for key in keys:
+        builds(key)
+    os.truncate(store.file_path(), kept)
+    with warnings.catch_warnings(record=True, action="always") as seen:
+        for key in keys:
+            builds(key)
+    assert len(seen) <= 1
+    assert not any(builds(key) for key in keys)
+
+
+def test_scrambled_bytes_never_give_a_wrong_answer(tmp_path):
+    keys = [str(n) for n in range(4)]
+    for key in keys:
+        builds(key, 40)
+        store.put("tuning", key, {"key": key}, device="d", group="g")
+    sound = store.file_path().read_bytes()
+    filled = [index for index, byte in enumerate(sound) if byte]
+    chance = random.Random(0)
+    for trial in range(150):
+        damaged = bytearray(sound)
+        for index in chance.sample(filled, 3):
+            damaged[index] = chance.randrange(256)
+        (folder := tmp_path / str(trial)).mkdir()
+        (folder / store.FILE_NAME).write_bytes(damaged)
+        with settings(cache_dir=folder), warnings.catch_warnings(record=True) as seen:
+            warnings.simplefilter("always")
+            for key in keys:
+                builds(key, 40)
+                assert store.get("tuning", key) in (None, {"key": key})
+            assert all(v["key"] in keys for v in store.scan("tuning", device="d", group="g"))
+        assert len(seen) <= 1
+
+
+def test_altered_code_is_never_served():
+    builds("a")
+    sql("UPDATE entries SET value = ?", b"\xcc" * 3000)
+    with pytest.warns(RuntimeWarning, match="damaged entry"):
+        assert builds("a")
+    assert not builds("a")
+
+
+def test_the_folder_may_be_deleted_in_mid_run(empty_store):
+    builds("a")
+    shutil.rmtree(empty_store)
+    assert [builds("a"), builds("a")] == [True, False]
+
+
+@forks
+def test_a_full_disk_costs_one_warning_and_keeps_what_was_stored():
+    resource = pytest.importorskip("resource")
+
+    def write_past_the_limit():
+        limit = store.file_path().stat().st_size + 8192
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
+        with pytest.warns(RuntimeWarning, match="can't be used") as seen:
+            assert builds("big", 10**6) and builds("big", 10**6)
+        assert len(seen) == 1
+
+    builds("a")
+    assert succeeded(in_child(write_past_the_limit))
+    assert not builds("a")
+
+
+def test_no_writable_home_costs_one_warning(tmp_path):
+    (tmp_path / "file").touch()
+    with settings(cache_dir=tmp_path / "file" / "cache"), pytest.warns(RuntimeWarning) as seen:
+        assert builds("a") and builds("a")
+        store.put("tuning", "k", {}, device="d")
+        assert store.get("tuning", "k") is None
+    assert len(seen) == 1
+
+
+def test_a_read_only_store_serves_hits_in_silence_and_never_changes(empty_store):
+    builds("a")
+    store.put("tuning", "k", {"n": 1}, device="d")
+    sql("UPDATE entries SET used = 0")
+    store.file_path().chmod(0o444)
+    empty_store.chmod(0o555)
+    before = contents(empty_store)
+    assert list(before) == [store.FILE_NAME]
+    assert not builds("a")
+    assert store.get("tuning", "k") == {"n": 1}
+    with pytest.warns(RuntimeWarning, match="read-only") as seen:
+        assert builds("b") and builds("c")
+    assert len(seen) == 1
+    assert contents(empty_store) == before
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [("user_version = 2", "newer Rooftile"), ("application_id = 0", "another program")],
+)
+def test_a_store_that_is_not_ours_to_change_is_left_untouched(empty_store, change, cause):
+    builds("a")
+    sql(f"PRAGMA {change}")
+    sql("PRAGMA journal_mode = WAL")
+    before = contents(empty_store)
+    with pytest.warns(RuntimeWarning, match=cause) as seen:
+        assert builds("a") and builds("a")
+        store.put("tuning", "k", {}, device="d")
+        store.delete("tuning", "k")
+    assert len(seen) == 1
+    for upkeep in (store_upkeep.clear, store_upkeep.prune, store_upkeep.entries):
+        with pytest.raises(Error, match=cause):
+            upkeep()
+    assert contents(empty_store) == before
+
+
+def test_a_full_store_drops_the_least_recently_used_code_first(monkeypatch):
+    monkeypatch.setattr(store, "SIZE_LIMIT", 500_000)
+    store.put("tuning", "oldest", {}, device="d")
+    for key in "abcd":
+        builds(key, 100_000)
+    sql("UPDATE entries SET used = rowid")
+    assert not builds("a", 100_000)
+    builds("e", 100_000)
+    assert store.file_path().stat().st_size <= 500_000
+    kept = {entry.value for entry in store_upkeep.entries()}
+    assert kept == {b"{}", *(code_of(key, 100_000) for key in "acde")}
+
+
+def test_pruning_drops_what_went_unused_and_clearing_drops_all():
+    for key in "ab":
+        store.put("tuning", key, {}, device="d")
+    sql("UPDATE entries SET used = ? WHERE key = 'a'", int(time.time()) - 1000)
+    assert store_upkeep.prune(unused_seconds=500) == 1
+    assert [entry.key for entry in store_upkeep.entries()] == ["b"]
+    store_upkeep.clear()
+    assert store_upkeep.entries() == []
+
+
+def test_merging_takes_only_intact_entries(tmp_path):
+    builds("a")
+    store.put("tuning", "k", {"n": 1}, device="d")
+    code, result = store_upkeep.entries()
+    with settings(cache_dir=tmp_path / "other"):
+        store_upkeep.merge([code, result._replace(device="another")])
+        assert store_upkeep.entries() == [code]
+        assert not builds("a")
