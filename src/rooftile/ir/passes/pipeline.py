@@ -1,0 +1,63 @@
+"""The order of the passes that take a traced program to what an emitter prints."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from rooftile.ir.nodes import Op, Program
+from rooftile.ir.passes.dead_code import remove_dead_code
+from rooftile.ir.passes.integers import lower_integers
+from rooftile.ir.passes.vectors import split_vectors
+from rooftile.ir.rewriting import clone
+from rooftile.ir.types import DType
+from rooftile.ir.verifier import verify
+
+VERIFY = False  # tests turn this on, to check what `lower` gives
+
+_MATH = frozenset(
+    {"exp", "exp2", "expm1", "log", "log2", "log1p", "rsqrt", "erf", "pow"}
+    | {"sin", "cos", "tan", "tanh", "atan2", "fmod", "floordiv", "mod"}
+)
+
+
+@dataclass(frozen=True)
+class Lowering:
+    """What a target has, and so what is rewritten away for it."""
+
+    native_math: frozenset[str] = frozenset()  # math functions that the emitter prints itself
+    native_casts: frozenset[DType] = frozenset()  # narrow floats that it converts itself
+    split_vectors: bool = False
+    # With `split_vectors`: the most bytes in an access that stays whole. The emitter then aligns
+    # each shared buffer that states no alignment to this many bytes.
+    wide_access_bytes: int = 0
+    flatten_over: int = 0  # units per cube for an `over` program, or 0 to leave it one
+    fma: bool = True  # whether the target has a fused multiply-add
+
+
+def lower(program: Program, lowering: Lowering) -> Program:
+    """A copy of `program` with the same meaning, in the ops that the target has."""
+    program = clone(program)
+    remove_dead_code(program)
+
+    # These two are imported on demand: many kernels need neither, and a first call is timed.
+    if any(op.kind in _MATH and op.dtype.is_float for op in program.body.walk()):
+        from rooftile.ir.passes.math import lower_math
+
+        lower_math(program, native=lowering.native_math, fma=lowering.fma)
+    if any(map(_casts_narrow_float, program.body.walk())):
+        from rooftile.ir.passes.narrow_floats import lower_narrow_casts
+
+        lower_narrow_casts(program, native=lowering.native_casts)
+
+    lower_integers(program)
+    if lowering.split_vectors:
+        split_vectors(program, lowering.wide_access_bytes)
+    remove_dead_code(program)
+
+    if VERIFY:
+        verify(program)
+    return program
+
+
+def _casts_narrow_float(op: Op) -> bool:
+    return op.kind == "cast" and (op.dtype.is_narrow_float or op.args[0].dtype.is_narrow_float)
