@@ -1,0 +1,185 @@
+"""A partitioning: a space, and the levels that cut it. The launch geometry follows from it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+from rooftile.errors import InvalidConfig, LaunchError
+from rooftile.tile.boxes import cdiv
+from rooftile.tile.level import Level, Scope
+from rooftile.tile.levels import Levels
+from rooftile.tile.picture import Picture, draw
+from rooftile.tile.signature import Signature
+from rooftile.tile.space import Space, require_axes, whole_number
+from rooftile.tile.table import Table, tabulate
+
+# Equal signatures are then usually one object, which a kernel's cache compares by identity.
+_signature = lru_cache(maxsize=4096)(Signature)
+
+
+@dataclass(frozen=True, slots=True)
+class Partitioning:
+    """How a problem is cut. `kernel[p](...)` launches the cubes that it calls for."""
+
+    space: Space
+    levels: Levels
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.space, Space) or not isinstance(self.levels, Levels):
+            given = f"{type(self.space).__name__} and {type(self.levels).__name__}"
+            raise InvalidConfig(f"Partitioning takes a Space and Levels, not {given}")
+        if not self.levels._reach.keys() <= self.space._extents.keys():
+            require_axes(self.levels._reach, self.space.axes, "the space")
+
+    def dynamic(self, *axes: str) -> Partitioning:
+        """The same partitioning, with these axes' extents passed at run time."""
+        return Partitioning(self.space.dynamic(*axes), self.levels)
+
+    def all_dynamic(self) -> Partitioning:
+        """The same partitioning, with all its extents passed at run time."""
+        return Partitioning(self.space._with_dynamic(self.space.axes), self.levels)
+
+    def leaf(self) -> Space:
+        """The innermost box."""
+        sizes = dict(self.levels._leaf)
+        return Space(**{axis: sizes.get(axis, 1) for axis in self.space})
+
+    def box_of(self, scope: Scope) -> Space:
+        """What one instance of `scope` covers: its tile, or its longest run of tiles."""
+        level = self.level_distributed(scope)
+        if level is None:
+            raise InvalidConfig(f"no level is distributed over the {scope.value} scope")
+        box = self._boxes()[self.levels._stack.index(level)]
+        fixed = {
+            cut.axis
+            for outer in self.levels._stack[: self.levels._stack.index(level) + 1]
+            for cut in outer._cuts
+            if not cut.across or (outer is not level and not cut.hands_on)
+        }
+        varying = [axis for axis in self.space._dynamic if axis not in fixed]
+        return Space(**box).dynamic(*(a for a in varying if not self.levels._reach_of(a).span))
+
+    def cube_count(self) -> tuple[int, int, int]:
+        """The cubes to launch along X, Y and Z. A partial tile counts."""
+        level = self.levels._spanning or self.levels._distributed.get(Scope.CUBE)
+        if level is None:
+            return 1, 1, 1
+        extents = self.space._extents
+        grid = [1, 1, 1]
+        for cut in level._cuts:
+            grid[cut.grid] *= cut.across or -(-extents[cut.axis] // cut.tile)
+        x, y, z = grid
+        if level._launch_planes:
+            return cdiv(x, level._launch_planes * (level._launch_plane_dim or 1)), 1, 1
+        if level._shared_by:
+            return (level._shared_by if x * y * z else 0), 1, 1
+        return x, y, z
+
+    def cube_dim(self, plane_dim: int) -> tuple[int, int, int]:
+        """`(plane_dim, planes, 1)`. `launch_units` overrides the plane size."""
+        levels = self.levels
+        if levels._spanning and levels._spanning._launch_plane_dim:
+            plane_dim = levels._spanning._launch_plane_dim
+        elif type(plane_dim) is not int or plane_dim < levels._units:
+            plane_dim = whole_number("plane_dim", plane_dim)
+            if plane_dim < levels._units:
+                raise InvalidConfig(
+                    f"{levels._distributed[Scope.UNIT]} asks for {levels._units} units, and a "
+                    f"plane has {plane_dim}: ask for fewer, or use units_in_turns()"
+                )
+        return plane_dim, levels._planes, 1
+
+    def fillers(self) -> int:
+        """The planes that only fill stages, summed over the levels."""
+        return self.levels._fillers
+
+    def planes_per_cube(self) -> int:
+        """Working planes plus fillers."""
+        return self.levels._planes
+
+    def units(self) -> int:
+        """The units per plane that a level asks for; 1 if none does, or if they take turns."""
+        return self.levels._units
+
+    def walks(self) -> tuple[Level, ...]:
+        """The walked levels, outermost first."""
+        return self.levels._walks
+
+    def level_distributed(self, scope: Scope) -> Level | None:
+        """The one level over `scope`, if there is one."""
+        if not isinstance(scope, Scope):
+            raise InvalidConfig(f"expected a Scope, such as Scope.PLANE, not {scope!r}")
+        return self.levels._distributed.get(scope)
+
+    def unit_cube(self) -> tuple[int, int] | None:
+        """`(plane_dim, planes)` under `launch_units`, else None."""
+        level = self.levels._spanning
+        if level is None or level._launch_plane_dim is None:
+            return None
+        return level._launch_plane_dim, self.levels._planes
+
+    def overhangs(self, axis: str) -> bool:
+        """Whether some level's tile fails to divide what it is handed along this axis."""
+        if self.space.is_dynamic(axis):
+            raise InvalidConfig(
+                f"the axis {axis!r} is dynamic, so whether it overhangs is known only at launch"
+            )
+        # Each tile is a multiple of those further in, so the outermost one decides.
+        return self.space[axis] % self.levels._reach_of(axis).tile != 0
+
+    def overhanging(self) -> tuple[str, ...]:
+        """All axes that overhang, in the space's order."""
+        return tuple(axis for axis in self.space if self.overhangs(axis))
+
+    def table(self) -> Table:
+        """The levels as a table: text when printed, HTML in a notebook."""
+        return tabulate(self.space, self.levels, self._boxes(), self.cube_count())
+
+    def picture(self, rows: str, columns: str, *, plane_dim: int = 32) -> Picture:
+        """An SVG of who owns each leaf tile over two axes, at index 0 of the others.
+
+        It shows up to 4096 leaf tiles.
+        """
+        plane_dim = self.cube_dim(plane_dim)[0]
+        return draw(*self._launch(), self.cube_count(), plane_dim, rows, columns)
+
+    def _boxes(self) -> list[dict[str, int]]:
+        """The most that one instance covers at each level: a tile, or a run of them."""
+        box = {a: self.levels._reach_of(a).span or extent for a, extent in self.space.items()}
+        boxes = []
+        for level in self.levels:
+            runs = {
+                cut.axis: cdiv(cdiv(box[cut.axis], cut.tile), cut.across) * cut.tile
+                for cut in level._cuts
+                if cut.across
+            }
+            boxes.append(box | level.tile | runs)
+            box |= {c.axis: runs[c.axis] if c.hands_on else c.tile for c in level._cuts}
+        return boxes
+
+    def _launch(self) -> tuple[Signature, tuple[int, ...]]:
+        """What the kernel is compiled for, and the dynamic extents that this launch passes."""
+        levels, dynamic = self.levels, self.space._dynamic
+        static: list[int | None] = []
+        passed, overhanging = [], []
+        for axis, extent in self.space._extents.items():
+            reach = levels._reach_of(axis)
+            if reach.span is None:
+                if extent % reach.tile:
+                    overhanging.append(axis)
+            elif extent < reach.span:
+                overhanging.append(axis)
+            elif extent > reach.span:
+                raise LaunchError(
+                    f"the levels cover {reach.span} of the {extent} elements along {axis!r} and "
+                    f"leave the rest uncovered: add a level that takes every tile, such as "
+                    f"walk_every({axis!r}) or cubes({axis!r})"
+                )
+            if axis in dynamic:
+                static.append(None)
+                passed.append(extent)
+            else:
+                static.append(extent)
+        signature = _signature(levels, self.space.axes, tuple(static), tuple(overhanging))
+        return signature, tuple(passed)
