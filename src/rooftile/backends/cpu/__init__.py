@@ -1,1 +1,41 @@
-"""The CPU back end."""
+"""The CPU back end: LLVM turns programs into machine code, and native threads run it.
+
+| Module | Job |
+|---|---|
+| `machine` | the instruction sets that code is generated for |
+| `host` | this computer's cores and caches |
+| `codegen` | a program as LLVM IR |
+| `jit` | LLVM IR as an object, and an object as addresses |
+| `native` | the launch itself and the thread pool, in LLVM IR |
+| `executable` | ties a kernel's code and its messages to that launch |
+| `device` | the device and the target |
+"""
+
+from __future__ import annotations
+
+import sys
+
+from rooftile.backends.cpu.device import CpuDevice, CpuTarget
+from rooftile.backends.cpu.machine import Machine
+from rooftile.errors import DeviceError
+from rooftile.runtime.device import Device, Target
+
+_SYSTEMS = ("linux", "darwin")
+
+
+def open_device(spec: str) -> Device:
+    if spec not in ("", "0"):
+        raise DeviceError(f"there is no device 'cpu:{spec}': this machine's processor is 'cpu'")
+    if not find_devices():
+        raise DeviceError(
+            f"the cpu device needs Linux or macOS, and this is {sys.platform}: on Windows, use WSL"
+        )
+    return CpuDevice()
+
+
+def find_devices() -> list[str]:
+    return ["cpu"] if sys.platform in _SYSTEMS else []
+
+
+def open_target(spec: str) -> Target:
+    return CpuTarget(None if spec in ("", "0") else Machine.named(spec))

@@ -1,0 +1,70 @@
+"""The CPU as a target and as a device. LLVM loads only once it is needed."""
+
+from __future__ import annotations
+
+from functools import cache
+
+from rooftile.backends.cpu import host
+from rooftile.backends.cpu.machine import Machine
+from rooftile.ir.nodes import Program
+from rooftile.runtime.device import Device, Executable, Listing, Target
+from rooftile.runtime.properties import Properties
+
+
+class CpuTarget(Target):
+    def __init__(self, machine: Machine | None) -> None:
+        """With no machine, this computer's own."""
+        self._machine = machine
+
+    @property
+    def properties(self) -> Properties:  # type: ignore[override]
+        return _properties(self._machine, host.thread_count())
+
+    def listing(self, program: Program) -> Listing:
+        from rooftile.backends.cpu import codegen, jit
+
+        machine = self._machine or Machine.host()
+        return jit.listing(codegen.emit(program, machine).text, machine)
+
+
+class CpuDevice(Device):
+    name = "cpu"
+    _target = CpuTarget(None)
+
+    @property
+    def properties(self) -> Properties:
+        return _properties(None, host.thread_count())
+
+    @property
+    def _identity(self) -> str:
+        return _identity(host.thread_count())
+
+    def _load(self, program: Program) -> Executable:
+        from rooftile.backends.cpu import executable
+
+        return executable.load(program)
+
+
+@cache
+def _properties(named: Machine | None, threads: int) -> Properties:
+    machine = named or Machine.host()
+    return Properties(
+        model=named.cpu if named else host.model(),
+        cores=threads,
+        plane_dim=machine.vector_bytes // 4,
+        plane_dims=(1, 2, 4, 8, 16, 32, 64),
+        vector_bytes=machine.vector_bytes,
+        vector_registers=machine.vector_registers,
+        shared_bytes=16 << 20,  # both live on the heap; a matmul packs its panels in this one
+        local_bytes=1 << 20,
+        max_units=1024,
+        max_cube_count=(2**31 - 1, 2**31 - 1, 2**31 - 1),
+        cache_bytes=host.TYPICAL_CACHES if named else host.cache_bytes(),
+    )
+
+
+@cache
+def _identity(threads: int) -> str:
+    machine = Machine.host()
+    vectors = f"{8 * machine.vector_bytes}-bit vectors"
+    return f"{host.model()} ({machine.cpu}, {vectors}), {threads} thread{'s' * (threads > 1)}"

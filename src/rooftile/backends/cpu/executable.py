@@ -1,0 +1,65 @@
+"""Turns a program into a function that launches it."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rooftile.backends.cpu import jit, native
+from rooftile.backends.cpu.machine import Machine
+from rooftile.ir.messages import Message
+from rooftile.ir.nodes import Program
+from rooftile.ir.printer import fingerprint
+from rooftile.runtime import store
+from rooftile.runtime.device import Executable
+
+_loaded: dict[str, native.Code] = {}
+
+
+def load(program: Program) -> Executable:
+    key = fingerprint(program)
+    if key not in _loaded:
+        stored = store.cached_code(f"{key} {jit.code_key(Machine.host())}", lambda: _build(program))
+        _loaded[key] = link(stored[8:], int.from_bytes(stored[:8], "little"))
+    return bind(_loaded[key], program)
+
+
+def _build(program: Program) -> bytes:
+    """The size of a thread's scratch memory, followed by the object."""
+    from rooftile.backends.cpu import codegen
+
+    module = codegen.emit(program, Machine.host())
+    code = jit.compile_object(module.text, Machine.host())
+    return module.scratch_bytes.to_bytes(8, "little") + code
+
+
+def link(code: bytes, scratch_bytes: int) -> native.Code:
+    addresses = jit.link(code, ("tasks", "run"), {})
+    return native.Code(addresses["tasks"], addresses["run"], scratch_bytes)
+
+
+def bind(code: native.Code, program: Program) -> Executable:
+    """Programs that differ only in their messages' texts and lines share code, but not this."""
+    messages, params = program.messages, program.params
+
+    def on_print(index: int, words: int) -> None:
+        if sys.stdout is not None:
+            # One write, so that the lines of different threads stay whole.
+            sys.stdout.write(messages[index].text(_fields(messages[index], words)) + "\n")
+
+    def on_fault(index: int, words: int) -> None:
+        raise messages[index].fault(_fields(messages[index], words))
+
+    def to_bits(position: int, number: Any) -> int:
+        with np.errstate(all="ignore"):
+            return int.from_bytes(params[position].dtype.dtype.type(number).tobytes(), "little")
+
+    return native.entry(code, program.over_rank or 3, params, on_print, on_fault, to_bits)
+
+
+def _fields(message: Message, address: int) -> Sequence[Any]:
+    return message.decode((ctypes.c_uint64 * len(message.fields)).from_address(address)[:])

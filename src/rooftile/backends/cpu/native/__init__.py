@@ -1,0 +1,142 @@
+"""The native part of a launch. It is written in LLVM IR, since users have no C compiler.
+
+It calls a kernel's two generated functions:
+
+- `i64 tasks(ptr args)` counts the independent tasks.
+- `i32 run(ptr args, i64 begin, i64 end, ptr scratch, ptr context)` runs some of them.
+
+`args` is 8-byte words: the grid, then for a number its bits, and for an array its address, extents
+and strides in bytes. `scratch` is the thread's own, and page-aligned. `context` holds a function
+for `print`, one for a failed check, and the address of an i32 that is set when the launch must end.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from string import Template
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rooftile.backends.cpu import host, jit
+from rooftile.backends.cpu.machine import Machine
+from rooftile.backends.cpu.native import call, dealing, layouts, pool
+from rooftile.errors import DeviceError, LaunchError
+from rooftile.ir.nodes import Buffer, Scalar
+from rooftile.runtime import store
+from rooftile.runtime.device import Executable
+
+# The Python objects that the native code names.
+_OBJECTS = {
+    "ndarray": np.ndarray,
+    "thread_count": host.thread_count,
+    "LaunchError": LaunchError,
+    "DeviceError": DeviceError,
+    "None": None,
+}
+
+_new_builtin = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+)(("PyCFunction_NewEx", ctypes.pythonapi))
+
+
+class Code(NamedTuple):
+    """The addresses of a kernel's functions, and the scratch memory that they need."""
+
+    tasks: int
+    run: int
+    scratch_bytes: int
+
+
+def entry(
+    code: Code,
+    grid_rank: int,
+    params: Sequence[Buffer | Scalar],
+    on_print: Callable[[int, int], None],
+    on_fault: Callable[[int, int], None],
+    to_bits: Callable[[int, Any], int],
+) -> Executable:
+    """A builtin function that launches `code`.
+
+    The first two callbacks get a message's index and the address of its words, and what they raise
+    ends the launch. `to_bits` converts the argument at a position to its narrow float type.
+    """
+    kinds = [_kind(param) for param in params]
+    callbacks = {"on_print": on_print, "on_fault": on_fault, "to_bits": to_bits}
+    fields = {
+        **code._asdict(),
+        **{name: id(callback) for name, callback in callbacks.items()},
+        "grid_rank": grid_rank,
+        "params": len(kinds),
+        "words": grid_rank + sum(1 + 2 * max(kind, 0) for kind in kinds),
+    }
+    record = np.array([0] * (layouts.KERNEL["kinds"] // 8) + kinds, np.int64)
+    for name, value in fields.items():
+        record[layouts.KERNEL[name] // 8] = value
+    run: Executable = _new_builtin(_runtime()["method"], (record, callbacks), None)
+    return run
+
+
+def _kind(param: Buffer | Scalar) -> int:
+    if isinstance(param, Buffer):
+        return param.ndim
+    if param.dtype.is_float:
+        return {32: layouts.F32, 64: layouts.F64}.get(param.dtype.bits, layouts.NARROW_FLOAT)
+    return layouts.INT if param.dtype.is_int else layouts.BOOL
+
+
+def source(machine: Machine) -> str:
+    pause = "@llvm.x86.sse2.pause()" if machine.is_x86 else "@llvm.aarch64.isb(i32 15)"
+    constants = {
+        **dealing.CONSTANTS,
+        **pool.CONSTANTS,
+        **{name: getattr(layouts, name) for name in ("BOOL", "INT", "F32", "F64", "NARROW_FLOAT")},
+        "JOB_BYTES": layouts.JOB["size"],
+        "SCRATCH_BYTES": layouts.SCRATCH["size"],
+        "SEAT_BYTES": layouts.SEAT["size"],
+        "HISTORY_SHIFT": 65 - layouts.HISTORY.bit_length(),
+        "MAX_THREADS": host.MAX_THREADS,
+        # macOS's monotonic clock counts only microseconds.
+        "CLOCK": time.CLOCK_UPTIME_RAW if sys.platform == "darwin" else time.CLOCK_MONOTONIC,
+        "PAUSE": f"call void {pause}" if machine.is_x86 or "neon" in machine.features else "",
+    }
+    text = Template(call.TEXT + dealing.TEXT + pool.TEXT).substitute(constants)
+    return layouts.expand_fields(text)
+
+
+_linked: dict[str, dict[str, int]] = {}
+
+
+def _runtime() -> dict[str, int]:
+    """The addresses of the process's one copy of the native code."""
+    if not _linked:
+        machine = Machine.host()
+        # It is mostly calls and atomics: optimising would delay a first launch and gain little.
+        code = store.cached_code(
+            f"native {layouts.ARRAY} {jit.code_key(machine)}",
+            lambda: jit.compile_object(source(machine), machine, optimize=False),
+        )
+        imports = {name: id(value) for name, value in _OBJECTS.items()}
+        addresses = jit.link(code, ("method", "main_thread", "workers", "taken"), imports)
+        _word(addresses["main_thread"]).value = threading.main_thread().ident or 0
+        _linked.setdefault("runtime", addresses)  # if threads raced here, all use the first
+    return _linked["runtime"]
+
+
+def _word(address: int) -> ctypes.c_uint64:
+    return ctypes.c_uint64.from_address(address)
+
+
+def _forget_workers() -> None:
+    """A forked child has only the thread that forked."""
+    for addresses in _linked.values():
+        _word(addresses["workers"]).value = _word(addresses["taken"]).value = 0
+        _word(addresses["main_thread"]).value = threading.get_ident()
+
+
+os.register_at_fork(after_in_child=_forget_workers)

@@ -1,0 +1,91 @@
+"""The records that the native code works on, and the shorthand that it names their fields with.
+
+In the LLVM text, `%job->stop` stands for the address of the field `stop` of the record at `%job`.
+A pointer's name says what kind of record it points to.
+"""
+
+from __future__ import annotations
+
+import itertools
+import re
+
+HISTORY = 32  # how many launches of different sizes a kernel remembers
+
+
+def _record(**words: int) -> dict[str, int]:
+    """Byte offsets, from each field's length in 8-byte words. `size` is that of the whole."""
+    offsets = itertools.accumulate((8 * count for count in words.values()), initial=0)
+    return dict(zip((*words, "size"), offsets, strict=True))
+
+
+# One per executable, filled by Python.
+KERNEL = _record(
+    tasks=1,  # the generated functions
+    run=1,
+    scratch_bytes=1,
+    grid_rank=1,
+    params=1,
+    words=1,  # the length of the generated functions' `args`
+    on_print=1,  # Python functions
+    on_fault=1,
+    to_bits=1,
+    streak=1,  # how many launches of new sizes in a row have turned out tiny
+    history=HISTORY,  # signatures of launches, with the lowest bit set for a tiny one
+    kinds=0,  # per parameter: an array's rank, or one of the kinds below
+)
+BOOL, INT, F32, F64, NARROW_FLOAT = range(-1, -6, -1)
+
+# One per launch, on the caller's stack. Its first three words are the generated code's context.
+JOB = _record(
+    print=1,
+    fault=1,
+    stop_address=1,
+    stop=1,
+    kernel=1,
+    args=1,
+    tasks=1,
+    threads=1,  # how many may work on it
+    team=1,  # how many do, the caller included
+    error_type=1,  # the first exception
+    error_value=1,
+    error_traceback=1,
+    padding=16,  # workers read what is above, and only the caller touches what is below
+    signature=1,
+    on_main_thread=1,
+    unpolled=1,  # nanoseconds since the caller last looked for signals
+    busy=1,  # nanoseconds that the caller has spent on tasks,
+    ran=1,  # and how many those were
+)
+
+# A thread's memory for shared and local arrays, which only ever grows.
+SCRATCH = _record(memory=1, bytes=1, next=1)
+
+# One per thread of the pool; the first is the caller's. Groups lie on separate cache lines.
+SEAT = _record(
+    mail=1,  # null, a job on offer, or 1 while the worker is on one
+    asleep=15,
+    next=1,  # the share of tasks that this thread starts on
+    end=15,
+    mutex=8,
+    wakeup=8,
+    scratch=16,
+)
+
+# What NumPy's C interface inlines into every extension, and so cannot move.
+_HEADER = object.__basicsize__ // 8
+ARRAY = _record(counts=_HEADER - 1, type=1, data=1, ndim=1, shape=1, strides=1)
+
+_RECORDS = {"kernel": KERNEL, "job": JOB, "scratch": SCRATCH, "seat": SEAT, "array": ARRAY}
+_FIELD = re.compile(r"%(\w+)->(\w+)")
+
+
+def expand_fields(text: str) -> str:
+    lines = []
+    for number, line in enumerate(text.splitlines()):
+        for record, field in _FIELD.findall(line):
+            offset = _RECORDS[record][field]
+            lines.append(
+                f"  %{record}.{field}.{number} = getelementptr i8, ptr %{record}, i64 {offset}"
+            )
+        lines.append(_FIELD.sub(rf"%\1.\2.{number}", line))
+    return "\n".join(lines)
