@@ -116,7 +116,7 @@ def test_eight_processes_fill_one_empty_store():
             builds(f"own {index} {n}")
 
     children = [in_child(lambda index=index: fill(index)) for index in range(8)]
-    assert all([succeeded(pid) for pid in children])
+    assert [succeeded(pid) for pid in children] == [True] * 8
     assert len(store_upkeep.entries()) == 10 + 8 * 10
 
 

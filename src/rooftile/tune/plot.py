@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from rooftile.errors import Error
-from rooftile.tune.profile_report import Row, duration
+from rooftile.tune.profile_report import Row
+from rooftile.tune.record import show_seconds
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -31,7 +32,7 @@ def _points(rows: Sequence[Row]) -> list[_Point]:
     for row in rows:
         call = row.call
         if call and (work := call.work) and (roof := call.roof) and row.share and all(roof):
-            mean = duration(row.seconds / row.count)
+            mean = show_seconds(row.seconds / row.count)
             label = f"{row.name}, {mean}: {row.share:.0%}, {call.bound}-bound"
             rates = (row.rate(work.flops) / 1e9, roof.peak_flops / 1e9, roof.bandwidth / 1e9)
             points.append(

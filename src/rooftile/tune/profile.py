@@ -14,10 +14,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from rooftile.runtime.observe import Launch, observe, observing
 from rooftile.runtime.settings import current, settings
+from rooftile.tune.launches import unobserved
 
 if TYPE_CHECKING:
     from rooftile.runtime.device import Device
-    from rooftile.tune import Work
+    from rooftile.tune.work import Work
 
 
 class Roof(NamedTuple):
@@ -27,10 +28,6 @@ class Roof(NamedTuple):
     bandwidth: float
     compute_seconds: float
     memory_seconds: float
-
-
-def _least_seconds(amount: float, peak: float) -> float:
-    return amount / peak if 0 < peak < math.inf else 0.0
 
 
 @dataclass(eq=False)
@@ -47,16 +44,16 @@ class Call:
     def roof(self) -> Roof | None:
         from rooftile.tune.ceilings import ceilings_for
 
-        if self.work is None or self.device is None or self.device.simulated:
+        if self.work is None or self.device is None:
             return None
         work = self.work
         # Ceilings depend on the thread count, and their probes are no part of any profile.
         threads = {"threads": self.threads} if self.threads else {}
-        with settings(**threads), observe(lambda launch, run: run(), alone=True):
+        with settings(**threads), unobserved():
             ceilings = ceilings_for(self.device)
             peak = ceilings.peak_flops(work.dtype) if work.flops else math.inf
             bandwidth = ceilings.bandwidth(work.bytes) if work.bytes else math.inf
-        compute, memory = _least_seconds(work.flops, peak), _least_seconds(work.bytes, bandwidth)
+            compute, memory = ceilings._terms(work)
         return Roof(peak, bandwidth, compute, memory) if compute or memory else None
 
     @property

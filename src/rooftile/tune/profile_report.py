@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from rooftile.errors import Error
+from rooftile.tune.record import show_seconds
 
 if TYPE_CHECKING:
     from rooftile.tune.profile import Call, TimedLaunch
@@ -59,16 +60,9 @@ def summarize(launches: Sequence[TimedLaunch]) -> list[Row]:
     return sorted(rows.values(), key=lambda row: -row.seconds)
 
 
-def duration(seconds: float) -> str:
-    for unit, scale in (("us", 1e6), ("ms", 1e3)):
-        if seconds * scale < 999.5:
-            return f"{seconds * scale:.3g} {unit}"
-    return f"{seconds:.2f} s"
-
-
 def _cells(row: Row) -> list[str]:
-    cells = [row.name, row.device, str(row.count), duration(row.seconds)]
-    cells.append(duration(row.seconds / row.count))
+    cells = [row.name, row.device, str(row.count), show_seconds(row.seconds)]
+    cells.append(show_seconds(row.seconds / row.count))
     if row.call and (work := row.call.work) and row.share is not None:
         cells += [f"{row.rate(amount) / 1e9:.1f}" for amount in (work.flops, work.bytes)]
         cells += [f"{row.share:.0%}", row.call.bound or ""]

@@ -1,0 +1,81 @@
+"""`rooftile demo`: tunes a matmul from nothing, and shows it beside NumPy."""
+
+from __future__ import annotations
+
+import tempfile
+import time
+from functools import partial
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from rooftile.bench.matmul_cases import Case, check
+from rooftile.bench.timing import Contender, compare
+from rooftile.cli.output import console, print_table
+from rooftile.runtime import registry
+from rooftile.runtime.settings import settings
+from rooftile.tune.progress import Event, listen
+from rooftile.tune.record import show_seconds
+
+
+class _Progress:
+    """A line for each candidate as it is first tried. An animation would disturb the timing."""
+
+    def __init__(self, flops: int) -> None:
+        self._flops, self._seen = flops, set[str]()
+
+    def __call__(self, event: Event) -> None:
+        if event.config in self._seen:
+            return
+        self._seen.add(event.config)
+        speed = f"{self._flops / event.seconds / 1e9:.1f} GFLOP/s" if event.seconds else event.fate
+        line = f"  {event.tried:2} of {event.total}  {speed:>14}  {event.config}"
+        console.print(line, style="green" if event.seconds == event.lead else "dim")
+
+
+def demo(
+    size: Annotated[int, typer.Option(min=1, max=8192, help="The matrices' side.")] = 1024,
+) -> None:
+    """Tune a matmul written in Rooftile, and compare it with NumPy."""
+    from rooftile import ops
+    from rooftile.ops._matmul import explain, partitioning
+
+    case = Case(size, size, size)
+    a, b = case.operands()
+    properties = registry.device("cpu").properties
+    console.print(
+        f"Tuning an {case.name} matmul on {properties.cores} cores of {properties.model}",
+        style="bold",
+    )
+    # A store of its own, so that every run shows a tuning.
+    with (
+        tempfile.TemporaryDirectory() as store,
+        settings(cache_dir=store, device="cpu", tune_effort="balanced"),
+    ):
+        start = time.perf_counter()
+        with listen(_Progress(case.flops)):
+            product = ops.matmul(a, b)
+        seconds = time.perf_counter() - start
+        check(a, b, {"Rooftile": product})
+
+        console.print("\nThe winning partitioning", style="bold")
+        console.print(str(partitioning(a, b).table()))
+        facts = dict(explain(a, b)._facts())
+        console.print("\nThe tuning", style="bold")
+        for name in ("time", "roofline", "stopped", "tried"):
+            if name in facts:
+                console.print(f"  {name:9} {facts[name]}")
+        console.print(f"  {'in all':9} {show_seconds(seconds)}, with the probes and the compiling")
+
+        console.print("\nBeside NumPy, on the same inputs", style="bold")
+        runs = {"Rooftile": partial(ops.matmul, a, b), "NumPy": partial(np.matmul, a, b)}
+        timings = compare({name: Contender(run) for name, run in runs.items()})
+    times = {name: timings.seconds(name) for name in runs}
+    rows = [(name, show_seconds(t), f"{case.flops / t / 1e9:.1f}") for name, t in times.items()]
+    print_table(("", "time", "GFLOP/s"), rows)
+    ratio = timings.speedup("Rooftile", over="NumPy")
+    console.print(
+        f"Rooftile runs at {ratio.median:.2f}x NumPy's speed "
+        f"({ratio.least:.2f} to {ratio.greatest:.2f} over the rounds), and the results agree."
+    )

@@ -1,0 +1,61 @@
+"""`rooftile devices`: what each device can do, and how fast it was measured to go."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from rich.padding import Padding
+from rich.table import Table
+
+from rooftile.cli.output import console, errors, size
+from rooftile.ir.types import DTYPES, f32, f64
+from rooftile.runtime import registry
+from rooftile.runtime.device import Device
+from rooftile.runtime.properties import Properties
+from rooftile.tune.ceilings import ceilings_for
+from rooftile.tune.record import show_seconds
+
+_WORKING_SETS = (2**15, 2**19, 2**23, 2**28)
+
+Facts = Iterator[tuple[str, str]]
+
+
+def _properties(p: Properties) -> Facts:
+    yield "cores", str(p.cores)
+    yield "planes", f"{p.plane_dim} units by default, of {', '.join(map(str, p.plane_dims))}"
+    yield "vectors", f"{p.vector_bytes} bytes, {p.vector_registers} in registers"
+    yield "cubes", f"up to {p.max_units} units, {size(p.shared_bytes)} of shared memory"
+    yield "caches", ", ".join(map(size, p.cache_bytes))
+    yield "dtypes", " ".join(dtype.name for dtype in DTYPES if dtype in p.dtypes)
+    yield "matrix", ", ".join(p.matrix_instructions)
+    yield "features", " ".join(sorted(p.features))
+
+
+def _ceilings(device: Device) -> Facts:
+    if device.simulated:
+        yield "ceilings", "none: it is a simulator"
+        return
+    ceilings = ceilings_for(device)
+    peaks = {dtype: ceilings.peak_flops(dtype) / 1e9 for dtype in (f32, f64)}
+    compute = [f"{t} {peak:.0f} GFLOP/s" for t, peak in peaks.items() if math.isfinite(peak)]
+    yield "compute", ", ".join(compute)
+    curve = [f"{ceilings.bandwidth(n) / 1e9:.0f} GB/s over {size(n)}" for n in _WORKING_SETS]
+    yield "bandwidth", "\n".join(curve)
+    yield "launch", show_seconds(ceilings.launch_overhead())
+
+
+def devices() -> None:
+    """Show each device's properties and its measured ceilings."""
+    for index, device in enumerate(registry.devices()):
+        console.print(
+            "\n" * bool(index) + f"{device.name}: {device.properties.model}", style="bold"
+        )
+        with errors.status("measuring ceilings"):
+            note = ("note", getattr(device, "_note", ""))
+            facts = [note, *_properties(device.properties), *_ceilings(device)]
+        grid = Table.grid(padding=(0, 2))
+        for name, text in facts:
+            if text:
+                grid.add_row(name, text)
+        console.print(Padding.indent(grid, 2), soft_wrap=False)

@@ -1,0 +1,1 @@
+"""Tuning ahead of time: a file of problems, on this machine or on many."""

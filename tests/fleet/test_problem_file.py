@@ -1,0 +1,93 @@
+import pytest
+
+from rooftile.errors import Error
+from rooftile.fleet.problem_file import read_problems
+
+EXPECTED = ["matmul f32 1024x3072x768", "matmul f64 8x16x32 batch 4 transpose_b"]
+PLAIN = "op,dtype,m,n,k,batch,transpose_b\nmatmul,f32,1024,3072,768,,\nmatmul,f64,8,16,32,4,yes\n"
+
+
+def read(tmp_path, data):
+    path = tmp_path / "problems.csv"
+    path.write_bytes(data if isinstance(data, bytes) else data.encode())
+    return read_problems(path)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        PLAIN,
+        "\ufeff" + PLAIN.replace("\n", "\r\n"),
+        PLAIN.replace("\n", "\r"),
+        "sep=;\n" + PLAIN.replace(",", ";").replace("1024", "1.024").replace("768", "768,00"),
+        PLAIN.replace(",", "\t").replace("3072", "3\u202f072"),
+        PLAIN.replace("1024", '"1,024"').replace("768", "768.0").replace(",", ", ", 8),
+        ("Größen für Q3,,\n,,\n" + PLAIN + ",,,,\n\n").encode("cp1252"),
+        PLAIN + PLAIN,
+        ',K,N,M,Dtype,Op,Notes,Transpose B,Batch\n,768,3072,1024,FP32,MatMul,"two\nlines",FALSE\n'
+        ",32,16,8,torch.float64,matmul,,TRUE,4\n",
+        "op,dtype,sizes,batch,transpose_b\nmatmul,f32,1024x3072x768\nmatmul,f64,8 × 16 × 32,4,1\n",
+    ],
+)
+def test_a_file_reads_the_same_however_a_spreadsheet_saves_it(tmp_path, data):
+    assert [str(problem) for problem in read(tmp_path, data)] == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("cell", "size"),
+    [('"1,000"', 1000), ('"1,000.00"', 1000), ("1.000.000", 10**6), ("1.60E+01", 16), ("7.0", 7)],
+)
+def test_a_size_may_be_formatted(tmp_path, cell, size):
+    (problem,) = read(tmp_path, f"op,dtype,m,n,k\nmatmul,f32,{cell},1,1")
+    assert problem.sizes == (size, 1, 1)
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ("conv,f32,1,1,1", "op is 'conv'"),
+        ("matmul,i8,1,1,1", "takes f32 or f64"),
+        ("matmul,f32,1,1", "k is missing"),
+        ("matmul,f32,0,1,1", "m is '0'"),
+        ("matmul,f32,1,-4,1", "n is '-4'"),
+        ("matmul,f32,1,1,2.5", "k is '2.5'"),
+        ("matmul,f32,1.02E+03,1,1", "in digits"),
+        ("matmul,f32,128.000,1,1", "decimals or thousands"),
+        ("matmul,f32,1,024,1,1,,no", "comma unquoted"),
+        ("matmul,f32,1,024,8,8", "n is .024."),
+        ("matmul,f32,1,1,1,,perhaps", "yes or no"),
+        ("matmul,f32,1000000,1000000,1", "limit of 64 GiB"),
+        (f"matmul,f32,{'9' * 5000},1,1", "whole number"),
+        ('matmul,f32,1,1,"1\nmatmul,f32,2,2,2', "quote is not closed"),
+    ],
+    ids=lambda text: text[:30],
+)
+def test_a_bad_row_is_named_by_its_line(tmp_path, row, cause):
+    with pytest.raises(Error, match=f"line 5: .*{cause}"):
+        read(tmp_path, f"{PLAIN}\n{row}\n")
+
+
+def test_every_bad_row_is_reported_at_once(tmp_path):
+    with pytest.raises(Error, match=r"(?s)line 2: .*line 4: "):
+        read(tmp_path, "op,dtype,m,n,k\nx,f32,1,1,1\nmatmul,f32,1,1,1\nmatmul,f32,1,1,?\n")
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        ("", "no header row"),
+        (PLAIN.encode("utf-16"), r"CSV \(UTF-8\)"),
+        ("op,dtype,m,n,k\n", "no problems"),
+        (PLAIN.replace("batch", "batches"), "line 1: unknown column 'batches'"),
+        (PLAIN.replace("batch", "m"), "two columns named m"),
+        ("op,dtype,sizes\nmatmul,f32,4x4\n", "line 2: sizes is '4x4'"),
+    ],
+)
+def test_a_file_that_is_no_table_of_problems_is_refused(tmp_path, data, cause):
+    with pytest.raises(Error, match=cause):
+        read(tmp_path, data)
+
+
+def test_a_missing_file_is_named(tmp_path):
+    with pytest.raises(Error, match=r"can't read .*absent\.csv"):
+        read_problems(tmp_path / "absent.csv")
