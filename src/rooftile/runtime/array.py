@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -185,7 +186,11 @@ def empty(shape: Any, dtype: Any = f32, device: str | Device | None = None) -> A
 
 def zeros(shape: Any, dtype: Any = f32, device: str | Device | None = None) -> Array:
     """A dense, row-major array of zeros."""
-    result = empty(shape, dtype, device)
+    target, extents, element = registry.device(device), _shape(shape), _dtype(dtype)
+    if target.on_host:
+        with suppress(MemoryError, ValueError):  # which `empty` reports
+            return Array(np.zeros(extents, element.dtype), target)  # it touches no page
+    result = empty(extents, element, target)
     result[...] = 0
     return result
 

@@ -105,10 +105,10 @@ def _from_torch(torch: Any, tensor: Any, name: str) -> Operand:
     if not tensor.is_cpu:
         return _from_dlpack(tensor.detach(), name)
     try:
-        array = tensor.view(getattr(torch, f"int{dtype.bits}")).numpy().view(dtype.dtype)
+        bits: np.ndarray[Any, Any] = tensor.view(getattr(torch, f"int{dtype.bits}")).numpy()
     except (TypeError, RuntimeError) as error:
         raise _refusal(name, f"is a tensor whose memory cannot be reached: {error}") from None
-    return array
+    return bits.view(dtype.dtype)
 
 
 def _from_other(obj: Any, name: str) -> Operand:

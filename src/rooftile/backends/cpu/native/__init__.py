@@ -14,7 +14,6 @@ from __future__ import annotations
 
 import ctypes
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -102,7 +101,7 @@ def source(machine: Machine) -> str:
         "HISTORY_SHIFT": 65 - layouts.HISTORY.bit_length(),
         "MAX_THREADS": host.MAX_THREADS,
         # macOS's monotonic clock counts only microseconds.
-        "CLOCK": time.CLOCK_UPTIME_RAW if sys.platform == "darwin" else time.CLOCK_MONOTONIC,
+        "CLOCK": getattr(time, "CLOCK_UPTIME_RAW", time.CLOCK_MONOTONIC),
         "PAUSE": f"call void {pause}" if machine.is_x86 or "neon" in machine.features else "",
     }
     text = Template(call.TEXT + dealing.TEXT + pool.TEXT).substitute(constants)
