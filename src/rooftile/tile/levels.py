@@ -116,7 +116,8 @@ class Levels:
                 tile = reach.span or reach.tile
                 cuts[axis] = Cut(axis, tile, hands_on=reach.span is None, grid=grid)
             cuts[axis] = replace(cuts[axis], across=whole_number(f"across({axis}=)", count))
-        return self._amend(_cuts=tuple(cuts.values()))
+        # Batches stay last, so that the order of the two calls changes nothing.
+        return self._amend(_cuts=tuple(sorted(cuts.values(), key=lambda cut: cut.batch)))
 
     def shared_by(self, cubes: int) -> Levels:
         """On cubes: all the work is one flat sequence, split among this many cubes (stream-K).
@@ -269,6 +270,10 @@ class Levels:
     def __reduce__(self) -> tuple[Any, ...]:
         # Leaves the caches behind: a string's hash differs from one process to the next.
         return Levels, (self._leaf, self._stack)
+
+    def __bool__(self) -> bool:
+        # A bare leaf has no levels, but `levels or default` must not drop it.
+        return True
 
     def __len__(self) -> int:
         return len(self._stack)
