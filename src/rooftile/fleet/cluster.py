@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import secrets
 import sys
 import tempfile
 from collections import defaultdict
@@ -60,6 +61,8 @@ def _start_local() -> None:
     assert "ray" not in sys.modules
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    # A token for this run alone, or Ray would leave one in the user's home folder.
+    os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex()
     ray = _import_ray()
     # With the dashboard and usage statistics both off, Ray still starts the dashboard's process,
     # which asks three cloud metadata addresses where it runs. No option stops that, and tasks

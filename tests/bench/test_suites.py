@@ -1,0 +1,65 @@
+"""The suites at tiny sizes: their figures mean nothing, but must be there and fit together."""
+
+import json
+
+import pytest
+
+from rooftile.bench import SUITES, suite
+from rooftile.bench.matmul_cases import Case
+from rooftile.cli import bench
+from tests.cli.commands import rooftile
+
+pytest.importorskip("threadpoolctl")
+
+
+def results(capsys, name, only):
+    bench._show(name, only, more=False, as_json=True)
+    return json.loads(capsys.readouterr().out)
+
+
+def test_matmul_is_held_to_the_faster_peer(monkeypatch, capsys):
+    monkeypatch.setattr("rooftile.bench.matmul.CASES", [Case(8, 16, 8), Case(9, 9, 9)])
+    found = results(capsys, "matmul", "8x16")
+    (case,) = found["cases"]
+    peers = [case[key] for key in ("numpy_gflops", "torch_gflops") if key in case]
+    assert case[f"{case['peer']}_gflops"] == max(peers)
+    assert case["least"] <= case["ratio"] <= case["greatest"]
+    assert found["summary"][0]["geometric_mean"] == pytest.approx(case["ratio"])
+    assert found["machine"]["blas"]
+
+
+def test_a_second_process_compiles_and_measures_nothing(monkeypatch, capsys):
+    monkeypatch.setattr("rooftile.bench.matmul.FIRST_CALL_SIZE", 16)
+    cold, warm = results(capsys, "matmul", "first call")["costs"]
+    assert cold["compiled"] > 0
+    assert (warm["compiled"], warm["measured"]) == (0, 0)
+
+
+def test_tuning_compares_balanced_with_full(monkeypatch, capsys):
+    monkeypatch.setattr("rooftile.bench.tuning.PROBLEMS", [Case(1, 32, 16)])
+    found = results(capsys, "tuning", "1x32x16")
+    (key,), (full, balanced) = found["keys"], found["strategies"]
+    assert key["balanced_tried"] <= key["candidates"]
+    assert (full["share_of_full"], full["slowdown"]) == (1, 1)
+    assert balanced["share_of_full"] == key["balanced_seconds"] / key["full_seconds"]
+
+
+def test_the_tuning_problems_fall_in_twenty_buckets_or_more():
+    from rooftile.bench.tuning import PROBLEMS
+
+    assert len({(*((n - 1).bit_length() for n in case[:4]), *case[4:]) for case in PROBLEMS}) >= 20
+
+
+def test_peak_growth_sees_memory_that_was_freed_again():
+    code = (
+        "from rooftile.bench.suite import peak_growth; import json; "
+        "print(json.dumps(peak_growth(lambda: b'x' * 50_000_000 and None)))"
+    )
+    assert suite.run_python(code) in (None, pytest.approx(50e6, rel=0.1))
+
+
+@pytest.mark.parametrize("name", SUITES)
+def test_a_filter_that_matches_nothing_is_an_error(name):
+    done = rooftile("bench", name, "--only", "-nothing-")
+    assert done.returncode == 1
+    assert done.stderr == f"error: no case of the suite {name} has '-nothing-' in its name\n"
