@@ -1,0 +1,207 @@
+"""Operators over the builder, so that a formula reads as one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from rooftile.ir.builder import Builder
+from rooftile.ir.nodes import Label, Op, Slot
+from rooftile.ir.types import SIGNED, UNSIGNED, DType, bool_
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The fields of a binary float."""
+
+    size: int
+    mantissa: int  # bits, without the hidden one
+
+    @property
+    def bias(self) -> int:
+        return (1 << (self.size - self.mantissa - 2)) - 1
+
+    @property
+    def sign_mask(self) -> int:
+        return 1 << (self.size - 1)
+
+    @property
+    def mantissa_mask(self) -> int:
+        return (1 << self.mantissa) - 1
+
+    @property
+    def exponent_mask(self) -> int:
+        return self.sign_mask - 1 - self.mantissa_mask
+
+
+LAYOUTS = {32: Layout(32, 23), 64: Layout(64, 52)}
+
+
+def _operator(kind: str, reflected: bool = False) -> Callable[[Value, Value | float], Value]:
+    def method(self: Value, other: Value | float) -> Value:
+        return self.like(other).apply(kind, self) if reflected else self.apply(kind, other)
+
+    return method
+
+
+class Value:
+    """A scalar or a vector. A Python number that it meets takes its type."""
+
+    __slots__ = ("b", "fused", "op")
+
+    def __init__(self, b: Builder, op: Op, fused: bool = False) -> None:
+        self.b = b
+        self.op = op
+        self.fused = fused  # whether the target's `fma` rounds once
+
+    @property
+    def size(self) -> int:
+        return self.op.dtype.bits
+
+    @property
+    def layout(self) -> Layout:
+        return LAYOUTS[self.size]
+
+    @property
+    def fast_math(self) -> bool:
+        return self.b.program.fast_math
+
+    def wrap(self, op: Op) -> Value:
+        return Value(self.b, op, self.fused)
+
+    def like(self, other: Value | float) -> Value:
+        return other if isinstance(other, Value) else self.wrap(self.b.const(other, self.op.type))
+
+    def apply(self, kind: str, *others: Value | float) -> Value:
+        return self.wrap(self.b.apply(kind, self.op, *[self.like(other).op for other in others]))
+
+    def cast(self, dtype: DType) -> Value:
+        return self.wrap(self.b.cast(self.op, dtype))
+
+    def bitcast(self, dtype: DType) -> Value:
+        return self.wrap(self.b.bitcast(self.op, dtype))
+
+    @property
+    def bits(self) -> Value:
+        return self.bitcast(UNSIGNED[self.size])
+
+    @property
+    def signed(self) -> Value:
+        return self.bitcast(SIGNED[self.size])
+
+    def with_bits(self, bits: Value) -> Value:
+        return bits.bitcast(self.op.dtype)
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
+    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
+    __lshift__, __rshift__ = _operator("shl_raw"), _operator("shr_raw")
+    __lt__, __gt__ = _operator("lt"), _operator("lt", True)
+    __le__, __ge__ = _operator("le"), _operator("le", True)
+    eq, ne, copysign = _operator("eq"), _operator("ne"), _operator("copysign")
+
+    def __neg__(self) -> Value:
+        return self.apply("neg")
+
+    def __abs__(self) -> Value:
+        return self.apply("abs")
+
+    def __invert__(self) -> Value:
+        return self.apply("not")
+
+
+def where(condition: Value, yes: Value | float, no: Value | float) -> Value:
+    typed = yes if isinstance(yes, Value) else no
+    assert isinstance(typed, Value)
+    return typed.wrap(typed.b.select(condition.op, typed.like(yes).op, typed.like(no).op))
+
+
+# These keep a NaN in `x`, and are one instruction on x86, which the IR's `min` and `max` are not.
+def at_most(x: Value, limit: Value | float) -> Value:
+    return where(x > limit, limit, x)
+
+
+def at_least(x: Value, limit: Value | float) -> Value:
+    return where(x < limit, limit, x)
+
+
+def clamp(x: Value, low: float, high: float) -> Value:
+    return at_most(at_least(x, low), high)
+
+
+def mad(x: Value, y: Value | float, z: Value | float) -> Value:
+    """x * y + z, fused if the target can."""
+    return x.apply("fma", y, z) if x.fused else x * y + z
+
+
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """Horner's rule. The constant term comes first."""
+    total = x.like(coefficients[-1])
+    for coefficient in coefficients[-2::-1]:
+        total = mad(total, x, coefficient)
+    return total
+
+
+def nearest_integer(x: Value, factor: float, offset: int = 0) -> tuple[Value, Value]:
+    """The integer n nearest to x * factor, as a float; and an int whose low bits are n + offset."""
+    shifter = 1.5 * 2.0**x.layout.mantissa + offset  # floats near it are one apart
+    if x.fused:
+        shifted = x + shifter if factor == 1 else mad(x, factor, shifter)
+        return shifted - shifter, shifted.bits
+    n = (x * factor).apply("rint")  # shader compilers cancel an add against a subtraction
+    return n, (n + shifter).bits
+
+
+def halves(x: Value) -> tuple[Value, Value]:
+    """x as a sum, whose first term is short enough for the product of two such to be exact."""
+    dropped = x.layout.mantissa // 2 + 1
+    high = x.with_bits(x.bits & ((1 << x.size) - (1 << dropped)))
+    return high, x - high
+
+
+def _anywhere(condition: Value) -> Op:
+    if not condition.op.type.width:
+        return condition.op
+    return condition.b.pure("reduce", bool_.scalar, condition.op, attr="or")
+
+
+def _slots(b: Builder, values: Sequence[Value]) -> list[Slot]:
+    slots = [Slot(value.op.type) for value in values]
+    _assign(b, slots, values)
+    return slots
+
+
+def _assign(b: Builder, slots: Sequence[Slot], values: Sequence[Value]) -> None:
+    for slot, value in zip(slots, values, strict=True):
+        b.set(slot, value.op)
+
+
+def rarely(
+    condition: Value, instead: Callable[[], Sequence[Value]], usual: Sequence[Value]
+) -> list[Value]:
+    """`instead()` where the condition holds, else `usual`. It costs a branch if it holds nowhere."""
+    b = condition.b
+    slots = _slots(b, usual)
+    with b.inside(b.control("if", _anywhere(condition)).blocks[0]):
+        values = instead()
+        if condition.op.type.width:
+            values = [where(condition, *pair) for pair in zip(values, usual, strict=True)]
+        _assign(b, slots, values)
+    return [condition.wrap(b.get(slot)) for slot in slots]
+
+
+def repeat(
+    step: Callable[..., Sequence[Value]], unfinished: Callable[..., Value], state: Sequence[Value]
+) -> list[Value]:
+    """Step the state until no element is unfinished. A step must not harm a finished element."""
+    b, wrap, done = state[0].b, state[0].wrap, Label()
+    slots = _slots(b, state)
+    with b.inside(b.control("scope", attr=done).blocks[0]), b.inside(b.control("loop").blocks[0]):
+        state = [wrap(b.get(slot)) for slot in slots]
+        finished = b.apply("not", _anywhere(unfinished(*state)))
+        with b.inside(b.control("if", finished).blocks[0]):
+            b.effect("break", attr=done)
+        _assign(b, slots, step(*state))
+    return [wrap(b.get(slot)) for slot in slots]
