@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from rooftile.ir.nodes import Op
-from rooftile.ir.types import Type, f32
+from rooftile.ir.types import Type, bool_, f32
 
 if TYPE_CHECKING:
     from rooftile.ir.builder import Builder
@@ -77,7 +77,22 @@ def _not(b: Builder, type: Type, attr: Any, x: Op) -> Op | None:
 def _select(b: Builder, type: Type, attr: Any, condition: Op, yes: Op, no: Op) -> Op | None:
     if condition.constant is not None:
         return yes if condition.constant else no
-    return yes if yes is no else None
+    if yes is no:
+        return yes
+    if condition.kind == "not":
+        return b.select(condition.args[0], no, yes)
+    if type.dtype is bool_:  # as `and` and `or`, from which the ranges learn
+        if no is condition or no.constant is False:
+            return b.apply("and", condition, yes)
+        if yes is condition or yes.constant is True:
+            return b.apply("or", condition, no)
+        if yes.constant is False:
+            return b.apply("and", b.apply("not", condition), no)
+        if no.constant is True:
+            return b.apply("or", b.apply("not", condition), yes)
+    if type.dtype.is_int and condition.kind in ("lt", "le") and {yes, no} == set(condition.args):
+        return b.apply("min" if yes is condition.args[0] else "max", *condition.args)
+    return None
 
 
 def _cast(b: Builder, type: Type, attr: Any, x: Op) -> Op | None:

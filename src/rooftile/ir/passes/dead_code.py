@@ -1,4 +1,4 @@
-"""Drops what cannot affect a launch: unused values, unread slots, and control that holds nothing."""
+"""Drops what cannot affect a launch: unused values, unread slots, and empty control ops."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _ROOTS = {kind for kind, spec in OPS.items() if spec.effect is Effect.WRITE} - {
 
 
 def remove_dead_code(program: Program) -> None:
-    owners: dict[Block | None, Op] = {}
+    owners: dict[Block, Op] = {}
     # A live `get` needs every `set` of its slot, and a live `scope` every `break` that leaves it.
     feeders: defaultdict[Slot | Label, list[Op]] = defaultdict(list)
     pending: list[Op] = []
@@ -31,11 +31,10 @@ def remove_dead_code(program: Program) -> None:
             continue
         live.add(op)
         pending += op.args
-        if op.block in owners:
+        if op.block is not None and op.block in owners:
             pending.append(owners[op.block])
         if op.kind in ("get", "scope"):
             pending += feeders.pop(op.attr, ())
 
     for block in (program.body, *owners):
-        assert block is not None
         block.ops = [op for op in block.ops if op in live]

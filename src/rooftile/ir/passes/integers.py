@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from rooftile.ir.builder import Builder
+from rooftile.ir.intervals import Range
 from rooftile.ir.nodes import Op, Program
 from rooftile.ir.ranges import Ranges
 from rooftile.ir.rewriting import rewrite
-from rooftile.ir.types import UNSIGNED, DType, i32, u32
+from rooftile.ir.types import UNSIGNED, DType, f64, i32, u32
 
-Range = tuple[int, int]
+_PIVOT = 1.5 * 2**52  # for 2**51 either side of it, consecutive f64s are consecutive ints
 
 
 def lower_integers(program: Program) -> None:
@@ -16,17 +17,17 @@ def lower_integers(program: Program) -> None:
     if not any(map(_needs_lowering, program.body.walk())):
         return
     ranges = Ranges(program)
+    found = {op: [*map(ranges.of, op.args)] for op in ranges.walk() if _needs_lowering(op)}
 
     def rule(b: Builder, op: Op) -> Op:
-        if not _needs_lowering(op):
+        if op not in found:
             return op
-        if op.kind == "cast":  # AVX2 converts whole vectors only from i32
-            narrow = _fits(i32, ranges.of(op.args[0]))
-            return b.cast(b.cast(op.args[0], i32), op.dtype) if narrow else op
+        if op.kind == "cast":
+            return _to_float(b, op, found[op][0])
         x, y = op.args
         if op.kind in ("shl", "shr"):
-            return _shift(b, op.kind, x, y, ranges.of(y))
-        return _divide(b, op.kind, x, y, ranges.of(x), ranges.of(y))
+            return _shift(b, op.kind, x, y, found[op][1])
+        return _divide(b, op.kind, x, y, *found[op])
 
     rewrite(program, rule)
 
@@ -40,6 +41,18 @@ def _needs_lowering(op: Op) -> bool:
 
 def _fits(dtype: DType, *ranges: Range) -> bool:
     return all(dtype.holds(low) and dtype.holds(high) for low, high in ranges)
+
+
+def _to_float(b: Builder, op: Op, xs: Range) -> Op:
+    """AVX2 converts whole vectors from i32, but 64-bit ints only one at a time."""
+    x = op.args[0]
+    if _fits(i32, xs):
+        return b.cast(b.cast(x, i32), op.dtype)
+    # Under fast math a back end may reassociate the subtraction, which would lose low bits.
+    if op.dtype is f64 and max(-xs[0], xs[1]) < 1 << 51 and not b.program.fast_math:
+        pivot = b.const(_PIVOT, op.type)
+        return b.apply("sub", b.bitcast(b.apply("add", x, b.bitcast(pivot, x.dtype)), f64), pivot)
+    return op
 
 
 def _shift(b: Builder, kind: str, x: Op, count: Op, counts: Range) -> Op:
@@ -57,7 +70,7 @@ def _shift(b: Builder, kind: str, x: Op, count: Op, counts: Range) -> Op:
 
 def _divide(b: Builder, kind: str, x: Op, y: Op, xs: Range, ys: Range) -> Op:
     divisor, dtype = y.constant, x.dtype
-    if divisor == 0:
+    if ys == (0, 0) or divisor == 0:
         return b.const(0, x.type)
     if divisor is not None and divisor > 0 and divisor.bit_count() == 1:
         if kind == "mod":

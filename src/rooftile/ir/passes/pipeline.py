@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from rooftile.ir.nodes import Op, Program
 from rooftile.ir.passes.dead_code import remove_dead_code
 from rooftile.ir.passes.integers import lower_integers
+from rooftile.ir.passes.over import flatten_over
+from rooftile.ir.passes.proofs import apply_ranges
+from rooftile.ir.passes.simplify import simplify
 from rooftile.ir.passes.vectors import split_vectors
 from rooftile.ir.rewriting import clone
 from rooftile.ir.types import DType
@@ -37,7 +40,9 @@ class Lowering:
 def lower(program: Program, lowering: Lowering) -> Program:
     """A copy of `program` with the same meaning, in the ops that the target has."""
     program = clone(program)
-    remove_dead_code(program)
+    simplify(program)
+    if apply_ranges(program):
+        simplify(program)
 
     # These two are imported on demand: many kernels need neither, and a first call is timed.
     if any(op.kind in _MATH and op.dtype.is_float for op in program.body.walk()):
@@ -50,6 +55,8 @@ def lower(program: Program, lowering: Lowering) -> Program:
         lower_narrow_casts(program, native=lowering.native_casts)
 
     lower_integers(program)
+    if lowering.flatten_over and program.over_rank:  # late, as it hides the positions' ranges
+        flatten_over(program, lowering.flatten_over)
     if lowering.split_vectors:
         split_vectors(program, lowering.wide_access_bytes)
     remove_dead_code(program)
