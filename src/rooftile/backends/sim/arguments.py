@@ -49,6 +49,7 @@ def _overlapping(bounds: dict[Buffer, tuple[int, int]]) -> list[list[Buffer]]:
 def _flat(array: Values, span: int, step: int) -> Values:
     if not span:
         return np.zeros(1, array.dtype)  # what inactive units load
-    forwards = array[(..., *[slice(None, None, -1 if s < 0 else 1) for s in array.strides])]
+    backwards = tuple(axis for axis, stride in enumerate(array.strides) if stride < 0)
+    forwards = np.flip(array, backwards) if backwards else array
     # By way of its bits, since `as_strided` forgets the dtypes that NumPy itself lacks.
     return as_strided(bits(forwards), (span,), (step,)).view(array.dtype)

@@ -23,8 +23,7 @@ class _Target:
 
 
 class _Flattener:
-    def __init__(self, program: Program) -> None:
-        self.program = program
+    def __init__(self) -> None:
         self.code = Code()
         self.exits: dict[Label, _Target] = {}
 
@@ -93,7 +92,7 @@ class _Flattener:
         self.place(end)
 
     def repeat(self, op: Op) -> None:
-        watch = Watch(self.program, op)
+        watch = Watch(op)
         top = len(self.code.steps) + 1
 
         def again(group: Group) -> Wait | None:
@@ -114,6 +113,6 @@ def _trips(start: Values, stop: Values, step: Values) -> Values:
 
 
 def flatten(program: Program) -> Code:
-    flattener = _Flattener(program)
+    flattener = _Flattener()
     flattener.block(program.body)
     return flattener.code

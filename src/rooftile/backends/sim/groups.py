@@ -120,7 +120,7 @@ def _split(waits: dict[Group, Wait]) -> list[Group]:
     cubes = waiting.any(axis=(PLANE, LANE), keepdims=True)
     groups = []
     for group, wait in waits.items():
-        free = cubes & ~wait.units.any(axis=LANE, keepdims=True)
+        free = np.asarray(cubes & ~wait.units.any(axis=LANE, keepdims=True))
         groups += [group.only(~free), group.only(free)] if (group.units & free).any() else [group]
     return groups
 

@@ -96,7 +96,7 @@ def _set(op: Op, group: Group) -> None:
         if slot in values:
             value = np.where(group.active, value, values[slot])
         if (unset := values.get((slot, "unset"), group.units)) is not None:
-            unset = unset & ~group.active
+            unset = rest if (rest := unset & ~group.active).any() else None
     values[slot], values[slot, "unset"] = value, unset
 
 

@@ -63,7 +63,7 @@ class Simulation:
                 values: dict[object, Any] = {op: _leaf(op, batch, given) for op in self.leaves}
                 schedule(Group(batch, self.code, batch.present, batch.present, values))
         finally:
-            batch.memories.clear()  # they refer to the batch, and would outlive it until a collection
+            batch.memories.clear()  # breaks a cycle, which would keep their arrays alive
             for _, line in sorted(batch.printed, key=itemgetter(0)):
                 print(line)
 

@@ -31,7 +31,7 @@ class Layout:
         if self.gapless:
             return beyond
         if not self.nested:
-            return self._places[np.searchsorted(self._places[:-1], places)] != places  # type: ignore[no-any-return]
+            return np.asarray(self._places[np.searchsorted(self._places[:-1], places)] != places)
         for distance, extent, _ in self.axes:
             steps, places = np.divmod(places, distance)
             beyond |= steps >= extent

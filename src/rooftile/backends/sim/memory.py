@@ -29,7 +29,7 @@ def bits(x: Values) -> Values:
     return x.view(f"u{x.itemsize}")
 
 
-@dataclass
+@dataclass(eq=False)
 class History:
     """What has happened to some memory. Arguments that overlap have one history."""
 
@@ -156,22 +156,18 @@ class Memory:
         batch, other = self.batch, self.batch.clock.ops[race.stamp - 1]
         alias = "" if buffer_of(other) is self.buffer else f" through `{buffer_of(other).name}`"
         if batch.program.over_rank:
-            remedy = (
-                "Under `over`, units are independent: give each its own element, or use atomics."
-            )
+            remedy = "Under `over`, nothing orders two units: write apart, or use atomics."
         elif race.unit // batch.span != unit // batch.span:
             remedy = "Nothing orders two cubes: use atomics, or a second launch."
         elif other is op and race.stamp == batch.clock.stamp(op):
             remedy = "Let one unit write each element, or use atomics."
         else:
-            barrier = (
-                "sync_plane" if race.unit // batch.lanes == unit // batch.lanes else "sync_cube"
-            )
-            remedy = f"No barrier orders them: put `{barrier}()` between the two."
+            remedy = "No barrier orders them: put `sync_cube()` between the two."
         return KernelError(
             f"race on {self._element(at)} in {self.buffer.space} memory\n"
             f"{batch.name_unit(race.unit).capitalize()} {_VERBS[other.kind]} it{alias}\n"
-            f"{quote(other)}\nand {batch.name_unit(unit)} {_VERBS[op.kind]} it\n{quote(op)}\n{remedy}"
+            f"{quote(other)}\nand {batch.name_unit(unit)} {_VERBS[op.kind]} it\n"
+            f"{quote(op)}\n{remedy}"
         )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable
 from typing import NamedTuple
 
 from rooftile.backends.sim.batch import quote
@@ -12,20 +13,24 @@ from rooftile.ir.nodes import Buffer, Op, Program, Slot
 from rooftile.ir.numerics import Values
 
 
-def _place(op: Op) -> object:
-    """What an op reads or writes. All arguments count as one place, since they may alias."""
-    if op.kind in ("get", "set"):
-        return op.attr
-    return "global" if buffer_of(op).space == "global" else buffer_of(op)
+class _Steering(NamedTuple):
+    """What the path through a loop can depend on."""
+
+    slots: list[Slot]
+    reads: list[Op]  # of memory
 
 
-def steering_reads(loop: Op) -> list[Op]:
-    """The reads of slots and memory that the path through a loop can depend on."""
+def _steering(loop: Op, memory: Callable[[Buffer], object]) -> _Steering:
+    """`memory` gives one key for all buffers that may overlap."""
+
+    def place(op: Op) -> object:
+        return op.attr if op.kind in ("get", "set") else memory(buffer_of(op))
+
     body = dict.fromkeys(loop.blocks[0].walk())
     writes = defaultdict(list)
     for op in body:
         if op.kind in ("set", "store", "atomic"):
-            writes[_place(op)].append(op)
+            writes[place(op)].append(op)
     pending = [op.args[0] for op in body if op.kind in ("if", "check")]
     pending += [op for op in body if op.kind == "for"]
     needed = set()
@@ -34,14 +39,17 @@ def steering_reads(loop: Op) -> list[Op]:
             needed.add(op)
             pending += op.args
             if op.kind in ("get", "load", "atomic"):
-                pending += writes.pop(_place(op), [])
-    return [op for op in body if op in needed and op.kind in ("get", "load", "atomic")]
+                pending += writes.pop(place(op), [])
+    ops = [op for op in body if op in needed]
+    slots = dict.fromkeys(op.attr for op in ops if op.kind == "get")
+    return _Steering(list(slots), [op for op in ops if op.kind in ("load", "atomic")])
 
 
 def watched_buffers(program: Program) -> set[Buffer]:
-    """The buffers whose changes must be counted, since they steer a loop."""
+    """The buffers whose changes must be counted: they may steer a loop, whatever overlaps."""
     loops = (op for op in program.body.walk() if op.kind == "loop")
-    return {buffer_of(op) for loop in loops for op in steering_reads(loop) if op.kind != "get"}
+    steerings = (_steering(loop, lambda buffer: buffer.space) for loop in loops)
+    return {buffer_of(op) for steering in steerings for op in steering.reads}
 
 
 class _Snapshot(NamedTuple):
@@ -56,34 +64,34 @@ class Watch:
     That is Brent's method: it finds cycles of any length, and never stops a loop that would end.
     """
 
-    def __init__(self, program: Program, loop: Op) -> None:
-        reads = steering_reads(loop)
-        self.slots: list[Slot] = list(dict.fromkeys(op.attr for op in reads if op.kind == "get"))
-        accesses = [op for op in reads if op.kind != "get"]
-        self.buffers = list(dict.fromkeys(map(buffer_of, accesses)))
-        self.program, self.loop, self.accesses = program, loop, accesses
+    def __init__(self, loop: Op) -> None:
+        self.loop = loop
 
     def start(self, group: Group) -> None:
+        batch = group.batch
+        if self not in batch.state:
+            batch.state[self] = _steering(self.loop, lambda buffer: batch.memories[buffer].history)
         group.values[self] = (0, None)
 
     def check(self, group: Group) -> Wait | None:
         batch = group.batch
-        changes = [batch.signals, *(batch.memories[b].history.changes for b in self.buffers)]
-        now = _Snapshot(changes, group.active, [group.values.get(slot) for slot in self.slots])
+        slots, reads = batch.state[self]
+        changes = [batch.signals, *(batch.memories[buffer_of(op)].history.changes for op in reads)]
+        now = _Snapshot(changes, group.active, [group.values.get(slot) for slot in slots])
         age, before = group.values[self]
         if before is None or before.changes != changes:
             age = 0
         elif _same(before, now):
-            return Wait(group.active, self._reason())
+            return Wait(group.active, self._reason(batch.program, reads))
         group.values[self] = (age + 1, before if age & (age - 1) else now)
         return None
 
-    def _reason(self) -> str:
-        if self.accesses:
-            read = self.accesses[0]
-            return f"spinning on `{buffer_of(read).name}`, which nothing changes\n{quote(read)}"
+    def _reason(self, program: Program, reads: list[Op]) -> str:
+        if reads:
+            name = buffer_of(reads[0]).name
+            return f"spinning on `{name}`, which nothing changes\n{quote(reads[0])}"
         located = [op for op in (self.loop, *self.loop.blocks[0].walk()) if op.site]
-        where = f"\n{quote(located[0])}" if located else f", in {self.program.name}"
+        where = f"\n{quote(located[0])}" if located else f", in {program.name}"
         return f"in a loop that never ends, since its iterations repeat{where}"
 
 

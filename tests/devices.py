@@ -1,0 +1,3 @@
+"""The devices that the conformance suite and the differential test run on."""
+
+DEVICES = ["cpu", "sim"]
