@@ -52,14 +52,19 @@ def divergent_barriers(program: Program) -> list[Op]:
     return [op for op in barriers if control[op] > needed[op.kind]]
 
 
-def splits_at_planes(op: Op, plane_dim: int) -> bool:
-    """Whether `op` takes `unit_pos` and a constant that is a whole number of planes."""
-    if len(op.args) != 2 or op.args[0].kind != "add":
+def is_unit_pos(op: Op, plane_dim: int) -> bool:
+    """Whether `op` is `plane * plane_dim + lane`."""
+    if op.kind != "add" or op.args[0].kind != "mul" or op.args[1].kind != "lane":
         return False
-    (first, lane), bound = op.args[0].args, op.args[1].constant
-    scaled = first.kind == "mul" and first.args[1].constant == plane_dim
-    is_unit = scaled and first.args[0].kind == "plane" and lane.kind == "lane"
-    return bool(is_unit and bound is not None and bound > 0 and bound % plane_dim == 0)
+    plane, factor = op.args[0].args
+    return plane.kind == "plane" and bool(factor.constant == plane_dim)
+
+
+def splits_at_planes(op: Op, plane_dim: int) -> bool:
+    """Whether a binary op takes `unit_pos` and a constant that is a whole number of planes."""
+    bound = op.args[1].constant
+    whole = bound is not None and bound > 0 and bound % plane_dim == 0
+    return whole and is_unit_pos(op.args[0], plane_dim)
 
 
 class _Tree:

@@ -1,0 +1,65 @@
+"""From a program to LLVM IR, with a plane's units as SIMD lanes.
+
+A module has two functions. `tasks(args)` counts a launch's independent tasks, and
+`run(args, begin, end, scratch, context)` runs some of them, returning 1 after a fault and else 0.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from rooftile.backends.cpu.codegen import atomics, cubes, over
+from rooftile.backends.cpu.codegen.facts import Facts
+from rooftile.backends.cpu.codegen.frame import ARGS, CONTEXT, SCRATCH, Frame
+from rooftile.backends.cpu.codegen.grouping import lower_to_lanes
+from rooftile.backends.cpu.codegen.text import Declarations, Reg
+from rooftile.backends.cpu.machine import Machine
+from rooftile.errors import CompileError
+from rooftile.ir.nodes import Program
+from rooftile.ir.uniformity import divergent_barriers
+
+
+@dataclass(frozen=True)
+class Module:
+    text: str
+    scratch_bytes: int  # that each thread needs
+
+
+def emit(program: Program, machine: Machine) -> Module:
+    program, lanes = lower_to_lanes(program, machine)
+    _refuse_divergent_barriers(program)
+    facts, declarations = Facts(program, lanes), Declarations()
+    launch = over if program.over_rank else cubes
+
+    counter = Frame(facts, machine, declarations)
+    counter.code.do(f"ret {launch.count_tasks(counter)}")
+
+    runner, begin, end = (
+        Frame(facts, machine, declarations),
+        Reg("%begin", "i64"),
+        Reg("%end", "i64"),
+    )
+    atomics.open_tallies(runner)
+    launch.run_tasks(runner, begin, end)
+    atomics.flush_tallies(runner)
+    runner.code.do("ret i32 0")
+    runner.code.start(runner.failed)
+    runner.code.do("ret i32 1")
+
+    scratch = f"ptr noalias align 4096 {SCRATCH.name}"
+    parts = [
+        counter.code.function(f"i64 @tasks({ARGS})"),
+        runner.code.function(f"i32 @run({ARGS}, {begin}, {end}, {scratch}, {CONTEXT})"),
+        str(declarations),
+    ]
+    return Module("\n".join(parts), runner.scratch_bytes)
+
+
+def _refuse_divergent_barriers(program: Program) -> None:
+    for op in divergent_barriers(program):
+        group = op.kind.removeprefix("sync_")
+        raise CompileError(
+            f"some units of a {group} may not reach this {op.kind}(): a branch, a loop bound or an "
+            "early exit before it depends on the unit. Move the barrier out of that branch or loop, "
+            "and guard the work instead of returning early." + (f"\n{op.site}" if op.site else "")
+        )

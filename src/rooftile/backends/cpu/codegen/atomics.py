@@ -1,0 +1,176 @@
+"""Atomics, one lane after another, and the private totals that keep threads from contending."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from rooftile.backends.cpu.codegen import memory
+from rooftile.backends.cpu.codegen.arithmetic import native_casts
+from rooftile.backends.cpu.codegen.frame import Frame, Tally
+from rooftile.backends.cpu.codegen.plane import Linear, Plane, Value
+from rooftile.backends.cpu.codegen.text import Reg, constant, type_name
+from rooftile.errors import CompileError
+from rooftile.ir.nodes import Buffer, Op
+from rooftile.ir.types import UNSIGNED, DType, bf16, f32
+
+_TALLY_ELEMENTS = 4096
+
+
+def atomic(plane: Plane, op: Op) -> Value:
+    frame, code, (buffer, how) = plane.frame, plane.code, op.attr
+    _refuse_unsupported(frame, op)
+    element, width = memory.stored_element(buffer), plane.lanes * (plane.lanes > 1)
+    offsets = memory.offsets_of(plane, buffer, op.args[0])
+    values = [plane[arg] for arg in op.args[1:]]
+    values = [value if isinstance(value, Linear) else plane.vector(value) for value in values]
+    results = code.alloca(type_name(element, width))
+
+    def apply(lane: Reg | int, locked: bool, tally: Tally | None) -> None:
+        offset = plane.lane_of(offsets, lane)
+        operands = [code.convert("zext", plane.lane_of(value, lane), element) for value in values]
+        region = tally.region if tally else frame.region(buffer)
+        at = code.offset(plane.own(region), offset, element)
+        if locked:
+            old = _locked(frame, how, op.dtype, at, operands)
+        else:
+            old = code.load(at, element, 0, region.tag)
+            code.store(_updated(frame, how, op.dtype, old, operands), at, region.tag)
+        if op in plane.facts.used:
+            code.store(
+                code.insert(code.load(results, element, width), old, lane) if width else old,
+                results,
+            )
+
+    def run(locked: bool, tally: Tally | None = None) -> Callable[[], None]:
+        return lambda: plane.each_lane(lambda lane: apply(lane, locked, tally), not locked)
+
+    if tally := frame.tallies.get(buffer):
+        code.choose(tally.enabled, run(False, tally), run(True))
+    else:
+        run(buffer.space == "global")()  # one thread runs a whole cube
+    old = code.load(results, element, width)
+    old = code.compare("ne", old, 0) if op.dtype.kind == "b" else old
+    return old if width else Linear(old)
+
+
+def _refuse_unsupported(frame: Frame, op: Op) -> None:
+    buffer, how = op.attr
+    where = f"\n{op.site}" if op.site else ""
+    if buffer.step != op.dtype.itemsize:
+        raise CompileError(
+            f"an atomic needs aligned elements, and those of `{buffer.name}` are not. "
+            f"Pass a copy of the array.{where}"
+        )
+    convertible = op.dtype in {bf16, *native_casts(frame.machine)}
+    if op.dtype.is_narrow_float and how in ("add", "min", "max") and not convertible:
+        raise CompileError(f"this CPU has no atomic {how} of {op.dtype}. Use an f32 array.{where}")
+
+
+def _updated(frame: Frame, how: str, dtype: DType, old: Reg, operands: list[Reg]) -> Reg:
+    code, arithmetic = frame.code, frame.arithmetic
+    if how == "exchange":
+        return operands[0]
+    if how == "cas":
+        same = code.compare("eq", code.as_int(old), code.as_int(operands[0]))
+        return code.select(same, operands[1], old)
+    if dtype.is_narrow_float:
+        wide = (arithmetic.cast(side, dtype, f32) for side in (old, operands[0]))
+        return arithmetic.cast(arithmetic.apply(how, f32, *wide), f32, dtype)
+    return arithmetic.apply(how, UNSIGNED[8] if dtype.kind == "b" else dtype, old, operands[0])
+
+
+def _locked(frame: Frame, how: str, dtype: DType, at: Reg, operands: list[Reg]) -> Reg:
+    code, element, bits = frame.code, operands[0].element, f"i{dtype.bits}"
+
+    def swap(expected: Reg, new: Reg) -> Reg:
+        both = f"{code.as_int(expected)}, {code.as_int(new)}"
+        pair = code.value(f"cmpxchg {at}, {both} monotonic monotonic", f"{{{bits}, i1}}")
+        return code.value(f"extractvalue {pair}, 0", bits)
+
+    if how == "cas":
+        found = swap(*operands)
+    elif how == "exchange" or not dtype.is_float:
+        unsigned = "u" if how in ("min", "max") and dtype.kind != "i" else ""
+        opcode = "xchg" if how == "exchange" else unsigned + how
+        found = code.value(f"atomicrmw {opcode} {at}, {code.as_int(operands[0])} monotonic", bits)
+    else:
+        retry = code.label()
+        first = code.value(f"load atomic {bits}, {at} monotonic, align {dtype.itemsize}", bits)
+        guess = code.variable(first)
+        code.enter(retry)
+        seen = code.load(guess, bits)
+        found = swap(
+            seen, _updated(frame, how, dtype, code.convert("bitcast", seen, element), operands)
+        )
+        code.store(found, guess)
+        code.require(code.compare("eq", found, seen), retry)
+    return code.convert("bitcast", found, element)
+
+
+def tallied_buffers(frame: Frame) -> list[Buffer]:
+    """The dense int arrays that the kernel only adds to, never looking at what they held.
+
+    Atomics are relaxed and no cube may wait for another, so those adds can all be put off.
+    """
+    only_added: dict[Buffer, bool] = {}
+    for op in frame.program.body.walk():
+        if op.kind == "atomic":
+            blind = op.attr[1] == "add" and op not in frame.facts.used
+            only_added[op.attr[0]] = blind and only_added.get(op.attr[0], True)
+        elif op.kind in ("load", "store"):
+            only_added[op.attr] = False
+    return [
+        buffer
+        for buffer, added in only_added.items()
+        if added and buffer.space == "global" and buffer.dtype.is_int
+        if buffer.unit_strides in ((), (True,))
+    ]
+
+
+def open_tallies(frame: Frame) -> None:
+    code = frame.code
+    for buffer in tallied_buffers(frame):
+        low, high = _bounds(frame, buffer)
+        enabled = code.compare("ule", _length(frame, buffer), _TALLY_ELEMENTS)
+        for other in frame.program.params:
+            if isinstance(other, Buffer) and other is not buffer:
+                other_low, other_high = _bounds(frame, other)
+                below, above = (
+                    code.compare("ule", other_high, low),
+                    code.compare("ule", high, other_low),
+                )
+                enabled = code.binary("and", enabled, code.binary("or", below, above))
+        region = frame.reserve(_TALLY_ELEMENTS * buffer.dtype.itemsize)
+        with code.when(enabled):
+            code.clear(region.address, code.binary("sub", high, low))
+        frame.tallies[buffer] = Tally(enabled, region)
+
+
+def flush_tallies(frame: Frame) -> None:
+    code = frame.code
+    for buffer, tally in frame.tallies.items():
+        element = memory.stored_element(buffer)
+        with code.when(tally.enabled), code.count(constant(0), _length(frame, buffer)) as index:
+            total = code.load(code.offset(tally.region.address, index, element), element)
+            with code.when(code.compare("ne", total, 0)):
+                at = code.offset(frame.region(buffer).address, index, element)
+                _locked(frame, "add", buffer.dtype, at, [total])
+
+
+def _length(frame: Frame, buffer: Buffer) -> Reg:
+    return frame.extent(buffer, 0) if buffer.ndim else constant(1)
+
+
+def _bounds(frame: Frame, buffer: Buffer) -> tuple[Reg, Reg]:
+    """The first address of an array's bytes, and the one past its last."""
+    code = frame.code
+    low = code.convert("ptrtoint", frame.region(buffer).address, "i64")
+    high = code.binary("add", low, buffer.dtype.itemsize)
+    for axis, unit in enumerate(buffer.unit_strides):
+        last = code.binary("sub", frame.extent(buffer, axis), 1)
+        reach = code.binary(
+            "mul", last, buffer.dtype.itemsize if unit else frame.byte_stride(buffer, axis)
+        )
+        low = code.binary("add", low, code.intrinsic("smin", reach, constant(0)))
+        high = code.binary("add", high, code.intrinsic("smax", reach, constant(0)))
+    return low, high

@@ -1,0 +1,277 @@
+"""A plane's control flow: real branches where its lanes agree, and masks where they may not."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+from rooftile.backends.cpu.codegen import atomics, cooperation, expressions, memory, reports
+from rooftile.backends.cpu.codegen.plane import Cell, Condition, Exit, Linear, Plane, Value
+from rooftile.backends.cpu.codegen.text import Code, Reg, constant
+from rooftile.ir.nodes import Block, Op
+from rooftile.ir.uniformity import Level
+
+# In ops. A masked copy makes no copies of its own, so code grows with depth, not exponentially.
+MAX_COPIED = 400  # a block this small also gets a copy with no mask
+_MAX_SPECULATED = 12  # a block this small costs less than the branch that would skip it
+
+
+def emit(plane: Plane, ops: Iterable[Op]) -> None:
+    for op in ops:
+        value = _EMITTERS.get(op.kind, expressions.pure)(plane, op)
+        if value is not None:
+            plane.values[op] = value
+
+
+@contextmanager
+def _rejoining(plane: Plane) -> Iterator[str]:
+    """Code that lanes may drop out of. It ends at the given label, with the mask it began with."""
+    mask, end = plane.mask, plane.code.label()
+    plane.rejoins.append(end)
+    yield end
+    plane.code.enter(plane.rejoins.pop())
+    plane.mask = mask
+
+
+def _go_on_after(plane: Plane, op: Op) -> None:
+    """Go on with the lanes that did not break out of `op`."""
+    if escapes := plane.facts.escapes(op):
+        plane.drop(escapes)
+        if not plane.speculating:
+            plane.skip_if_empty(plane.rejoins[-1])
+
+
+def _scope(plane: Plane, op: Op) -> None:
+    masked = op.attr in plane.facts.masked_scopes
+    gone = plane.code.variable(plane.filled_mask(False)) if masked else None
+    with _rejoining(plane) as end:
+        plane.exits[op.attr] = Exit(end, gone)
+        emit(plane, op.blocks[0].ops)
+    _go_on_after(plane, op)
+
+
+def _break(plane: Plane, op: Op) -> None:
+    code, exit = plane.code, plane.exits[op.attr]
+    level = plane.facts.uniformity.partial[op]
+    if exit.taken and level is Level.CUBE:
+        code.store(constant(True, "i1"), exit.taken)
+    elif exit.taken or level is Level.VARYING:
+        assert exit.gone
+        before = code.load(exit.gone, plane.mask_element, plane.lanes)
+        code.store(code.binary("or", before, plane.mask or plane.filled_mask(True)), exit.gone)
+    if not plane.speculating:
+        code.jump(plane.rejoins[-1] if level is Level.VARYING else exit.label)
+
+
+def branch(code: Code, condition: Reg, op: Op, emit_block: Callable[[Block], None]) -> None:
+    otherwise, done = code.label(), code.label()
+    code.require(condition, otherwise)
+    emit_block(op.blocks[0])
+    code.jump(done, otherwise)
+    emit_block(op.blocks[1])
+    code.enter(done)
+
+
+def _if(plane: Plane, op: Op) -> None:
+    mask = plane.mask
+
+    def emit_block(block: Block) -> None:
+        emit(plane, block.ops)
+        plane.mask = mask
+
+    if condition := plane.uniform(op.args[0]):
+        branch(plane.code, condition, op, emit_block)
+    else:
+        with _rejoining(plane) as end:
+            condition_ = expressions.as_condition(plane, plane[op.args[0]])
+            _unanimous_cases(plane, op, condition_, end)
+            taken = plane.to_mask(condition_.compute())
+            _masked(plane, op.blocks[0], taken)
+            _masked(plane, op.blocks[1], plane.code.invert(taken))
+    _go_on_after(plane, op)
+
+
+def _unanimous_cases(plane: Plane, op: Op, condition: Condition, end: str) -> None:
+    """Where all lanes turn out to agree, skip an empty side, or run a side with no mask."""
+    code = plane.code
+    for side, agreed in enumerate((condition.every, condition.none)):
+        block = op.blocks[side]
+        summary = plane.facts.summaries[block]
+        accesses = bool(summary.kinds & {"load", "store", "atomic"})
+        copied = accesses and plane.mask is None and summary.size <= MAX_COPIED
+        if copied and not agreed:
+            bools = condition.compute()
+            agreed = code.all(code.invert(bools) if side else bools)
+        if agreed and (copied or not block.ops):
+            with code.when(agreed):
+                with _rejoining(plane):
+                    emit(plane, block.ops)
+                code.jump(end)
+
+
+def _masked(plane: Plane, block: Block, mask: Reg) -> None:
+    if not block.ops:
+        return
+    summary, was_speculating = plane.facts.summaries[block], plane.speculating
+    with _rejoining(plane) as end:
+        plane.restrict(mask)
+        plane.speculating = summary.size <= _MAX_SPECULATED and summary.harmless
+        if not plane.speculating:
+            plane.skip_if_empty(end)
+        emit(plane, block.ops)
+    plane.speculating = was_speculating
+
+
+def _pass(plane: Plane, op: Op) -> None:
+    """One pass through a loop's body, with the lanes that have not broken out."""
+    mask = plane.mask
+    plane.drop(plane.facts.escapes(op))
+    emit(plane, op.blocks[0].ops)
+    plane.mask = mask
+
+
+@contextmanager
+def forever(plane: Plane) -> Iterator[None]:
+    code, head = plane.code, plane.code.label()
+    code.enter(head)
+    yield
+    reports.poll(plane.frame)
+    code.jump(head, tag=code.declarations.loop(1))
+
+
+def _loop(plane: Plane, op: Op) -> None:
+    with forever(plane):
+        _pass(plane, op)
+
+
+@contextmanager
+def counting(code: Code, op: Op, start: Reg, stop: Reg, step: Reg) -> Iterator[Reg]:
+    """A uniform `for`. It never compares a counter that may have overflowed."""
+    known = op.args[2].constant
+    if known == 1:
+        with code.count(start, stop, 1, op.attr) as counter:
+            yield counter
+        return
+    head, done = code.label(), code.label()
+    code.require(_before(code, start, stop, step), done)
+    distance, stride = _remaining(code, start, stop, step)
+    # LLVM unrolls best with a trip count, but a run-time step would cost a division.
+    left = code.binary("sub", distance, 1)
+    left_at = code.variable(code.binary("udiv", left, stride) if known else left)
+    counter_at = code.variable(start)
+    code.enter(head)
+    counter, left = code.load(counter_at, start.element), code.load(left_at, start.element)
+    yield counter
+    stride = stride.like(1) if known else stride
+    code.store(code.binary("add", counter, step), counter_at)
+    code.store(code.binary("sub", left, stride), left_at)
+    more = code.compare("uge", left, stride)
+    code.do(f"br {more}, label %{head}, label %{done}{code.declarations.loop(op.attr)}")
+    code.start(done)
+
+
+def _before(code: Code, counter: Reg, stop: Reg, step: Reg) -> Reg:
+    rising = code.compare("sgt", step, 0)
+    return code.select(
+        rising, code.compare("slt", counter, stop), code.compare("sgt", counter, stop)
+    )
+
+
+def _remaining(code: Code, counter: Reg, stop: Reg, step: Reg) -> tuple[Reg, Reg]:
+    """The distance to `stop` and the size of the step, both unsigned."""
+    ahead, behind = code.binary("sub", stop, counter), code.binary("sub", counter, stop)
+    distance = code.select(code.compare("sgt", step, 0), ahead, behind)
+    return distance, code.intrinsic("abs", step, constant(False, "i1"))
+
+
+def _for(plane: Plane, op: Op) -> None:
+    start, stop, step = map(plane.uniform, op.args)
+    if start and stop and step and plane.facts.strides[op] == 0:
+        with counting(plane.code, op, start, stop, step) as counter:
+            plane.values[op] = Linear(counter)
+            _pass(plane, op)
+    else:
+        cell = plane.cell(op.type, plane.facts.strides[op])
+        plane.write(cell, plane[op.args[0]])
+        with _rejoining(plane) as end:
+            if stop and step:
+                _full_passes(plane, op, cell, stop, step, end)
+            _ragged_passes(plane, op, cell, end)
+    _go_on_after(plane, op)
+
+
+def _advance(plane: Plane, op: Op, cell: Cell) -> None:
+    counter, step = plane.values[op], op.args[2]
+    if isinstance(counter, Linear):
+        plane.write(cell, Linear(plane.code.binary("add", counter.base, plane.first(step))))
+    else:
+        plane.write(cell, plane.code.binary("add", plane.vector(counter), plane.vector(step)))
+
+
+def _full_passes(plane: Plane, op: Op, cell: Cell, stop: Reg, step: Reg, end: str) -> None:
+    """Run a rising loop with no mask for as long as every lane's counter is in range."""
+    code, summary = plane.code, plane.facts.summaries[op.blocks[0]]
+    linear = isinstance(cell.stride, int) and 0 < cell.stride * plane.lanes < 1 << op.dtype.bits - 2
+    if plane.mask or not linear or summary.escapes or summary.size > MAX_COPIED:
+        return
+    head, leftover, ragged = code.label(), code.label(), code.label()
+    room = code.binary("sub", stop.like(op.dtype.bounds[1]), step)
+    safe = code.binary("and", code.compare("sgt", step, 0), code.compare("sle", stop, room))
+    code.require(safe, ragged, likely=True)
+    code.enter(head)
+    counter = plane.values[op] = plane.read(cell)
+    inside = expressions.compare(plane, "lt", op.dtype, counter, Linear(stop))
+    assert isinstance(inside, Condition) and inside.every and inside.none
+    code.require(inside.every, leftover)
+    emit(plane, op.blocks[0].ops)
+    _advance(plane, op, cell)
+    code.jump(head, leftover, code.declarations.loop(op.attr))
+    code.require(code.invert(inside.none), end)
+    code.enter(ragged)
+
+
+def _ragged_passes(plane: Plane, op: Op, cell: Cell, end: str) -> None:
+    code, head = plane.code, plane.code.label()
+    stop, step = plane.vector(op.args[1]), plane.vector(op.args[2])
+    plane.restrict(plane.to_mask(_before(code, plane.vector(plane.read(cell)), stop, step)))
+    assert plane.mask
+    live = code.variable(plane.mask)
+    code.enter(head)
+    plane.mask = code.load(live, plane.mask_element, plane.lanes)
+    plane.drop(plane.facts.escapes(op))
+    plane.skip_if_empty(end)
+    mask, counter = plane.mask, plane.read(cell)
+    plane.values[op] = counter
+    emit(plane, op.blocks[0].ops)
+    more = code.compare("ugt", *_remaining(code, plane.vector(counter), stop, step))
+    code.store(code.binary("and", mask, plane.to_mask(more)), live)
+    _advance(plane, op, cell)
+    code.jump(head, tag=code.declarations.loop(1))
+
+
+def _set(plane: Plane, op: Op) -> None:
+    plane.write(plane.slot(op.attr), plane[op.args[0]], plane.facts.is_partial(op))
+
+
+_EMITTERS: dict[str, Callable[[Plane, Op], Value | None]] = {
+    "get": lambda plane, op: plane.read(plane.slot(op.attr)),
+    "set": _set,
+    "load": memory.load,
+    "store": memory.store,
+    "prefetch": memory.prefetch,
+    "atomic": atomics.atomic,
+    "plane_reduce": cooperation.reduce,
+    "plane_scan": cooperation.scan,
+    "plane_ballot": cooperation.ballot,
+    "plane_shuffle": cooperation.shuffle,
+    # Lanes are in lockstep, and `cubes.py` takes the barriers of a cube with several planes.
+    "sync_plane": lambda plane, op: None,
+    "sync_cube": lambda plane, op: None,
+    "check": reports.check,
+    "print": reports.print_,
+    "if": _if,
+    "for": _for,
+    "loop": _loop,
+    "scope": _scope,
+    "break": _break,
+}

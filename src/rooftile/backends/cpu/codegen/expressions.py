@@ -1,0 +1,112 @@
+"""Pure ops across a plane's lanes. A value stays scalar for as long as its lanes form a line."""
+
+from __future__ import annotations
+
+from rooftile.backends.cpu.codegen.facts import Irregular
+from rooftile.backends.cpu.codegen.plane import Condition, Linear, Plane, Value
+from rooftile.backends.cpu.codegen.text import Code, Reg
+from rooftile.ir.nodes import Op
+from rooftile.ir.types import DType
+
+_MAX_DEFERRED = 16  # ops that a Condition may repeat at each use
+
+
+def pure(plane: Plane, op: Op) -> Value:
+    arithmetic, stride = plane.frame.arithmetic, plane.facts.strides[op]
+    if stride is not Irregular.VARYING:
+        base = arithmetic.pure(op, *map(plane.first, op.args))
+        return Linear(base, stride if isinstance(stride, int) else _dynamic_stride(plane, op))
+    args = [plane[arg] for arg in op.args]
+    if op.kind in ("eq", "ne", "lt", "le", "in_range"):
+        return compare(plane, op.kind, op.args[0].dtype, *args)
+    if op.kind in ("and", "or", "not") and op.dtype.kind == "b":
+        return _logic(plane, op, [as_condition(plane, arg) for arg in args])
+    if op.kind == "select" and (condition := plane.uniform(op.args[0])):
+        return plane.code.select(condition, *map(plane.vector, args[1:]))
+    vectors = [plane.vector(arg) for arg in args]
+    divides = op.kind in ("div_trunc", "rem_trunc") and op.args[1].constant is None
+    if divides and (active := plane.active()):
+        vectors[1] = plane.code.select(active, vectors[1], vectors[1].like(1))
+    return arithmetic.pure(op, *vectors)
+
+
+def _dynamic_stride(plane: Plane, op: Op) -> Reg:
+    """A linear op does to strides what it does to values, with any factor left as it is."""
+    operands = []
+    for arg in op.args:
+        value = plane[arg]
+        assert isinstance(value, Linear)
+        base, stride = value
+        if stride == 0 and op.kind in ("mul", "shl_raw"):
+            stride = base
+        operands.append(stride if isinstance(stride, Reg) else base.like(stride))
+    return plane.frame.arithmetic.pure(op, *operands)
+
+
+def compare(plane: Plane, kind: str, dtype: DType, a: Value, b: Value) -> Value:
+    """Where a line of lanes meets a uniform value, its two ends mostly decide for all."""
+    code, apply = plane.code, plane.frame.arithmetic.apply
+
+    def compute() -> Reg:
+        return apply(kind, dtype, plane.vector(a), plane.vector(b))
+
+    if not (isinstance(a, Linear) and isinstance(b, Linear) and dtype.is_int):
+        return compute()
+    line, fixed = (a, b) if b.stride == 0 else (b, a)
+    if fixed.stride != 0 or isinstance(line.stride, Reg):
+        return compute()
+    span = line.stride * (plane.lanes - 1)
+    if abs(span) >= 1 << (dtype.bits - 2) or (kind == "in_range" and line is b):
+        return compute()
+    low, high = (line.base, code.binary("add", line.base, span))[:: 1 if span > 0 else -1]
+    if kind in ("eq", "ne"):
+        apart = code.compare("ugt", code.binary("sub", fixed.base, low), abs(span))
+        return Condition(None, apart, compute) if kind == "eq" else Condition(apart, None, compute)
+    at_low, at_high = (
+        apply(kind, dtype, *((end, fixed.base) if line is a else (fixed.base, end)))
+        for end in (low, high)
+    )
+    if kind == "in_range":  # two ends that are not negative, so close, have no wrap between them
+        return Condition(code.binary("and", at_low, at_high), None, compute)
+    unwrapped = apply("le", dtype, low, high)
+    hardest, easiest = (at_high, at_low) if line is a else (at_low, at_high)
+    every = code.binary("and", unwrapped, hardest)
+    return Condition(every, code.binary("and", unwrapped, code.invert(easiest)), compute)
+
+
+def as_condition(plane: Plane, value: Value) -> Condition:
+    if isinstance(value, Condition):
+        return value
+    if isinstance(value, Reg):
+        return Condition(None, None, lambda: value, 0)
+    return Condition(value.base, plane.code.invert(value.base), lambda: plane.vector(value))
+
+
+def _logic(plane: Plane, op: Op, args: list[Condition]) -> Value:
+    code = plane.code
+
+    def compute() -> Reg:
+        return plane.frame.arithmetic.pure(op, *(arg.compute() for arg in args))
+
+    if op.kind == "not":
+        every, none = args[0].none, args[0].every
+    elif op.kind == "and":
+        every = _both(code, args[0].every, args[1].every)
+        none = _either(code, args[0].none, args[1].none)
+    else:
+        every = _either(code, args[0].every, args[1].every)
+        none = _both(code, args[0].none, args[1].none)
+    cost = 1 + sum(arg.cost for arg in args)
+    return (
+        Condition(every, none, compute, cost)
+        if (every or none) and cost <= _MAX_DEFERRED
+        else compute()
+    )
+
+
+def _both(code: Code, a: Reg | None, b: Reg | None) -> Reg | None:
+    return code.binary("and", a, b) if a and b else None
+
+
+def _either(code: Code, a: Reg | None, b: Reg | None) -> Reg | None:
+    return code.binary("or", a, b) if a and b else a or b

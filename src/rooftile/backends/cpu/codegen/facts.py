@@ -1,0 +1,144 @@
+"""What the emitter works out about a lowered program before it writes any code."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import Enum
+
+from rooftile.backends.cpu.codegen.text import wrap
+from rooftile.ir.nodes import Block, Label, Op, Program, Slot
+from rooftile.ir.ops import OPS, Effect
+from rooftile.ir.uniformity import Level, Uniformity, analyze
+
+
+class Irregular(Enum):
+    DYNAMIC = "neighbouring lanes differ by one amount, known only at run time"
+    VARYING = "no pattern"
+
+
+# How much a value grows from one lane to the next, wrapping as its type does. 0 is uniform.
+Stride = int | Irregular
+
+_MAY_TRAP = ("div_trunc", "rem_trunc")
+
+
+@dataclass
+class Summary:
+    """Of a block and all that it nests."""
+
+    size: int = 0
+    kinds: set[str] = field(default_factory=set)
+    # The scopes outside it that some lanes of a plane may leave while others stay.
+    escapes: dict[Label, None] = field(default_factory=dict)
+
+    @property
+    def harmless(self) -> bool:
+        """Whether it may run with every lane off."""
+        return all(
+            kind in ("get", "set", "if", "break")
+            or (OPS[kind].effect is Effect.PURE and kind not in _MAY_TRAP)
+            for kind in self.kinds
+        )
+
+
+class Facts:
+    def __init__(self, program: Program, lanes: int) -> None:
+        self.program = program
+        self.lanes = lanes
+        self.uniformity: Uniformity = analyze(program, lanes)
+        self.used = {arg for op in program.body.walk() for arg in op.args}
+        self.summaries: dict[Block, Summary] = {}
+        self.masked_scopes: set[Label] = set()
+        self._summarise(program.body)
+        self.strides: dict[Op, Stride] = {}
+        self.slot_strides: dict[Slot, Stride] = {}
+        while self._find_strides():
+            pass
+
+    def varies(self, op: Op) -> bool:
+        return self.uniformity.values[op] is Level.VARYING
+
+    def is_partial(self, op: Op) -> bool:
+        """Whether a `set` or a `break` must leave the lanes that are off as they are."""
+        return self.uniformity.partial[op] is Level.VARYING
+
+    def escapes(self, op: Op) -> list[Label]:
+        labels = (label for block in op.blocks for label in self.summaries[block].escapes)
+        return [label for label in dict.fromkeys(labels) if label is not op.attr]
+
+    def _summarise(self, block: Block) -> Summary:
+        summary = self.summaries[block] = Summary(len(block.ops))
+        for op in block.ops:
+            summary.kinds.add(op.kind)
+            if op.kind == "break" and self.is_partial(op):
+                summary.escapes[op.attr] = None
+                self.masked_scopes.add(op.attr)
+            if op.blocks:
+                for inner in map(self._summarise, op.blocks):
+                    summary.size += inner.size
+                    summary.kinds |= inner.kinds
+                summary.escapes.update(dict.fromkeys(self.escapes(op)))
+        return summary
+
+    def _find_strides(self) -> bool:
+        """One pass, which trusts each slot to keep its first stride. Says whether one did not."""
+        strides, slots, unsettled = self.strides, self.slot_strides, False
+        read: set[Slot] = set()
+        for op in self.program.body.walk():
+            for arg in op.args:
+                if arg.block is None:
+                    strides[arg] = int(self.varies(arg))
+            if op.kind in ("get", "set") and self.uniformity.slots[op.attr] < Level.VARYING:
+                strides[op] = slots[op.attr] = 0
+            elif op.kind == "get":
+                strides[op] = slots.setdefault(op.attr, Irregular.VARYING)
+                read.add(op.attr)
+            elif op.kind == "set":
+                stride = strides[op.args[0]]
+                if self.is_partial(op) or stride is Irregular.DYNAMIC:
+                    stride = Irregular.VARYING
+                if slots.setdefault(op.attr, stride) not in (stride, Irregular.VARYING):
+                    slots[op.attr] = Irregular.VARYING
+                    unsettled |= op.attr in read
+            else:
+                strides[op] = self._stride(op) if self.varies(op) else 0
+        return unsettled
+
+    def _stride(self, op: Op) -> Stride:
+        strides = [self.strides[arg] for arg in op.args]
+        if op.kind == "for":
+            regular = strides[2] == 0 and isinstance(strides[0], int)
+            return strides[0] if regular else Irregular.VARYING
+        if OPS[op.kind].effect is not Effect.PURE or Irregular.VARYING in strides:
+            return Irregular.VARYING
+        if all(stride == 0 for stride in strides):
+            return 0
+        weights = _weights(op, strides) if op.dtype.is_int else None
+        if weights is None:
+            return Irregular.VARYING
+        total = 0
+        for weight, stride in zip(weights, strides, strict=True):
+            if weight is None or not isinstance(stride, int):
+                return Irregular.DYNAMIC
+            total += weight * stride
+        return wrap(total, op.dtype.bits)
+
+
+def _weights(op: Op, strides: list[Stride]) -> tuple[int | None, ...] | None:
+    """What each operand is multiplied by, if `op` is linear. None for a run-time factor."""
+    match op.kind:
+        case "add":
+            return 1, 1
+        case "sub":
+            return 1, -1
+        case "neg":
+            return (-1,)
+        case "mul" if strides[1] == 0:
+            return op.args[1].constant, 0
+        case "mul" if strides[0] == 0:
+            return 0, op.args[0].constant
+        case "shl_raw" if op.args[1].constant is not None:
+            return 1 << op.args[1].constant, 0
+        case "cast" | "bitcast" if op.dtype.bits <= op.args[0].dtype.bits:
+            return (1,)  # not a widening, which would keep a wrap between two lanes
+    return None

@@ -1,0 +1,322 @@
+"""LLVM IR as text: typed operands, and a function's instructions in order."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rooftile.ir.types import DType
+
+_FLOAT_BITS = {"half": 16, "float": 32, "double": 64}
+
+
+class Reg(NamedTuple):
+    """A register or a constant. It prints with its type, as an operand does."""
+
+    name: str
+    element: str
+    width: int = 0  # 0 for a scalar
+
+    @property
+    def type(self) -> str:
+        return type_name(self.element, self.width)
+
+    @property
+    def is_float(self) -> bool:
+        return self.element in _FLOAT_BITS
+
+    @property
+    def bits(self) -> int:
+        return _FLOAT_BITS.get(self.element) or int(self.element[1:])
+
+    @property
+    def suffix(self) -> str:
+        """The type as an intrinsic's name spells it."""
+        element = f"f{self.bits}" if self.is_float else self.element.replace("ptr", "p0")
+        return f"v{self.width}{element}" if self.width else element
+
+    def like(self, number: float) -> Reg:
+        return constant(number, self.element, self.width)
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+
+def type_name(element: str, width: int) -> str:
+    return f"<{width} x {element}>" if width else element
+
+
+def element_of(dtype: DType) -> str:
+    """Narrow floats are held as ints of their size."""
+    if dtype.is_float and dtype.bits >= 32:
+        return "float" if dtype.bits == 32 else "double"
+    return "i1" if dtype.kind == "b" else f"i{dtype.bits}"
+
+
+def constant(number: float, element: str = "i64", width: int = 0) -> Reg:
+    if element in _FLOAT_BITS:
+        name = "0x" + struct.pack(">d", number).hex()
+    elif element == "i1":
+        name = "true" if number else "false"
+    else:
+        name = str(wrap(int(number), int(element[1:])))
+    return Reg(f"splat ({element} {name})" if width else name, element, width)
+
+
+def literal(number: Any, dtype: DType, width: int = 0) -> Reg:
+    if dtype.is_narrow_float:
+        number = np.array(number, dtype.dtype).view(f"i{dtype.itemsize}").item()
+    return constant(number, element_of(dtype), width)
+
+
+def sequence(numbers: Sequence[int], element: str) -> Reg:
+    items = ", ".join(str(constant(number, element)) for number in numbers)
+    return Reg(f"<{items}>", element, len(numbers))
+
+
+def wrap(number: int, bits: int) -> int:
+    half = 1 << (bits - 1)
+    return (number + half) % (2 * half) - half
+
+
+class Declarations:
+    """What the functions of a module refer to."""
+
+    def __init__(self) -> None:
+        self.intrinsics: dict[str, str] = {}
+        self.metadata: list[str] = []
+        self._alias_root = self.node('!{!"rooftile"}')
+
+    def node(self, text: str) -> str:
+        name = f"!{len(self.metadata)}"
+        self.metadata.append(f"{name} = {text.replace('!self', name)}")
+        return name
+
+    def region(self) -> str:
+        """A tag for accesses that alias none with another tag."""
+        kind = self.node(f'!{{!"region{len(self.metadata)}", {self._alias_root}, i64 0}}')
+        return ", !tbaa " + self.node(f"!{{{kind}, {kind}, i64 0}}")
+
+    def loop(self, unroll: int | None) -> str:
+        """A tag for a back edge. With no count, only a constant trip count may be unrolled."""
+        hint = {None: 'runtime.disable"', 1: 'disable"'}.get(unroll, f'count", i32 {unroll}')
+        return ", !llvm.loop " + self.node(f'distinct !{{!self, !{{!"llvm.loop.unroll.{hint}}}}}')
+
+    def __str__(self) -> str:
+        return "\n".join([*self.intrinsics.values(), *self.metadata, ""])
+
+
+class Code:
+    """The body of one function."""
+
+    def __init__(self, declarations: Declarations) -> None:
+        self.declarations = declarations
+        self._prologue: list[str] = []
+        self._lines = ["body:"]
+        self._label = "body"
+        self._count = 0
+
+    def function(self, signature: str) -> str:
+        lines = ["entry:", *self._prologue, "br label %body", *self._lines]
+        return "\n".join([f"define {signature} nounwind {{", *lines, "}", ""])
+
+    @contextmanager
+    def prologue(self) -> Iterator[None]:
+        """Add straight-line code to the start of the function."""
+        lines, self._lines = self._lines, self._prologue
+        yield
+        self._lines = lines
+
+    def do(self, instruction: str) -> None:
+        self._lines.append(instruction)
+
+    def value(self, instruction: str, element: str, width: int = 0) -> Reg:
+        self._count += 1
+        name = f"%v{self._count}"
+        self._lines.append(f"{name} = {instruction}")
+        return Reg(name, element, width)
+
+    # Values.
+
+    def binary(self, opcode: str, a: Reg, b: Reg | int) -> Reg:
+        other = b if isinstance(b, Reg) else a.like(b)
+        return self.value(f"{opcode} {a}, {other.name}", a.element, a.width)
+
+    def invert(self, a: Reg) -> Reg:
+        return self.binary("xor", a, -1)
+
+    def compare(self, predicate: str, a: Reg, b: Reg | float) -> Reg:
+        other = b if isinstance(b, Reg) else a.like(b)
+        opcode = "fcmp" if a.is_float else "icmp"
+        return self.value(f"{opcode} {predicate} {a}, {other.name}", "i1", a.width)
+
+    def select(self, condition: Reg, yes: Reg, no: Reg) -> Reg:
+        return self.value(f"select {condition}, {yes}, {no}", yes.element, yes.width)
+
+    def convert(self, opcode: str, a: Reg, element: str) -> Reg:
+        if a.element == element:
+            return a
+        return self.value(f"{opcode} {a} to {type_name(element, a.width)}", element, a.width)
+
+    def resize(self, a: Reg, element: str, signed: bool = False) -> Reg:
+        wider = "sext" if signed else "zext"
+        return self.convert("trunc" if int(element[1:]) < a.bits else wider, a, element)
+
+    def as_int(self, a: Reg) -> Reg:
+        return self.convert("bitcast", a, f"i{a.bits}")
+
+    def digits(self, number: Reg, bases: Sequence[Reg]) -> list[Reg]:
+        """A flat index as one place for each of `bases`, the fastest first."""
+        places = []
+        for base in bases[:-1]:
+            places.append(self.binary("urem", number, base))
+            number = self.binary("udiv", number, base)
+        return [*places, number]
+
+    def call(self, name: str, result: Reg | None, *args: Reg, tag: str = "") -> Reg:
+        """Call `llvm.name`, which gives a value of `result`'s type."""
+        head = f"{result.type if result else 'void'} @llvm.{name}"
+        if name not in self.declarations.intrinsics:
+            types = ", ".join(arg.type for arg in args)
+            self.declarations.intrinsics[name] = f"declare {head}({types})"
+        instruction = f"call {head}({', '.join(map(str, args))}){tag}"
+        if result:
+            return self.value(instruction, result.element, result.width)
+        self.do(instruction)
+        return Reg("", "void")
+
+    def intrinsic(self, name: str, a: Reg, *others: Reg) -> Reg:
+        """Call an intrinsic that gives the type of its first operand."""
+        return self.call(f"{name}.{a.suffix}", a, a, *others)
+
+    # Vectors.
+
+    def splat(self, a: Reg, width: int) -> Reg:
+        if not a.name.startswith("%"):
+            return Reg(f"splat ({a})", a.element, width)
+        first = self.insert(Reg("poison", a.element, width), a, 0)
+        picks = f"<{width} x i32> zeroinitializer"
+        return self.value(f"shufflevector {first}, {first.type} poison, {picks}", a.element, width)
+
+    def pack(self, items: Sequence[Reg]) -> Reg:
+        vector = Reg("poison", items[0].element, len(items))
+        for index, item in enumerate(items):
+            vector = self.insert(vector, item, index)
+        return vector
+
+    def extract(self, vector: Reg, index: Reg | int) -> Reg:
+        at = index if isinstance(index, Reg) else f"i32 {index}"
+        return self.value(f"extractelement {vector}, {at}", vector.element)
+
+    def insert(self, vector: Reg, item: Reg, index: Reg | int) -> Reg:
+        at = index if isinstance(index, Reg) else f"i32 {index}"
+        return self.value(f"insertelement {vector}, {item}, {at}", vector.element, vector.width)
+
+    def shuffle(self, a: Reg, b: Reg, picks: Sequence[int]) -> Reg:
+        instruction = f"shufflevector {a}, {b}, {sequence(picks, 'i32')}"
+        return self.value(instruction, a.element, len(picks))
+
+    def bitmask(self, bools: Reg) -> Reg:
+        return self.value(f"bitcast {bools} to i{bools.width}", f"i{bools.width}")
+
+    def any(self, bools: Reg) -> Reg:
+        return self.compare("ne", self.bitmask(bools), 0)
+
+    def all(self, bools: Reg) -> Reg:
+        return self.compare("eq", self.bitmask(bools), -1)
+
+    # Memory.
+
+    def alloca(self, type: str) -> Reg:
+        with self.prologue():
+            return self.value(f"alloca {type}", "ptr")
+
+    def variable(self, start: Reg) -> Reg:
+        address = self.alloca(start.type)
+        self.store(start, address)
+        return address
+
+    def offset(self, address: Reg, index: Reg | int, element: str = "i8") -> Reg:
+        at = index if isinstance(index, Reg) else constant(index)
+        return self.value(f"getelementptr {element}, {address}, {at}", "ptr", at.width)
+
+    def load(self, address: Reg, element: str, width: int = 0, tag: str = "") -> Reg:
+        return self.value(f"load {type_name(element, width)}, {address}{tag}", element, width)
+
+    def store(self, value: Reg, address: Reg, tag: str = "") -> None:
+        self.do(f"store {value}, {address}{tag}")
+
+    def clear(self, address: Reg, size: Reg) -> None:
+        """Zero `size` bytes, rounded up to a cache line. The stores are volatile only so that LLVM
+        does not call the C library instead."""
+        with self.count(constant(0), size, 64) as at:
+            self.do(f"store volatile <64 x i8> zeroinitializer, {self.offset(address, at)}")
+
+    # Control.
+
+    def label(self) -> str:
+        self._count += 1
+        return f"b{self._count}"
+
+    def start(self, label: str) -> None:
+        self._lines.append(f"{label}:")
+        self._label = label
+
+    def jump(self, target: str, then: str | None = None, tag: str = "") -> None:
+        """End this block, and start `then`, or one that nothing reaches."""
+        self.do(f"br label %{target}{tag}")
+        self.start(then or self.label())
+
+    def enter(self, label: str) -> None:
+        self.jump(label, label)
+
+    def require(self, condition: Reg, otherwise: str, likely: bool = False) -> None:
+        """Go on if `condition` holds, and jump if not."""
+        if likely:
+            condition = self.intrinsic("expect", condition, constant(True, "i1"))
+        onward = self.label()
+        self.do(f"br {condition}, label %{onward}, label %{otherwise}")
+        self.start(onward)
+
+    @contextmanager
+    def when(self, condition: Reg) -> Iterator[None]:
+        done = self.label()
+        self.require(condition, done)
+        yield
+        self.enter(done)
+
+    def choose(
+        self, condition: Reg, usual: Callable[[], Reg | None], rare: Callable[[], Reg | None]
+    ) -> Reg:
+        """Run one of two pieces of code, and give its value if it has one."""
+        other, done = self.label(), self.label()
+        self.require(condition, other, likely=True)
+        yes, after_yes = usual(), self._label
+        self.jump(done, other)
+        no, after_no = rare(), self._label
+        self.enter(done)
+        if not (yes and no and yes.name):
+            return Reg("", "void")
+        arrivals = f"[{yes.name}, %{after_yes}], [{no.name}, %{after_no}]"
+        return self.value(f"phi {yes.type} {arrivals}", yes.element, yes.width)
+
+    @contextmanager
+    def count(self, begin: Reg, end: Reg, step: int = 1, unroll: int | None = 1) -> Iterator[Reg]:
+        """Loop over `range(begin, end, step)`, where `end + step` cannot overflow."""
+        head, latch, done = self.label(), self.label(), self.label()
+        self.require(self.compare("slt", begin, end), done)
+        before = self._label
+        self.enter(head)
+        following = Reg(f"%{latch}.next", begin.element)
+        arrivals = f"[{begin.name}, %{before}], [{following.name}, %{latch}]"
+        counter = self.value(f"phi {begin.type} {arrivals}", begin.element)
+        yield counter
+        self.enter(latch)
+        self.do(f"{following.name} = add nsw {counter}, {step}")
+        more = self.compare("slt", following, end)
+        self.do(f"br {more}, label %{head}, label %{done}{self.declarations.loop(unroll)}")
+        self.start(done)
