@@ -118,9 +118,25 @@ FITS = [
         of_root(lambda t: t**3 / mp.atan(t)),
     ),
     Fit(
+        "EXP2M1",
+        "2**r - 1 = r P(r)",
+        {32: 6},
+        around(mp.mpf(0.5)),
+        lambda r: mp.expm1(r * LN2) / r,
+        lambda r: r / mp.expm1(r * LN2),
+    ),
+    Fit(
+        "ERF",
+        "erf(a) = 1 - 2**(a P(a)), up to 4",
+        {32: 9},
+        (mp.mpf(0), mp.mpf(4)),
+        lambda a: mp.log(mp.erfc(a), 2) / a,
+        lambda a: LN2 * a * (mp.erfc(a) + 1e-7) / mp.erf(a),  # the floor makes erf(4) round to 1
+    ),
+    Fit(
         "ERF_NEAR",
         "erf(a) = a + a P(a²), up to 1",
-        {32: 7, 64: 12},
+        {64: 12},
         (mp.mpf(0), mp.mpf(1)),
         of_root(lambda a: mp.erf(a) / a - 1),
         of_root(lambda a: a / mp.erf(a)),
@@ -128,7 +144,7 @@ FITS = [
     Fit(
         "ERF_FAR",
         "erf(1 + u) = 1 - 2**P(u), from 1 to 6",
-        {32: 8, 64: 18},
+        {64: 18},
         (mp.mpf(0), mp.mpf(5)),
         lambda u: mp.log(mp.erfc(1 + u), 2),
         lambda u: LN2 * mp.erfc(1 + u) / mp.erf(1 + u),

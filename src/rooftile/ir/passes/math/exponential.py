@@ -84,7 +84,20 @@ def tanh(x: Value) -> Value:
 
 
 def erf(x: Value) -> Value:
+    return _erf32(x) if x.size == 32 else _erf64(x)
+
+
+def _erf32(x: Value) -> Value:
+    """1 - 2**(a P(a)), taken as expm1 is, so that one formula is accurate near 0 and near 1."""
+    a = at_most(abs(x), 4)
+    slope = polynomial(a, coefficients.ERF[32])
+    n, exponent = nearest_integer(a, slope, x.layout.bias)
+    r, power = mad(a, slope, -n), x.with_bits(exponent << x.layout.mantissa)
+    return mad(-(r * power), polynomial(r, coefficients.EXP2M1[32]), 1 - power).copysign(x)
+
+
+def _erf64(x: Value) -> Value:
     a = at_most(abs(x), 6)
-    near = mad(a, polynomial(a * a, coefficients.ERF_NEAR[x.size]), a)
-    far = 1 - exp2(polynomial(a - 1, coefficients.ERF_FAR[x.size]))
+    near = mad(a, polynomial(a * a, coefficients.ERF_NEAR[64]), a)
+    far = 1 - exp2(polynomial(a - 1, coefficients.ERF_FAR[64]))
     return where(a > 1, far, near).copysign(x)

@@ -144,13 +144,13 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return total
 
 
-def nearest_integer(x: Value, factor: float, offset: int = 0) -> tuple[Value, Value]:
+def nearest_integer(x: Value, factor: Value | float, offset: int = 0) -> tuple[Value, Value]:
     """The integer n nearest to x * factor, as a float; and an int whose low bits are n + offset."""
     shifter = 1.5 * 2.0**x.layout.mantissa + offset  # floats near it are one apart
-    if x.fused:
+    if x.fused and not x.fast_math:
         shifted = x + shifter if factor == 1 else mad(x, factor, shifter)
         return shifted - shifter, shifted.bits
-    n = (x * factor).apply("rint")  # shader compilers cancel an add against a subtraction
+    n = (x * factor).apply("rint")  # shader compilers and fast math may cancel the shifter
     return n, (n + shifter).bits
 
 
@@ -181,7 +181,7 @@ def _assign(b: Builder, slots: Sequence[Slot], values: Sequence[Value]) -> None:
 def rarely(
     condition: Value, instead: Callable[[], Sequence[Value]], usual: Sequence[Value]
 ) -> list[Value]:
-    """`instead()` where the condition holds, else `usual`. It costs a branch if it holds nowhere."""
+    """`instead()` where the condition holds, else `usual`. If it holds nowhere, only a branch."""
     b = condition.b
     slots = _slots(b, usual)
     with b.inside(b.control("if", _anywhere(condition)).blocks[0]):

@@ -39,7 +39,7 @@ def mod(x: Value, y: Value, remainder: Value) -> Value:
 
 
 def floordiv(x: Value, y: Value, remainder: Value) -> Value:
-    # Through its bits, so that a product which made x cannot fuse into the subtraction.
+    # By magnitude, so that a product which made x cannot fuse into the subtraction.
     nearly = (abs(x) - abs(remainder)).copysign(x) / y
     nearly = where(_overshoots(y, remainder), nearly - 1, nearly)
     whole = nearly.apply("floor")
