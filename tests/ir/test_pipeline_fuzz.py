@@ -132,11 +132,13 @@ class RandomProgram:
                 self.statements(depth - 2 if depth > 1 else 0, labels, counter=counter)
         else:
             trips = s.variable(s.and_(self.value(i64), 3))
+            s.check(s.ne(self.values[0], 1))  # slots' ranges are sought only for checks
             with s.scope() as label, s.inside(s.control("loop").blocks[0]):
                 with s.when(s.le(s.get(trips), 0)):
                     s.leave(label)
+                self.values.append(s.get(trips))
                 s.set(trips, s.sub(s.get(trips), 1))
-                self.statements(depth - 1, [*labels, label])
+                self.statements(depth - 1, [*labels, label], counter=self.values.pop())
 
 
 @pytest.mark.parametrize("batch", range(int(os.environ.get("FUZZ_BATCHES", "8"))))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -60,7 +61,8 @@ class Builder:
 
     def leaf(self, kind: str, attr: Any = None, dtype: DType | None = None) -> Op:
         dtype = dtype or self.program.index
-        key = (kind, dtype.name, attr.hex() if isinstance(attr, float) else attr)
+        # Floats go by their bits: 0.0 equals -0.0, and a NaN, which has a sign too, equals nothing.
+        key = (kind, dtype.name, struct.pack("d", attr) if isinstance(attr, float) else attr)
         if (op := self._known.get(key)) is None:
             op = self._known[key] = Op(kind, dtype.scalar, attr=attr)
         return op

@@ -2,7 +2,7 @@
 
 Each value has an interval. One that provably did not wrap around is also a linear sum of earlier
 values, its atoms. Loop bounds, branches and checks add facts, each a sum that is not negative. An
-inequality is proved by eliminating atoms from its negation, latest first, until none can satisfy it.
+inequality is proved by eliminating atoms from its negation, latest first, until it cannot hold.
 For a vector, all of this holds element by element.
 """
 
@@ -14,7 +14,7 @@ from functools import partial
 
 from rooftile.ir.intervals import INTERVALS, Range, hull
 from rooftile.ir.linear import ZERO, Linear
-from rooftile.ir.nodes import Block, Op, Program
+from rooftile.ir.nodes import Block, Op, Program, Slot
 from rooftile.ir.types import bool_
 
 SIZE_LIMIT = (1 << 48) - 1  # no extent, stride or grid size is greater: no address space is
@@ -23,6 +23,7 @@ SIZE_LIMIT = (1 << 48) - 1  # no extent, stride or grid size is greater: no addr
 _MAX_TERMS = 8
 _MAX_FACTS = 4  # the most recent ones, for each atom
 _MAX_STEPS = 24
+_MAX_GUESSES = 4
 
 _COMPARISONS = ("lt", "le", "eq", "ne", "in_range")
 
@@ -30,8 +31,9 @@ _COMPARISONS = ("lt", "le", "eq", "ne", "in_range")
 class Ranges:
     """Ask about an op's operands while `walk` is at that op."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, slots: dict[Slot, Range] | None = None) -> None:
         self._program = program
+        self._slots = {} if slots is None else slots  # what each slot is taken to stay within
         self._bounds: dict[Op, Range] = {}
         self._sums: dict[Op, Linear] = {}
         self._ranks: dict[Op, int] = {}
@@ -144,7 +146,7 @@ class Ranges:
         }.get(op.kind, op.dtype.bounds)
 
     def _define_int(self, op: Op) -> None:
-        bounds = total = None
+        bounds, total = self._slots.get(op.attr) if op.kind == "get" else None, None
         if op.kind in INTERVALS and op.args[0].dtype.kind != "f":
             bounds, total = INTERVALS[op.kind](*map(self.of, op.args)), self._linear(op)
         if bounds and total:
@@ -217,7 +219,7 @@ class Ranges:
     def _truth(self, op: Op) -> bool | None:
         if op.kind in ("and", "or", "not", "splat"):
             values = [self.of(arg) for arg in op.args]
-            low, high = INTERVALS["min" if op.kind == "and" else "max"](values[0], values[-1]) or ()
+            low, high = map(min if op.kind == "and" else max, values[0], values[-1])
             return bool(low) != (op.kind == "not") if low == high else None
         if op.kind not in _COMPARISONS or not op.args[0].dtype.is_int:
             return None
@@ -226,9 +228,11 @@ class Ranges:
             if self.at_most(x, y, 1) or self.at_most(y, x, 1):
                 return op.kind == "ne"
             return op.kind == "eq" if self.at_most(x, y) and self.at_most(y, x) else None
-        gap = op.kind != "le"
+        if op.kind == "in_range":  # seldom always false, so that is not worth a search
+            return True if self.not_negative(x) and self.at_most(x, y, 1) else None
+        gap = op.kind == "lt"
         if self.at_most(x, y, gap):
-            return True if op.kind != "in_range" or self.not_negative(x) else None
+            return True
         return False if self.at_most(y, x, 1 - gap) else None
 
     # What holds here.
@@ -313,6 +317,31 @@ class Ranges:
             at_best = Linear({atom: -1}, self._bounds[atom][weight > 0])
             claims.append(claim.plus(at_best, weight))
         return False
+
+
+def slot_ranges(program: Program) -> dict[Slot, Range]:
+    """Ranges that int slots stay within, such as the counters of `while` loops.
+
+    The guess for a slot starts at what it is first set to, and widens until no `set` leaves it.
+    """
+    guesses: dict[Slot, Range] = {}
+    if not any(op.kind == "get" and op.dtype.is_int for op in program.body.walk()):
+        return guesses
+    for _ in range(_MAX_GUESSES):
+        ranges, settled = Ranges(program, guesses), True
+        for op in ranges.walk():
+            if op.kind == "set" and op.args[0].dtype.is_int:
+                given = ranges.of(op.args[0])
+                low, high = guesses.setdefault(op.attr, given)
+                least, greatest = op.args[0].dtype.bounds
+                if given[0] < low:
+                    low, settled = 0 if given[0] >= 0 else least, False
+                if given[1] > high:
+                    high, settled = greatest, False
+                guesses[op.attr] = low, high
+        if settled:
+            return guesses
+    return {}
 
 
 def _meet(x: Range, y: Range) -> Range:

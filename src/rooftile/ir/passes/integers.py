@@ -14,10 +14,13 @@ _PIVOT = 1.5 * 2**52  # for 2**51 either side of it, consecutive f64s are consec
 
 def lower_integers(program: Program) -> None:
     """Rewrite int `floordiv`, `mod`, `shl` and `shr`, and narrow 64-bit casts to floats."""
-    if not any(map(_needs_lowering, program.body.walk())):
+    ops = filter(_needs_lowering, program.body.walk())
+    found = {op: [arg.dtype.bounds for arg in op.args] for op in ops}
+    if not found:
         return
-    ranges = Ranges(program)
-    found = {op: [*map(ranges.of, op.args)] for op in ranges.walk() if _needs_lowering(op)}
+    if any(map(_gains_from_ranges, found)):
+        ranges = Ranges(program)
+        found = {op: [*map(ranges.of, op.args)] for op in ranges.walk() if op in found}
 
     def rule(b: Builder, op: Op) -> Op:
         if op not in found:
@@ -37,6 +40,15 @@ def _needs_lowering(op: Op) -> bool:
         source = op.args[0].dtype
         return op.dtype.is_float and source.is_int and source.bits == 64
     return op.kind in ("floordiv", "mod", "shl", "shr") and op.dtype.is_int
+
+
+def _gains_from_ranges(op: Op) -> bool:
+    constant = op.args[-1].constant
+    return constant is None or (op.kind in ("floordiv", "mod") and not _is_power_of_two(constant))
+
+
+def _is_power_of_two(value: int | None) -> bool:
+    return value is not None and value > 0 and value.bit_count() == 1
 
 
 def _fits(dtype: DType, *ranges: Range) -> bool:
@@ -59,6 +71,7 @@ def _shift(b: Builder, kind: str, x: Op, count: Op, counts: Range) -> Op:
     bits = x.dtype.bits
     if counts[0] >= 0 and counts[1] < bits:
         return b.apply(f"{kind}_raw", x, count)
+    # With a constant count, the guard folds away.
     unsigned = b.cast(count, UNSIGNED[bits])
     inside = b.apply("lt", unsigned, b.const(bits, unsigned.type))
     last = b.const(bits - 1, x.type)
@@ -72,7 +85,7 @@ def _divide(b: Builder, kind: str, x: Op, y: Op, xs: Range, ys: Range) -> Op:
     divisor, dtype = y.constant, x.dtype
     if ys == (0, 0) or divisor == 0:
         return b.const(0, x.type)
-    if divisor is not None and divisor > 0 and divisor.bit_count() == 1:
+    if _is_power_of_two(divisor):
         if kind == "mod":
             return b.apply("and", x, b.const(divisor - 1, x.type))
         return b.apply("shr_raw", x, b.const(divisor.bit_length() - 1, x.type))

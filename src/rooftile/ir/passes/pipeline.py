@@ -45,7 +45,8 @@ def lower(program: Program, lowering: Lowering) -> Program:
         simplify(program)
 
     # These two are imported on demand: many kernels need neither, and a first call is timed.
-    if any(op.kind in _MATH and op.dtype.is_float for op in program.body.walk()):
+    missing = _MATH - lowering.native_math
+    if any(op.kind in missing and op.dtype.is_float for op in program.body.walk()):
         from rooftile.ir.passes.math import lower_math
 
         lower_math(program, native=lowering.native_math, fma=lowering.fma)

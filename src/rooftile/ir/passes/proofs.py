@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from rooftile.ir.builder import Builder
 from rooftile.ir.nodes import VOID, Label, Op, Program
-from rooftile.ir.ranges import Ranges
+from rooftile.ir.ranges import Ranges, slot_ranges
 
 _DECIDABLE = {"check", "if", "for", "select", "min", "max", "abs", "mod", "lt", "le", "in_range"}
 _UNMASKED_ARITY = {"load": 2, "store": 3}
@@ -12,9 +12,12 @@ _UNMASKED_ARITY = {"load": 2, "store": 3}
 
 def apply_ranges(program: Program) -> bool:
     """Settle conditions, masks, clamps and trip counts. Says whether any was settled."""
-    if not any(op.kind in _DECIDABLE for op in program.body.walk()):
+    kinds = {op.kind for op in program.body.walk()}
+    if not kinds & _DECIDABLE:
         return False
-    ranges, b = Ranges(program), Builder(program)
+    # Slots take extra walks, which pay only where they may take a check out of a `while` loop.
+    slots = slot_ranges(program) if {"loop", "check"} <= kinds else {}
+    ranges, b = Ranges(program, slots), Builder(program)
     equals: dict[Op, Op] = {}
     changed = False
 
