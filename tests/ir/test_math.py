@@ -48,13 +48,13 @@ def elementwise(formula, inputs, output, width=0, fast_math=False):
     return program
 
 
-def launch(program, arrays, width=0):
+def launch(program, arrays, width=0, on="cpu"):
     verify(program)
     count = len(arrays[0])
     units = -(-count // (width or 1))
     padded = [np.resize(array, units * (width or 1)) for array in arrays]
     out = np.empty(len(padded[0]), program.params[-1].dtype)
-    device("cpu")._load(program)((units,), *padded, out)
+    device(on)._load(program)((units,), *padded, out)
     return out[:count]
 
 
@@ -167,6 +167,18 @@ def test_a_function_keeps_its_bound_over_the_whole_range(name, dtype, fma):
 def test_remainders_and_floored_quotients_are_numpys(name, dtype, fma):
     arrays, want = cases(name, dtype)
     assert_within(0, compute(name, *arrays, fma=fma), want, arrays)
+
+
+@each_float
+@pytest.mark.parametrize("name", [*BOUNDS, *EXACT])
+def test_the_bounds_hold_where_nothing_is_fused(name, dtype):
+    """The CPU fuses what it can, and the simulator rounds every product."""
+    arrays, want = cases(name, dtype)
+    arrays, want = [array[::61] for array in arrays], want[::61]
+    program = calling(name, dtype)
+    lower_math(program, native=frozenset(), fma=False)
+    bound = 0 if name in EXACT else BOUNDS[name][dtype]
+    assert_within(bound, launch(program, arrays, on="sim"), want, arrays)
 
 
 @pytest.mark.parametrize("name", ["log", "sin", "fmod"])

@@ -56,7 +56,7 @@ class Value:
 
     @property
     def size(self) -> int:
-        return self.op.dtype.bits
+        return int(self.op.dtype.bits)
 
     @property
     def layout(self) -> Layout:
@@ -147,10 +147,10 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 def nearest_integer(x: Value, factor: Value | float, offset: int = 0) -> tuple[Value, Value]:
     """The integer n nearest to x * factor, as a float; and an int whose low bits are n + offset."""
     shifter = 1.5 * 2.0**x.layout.mantissa + offset  # floats near it are one apart
-    if x.fused and not x.fast_math:
+    if x.fused:
         shifted = x + shifter if factor == 1 else mad(x, factor, shifter)
         return shifted - shifter, shifted.bits
-    n = (x * factor).apply("rint")  # shader compilers and fast math may cancel the shifter
+    n = (x * factor).apply("rint")  # a shader compiler would cancel the shifter
     return n, (n + shifter).bits
 
 

@@ -14,9 +14,8 @@ def fmod(x: Value, y: Value) -> Value:
 
     def step(rest: Value, multiple: Value) -> tuple[Value, Value]:
         """Scale the divisor up until the quotient is a digit; then take digits on the way down."""
-        quotient = rest / multiple
-        fits = quotient < 2 * radix
-        digit = at_least(quotient.apply("trunc"), 1)  # progress, even if division is inexact
+        fits = rest < multiple * (2 * radix)
+        digit = at_least((rest / multiple).apply("trunc"), 1)  # progress, even if `div` is inexact
         less = rest
         for piece in (multiple,) if x.fused else halves(multiple):
             less = mad(-digit, piece, less)
