@@ -60,6 +60,7 @@ def _refuse_divergent_barriers(program: Program) -> None:
         group = op.kind.removeprefix("sync_")
         raise CompileError(
             f"some units of a {group} may not reach this {op.kind}(): a branch, a loop bound or an "
-            "early exit before it depends on the unit. Move the barrier out of that branch or loop, "
-            "and guard the work instead of returning early." + (f"\n{op.site}" if op.site else "")
+            "early exit before it depends on the unit. Move the barrier out of that branch or "
+            "loop, and guard the work instead of returning early."
+            + (f"\n{op.site}" if op.site else "")
         )

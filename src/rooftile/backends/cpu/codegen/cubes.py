@@ -157,7 +157,8 @@ class _Cube:
             plane, idle, end = self._plane(index), code.label(), code.label()
             plane.rejoins.append(end)
             for label, scope in self.scopes.items():
-                plane.exits[label] = Exit(end, scope.gone and plane.own(scope.gone), scope.taken)
+                gone = plane.own(scope.gone) if scope.gone else None
+                plane.exits[label] = Exit(end, gone, scope.taken)
             if program.units % plane.lanes:
                 first = code.binary("mul", index, plane.lanes)
                 plane.keep_first(code.binary("sub", constant(program.units), first))

@@ -90,7 +90,7 @@ def _access(plane: Plane, op: Op, width: int, mask: Op | None, varies: bool) -> 
     if not varies:
         step = 0 if not width else stride.constant or plane.first(stride)
         offsets = Linear(plane.first(offset), step)
-        return _Access(plane, op.attr, offsets, width, mask and plane.first(mask))
+        return _Access(plane, op.attr, offsets, width, plane.first(mask) if mask else None)
     on = plane.active()
     if mask:
         on = plane.code.binary("and", on, plane.vector(mask)) if on else plane.vector(mask)
