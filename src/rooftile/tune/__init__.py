@@ -1,1 +1,29 @@
-"""Rooftile tune."""
+"""The autotuner: it knows how fast the hardware can go, and stops when a candidate is close."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from rooftile.tune.decorator import autotune
+from rooftile.tune.effort import Effort
+from rooftile.tune.work import Work
+
+if TYPE_CHECKING:
+    from rooftile.tune.ceilings import Ceilings, ceilings_for
+    from rooftile.tune.record import Record
+    from rooftile.tune.samples import SampleSet
+
+__all__ = ["Ceilings", "Effort", "Record", "SampleSet", "Work", "autotune", "ceilings_for"]
+
+# Loaded on first use, to keep `import rooftile` quick.
+_HOMES = {
+    "Ceilings": "ceilings",
+    "ceilings_for": "ceilings",
+    "Record": "record",
+    "SampleSet": "samples",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

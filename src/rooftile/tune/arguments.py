@@ -1,0 +1,167 @@
+"""Finds the arrays, numbers and constants inside an argument, however they are nested."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from enum import Enum
+from inspect import Parameter
+from numbers import Number
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+
+from rooftile.runtime.device import DeviceView, Operand
+from rooftile.runtime.operands import Pinned, is_array, to_operand
+from rooftile.tune.naming import describe
+
+
+def is_number(value: Any) -> bool:
+    """A bool is a flag, and not a number: it usually chooses other code."""
+    numeric = isinstance(value, Number | np.generic)
+    return numeric and not isinstance(value, bool | np.bool_ | Enum | str)
+
+
+def is_constant(annotation: Any) -> bool:
+    if annotation in (Parameter.empty, None):
+        return False
+    from rooftile.language.annotations import is_const
+
+    return is_const(annotation)
+
+
+def leaves(
+    value: Any, path: str, constant: bool = False, inside: tuple[int, ...] = ()
+) -> Iterator[tuple[str, Any, bool]]:
+    """Each part of `value` that holds no other: its path, itself, and whether it is constant."""
+    parts: list[tuple[str, Any, bool]]
+    if id(value) in inside:
+        return
+    if isinstance(value, tuple | list):
+        parts = [(f"{path}[{n}]", item, constant) for n, item in enumerate(value)]
+    elif isinstance(value, Mapping):
+        parts = [(f"{path}[{describe(key)}]", item, constant) for key, item in value.items()]
+        parts.sort(key=lambda part: part[0])
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        parts = [
+            (f"{path}.{f.name}", getattr(value, f.name, None), constant or is_constant(f.type))
+            for f in dataclasses.fields(value)
+        ]
+    else:
+        yield path, value, constant
+        return
+    found = [leaf for p, v, c in parts for leaf in leaves(v, p, c, (*inside, id(value)))]
+    if _is_compile_time(value) and not any(is_array(leaf) for _, leaf, _ in found):
+        yield path, value, True
+    else:
+        yield from found
+
+
+def _is_compile_time(value: Any) -> bool:
+    """A frozen dataclass is, as in a kernel, unless it is a struct."""
+    frozen = getattr(getattr(value, "__dataclass_params__", None), "frozen", False)
+    return frozen and not hasattr(value, "__rooftile_struct__")
+
+
+def counts_by_value(value: Any, constant: bool) -> bool:
+    """Whether a leaf that is no array is part of the key. If not, only its type is."""
+    if constant or isinstance(value, bool | np.bool_ | str | Enum | np.dtype | frozenset):
+        return True
+    return callable(value) or type(value).__module__ == "torch"
+
+
+# The rest makes the dispatcher's memo key, on every call. It only has to be quick, and to tell
+# apart whatever the stored key tells apart.
+
+
+def exact(value: Any) -> Hashable:
+    """For a constant: 1, 1.0 and True differ, as do 0.0 and -0.0."""
+    kind = type(value)
+    if kind is float:
+        return value.hex()
+    if kind is tuple:
+        return tuple(map(exact, value))
+    if kind is FunctionType and not value.__closure__:
+        return value.__code__  # a lambda at the call is a new object each time
+    try:
+        hash(value)
+    except TypeError:
+        return raw(value) if is_array(value) else describe(value)
+    return kind, value
+
+
+def raw(value: Any) -> Hashable:
+    kind = type(value)
+    return (_READERS.get(kind) or _reader(value))(value)
+
+
+def raw_with_ints(value: Any) -> Hashable:
+    return (int, value) if type(value) is int else raw(value)
+
+
+def _raw_view(view: Any) -> Hashable:
+    return view.shape, view.strides, view.dtype, getattr(view, "device", None)
+
+
+def _raw_pinned(array: Pinned) -> Hashable:
+    operand = array._operand
+    return operand.shape, operand.strides, operand.dtype, array._device
+
+
+def _raw_foreign(array: Any) -> Hashable:
+    return _raw_view(to_operand(array, type(array).__name__))
+
+
+def _raw_nested(value: Any) -> Hashable:
+    return tuple(
+        (path, exact(leaf) if constant and not is_array(leaf) else raw(leaf))
+        for path, leaf, constant in leaves(value, "")
+    )
+
+
+def _raw_sequence(value: Any) -> Hashable:
+    nested = any(type(item) in (tuple, list) for item in value)  # and so perhaps in itself
+    return _raw_nested(value) if nested else tuple(map(raw, value))
+
+
+_READERS: dict[type, Callable[[Any], Hashable]] = {tuple: _raw_sequence, list: _raw_sequence}
+
+
+def _reader(value: Any) -> Callable[[Any], Hashable]:
+    reader: Callable[[Any], Hashable]
+    if isinstance(value, np.ndarray | DeviceView):
+        reader = _raw_view
+    elif isinstance(value, Pinned):
+        reader = _raw_pinned
+    elif isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+        reader = _raw_tensor
+    elif is_array(value):
+        reader = _raw_foreign
+    elif isinstance(value, tuple | list | Mapping) or hasattr(type(value), "__dataclass_fields__"):
+        reader = _raw_nested
+    else:
+        reader = exact if counts_by_value(value, False) else type
+    _READERS[type(value)] = reader
+    return reader
+
+
+def _raw_tensor(tensor: Any) -> Hashable:
+    try:
+        return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+    except RuntimeError:  # sparse or nested: the slow path refuses it by name
+        return None
+
+
+def operand_of(array: Any, name: str) -> Operand:
+    """Unlike a kernel, a host function may take a NumPy array of any dtype."""
+    return np.asarray(array) if isinstance(array, np.ndarray) else to_operand(array, name)
+
+
+def hashable(value: Any) -> Hashable:
+    try:
+        hash(value)
+    except TypeError:
+        return describe(value)
+    return value  # type: ignore[no-any-return]

@@ -1,0 +1,73 @@
+"""`autotune` itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
+
+from rooftile.errors import TuneError
+
+if TYPE_CHECKING:
+    from rooftile.tune.ceilings import Ceilings
+    from rooftile.tune.record import Record
+    from rooftile.tune.work import Work
+
+R_co = TypeVar("R_co", covariant=True)
+R = TypeVar("R")
+
+
+class Tuned(Protocol[R_co]):
+    def __call__(self, *args: Any, **kwargs: Any) -> R_co: ...
+
+    def explain(self, *args: Any, **kwargs: Any) -> Record: ...
+
+
+def autotune(
+    configs: Iterable[Any] | Callable[..., Iterable[Any]] | None = None,
+    *,
+    work: Callable[..., Work | None] | None = None,
+    key: Callable[..., Any] | None = None,
+    reference: Callable[..., Any] | None = None,
+    tolerance: float | tuple[float, float] | None = None,
+    version: Any = None,
+    clock: Callable[[], float] | None = None,
+    ceilings: Ceilings | None = None,
+    _writes: tuple[str, ...] | None = None,
+) -> Callable[[Callable[..., R]], Tuned[R]]:
+    """Make a host function choose its own config: once per key, and then from the store.
+
+    `configs`: dicts of keyword arguments, in order of preference; lists of them, as priority
+    groups; or a function of the call's arguments that gives either.
+    `work`: gives a call's `Work`, so that the search can end near the roofline.
+    `key`: gives what stands for a call's sizes, in place of those rounded to powers of two.
+    `reference`: gives the right answer. Without one, the first candidate that runs is trusted.
+    `tolerance`: a relative error, or (rtol, atol) as for `numpy.isclose`.
+    `version`: changing it tunes everything again.
+    `clock`, `ceilings`: stand in for the device's timer and its measured peaks.
+    """
+    # `_writes` is for the kernel library: it names the only arguments that are written, and says
+    # that all other written memory is scratch. No other array is then copied or compared.
+    from rooftile.tune.configs import read_groups
+    from rooftile.tune.definition import Definition
+    from rooftile.tune.dispatch import Dispatcher
+
+    if configs is None:
+        raise TuneError("autotune needs `configs`: write @rt.autotune(configs=[{...}, ...])")
+    space = configs if callable(configs) else read_groups(configs)
+
+    def decorate(function: Callable[..., R]) -> Tuned[R]:
+        definition = Definition(
+            function,
+            space,
+            work=work,
+            key=key,
+            reference=reference,
+            tolerance=tolerance,
+            version=version,
+            clock=clock,
+            ceilings=ceilings,
+            writes=_writes,
+        )
+        return cast("Tuned[R]", Dispatcher(definition).build())
+
+    return decorate

@@ -1,0 +1,188 @@
+"""What the trusted function gave, and the check of another run against it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rooftile.ir.types import find_dtype
+from rooftile.runtime.device import DeviceView, Operand
+from rooftile.runtime.operands import is_array, overlap, pinned_device
+from rooftile.tune import compare
+from rooftile.tune.arguments import is_number, leaves, operand_of
+from rooftile.tune.compare import Comparison, Tolerance, Values
+from rooftile.tune.naming import describe
+from rooftile.tune.sandbox import Region, Sandbox, copy_of, read, same_view
+
+_RESULT = "the result"
+_SMALL_BYTES = 1 << 16
+
+
+class Output:
+    """A region as the trusted function left it."""
+
+    def __init__(self, region: Region, tolerance: Tolerance) -> None:
+        self.region = region
+        self.values = copy_of(region.operand) if region.changed() else region.before
+        self._tolerance = tolerance
+        # Per chunk, a bit for each element that is overwritten without being read.
+        self.overwritten: list[Values] | None = None
+
+    def _comparison(self) -> Comparison:
+        return Comparison(self.values, self.values.dtype, self._tolerance)
+
+    def difference(self) -> str:
+        region = self.region
+        if not region.written and not region.changed():
+            return ""
+        start = None if self.overwritten else region.before
+        found = self._comparison().difference(read(region.operand), start)
+        return found and region.name + found
+
+    def poison(self) -> None:
+        """Spoil what is overwritten. Before that is known, spoil everything."""
+        region, on_device = self.region, isinstance(self.region.operand, DeviceView)
+        region.written = True
+        target = region.before.copy() if on_device else read(region.operand)
+        for n, at in enumerate(compare.chunks(target.shape)):
+            part, mask = target[at], np.True_
+            if self.overwritten and (bits := self.overwritten[n]).min() != 0xFF:
+                mask = np.unpackbits(bits, count=part.size).reshape(part.shape).view(bool)
+            np.copyto(part, compare.poison_for(self.values[at]), where=mask)
+        if on_device:
+            region.write(target)
+
+    def find_overwritten(self) -> list[Values] | None:
+        """After the trusted function ran on poison. None if the old contents mattered."""
+        actual, comparison = read(self.region.operand), self._comparison()
+        masks, any_written = [], False
+        for at in compare.chunks(actual.shape):
+            written = comparison.close(actual, at)
+            if not written.all():
+                spared = compare.identical(actual[at], compare.poison_for(self.values[at]))
+                spared &= compare.identical(self.values[at], self.region.before[at])
+                if not (written | spared).all():
+                    return None
+            any_written |= bool(written.any())
+            masks.append(np.packbits(written))
+        return masks if any_written else None
+
+
+@dataclass(frozen=True)
+class _Returned:
+    """An array in the trusted function's result."""
+
+    values: Values
+    shape: tuple[int, ...]
+    blank: Callable[[], Any] | None  # allocates its like. None: it is an argument
+
+
+class Expected:
+    def __init__(self, sandbox: Sandbox, result: Any, tolerance: Tolerance, *, exact: bool) -> None:
+        """Just after the trusted run. `exact`: whether returned arrays must keep their dtypes."""
+        self._tolerance, self._exact = tolerance, exact
+        self.outputs = [Output(region, tolerance) for region in sandbox.regions]
+        self._result = {path: self._keep(leaf, path) for path, leaf, _ in leaves(result, _RESULT)}
+        returned = [operand_of(v, path) for path, v, _ in leaves(result, _RESULT) if is_array(v)]
+        # A workspace may hold anything, and what is returned is compared as the result.
+        self.outputs += [
+            Output(region, tolerance)
+            for region in sandbox.last.others
+            if region not in sandbox.last.consumed
+            and not any(overlap(region.operand, operand) for operand in returned)
+        ]
+
+    def _keep(self, leaf: Any, path: str) -> Any:
+        if not is_array(leaf):
+            return leaf
+        operand = operand_of(leaf, path)
+        for output in self.outputs:
+            if same_view(output.region.operand, operand):
+                return _Returned(output.values, operand.shape, None)
+        return _Returned(copy_of(operand), operand.shape, _allocator(leaf, operand))
+
+    def forget_scratch(self, sandbox: Sandbox) -> None:
+        self.outputs = [output for output in self.outputs if output.region in sandbox.regions]
+
+    def only_returns(self) -> tuple[int, ...] | None:
+        """The shape of the one new array that was returned, if nothing else came of the run."""
+        kept = self._result.get(_RESULT)
+        wrote = any(output.values is not output.region.before for output in self.outputs)
+        return kept.shape if isinstance(kept, _Returned) and kept.blank and not wrote else None
+
+    def poison(self) -> None:
+        for output in self.outputs:
+            if output.overwritten:
+                output.poison()
+        # A new output is likely to get the memory that the last run's output had, right answer and
+        # all. So take that memory first, and spoil it.
+        for kept in self._result.values():
+            if isinstance(kept, _Returned) and kept.blank and compare.can_poison(kept.values.dtype):
+                count = 8 if kept.values.nbytes < _SMALL_BYTES else 1
+                for blank in [kept.blank() for _ in range(count)]:
+                    _spoil(operand_of(blank, _RESULT), kept.values)
+
+    def difference(self, result: Any, *, ignoring: Output | None = None) -> str:
+        """The first way in which the run that gave `result` differs, or ""."""
+        found = [output.difference() for output in self.outputs if output is not ignoring]
+        return next(filter(None, found), "") or self._result_difference(result)
+
+    def _result_difference(self, result: Any) -> str:
+        actual = {path: leaf for path, leaf, _ in leaves(result, _RESULT)}
+        # One function returns its output argument, as NumPy does, where another returns nothing.
+        kept = self._result.get(_RESULT, ...)
+        if result is None and isinstance(kept, _Returned) and not kept.blank:
+            return ""
+        if kept is None and is_array(result):
+            operand = operand_of(result, _RESULT)
+            if any(overlap(output.region.operand, operand) for output in self.outputs):
+                return ""
+        if actual.keys() != self._result.keys():
+            return f"{_RESULT} has other parts: {list(actual)}, not {list(self._result)}"
+        found = (self._leaf_difference(path, actual[path], self._result[path]) for path in actual)
+        return next(filter(None, found), "")
+
+    def _leaf_difference(self, path: str, got: Any, want: Any) -> str:
+        if not all(is_array(v) or is_number(v) or isinstance(v, _Returned) for v in (got, want)):
+            if not is_array(got) and not isinstance(want, _Returned):
+                if describe(got) == describe(want):
+                    return ""
+                return f"{path} is {got!r}, not {want!r}"
+            kinds = [
+                "an array" if isinstance(v, _Returned) else type(v).__name__ for v in (got, want)
+            ]
+            return f"{path} is {kinds[0]}, not {kinds[1]}"
+        tolerance = self._tolerance
+        if tolerance is None and float in (type(got), type(want)):
+            tolerance = compare.default_tolerance(np.dtype(np.float32))  # it may have been an f32
+        if not isinstance(want, _Returned):
+            want = _Returned(np.atleast_1d(want), (), None)
+        operand = operand_of(got, path) if is_array(got) else np.asarray(got)
+        if operand.shape != want.shape:
+            return f"{path} has shape {operand.shape}, not {want.shape}"
+        if self._exact and is_array(got) and operand.dtype != want.values.dtype:
+            return f"{path} has dtype {operand.dtype}, not {want.values.dtype}"
+        found = Comparison(want.values, operand.dtype, tolerance).difference(read(operand))
+        return found and path + (found if operand.shape else found.removeprefix("[0]"))
+
+
+def _allocator(array: Any, operand: Operand) -> Callable[[], Any]:
+    """Allocates from where `array` came from, and does not keep it alive."""
+    shape, dtype = operand.shape, operand.dtype
+    if hasattr(array, "new_empty"):  # a torch tensor
+        like = array.new_empty(0)
+        return lambda: like.new_empty(shape)
+    if (device := pinned_device(array)) and (element := find_dtype(dtype)):
+        return lambda: device._allocate(shape, element)
+    return lambda: np.empty(shape, dtype)
+
+
+def _spoil(blank: Operand, expected: Values) -> None:
+    target = np.empty_like(expected) if isinstance(blank, DeviceView) else read(blank)
+    for at in compare.chunks(target.shape):
+        target[at] = compare.poison_for(expected[at])
+    if isinstance(blank, DeviceView):
+        blank.device._write(blank, target.reshape(blank.shape))

@@ -1,0 +1,175 @@
+"""Names for values and code that are the same in every process: no ids, hashes or paths."""
+
+from __future__ import annotations
+
+import dataclasses
+import dis
+import hashlib
+import os
+import sys
+from collections.abc import Iterator
+from enum import Enum
+from functools import lru_cache, partial
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from rooftile.ir.types import find_dtype
+
+_LITERALS = (type(None), bool, int, float, complex, str, bytes, range, type(...))
+_MUTATORS = frozenset(("append", "extend", "insert", "add", "update", "setdefault", "pop", "clear"))
+
+
+def digest(*parts: str) -> str:
+    return hashlib.blake2b(ascii(parts).encode(), digest_size=12).hexdigest()
+
+
+def describe(value: Any, inside: tuple[int, ...] = ()) -> str:
+    """What `value` is. For a function, that is its name and what it captured, not its code."""
+    kind = type(value)
+    if kind in _LITERALS:
+        return repr(value)
+    if id(value) in inside:
+        return "..."
+    part = partial(describe, inside=(*inside, id(value)))
+    if isinstance(value, Enum):
+        return f"{kind.__qualname__}.{value.name}"
+    if isinstance(value, np.generic):
+        return f"{value.dtype}({value.item()!r})"
+    if isinstance(value, type):
+        return f"{value.__module__}.{value.__qualname__}"
+    if isinstance(value, np.dtype) or find_dtype(value):
+        return str(find_dtype(value) or value)
+    if isinstance(value, np.ndarray):
+        return f"{value.dtype}{list(value.shape)}"
+    if isinstance(value, tuple) or kind is list:
+        items = ", ".join(map(part, value))
+        return f"({items})" if kind is tuple else f"{kind.__name__}({items})"
+    if kind in (set, frozenset):
+        return f"{{{', '.join(sorted(map(part, value)))}}}"
+    if kind is dict:
+        return f"{{{', '.join(sorted(f'{part(k)}: {part(v)}' for k, v in value.items()))}}}"
+    if isinstance(value, FunctionType):
+        captured = "".join(f" {name}={part(held)}" for name, held in _captured(value))
+        body = _code_digest(value.__code__) if value.__name__ == "<lambda>" else ""
+        return f"{value.__module__}.{value.__qualname__}{body}{captured}"
+    if isinstance(value, MethodType):
+        return f"{part(value.__func__)} of {part(value.__self__)}"
+    if isinstance(value, partial):
+        return part((value.func, value.args, value.keywords))
+    if wrapped := _wrapped(value):
+        return part(wrapped)
+    if dataclasses.is_dataclass(value):
+        fields = (f.name for f in dataclasses.fields(value) if f.compare)
+        held = ", ".join(f"{name}={part(getattr(value, name, None))}" for name in fields)
+        return f"{kind.__qualname__}({held})"
+    if isinstance(value, ModuleType) or (callable(value) and hasattr(value, "__name__")):
+        return str(value.__name__)
+    is_value = kind.__hash__ not in (None, object.__hash__) and not isinstance(value, os.PathLike)
+    return text if is_value and " at 0x" not in (text := repr(value)) else kind.__qualname__
+
+
+def _wrapped(value: Any) -> Any:
+    """The function inside a kernel, or another decorator's object."""
+    return getattr(value, "__wrapped__", None) if callable(value) else None
+
+
+def _codes(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _codes(constant)
+
+
+@lru_cache(maxsize=1024)
+def _changed_by(code: CodeType) -> frozenset[str]:
+    """Variables that `code` plainly changes, such as a count or a log: state, not identity."""
+    names = set()
+    for each in _codes(code):
+        steps = list(dis.get_instructions(each))
+        for n, step in enumerate(steps):
+            if step.opname in ("STORE_DEREF", "STORE_GLOBAL"):
+                names.add(step.argval)
+            elif step.opname == "LOAD_DEREF" and len(after := steps[n + 1 : n + 3]) == 2:
+                calls = isinstance(after[0].argval, str) and after[0].argval in _MUTATORS
+                if calls or after[1].opname in ("STORE_SUBSCR", "COPY"):  # x[i] = ..., x[i] += ...
+                    names.add(step.argval)
+    return frozenset(names)
+
+
+def _captured(function: FunctionType) -> Iterator[tuple[str, Any]]:
+    code = function.__code__
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            held = cell.cell_contents
+        except ValueError:  # not assigned yet
+            continue
+        if name not in _changed_by(code):
+            yield name, held
+
+
+def _code_digest(code: CodeType) -> str:
+    """Of what the code does, so that comments, layout and the file's place do not count."""
+    parts = []
+    for each in _codes(code):
+        constants = [describe(c) for c in each.co_consts if not isinstance(c, CodeType)]
+        parts += [each.co_code.hex(), *each.co_names, *constants]
+    return digest(*parts)
+
+
+def source_digest(*roots: Any) -> str:
+    """Of the functions among `roots`, and of the helpers and kernels that they name."""
+    parts: list[str] = []
+    seen: dict[int, Any] = {}
+    root_ids = set(map(id, roots))
+
+    def visit(value: Any, in_kernel: bool) -> None:
+        if type(value) in _LITERALS or id(value) in seen:
+            return
+        seen[id(value)] = value
+        inner: list[Any] = []
+        if wrapped := _wrapped(value):
+            visit(wrapped, in_kernel or type(value).__module__.startswith("rooftile.language"))
+        elif isinstance(value, partial):
+            inner = [value.func, *value.args, *value.keywords.values()]
+        elif isinstance(value, MethodType):
+            inner = [value.__func__]
+        elif isinstance(value, tuple):
+            inner = list(value)
+        if isinstance(value, FunctionType) and (
+            id(value) in root_ids or _is_own(value.__globals__)
+        ):
+            parts.append(_code_digest(value.__code__))
+            parts.append(describe((value.__defaults__, value.__kwdefaults__)))
+            for named in (*_named_globals(value), *(held for _, held in _captured(value))):
+                # A kernel's constants shape its IR. A host function's are only its state.
+                if in_kernel and type(named) in _LITERALS:
+                    parts.append(repr(named))
+                inner.append(named)
+        for each in inner:
+            visit(each, in_kernel)
+
+    visit(roots, False)
+    return digest(*parts)
+
+
+def _is_own(namespace: dict[str, Any]) -> bool:
+    """Whether a module is the program's own, or our kernel library, and not another package's."""
+    module = namespace.get("__name__") or ""
+    package = module.partition(".")[0]
+    if package == "rooftile":
+        return module.startswith("rooftile.ops")
+    installed = "site-packages" in (namespace.get("__file__") or "")
+    return not installed and package not in sys.stdlib_module_names
+
+
+def _named_globals(function: FunctionType) -> Iterator[Any]:
+    names = dict.fromkeys(name for code in _codes(function.__code__) for name in code.co_names)
+    for name in names:
+        if name in function.__globals__:
+            value = function.__globals__[name]
+            if not isinstance(value, ModuleType):
+                yield value
+            elif _is_own(vars(value)):
+                yield from (vars(value)[each] for each in names if each in vars(value))

@@ -1,0 +1,199 @@
+"""Runs candidates for the race: checks each one once, then times it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from rooftile.errors import DeviceError, InvalidConfig, TuneError
+from rooftile.runtime.device import Device, DeviceView
+from rooftile.runtime.observe import counters
+from rooftile.tune import compare
+from rooftile.tune.arguments import operand_of
+from rooftile.tune.configs import Config
+from rooftile.tune.definition import Definition
+from rooftile.tune.expected import Expected, Output
+from rooftile.tune.launches import unobserved
+from rooftile.tune.race import Rejected
+from rooftile.tune.record import show_config
+from rooftile.tune.sandbox import Region, Sandbox, is_fatal, read
+
+_BATCH_SECONDS = 1e-3  # shorter calls are repeated, until the timer and cold caches stop mattering
+_MAX_BATCH = 256
+
+
+class Distrusted(Exception):
+    """A candidate differs from one that was trusted only because it had jumped the queue."""
+
+
+class Trial:
+    def __init__(
+        self, definition: Definition, values: tuple[Any, ...], device: Device, sandbox: Sandbox
+    ) -> None:
+        self._definition, self._values = definition, values
+        self._device, self._sandbox = device, sandbox
+        self._expected: Expected | None = None
+        self._trusted: Config | None = None
+        self._batches: dict[Config, int] = {}
+        self.fingerprints: dict[Config, list[str]] = {}
+        if definition.reference:
+            self._trust_reference(partial(definition.reference, *values))
+
+    def updated(self) -> list[Region]:
+        """The written regions whose old contents matter."""
+        outputs = self._expected.outputs if self._expected else []
+        overwritten = {output.region for output in outputs if output.overwritten}
+        return [r for r in self._sandbox.regions if r.written and r not in overwritten]
+
+    def _call(self, config: Config) -> Callable[[], Any]:
+        return partial(self._definition.invoke, config.values, *self._values)
+
+    def _trust_reference(self, reference: Callable[[], Any]) -> None:
+        try:
+            self._trust(reference, exact=False)
+        except Exception as error:
+            if is_fatal(error):
+                raise
+            reason = f"{type(error).__name__}: {error}"
+            raise TuneError(f"the reference of {self._definition.name} failed: {reason}") from error
+
+    def _trust(self, call: Callable[[], Any], *, exact: bool) -> None:
+        sandbox, self._expected = self._sandbox, None
+        sandbox.reset()
+        expected = Expected(sandbox, sandbox.run(call), self._definition.tolerance, exact=exact)
+        sandbox.settle(call)
+        expected.forget_scratch(sandbox)
+        trusted_run = sandbox.last
+        for output in filter(self._may_be_overwritten, expected.outputs):
+            self._find_overwritten(call, expected, output)
+        self._expected, sandbox.last = expected, trusted_run
+
+    def _may_be_overwritten(self, output: Output) -> bool:
+        """Whether it is safe to try poison, which a function may not survive in an input."""
+        region = output.region
+        if not compare.can_poison(region.operand.dtype):
+            return False
+        # An output that NumPy code fills shows no change if it held the right answer already.
+        declared = self._definition.writes is not None or region.name.startswith("out")
+        if region.read_first:
+            return declared and region.written and compare.is_inexact(region.operand.dtype)
+        return region.written or declared
+
+    def _find_overwritten(
+        self, call: Callable[[], Any], expected: Expected, output: Output
+    ) -> None:
+        """Only host code knows what it reads. So ask it: does poison change what it gives?"""
+        self._sandbox.reset()
+        expected.poison()
+        output.poison()
+        try:
+            with unobserved(), np.errstate(all="ignore"):
+                result = call()
+                self._device.synchronize()
+        except Exception as error:
+            if is_fatal(error):
+                raise
+            return
+        if not expected.difference(result, ignoring=output):
+            output.overwritten = output.find_overwritten()
+
+    @contextmanager
+    def _rejecting(self, config: Config) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if is_fatal(error):
+                culprit = f"{self._definition.name} with {show_config(config.values)}"
+                fatal = DeviceError(f"tuning has ended, since {culprit} broke the device: {error}")
+                vars(fatal)["fatal"] = True
+                raise fatal from error
+            if self._definition.reference and self._expected is None:
+                raise  # it was the reference that failed
+            self._sandbox.settle(self._call(config))
+            self._sandbox.restore(self._sandbox.regions)
+            if isinstance(error, InvalidConfig):
+                raise Rejected("invalid", str(error), error) from None
+            raise Rejected("failed", f"{type(error).__name__}: {error}", error) from None
+
+    def warm_up(self, config: Config) -> None:
+        call, difference = self._call(config), ""
+        with self._rejecting(config):
+            if self._expected is None:
+                self._trust(call, exact=True)
+                self._trusted = config
+            else:
+                difference = self._check(call)
+        self.fingerprints[config] = self._sandbox.last.fingerprints
+        if difference:
+            if self._trusted and config.rank < self._trusted.rank:
+                raise Distrusted
+            oracle = show_config(self._trusted.values) if self._trusted else "the reference"
+            raise Rejected("wrong", f"{difference} as with {oracle}")
+
+    def _check(self, call: Callable[[], Any]) -> str:
+        sandbox, expected = self._sandbox, self._expected
+        assert expected is not None
+        sandbox.reset()
+        expected.poison()
+        result = sandbox.run(call)
+        target = self._output_for_reference() if result is None else None
+        difference = "" if target else expected.difference(result)
+        del result
+        sandbox.settle(call)
+        if target is None:
+            return difference
+        del expected
+        self._trust_reference(partial(self._write_reference, target))
+        return self._check(call)
+
+    def _output_for_reference(self) -> Region | None:
+        """If the reference returns what the function writes in an argument: that argument."""
+        shape = self._expected.only_returns() if self._expected and not self._trusted else None
+        if shape is None:
+            return None
+        fitting = [r for r in self._sandbox.regions if r.operand.shape == shape]
+        written = [r for r in fitting if r.written or r.changed()]
+        written = written or [r for r in fitting if r.name.startswith("out")]
+        return written[0] if len(written) == 1 else None
+
+    def _write_reference(self, region: Region) -> None:
+        assert self._definition.reference
+        values = read(operand_of(self._definition.reference(*self._values), "the result"))
+        if isinstance(region.operand, DeviceView):
+            region.write(values.astype(region.operand.dtype))
+        else:
+            read(region.operand)[...] = values
+
+    def sample(self, config: Config) -> float:
+        counters["measured"] += 1
+        with self._rejecting(config), unobserved():
+            if self._definition.clock or config in self._batches:
+                return self._time(config, self._batches.get(config, 1))
+            seconds = self._time(config, 1)
+            self._batches[config] = 1
+            if seconds >= _BATCH_SECONDS:
+                return seconds
+            # An update cannot repeat unrestored: a counter would run off the end of its list.
+            if not self.updated():
+                self._batches[config] = min(int(_BATCH_SECONDS / max(seconds, 1e-9)), _MAX_BATCH)
+            return self._time(config, self._batches[config])
+
+    def _time(self, config: Config, count: int) -> float:
+        call, clock = self._call(config), self._definition.clock
+        if self.updated():
+            self._sandbox.reset()
+
+        def batch() -> None:
+            for _ in range(count):
+                call()
+
+        if clock is None:
+            return self._device._time(batch) / count
+        start = clock()
+        batch()
+        self._device.synchronize()
+        return clock() - start
