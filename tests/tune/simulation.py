@@ -5,6 +5,7 @@ import random
 import numpy as np
 
 from rooftile.errors import InvalidConfig
+from rooftile.runtime.observe import counters
 from rooftile.runtime.settings import settings
 from rooftile.tune import Ceilings, Work, autotune
 
@@ -55,6 +56,12 @@ class Simulated:
         with settings(tune_effort=effort):
             self.function(np.zeros(size))
         return list(self.runs)
+
+
+def tunes(function, *args, **kwargs):
+    before = counters["measured"]
+    function(*args, **kwargs)
+    return counters["measured"] > before
 
 
 def fates(record):

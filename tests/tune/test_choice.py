@@ -15,18 +15,12 @@ from rooftile.runtime.observe import counters
 from rooftile.runtime.settings import settings
 from rooftile.tune import autotune
 from rooftile.tune.progress import listen
-from tests.tune.simulation import Simulated, scripted
+from tests.tune.simulation import Simulated, scripted, tunes
 
 pytestmark = pytest.mark.usefixtures("empty_store")
 
 TWO = [{"n": 0}, {"n": 1}]
 COSTS = [3, 2]
-
-
-def tunes(function, *args, **kwargs):
-    before = counters["measured"]
-    function(*args, **kwargs)
-    return counters["measured"] > before
 
 
 def idle(**options):

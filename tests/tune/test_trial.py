@@ -7,8 +7,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from rooftile.errors import DeviceError, LaunchError, TuneError
-from rooftile.tune import autotune
+from rooftile.errors import DeviceError, InvalidConfig, LaunchError, TuneError
+from rooftile.runtime.array import asarray
+from rooftile.runtime.device import Device, DeviceView
+from rooftile.tune import Ceilings, Work, autotune
 from tests.tune.simulation import fates, scripted
 
 pytestmark = pytest.mark.usefixtures("empty_store")
@@ -201,13 +203,30 @@ def test_a_reference_that_fails_is_named():
     assert not out.any()
 
 
-def test_a_neighbours_winner_is_not_trusted_over_the_first_config():
+# With these, the second candidate of a contest ends the search, and the first does not.
+BOUNDED = {"work": lambda: Work(flops=7.5), "ceilings": Ceilings(flops=1)}
+
+
+@pytest.mark.parametrize("options", [{}, BOUNDED])
+def test_a_neighbours_winner_is_not_trusted_over_the_first_config(options):
     def pairs(x, out):
         out[: len(x) // 2 * 2] = x[: len(x) // 2 * 2]
 
-    function = contest(fill, pairs)
+    function = contest(fill, pairs, **options)
     assert function.explain(np.ones(8), np.zeros(8)).winner == {"n": 1}
     assert fates(function.explain(np.ones(31), np.zeros(31))) == ["winner", "wrong"]
+
+
+def test_a_fallback_that_was_never_tried_must_pass_the_reference():
+    def even_only(x, out):
+        if len(x) % 2:
+            raise InvalidConfig("odd")
+        fill(x, out)
+
+    function = contest(even_only, even_only, all_but_last, fill, reference=fill, **BOUNDED)
+    assert fates(function.explain(np.ones(8), np.zeros(8)))[2:] == ["not tried"] * 2
+    function(np.ones(7), out := np.zeros(7))
+    assert (out == 1).all()
 
 
 def failing(error):
@@ -259,3 +278,36 @@ def test_tuning_takes_at_most_two_copies_of_the_arguments(options, copies):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < copies * (x.nbytes + out.nbytes) and (out == 8).all()
+
+
+class Remote(Device):
+    """Its memory is reached only through `_read` and `_write`, as a GPU's is."""
+
+    name = _identity = "remote"
+    on_host = False
+    _load = None
+
+    def _allocate(self, shape, dtype):
+        memory = np.zeros(shape, dtype.dtype)
+        return DeviceView(self, memory, 0, shape, memory.strides, memory.dtype)
+
+    def _read(self, source):
+        return source.memory.copy()
+
+    def _write(self, target, values):
+        assert (values.shape, values.dtype) == (target.shape, target.dtype)
+        target.memory[...] = values
+
+
+@pytest.mark.parametrize(("right", "after"), [(fill, 1), (add, 2)])
+def test_memory_that_the_host_cannot_address_is_restored_poisoned_and_checked(right, after):
+    def remotely(candidate):
+        return lambda x, out: candidate(x._operand.memory, out._operand.memory)
+
+    device = Remote()
+    x, out = (asarray(np.ones(9, np.float32), device) for _ in range(2))
+    function = contest(*map(remotely, (right, right, all_but_last)))
+    function(x, out)
+    record = function.explain(x, out)
+    assert (record.device, fates(record)) == ("remote", ["slower", "winner", "wrong"])
+    assert (out.numpy() == after).all()

@@ -76,7 +76,7 @@ def counts_by_value(value: Any, constant: bool) -> bool:
 # apart whatever the stored key tells apart.
 
 
-def exact(value: Any) -> Hashable:
+def exact(value: Any) -> Any:
     """For a constant: 1, 1.0 and True differ, as do 0.0 and -0.0."""
     kind = type(value)
     if kind is float:
@@ -159,9 +159,9 @@ def operand_of(array: Any, name: str) -> Operand:
     return np.asarray(array) if isinstance(array, np.ndarray) else to_operand(array, name)
 
 
-def hashable(value: Any) -> Hashable:
+def hashable(value: Any) -> Any:
     try:
         hash(value)
     except TypeError:
         return describe(value)
-    return value  # type: ignore[no-any-return]
+    return value

@@ -167,8 +167,12 @@ class MeasuredCeilings(Ceilings):
     def _check(self, work: Work) -> bool:
         times = {probe: amount / self._rate(probe) for probe, amount in self._probes(work)}
         binding = max(times, key=times.__getitem__)
-        self._refresh(binding)
-        return self._known[binding].sound
+        checked = [binding]
+        if self.launch_overhead() > 0.1 * times[binding]:
+            checked.append(Probe("launches"))
+        for probe in checked:
+            self._refresh(probe)
+        return all(self._known[probe].sound for probe in checked)
 
     def _raise(self, work: Work, seconds: float) -> None:
         # A `work` that overstates looks just like a ceiling that is too low. So the probe gets

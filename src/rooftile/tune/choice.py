@@ -18,10 +18,12 @@ from rooftile.tune.configs import Config, configs_digest
 from rooftile.tune.definition import Definition
 from rooftile.tune.effort import Effort
 from rooftile.tune.problem import Problem
+from rooftile.tune.race import Rejected
 from rooftile.tune.record import Record, show_config
 from rooftile.tune.results import Result, Results
 from rooftile.tune.sandbox import Sandbox
 from rooftile.tune.search import Search, full_sandbox, no_winner
+from rooftile.tune.trial import Trial
 
 _locks: dict[tuple[int, str, str], threading.Lock] = {}  # by process: a child inherits held ones
 
@@ -164,6 +166,9 @@ class Chooser:
             for config in self._in_order(result):
                 call = partial(self._definition.invoke, config.values, *self._values)
                 kernels = judged.kernels if judged and config.name == judged.ranking[0] else []
+                if result and config.name not in result.ranking and (fault := self._fault(config)):
+                    refusals.append((config, fault))
+                    continue
                 try:
                     returned = self._run(sandbox, call, kernels)
                 except InvalidConfig as error:
@@ -184,6 +189,16 @@ class Chooser:
             reason = "it failed or was wrong when this key was tuned"
             refusals += [(c, reason) for c in self._configs if c.name in result.barred]
         raise TuneError(no_winner(self._definition.name, refusals))
+
+    def _fault(self, config: Config) -> str:
+        """Why a fallback that the race never reached fails the reference, or ""."""
+        if self._definition.reference and self._effort:
+            with full_sandbox(self._definition, self._problem) as sandbox:
+                try:
+                    Trial(self._definition, self._values, self._device, sandbox).warm_up(config)
+                except Rejected as rejection:
+                    return str(rejection) or rejection.fate
+        return ""
 
     def _run(self, sandbox: Sandbox, call: Callable[[], Any], kernels: list[str]) -> Any:
         try:

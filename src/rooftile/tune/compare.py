@@ -14,6 +14,8 @@ from rooftile.ir.types import find_dtype
 Values: TypeAlias = "np.ndarray[Any, Any]"
 Tolerance: TypeAlias = "float | tuple[float, float] | None"
 
+_finfo: Any = ml_dtypes.finfo  # NumPy's knows no bf16
+
 _CHUNK = 1 << 14
 _SCALE_SAMPLES = 4096
 # Relative: above what reordering a sum of 10**5 terms costs, and below the error of tf32.
@@ -48,13 +50,13 @@ def identical(a: Values, b: Values) -> Values:
 
 
 def _epsilon(dtype: np.dtype[Any]) -> float:
-    return float(ml_dtypes.finfo(dtype).eps)
+    return float(_finfo(dtype).eps)
 
 
 def default_tolerance(dtype: np.dtype[Any]) -> float:
     if not is_inexact(dtype):
         return 0.0
-    bits = min(ml_dtypes.finfo(dtype).bits, 64)
+    bits = min(_finfo(dtype).bits, 64)
     return _WIDE_TOLERANCES.get(bits) or (4 if bits == 16 else 1) * _epsilon(dtype)
 
 
@@ -91,7 +93,7 @@ class Comparison:
             with np.errstate(all="ignore"):
                 self._floor = _typical_size(expected)
             if tolerance is None and is_inexact(dtype):
-                self._absolute = float(ml_dtypes.finfo(dtype).smallest_subnormal)
+                self._absolute = float(_finfo(dtype).smallest_subnormal)
         self._guards_updates = tolerance is None and is_inexact(dtype)
 
     def close(self, actual: Values, at: tuple[Any, ...]) -> Values:
@@ -110,15 +112,14 @@ class Comparison:
 
         `x += 1` moves a million by less than any tolerance.
         """
-        alone = got == start
+        alone: Values = got == start
         if not alone.any():
             return alone
         with np.errstate(all="ignore"):
             error = np.nan_to_num(np.abs(_widened(got) - _widened(want)), posinf=0)
             rounding = 16 * error[~alone].max(initial=0)
             least = np.maximum(rounding, 2 * _epsilon(got.dtype) * np.abs(_widened(want)))
-        skipped: Values = alone & (error > least) & ~alone.all()
-        return skipped
+        return np.asarray(alone & (error > least) & ~alone.all())
 
     def difference(self, actual: Values, start: Values | None = None) -> str:
         """The first element that differs, or "". `start` is what an in-place update began with."""

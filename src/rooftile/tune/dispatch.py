@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial, update_wrapper
 from inspect import Parameter, Signature
@@ -132,7 +132,7 @@ class Dispatcher:
             parts.append(f"_rt_hashable(_rt_own_key({', '.join(passed)}))")
         return ", ".join(parts)
 
-    def build(self) -> Callable[..., Any]:
+    def build(self) -> Any:
         definition, parameters = self.definition, self.definition.parameters
         # `os.environ.get` costs a microsecond. Its dict sees the same changes, and costs nothing.
         environment: Any = os.environ
@@ -182,4 +182,4 @@ class Dispatcher:
         dispatch.explain.__qualname__ = f"{definition.name}.explain"
         dispatch.explain.__doc__ = "The record of this call's tuning. The arrays stay unchanged."
         dispatch._definition = definition
-        return dispatch  # type: ignore[no-any-return]
+        return dispatch

@@ -48,10 +48,10 @@ class Output:
         region.written = True
         target = region.before.copy() if on_device else read(region.operand)
         for n, at in enumerate(compare.chunks(target.shape)):
-            part, mask = target[at], np.True_
+            part, mask = target[at], np.array(True)
             if self.overwritten and (bits := self.overwritten[n]).min() != 0xFF:
                 mask = np.unpackbits(bits, count=part.size).reshape(part.shape).view(bool)
-            np.copyto(part, compare.poison_for(self.values[at]), where=mask)
+            np.copyto(part, compare.poison_for(self.values[at]), where=mask if mask.ndim else True)
         if on_device:
             region.write(target)
 

@@ -50,7 +50,7 @@ def describe(value: Any, inside: tuple[int, ...] = ()) -> str:
         return f"{{{', '.join(sorted(map(part, value)))}}}"
     if kind is dict:
         return f"{{{', '.join(sorted(f'{part(k)}: {part(v)}' for k, v in value.items()))}}}"
-    if isinstance(value, FunctionType):
+    if isinstance(value, FunctionType) and (value.__closure__ or not _wrapped(value)):
         captured = "".join(f" {name}={part(held)}" for name, held in _captured(value))
         body = _code_digest(value.__code__) if value.__name__ == "<lambda>" else ""
         return f"{value.__module__}.{value.__qualname__}{body}{captured}"
@@ -66,7 +66,9 @@ def describe(value: Any, inside: tuple[int, ...] = ()) -> str:
         return f"{kind.__qualname__}({held})"
     if isinstance(value, ModuleType) or (callable(value) and hasattr(value, "__name__")):
         return str(value.__name__)
-    is_value = kind.__hash__ not in (None, object.__hash__) and not isinstance(value, os.PathLike)
+    is_value = getattr(kind, "__hash__", None) not in (None, object.__hash__) and not isinstance(
+        value, os.PathLike
+    )
     return text if is_value and " at 0x" not in (text := repr(value)) else kind.__qualname__
 
 

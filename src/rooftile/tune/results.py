@@ -43,7 +43,7 @@ def _decode(data: dict[str, Any] | None) -> Result | None:
         return None
     try:
         key = Key(**data["key"] | {"sizes": tuple(data["key"]["sizes"])})
-        return Result(**data | {"key": key, "record": Record._from_data(data["record"])})
+        return replace(Result(**data), key=key, record=Record._from_data(data["record"]))
     except (KeyError, TypeError):  # another version's, found by a scan
         return None
 

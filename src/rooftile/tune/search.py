@@ -25,6 +25,8 @@ from rooftile.tune.results import Result
 from rooftile.tune.sandbox import Region, Sandbox
 from rooftile.tune.trial import Distrusted, Trial
 
+_REJECTED = ("invalid", "failed", "wrong")
+
 
 class _BadArgumentError(TuneError, LaunchError):
     """Every candidate refused the arguments. A tuned call would have raised the LaunchError."""
@@ -86,6 +88,9 @@ class Search:
             for _, group in groupby(self._entrants, key=lambda entrant: entrant.config.group):
                 heat = Race(trial, self._bound, self._effort, lambda e: listener(self._event(e)))
                 if outcome := heat.run(list(group)):
+                    if self._definition.writes is None:  # the library's configs all have tests
+                        rejected = [e.config for e in self._entrants if e.fate in _REJECTED]
+                        trial.vouch([c for c in self._configs if c not in rejected])
                     return self._result(*outcome, trial, sandbox)
         refused = all(issubclass(entrant.cause, LaunchError) for entrant in self._entrants)
         message = no_winner(self._definition.name, ((e.config, e.reason) for e in self._entrants))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -28,6 +29,10 @@ _MAX_BATCH = 256
 
 class Distrusted(Exception):
     """A candidate differs from one that was trusted only because it had jumped the queue."""
+
+
+def _is_named_output(region: Region) -> bool:
+    return re.search(r"\bout(put)?s?\b", region.name) is not None
 
 
 class Trial:
@@ -78,7 +83,7 @@ class Trial:
         if not compare.can_poison(region.operand.dtype):
             return False
         # An output that NumPy code fills shows no change if it held the right answer already.
-        declared = self._definition.writes is not None or region.name.startswith("out")
+        declared = self._definition.writes is not None or _is_named_output(region)
         if region.read_first:
             return declared and region.written and compare.is_inexact(region.operand.dtype)
         return region.written or declared
@@ -97,6 +102,7 @@ class Trial:
         except Exception as error:
             if is_fatal(error):
                 raise
+            self._sandbox.restore(self._sandbox.regions)
             return
         if not expected.difference(result, ignoring=output):
             output.overwritten = output.find_overwritten()
@@ -134,6 +140,16 @@ class Trial:
             oracle = show_config(self._trusted.values) if self._trusted else "the reference"
             raise Rejected("wrong", f"{difference} as with {oracle}")
 
+    def vouch(self, configs: list[Config]) -> None:
+        """If the trusted candidate jumped the queue, compare it with the first that can run."""
+        for config in configs:
+            if self._trusted is None or config.rank >= self._trusted.rank:
+                return
+            with suppress(Rejected):
+                if config not in self.fingerprints:
+                    self.warm_up(config)
+                return
+
     def _check(self, call: Callable[[], Any]) -> str:
         sandbox, expected = self._sandbox, self._expected
         assert expected is not None
@@ -157,7 +173,7 @@ class Trial:
             return None
         fitting = [r for r in self._sandbox.regions if r.operand.shape == shape]
         written = [r for r in fitting if r.written or r.changed()]
-        written = written or [r for r in fitting if r.name.startswith("out")]
+        written = written or [r for r in fitting if _is_named_output(r)]
         return written[0] if len(written) == 1 else None
 
     def _write_reference(self, region: Region) -> None:

@@ -27,7 +27,7 @@ class Work:
             amount = getattr(self, name)
             if not isinstance(amount, Real) or not 0 <= float(amount) < math.inf:
                 raise TuneError(f"Work's {name} is {amount!r}, but must be a number from 0 up")
-            if type(amount) not in (int, float):
+            if not isinstance(getattr(self, name), int):  # JSON cannot hold NumPy's numbers
                 object.__setattr__(self, name, float(amount))
         dtype = find_dtype(self.dtype)
         if dtype is None:
