@@ -22,8 +22,9 @@ class RandomProgram:
     def __init__(self, seed):
         rng = self.rng = random.Random(seed)
         self.over = seed % 3 == 0
+        self.cooperates = seed % 3 == 1
         plane_dim = rng.choice([1, 4, 8, 8, 16])
-        self.units = rng.choice([plane_dim, 3 * plane_dim, 2 * plane_dim + 1])
+        self.units = rng.choice([plane_dim, 4 * plane_dim, 2 * plane_dim + 1])
         geometry = {"cube_dim": (self.units, 1, 1), "plane_dim": plane_dim}
         s = self.s = Sketch(**({"over_rank": 2} if self.over else geometry))
         self.source, self.out = s.array(i64), s.array(i64)
@@ -77,10 +78,12 @@ class RandomProgram:
                 return s.select(self.condition(), x, y)
             case 5:
                 line = s.mul(self.unit, rng.choice([1, -1, 2, s.and_(self.uniforms[-1], 3)]))
-                return s.load(self.source, s.add(rng.choice([line, s.and_(x, 63)]), 100))
+                return s.load(
+                    self.source, s.add(rng.choice([line, s.min(line, 11), s.and_(x, 63)]), 100)
+                )
             case 6:
                 return s.load(self.local, s.and_(x, 3))
-            case 7 if not self.over:
+            case 7 if self.cooperates:
                 if rng.random() < 0.5:
                     return s.effect("plane_scan", x, type=x.type, attr=rng.random() < 0.5)
                 return s.effect("plane_reduce", x, type=x.type, attr=rng.choice(["add", "min"]))
@@ -160,13 +163,16 @@ class RandomProgram:
                     self.values.pop()
             case 11:
                 trips = s.variable(rng.choice([self.unit, s.and_(self.value(), 31)]))
+                passes = s.variable(s.index(0))
                 with s.scope() as label, s.inside(s.control("loop").blocks[0]):
                     with s.when(s.le(s.get(trips), 0)):
                         s.leave(label)
                     self.values.append(s.get(trips))
                     s.set(trips, s.sub(s.get(trips), 11))
                     self.statements(depth - 1, [*labels, label], None)
+                    s.set(passes, s.add(s.get(passes), 1))
                     self.values.pop()
+                self.observe(s.get(passes))
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("FUZZ_SEEDS", "30"))))

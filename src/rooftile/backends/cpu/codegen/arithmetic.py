@@ -126,11 +126,9 @@ class Arithmetic:
             return code.all(vector) if kind == "and" else code.any(vector)
         odd = []
         while vector.width > 1:
-            half = vector.width // 2
             if vector.width % 2:
-                odd.append(code.extract(vector, 2 * half))
-            low, high = (code.shuffle(vector, vector, range(at, at + half)) for at in (0, half))
-            vector = self.apply(kind, dtype, low, high)
+                odd.append(code.extract(vector, vector.width - 1))
+            vector = self.apply(kind, dtype, *code.halves(vector))
         total = code.extract(vector, 0)
         for item in odd:
             total = self.apply(kind, dtype, total, item)

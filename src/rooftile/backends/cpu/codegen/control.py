@@ -13,6 +13,7 @@ from rooftile.ir.uniformity import Level
 
 # In ops. A masked copy makes no copies of its own, so code grows with depth, not exponentially.
 MAX_COPIED = 400  # a block this small also gets a copy with no mask
+_MAX_UNROLLED = 64
 _MAX_SPECULATED = 12  # a block this small costs less than the branch that would skip it
 
 
@@ -79,16 +80,44 @@ def _if(plane: Plane, op: Op) -> None:
         emit(plane, block.ops)
         plane.mask = mask
 
-    if condition := plane.uniform(op.args[0]):
-        branch(plane.code, condition, op, emit_block)
-    else:
-        with _rejoining(plane) as end:
-            condition_ = expressions.as_condition(plane, plane[op.args[0]])
-            _unanimous_cases(plane, op, condition_, end)
-            taken = plane.to_mask(condition_.compute())
-            _masked(plane, op.blocks[0], taken)
-            _masked(plane, op.blocks[1], plane.code.invert(taken))
+    if agreed := plane.uniform(op.args[0]):
+        branch(plane.code, agreed, op, emit_block)
+        _go_on_after(plane, op)
+        return
+    condition = expressions.as_condition(plane, plane[op.args[0]])
+    sides = [block for block in op.blocks if block.ops]
+    if len(sides) == 1 and sides[0].breaks and not plane.speculating:
+        _guarded_exit(plane, sides[0], condition, negated=sides[0] is op.blocks[1])
+        return
+    with _rejoining(plane) as end:
+        _unanimous_cases(plane, op, condition, end)
+        taken = plane.to_mask(condition.compute())
+        _masked(plane, op.blocks[0], taken)
+        _masked(plane, op.blocks[1], plane.code.invert(taken))
     _go_on_after(plane, op)
+
+
+def _guarded_exit(plane: Plane, block: Block, condition: Condition, negated: bool) -> None:
+    """`if ...: break`, the test of every `while`. All the work is on the side where lanes leave."""
+    code, mask, done = plane.code, plane.mask, plane.code.label()
+    staying = code.variable(mask or plane.filled_mask(True))
+    if nobody := condition.every if negated else condition.none:
+        code.require(code.invert(nobody), done)
+    leaving = plane.to_mask(condition.compute())
+    leaving = code.invert(leaving) if negated else leaving
+    with _rejoining(plane):
+        plane.restrict(leaving)
+        plane.speculating = len(block.ops) == 1  # a bare `break` is not worth a branch
+        if not plane.speculating:
+            plane.skip_if_empty(done, likely=True)
+        emit(plane, block.ops)
+        plane.speculating = False
+    plane.restrict(code.invert(leaving))
+    plane.skip_if_empty(plane.rejoins[-1])
+    assert plane.mask
+    code.store(plane.mask, staying)
+    code.enter(done)
+    plane.mask = code.load(staying, plane.mask_element, plane.lanes)
 
 
 def _unanimous_cases(plane: Plane, op: Op, condition: Condition, end: str) -> None:
@@ -122,12 +151,20 @@ def _masked(plane: Plane, block: Block, mask: Reg) -> None:
     plane.speculating = was_speculating
 
 
-def _pass(plane: Plane, op: Op) -> None:
-    """One pass through a loop's body, with the lanes that have not broken out."""
-    mask = plane.mask
-    plane.drop(plane.facts.escapes(op))
-    emit(plane, op.blocks[0].ops)
-    plane.mask = mask
+def _passes(plane: Plane, op: Op) -> Callable[[], None]:
+    """Call before a loop. What it gives emits the body, for the lanes that have not broken out."""
+    code, mask = plane.code, plane.mask
+    live = code.variable(mask or plane.filled_mask(True)) if plane.facts.escapes(op) else None
+
+    def emit_body() -> None:
+        if live:
+            plane.mask = code.load(live, plane.mask_element, plane.lanes)
+        emit(plane, op.blocks[0].ops)
+        if live and plane.mask:
+            code.store(plane.mask, live)
+        plane.mask = mask
+
+    return emit_body
 
 
 @contextmanager
@@ -140,16 +177,17 @@ def forever(plane: Plane) -> Iterator[None]:
 
 
 def _loop(plane: Plane, op: Op) -> None:
+    emit_body = _passes(plane, op)
     with forever(plane):
-        _pass(plane, op)
+        emit_body()
 
 
 @contextmanager
-def counting(code: Code, op: Op, start: Reg, stop: Reg, step: Reg) -> Iterator[Reg]:
+def counting(plane: Plane, op: Op, start: Reg, stop: Reg, step: Reg) -> Iterator[Reg]:
     """A uniform `for`. It never compares a counter that may have overflowed."""
-    known = op.args[2].constant
+    code, known, unroll = plane.code, op.args[2].constant, op.attr or _small_trip_count(plane, op)
     if known == 1:
-        with code.count(start, stop, 1, op.attr) as counter:
+        with code.count(start, stop, 1, unroll) as counter:
             yield counter
         return
     head, done = code.label(), code.label()
@@ -166,8 +204,18 @@ def counting(code: Code, op: Op, start: Reg, stop: Reg, step: Reg) -> Iterator[R
     code.store(code.binary("add", counter, step), counter_at)
     code.store(code.binary("sub", left, stride), left_at)
     more = code.compare("uge", left, stride)
-    code.do(f"br {more}, label %{head}, label %{done}{code.declarations.loop(op.attr)}")
+    code.do(f"br {more}, label %{head}, label %{done}{code.declarations.loop(unroll)}")
     code.start(done)
+
+
+def _small_trip_count(plane: Plane, op: Op) -> int:
+    """The passes of a loop that is worth unrolling whole, or 1."""
+    bounds = [arg.constant for arg in op.args]
+    summary = plane.facts.summaries[op.blocks[0]]
+    if None in bounds or summary.kinds & {"for", "loop", "sync_cube"}:
+        return 1
+    trips = len(range(*bounds)[: _MAX_UNROLLED + 1])
+    return trips if 0 < trips * summary.size <= _MAX_UNROLLED else 1
 
 
 def _before(code: Code, counter: Reg, stop: Reg, step: Reg) -> Reg:
@@ -187,9 +235,10 @@ def _remaining(code: Code, counter: Reg, stop: Reg, step: Reg) -> tuple[Reg, Reg
 def _for(plane: Plane, op: Op) -> None:
     start, stop, step = map(plane.uniform, op.args)
     if start and stop and step and plane.facts.strides[op] == 0:
-        with counting(plane.code, op, start, stop, step) as counter:
+        emit_body = _passes(plane, op)
+        with counting(plane, op, start, stop, step) as counter:
             plane.values[op] = Linear(counter)
-            _pass(plane, op)
+            emit_body()
     else:
         cell = plane.cell(op.type, plane.facts.strides[op])
         plane.write(cell, plane[op.args[0]])
@@ -225,7 +274,7 @@ def _full_passes(plane: Plane, op: Op, cell: Cell, stop: Reg, step: Reg, end: st
     code.require(inside.every, leftover)
     emit(plane, op.blocks[0].ops)
     _advance(plane, op, cell)
-    code.jump(head, leftover, code.declarations.loop(op.attr))
+    code.jump(head, leftover, code.declarations.loop(op.attr or 1))
     code.require(code.invert(inside.none), end)
     code.enter(ragged)
 

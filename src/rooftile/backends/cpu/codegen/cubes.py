@@ -134,7 +134,7 @@ class _Cube:
             case "if":
                 control.branch(code, args[0], op, self.emit)
             case "for":
-                with control.counting(code, op, *args) as counter:
+                with control.counting(plane, op, *args) as counter:
                     self.counters[op] = Linear(counter)
                     self.emit(op.blocks[0])
             case "loop":

@@ -24,6 +24,9 @@ def pure(plane: Plane, op: Op) -> Value:
     if op.kind == "select" and (condition := plane.uniform(op.args[0])):
         return plane.code.select(condition, *map(plane.vector, args[1:]))
     vectors = [plane.vector(arg) for arg in args]
+    if op.kind == "select" and op.dtype.kind == "b":
+        yes, no = map(plane.to_mask, vectors[1:])
+        return plane.to_bools(plane.code.select(vectors[0], yes, no))
     divides = op.kind in ("div_trunc", "rem_trunc") and op.args[1].constant is None
     if divides and (active := plane.active()):
         vectors[1] = plane.code.select(active, vectors[1], vectors[1].like(1))
@@ -79,14 +82,21 @@ def as_condition(plane: Plane, value: Value) -> Condition:
         return value
     if isinstance(value, Reg):
         return Condition(None, None, lambda: value, 0)
-    return Condition(value.base, plane.code.invert(value.base), lambda: plane.vector(value))
+    code, agreed = plane.code, value.base
+
+    def compute() -> Reg:
+        one = code.convert("sext", agreed, plane.mask_element)
+        return plane.to_bools(code.splat(one, plane.lanes))
+
+    return Condition(agreed, code.invert(agreed), compute)
 
 
 def _logic(plane: Plane, op: Op, args: list[Condition]) -> Value:
     code = plane.code
 
     def compute() -> Reg:
-        return plane.frame.arithmetic.pure(op, *(arg.compute() for arg in args))
+        masks = (plane.to_mask(arg.compute()) for arg in args)
+        return plane.to_bools(plane.frame.arithmetic.pure(op, *masks))
 
     if op.kind == "not":
         every, none = args[0].none, args[0].every

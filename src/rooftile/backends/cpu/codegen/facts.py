@@ -54,6 +54,11 @@ class Facts:
         self.slot_strides: dict[Slot, Stride] = {}
         while self._find_strides():
             pass
+        # Values that vary only through arithmetic on the lane, as a clamped index does.
+        self.arithmetical = {op for op, stride in self.strides.items() if isinstance(stride, int)}
+        for op in program.body.walk():
+            if OPS[op.kind].effect is Effect.PURE and self.arithmetical.issuperset(op.args):
+                self.arithmetical.add(op)
 
     def varies(self, op: Op) -> bool:
         return self.uniformity.values[op] is Level.VARYING

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from rooftile.backends.cpu.codegen.arithmetic import native_casts
+from rooftile.backends.cpu.codegen.counters import separate_counters
 from rooftile.backends.cpu.machine import Machine
 from rooftile.ir.builder import Builder
 from rooftile.ir.nodes import Op, Program
 from rooftile.ir.passes.pipeline import Lowering, lower
 from rooftile.ir.rewriting import clone, rewrite
-from rooftile.ir.uniformity import splits_at_planes
+from rooftile.ir.types import f64
+from rooftile.ir.uniformity import is_unit_pos, splits_at_planes
 
 
 def lower_to_lanes(program: Program, machine: Machine) -> tuple[Program, int]:
@@ -16,13 +18,18 @@ def lower_to_lanes(program: Program, machine: Machine) -> tuple[Program, int]:
     ops = list(program.body.walk())
     has_vectors = any(op.type.width for op in ops)
     cooperates = any(op.kind.startswith("plane_") or op.kind == "sync_plane" for op in ops)
+    # Two registers at once hide the latency of each, and halve the cost of scalar work.
+    carries_f64 = any(op.kind == "get" and op.dtype is f64 for op in ops)
+    best = machine.vector_bytes // (4 if carries_f64 else 2)
     if program.over_rank:
-        # Two registers at once hide the latency of each, and halve the cost of scalar work.
-        lanes = 1 if has_vectors else machine.vector_bytes // 2
+        lanes = 1 if has_vectors else best
     else:
-        if program.plane_dim > 1 and not cooperates and (has_vectors or program.units == 1):
-            program = _one_unit_planes(program)
-        elif any(_divides_unit_pos(op, program.plane_dim) for op in ops):
+        if not cooperates and program.plane_dim > 1:
+            if has_vectors or program.units == 1:
+                program = _one_unit_planes(program)
+            elif 2 * program.plane_dim == best and _ignores_planes(program, ops, best):
+                program = _wider_planes(program, best)
+        if any(_divides_unit_pos(op, program.plane_dim) for op in program.body.walk()):
             program = _split_unit_pos(program)
         lanes = program.plane_dim
     lowering = Lowering(
@@ -30,7 +37,10 @@ def lower_to_lanes(program: Program, machine: Machine) -> tuple[Program, int]:
         split_vectors=has_vectors and lanes > 1,
         fma=bool(machine.features & {"fma", "neon"}),
     )
-    return lower(program, lowering), lanes
+    program = lower(program, lowering)
+    if lanes > 1:
+        separate_counters(program)
+    return program, lanes
 
 
 def _one_unit_planes(original: Program) -> Program:
@@ -46,6 +56,35 @@ def _one_unit_planes(original: Program) -> Program:
                 "mod" if op.kind == "lane" else "floordiv", b.leaf("plane"), b.index(plane_dim)
             )
         return op
+
+    rewrite(program, rule)
+    return program
+
+
+def _ignores_planes(program: Program, ops: list[Op], lanes: int) -> bool:
+    """Whether planes of `lanes` units would fit the cube's rows, and make no other difference."""
+    if program.cube_dim[0] % lanes:
+        return False
+    for op in ops:
+        if op.kind == "mul" and _names_plane(op):
+            if op.args[1].constant != program.plane_dim:
+                return False
+        elif any(map(_names_plane, op.args)) and not is_unit_pos(op, program.plane_dim):
+            return False
+    return True
+
+
+def _names_plane(op: Op) -> bool:
+    return op.kind in ("plane", "lane") or (op.kind == "mul" and op.args[0].kind == "plane")
+
+
+def _wider_planes(original: Program, lanes: int) -> Program:
+    program = clone(original)
+    program.plane_dim = lanes
+
+    def rule(b: Builder, op: Op) -> Op:
+        scales = op.kind == "mul" and _names_plane(op)
+        return b.apply("mul", op.args[0], b.index(lanes)) if scales else op
 
     rewrite(program, rule)
     return program

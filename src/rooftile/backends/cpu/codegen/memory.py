@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from rooftile.backends.cpu.codegen.plane import Linear, Plane, Value
 from rooftile.backends.cpu.codegen.text import Reg, constant, element_of, sequence
@@ -97,10 +98,22 @@ def _access(plane: Plane, op: Op, width: int, mask: Op | None, varies: bool) -> 
     return _Access(plane, op.attr, offsets_of(plane, op.attr, offset), plane.lanes, on, not mask)
 
 
+def _perform(op: Op, access: _Access, how: Callable[[_Access], Reg | None]) -> Reg | None:
+    """An index that is clamped, wrapped or widened is still a run in most planes: look."""
+    plane, buffer, offsets = access.plane, access.buffer, access.offsets
+    hopeful = op.args[0] in plane.facts.arithmetical and buffer.space != "local"
+    if not (hopeful and isinstance(offsets, Reg)):
+        return how(access)
+    run = Linear(plane.code.extract(offsets, 0), buffer.dtype.itemsize // buffer.step)
+    found = plane.code.all(plane.code.compare("eq", offsets, plane.vector(run)))
+    return plane.code.choose(found, lambda: how(replace(access, offsets=run)), lambda: how(access))
+
+
 def load(plane: Plane, op: Op) -> Value:
     varies = plane.facts.varies(op)
     mask = op.args[2] if len(op.args) > 2 else None
-    loaded = _load(_access(plane, op, op.type.width, mask, varies))
+    loaded = _perform(op, _access(plane, op, op.type.width, mask, varies), _load)
+    assert loaded
     if op.dtype.kind == "b":
         loaded = plane.code.compare("ne", loaded, 0)
     return loaded if varies else Linear(loaded)
@@ -140,7 +153,8 @@ def store(plane: Plane, op: Op) -> None:
     varies = plane.facts.varies(op) or (op.attr.space == "local" and plane.lanes > 1)
     access = _access(plane, op, value.type.width, mask, varies)
     stored = plane.vector(value) if varies else plane.first(value)
-    _store(access, plane.code.convert("zext", stored, access.element))
+    stored = plane.code.convert("zext", stored, access.element)
+    _perform(op, access, lambda chosen: _store(chosen, stored))
 
 
 def _store(access: _Access, value: Reg) -> None:
@@ -154,7 +168,9 @@ def _store(access: _Access, value: Reg) -> None:
             code.call(f"masked.scatter.{value.suffix}.{pointers.suffix}", None, value, pointers, on)
         return
 
-    def whole() -> None:  # every streamed output goes through here
+    def whole() -> None:
+        # Every streamed output goes through here. It is an ordinary store, since a non-temporal
+        # one needs an aligned address and a fence at the end of `run`.
         code.store(value, start, access.unaligned)
 
     def part() -> None:
@@ -168,6 +184,7 @@ def _store(access: _Access, value: Reg) -> None:
             whole()
     elif access.may_overrun:
         old = code.load(start, value.element, value.width, access.unaligned)
+        old = code.opaque(old) if old.bits >= 32 else old  # or LLVM makes it a masked store
         code.store(code.select(mask, value, old), start, access.unaligned)
     elif access.has_mask_registers:
         part()

@@ -68,6 +68,7 @@ class Plane:
         self.rejoins: list[str] = []  # where to go once no lane is on; the innermost is last
         # Without mask registers, a mask is a vector of ints whose sign bits count.
         self.mask_element = "i1" if frame.machine.vector_bytes == 64 else "i32"
+        self._masks: dict[Reg, Reg] = {}  # by the bools made from them
 
     def __getitem__(self, op: Op) -> Value:
         if (value := self.values.get(op)) is not None:
@@ -124,19 +125,20 @@ class Plane:
         plane = self.code.resize(self.places["plane", None].base, "i64")
         return self.code.offset(region.address, self.code.binary("mul", plane, region.plane_bytes))
 
-    # Masks.
+    # Masks. They are opaque on the way in and out: LLVM would turn them back into bools, and then
+    # pack and unpack those in every block.
 
     def to_mask(self, bools: Reg) -> Reg:
-        code = self.code
         if self.mask_element == "i1":
             return bools
-        # The fence costs nothing, and stops LLVM from turning the mask back into bools, which it
-        # would pack and unpack in every block.
-        wide = code.convert("bitcast", code.convert("sext", bools, "i32"), "float")
-        return code.as_int(code.intrinsic("arithmetic.fence", wide))
+        return self._masks.get(bools) or self.code.opaque(self.code.convert("sext", bools, "i32"))
 
     def to_bools(self, mask: Reg) -> Reg:
-        return mask if self.mask_element == "i1" else self.code.compare("slt", mask, 0)
+        if self.mask_element == "i1":
+            return mask
+        bools = self.code.compare("slt", self.code.opaque(mask), 0)
+        self._masks[bools] = mask
+        return bools
 
     def filled_mask(self, on: bool) -> Reg:
         return constant(-on, self.mask_element, self.lanes)
@@ -162,9 +164,15 @@ class Plane:
             assert gone
             self.restrict(self.code.invert(self.code.load(gone, self.mask_element, self.lanes)))
 
-    def skip_if_empty(self, target: str) -> None:
-        if active := self.active():
-            self.code.require(self.code.any(active), target)
+    def skip_if_empty(self, target: str, likely: bool | None = None) -> None:
+        """`likely` says whether the mask is mostly empty, which guides register allocation."""
+        if mask := self.mask:
+            code = self.code
+            while mask.element != "i1" and 4 * mask.width > self.frame.machine.vector_bytes:
+                mask = code.binary("or", *code.halves(mask))
+            code.require(
+                code.any(self.to_bools(mask)), target, None if likely is None else not likely
+            )
 
     def each_lane(self, body: Callable[[Reg | int], None], unrolled: bool = False) -> None:
         """Emit `body` to run for each lane that is on, in order."""

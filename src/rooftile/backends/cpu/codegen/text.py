@@ -101,9 +101,9 @@ class Declarations:
         kind = self.node(f'!{{!"region{len(self.metadata)}", {self._alias_root}, i64 0}}')
         return ", !tbaa " + self.node(f"!{{{kind}, {kind}, i64 0}}")
 
-    def loop(self, unroll: int | None) -> str:
-        """A tag for a back edge. With no count, only a constant trip count may be unrolled."""
-        hint = {None: 'runtime.disable"', 1: 'disable"'}.get(unroll, f'count", i32 {unroll}')
+    def loop(self, unroll: int = 1) -> str:
+        """A tag for a back edge."""
+        hint = f'count", i32 {unroll}' if unroll > 1 else 'disable"'
         return ", !llvm.loop " + self.node(f'distinct !{{!self, !{{!"llvm.loop.unroll.{hint}}}}}')
 
     def __str__(self) -> str:
@@ -193,6 +193,11 @@ class Code:
         """Call an intrinsic that gives the type of its first operand."""
         return self.call(f"{name}.{a.suffix}", a, a, *others)
 
+    def opaque(self, a: Reg) -> Reg:
+        """The same 32 or 64 bits, at no cost, with their origin hidden from LLVM."""
+        floats = self.convert("bitcast", a, "float" if a.bits == 32 else "double")
+        return self.convert("bitcast", self.intrinsic("arithmetic.fence", floats), a.element)
+
     # Vectors.
 
     def splat(self, a: Reg, width: int) -> Reg:
@@ -219,6 +224,11 @@ class Code:
     def shuffle(self, a: Reg, b: Reg, picks: Sequence[int]) -> Reg:
         instruction = f"shufflevector {a}, {b}, {sequence(picks, 'i32')}"
         return self.value(instruction, a.element, len(picks))
+
+    def halves(self, vector: Reg) -> list[Reg]:
+        """An odd element at the end is left out."""
+        half = vector.width // 2
+        return [self.shuffle(vector, vector, range(at, at + half)) for at in (0, half)]
 
     def bitmask(self, bools: Reg) -> Reg:
         return self.value(f"bitcast {bools} to i{bools.width}", f"i{bools.width}")
@@ -274,10 +284,10 @@ class Code:
     def enter(self, label: str) -> None:
         self.jump(label, label)
 
-    def require(self, condition: Reg, otherwise: str, likely: bool = False) -> None:
+    def require(self, condition: Reg, otherwise: str, likely: bool | None = None) -> None:
         """Go on if `condition` holds, and jump if not."""
-        if likely:
-            condition = self.intrinsic("expect", condition, constant(True, "i1"))
+        if likely is not None:
+            condition = self.intrinsic("expect", condition, constant(likely, "i1"))
         onward = self.label()
         self.do(f"br {condition}, label %{onward}, label %{otherwise}")
         self.start(onward)
@@ -305,7 +315,7 @@ class Code:
         return self.value(f"phi {yes.type} {arrivals}", yes.element, yes.width)
 
     @contextmanager
-    def count(self, begin: Reg, end: Reg, step: int = 1, unroll: int | None = 1) -> Iterator[Reg]:
+    def count(self, begin: Reg, end: Reg, step: int = 1, unroll: int = 1) -> Iterator[Reg]:
         """Loop over `range(begin, end, step)`, where `end + step` cannot overflow."""
         head, latch, done = self.label(), self.label(), self.label()
         self.require(self.compare("slt", begin, end), done)
