@@ -1,5 +1,7 @@
 """Runs hand-built programs through the code generator, with no store in between."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from rooftile.backends.cpu import codegen, executable, jit
@@ -7,16 +9,18 @@ from rooftile.backends.cpu.machine import Machine
 from rooftile.runtime.registry import device
 
 
-def compiled(program):
-    module = codegen.emit(program, Machine.host())
-    code = jit.compile_object(module.text, Machine.host())
+def compiled(program, vector_bytes=0):
+    """With `vector_bytes`, the code that such a machine would get, made to run on this one."""
+    host = Machine.host()
+    module = codegen.emit(program, replace(host, vector_bytes=vector_bytes or host.vector_bytes))
+    code = jit.compile_object(module.text, host)
     return executable.bind(executable.link(code, module.scratch_bytes), program)
 
 
-def agree(program, grid, *args):
+def agree(program, grid, *args, vector_bytes=0):
     """Assert that the CPU leaves in the arrays what the simulator does."""
     results = []
-    for launch in (device("sim")._load(program), compiled(program)):
+    for launch in (device("sim")._load(program), compiled(program, vector_bytes)):
         copies = [arg.copy() if isinstance(arg, np.ndarray) else arg for arg in args]
         launch(grid, *copies)
         results.append(copies)

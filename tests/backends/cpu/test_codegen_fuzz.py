@@ -179,4 +179,5 @@ class RandomProgram:
 def test_a_random_program_gives_the_simulators_result(seed):
     sample = RandomProgram(seed)
     source = np.random.default_rng(seed).integers(-4, 20, SOURCE)
-    agree(sample.s.program, sample.grid, source, np.zeros(sample.size, np.int64), seed % 7)
+    args = (source, np.zeros(sample.size, np.int64), seed % 7)
+    agree(sample.s.program, sample.grid, *args, vector_bytes=(32, 32, 16, 64)[seed % 4])
