@@ -64,8 +64,8 @@ class Simulation:
                 schedule(Group(batch, self.code, batch.present, batch.present, values))
         finally:
             batch.memories.clear()  # breaks a cycle, which would keep their arrays alive
-            for _, line in sorted(batch.printed, key=itemgetter(0)):
-                print(line)
+            for _, text in sorted(batch.printed, key=itemgetter(0)):
+                print(text, end="")
 
 
 def _leaf(op: Op, batch: Batch, given: dict[Any, Any]) -> Values:

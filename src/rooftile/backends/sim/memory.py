@@ -139,12 +139,12 @@ class Memory:
 
     def _element(self, at: int) -> str:
         index = self.layout.index(int(at) % self.layout.span)
-        return f"{self.buffer.name}[{', '.join(map(str, index)) or '()'}]"
+        return f"element {list(index)} of {self.buffer.name}"
 
     def _out_of_range(self, op: Op, unit: int, offset: int) -> KernelError:
         name, shape, strides = self.buffer.name, self.layout.shape, self.layout.strides
         if len(shape) == 1 and strides[0] and offset % strides[0] == 0:
-            what = f"{name}[{offset // strides[0]}]"
+            what = f"element [{offset // strides[0]}] of {name}"
         else:
             what = f"{name} at byte {int(offset) * self.buffer.step} from its first element"
         return KernelIndexError(
@@ -154,7 +154,7 @@ class Memory:
 
     def _raced(self, op: Op, at: int, unit: int, race: Race) -> KernelError:
         batch, other = self.batch, self.batch.clock.ops[race.stamp - 1]
-        alias = "" if buffer_of(other) is self.buffer else f" through `{buffer_of(other).name}`"
+        alias = "" if buffer_of(other) is self.buffer else f" through {buffer_of(other).name}"
         if batch.program.over_rank:
             remedy = "Under `over`, nothing orders two units: write apart, or use atomics."
         elif race.unit // batch.span != unit // batch.span:
@@ -164,7 +164,7 @@ class Memory:
         else:
             remedy = "No barrier orders them: put `sync_cube()` between the two."
         return KernelError(
-            f"race on {self._element(at)} in {self.buffer.space} memory\n"
+            f"race in {self.buffer.space} memory, on {self._element(at)}\n"
             f"{batch.name_unit(race.unit).capitalize()} {_VERBS[other.kind]} it{alias}\n"
             f"{quote(other)}\nand {batch.name_unit(unit)} {_VERBS[op.kind]} it\n"
             f"{quote(op)}\n{remedy}"

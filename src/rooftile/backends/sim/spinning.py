@@ -89,7 +89,7 @@ class Watch:
     def _reason(self, program: Program, reads: list[Op]) -> str:
         if reads:
             name = buffer_of(reads[0]).name
-            return f"spinning on `{name}`, which nothing changes\n{quote(reads[0])}"
+            return f"spinning on {name}, which nothing changes\n{quote(reads[0])}"
         located = [op for op in (self.loop, *self.loop.blocks[0].walk()) if op.site]
         where = f"\n{quote(located[0])}" if located else f", in {program.name}"
         return f"in a loop that never ends, since its iterations repeat{where}"

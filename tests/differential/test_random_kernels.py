@@ -1,0 +1,32 @@
+from dataclasses import replace
+
+import pytest
+
+from tests.devices import DEVICES
+from tests.differential import run
+from tests.differential.generator import generate
+
+SEEDS = 200
+BATCH = 10
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("first", range(0, SEEDS, BATCH))
+def test_random_kernels_mean_what_they_mean_in_cpython(first, device, tmp_path):
+    for seed in range(first, first + BATCH):
+        case = generate(seed, wide=run.has_64_bits(device) and seed % 5 > 0)
+        found = run.failure(case, device, tmp_path)
+        assert not found, run.report(case, device, found)
+
+
+def test_a_seed_always_gives_the_same_kernel():
+    assert generate(7) == generate(7) != generate(8)
+
+
+def test_a_difference_is_found_and_shrunk_to_its_line(tmp_path):
+    case = generate(3)
+    planted = "    log[i] += int(hasattr(rt, 'Error'))\n"  # the oracle's `rt` has no such name
+    smallest = run.shrink(replace(case, source=case.source + planted), "sim", tmp_path)
+    assert run.failure(smallest, "sim", tmp_path)[0] == "a wrong result"
+    assert planted in smallest.source
+    assert len(smallest.source.splitlines()) <= 6
