@@ -6,13 +6,14 @@ import dataclasses
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from enum import Enum
-from inspect import Parameter
+from functools import lru_cache
 from numbers import Number
 from types import FunctionType
 from typing import Any
 
 import numpy as np
 
+from rooftile.language.annotations import is_const
 from rooftile.runtime.device import DeviceView, Operand
 from rooftile.runtime.operands import Pinned, is_array, to_operand
 from rooftile.tune.naming import describe
@@ -24,12 +25,9 @@ def is_number(value: Any) -> bool:
     return numeric and not isinstance(value, bool | np.bool_ | Enum | str)
 
 
-def is_constant(annotation: Any) -> bool:
-    if annotation in (Parameter.empty, None):
-        return False
-    from rooftile.language.annotations import is_const
-
-    return is_const(annotation)
+@lru_cache(maxsize=256)
+def _fields_of(kind: Any) -> list[tuple[str, bool]]:
+    return [(field.name, is_const(field.type)) for field in dataclasses.fields(kind)]
 
 
 def leaves(
@@ -46,8 +44,8 @@ def leaves(
         parts.sort(key=lambda part: part[0])
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         parts = [
-            (f"{path}.{f.name}", getattr(value, f.name, None), constant or is_constant(f.type))
-            for f in dataclasses.fields(value)
+            (f"{path}.{name}", getattr(value, name, None), constant or annotated)
+            for name, annotated in _fields_of(value.__class__)
         ]
     else:
         yield path, value, constant
@@ -62,7 +60,7 @@ def leaves(
 def _is_compile_time(value: Any) -> bool:
     """A frozen dataclass is, as in a kernel, unless it is a struct."""
     frozen = getattr(getattr(value, "__dataclass_params__", None), "frozen", False)
-    return frozen and not hasattr(value, "__rooftile_struct__")
+    return frozen and not hasattr(value, "_rooftile_struct")
 
 
 def counts_by_value(value: Any, constant: bool) -> bool:

@@ -9,7 +9,7 @@ from numbers import Real
 from typing import Any
 
 from rooftile.errors import TuneError
-from rooftile.tune.arguments import is_constant
+from rooftile.language.annotations import is_const
 from rooftile.tune.ceilings import Ceilings
 from rooftile.tune.configs import Config, Groups, configs_digest, name_configs, read_groups
 from rooftile.tune.naming import describe, digest, source_digest
@@ -65,7 +65,7 @@ class Definition:
         if ceilings is not None and not isinstance(ceilings, Ceilings):
             raise TuneError(f"`ceilings` is {ceilings!r}, but must be a rooftile.tune.Ceilings")
         self.clock, self.ceilings, self.writes = clock, ceilings, writes
-        self.constants = [is_constant(p.annotation) for p in self.parameters.arguments]
+        self.constants = [is_const(p.annotation) for p in self.parameters.arguments]
         assert set(writes or ()) <= {p.name for p in self.parameters.arguments}
         # Now, while what a closure captured is still as its factory left it.
         self.group = f"{self.name} {digest(describe(function))}"

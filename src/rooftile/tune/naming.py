@@ -7,7 +7,7 @@ import dis
 import hashlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from enum import Enum
 from functools import lru_cache, partial
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from rooftile.ir.types import find_dtype
+from rooftile.tile.levels import Levels
 
 _LITERALS = (type(None), bool, int, float, complex, str, bytes, range, type(...))
 _MUTATORS = frozenset(("append", "extend", "insert", "add", "update", "setdefault", "pop", "clear"))
@@ -30,6 +31,8 @@ def describe(value: Any, inside: tuple[int, ...] = ()) -> str:
     kind = type(value)
     if kind in _LITERALS:
         return repr(value)
+    if isinstance(value, Levels):
+        return _describe_levels(value)
     if id(value) in inside:
         return "..."
     part = partial(describe, inside=(*inside, id(value)))
@@ -61,15 +64,25 @@ def describe(value: Any, inside: tuple[int, ...] = ()) -> str:
     if wrapped := _wrapped(value):
         return part(wrapped)
     if dataclasses.is_dataclass(value):
-        fields = (f.name for f in dataclasses.fields(value) if f.compare)
-        held = ", ".join(f"{name}={part(getattr(value, name, None))}" for name in fields)
-        return f"{kind.__qualname__}({held})"
+        return _describe_fields(value, part)
     if isinstance(value, ModuleType) or (callable(value) and hasattr(value, "__name__")):
         return str(value.__name__)
     is_value = getattr(kind, "__hash__", None) not in (None, object.__hash__) and not isinstance(
         value, os.PathLike
     )
     return text if is_value and " at 0x" not in (text := repr(value)) else kind.__qualname__
+
+
+def _describe_fields(value: Any, part: Callable[[Any], str]) -> str:
+    fields = (field.name for field in dataclasses.fields(value) if field.compare)
+    held = ", ".join(f"{name}={part(getattr(value, name, None))}" for name in fields)
+    return f"{type(value).__qualname__}({held})"
+
+
+@lru_cache(maxsize=4096)
+def _describe_levels(levels: Levels) -> str:
+    """Each new shape names a whole list of these, which have a hundred parts apiece."""
+    return _describe_fields(levels, describe)
 
 
 def _wrapped(value: Any) -> Any:
