@@ -181,5 +181,4 @@ class Dispatcher:
         dispatch.explain = scope["explain"]
         dispatch.explain.__qualname__ = f"{definition.name}.explain"
         dispatch.explain.__doc__ = "The record of this call's tuning. The arrays stay unchanged."
-        dispatch._definition = definition
         return dispatch
