@@ -26,7 +26,9 @@ _STREAMS = 8  # loads in flight per unit: enough to hide the latency of the adds
 Reading = tuple[float, bool]  # a rate, and whether the device was busy with something else
 
 
-def multiply_add(seeds: rt.Tensor, out: rt.Tensor, rounds: Any, shape: rt.Const) -> None:
+def multiply_add(
+    seeds: rt.Tensor, out: rt.Tensor, rounds: Any, shape: rt.Const[tuple[int, int]]
+) -> None:
     chains, width = shape
     factor, term = seeds.load(0, width), seeds.load(1, width)
     totals = tuple(seeds.load(2 + chain, width) for chain in range(chains))
@@ -35,7 +37,7 @@ def multiply_add(seeds: rt.Tensor, out: rt.Tensor, rounds: Any, shape: rt.Const)
     out.store((rt.cube_pos() * rt.cube_dim() + rt.unit_pos()) * width, sum(totals[1:], totals[0]))
 
 
-def stream(data: rt.Tensor, rounds: Any, copying: Any, width: rt.Const) -> None:
+def stream(data: rt.Tensor, rounds: Any, copying: Any, width: rt.Const[int]) -> None:
     """Each cube reads its own row of `data`, or copies the row's first half to its second."""
     row, size = data[rt.cube_pos()], data.shape[1]
     first, gap = rt.unit_pos() * width, rt.cube_dim() * width
