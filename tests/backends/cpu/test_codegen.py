@@ -229,6 +229,29 @@ def test_a_units_own_vectors_work_in_planes_of_many_units(cooperates, stride):
     agree(s.program, (1, 1, 1), np.arange(180, dtype=np.float32), np.zeros(180, np.float32))
 
 
+def column_times_rows():
+    """Each unit sums `x[j, 0] * x[i, 1]` over `j`, reading its own element in every pass."""
+    s = Sketch(over_rank=1)
+    x, out, i, total = s.array(f32, 2), s.array(f32), s.leaf("position", 0), s.const(0, f32)
+    slot = s.variable(total)
+    with s.counting(s.number(), s.number(), 1) as j:
+        a, b = (s.load(x, checked(s, x, row, s.index(k))) for k, row in enumerate((j, i)))
+        s.set(slot, s.add(s.get(slot), s.mul(a, b)))
+    s.store(out, i, s.get(slot))
+    return s.program
+
+
+def test_a_load_taken_out_of_a_loop_faults_only_as_it_would_have_inside():
+    launch, out = compiled(column_times_rows()), np.ones(30, np.float32)
+    x = np.arange(40, dtype=np.float32).reshape(20, 2)
+    launch((30,), x, out, 5, 5)
+    assert not out.any()
+    launch((20,), x, out, 0, 20)
+    assert out[:20].tolist() == (x[:, 0].sum() * x[:, 1]).tolist()
+    with pytest.raises(KernelError, match=r"^-1 "):
+        launch((30,), x[:0], out, -1, 5)
+
+
 def test_print_runs_once_for_each_lane_that_is_on(capsys):
     s = Sketch(cube_dim=(11, 1, 1), plane_dim=8)
     with s.when(s.eq(s.and_(s.unit(), 3), 1)):

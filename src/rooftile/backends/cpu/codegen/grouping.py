@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from rooftile.backends.cpu.codegen.arithmetic import native_casts
-from rooftile.backends.cpu.codegen.counters import separate_counters
+from rooftile.backends.cpu.codegen.hoisting import hoist_loads
 from rooftile.backends.cpu.machine import Machine
 from rooftile.ir.builder import Builder
 from rooftile.ir.nodes import Op, Program
@@ -39,7 +39,7 @@ def lower_to_lanes(program: Program, machine: Machine) -> tuple[Program, int]:
     )
     program = lower(program, lowering)
     if lanes > 1:
-        separate_counters(program)
+        hoist_loads(program, lanes)
     return program, lanes
 
 
