@@ -5,6 +5,10 @@ import tempfile
 import pytest
 from hypothesis import settings
 
+from rooftile.ir.passes import pipeline
+
+pipeline.VERIFY = True
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -20,8 +20,8 @@ class DType:
         self.name = name
         self.kind = kind  # NumPy's letter: "b", "i", "u" or "f"
         self.dtype: np.dtype[Any] = np.dtype(numpy_type)  # under this name NumPy accepts a DType
-        self.itemsize = self.dtype.itemsize
-        self.bits = 8 * self.itemsize
+        self.itemsize: int = self.dtype.itemsize
+        self.bits: int = 8 * self.itemsize
         self.scalar = Type(self)
 
     @property

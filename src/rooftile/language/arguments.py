@@ -1,0 +1,248 @@
+"""Splits each argument into its signature, which specialises the kernel, and its run-time values.
+
+Signatures are interned, so a launch hashes and compares them by identity.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import math
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from enum import Enum
+from functools import cache
+from typing import Any, NoReturn
+
+import numpy as np
+
+from rooftile.errors import LaunchError
+from rooftile.ir.nodes import Buffer, Scalar
+from rooftile.ir.types import DType, bool_, f64, find_dtype, i64
+from rooftile.language import tensor
+from rooftile.language.annotations import Role, role_of
+from rooftile.language.constants import constant_key, is_frozen_dataclass, is_immutable
+from rooftile.language.merging import with_parts
+from rooftile.language.trace import active
+from rooftile.language.values import Value
+from rooftile.runtime.device import Device
+from rooftile.runtime.operands import is_array, pinned_device, to_operand
+
+MISSING = object()
+_WIDEST_ACCESS = 16  # bytes; a greater alignment helps no device
+_TABLE_LIMIT = 4096
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    dtype: DType
+    unit_strides: tuple[bool, ...]
+    alignment: int
+    writeable: bool
+    may_overlap: bool  # whether its elements may share memory, which depends on its shape
+    device: Device | None  # None: host memory
+
+
+@dataclass(frozen=True, eq=False)
+class Number:
+    dtype: DType
+    weak: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    value: Any
+
+
+# One of the above; (class, *parts) for a tuple or struct; or (Launched, class, static part, count).
+Signature = Any
+Owners = list[tuple[int, Any]]  # arrays that are not NumPy's, by their place among the values
+
+_layout = cache(Layout)
+_number = cache(Number)
+_INT, _FLOAT, _BOOL = (_number(dtype, True) for dtype in (i64, f64, bool_))
+_layouts: dict[Hashable, Layout] = {}
+_constants: dict[Hashable, Constant] = {}
+_constants_by_id: dict[int, tuple[Any, Constant]] = {}
+
+
+def _remember(table: dict[Any, Any], key: Hashable, value: Any) -> None:
+    if len(table) >= _TABLE_LIMIT:
+        table.clear()
+    table[key] = value
+
+
+def _classify(operand: Any, device: Device | None) -> Layout:
+    dtype = find_dtype(operand.dtype)
+    assert dtype is not None
+    units = tuple(stride == dtype.itemsize for stride in operand.strides)
+    if isinstance(operand, np.ndarray):
+        alignment = dtype.itemsize if operand.flags.aligned else 1
+        writeable = operand.flags.writeable
+    else:
+        others = (s for s in operand.strides if s != dtype.itemsize)
+        alignment, writeable = math.gcd(_WIDEST_ACCESS, operand.offset, *others), operand.writeable
+    sizes = sorted(map(abs, operand.strides))
+    may_overlap = any(a == b for a, b in zip([0, *sizes], sizes, strict=False))
+    return _layout(dtype, units, alignment, writeable, may_overlap, device)
+
+
+def describe_constant(x: Any, name: str, values: list[Any], owners: Owners) -> Signature:
+    if known := _constants_by_id.get(id(x)):
+        return known[1]
+    if x is MISSING:
+        _fail(name, "is missing")
+    if not isinstance(x, bytes | np.generic) and is_array(x):
+        _fail(name, "is a Const, so it cannot be an array")
+    try:
+        key = constant_key(x)
+    except TypeError as reason:
+        raise LaunchError(
+            f"argument {name} is a compile-time value, so it must be hashable ({reason}). "
+            "Pass arrays as tensors, or in an @rt.struct"
+        ) from None
+    immutable = is_immutable(x)
+    if (constant := _constants.get(key)) is None:
+        constant = Constant(x if immutable else copy.deepcopy(x))
+        _remember(_constants, key, constant)
+    if immutable:
+        _remember(_constants_by_id, id(x), (x, constant))
+    return constant
+
+
+def _fail(name: str, problem: str) -> NoReturn:
+    raise LaunchError(f"argument {name} {problem}")
+
+
+def describe_tensor(x: Any, name: str, values: list[Any], owners: Owners) -> Signature:
+    if x.__class__ is np.ndarray:
+        values.append(x)
+        key: Hashable = x.dtype, x.strides, x.flags.num
+        if layout := _layouts.get(key):
+            return layout
+        operand, device = to_operand(x, name), None
+    elif x is None:
+        return describe_constant(x, name, values, owners)
+    elif x is MISSING:
+        _fail(name, "is missing")
+    else:
+        operand, device = to_operand(x, name), pinned_device(x)
+        owners.append((len(values), x))
+        values.append(operand)
+        if isinstance(operand, np.ndarray):
+            key = operand.dtype, operand.strides, operand.flags.num, device
+        else:
+            key = operand.dtype, operand.strides, operand.offset % 16, operand.writeable, device
+        if layout := _layouts.get(key):
+            return layout
+    layout = _classify(operand, device)
+    _remember(_layouts, key, layout)
+    return layout
+
+
+def describe(x: Any, name: str, values: list[Any], owners: Owners) -> Signature:
+    cls = x.__class__
+    if cls is float:
+        values.append(x)
+        return _FLOAT
+    if cls is int:
+        if not -(2**63) <= x < 2**63:
+            _fail(name, f"is {x}, which does not fit 64 bits. Pass rt.u64(...), or make it a Const")
+        values.append(x)
+        return _INT
+    if cls is np.ndarray or x is MISSING:
+        return describe_tensor(x, name, values, owners)
+    if hasattr(cls, "_launch"):
+        static, numbers = x._launch()
+        values += numbers
+        return Launched, cls, static, len(numbers)
+    if cls is bool:
+        values.append(x)
+        return _BOOL
+    if isinstance(x, np.generic) and (dtype := find_dtype(x.dtype)):
+        values.append(x)
+        return _number(dtype, False)
+    if isinstance(x, tuple):
+        return cls, *[describe(item, f"{name}[{i}]", values, owners) for i, item in enumerate(x)]
+    if hasattr(cls, "_rooftile_struct"):
+        return cls, *[
+            describer(getattr(x, field), f"{name}.{field}", values, owners)
+            for field, describer in _struct_fields(cls)
+        ]
+    plain = x is None or isinstance(x, str | Enum | np.dtype) or is_frozen_dataclass(x)
+    if plain or (not is_array(x) and (callable(x) or find_dtype(x))):
+        return describe_constant(x, name, values, owners)
+    return describe_tensor(x, name, values, owners)
+
+
+class Launched:
+    """Marks the signature of an object that splits itself, as a Partitioning does.
+
+    Its `_launch()` gives a hashable part and a tuple of ints. In the kernel it is
+    `cls._in_kernel(that part, those ints as run-time values)`.
+    """
+
+
+Describer = Callable[[Any, str, list[Any], Owners], Signature]
+
+
+def describer_for(role: Role) -> Describer:
+    if not isinstance(role, DType):
+        return {"const": describe_constant, "tensor": describe_tensor, "any": describe}[role]
+
+    def describe_typed(x: Any, name: str, values: list[Any], owners: Owners) -> Signature:
+        if not isinstance(x, int | float | np.generic) or isinstance(x, str | bytes):
+            _fail(name, "is missing" if x is MISSING else f"must be a number, for {role}")
+        if role.is_int and not (isinstance(x, int | np.integer) and role.holds(int(x))):
+            _fail(name, f"is {x}, which {role} cannot hold")
+        values.append(role(x))
+        return _number(role, False)
+
+    return describe_typed
+
+
+@cache
+def _struct_fields(cls: Any) -> list[tuple[str, Describer]]:
+    return [(f.name, describer_for(role_of(f.type))) for f in dataclasses.fields(cls)]
+
+
+def _named_parts(signature: Signature, name: str) -> list[tuple[Signature, str]]:
+    cls, *parts = signature
+    if cls is Launched:
+        return [(_INT, name)] * parts[2]
+    if issubclass(cls, tuple):
+        return [(part, f"{name}[{i}]") for i, part in enumerate(parts)]
+    return [(p, f"{name}.{f}") for p, (f, _) in zip(parts, _struct_fields(cls), strict=True)]
+
+
+def leaves(signature: Signature, name: str) -> Iterator[tuple[Any, str]]:
+    """The Layouts, Numbers and Constants in a signature, in order, with their names."""
+    if not isinstance(signature, tuple):
+        yield signature, name
+        return
+    if signature[0] is not Launched:
+        yield Constant(signature[0]), name
+    for part, label in _named_parts(signature, name):
+        yield from leaves(part, label)
+
+
+def in_kernel(signature: Signature, name: str) -> Any:
+    """What the kernel's function is given. It declares the program's parameters."""
+    trace = active()
+    if isinstance(signature, Constant):
+        return signature.value if is_immutable(signature.value) else copy.deepcopy(signature.value)
+    if isinstance(signature, Layout):
+        buffer = Buffer(
+            name, "global", signature.dtype, (), signature.unit_strides, signature.alignment
+        )
+        trace.program.params.append(buffer)
+        return tensor.argument(buffer)
+    if isinstance(signature, Number):
+        weak = {_INT: trace.weak_int, _FLOAT: trace.weak_float}
+        scalar = Scalar(name, weak.get(signature, signature.dtype))
+        trace.program.params.append(scalar)
+        return Value(trace.builder.leaf("arg", scalar, scalar.dtype), signature.weak)
+    parts = [in_kernel(part, label) for part, label in _named_parts(signature, name)]
+    if signature[0] is Launched:
+        return signature[1]._in_kernel(signature[2], tuple(parts))
+    return with_parts(signature[0], parts)

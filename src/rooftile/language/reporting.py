@@ -1,0 +1,59 @@
+"""`print` and `assert` in a kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from rooftile.errors import CompileError, KernelAssertionError
+from rooftile.ir.messages import MAX_FIELDS
+from rooftile.ir.nodes import Op
+from rooftile.ir.types import bool_
+from rooftile.language.control import choose
+from rooftile.language.trace import active
+from rooftile.language.values import FIELD_MARK, Value, op_of
+
+Part = str | tuple[Op, str]
+
+
+def _text(x: Any) -> str:
+    """`str(x)`, where the run-time values in a tuple or list show their values too."""
+    if type(x) not in (tuple, list):
+        return str(x)
+    inner = ", ".join(_text(i) if isinstance(i, Value | tuple | list) else repr(i) for i in x)
+    return f"[{inner}]" if isinstance(x, list) else f"({inner}{',' * (len(x) == 1)})"
+
+
+def _parts(text: str) -> list[Part]:
+    formatted = active().formatted
+    parts: list[Part] = []
+    for position, piece in enumerate(text.split(FIELD_MARK)):
+        if position % 2 == 0 or not piece.isdecimal() or int(piece) >= len(formatted):
+            parts.append(piece)
+            continue
+        value, spec = formatted[int(piece)]
+        format(value.dtype.dtype.type(0).item(), spec)  # a bad format fails now, not at run time
+        if value.shape:
+            spaced = [part for item in value for part in (" ", (op_of(item), spec))]
+            parts += ["[", *spaced[1:], "]"]
+        else:
+            parts.append((op_of(value), spec))
+    if sum(not isinstance(part, str) for part in parts) > MAX_FIELDS:
+        raise CompileError(f"one message can show {MAX_FIELDS} run-time numbers. Split it")
+    return parts
+
+
+def print_(*items: Any, sep: str = " ", end: str = "\n", flush: bool = False) -> None:
+    active().report("print", [], _parts(sep.join(map(_text, items)) + end))
+
+
+def assert_(condition: Any, message: Callable[[], Any]) -> None:
+    trace = active()
+    if condition is False and not trace.under_runtime_flow:
+        raise CompileError(f"assertion failed at compile time: {message()}")
+
+    def fail() -> None:
+        parts = _parts(f"assertion failed: {_text(message())}")
+        trace.report("check", [trace.builder.const(False, bool_)], parts, KernelAssertionError)
+
+    choose(condition, lambda: None, fail)

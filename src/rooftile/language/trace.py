@@ -1,0 +1,111 @@
+"""The state of the kernel that this thread is tracing."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from types import CodeType, FrameType
+from typing import Any
+
+from rooftile.errors import CompileError, KernelError
+from rooftile.ir.builder import Builder
+from rooftile.ir.messages import Field, Message, Site
+from rooftile.ir.nodes import Op, Program
+from rooftile.ir.types import DType
+from rooftile.runtime.properties import Properties
+
+MAX_OPS = 100_000
+MAX_UNROLL = 100_000  # compile-time iterations in one kernel
+MAX_CALL_DEPTH = 64
+
+_OWN_FOLDER = os.path.dirname(__file__) + os.sep
+
+
+def is_user_code(code: CodeType) -> bool:
+    """Whether a frame belongs in a call chain: the tracer's own frames would only be noise."""
+    return not code.co_filename.startswith(_OWN_FOLDER)
+
+
+class Trace:
+    def __init__(
+        self, program: Program, properties: Properties, weak_float: DType, checked: bool
+    ) -> None:
+        self.program = program
+        self.builder = Builder(program)
+        self.properties = properties
+        self.weak_int = program.index
+        self.weak_float = weak_float
+        self.checked = checked
+        self.over_shape: Any = None  # "int", or the length of the tuple that `over` was given
+        self.one_axis = False  # whether the cube count is an int
+        self.entry: FrameType | None = None  # the frame that called the kernel's function
+        self.alive = True  # False from an exit until the point where its path merges
+        self.exits: list[Any] = []  # one Exit per `break` op, oldest first, until it is closed
+        self.consumer: Any = None  # the Loop that is starting a generator
+        self.formatted: list[tuple[Any, str]] = []  # run-time values that went into strings
+        self.unrolled = 0
+        self.depth = 0
+
+    @property
+    def under_runtime_flow(self) -> bool:
+        return self.builder.block is not self.program.body or bool(self.exits)
+
+    def site(self) -> Site:
+        frames = []
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and frame is not self.entry:
+            if is_user_code(frame.f_code):
+                frames.append((frame.f_code, frame.f_lasti))
+            frame = frame.f_back
+        return Site(tuple(reversed(frames)))
+
+    def report(
+        self,
+        kind: str,
+        condition: Sequence[Op],
+        parts: Sequence[str | Op | tuple[Op, str]],
+        error: type[KernelError] = KernelError,
+    ) -> None:
+        """Emit a `check` or a `print`. A part is text, a value, or a value and its format."""
+        specified = [(part, "") if isinstance(part, Op) else part for part in parts]
+        text = tuple(p if isinstance(p, str) else Field(p[0].dtype, p[1]) for p in specified)
+        fields = [part[0] for part in specified if not isinstance(part, str)]
+        self.builder.effect(kind, *condition, *fields, attr=len(self.program.messages))
+        self.program.messages.append(Message(text, self.site(), error))
+
+    def check(
+        self, condition: Op, *parts: str | Op, error: type[KernelError] = KernelError
+    ) -> None:
+        if condition.constant is not True:
+            self.report("check", [condition], parts, error)
+
+    def count_iteration(self) -> None:
+        self.unrolled += 1
+        if self.unrolled > MAX_UNROLL:
+            raise CompileError(
+                f"more than {MAX_UNROLL:,} iterations ran at compile time. "
+                "Use `for` over a plain `range`, which is a run-time loop"
+            )
+        self.limit_size()
+
+    def limit_size(self) -> None:
+        if self.builder.count > MAX_OPS:
+            raise CompileError(
+                f"the kernel grew past {MAX_OPS:,} operations. "
+                "Unroll less: `for` over a plain `range` is a run-time loop"
+            )
+
+
+class _Tracing(threading.local):
+    trace: Trace | None = None
+
+
+tracing = _Tracing()
+
+
+def active(what: str = "a run-time value") -> Trace:
+    if (trace := tracing.trace) is None:
+        raise CompileError(f"{what} can only be used inside a running @rt.kernel")
+    return trace

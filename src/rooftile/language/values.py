@@ -1,0 +1,198 @@
+"""Run-time numbers and vectors, and how they and compile-time numbers become IR."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import numpy as np
+
+from rooftile.errors import CompileError
+from rooftile.ir.builder import cast_number
+from rooftile.ir.nodes import Op
+from rooftile.ir.types import DType, bool_, find_dtype
+from rooftile.language.promotion import Kind
+from rooftile.language.trace import Trace, active, tracing
+
+FIELD_MARK = "\0"  # around the number of a run-time value, in a string that was formatted from it
+
+
+class Value:
+    """A number or a vector that is only known at run time. `operators.py` adds its operators."""
+
+    __slots__ = ("op", "trace", "weak")
+    __hash__: ClassVar[None] = None  # type: ignore[assignment]
+
+    def __init__(self, op: Op, weak: bool = False) -> None:
+        self.op = op
+        self.weak = weak
+        self.trace: Trace = active()
+
+    @property
+    def dtype(self) -> DType:
+        return self.op.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.op.type.width,) if self.op.type.width else ()
+
+    @property
+    def visible(self) -> bool:
+        return self.op.block is None or self.op.block.open
+
+    def astype(self, dtype: Any) -> Any:
+        return as_dtype(dtype)(self)
+
+    def _known(self, need: str) -> Any:
+        if self.op.kind != "const":
+            raise CompileError(f"this value is only known at run time, but {need}")
+        return self.op.attr
+
+    def __bool__(self) -> bool:
+        return bool(
+            self._known(
+                "plain Python needs its truth now. Decorate the function with @rt.function, "
+                "and branch with `if`, not in a comprehension's filter or a library call"
+            )
+        )
+
+    def __index__(self) -> int:
+        value = self._known(
+            "a compile-time int is needed here. Annotate the argument as rt.Const, "
+            "or use a run-time loop: `for` over a plain `range`"
+        )
+        if not isinstance(value, int):
+            raise CompileError(f"an int is needed here, not {kind_of(self)}")
+        return int(value)
+
+    def __float__(self) -> float:
+        return float(
+            self._known(
+                "plain Python needs the number now. Use Rooftile's math (rt.exp and its like), "
+                "or decorate the function with @rt.function"
+            )
+        )
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a scalar has no elements")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Value]:
+        b = active().builder
+        return iter([Value(b.extract(op_of(self), i), self.weak) for i in range(len(self))])
+
+    def __format__(self, spec: str) -> str:
+        if tracing.trace is not self.trace:
+            return repr(self)
+        self.trace.formatted.append((self, spec))
+        return f"{FIELD_MARK}{len(self.trace.formatted) - 1}{FIELD_MARK}"
+
+    def __str__(self) -> str:
+        return format(self)
+
+    def __repr__(self) -> str:
+        return f"<run-time {Kind(self.dtype, self.weak, self.op.type.width)}>"
+
+
+def as_dtype(given: Any) -> DType:
+    dtype = find_dtype(given)
+    if dtype is None:
+        raise CompileError(f"{given!r} is not a dtype that Rooftile has. Use one such as rt.f32")
+    return dtype
+
+
+def is_number(x: Any) -> bool:
+    if isinstance(x, Value | int | float):
+        return True
+    return isinstance(x, np.generic) and find_dtype(x.dtype) is not None
+
+
+def known(x: Any) -> Any:
+    """The Python number that the scalar `x` is at compile time, or None."""
+    if isinstance(x, Value):
+        return x.op.attr if x.op.kind == "const" else None
+    return x.item() if isinstance(x, np.generic) else x
+
+
+def kind_of(x: Any) -> Kind:
+    if isinstance(x, Value):
+        return Kind(x.op.type.dtype, x.weak, x.op.type.width)
+    if isinstance(x, np.generic):  # first, since np.float64 is a float too
+        return Kind(as_dtype(x.dtype))
+    if isinstance(x, bool):
+        return Kind(bool_, True)
+    if isinstance(x, int | float):
+        return Kind(active().weak_int if isinstance(x, int) else active().weak_float, True)
+    hint = ". Index it to get an element" if hasattr(x, "ndim") else ""
+    raise CompileError(f"a number is needed here, not a {type(x).__name__}{hint}")
+
+
+def op_of(x: Value) -> Op:
+    if x.trace is not tracing.trace:
+        raise CompileError("this value belongs to another kernel. Pass data through a tensor")
+    if not x.visible:
+        raise CompileError(
+            "this value was made under run-time control flow that has ended. "
+            "Carry it out in a plain variable, a tuple or an rt.struct"
+        )
+    return x.op
+
+
+def fits(x: Any, dtype: DType) -> bool:
+    """False for a Python int that this int type cannot hold."""
+    return not (isinstance(x, int) and dtype.is_int) or dtype.holds(x)
+
+
+def convert(x: Any, dtype: DType, width: int = 0) -> Op:
+    """`x` as IR of this type. A scalar fills a vector."""
+    b = active().builder
+    if isinstance(x, Value):
+        op = b.cast(op_of(x), dtype)
+    elif not fits(x, dtype):
+        raise CompileError(
+            f"{x} does not fit {dtype}. Use a wider type, or wrap it with rt.{dtype}({x})"
+        )
+    else:
+        kind_of(x)
+        op = b.const(x, dtype)
+    if op.type.width not in (0, width):
+        wanted = f"one of {width}" if width else "a scalar"
+        raise CompileError(f"this is a vector of {op.type.width} elements, but {wanted} is needed")
+    return b.splat(op, width) if width and not op.type.width else op
+
+
+def to_op(x: Any) -> Op:
+    kind = kind_of(x)
+    return convert(x, kind.dtype, kind.width)
+
+
+def to_index(x: Any, what: str) -> Op:
+    """An int scalar, in the program's index type."""
+    kind = kind_of(x)
+    if not kind.dtype.is_int:
+        raise CompileError(f"{what} must be an int, not {kind}. Convert it with int(...)")
+    return convert(x, active().weak_int)
+
+
+def static_int(x: Any, what: str) -> int:
+    value = known(x)
+    if not isinstance(value, int):
+        raise CompileError(
+            f"{what} must be an int known at compile time, not {x!r}. "
+            "Use a literal, or annotate the argument as rt.Const"
+        )
+    return int(value)
+
+
+def cast(x: Any, dtype: DType) -> Any:
+    """What calling a dtype does. On the host it gives a NumPy scalar or array."""
+    if tracing.trace is None:
+        return cast_number(x, dtype)[()]
+    if isinstance(x, Value):
+        return Value(x.trace.builder.cast(op_of(x), dtype))
+    kind_of(x)
+    return Value(tracing.trace.builder.const(x, dtype))
+
+
+DType.cast = cast

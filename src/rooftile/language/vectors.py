@@ -1,0 +1,93 @@
+"""Making vectors, picking their elements, and reducing them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from rooftile.errors import CompileError, KernelIndexError
+from rooftile.ir.types import SIGNED, UNSIGNED, bool_
+from rooftile.language.arithmetic import common_kind, compare, select, widened
+from rooftile.language.promotion import merged
+from rooftile.language.trace import active, tracing
+from rooftile.language.values import Value, convert, kind_of, op_of, static_int, to_index
+
+MAX_WIDTH = 256
+
+
+def vector_width(width: Any) -> int:
+    count = static_int(width, "a vector's width")
+    if not 1 <= count <= MAX_WIDTH:
+        raise CompileError(f"a vector has 1 to {MAX_WIDTH} elements, not {count}")
+    return count
+
+
+def vector(elements: Any, width: int | None = None) -> Any:
+    """A vector of these elements, or with `width` of one element repeated."""
+    if tracing.trace is None:
+        return np.array(elements) if width is None else np.full(width, elements)
+    if width is not None:
+        kind = kind_of(elements)
+        return Value(convert(elements, kind.dtype, vector_width(width)), kind.weak)
+    if not isinstance(elements, Iterable):
+        raise CompileError("rt.vector takes a sequence of numbers, or one number and a width")
+    items = list(elements)
+    vector_width(len(items))
+    kinds = {kind_of(item) for item in items}
+    kind = kinds.pop() if len(kinds) == 1 else common_kind(*items)
+    return Value(tracing.trace.builder.pack([convert(i, kind.dtype) for i in items]), kind.weak)
+
+
+def permute(a: Value, b: Value, indices: Sequence[int]) -> Value:
+    """Elements of two like vectors laid end to end."""
+    return Value(active().builder.permute(op_of(a), op_of(b), indices), a.weak)
+
+
+def element(v: Value, index: Any) -> Any:
+    if isinstance(index, slice):
+        indices = range(len(v))[index]
+        vector_width(len(indices))
+        return permute(v, v, indices)
+    if isinstance(index, Value):
+        return pick(list(v), index)
+    return Value(active().builder.extract(op_of(v), range(len(v))[index]), v.weak)
+
+
+def pick(items: Sequence[Any], index: Value) -> Any:
+    """`items[index]`, for numbers and a run-time index."""
+    trace = active()
+    position, b = to_index(index, "an index"), trace.builder
+    if not items:
+        raise CompileError("an empty sequence cannot be indexed")
+    if trace.checked:
+        inside = b.apply("in_range", position, b.index(len(items)))
+        text = f" is out of range for {len(items)} elements"
+        trace.check(inside, "index ", position, text, error=KernelIndexError)
+    result = items[0]
+    for i, item in enumerate(items[1:], 1):
+        trace.count_iteration()
+        if (kind := merged(kind_of(result), kind_of(item))) is None:
+            raise CompileError(
+                f"a run-time index needs elements of one type, not {kind_of(result)} and "
+                f"{kind_of(item)}. Cast them"
+            )
+        result = select(compare("eq", index, i), item, result, kind)
+    return result
+
+
+def reduce(v: Value, how: str) -> Value:
+    """As NumPy's: sums and products of ints are 64-bit."""
+    trace = active()
+    kind = common_kind(v)._replace(width=len(v))
+    if how in ("and", "or"):
+        kind = kind._replace(dtype=bool_)
+    elif how in ("add", "mul") and not kind.dtype.is_float:
+        bits = max(trace.weak_int.bits, kind.dtype.bits)
+        kind = kind._replace(dtype=(UNSIGNED if kind.dtype.kind == "u" else SIGNED)[bits])
+    elif kind.dtype is bool_:
+        how = "and" if how == "min" else "or"
+    op = widened(v, kind)
+    result = trace.builder.pure("reduce", op.dtype.scalar, op, attr=how)
+    return Value(trace.builder.cast(result, kind.dtype), kind.weak)
