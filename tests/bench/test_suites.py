@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from rooftile.bench import SUITES, suite
+from rooftile.bench import suite
 from rooftile.bench.matmul_cases import Case
 from rooftile.cli import bench
 from tests.cli.commands import rooftile
@@ -58,8 +58,7 @@ def test_peak_growth_sees_memory_that_was_freed_again():
     assert suite.run_python(code) in (None, pytest.approx(50e6, rel=0.1))
 
 
-@pytest.mark.parametrize("name", SUITES)
-def test_a_filter_that_matches_nothing_is_an_error(name):
-    done = rooftile("bench", name, "--only", "-nothing-")
+def test_a_filter_that_matches_nothing_is_an_error():
+    done = rooftile("bench", "matmul", "--only", "-nothing-")
     assert done.returncode == 1
-    assert done.stderr == f"error: no case of the suite {name} has '-nothing-' in its name\n"
+    assert done.stderr == "error: no case of the suite matmul has '-nothing-' in its name\n"

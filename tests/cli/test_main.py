@@ -62,10 +62,10 @@ def test_the_address_after_ray_is_optional():
 
 def test_cache_lists_prunes_and_clears(run, tmp_path):
     assert "is empty" in run("cache", "list")
-    store.put("tuning", "k", {}, device="a CPU", group="scale", label="f32[64] [/red]")
+    store.put("tuning", "k", {}, device="a CPU", group="scale", label="scale [/red]")
     store.cached_code("k", lambda: bytes(2**20))
     listing = run("cache")
-    assert all(fact in listing for fact in ("a CPU", "scale", "f32[64] [/red]", "1, 1 MiB"))
+    assert all(fact in listing for fact in ("a CPU", "scale [/red]", "1, 1 MiB"))
     assert "is empty" in run("cache", "clear", "--cache-dir", tmp_path / "another")
     assert "0 dropped, 2 kept" in run("cache", "prune")
     assert "1 dropped, 1 kept" in run("cache", "prune", "--max-mb", "0.5")

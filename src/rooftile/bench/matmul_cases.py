@@ -32,7 +32,7 @@ class Case(NamedTuple):
 
     def operands(self) -> tuple[Matrix, Matrix]:
         random = np.random.default_rng(0)
-        dtype = {"f32": np.float32, "f64": np.float64}[self.dtype]
+        dtype: Any = {"f32": np.float32, "f64": np.float64}[self.dtype]
 
         def draw(name: str, rows: int, columns: int) -> Matrix:
             batch = (self.batch,) if self.batch else ()

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -18,6 +18,8 @@ from typing import Any, NamedTuple
 from rooftile.errors import Error
 from rooftile.runtime import registry
 from rooftile.runtime.settings import settings
+
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ def fair_environment() -> dict[str, str]:
     """
     dropped = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "ROOFTILE_TUNE_EFFORT", "ROOFTILE_DEVICE")
     kept = {name: value for name, value in os.environ.items() if name not in dropped}
-    return kept | {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+    return kept | _KEEP_FREED_MEMORY
 
 
 def find_peer(name: str) -> ModuleType | None:
@@ -99,7 +101,9 @@ def run_suite(name: str, request: Request) -> tuple[dict[str, Any], list[Table]]
 def run_python(code: str, *args: str, env: Mapping[str, str] = {}) -> Any:
     """What `code` prints last, as JSON, in a process of its own."""
     command = [sys.executable, "-c", code, *args]
-    done = subprocess.run(command, capture_output=True, text=True, env={**os.environ, **env})
+    # With malloc as users have it: memory that it kept would hide what is allocated next.
+    usual = {name: value for name, value in os.environ.items() if name not in _KEEP_FREED_MEMORY}
+    done = subprocess.run(command, capture_output=True, text=True, env={**usual, **env})
     if done.returncode:
         raise Error(f"a benchmark's process failed:\n{done.stderr.strip()}")
     return json.loads(done.stdout.splitlines()[-1])
@@ -123,6 +127,8 @@ def peak_growth(action: Callable[[], object]) -> int | None:
 
     if sys.platform != "linux":
         return None
+    with suppress(OSError), open("/proc/self/clear_refs", "w", encoding="utf-8") as peak:
+        peak.write("5")  # forgets earlier peaks; without it the figure can only be too high
     before = resident("VmRSS")
     action()
     return resident("VmHWM") - before

@@ -45,7 +45,7 @@ PROBLEMS = (
     Case(32, 32, 32, batch=512),
     Case(256, 256, 256, dtype="f64"),
 )
-MEMORY_CASE = Case(2048, 2048, 128)
+MEMORY_CASE = Case(4096, 4096, 32)  # large arrays, so that the compiler's own memory counts little
 _CALLS = 200
 
 _KEY_COLUMNS = (

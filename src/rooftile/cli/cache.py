@@ -39,11 +39,11 @@ def list_entries(cache_dir: CacheDir = None) -> None:
     for device in sorted({entry.device for entry in results}):
         console.print(f"\n{device}", style="bold")
         rows = [
-            (e.kind, e.group, e.label or e.key, f"{max(0, time.time() - e.used) // _DAY:.0f}")
+            (e.kind, e.label or e.key, f"{max(0, time.time() - e.used) // _DAY:.0f}")
             for e in results
             if e.device == device
         ]
-        print_table(("kind", "function", "entry", "days unused"), rows, text=3)
+        print_table(("kind", "entry", "days unused"), rows, text=2)
 
 
 @app.command()

@@ -1,0 +1,45 @@
+"""A committed store of format 1, which every later version must still open."""
+
+import hashlib
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from rooftile.runtime import store, store_upkeep
+from rooftile.tune import Record
+
+SAMPLE = Path(__file__).parent / "sample_store"
+
+
+@pytest.fixture
+def rows(empty_store):
+    """Read as docs/store.md describes, with none of Rooftile's code."""
+    shutil.copytree(SAMPLE, empty_store)
+    with closing(sqlite3.connect(empty_store / "store.sqlite")) as db:
+        assert db.execute("PRAGMA application_id").fetchone() == (0x526F6F66,)
+        assert db.execute("PRAGMA user_version").fetchone() == (1,)
+        db.row_factory = sqlite3.Row
+        return db.execute("SELECT * FROM entries").fetchall()
+
+
+def test_the_sample_is_as_the_format_is_documented(rows):
+    assert {row["kind"] for row in rows} == {"code", "tuning", "ceiling"}
+    for row in rows:
+        place = json.dumps([row[name] for name in ("kind", "key", "device", "family")])
+        assert row["checksum"] == hashlib.sha256(place.encode() + row["value"]).digest()
+
+
+@pytest.mark.filterwarnings("error")
+def test_every_entry_of_the_sample_opens(rows):
+    assert {entry.value for entry in store_upkeep.entries()} == {row["value"] for row in rows}
+    for row in rows:
+        if row["kind"] == "ceiling":
+            assert store.get("ceiling", row["key"])["rate"] > 0
+        elif row["kind"] == "tuning":
+            result = store.get("tuning", row["key"])
+            assert result in store.scan("tuning", device=row["device"], group=row["family"])
+            assert Record._from_data(result["record"]).best > 0
