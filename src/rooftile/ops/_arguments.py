@@ -1,0 +1,184 @@
+"""The checks that every op shares. They all come before the first launch, so nothing is written.
+
+call = Call("scale")
+source = call.input("x", x)
+result, target = call.output(out, source.shape, source.dtype, in_place="x")
+tuned_scale(call.bind(source), call.bind(target))
+return result
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from rooftile.errors import LaunchError
+from rooftile.ir.types import DTYPES, DType, bf16, f16, f32, f64, find_dtype
+from rooftile.runtime import registry
+from rooftile.runtime.array import Array
+from rooftile.runtime.device import Device, Operand
+from rooftile.runtime.operands import (
+    allocate,
+    as_strided,
+    empty_like_kind,
+    layout_of,
+    note_written,
+    overlap,
+    overlaps_itself,
+    pinned_device,
+    to_operand,
+)
+
+DTypes: TypeAlias = "frozenset[np.dtype[Any]]"
+
+FLOATS: DTypes = frozenset(dtype.dtype for dtype in (f16, bf16, f32, f64))
+NUMBERS: DTypes = FLOATS | {dtype.dtype for dtype in DTYPES if not dtype.is_float}
+
+
+class Call:
+    """One call of an op. Its first input decides the device, and the kind of array it returns."""
+
+    __slots__ = ("_first", "_inputs", "_pinned", "op")
+
+    def __init__(self, op: str) -> None:
+        self.op = op
+        self._inputs: dict[str, Operand] = {}
+        self._first: Any = None
+        self._pinned: Device | None = None  # None: wherever host arrays run
+
+    @property
+    def device(self) -> Device:
+        return self._pinned or registry.host_device()
+
+    def error(self, problem: str) -> LaunchError:
+        """An error to raise, which names the op and the shapes of the inputs so far."""
+        shapes = ", ".join(f"{name} has shape {x.shape}" for name, x in self._inputs.items())
+        return LaunchError(f"{self.op}: {problem}" + (f" ({shapes})" if shapes else ""))
+
+    def input(self, name: str, given: Any, dtypes: DTypes = FLOATS) -> Operand:
+        """The memory of an array that the op reads."""
+        if type(given) is np.ndarray and self._pinned is None and given.dtype in dtypes:
+            operand: Operand = given
+        else:
+            operand = self._operand(name, given)
+            if operand.dtype not in dtypes:
+                known = ", ".join(str(dtype) for dtype in DTYPES if dtype.dtype in dtypes)
+                raise self.error(f"{name} is {find_dtype(operand.dtype)}: convert it to {known}")
+        if self._first is None:
+            self._first = given
+        self._inputs[name] = operand
+        return operand
+
+    def output(
+        self,
+        out: Any,
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+        in_place: str | None = None,
+        name: str = "out",
+    ) -> tuple[Any, Operand]:
+        """What the op returns, and its memory: `out`, or with None a new dense array.
+
+        `out` may be the very elements of the input named `in_place`, and overlaps no other.
+        """
+        if self._pinned is not None:
+            self.require(dtype)
+        if out is None:
+            result = empty_like_kind(self._first, shape, dtype)
+            return result, result if type(result) is np.ndarray else to_operand(result, name)
+        plain = type(out) is np.ndarray and self._pinned is None and out.dtype == dtype
+        target = out if plain else self._operand(name, out)
+        if target.shape != shape or target.dtype != dtype:
+            given = f"{find_dtype(target.dtype)} of shape {target.shape}"
+            raise self.error(f"{name} is {given}, but must be {find_dtype(dtype)} of shape {shape}")
+        if not (target.flags.writeable if isinstance(target, np.ndarray) else target.writeable):
+            raise self.error(f"{name} is read-only: pass a copy")
+        if overlaps_itself(target):
+            raise self.error(f"the elements of {name} share memory, as a broadcast array's do")
+        for other, source in self._inputs.items():
+            if overlap(source, target) and not (other == in_place and _same(source, target)):
+                raise self.error(f"{name} overlaps {other}: pass separate memory, or no {name}")
+        if not plain:
+            note_written(out)
+        return out, target
+
+    def require(self, dtype: np.dtype[Any]) -> None:
+        """Refuse a type that the device lacks."""
+        if (element := find_dtype(dtype)) not in self.device.properties.dtypes:
+            raise self.error(f"it needs {element}, which {self.device} does not have")
+
+    def integer(self, name: str, given: Any) -> int:
+        if type(given) is int:
+            return given
+        if isinstance(given, bool) or not hasattr(given, "__index__") or np.ndim(given):
+            raise self.error(f"{name} must be an int, not {given!r}")
+        try:
+            return operator.index(given)
+        except TypeError:
+            raise self.error(f"{name} must be an int, not {given!r}") from None
+
+    def axis(self, given: Any, rank: int) -> int:
+        """An axis, counted from the start."""
+        axis = self.integer("axis", given)
+        if not -rank <= axis < rank:
+            raise self.error(f"axis {axis} is out of range for {rank} axes")
+        return axis % rank
+
+    def bind(self, operand: Operand) -> Any:
+        """`operand` as a launch's argument. A simulator's memory must say whose it is."""
+        device = self._pinned
+        return Array(operand, device) if device is not None and device.on_host else operand
+
+    def view(
+        self, operand: Operand, shape: Sequence[int], strides: Sequence[int], offset: int = 0
+    ) -> Any:
+        """Another view of `operand`, as a launch's argument. Strides and offset are in bytes."""
+        if offset or operand.shape != shape or operand.strides != strides:
+            operand = as_strided(operand, shape, strides, offset)
+        return operand if self._pinned is None else self.bind(operand)
+
+    def _operand(self, name: str, given: Any) -> Operand:
+        try:
+            operand = to_operand(given, name)
+        except LaunchError as error:
+            raise self.error(str(error)) from None
+        device = _home(pinned_device(given) or pinned_device(operand))
+        if self._first is None:
+            self._pinned = device
+        elif device is not self._pinned and (device or registry.host_device()) is not self.device:
+            places = f"{next(iter(self._inputs))} is on {self.device} and {name} is on"
+            remedy = "move them to one device with rt.asarray(x, device=...)"
+            raise self.error(f"{places} {device or registry.host_device()}: {remedy}")
+        return operand
+
+
+def _home(device: Device | None) -> Device | None:
+    """The CPU's arrays are host arrays, which follow the `device` setting to a simulator."""
+    return None if device is None or (device.on_host and not device.simulated) else device
+
+
+def _same(a: Operand, b: Operand) -> bool:
+    if a is b:
+        return True
+    if a.shape != b.shape or a.dtype != b.dtype:
+        return False
+    steps = zip(a.strides, b.strides, a.shape, strict=True)
+    starts = {layout_of(x).__array_interface__["data"][0] for x in (a, b)}
+    return len(starts) == 1 and all(left == right or n == 1 for left, right, n in steps)
+
+
+def device_for(argument: Any) -> Device:
+    """Where a launch on this argument, from `Call.bind` or `Call.view`, runs."""
+    if type(argument) is np.ndarray:
+        return registry.host_device()
+    return _home(pinned_device(argument)) or registry.host_device()
+
+
+def scratch(like: Any, shape: tuple[int, ...], dtype: DType) -> Any:
+    """A dense, uninitialised argument for a launch that also takes `like`."""
+    device = device_for(like)
+    operand = allocate(device, shape, dtype)
+    return Array(operand, device) if device.simulated else operand
