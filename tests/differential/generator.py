@@ -92,7 +92,8 @@ class _Writer(Expressions):
             forms += [self.emit] * 3
         if depth > 0 and self.budget > 0 and self.chance(0.55):
             forms = [self.branch] * 4 + [self.count, self.count, self.repeat, self.repeat]
-            forms += [self.unrolled, self.consume, self.accumulate]
+            forms += [self.fixed, self.unrolled, self.accumulate]
+            forms += [self.consume] * (1 + 2 * any(helper.yields for helper in self.helpers))
         return self.pick(*forms)(scope, depth - 1)
 
     def define(self, scope, depth, type=None):
@@ -185,6 +186,15 @@ class _Writer(Expressions):
             self.pick(*reusable) if reusable and self.chance(0.2) else self.fresh(body, "int", "k")
         )
         return self.loop(f"for {name} in {steps}:", scope, body, depth)
+
+    def fixed(self, scope, depth):
+        """A loop that surely runs, so its counter is there afterwards."""
+        steps = self.pick("range(1)", "range(3)", "range(5, 0, -2)")
+        body = self.inner(scope)
+        name = self.fresh(body, "int", "k")
+        lines = self.loop(f"for {name} in {steps}:", scope, body, depth)
+        scope.variables[name] = "int"
+        return lines
 
     def repeat(self, scope, depth):
         limit = self.pick(self.within(0, 4, scope, 1), "i % 4", 3)

@@ -6,12 +6,16 @@ from tests.devices import DEVICES
 from tests.differential import run
 from tests.differential.generator import generate
 
-SEEDS = 200
 BATCH = 10
+# A device that compiles takes about ten times as long as the simulator over each kernel.
+BATCHES = [
+    (device, first)
+    for device in DEVICES
+    for first in range(0, 300 if device == "sim" else 80, BATCH)
+]
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("first", range(0, SEEDS, BATCH))
+@pytest.mark.parametrize(("device", "first"), BATCHES)
 def test_random_kernels_mean_what_they_mean_in_cpython(first, device, tmp_path):
     for seed in range(first, first + BATCH):
         case = generate(seed, wide=run.has_64_bits(device) and seed % 5 > 0)

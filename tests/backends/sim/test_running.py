@@ -3,6 +3,8 @@ import pytest
 
 import rooftile as rt
 from rooftile.backends.sim.tracing import trace
+from rooftile.ir.builder import Builder
+from rooftile.ir.nodes import Buffer, Program
 from tests.backends.sim.reports import fault
 
 
@@ -86,3 +88,17 @@ def test_the_trace_shows_which_planes_touch_which_memory():
         ("load", "shared", {0, 1}),
         ("store", "global", {0, 1}),
     ]
+
+
+def test_vectors_whose_elements_are_all_alike_keep_their_width():
+    program = Program("vectors", [out := Buffer("out", "global", rt.i64, unit_strides=(True,))])
+    program.over_rank = 1
+    b = Builder(program)
+    i = b.leaf("position", 0)
+    mixed = b.permute(b.splat(i, 2), b.pack([b.index(7), b.apply("neg", i)]), [3, 0, 2, 1])
+    b.store(out, b.apply("mul", i, b.index(5)), mixed)
+    total = b.pure("reduce", rt.i64.scalar, b.splat(b.extract(mixed, 1), 3), attr="add")
+    b.store(out, b.apply("add", b.apply("mul", i, b.index(5)), b.index(4)), total)
+    result = np.zeros(15, np.int64)
+    rt.device("sim")._load(program)((3,), result)
+    assert result.reshape(3, 5).tolist() == [[-i, i, 7, i, 3 * i] for i in range(3)]
