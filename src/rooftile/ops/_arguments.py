@@ -72,6 +72,12 @@ class Call:
         self._inputs[name] = operand
         return operand
 
+    def like(self, name: str, given: Any) -> Operand:
+        """For an op with no input: take the device from this array, which it does not read."""
+        operand = self._operand(name, given)
+        self._first = given
+        return operand
+
     def output(
         self,
         out: Any,
@@ -109,6 +115,15 @@ class Call:
         """Refuse a type that the device lacks."""
         if (element := find_dtype(dtype)) not in self.device.properties.dtypes:
             raise self.error(f"it needs {element}, which {self.device} does not have")
+
+    def widest(self, dtype: DType) -> np.dtype[Any]:
+        """A 64-bit type, or its 32-bit kin on a device that lacks it."""
+        if self._pinned is None or dtype in self._pinned.properties.dtypes:
+            return dtype.dtype
+        return np.dtype(f"{dtype.kind}4")
+
+    def is_on(self, device: Device) -> bool:
+        return (_home(device) or registry.host_device()) is self.device
 
     def integer(self, name: str, given: Any) -> int:
         if type(given) is int:
@@ -177,8 +192,11 @@ def device_for(argument: Any) -> Device:
     return _home(pinned_device(argument)) or registry.host_device()
 
 
-def scratch(like: Any, shape: tuple[int, ...], dtype: DType) -> Any:
+def scratch(like: Any, shape: tuple[int, ...], dtype: Any, last_slowest: bool = False) -> Any:
     """A dense, uninitialised argument for a launch that also takes `like`."""
-    device = device_for(like)
-    operand = allocate(device, shape, dtype)
+    device, element = device_for(like), find_dtype(dtype)
+    assert element is not None
+    operand = allocate(device, (shape[-1], *shape[:-1]) if last_slowest else shape, element)
+    if last_slowest:
+        operand = as_strided(operand, shape, (*operand.strides[1:], operand.strides[0]))
     return Array(operand, device) if device.simulated else operand

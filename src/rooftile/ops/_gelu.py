@@ -1,0 +1,58 @@
+"""The Gaussian error linear unit."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from rooftile.language import api as rt
+from rooftile.ops import _axes
+from rooftile.ops._arguments import Call
+from rooftile.ops._spread import Spread, computed_in, configs, elementwise_spreads, streaming
+from rooftile.ops._walk import walk
+from rooftile.tune import autotune
+
+_SLOPE = 2 * math.sqrt(2 / math.pi)
+
+
+def gelu_of(v: Any, approximate: str) -> Any:
+    if approximate == "tanh":  # (1 + tanh(u)) / 2 is 1 / (1 + exp(-2u)), which cannot cancel
+        return v / (1 + rt.exp(v * (-_SLOPE - _SLOPE * 0.044715 * (v * v))))
+    half = 0.5 * v
+    return half + half * rt.erf(v * math.sqrt(0.5))
+
+
+@rt.kernel(checked=False)
+def gelu_lines(x: rt.Tensor, out: rt.Tensor, approximate: rt.Const, spread: rt.Const) -> None:
+    unit, dtype = walk(x.shape, spread, split=True), computed_in(x.dtype)
+
+    def write(at: Any, mask: Any) -> None:
+        unit.store(out, at, gelu_of(dtype(unit.load(x, at, mask)), approximate), mask)
+
+    unit.each(write)
+
+
+@autotune(
+    configs=lambda x: configs(elementwise_spreads(x)),
+    work=lambda x, out: streaming(8, x, out),
+    _writes=("out",),
+)
+def tuned_gelu(x: Any, out: Any, approximate: str, *, spread: Spread) -> None:
+    shape = x.shape
+    gelu_lines[spread.launch(shape, spread.chunks(shape[-1]))](x, out, approximate, spread)
+
+
+def gelu(x: Any, approximate: str = "none", *, out: Any = None) -> Any:
+    """x times the normal distribution function of x, or with "tanh" the usual approximation."""
+    call = Call("gelu")
+    source = call.input("x", x)
+    if not isinstance(approximate, str) or approximate not in ("none", "tanh"):
+        raise call.error(f'approximate must be "none" or "tanh", not {approximate!r}')
+    result, target = call.output(out, source.shape, source.dtype, in_place="x")
+    if 0 not in source.shape:
+        shape, strides, out_strides = _axes.elements(
+            source.shape, source.dtype.itemsize, False, source.strides, target.strides
+        )
+        lines, out_lines = call.view(source, shape, strides), call.view(target, shape, out_strides)
+        tuned_gelu(lines, out_lines, approximate)
+    return result

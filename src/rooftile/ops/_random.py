@@ -1,0 +1,145 @@
+"""Counter-based random numbers: element i depends on the seed and on i alone.
+
+The generator is Threefry-2x32 with 20 rounds (Salmon et al., 2011). It needs only 32-bit adds,
+shifts and xors, which every device does alike.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import ml_dtypes
+
+from rooftile.errors import CompileError, LaunchError
+from rooftile.ir.types import DType, find_dtype
+from rooftile.language import api as rt
+from rooftile.language.trace import tracing
+from rooftile.language.values import is_number, kind_of
+from rooftile.ops import _axes
+from rooftile.ops._arguments import FLOATS, Call
+from rooftile.ops._spread import Spread, computed_in, configs, elementwise_spreads, streaming
+from rooftile.ops._walk import ravel, walk
+from rooftile.runtime import registry
+from rooftile.runtime.array import _shape, empty
+from rooftile.tune import autotune
+
+Words = tuple[Any, Any]  # two u32, the low one first
+
+_ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
+_PARITY = 0x1BD11BDA
+_SECOND_DRAW = 1 << 31  # in the counter's high word, where no index reaches
+
+
+def threefry(key: Words, counter: Words) -> Words:
+    keys = *key, key[0] ^ key[1] ^ _PARITY
+    a, b = counter[0] + keys[0], counter[1] + keys[1]
+    for turn in range(1, 6):
+        for bits in _ROTATIONS[1 - turn % 2]:
+            a = a + b
+            b = a ^ (b << bits | b >> (32 - bits))
+        a, b = a + keys[turn % 3], b + (keys[(turn + 1) % 3] + turn)
+    return a, b
+
+
+def _fraction(words: Words, dtype: DType) -> Any:
+    """In [0, 1), from as many leading bits as `dtype` holds exactly."""
+    digits = ml_dtypes.finfo(dtype.dtype).nmant + 1
+    if digits <= 32:
+        return rt.f32(rt.i32(words[0] >> (32 - digits))) * 2.0**-digits
+    return rt.f64(words[0]) * 2.0**-32 + rt.f64(words[1] >> (64 - digits)) * 2.0**-digits
+
+
+def box_muller(first: Words, second: Words, dtype: DType) -> Any:
+    positive = 1 - _fraction(first, dtype)  # never 0, so every draw is finite
+    return rt.sqrt(abs(2 * rt.log(positive))) * rt.cos(math.tau * _fraction(second, dtype))
+
+
+def _words(number: Any) -> Words:
+    return rt.u32(number), rt.u32(number >> 32)
+
+
+def _draw(name: str, key: Words, index: Any, dtype: DType) -> Any:
+    low, high = _words(index)
+    words = threefry(key, (low, high))
+    if name == "uniform":
+        return dtype(_fraction(words, dtype))
+    more = threefry(key, (low, high | _SECOND_DRAW)) if dtype is rt.f64 else words[::-1]
+    return dtype(box_muller(words, more, computed_in(dtype)))
+
+
+@rt.kernel(checked=False)
+def draw_lines(out: rt.Tensor, key: Words, name: rt.Const, spread: rt.Const) -> None:
+    unit = walk(out.shape, spread, split=True)
+
+    def write(at: Any, mask: Any) -> None:
+        index = ravel((*unit.place, at), out.shape) + rt.vector(range(spread.width))
+        unit.store(out, at, _draw(name, key, index, out.dtype), mask)
+
+    unit.each(write)
+
+
+@autotune(
+    configs=lambda out: configs(elementwise_spreads(out, along=True)),
+    work=lambda out: streaming(1, out),
+    _writes=("out",),
+)
+def tuned_draw(out: Any, key: Words, name: str, *, spread: Spread) -> None:
+    draw_lines[spread.launch(out.shape, spread.chunks(out.shape[-1]))](out, key, name, spread)
+
+
+def _in_kernel(name: str, index: Any, seed: Any, dtype: Any, misplaced: bool) -> Any:
+    element = find_dtype(rt.f32 if dtype is None else dtype)
+    ints = all(is_number(n) and kind_of(n).dtype.is_int for n in (index, seed))
+    if misplaced or not ints or element is None or element.dtype not in FLOATS:
+        raise CompileError(
+            f"in a kernel, {name} takes an int index, an int seed and a float dtype: "
+            f"write ops.{name}(i, seed=seed)"
+        )
+    return _draw(name, _words(seed), index, element)
+
+
+def _random(name: str, shape: Any, seed: Any, dtype: Any, device: Any, out: Any) -> Any:
+    if tracing.trace is not None:
+        return _in_kernel(name, shape, seed, dtype, device is not None or out is not None)
+    call = Call(name)
+    seed = call.integer("seed", seed)
+    if not rt.u64.holds(seed):
+        raise call.error(f"seed is {seed}, but must be from 0 to 2**64 - 1")
+    if dtype is None:
+        dtype = rt.f32 if out is None else call.like("out", out).dtype
+    element = find_dtype(dtype)
+    if element is None or element.dtype not in FLOATS:
+        raise call.error(f"dtype is {element or repr(dtype)}, but must be f16, bf16, f32 or f64")
+    try:
+        shape = _shape(shape)
+    except LaunchError as error:
+        raise call.error(str(error)) from None
+    if out is None:
+        out = empty(shape, element, device)
+    call.like("out", out)
+    if device is not None and not call.is_on(registry.device(device)):
+        raise call.error(f"out is on {call.device}, and not on {device}")
+    _, target = call.output(out, shape, element.dtype)
+    if 0 not in shape:
+        lines, strides = _axes.elements(shape, element.itemsize, True, target.strides)
+        tuned_draw(call.view(target, lines, strides), _words(seed), name)
+    return out
+
+
+def uniform(
+    shape: Any, *, seed: Any, dtype: Any = None, device: Any = None, out: Any = None
+) -> Any:
+    """An Array of draws from [0, 1), f32 by default, with the same bits on every device.
+
+    In a kernel, `uniform(i, seed=seed)` is element `i` of that array, counted row by row.
+    """
+    return _random("uniform", shape, seed, dtype, device, out)
+
+
+def normal(shape: Any, *, seed: Any, dtype: Any = None, device: Any = None, out: Any = None) -> Any:
+    """An Array of draws from the standard normal distribution, f32 by default.
+
+    In a kernel, `normal(i, seed=seed)` is element `i` of that array, counted row by row.
+    """
+    return _random("normal", shape, seed, dtype, device, out)

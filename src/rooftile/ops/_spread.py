@@ -1,0 +1,107 @@
+"""How the lines of an array are spread over units: the tuning space of the ops that stream."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rooftile.ir.types import DType, f32, find_dtype
+from rooftile.ops._arguments import device_for
+from rooftile.runtime.properties import Properties
+from rooftile.tune import Work
+
+_SHORT_LINE = 16  # elements; one unit takes such a line whole
+_FEW_LINES = 8
+_SMALL = 1 << 16  # elements; below this a second candidate cannot repay its compile
+
+
+@dataclass(frozen=True)
+class Spread:
+    """A team of units takes a line, or `span` elements of it. Every spread suits every array."""
+
+    team: int  # a power of two: one unit, a plane or a cube
+    units: int  # in a cube
+    width: int  # of a unit's vectors
+    span: int
+    across: bool = False  # whether a vector holds an element each of `width` neighbouring lines
+    prefetch: bool = False  # whether to fetch the next line while this one is written
+
+    def chunks(self, length: int) -> int:
+        return -(-length // self.span)
+
+    def launch(self, shape: tuple[int, ...], chunks: int = 1) -> tuple[int, int]:
+        """The cube count and cube dim."""
+        teams = -(-shape[-2] // self.width) if self.across else shape[-2]
+        if len(shape) > 2:
+            teams *= math.prod(shape[:-2])
+        return -(-teams * chunks * self.team // self.units), self.units
+
+
+def spreads(x: Any, along: bool = False) -> list[Spread]:
+    """The candidates for the lines of `x`, best first. `along` rules out `across`."""
+    properties = device_for(x).properties
+    (count, length), (between, within) = x.shape[-2:], x.strides[-2:]
+    side_by_side = count >= _FEW_LINES and (abs(between) < abs(within) or length < _SHORT_LINE)
+    across = side_by_side and not along
+    dense = (between if across else within) == x.dtype.itemsize
+    if properties.serial_units:
+        found = _on_vectors(properties.vector_bytes // max(x.dtype.itemsize, 4), across, dense)
+    else:
+        found = _on_teams(properties, length, across, dense)
+    return found[:1] if math.prod(x.shape) < _SMALL else found
+
+
+def elementwise_spreads(x: Any, along: bool = False) -> list[Spread]:
+    """Short chunks, since none has a total to merge afterwards."""
+    steps = 128 if device_for(x).properties.serial_units else 2
+    return [
+        spread if spread.across else replace(spread, span=steps * spread.team * spread.width)
+        for spread in spreads(x, along)
+    ]
+
+
+def _on_vectors(lanes: int, across: bool, dense: bool) -> list[Spread]:
+    if not dense:
+        return [Spread(1, 1, lanes, 1024 * lanes, across)]
+    # Four registers are four independent accumulators, which hide the latency of each.
+    if across:  # a short span keeps few enough rows in flight for the hardware to prefetch them
+        return [Spread(1, 1, 4 * lanes, span, True) for span in (32, 512)]
+    return [Spread(1, 1, n * lanes, 4096 * lanes) for n in (4, 2)]
+
+
+def _on_teams(properties: Properties, length: int, across: bool, dense: bool) -> list[Spread]:
+    units, width = min(256, properties.max_units), 4 if dense else 1
+    if across:  # neighbouring units take neighbouring lines, so their loads coalesce
+        return [Spread(1, units, 1, span, True) for span in (128, 1024)]
+    if length < _SHORT_LINE:
+        return [Spread(1, units, 1, 1024)]
+    plane = Spread(properties.plane_dim, units, width, 64 * width * properties.plane_dim)
+    cube = Spread(units, units, width, 32 * width * units)
+    if length <= plane.span // 4:
+        return [plane, cube]
+    return [cube, replace(cube, span=cube.span // 4), plane]
+
+
+def configs(found: list[Spread]) -> list[dict[str, Any]]:
+    return [{"spread": spread} for spread in dict.fromkeys(found)]
+
+
+def computed_in(dtype: Any) -> DType:
+    """The type of the arithmetic on elements of `dtype`."""
+    element = find_dtype(dtype)
+    assert element is not None
+    return f32 if element.is_narrow_float else element
+
+
+def streaming(flops_per_element: int, x: Any, *others: Any) -> Work:
+    """The work of touching each array once. A broadcast axis costs no memory traffic."""
+    traffic = sum(
+        math.prod(n for n, stride in zip(a.shape, a.strides, strict=True) if stride)
+        * a.dtype.itemsize
+        for a in (x, *others)
+        if a is not None
+    )
+    dtype = computed_in(x.dtype)
+    flops = flops_per_element * math.prod(x.shape) if dtype.is_float else 0
+    return Work(flops=flops, bytes=traffic, dtype=dtype)

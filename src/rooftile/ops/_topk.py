@@ -1,0 +1,136 @@
+"""The k greatest elements. Each unit keeps a heap of a chunk's best, and passes narrow them down."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from rooftile.language import api as rt
+from rooftile.ops import _axes
+from rooftile.ops._arguments import NUMBERS, Call, device_for, scratch
+from rooftile.ops._reductions import above, ordered_in
+from rooftile.ops._spread import streaming
+from rooftile.ops._walk import unravel
+from rooftile.runtime.operands import overlap
+from rooftile.tune import autotune
+
+Entry = tuple[Any, Any]  # a value and its index
+
+_NARROWING = 4  # a pass keeps at most one in this many elements
+
+
+def _ranks_above(a: Entry, b: Entry) -> Any:
+    return above(a[0], b[0]) | (~above(b[0], a[0]) & (a[1] < b[1]))
+
+
+@rt.struct
+class Heap:
+    """The entry of the lowest rank is first. It lives in the output, so k has no limit."""
+
+    values: Any
+    indices: Any
+
+    def get(self, at: Any) -> Entry:
+        return ordered_in(self.values.dtype)(self.values[at]), self.indices[at]
+
+    def set(self, at: Any, entry: Entry) -> None:
+        self.values[at], self.indices[at] = entry
+
+    def sink(self, entry: Entry, at: Any, size: Any) -> None:
+        """Put `entry` in the hole `at`, or as far below it as it belongs."""
+        while (child := 2 * at + 1) < size:
+            if child + 1 < size and _ranks_above(self.get(child), self.get(child + 1)):
+                child += 1
+            lowest = self.get(child)
+            if not _ranks_above(entry, lowest):
+                break
+            self.set(at, lowest)
+            at = child
+        self.set(at, entry)
+
+
+@rt.kernel(checked=False)
+def select(
+    x: rt.Tensor, places: rt.Tensor, values: rt.Tensor, indices: rt.Tensor, k: int, width: rt.Const
+) -> None:
+    """Write the k best of each chunk of each line, sorted. `places` are the indices of `x`."""
+    chunks, dtype = values.shape[-1] // k, ordered_in(x.dtype)
+    extents, task = (*x.shape[:-1], chunks), rt.cube_pos() * rt.cube_dim() + rt.unit_pos()
+    if task >= math.prod(extents):
+        return
+    *place, chunk = unravel(task, extents)
+    line, span = x[tuple(place)], x.shape[-1] // chunks
+    start = chunk * span
+    stop = len(line) if chunk == chunks - 1 else start + span
+    share = (*place, slice(chunk * k, chunk * k + k))
+    heap = Heap(values[share], indices[share])
+
+    def entry(at: Any) -> Entry:
+        return dtype(line[at]), indices.dtype(at) if places is None else places[(*place, at)]
+
+    for at in range(k - 1, -1, -1):
+        heap.sink(entry(start + at), at, k)
+    least = heap.get(0)[0]
+    for first in range(start + k, stop, width):
+        # Soon hardly any element gets in, so most vectors are dismissed whole.
+        if first + width > stop or above(dtype(line.load(first, width)), least).any():
+            for at in range(first, min(first + width, stop)):
+                if above(dtype(line[at]), least):
+                    heap.sink(entry(at), 0, k)
+                    least = heap.get(0)[0]
+    for size in range(k - 1, 0, -1):
+        last = heap.get(size)
+        heap.set(size, heap.get(0))
+        heap.sink(last, 0, size)
+
+
+def _configs(x: Any) -> list[dict[str, Any]]:
+    properties = device_for(x).properties
+    if properties.serial_units:
+        return [{"units": 1, "width": properties.vector_bytes // 2, "span": 1 << 16}]
+    return [{"units": 64, "width": 4, "span": span} for span in (128, 1024)]
+
+
+@autotune(
+    configs=_configs,
+    work=lambda x, values, indices: streaming(1, x, values, indices),
+    _writes=("values", "indices"),
+)
+def tuned_topk(x: Any, values: Any, indices: Any, *, units: int, width: int, span: int) -> None:
+    *counts, k = values.shape
+    lines, places = math.prod(counts), None
+    while (chunks := x.shape[-1] // max(span, _NARROWING * k)) > 1:
+        best, best_places = (scratch(x, (*counts, chunks * k), a.dtype) for a in (values, indices))
+        select[rt.cdiv(lines * chunks, units), units](x, places, best, best_places, k, width)
+        x, places = best, best_places
+    select[rt.cdiv(lines, units), units](x, places, values, indices, k, width)
+
+
+def topk(x: Any, k: int, axis: int = -1, *, out: Any = None) -> tuple[Any, Any]:
+    """The `k` greatest elements along `axis`, greatest first, and their indices.
+
+    NaN is greater than any number, and equal elements keep their order.
+    """
+    call = Call("topk")
+    source = call.input("x", x, NUMBERS)
+    axis, k = call.axis(axis, len(source.shape)), call.integer("k", k)
+    if not 0 <= k <= source.shape[axis]:
+        raise call.error(f"k is {k}, but axis {axis} has {source.shape[axis]} elements")
+    if out is not None and not (isinstance(out, tuple | list) and len(out) == 2):
+        raise call.error("out must be a pair of arrays, for the values and the indices")
+    given, shape = out or (None, None), (*source.shape[:axis], k, *source.shape[axis + 1 :])
+    values, best = call.output(given[0], shape, source.dtype, name="out[0]")
+    indices, places = call.output(given[1], shape, call.widest(rt.i64), name="out[1]")
+    if out and overlap(best, places):
+        raise call.error("out[0] overlaps out[1]: pass separate memory")
+    if 0 not in shape:
+        lines, *strides = _axes.lines(
+            source.shape, axis, source.strides, best.strides, places.strides
+        )
+        shape = (*lines[:-1], k)
+        tuned_topk(
+            call.view(source, lines, strides[0]),
+            call.view(best, shape, strides[1]),
+            call.view(places, shape, strides[2]),
+        )
+    return values, indices
