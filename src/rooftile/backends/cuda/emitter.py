@@ -1,0 +1,139 @@
+"""A program as the C++ source of one kernel. No name or text of the user's appears in it."""
+
+from __future__ import annotations
+
+import importlib
+import math
+from dataclasses import dataclass
+
+from rooftile.backends.cuda import accesses, cooperation, expressions, prelude, reporting
+from rooftile.backends.cuda.architectures import Architecture
+from rooftile.backends.cuda.control import Control
+from rooftile.backends.cuda.dialect import CUDA, Dialect
+from rooftile.backends.cuda.widening import widen_over
+from rooftile.backends.cuda.writer import Handler, Parameter, Writer
+from rooftile.errors import CompileError
+from rooftile.ir.nodes import Buffer, Op, Program
+from rooftile.ir.passes import pipeline
+from rooftile.ir.passes.dead_code import remove_dead_code
+from rooftile.ir.passes.over import flatten_over
+from rooftile.ir.passes.vectors import split_vectors
+from rooftile.ir.types import bf16, f16
+from rooftile.ir.verifier import verify
+
+ENTRY = "rooftile_kernel"
+_ACCESS_BYTES = 16
+_OVER_UNITS = 256
+_SHARED_ALIGNMENT = 1024  # the most that a buffer may ask for: the period of the widest swizzle
+
+
+@dataclass(frozen=True)
+class Kernel:
+    source: str
+    parameters: tuple[Parameter, ...]
+    program: Program  # as lowered. For `over`, what `widen_over` and `flatten_over` add comes last
+    shared_bytes: int
+    over_width: int  # under `over`, the elements that each unit takes
+
+
+def emit(program: Program, architecture: Architecture, dialect: Dialect = CUDA) -> Kernel:
+    lowered, over_width = _lower(program)
+    control = Control(lowered)
+    handlers = _HANDLERS | control.handlers()
+    if any(op.kind not in handlers for op in lowered.body.walk()):
+        handlers |= importlib.import_module("rooftile.backends.cuda.primitives").HANDLERS
+    w = Writer(lowered, architecture, dialect, handlers)
+    w.block(lowered.body)
+
+    memory, shared_bytes = _allocate(w)
+    if shared_bytes > architecture.shared_bytes:
+        raise CompileError(
+            f"{program.name} needs {shared_bytes:,} bytes of shared memory once it is aligned, and "
+            f"{architecture.name} has {architecture.shared_bytes:,}. Use smaller shared arrays"
+        )
+    start = [*_places(lowered), *["int leaving = 0;"] * bool(control.voting), *memory]
+    start += [f"{expressions.c_type(s.type.dtype)} {name};" for s, name in w.slots.items()]
+    parameters = tuple(w.parameters.values())
+    # One cube to a multiprocessor lets a kernel have all of the registers. `over` wants many cubes.
+    bounds = f"{lowered.units}" if program.over_rank else f"{lowered.units}, 1"
+    lines = [
+        "".join([prelude.TYPES, dialect.prelude, prelude.BASICS, *w.required]),
+        f'extern "C" __global__ void __launch_bounds__({bounds}) {ENTRY}(',
+        ",\n".join(f"    {parameter.declaration}" for parameter in parameters) + ") {",
+        *(f"  {line}" for line in (*start, *w.prologue)),
+        *w.lines,
+        "}\n",
+    ]
+    return Kernel("\n".join(lines), parameters, lowered, shared_bytes, over_width)
+
+
+def _lower(program: Program) -> tuple[Program, int]:
+    math_functions = expressions.LIBRARY_MATH if program.fast_math else frozenset()
+    lowered = pipeline.lower(program, pipeline.Lowering(math_functions, frozenset((f16, bf16))))
+    width = 1
+    if lowered.over_rank:
+        width = widen_over(lowered, _ACCESS_BYTES)
+        flatten_over(lowered, _OVER_UNITS)
+    split_vectors(lowered, _ACCESS_BYTES)
+    remove_dead_code(lowered)
+    if pipeline.VERIFY:
+        verify(lowered)
+    return lowered, width
+
+
+def _places(program: Program) -> list[str]:
+    """A cube is launched flat, so that each `PLANE_DIM` units in a row are a hardware plane."""
+    lanes = "(Lanes)-1"
+    if rest := program.units % program.plane_dim:
+        lanes = f"plane == {program.planes - 1} ? (Lanes){(1 << rest) - 1:#x} : {lanes}"
+    return [
+        "const u32 plane = threadIdx.x / PLANE_DIM, lane = threadIdx.x % PLANE_DIM;",
+        f"Lanes lanes = {lanes};",
+    ]
+
+
+def _allocate(w: Writer) -> tuple[list[str], int]:
+    """The declarations of shared and local buffers, and the bytes of shared memory."""
+
+    def alignment(buffer: Buffer) -> int:
+        return max(buffer.alignment, _ACCESS_BYTES)
+
+    lines, end = [], 0
+    for buffer in sorted(w.allocations, key=alignment, reverse=True):
+        name, count = w.allocations[buffer], max(1, math.prod(buffer.shape))
+        if buffer.space == "local":
+            element = expressions.c_type(buffer.dtype)
+            lines.append(f"__align__({_ACCESS_BYTES}) {element} {name}_data[{count}];")
+            lines.append(f"char* const {name} = (char*){name}_data;")
+        else:
+            start = end + -end % alignment(buffer)
+            lines.append(f"char* const {name} = shared_memory + {start};")
+            end = start + count * buffer.dtype.itemsize
+    if end:
+        lines.insert(0, f"extern __shared__ __align__({_SHARED_ALIGNMENT}) char shared_memory[];")
+    return lines, end + -end % _ACCESS_BYTES
+
+
+def _elementwise(w: Writer, op: Op) -> str:
+    return expressions.elementwise(op.kind, op.args[0].dtype, *map(w.name, op.args))
+
+
+def _conversion(w: Writer, op: Op) -> str:
+    convert = expressions.cast if op.kind == "cast" else expressions.bitcast
+    return convert(w.name(op.args[0]), op.args[0].dtype, op.dtype)
+
+
+_HANDLERS: dict[str, Handler] = {
+    **dict.fromkeys(expressions.ELEMENTWISE, _elementwise),
+    "cast": _conversion,
+    "bitcast": _conversion,
+    "select": lambda w, op: "{} ? {} : {}".format(*map(w.name, op.args)),
+    "splat": lambda w, op: [w.name(op.args[0])] * op.type.width,
+    "pack": lambda w, op: [w.name(arg) for arg in op.args],
+    "extract": lambda w, op: w.elements(op.args[0])[op.attr],
+    "get": lambda w, op: w.slot(op.attr),
+    "set": lambda w, op: w.line(f"{w.slot(op.attr)} = {w.name(op.args[0])};"),
+    **accesses.HANDLERS,
+    **cooperation.HANDLERS,
+    **reporting.HANDLERS,
+}

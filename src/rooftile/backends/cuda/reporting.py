@@ -1,0 +1,46 @@
+"""Handlers for checks and prints, which write the records of `report_layout`.
+
+A unit that fails a check returns. Hardware releases the barriers and plane operations that wait
+only for units that have ended, and a trap would ruin the context for the whole process.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from rooftile.backends.cuda import report_layout as layout
+from rooftile.backends.cuda.expressions import to_word
+from rooftile.backends.cuda.writer import Handler, Writer
+from rooftile.ir.nodes import Op
+
+_FAIL = f"""
+template <class... Words> DEVICE void fail(u64* report, u64 launch, Words... words) {{
+  ((volatile u64*)report)[{layout.LAST_FAILED}] = launch;
+  if (atomicExch(report + {layout.CLAIMED}, 1ull)) return;
+  volatile u64* next = report + {layout.FAULT};
+  *next = launch;
+  ((*++next = words), ...);
+}}
+"""
+
+
+def _record(w: Writer, message: int, fields: Sequence[Op]) -> list[str]:
+    w.use_report()
+    return [str(message), *(to_word(w.name(field), field.dtype, "u64") for field in fields)]
+
+
+def _check(w: Writer, op: Op) -> None:
+    words = ", ".join(_record(w, op.attr, op.args[1:]))
+    w.require(_FAIL)
+    w.line(f"if (__builtin_expect(!{w.name(op.args[0])}, 0)) return fail(report, launch, {words});")
+
+
+def _print(w: Writer, op: Op) -> None:
+    words, at = ["launch", *_record(w, op.attr, op.args)], w.fresh()
+    w.line(f"const u64 {at} = atomicAdd(report + {layout.PRINTED}, {len(words)}ull);")
+    with w.braces(f"if ({at} <= {layout.PRINT_WORDS - len(words)})"):
+        for i, word in enumerate(words):
+            w.line(f"report[{at} + {layout.PRINTS + i}] = {word};")
+
+
+HANDLERS: dict[str, Handler] = {"check": _check, "print": _print}

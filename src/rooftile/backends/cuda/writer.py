@@ -1,0 +1,174 @@
+"""The state of one kernel's C++ while it is written, and all that an op's handler can ask for.
+
+A handler is `handler(w, op)`, filed under the op's kind in its module's `HANDLERS`. It writes
+statements with `w.line`, and returns the op's value: an expression, a list of expressions for a
+vector, or None. `emitter.py` gathers the tables, that of `primitives.py` among them.
+
+| A handler needs | It calls |
+|---|---|
+| an operand | `w.name(op)`, or `w.elements(op)` for a vector |
+| a variable | `w.fresh()` for a name, `w.define(dtype, expression)` for a constant one |
+| memory | `w.pointer(buffer)`, a `char*`; `w.address(buffer, offset)` adds an offset to it |
+| a function or type before the kernel | `w.require(text)` |
+| a statement at the kernel's start | `w.prologue.append(text)` |
+| a parameter that the host builds from an array | `w.derive(...)` |
+| the mask of the lanes that are here | nothing: it is the C++ variable `lanes` |
+| to leave a wait that a failed unit would end | `w.line(w.give_up)` in the waiting loop |
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from rooftile.backends.cuda import expressions, report_layout
+from rooftile.backends.cuda.architectures import Architecture
+from rooftile.backends.cuda.dialect import Dialect
+from rooftile.errors import InternalError
+from rooftile.ir.nodes import Block, Buffer, Op, Program, Slot
+from rooftile.ir.types import DType
+
+Handler: TypeAlias = Callable[["Writer", Op], "str | list[str] | None"]
+
+# `build(call, address, shape, strides)` gives a parameter's bytes. The address is that of element
+# (0, ..., 0), strides are in bytes, and `call(name, *args)` calls the driver.
+Build: TypeAlias = Callable[[Callable[..., Any], int, tuple[int, ...], tuple[int, ...]], bytes]
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A parameter of the C++ kernel, and where a launch finds its value."""
+
+    declaration: str
+    source: str  # address, extent, stride, arg, derived, report or launch
+    argument: int = 0  # the place among the program's parameters
+    axis: int = 0
+    size: int = 0  # derived: bytes
+    build: Build | None = None
+
+
+class Writer:
+    def __init__(
+        self,
+        program: Program,
+        architecture: Architecture,
+        dialect: Dialect,
+        handlers: Mapping[str, Handler],
+    ) -> None:
+        self.program = program
+        self.architecture = architecture
+        self.dialect = dialect
+        self.required: dict[str, None] = {}
+        self.prologue: list[str] = []
+        self.lines: list[str] = []
+        self.parameters: dict[Hashable, Parameter] = {}
+        self.allocations: dict[Buffer, str] = {}  # the shared and local buffers in use
+        self.slots: dict[Slot, str] = {}
+        self.values: dict[Op, str | list[str]] = {}
+        self._may_fail = any(op.kind == "check" for op in program.body.walk())
+        self._handlers = handlers
+        self._count = 0
+        self._depth = 1
+
+    def block(self, block: Block) -> None:
+        for op in block.ops:
+            if op.kind not in self._handlers:
+                raise InternalError(f"the C++ emitter has no handler for {op}")
+            value = self._handlers[op.kind](self, op)
+            if value is not None:
+                self.values[op] = self.define(op.dtype, value) if isinstance(value, str) else value
+
+    def line(self, text: str) -> None:
+        if text:
+            self.lines.append("  " * self._depth + text)
+
+    @contextmanager
+    def braces(self, heading: str = "") -> Iterator[None]:
+        self.line(f"{heading} {{".lstrip())
+        self._depth += 1
+        yield
+        self._depth -= 1
+        self.line("}")
+
+    def fresh(self, prefix: str = "v") -> str:
+        self._count += 1
+        return f"{prefix}{self._count}"
+
+    def define(self, dtype: DType, expression: str) -> str:
+        name = self.fresh()
+        self.line(f"const {expressions.c_type(dtype)} {name} = {expression};")
+        return name
+
+    def require(self, text: str) -> None:
+        self.required[text] = None
+
+    def name(self, op: Op) -> str:
+        """A scalar's name or literal, which needs no brackets as an operand."""
+        value = self.values[op] if op in self.values else self._leaf(op)
+        assert isinstance(value, str)
+        return value
+
+    def elements(self, op: Op) -> list[str]:
+        value = self.values[op] if op.type.width else [self.name(op)]
+        assert isinstance(value, list)
+        return value
+
+    def slot(self, slot: Slot) -> str:
+        return self.slots.setdefault(slot, f"slot{len(self.slots)}")
+
+    def pointer(self, buffer: Buffer) -> str:
+        if buffer.space == "global":
+            return self._argument("char*", "address", buffer)
+        return self.allocations.setdefault(buffer, f"{buffer.space}{len(self.allocations)}")
+
+    def address(self, buffer: Buffer, offset: Op) -> str:
+        width = "i64" if buffer.space == "global" else "i32"
+        return f"({self.pointer(buffer)} + ({width}){self.name(offset)} * {buffer.step})"
+
+    def derive(self, key: Hashable, c_type: str, size: int, buffer: Buffer, build: Build) -> str:
+        """The name of a struct of `size` bytes that is passed by value, one for each `key`.
+
+        A launch calls `build` only for a view of `buffer` that it has not lately seen.
+        """
+        place = self.program.params.index(buffer)
+        declaration = f"{self.dialect.by_value} {c_type} derived{len(self.parameters)}"
+        new = Parameter(declaration, "derived", place, size=size, build=build)
+        return self.parameters.setdefault(("derived", place, key), new).declaration.split()[-1]
+
+    def use_report(self) -> None:
+        """Give the kernel the parameters `report` and `launch`."""
+        self.parameters["report"] = Parameter("u64* report", "report")
+        self.parameters["launch"] = Parameter("u64 launch", "launch")
+
+    @property
+    def give_up(self) -> str:
+        """A statement that ends the unit if another unit of this launch has failed a check."""
+        if not self._may_fail:
+            return ""
+        self.use_report()
+        return f"if (((volatile u64*)report)[{report_layout.LAST_FAILED}] == launch) return;"
+
+    def _argument(self, c_type: str, source: str, param: Any, axis: int | None = None) -> str:
+        place = self.program.params.index(param)
+        name = f"{source}{place}" if axis is None else f"{source}{place}_{axis}"
+        self.parameters[name] = Parameter(f"{c_type} {name}", source, place, axis or 0)
+        return name
+
+    def _leaf(self, op: Op) -> str:
+        c_type = expressions.c_type(op.dtype)
+        match op.kind:
+            case "const":
+                return expressions.literal(op.attr, op.dtype)
+            case "arg":
+                return self._argument(c_type, "arg", op.attr)
+            case "extent" | "stride":
+                return self._argument(c_type, op.kind, *op.attr)
+            case "grid" | "cube":
+                return (
+                    f"({c_type}){'gridDim' if op.kind == 'grid' else 'blockIdx'}.{'xyz'[op.attr]}"
+                )
+            case "plane" | "lane":
+                return f"({c_type}){op.kind}"
+        raise InternalError(f"{op} is used before it is defined")
