@@ -5,7 +5,6 @@ Signatures are interned, so a launch hashes and compares them by identity.
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import math
 from collections.abc import Callable, Hashable, Iterator
@@ -21,7 +20,7 @@ from rooftile.ir.nodes import Buffer, Scalar
 from rooftile.ir.types import DType, bool_, f64, find_dtype, i64
 from rooftile.language import tensor
 from rooftile.language.annotations import Role, role_of
-from rooftile.language.constants import constant_key, is_frozen_dataclass, is_immutable
+from rooftile.language.constants import constant_key, is_frozen_dataclass, is_immutable, snapshot
 from rooftile.language.merging import with_parts
 from rooftile.language.trace import active
 from rooftile.language.values import Value
@@ -101,11 +100,10 @@ def describe_constant(x: Any, name: str, values: list[Any], owners: Owners) -> S
             f"argument {name} is a compile-time value, so it must be hashable ({reason}). "
             "Pass arrays as tensors, or in an @rt.struct"
         ) from None
-    immutable = is_immutable(x)
     if (constant := _constants.get(key)) is None:
-        constant = Constant(x if immutable else copy.deepcopy(x))
+        constant = Constant(snapshot(x))
         _remember(_constants, key, constant)
-    if immutable:
+    if is_immutable(x):
         _remember(_constants_by_id, id(x), (x, constant))
     return constant
 
@@ -170,7 +168,7 @@ def describe(x: Any, name: str, values: list[Any], owners: Owners) -> Signature:
             for field, describer in _struct_fields(cls)
         ]
     plain = x is None or isinstance(x, str | Enum | np.dtype) or is_frozen_dataclass(x)
-    if plain or (not is_array(x) and (callable(x) or find_dtype(x))):
+    if plain or (not is_array(x) and (callable(x) or find_dtype(x) or hasattr(x, "cube_dim"))):
         return describe_constant(x, name, values, owners)
     return describe_tensor(x, name, values, owners)
 
@@ -230,7 +228,10 @@ def in_kernel(signature: Signature, name: str) -> Any:
     """What the kernel's function is given. It declares the program's parameters."""
     trace = active()
     if isinstance(signature, Constant):
-        return signature.value if is_immutable(signature.value) else copy.deepcopy(signature.value)
+        return snapshot(signature.value)
+    if isinstance(signature, Layout | Number) and signature not in (_INT, _FLOAT):
+        if signature.dtype.name in trace.lacking:
+            _fail(name, f"is {signature.dtype}, which {trace.properties.model} lacks. Convert it")
     if isinstance(signature, Layout):
         buffer = Buffer(
             name, "global", signature.dtype, (), signature.unit_strides, signature.alignment

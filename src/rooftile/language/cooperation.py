@@ -30,8 +30,8 @@ def sync_plane() -> None:
 
 
 def _plane_op(name: str, kind: str, value: Op, *rest: Op, attr: Any = None) -> Op:
-    trace = cooperating(name)
     type = u64.scalar if kind == "plane_ballot" else value.type
+    trace = cooperating(name).having(type.dtype)
     return trace.builder.effect(kind, value, *rest, type=type, attr=attr, site=trace.site())
 
 

@@ -15,6 +15,7 @@ from rooftile.language.loops import Loop, Range
 from rooftile.language.merging import UNSET, MergedList, Unset
 from rooftile.language.python_builtins import any_of, callee
 from rooftile.language.reporting import assert_
+from rooftile.language.tensor import Tensor
 from rooftile.language.trace import active
 from rooftile.language.values import Value
 from rooftile.language.vectors import pick
@@ -28,6 +29,8 @@ def read(value: Any, name: str) -> Any:
         raise value.error(f"`{name}`")
     if isinstance(value, MergedList):
         value.verify(f"`{name}`")
+    elif isinstance(value, Tensor):
+        value._suggest_name(name)
     return value
 
 

@@ -127,7 +127,7 @@ def cdiv(a: Any, b: Any) -> Any:
     """a / b, rounded up."""
     if _on_host(a, b):
         return a // b + (a % b != 0)
-    if not isinstance(b, Value) and b > 0 and kind_of(a).weak and not kind_of(a).dtype.is_float:
+    if type(b) is int and b > 0 and kind_of(a).weak and not kind_of(a).dtype.is_float:
         return (a + (b - 1)) // b
     return a // b + (a % b != 0)
 
@@ -143,4 +143,4 @@ def bitcast(x: Any, dtype: Any) -> Any:
         )
     if tracing.trace is None:
         return np.asarray(x).view(target.dtype)[()]
-    return Value(active().builder.bitcast(to_op(x), target))
+    return Value(active().having(target).builder.bitcast(to_op(x), target))

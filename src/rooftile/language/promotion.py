@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rooftile.errors import CompileError
-from rooftile.ir.types import DType, Type, bf16, f16, f32, find_dtype
+from rooftile.ir.types import DType, Type, bf16, f16, f32, f64, find_dtype
 from rooftile.language.trace import active
 
 RANK = {"b": 0, "i": 1, "u": 1, "f": 2}
@@ -48,12 +48,18 @@ def promote_typed(a: DType, b: DType) -> DType:
     return promoted
 
 
+def _promote_here(a: DType, b: DType) -> DType:
+    """On a device with no f64, an int that meets a float gives f32."""
+    result = promote_typed(a, b)
+    return f32 if result is f64 and f64 not in (a, b) and "f64" in active().lacking else result
+
+
 def promote(a: Kind, b: Kind) -> Kind:
     if a.width and b.width and a.width != b.width:
         raise CompileError(f"vectors of {a.width} and {b.width} elements cannot be combined")
     width = a.width or b.width
     if not (a.weak or b.weak):
-        return Kind(promote_typed(a.dtype, b.dtype), False, width)
+        return Kind(_promote_here(a.dtype, b.dtype), False, width)
     first, second = (b, a) if a.weak else (a, b)  # a typed one first, to win a tie
     winner = second if RANK[second.dtype.kind] > RANK[first.dtype.kind] else first
     return Kind(winner.dtype, a.weak and b.weak, width)
@@ -63,7 +69,7 @@ def floating(kind: Kind) -> Kind:
     """What a math function makes of this kind."""
     if kind.dtype.is_float:
         return kind
-    dtype = active().weak_float if kind.weak else promote_typed(kind.dtype, f16)
+    dtype = active().weak_float if kind.weak else _promote_here(kind.dtype, f16)
     return kind._replace(dtype=dtype)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rooftile.errors import CompileError, KernelIndexError
+from rooftile.errors import CompileError, InvalidConfig, KernelIndexError
 from rooftile.ir.messages import MAX_FIELDS
 from rooftile.ir.nodes import Buffer, Op, Space
 from rooftile.ir.types import DType, bool_
@@ -18,6 +18,8 @@ from rooftile.language.position import cooperating
 from rooftile.language.trace import active
 from rooftile.language.values import Value, as_dtype, convert, kind_of, known, static_int, to_index
 from rooftile.language.vectors import reduce, vector, vector_width
+
+_NAMELESS = {"shared": "a shared array", "local": "a local array"}
 
 
 def _weak(x: Any) -> Any:
@@ -126,6 +128,11 @@ class Tensor:
         offset, lanes = self._span(index, width, mask)
         op = convert(values, self.dtype, width)
         trace.builder.store(self._buffer, offset, op, _op(self._steps[-1]), lanes, trace.site())
+
+    def _suggest_name(self, name: str) -> None:
+        """Messages call a shared or local array by the first variable that it is read from."""
+        if self._buffer.name == _NAMELESS.get(self._buffer.space):
+            self._buffer.name = name
 
     def _unchecked(self) -> Tensor:
         """For library code that has proved its own bounds."""
@@ -267,17 +274,23 @@ def allocate(space: Space, shape: Any, dtype: Any, name: str = "") -> Tensor:
     extents = tuple(static_int(n, f"the shape of a {space} array") for n in given)
     if min(extents, default=0) < 0:
         raise CompileError(f"the shape of a {space} array cannot be negative, but is {extents}")
-    buffer = Buffer(name or f"a {space} array", space, as_dtype(dtype), extents)
-    limit = trace.properties.shared_bytes if space == "shared" else trace.properties.local_bytes
-    if (size := math.prod(extents) * buffer.dtype.itemsize) > limit:
-        raise TooMuchMemory(space, size, limit)
+    buffer = Buffer(name or _NAMELESS[space], space, as_dtype(dtype), extents)
+    trace.having(buffer.dtype)
+    require_room(space, [buffer])
     return Tensor(buffer, extents, tuple(math.prod(extents[i + 1 :]) for i in range(len(extents))))
 
 
-class TooMuchMemory(CompileError):
-    def __init__(self, space: Space, size: int, limit: int) -> None:
+class TooMuchMemory(CompileError, InvalidConfig):
+    """Another config may ask for less, so the tuner skips this one."""
+
+
+def require_room(space: Space, buffers: Sequence[Buffer]) -> None:
+    properties = active().properties
+    limit = properties.shared_bytes if space == "shared" else properties.local_bytes
+    size = sum(math.prod(buffer.shape) * buffer.dtype.itemsize for buffer in buffers)
+    if size > limit:
         owner = "cube" if space == "shared" else "unit"
-        super().__init__(
+        raise TooMuchMemory(
             f"the kernel needs {size:,} bytes of {space} memory for each {owner}, but the device "
             f"has {limit:,}. Use smaller arrays, or pass a tensor to work in"
         )

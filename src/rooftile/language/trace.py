@@ -13,7 +13,7 @@ from rooftile.errors import CompileError, KernelError
 from rooftile.ir.builder import Builder
 from rooftile.ir.messages import Field, Message, Site
 from rooftile.ir.nodes import Op, Program
-from rooftile.ir.types import DType
+from rooftile.ir.types import DTYPES, DType
 from rooftile.runtime.properties import Properties
 
 MAX_OPS = 100_000
@@ -35,6 +35,7 @@ class Trace:
         self.program = program
         self.builder = Builder(program)
         self.properties = properties
+        self.lacking = {dtype.name for dtype in DTYPES if dtype not in properties.dtypes}
         self.weak_int = program.index
         self.weak_float = weak_float
         self.checked = checked
@@ -51,6 +52,15 @@ class Trace:
     @property
     def under_runtime_flow(self) -> bool:
         return self.builder.block is not self.program.body or bool(self.exits)
+
+    def having(self, dtype: DType) -> Trace:
+        """This trace, if its device has the type."""
+        if dtype.name in self.lacking:
+            raise CompileError(
+                f"{self.properties.model} has no {dtype}. Cast to a type that it has: "
+                + ", ".join(t.name for t in DTYPES if t.name not in self.lacking)
+            )
+        return self
 
     def site(self) -> Site:
         frames = []

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import math
 import re
 import sys
 import traceback
@@ -20,7 +19,7 @@ from rooftile.ir.types import f32, f64, i32, i64
 from rooftile.ir.verifier import verify
 from rooftile.language.arguments import Signature, in_kernel
 from rooftile.language.functions import Source
-from rooftile.language.tensor import TooMuchMemory
+from rooftile.language.tensor import TooMuchMemory, require_room
 from rooftile.language.trace import Trace, is_user_code, tracing
 from rooftile.language.values import FIELD_MARK
 from rooftile.runtime.observe import counters
@@ -74,10 +73,10 @@ def trace_kernel(
     try:
         with np.errstate(all="ignore"):
             _run(source, trace, signatures)
-    except (InvalidConfig, LaunchError):
-        raise
     except Exception as error:
-        raise _located(error, program.name) from error
+        if isinstance(error, InvalidConfig | LaunchError) and not isinstance(error, CompileError):
+            raise
+        raise _located(error, source, trace) from error
     finally:
         tracing.trace = None
     verify(program)
@@ -91,24 +90,30 @@ def _run(source: Source, trace: Trace, signatures: Sequence[Signature]) -> None:
     bound.arguments.update({name: in_kernel(given, name) for name, given in pairs})
     trace.entry = sys._getframe()
     if source.traced(*bound.args, **bound.kwargs) is not None:
-        raise _at_definition(
-            source, "a kernel cannot return or yield a value. Store it in a tensor"
-        )
+        raise CompileError("a kernel cannot yield. Store its results in a tensor")
     trace.limit_size()
-    limits = ("shared", trace.properties.shared_bytes), ("local", trace.properties.local_bytes)
-    for space, limit in limits:
-        buffers = trace.program.allocations(space)  # type: ignore[arg-type]
-        size = sum(math.prod(buffer.shape) * buffer.dtype.itemsize for buffer in buffers)
-        if size > limit:
-            raise _at_definition(source, str(TooMuchMemory(space, size, limit)))  # type: ignore[arg-type]
+    require_room("shared", trace.program.allocations("shared"))
+    require_room("local", trace.program.allocations("local"))
 
 
-def _at_definition(source: Source, problem: str) -> CompileError:
-    code = source.function.__code__
-    return CompileError(f'{problem}\n  File "{code.co_filename}", line {code.co_firstlineno}')
+def _problem(error: Exception, trace: Trace) -> str:
+    if isinstance(error, CompileError):
+        return str(error)
+    if isinstance(error, RecursionError):
+        return "calls or expressions are nested too deeply. Use a loop, or several statements"
+    problem = "".join(traceback.format_exception_only(error)).strip()
+    if re.search(r"'(Value|Tensor|Range)'", problem):
+        problem = re.sub(r"'(Value|Tensor|Range)'", lambda m: f"'run-time {m[1].lower()}'", problem)
+        return f"{problem}. Work on single elements, or make this value an rt.Const"
+    if trace.under_runtime_flow:
+        return (
+            f"{problem}\nThis was raised while compiling, which runs every run-time branch and "
+            "loop body. To fail only when a unit gets here, use `assert`"
+        )
+    return problem
 
 
-def _located(error: Exception, kernel: str) -> CompileError:
+def _located(error: Exception, source: Source, trace: Trace) -> CompileError:
     """The error with the user's lines, carets and call chain."""
     frames = []
     step: Any = error.__traceback__
@@ -120,12 +125,10 @@ def _located(error: Exception, kernel: str) -> CompileError:
         frames[-1:] = [
             (code.replace(co_name=frames[-1][0].co_name), at) for code, at in place.frames
         ]
-    if isinstance(error, RecursionError):
-        problem = "calls are nested too deeply. Calls are inlined, so use a loop for recursion"
-    elif isinstance(error, CompileError):
-        problem = str(error)
-    else:
-        problem = traceback.format_exception_only(error)[-1].strip()
-    problem = re.sub(f"{FIELD_MARK}\\d+{FIELD_MARK}", "<run-time value>", problem)
+    problem = re.sub(f"{FIELD_MARK}\\d*", "", _problem(error, trace))
     chain = Site(tuple(dict.fromkeys(frames)))  # a recursive call shows once
-    return CompileError(f"in kernel {kernel}: {problem}\n{chain}".rstrip())
+    if not frames:  # the fault is the whole kernel's
+        code = source.function.__code__
+        problem += f'\n  File "{code.co_filename}", line {code.co_firstlineno}'
+    kind = TooMuchMemory if isinstance(error, TooMuchMemory) else CompileError
+    return kind(f"in kernel {trace.program.name}: {problem}\n{chain}".rstrip())

@@ -38,7 +38,8 @@ class Value:
 
     @property
     def visible(self) -> bool:
-        return self.op.block is None or self.op.block.open
+        block = self.op.blocks[0] if self.op.kind == "for" else self.op.block  # a loop's counter
+        return block is None or block.open
 
     def astype(self, dtype: Any) -> Any:
         return as_dtype(dtype)(self)
@@ -146,7 +147,7 @@ def fits(x: Any, dtype: DType) -> bool:
 
 def convert(x: Any, dtype: DType, width: int = 0) -> Op:
     """`x` as IR of this type. A scalar fills a vector."""
-    b = active().builder
+    b = active().having(dtype).builder
     if isinstance(x, Value):
         op = b.cast(op_of(x), dtype)
     elif not fits(x, dtype):
@@ -189,10 +190,9 @@ def cast(x: Any, dtype: DType) -> Any:
     """What calling a dtype does. On the host it gives a NumPy scalar or array."""
     if tracing.trace is None:
         return cast_number(x, dtype)[()]
-    if isinstance(x, Value):
-        return Value(x.trace.builder.cast(op_of(x), dtype))
+    b = tracing.trace.having(dtype).builder
     kind_of(x)
-    return Value(tracing.trace.builder.const(x, dtype))
+    return Value(b.cast(op_of(x), dtype) if isinstance(x, Value) else b.const(x, dtype))
 
 
 DType.cast = cast
