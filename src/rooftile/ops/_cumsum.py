@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from rooftile.language import api as rt
@@ -74,18 +75,17 @@ def scan_lines(x: rt.Tensor, ends: rt.Tensor, out: rt.Tensor, spread: rt.Const) 
     (_scan_by_unit if spread.team == 1 else _scan_by_cube)(unit, x, out, carry)
 
 
-def _spreads(x: Any) -> list[Spread]:
+@cache
+def _for_scanning(spread: Spread) -> Spread:
     """A team that scans is a whole cube, since its units wait for each other at every step."""
-    return [
-        spread
-        if spread.across
-        else replace(
-            spread,
-            units=spread.team if spread.team > 1 else spread.units,
-            width=min(spread.width, _WIDEST),
-        )
-        for spread in spreads(x)
-    ]
+    if spread.across:
+        return spread
+    units = spread.team if spread.team > 1 else spread.units
+    return replace(spread, units=units, width=min(spread.width, _WIDEST))
+
+
+def _configs(x: Any) -> list[dict[str, Any]]:
+    return configs(list(map(_for_scanning, spreads(x))))
 
 
 def _scan(x: Any, out: Any, spread: Spread) -> None:
@@ -93,15 +93,11 @@ def _scan(x: Any, out: Any, spread: Spread) -> None:
     if chunks > 1:
         adding = reducer_for("sum", x.dtype, out.dtype)
         ends, _ = reduce_chunks(x, None, x.shape[:-1], adding, spread)
-        _scan(ends, ends, _spreads(ends)[0])
+        _scan(ends, ends, _for_scanning(spreads(ends)[0]))
     scan_lines[spread.launch(x.shape, chunks)](x, ends, out, spread)
 
 
-@autotune(
-    configs=lambda x: configs(_spreads(x)),
-    work=lambda x, out: streaming(1, x, out),
-    _writes=("out",),
-)
+@autotune(configs=_configs, work=lambda x, out: streaming(1, x, out), _writes=("out",))
 def tuned_cumsum(x: Any, out: Any, *, spread: Spread) -> None:
     _scan(x, out, spread)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import lru_cache, partial
 from typing import Any
 
@@ -93,11 +93,11 @@ def reducer_for(how: Any, source: Any, result: Any) -> Reducer:
 _CENTRES = {"var": "mean", "logsumexp": "max"}
 
 
-@autotune(
-    configs=lambda x: configs(spreads(x)),
-    work=lambda x, out: streaming(1, x, out),
-    _writes=("out",),
-)
+def _configs(x: Any) -> list[dict[str, Any]]:
+    return configs(spreads(x))
+
+
+@autotune(configs=_configs, work=lambda x, out: streaming(1, x, out), _writes=("out",))
 def tuned_reduction(x: Any, out: Any, how: rt.Const, *, spread: Spread) -> None:
     reducer, centre = reducer_for(how, x.dtype, out.dtype), None
     if reducer.term:
@@ -190,7 +190,7 @@ def reduce(
     """
     call = Call("reduce")
     source = call.input("x", x, NUMBERS)
-    if not callable(combine):
+    if not (callable(combine) and isinstance(combine, Hashable)):
         raise call.error(f"combine must be a function of two numbers, not {combine!r}")
     dtype = computed_in(source.dtype)
     value = identity.item() if isinstance(identity, np.generic) else identity

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 from rooftile.ir.types import DType, f32, find_dtype
 from rooftile.ops._arguments import device_for
-from rooftile.runtime.properties import Properties
 from rooftile.tune import Work
 
 _SHORT_LINE = 16  # elements; one unit takes such a line whole
+_MEDIUM_LINE = 2048  # a plane takes such a line, with no barrier
 _FEW_LINES = 8
 _SMALL = 1 << 16  # elements; below this a second candidate cannot repay its compile
 
@@ -48,8 +49,9 @@ def spreads(x: Any, along: bool = False) -> list[Spread]:
     if properties.serial_units:
         found = _on_vectors(properties.vector_bytes // max(x.dtype.itemsize, 4), across, dense)
     else:
-        found = _on_teams(properties, length, across, dense)
-    return found[:1] if math.prod(x.shape) < _SMALL else found
+        size = "short" if length < _SHORT_LINE else "medium" if length <= _MEDIUM_LINE else "long"
+        found = _on_teams(properties.plane_dim, properties.max_units, size, across, dense)
+    return found[: 1 if math.prod(x.shape) < _SMALL else None]
 
 
 def elementwise_spreads(x: Any, along: bool = False) -> list[Spread]:
@@ -61,6 +63,7 @@ def elementwise_spreads(x: Any, along: bool = False) -> list[Spread]:
     ]
 
 
+@cache
 def _on_vectors(lanes: int, across: bool, dense: bool) -> list[Spread]:
     if not dense:
         return [Spread(1, 1, lanes, 1024 * lanes, across)]
@@ -70,15 +73,16 @@ def _on_vectors(lanes: int, across: bool, dense: bool) -> list[Spread]:
     return [Spread(1, 1, n * lanes, 4096 * lanes) for n in (4, 2)]
 
 
-def _on_teams(properties: Properties, length: int, across: bool, dense: bool) -> list[Spread]:
-    units, width = min(256, properties.max_units), 4 if dense else 1
+@cache
+def _on_teams(plane_dim: int, max_units: int, size: str, across: bool, dense: bool) -> list[Spread]:
+    units, width = min(256, max_units), 4 if dense else 1
     if across:  # neighbouring units take neighbouring lines, so their loads coalesce
         return [Spread(1, units, 1, span, True) for span in (128, 1024)]
-    if length < _SHORT_LINE:
+    if size == "short":
         return [Spread(1, units, 1, 1024)]
-    plane = Spread(properties.plane_dim, units, width, 64 * width * properties.plane_dim)
+    plane = Spread(plane_dim, units, width, max(_MEDIUM_LINE, 64 * width * plane_dim))
     cube = Spread(units, units, width, 32 * width * units)
-    if length <= plane.span // 4:
+    if size == "medium":
         return [plane, cube]
     return [cube, replace(cube, span=cube.span // 4), plane]
 

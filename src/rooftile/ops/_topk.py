@@ -1,4 +1,4 @@
-"""The k greatest elements. Each unit keeps a heap of a chunk's best, and passes narrow them down."""
+"""The k greatest elements. A unit keeps a heap of a chunk's best, and passes narrow them down."""
 
 from __future__ import annotations
 

@@ -15,7 +15,7 @@ Merge = Callable[[State, State], State]
 
 # Sums run in blocks of this many terms, and blocks of blocks, which rounds about as pairwise
 # summation does.
-_BLOCK = 32
+_BLOCK = 16
 _CACHE_LINE = 64
 
 
@@ -119,7 +119,7 @@ class Walk:
         return state
 
     def gather(self, state: State, merge: Merge) -> State:
-        """Merge the states of a line's lanes and units, for each of them. All units must call it."""
+        """Merge the states of a line's lanes and units, for them all. Every unit must call it."""
         if self.spread.across:
             return state
         for level in rt.unroll(range(1, self.spread.width.bit_length())):
