@@ -1,22 +1,80 @@
-"""The CUDA back end."""
+"""The CUDA back end: programs become C++, NVRTC builds cubins, and the driver runs them.
+
+| Module | Job |
+|---|---|
+| `architectures`, `target` | what each generation of GPU has |
+| `emitter` | a program as C++: its passes, its table of handlers and the kernel's frame |
+| `writer` | what a handler works with |
+| `expressions`, `accesses`, `control`, `cooperation`, `reporting`, `primitives` | the handlers |
+| `widening` | several elements for each unit under `over` |
+| `dialect`, `prelude` | the C++ that kernels call: NVIDIA's own, and the portable part |
+| `toolkit` | NVRTC and the disassembler |
+| `driver`, `streams`, `pool` | contexts and errors, the order of work, and memory |
+| `launch` | loading a kernel, and packing its arguments |
+| `report_layout`, `reports` | faults and prints, on their way to the host |
+| `exchange`, `copies` | other libraries' arrays, and strided copies |
+| `device` | the device |
+"""
 
 from __future__ import annotations
+
+from functools import cache
+from typing import TYPE_CHECKING
 
 from rooftile.backends.cuda.architectures import Architecture
 from rooftile.errors import DeviceError
 from rooftile.runtime.device import Device, Target
 
+if TYPE_CHECKING:
+    from rooftile.backends.cuda.driver import Driver
+
+_note = "CUDA is compiled and simulated, but has not been run on hardware"
+
+
+@cache
+def _driver() -> Driver:
+    from rooftile.backends.cuda.driver import Driver
+
+    return Driver()
+
+
+@cache
+def _device(index: int) -> Device:
+    from rooftile.backends.cuda.device import CudaDevice
+
+    return CudaDevice(_driver(), index)
+
 
 def open_device(spec: str) -> Device:
-    raise DeviceError("there is no CUDA device")
+    count = _driver().call("cuDeviceGetCount")
+    if (spec or "0") not in map(str, range(count)):
+        names = ", ".join(f"cuda:{index}" for index in range(count)) or "no NVIDIA GPU"
+        raise DeviceError(f"there is no device 'cuda:{spec}': this machine has {names}")
+    return _device(int(spec or 0))
 
 
 def find_devices() -> list[str]:
-    return []
+    try:
+        driver = _driver()
+        indices = range(driver.call("cuDeviceGetCount"))
+        return [f"cuda:{index}" for index in indices if _opens(index)]
+    except DeviceError:
+        return []
+
+
+def _opens(index: int) -> bool:
+    try:
+        _device(index)
+    except DeviceError:  # too old, or taken by another process
+        return False
+    return True
 
 
 def open_target(spec: str) -> Target:
+    """An architecture such as `sm_90a`, or a device's own."""
     from rooftile.backends.cuda.target import CudaTarget
 
+    if spec.isdecimal():
+        return open_device(spec)._target
     architecture = Architecture.named(spec)
     return CudaTarget(architecture, architecture.properties())

@@ -34,7 +34,7 @@ def c_type(dtype: DType) -> str:
 
 
 def word_type(dtype: DType) -> str:
-    """The unsigned type that holds `dtype`'s bits, and that C++ does not promote to a signed one."""
+    """An unsigned type for `dtype`'s bits that C++ does not promote to a signed one."""
     return "u64" if dtype.bits == 64 else "u32"
 
 

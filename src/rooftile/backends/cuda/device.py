@@ -1,0 +1,184 @@
+"""An NVIDIA GPU as a device."""
+
+from __future__ import annotations
+
+import atexit
+import math
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from rooftile.backends import cuda
+from rooftile.backends.cuda import copies, streams
+from rooftile.backends.cuda.architectures import OLDEST, Architecture
+from rooftile.backends.cuda.driver import Context, Driver
+from rooftile.backends.cuda.emitter import emit
+from rooftile.backends.cuda.exchange import Exchange
+from rooftile.backends.cuda.launch import Executable
+from rooftile.backends.cuda.pool import Pool
+from rooftile.backends.cuda.reports import Reports
+from rooftile.backends.cuda.target import CudaTarget
+from rooftile.errors import DeviceError, Error
+from rooftile.ir.nodes import Program
+from rooftile.ir.types import DType
+from rooftile.runtime import dlpack
+from rooftile.runtime.device import Device, DeviceView, Operand
+
+_FIRST_SPECIFIC = 90  # from here on, the fastest instructions need a target such as sm_90a
+
+
+class CudaDevice(Device):
+    on_host = False
+    _note = cuda._note
+    _target: CudaTarget
+
+    def __init__(self, driver: Driver, index: int) -> None:
+        self.name = f"cuda:{index}"
+        context = self._context = Context(driver, index)
+        self._target = _target_of(context)
+        self._dlpack_device = dlpack.CUDA, index
+        self._pool, self._reports = Pool(context), Reports(context)
+        self._exchange = Exchange(self, context)
+        self._adopt, self._export = self._exchange.adopt, self._exchange.export
+        self._copiers: dict[tuple[int, int, int], Executable] = {}
+        atexit.register(self._report_at_exit)
+
+    @property
+    def _identity(self) -> str:
+        p = self.properties
+        return f"{p.model}, {p.cores} multiprocessors, driver {self._context.driver.version}"
+
+    @property
+    def _capturing(self) -> bool:
+        """Whether launches are being recorded in a graph, and so do not run."""
+        with self._context:
+            return streams.is_capturing(self._context, streams.current(self._context.index))
+
+    def _load(self, program: Program) -> Executable:
+        architecture = self._target.architecture
+        kernel = emit(program, architecture)
+        return Executable(kernel, program.over_rank, architecture, self._context, self._reports)
+
+    def _allocate(self, shape: tuple[int, ...], dtype: DType | np.dtype[Any]) -> DeviceView:
+        size = math.prod(shape) * dtype.itemsize
+        with self._context:
+            memory = self._pool.allocate(size, streams.current(self._context.index))
+        if memory is None:
+            raise DeviceError(
+                f"{self} is out of memory for {dtype} of shape {shape} ({size:,} bytes): drop "
+                "arrays that are no longer needed, or call torch.cuda.empty_cache()"
+            )
+        extents = [max(1, extent) for extent in shape]
+        strides = tuple(dtype.itemsize * math.prod(extents[i + 1 :]) for i in range(len(shape)))
+        return DeviceView(self, memory, 0, shape, strides, np.dtype(dtype))
+
+    def _read(self, source: Operand) -> np.ndarray[Any, Any]:
+        assert isinstance(source, DeviceView)
+        self._refuse_capture("be read")
+        host = np.empty(source.shape, source.dtype)
+        if host.size:
+            dense = source
+            if not copies.is_dense(source):
+                dense = self._allocate(source.shape, source.dtype)
+                self._copy(source, dense)
+            with streams.using(self._context, [dense.memory]) as stream:
+                places = host.ctypes.data, dense.memory.address + dense.offset
+                self._context.call("cuMemcpyDtoHAsync", *places, host.nbytes, stream)
+        self.synchronize()
+        return host
+
+    def _write(self, target: Operand, values: np.ndarray[Any, Any]) -> None:
+        assert isinstance(target, DeviceView)
+        if not values.size:
+            return
+        # What a broadcast repeats crosses the bus once.
+        once = [slice(None) if stride else slice(1) for stride in values.strides]
+        host = np.asarray(values[(*once, ...)], order="C")
+        if not copies.is_dense(target):
+            self._scatter(host, target)
+        elif host.size == 1 and len(byte := set(host.tobytes())) == 1:
+            with streams.using(self._context, [target.memory]) as stream:
+                address = target.memory.address + target.offset
+                self._context.call("cuMemsetD8Async", address, byte.pop(), values.nbytes, stream)
+        elif host.size < values.size:
+            self._scatter(host, target)
+        else:
+            self._upload(host, target)
+
+    def _upload(self, host: np.ndarray[Any, Any], target: DeviceView) -> None:
+        self._refuse_capture("be written from the host")
+        with streams.using(self._context, [target.memory]) as stream:
+            places = target.memory.address + target.offset, host.ctypes.data
+            self._context.call("cuMemcpyHtoDAsync", *places, host.nbytes, stream)
+            self._context.call("cuStreamSynchronize", stream)  # page-locked memory is read late
+
+    def _scatter(self, host: np.ndarray[Any, Any], target: DeviceView) -> None:
+        staged = self._allocate(host.shape, host.dtype)
+        self._upload(host, staged)
+        strides = tuple(s * (n > 1) for s, n in zip(staged.strides, staged.shape, strict=True))
+        self._copy(replace(staged, shape=target.shape, strides=strides), target)
+
+    def _copy(self, source: DeviceView, target: DeviceView) -> None:
+        size = source.dtype.itemsize
+        alignment = math.gcd(size, source.offset, target.offset, *source.strides, *target.strides)
+        key = size, len(source.shape), alignment
+        if key not in self._copiers:
+            self._copiers[key] = self._load(copies.copy_program(*key))
+        self._copiers[key](source.shape, source, target)
+
+    def synchronize(self) -> None:
+        if self._context.driver.forked:  # this process has launched nothing
+            return
+        self._refuse_capture("be waited for")
+        with self._context:
+            self._pool.collect()
+            self._context.call("cuCtxSynchronize")
+            self._exchange.give_back()
+            self._reports.deliver()
+
+    def _time(self, work: Callable[[], object]) -> float:
+        self.synchronize()
+        context, stream = self._context, streams.current(self._context.index)
+        with context:
+            start, end = (context.call("cuEventCreate", 0) for _ in range(2))
+        try:
+            with context:
+                context.call("cuEventRecord", start, stream)
+            work()
+            with context:
+                context.call("cuEventRecord", end, stream)
+            self.synchronize()
+            with context:
+                return float(context.call("cuEventElapsedTime", start, end)) / 1e3
+        finally:
+            for event in (start, end):
+                context.api.cuEventDestroy(event)
+
+    def _refuse_capture(self, what: str) -> None:
+        if self._capturing:
+            raise DeviceError(
+                f"{self} cannot {what} while a graph is captured: do that before or afterwards"
+            )
+
+    def _report_at_exit(self) -> None:
+        try:
+            self.synchronize()
+        except Error as error:
+            print(f"rooftile: a launch on {self} failed: {error}", file=sys.stderr)
+
+
+def _target_of(context: Context) -> CudaTarget:
+    major, minor = (context.attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
+    capability, model = 10 * major + minor, context.model()
+    if capability < OLDEST:
+        raise DeviceError(
+            f"{model} has compute capability {major}.{minor}, and CUDA 13 needs {OLDEST / 10}: "
+            "use this GPU through WebGPU, as wgpu:0"
+        )
+    shared_bytes = context.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+    architecture = Architecture(capability, capability >= _FIRST_SPECIFIC, shared_bytes)
+    cores, l2_bytes = map(context.attribute, ("MULTIPROCESSOR_COUNT", "L2_CACHE_SIZE"))
+    return CudaTarget(architecture, architecture.properties(model, cores, l2_bytes))

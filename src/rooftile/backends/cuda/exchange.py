@@ -1,0 +1,124 @@
+"""Sharing device memory with other libraries, with no copy.
+
+For DLPack, NumPy builds and reads the capsules: it is shown an array at the device's address,
+whose elements nobody touches, and the device named in the capsule is changed on the way.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections import deque
+from contextlib import suppress
+from typing import Any
+
+from rooftile.backends.cuda import streams
+from rooftile.backends.cuda.driver import Context
+from rooftile.backends.cuda.pool import Allocation
+from rooftile.errors import LaunchError
+from rooftile.ir.types import DTYPES
+from rooftile.runtime import dlpack
+from rooftile.runtime.device import Device, DeviceView
+from rooftile.runtime.operands import _array_at
+
+_BASE_ALIGNMENT = 256  # a view's offset is counted from such an address, and so shows alignment
+_DEVICE_BEFORE_TYPE = 12  # bytes from a DLTensor's device to its type code
+_LEGACY_STREAM, _NO_STREAM = 1, -1  # as DLPack numbers them
+_TORCH_DTYPES = {f"torch.{dtype.dtype.name}": dtype.dtype for dtype in DTYPES}
+
+
+def _device_field(capsule: object) -> ctypes.Array[ctypes.c_int32]:
+    address = ctypes.addressof(dlpack._type_code(capsule)) - _DEVICE_BEFORE_TYPE
+    return (ctypes.c_int32 * 2).from_address(address)
+
+
+class _AsHost:
+    def __init__(self, producer: Any, stream: int) -> None:
+        self._producer, self._stream = producer, stream
+
+    def __dlpack__(self, **options: Any) -> Any:
+        stream = int(self._stream) or _LEGACY_STREAM
+        capsule = self._producer.__dlpack__(**options | {"stream": stream})
+        _device_field(capsule)[:] = dlpack.CPU, 0
+        return capsule
+
+
+class _Lent(streams.Memory):
+    """Memory of a library whose streams we don't know, so it is kept until our work is done."""
+
+    __slots__ = ("returned",)
+    returned: deque[tuple[int, object]]
+
+    def __del__(self) -> None:
+        self.returned.append((self.stream, self.owner))
+
+
+class Exchange:
+    def __init__(self, device: Device, context: Context) -> None:
+        self._device, self._context = device, context
+        self._returned: deque[tuple[int, object]] = deque()
+
+    def adopt(self, x: Any) -> DeviceView:
+        index, writeable = self._context.index, True
+        torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+        if torch is not None and isinstance(x, torch.Tensor):
+            dtype = _TORCH_DTYPES[str(x.dtype)]
+            strides = tuple([stride * dtype.itemsize for stride in x.stride()])
+            memory = streams.Memory(x.data_ptr(), streams.of_torch(torch, index), x)
+        elif cupy is not None and isinstance(x, cupy.ndarray):
+            dtype, strides = x.dtype, x.strides
+            memory = streams.Memory(x.data.ptr, streams.of_cupy(cupy, index), x)
+        else:
+            memory = self._borrow(x)
+            x = memory.owner
+            dtype, strides, writeable = x.dtype, x.strides, x.flags.writeable
+        offset = memory.address % _BASE_ALIGNMENT
+        memory.address -= offset
+        return DeviceView(self._device, memory, offset, tuple(x.shape), strides, dtype, writeable)
+
+    def _borrow(self, producer: Any) -> streams.Memory:
+        stream = streams.current(self._context.index)
+        with self._context:
+            if not streams.is_capturing(self._context, stream):
+                self.give_back()
+        try:
+            layout = dlpack.from_producer(_AsHost(producer, stream))
+        except (BufferError, RuntimeError, TypeError, ValueError) as error:
+            kind = type(producer).__name__
+            raise LaunchError(f"a {kind} cannot be shared through DLPack: {error}") from None
+        memory = _Lent(layout.__array_interface__["data"][0], stream, layout)
+        memory.returned = self._returned
+        return memory
+
+    def give_back(self) -> None:
+        """Let go of the borrowed memory that has been dropped. The context must be current."""
+        with suppress(IndexError):  # the queue is empty
+            while True:
+                stream, _owner = self._returned.popleft()
+                self._context.call("cuStreamSynchronize", stream)
+
+    def export(
+        self,
+        view: DeviceView,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        place = dlpack.CUDA, self._context.index
+        if copy or dl_device not in (None, place):
+            raise BufferError(
+                f"an array on {self._device} is only shared there: .numpy() copies it"
+            )
+        address = view.memory.address + view.offset
+        layout = _array_at(address, view, view.shape, view.strides, view.writeable)
+        capsule = dlpack.to_capsule(layout, max_version=max_version)
+        _device_field(capsule)[:] = place
+        if isinstance(view.memory, Allocation):
+            view.memory.exported = True
+        if stream != _NO_STREAM:
+            theirs = streams.DEFAULT if stream is None or stream == _LEGACY_STREAM else stream
+            with self._context:
+                streams.join(self._context, view.memory.stream, theirs)
+        return capsule

@@ -1,0 +1,146 @@
+"""Loads a kernel, and launches it with as little work on the host as Python allows."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import struct
+import threading
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from rooftile.backends.cuda import driver, streams, toolkit
+from rooftile.backends.cuda.architectures import Architecture
+from rooftile.backends.cuda.emitter import ENTRY, Kernel
+from rooftile.backends.cuda.reports import Reports
+from rooftile.backends.cuda.writer import Parameter
+from rooftile.errors import LaunchError
+from rooftile.ir.nodes import Buffer
+from rooftile.ir.types import DType
+
+_SHARED_WITHOUT_OPT_IN = 48 << 10
+_MOST_CUBES = (2**31 - 1, 65535)  # along the first two axes
+_DERIVED_KEPT = 64  # views for which each derived parameter is remembered
+
+
+class Executable:
+    """`over_rank` is that of the program from which `kernel` was emitted."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        over_rank: int,
+        architecture: Architecture,
+        context: driver.Context,
+        reports: Reports,
+    ) -> None:
+        self._context = context
+        self._units, self._shared_bytes = kernel.program.units, kernel.shared_bytes
+        self._over_width = kernel.over_width if over_rank else 0
+        self._arrays = [i for i, p in enumerate(kernel.program.params) if isinstance(p, Buffer)]
+        code = toolkit.cubin(kernel.source, architecture)
+        with context, context.beside_capture():
+            self._function = _load(context, code, kernel.shared_bytes)
+            self._packer = _Packer(kernel, context, reports)
+        self._lock = threading.Lock()  # the driver reads the packer's memory without the GIL
+
+    def __call__(self, grid: tuple[int, ...], *args: Any) -> None:
+        if self._over_width:
+            grid, args = self._deal(grid, args)
+        context = self._context
+        stream = streams.current(context.index)
+        for i in self._arrays:
+            if args[i].memory.stream != stream:
+                with streams.using(context, [args[i].memory for i in self._arrays]):
+                    return self._submit(stream, grid, args)
+        with context:
+            return self._submit(stream, grid, args)
+
+    def _submit(self, stream: int, grid: tuple[int, ...], args: tuple[Any, ...]) -> None:
+        (x, y, z), packer = grid, self._packer
+        with self._lock:
+            packer.pack(*args)
+            (status,) = self._context.api.cuLaunchKernel(
+                self._function, x, y, z, self._units, 1, 1, self._shared_bytes, stream,
+                packer.pointers, 0,
+            )  # fmt: skip
+        if status:
+            raise driver.error("cuLaunchKernel", status)
+
+    def _deal(self, shape: tuple[int, ...], args: tuple[Any, ...]) -> tuple[Any, Any]:
+        """The grid and the arguments that `widen_over` and `flatten_over` ask for."""
+        extents = shape
+        if self._over_width > 1:
+            args += (shape[-1],)
+            extents = (*shape[:-1], -(-shape[-1] // self._over_width))
+        cubes = -(-math.prod(extents) // self._units)
+        rows = -(-cubes // _MOST_CUBES[0])
+        if rows > _MOST_CUBES[1]:
+            raise LaunchError(f"a launch over {shape} is too large for a GPU. Split the work")
+        return (-(-cubes // rows), rows, 1), args + extents
+
+
+def _load(context: driver.Context, code: bytes, shared_bytes: int) -> Any:
+    """The module is never unloaded, since a captured graph may still run it."""
+    module = context.call("cuModuleLoadData", code)
+    function = context.call("cuModuleGetFunction", module, ENTRY.encode())
+    if shared_bytes > _SHARED_WITHOUT_OPT_IN:
+        limit = context.api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        context.call("cuFuncSetAttribute", function, limit, shared_bytes)
+    return function
+
+
+class _Packer:
+    """`pack(*arguments)` is generated, and fills the values that the table `pointers` points to."""
+
+    def __init__(self, kernel: Kernel, context: driver.Context, reports: Reports) -> None:
+        self._kernel, self._context, self._reports = kernel, context, reports
+        self._names: dict[str, Any] = {}
+        fields = [self._field(parameter) for parameter in kernel.parameters]
+        codes = [code for code, _ in fields]
+        layout = struct.Struct("".join(codes))
+        ends = [struct.calcsize("".join(codes[: i + 1])) for i in range(len(codes))]
+
+        self._values = ctypes.create_string_buffer(layout.size)
+        base = ctypes.addressof(self._values)
+        starts = [base + end - struct.calcsize(c) for end, c in zip(ends, codes, strict=True)]
+        self._table = (ctypes.c_void_p * len(starts))(*starts)
+        self.pointers = ctypes.addressof(self._table) if starts else 0
+
+        arguments = ", ".join(f"a{i}" for i in range(len(kernel.program.params)))
+        values = "".join(f", {value}" for _, value in fields)
+        call = f"{self._name(layout.pack_into)}({self._name(self._values)}, 0{values})"
+        self.pack = eval(f"lambda {arguments}: {call}", self._names)
+
+    def _name(self, value: object) -> str:
+        name = f"given{len(self._names)}"
+        self._names[name] = value
+        return name
+
+    def _field(self, parameter: Parameter) -> tuple[str, str]:
+        """A parameter's code for `struct`, and the Python expression for its value."""
+        program, a = self._kernel.program, f"a{parameter.argument}"
+        if parameter.source == "launch":
+            return "Q", f"next({self._name(self._reports.register(program.messages))})"
+        if parameter.source == "report":
+            return "Q", f"{self._name(self._reports)}.address"
+        param, address = program.params[parameter.argument], f"{a}.memory.address + {a}.offset"
+        if not isinstance(param, Buffer):
+            if param.dtype.is_narrow_float:
+                return f"{param.dtype.itemsize}s", f"{self._name(partial(_bits, param.dtype))}({a})"
+            return param.dtype.dtype.char, a
+        if parameter.build:
+            build = lru_cache(_DERIVED_KEPT)(partial(parameter.build, self._context.call))
+            return f"{parameter.size}s", f"{self._name(build)}({address}, {a}.shape, {a}.strides)"
+        index = program.index.dtype.char
+        return {
+            "address": ("Q", address),
+            "extent": (index, f"{a}.shape[{parameter.axis}]"),
+            "stride": (index, f"{a}.strides[{parameter.axis}] // {param.step}"),
+        }[parameter.source]
+
+
+def _bits(dtype: DType, value: Any) -> bytes:
+    return np.array(value, dtype.dtype).tobytes()

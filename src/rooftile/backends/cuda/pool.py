@@ -1,0 +1,88 @@
+"""Allocations from the driver's stream-ordered pool, which reuses memory with no waiting."""
+
+from __future__ import annotations
+
+import gc
+from collections import deque
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from rooftile.backends.cuda import streams
+from rooftile.backends.cuda.driver import Context, DriverError
+
+_KEPT_FRACTION = 8  # up to one part in this many of the device's memory stays in the pool, unused
+
+
+class Allocation(streams.Memory):
+    """The pool's memory. A finaliser can run at any moment, so it only joins a queue."""
+
+    __slots__ = ("_released", "exported")
+
+    def __init__(self, address: int, stream: int, released: deque[tuple[int, int, bool]]) -> None:
+        super().__init__(address, stream)
+        self.exported = False  # if so, another library may be using it on a stream of its own
+        self._released = released
+
+    def __del__(self) -> None:
+        self._released.append((self.address, self.stream, self.exported))
+
+
+class Pool:
+    """Its methods need the context to be current."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._capacity = context.memory_bytes()
+        self._released: deque[tuple[int, int, bool]] = deque()
+
+    @cached_property
+    def _handle(self) -> Any:
+        api, call = self._context.api, self._context.call
+        properties = api.CUmemPoolProps()
+        properties.allocType = api.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.location.type = api.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        properties.location.id = self._context.index
+        pool = call("cuMemPoolCreate", properties)
+        threshold = api.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+        kept = api.cuuint64_t(self._capacity // _KEPT_FRACTION)
+        call("cuMemPoolSetAttribute", pool, threshold, kept)
+        return pool
+
+    def allocate(self, size: int, stream: int) -> streams.Memory | None:
+        """None if there is no room."""
+        if size > self._capacity:
+            return None
+        if not size:
+            return streams.Memory(0, stream)
+        if streams.is_capturing(self._context, stream):
+            # Nobody tells us when the graph is destroyed, so what it may replay is never freed.
+            with self._context.beside_capture():
+                address = self._try("cuMemAlloc", size)
+            return streams.Memory(address, stream) if address else None
+        self.collect()
+        address = self._try("cuMemAllocFromPoolAsync", size, self._handle, stream)
+        if not address:
+            gc.collect()
+            self.collect()
+            self._context.call("cuCtxSynchronize")
+            self._context.call("cuMemPoolTrimTo", self._handle, 0)
+            address = self._try("cuMemAllocFromPoolAsync", size, self._handle, stream)
+        return Allocation(address, stream, self._released) if address else None
+
+    def collect(self) -> None:
+        """Free what has been dropped, each after the last work that used it."""
+        with suppress(IndexError):  # the queue is empty; another thread may have emptied it
+            while True:
+                address, stream, exported = self._released.popleft()
+                if exported:
+                    self._context.call("cuCtxSynchronize")
+                self._context.call("cuMemFreeAsync", address, stream)
+
+    def _try(self, function: str, *args: Any) -> int:
+        try:
+            return int(self._context.call(function, *args))
+        except DriverError as error:
+            if error.code != "OUT_OF_MEMORY":
+                raise
+            return 0
