@@ -1,3 +1,10 @@
 """The devices that the conformance suite and the differential test run on."""
 
+from tests.vulkan import why_no_webgpu
+
+from rooftile.backends import cuda
+
 DEVICES = ["cpu", "sim"]
+DEVICES += cuda.find_devices()[:1]
+if why_no_webgpu() is None:  # or else tests/backends/wgpu says why it is skipped
+    DEVICES.append("wgpu:0")

@@ -23,6 +23,7 @@ class Properties:
     dtypes: frozenset[DType] = frozenset(DTYPES)
     matrix_instructions: tuple[str, ...] = ()
     features: frozenset[str] = frozenset()
+    max_array_bytes: int | None = None  # of one array, where that is less than the device's memory
 
     @property
     def serial_units(self) -> bool:

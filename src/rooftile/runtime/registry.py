@@ -10,7 +10,7 @@ from rooftile.errors import DeviceError
 from rooftile.runtime.device import Device, Target
 from rooftile.runtime.settings import current
 
-BACKENDS = ("cpu", "cuda", "sim")
+BACKENDS = ("cpu", "cuda", "sim", "wgpu")
 
 _opened: dict[str, Device] = {}
 _lock = threading.RLock()

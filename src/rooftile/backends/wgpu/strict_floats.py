@@ -1,0 +1,67 @@
+"""Keeps a shader compiler from rewriting float arithmetic, which WGSL lets it do at will.
+
+It would take `x * 0` for 0, `x - x` for 0 and `(x + y) - y` for `x`. It cannot rewrite what it does
+not recognise, so a value is hidden from it: its bits are xor-ed with a zero passed at launch.
+Constants are hidden once. Chains of multiply-adds, where kernels spend their time, are left bare.
+"""
+
+from __future__ import annotations
+
+import math
+
+from rooftile.ir.builder import Builder
+from rooftile.ir.nodes import Op, Program, Scalar
+from rooftile.ir.passes.math.formula import Value
+from rooftile.ir.rewriting import rewrite
+from rooftile.ir.types import UNSIGNED, u32
+
+ZERO = Scalar("zero", u32)
+
+_SUMS = ("add", "sub", "fma")
+_ARITHMETIC = (*_SUMS, "mul", "div", "sqrt", "cast", "floor", "ceil", "trunc", "rint")
+
+
+def hide_floats(program: Program) -> None:
+    """Under fast math, only infinities and NaNs are hidden, since WGSL has no literal for them."""
+
+    def hide(b: Builder, op: Op) -> Op:
+        x = Value(b, op)
+        return x.with_bits(x.bits ^ x.wrap(b.leaf("arg", ZERO)).cast(UNSIGNED[x.size])).op
+
+    def rule(b: Builder, op: Op) -> Op:
+        if op.kind == "const" and op.dtype.is_float and not op.dtype.is_narrow_float:
+            return op if program.fast_math and math.isfinite(op.attr) else hide(b, op)
+        if op.kind in _ARITHMETIC and not program.fast_math:
+            op.args = tuple(hide(b, x) if _at_risk(op, i) else x for i, x in enumerate(op.args))
+        return op
+
+    program.params.append(ZERO)
+    rewrite(program, rule)
+
+
+def _unsigned(op: Op) -> Op:
+    while op.kind in ("neg", "abs"):
+        op = op.args[0]
+    return op
+
+
+def _at_risk(user: Op, position: int) -> bool:
+    """Whether a compiler could merge an operand with its user, other than into a multiply-add."""
+    operand, other = _unsigned(user.args[position]), _unsigned(user.args[position - 1])
+    if not operand.dtype.is_float:
+        return False
+    if position and operand is other and user.kind in ("add", "sub", "div"):
+        return True
+    if operand.kind not in _ARITHMETIC:
+        return False
+    if operand.kind == "cast":
+        return user.kind == "cast" and not operand.args[0].dtype.is_narrow_float
+    if user.kind in ("mul", "fma"):
+        return operand.kind not in _SUMS
+    if user.kind not in _SUMS:
+        return True
+    if operand.kind == "mul":  # a common factor could be pulled out
+        factors = [set(map(_unsigned, op.args)) for op in (operand, other)]
+        return bool(position and other.kind == "mul" and factors[0] & factors[1])
+    accumulates = operand.kind in _SUMS and other.kind == "mul"
+    return not accumulates or other in map(_unsigned, operand.args)
