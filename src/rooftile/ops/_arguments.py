@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -128,12 +129,10 @@ class Call:
     def integer(self, name: str, given: Any) -> int:
         if type(given) is int:
             return given
-        if isinstance(given, bool) or not hasattr(given, "__index__") or np.ndim(given):
-            raise self.error(f"{name} must be an int, not {given!r}")
-        try:
-            return operator.index(given)
-        except TypeError:
-            raise self.error(f"{name} must be an int, not {given!r}") from None
+        if not isinstance(given, bool):
+            with suppress(TypeError):
+                return operator.index(given)
+        raise self.error(f"{name} must be an int, not {given!r}")
 
     def axis(self, given: Any, rank: int) -> int:
         """An axis, counted from the start."""

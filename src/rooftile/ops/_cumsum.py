@@ -66,7 +66,7 @@ def _scan_by_cube(unit: Walk, x: Any, out: Any, carry: Any) -> None:
 
 
 @rt.kernel(checked=False)
-def scan_lines(x: rt.Tensor, ends: rt.Tensor, out: rt.Tensor, spread: rt.Const) -> None:
+def scan_lines(x: rt.Tensor, ends: rt.Tensor, out: rt.Tensor, spread: rt.Const[Spread]) -> None:
     """`ends` is the running sum at the end of each chunk, or None for lines of one chunk."""
     unit, zero = walk(x.shape, spread, split=ends is not None), computed_in(out.dtype)(0)
     carry = rt.vector(zero, spread.width) if spread.across else zero

@@ -23,7 +23,9 @@ def gelu_of(v: Any, approximate: str) -> Any:
 
 
 @rt.kernel(checked=False)
-def gelu_lines(x: rt.Tensor, out: rt.Tensor, approximate: rt.Const, spread: rt.Const) -> None:
+def gelu_lines(
+    x: rt.Tensor, out: rt.Tensor, approximate: rt.Const[str], spread: rt.Const[Spread]
+) -> None:
     unit, dtype = walk(x.shape, spread, split=True), computed_in(x.dtype)
 
     def write(at: Any, mask: Any) -> None:

@@ -9,8 +9,6 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import ml_dtypes
-
 from rooftile.errors import CompileError, LaunchError
 from rooftile.ir.types import DType, find_dtype
 from rooftile.language import api as rt
@@ -28,6 +26,7 @@ Words = tuple[Any, Any]  # two u32, the low one first
 
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _PARITY = 0x1BD11BDA
+_DIGITS = {rt.bf16: 8, rt.f16: 11, rt.f32: 24, rt.f64: 53}
 _SECOND_DRAW = 1 << 31  # in the counter's high word, where no index reaches
 
 
@@ -44,7 +43,7 @@ def threefry(key: Words, counter: Words) -> Words:
 
 def _fraction(words: Words, dtype: DType) -> Any:
     """In [0, 1), from as many leading bits as `dtype` holds exactly."""
-    digits = ml_dtypes.finfo(dtype.dtype).nmant + 1
+    digits = _DIGITS[dtype]
     if digits <= 32:
         return rt.f32(rt.i32(words[0] >> (32 - digits))) * 2.0**-digits
     return rt.f64(words[0]) * 2.0**-32 + rt.f64(words[1] >> (64 - digits)) * 2.0**-digits
@@ -69,7 +68,7 @@ def _draw(name: str, key: Words, index: Any, dtype: DType) -> Any:
 
 
 @rt.kernel(checked=False)
-def draw_lines(out: rt.Tensor, key: Words, name: rt.Const, spread: rt.Const) -> None:
+def draw_lines(out: rt.Tensor, key: Words, name: rt.Const[str], spread: rt.Const[Spread]) -> None:
     unit = walk(out.shape, spread, split=True)
 
     def write(at: Any, mask: Any) -> None:

@@ -54,8 +54,8 @@ def reduction(
     out: rt.Tensor,
     parts: Any,
     count: int,
-    reducer: rt.Const,
-    spread: rt.Const,
+    reducer: rt.Const[Reducer],
+    spread: rt.Const[Spread],
 ) -> None:
     """Reduce each line of `x` into `out`, or else each chunk of a line into `parts`.
 

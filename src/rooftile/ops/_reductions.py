@@ -98,7 +98,7 @@ def _configs(x: Any) -> list[dict[str, Any]]:
 
 
 @autotune(configs=_configs, work=lambda x, out: streaming(1, x, out), _writes=("out",))
-def tuned_reduction(x: Any, out: Any, how: rt.Const, *, spread: Spread) -> None:
+def tuned_reduction(x: Any, out: Any, how: rt.Const[Any], *, spread: Spread) -> None:
     reducer, centre = reducer_for(how, x.dtype, out.dtype), None
     if reducer.term:
         centre = scratch(x, out.shape, reducer.dtype)

@@ -22,7 +22,9 @@ def _greater(a: Any, b: Any) -> Any:
 
 
 @rt.kernel(checked=False)
-def softmax_rows(x: rt.Tensor, out: rt.Tensor, log: rt.Const, spread: rt.Const) -> None:
+def softmax_rows(
+    x: rt.Tensor, out: rt.Tensor, log: rt.Const[bool], spread: rt.Const[Spread]
+) -> None:
     unit, dtype = walk(x.shape, spread), computed_in(x.dtype)
     # Where `out` stays in a core's cache, reading the exponentials back beats taking them again.
     keeps = spread.units == 1 and out.dtype == dtype and not log
@@ -61,8 +63,8 @@ def norm_rows(
     bias: rt.Tensor,
     out: rt.Tensor,
     eps: float,
-    centred: rt.Const,
-    spread: rt.Const,
+    centred: rt.Const[bool],
+    spread: rt.Const[Spread],
 ) -> None:
     unit, dtype, length = walk(x.shape, spread), computed_in(x.dtype), x.shape[-1]
 

@@ -70,7 +70,7 @@ def _on_vectors(lanes: int, across: bool, dense: bool) -> list[Spread]:
     # Four registers are four independent accumulators, which hide the latency of each.
     if across:  # a short span keeps few enough rows in flight for the hardware to prefetch them
         return [Spread(1, 1, 4 * lanes, span, True) for span in (32, 512)]
-    return [Spread(1, 1, n * lanes, 4096 * lanes) for n in (4, 2)]
+    return [Spread(1, 1, n * lanes, 8192 * lanes) for n in (4, 2)]
 
 
 @cache

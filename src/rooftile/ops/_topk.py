@@ -51,7 +51,12 @@ class Heap:
 
 @rt.kernel(checked=False)
 def select(
-    x: rt.Tensor, places: rt.Tensor, values: rt.Tensor, indices: rt.Tensor, k: int, width: rt.Const
+    x: rt.Tensor,
+    places: rt.Tensor,
+    values: rt.Tensor,
+    indices: rt.Tensor,
+    k: int,
+    width: rt.Const[int],
 ) -> None:
     """Write the k best of each chunk of each line, sorted. `places` are the indices of `x`."""
     chunks, dtype = values.shape[-1] // k, ordered_in(x.dtype)
