@@ -152,6 +152,13 @@ def test_a_kill_in_mid_write_loses_only_that_write(empty_store):
     assert not builds("a")
 
 
+def test_a_store_that_another_process_has_only_begun_is_taken_up(empty_store):
+    empty_store.mkdir()
+    sql("PRAGMA auto_vacuum = FULL")
+    assert store.file_path().stat().st_size > 0
+    assert [builds("a"), builds("a")] == [True, False]
+
+
 @pytest.mark.parametrize("kept", [0, 50, 100, 4096, 20000])
 def test_a_truncated_store_starts_afresh(kept):
     keys = [str(n) for n in range(20)]

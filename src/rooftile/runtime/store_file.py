@@ -79,6 +79,9 @@ def _is_filled(path: Path) -> bool:
         return False
     if len(header) < 100 or not header.startswith(b"SQLite format 3\0"):
         raise Damaged("it is not a SQLite file")
+    # Setting auto_vacuum writes a first page before the schema exists, and so before it is signed.
+    if not any(header[40:44] + header[60:64] + header[68:72]):
+        return False
     if int.from_bytes(header[68:72]) != APPLICATION_ID:
         raise Unusable("it is another program's database, and is left untouched")
     if (version := int.from_bytes(header[60:64])) > FORMAT_VERSION:
@@ -111,7 +114,8 @@ def _run(path: Path, action: Callable[[sqlite3.Connection], T], write: bool) -> 
         # The rollback journal survives a kill. Only a power cut needs fsync, and that damage is
         # caught like any other.
         db.execute("PRAGMA synchronous = OFF")
-        db.execute("PRAGMA auto_vacuum = FULL" if not filled else "PRAGMA trusted_schema = OFF")
+        if not filled:
+            db.execute("PRAGMA auto_vacuum = FULL")  # so that eviction shrinks the file
         db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
         if db.execute("PRAGMA user_version").fetchone() == (0,):
             if not write:
