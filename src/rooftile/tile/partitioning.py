@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 from rooftile.errors import InvalidConfig, LaunchError
 from rooftile.tile.boxes import cdiv
 from rooftile.tile.level import Level, Scope
 from rooftile.tile.levels import Levels
 from rooftile.tile.picture import Picture, draw
+from rooftile.tile.regions import root_region
 from rooftile.tile.signature import Signature
 from rooftile.tile.space import Space, require_axes, whole_number
 from rooftile.tile.table import Table, tabulate
@@ -183,3 +185,7 @@ class Partitioning:
                 static.append(extent)
         signature = _signature(levels, self.space.axes, tuple(static), tuple(overhanging))
         return signature, tuple(passed)
+
+    @staticmethod
+    def _in_kernel(signature: Signature, extents: tuple[Any, ...]) -> Any:
+        return root_region(signature, extents)

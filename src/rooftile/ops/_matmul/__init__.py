@@ -1,0 +1,160 @@
+"""`ops.matmul`: NumPy's rules for shapes, brought to the one form that the kernel takes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rooftile.ir.types import f32, find_dtype, i8, i32
+from rooftile.ops._arguments import FLOATS, Call
+from rooftile.ops._matmul import tuned
+from rooftile.runtime.device import Operand
+from rooftile.tile import Partitioning
+
+if TYPE_CHECKING:
+    from rooftile.tune import Record
+
+_INPUTS = FLOATS | {i8.dtype}
+_OUTPUTS = FLOATS | {i8.dtype, i32.dtype}
+_NARROW = 4  # a result with no more columns than this is computed transposed
+
+Axes = list[tuple[int, ...]]  # for each axis: its extent, then each operand's stride
+
+
+def matmul(
+    a: Any,
+    b: Any,
+    *,
+    out: Any = None,
+    out_dtype: Any = None,
+    bias: Any = None,
+    epilogue: Callable[[Any], Any] | None = None,
+) -> Any:
+    """`epilogue(a @ b + bias)`, by NumPy's rules for 1-D operands and batches.
+
+    Sums are kept in f32 for f16 and bf16, and in i32 for i8. `bias` broadcasts to the result, and
+    `epilogue` is an `rt.function` of one element. Both see the sums before they are rounded to
+    `out_dtype`, which is by default the operands' type, or i32 for i8.
+    """
+    result, arguments = _prepare(a, b, out, out_dtype, bias, epilogue)
+    if arguments:
+        tuned.matmul(*arguments)
+    return result[()] if out is None and type(result) is np.ndarray and not result.ndim else result
+
+
+def explain(a: Any, b: Any) -> Record:
+    """The record of tuning `a @ b`."""
+    return tuned.matmul.explain(*_prepare(a, b, None, None, None, None)[1])
+
+
+def partitioning(a: Any, b: Any) -> Partitioning:
+    """How the winner cuts `a @ b`."""
+    lhs, _, target, *_ = _prepare(a, b, None, None, None, None)[1]
+    winner: Any = explain(a, b).winner
+    return tuned.partitioning_of(winner["plan"], target.shape, lhs.shape[-1])
+
+
+def _prepare(
+    a: Any, b: Any, out: Any, out_dtype: Any, bias: Any, epilogue: Any
+) -> tuple[Any, tuple[Any, ...]]:
+    """The result, and the tuned function's arguments: none, if the result is empty."""
+    call = Call("matmul")
+    lhs, rhs = call.input("a", a, _INPUTS), call.input("b", b, _INPUTS)
+    if lhs.dtype != rhs.dtype:
+        types = f"a is {find_dtype(lhs.dtype)} and b is {find_dtype(rhs.dtype)}"
+        raise call.error(f"{types}: convert them to one type")
+    if epilogue is not None and not callable(epilogue):
+        raise call.error(f"epilogue must be an @rt.function of one element, not {epilogue!r}")
+    shape = _result_shape(call, lhs.shape, rhs.shape)
+    extra = None if bias is None else _bias(call, bias, lhs, shape)
+    result, target = call.output(out, shape, _result_type(call, lhs, out_dtype))
+    if 0 in shape:
+        return result, ()
+    plain = len(lhs.shape) == len(rhs.shape) == 2 and (shape[1] > _NARROW or shape[0] <= shape[1])
+    if plain and out is None:
+        added = extra if extra is None else call.view(extra, shape, _strides(extra, shape))
+        return result, (call.bind(lhs), call.bind(rhs), call.bind(target), added, epilogue)
+    return result, (*_normalised(call, lhs, rhs, target, extra), epilogue)
+
+
+def _result_shape(call: Call, left: tuple[int, ...], right: tuple[int, ...]) -> tuple[int, ...]:
+    if not left or not right:
+        raise call.error(f"{'b' if left else 'a'} has no axes, and a product needs at least one")
+    if left[-1] != right[-2 if len(right) > 1 else 0]:
+        raise call.error("the last axis of a must be as long as the second to last, or only, of b")
+    batches = left[:-2]
+    if batches != right[:-2]:
+        try:
+            batches = np.broadcast_shapes(batches, right[:-2])
+        except ValueError:
+            raise call.error("the batch axes of a and b do not broadcast") from None
+    return (*batches, *left[-2:-1], *right[1:][-1:])
+
+
+def _result_type(call: Call, lhs: Operand, out_dtype: Any) -> np.dtype[Any]:
+    if out_dtype is None:
+        return i32.dtype if lhs.dtype == i8.dtype else lhs.dtype
+    dtype = find_dtype(out_dtype)
+    if dtype is None or dtype.dtype not in _OUTPUTS:
+        raise call.error(f"out_dtype is {out_dtype!r}, but must be f16, bf16, f32, f64, i8 or i32")
+    return dtype.dtype
+
+
+def _bias(call: Call, bias: Any, lhs: Operand, shape: tuple[int, ...]) -> Operand:
+    allowed = {i8.dtype, i32.dtype} if lhs.dtype == i8.dtype else {lhs.dtype, f32.dtype}
+    extra = call.input("bias", bias, frozenset(allowed))
+    pairs = zip(extra.shape[::-1], shape[::-1], strict=False)
+    if len(extra.shape) > len(shape) or any(n not in (1, full) for n, full in pairs):
+        raise call.error(f"bias does not broadcast to the result's shape, {shape}")
+    return extra
+
+
+def _strides(x: Operand, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Those of `x` when it is broadcast to `shape`."""
+    own = [stride if n > 1 else 0 for n, stride in zip(x.shape, x.strides, strict=True)]
+    return (*[0] * (len(shape) - len(own)), *own)
+
+
+def _normalised(
+    call: Call, lhs: Operand, rhs: Operand, target: Operand, extra: Operand | None
+) -> list[Any]:
+    """Views of `a`, `b`, the result and the bias with the same few batch axes, then two more."""
+    has_m, has_n, shape = len(lhs.shape) > 1, len(rhs.shape) > 1, target.shape
+    k = lhs.shape[-1], lhs.strides[-1], rhs.strides[-1 - has_n]
+    rank = len(shape) - has_m - has_n
+    a, b = _strides(lhs, (*shape[:rank], 0, 0)), _strides(rhs, (*shape[:rank], 0, 0))
+    a = (*a[:rank], *a[rank : rank + has_m], *[0] * has_n)
+    b = (*b[:rank], *[0] * has_m, *b[rank + 1 : rank + 1 + has_n])
+    added = (0,) * len(shape) if extra is None else _strides(extra, shape)
+    axes: Axes = list(zip(shape, a, b, target.strides, added, strict=True))
+    n = axes.pop() if has_n else (1, 0, 0, 0, 0)
+    m = axes.pop() if has_m else (1, 0, 0, 0, 0)
+    batches = _merged(axes)
+    if batches and not batches[-1][2] and len(taller := _merged([batches[-1], m])) == 1:
+        batches, m = batches[:-1], taller[0]  # every batch has the same `b`
+    order = [1, 2, 3, 4]
+    by_columns = m[3] == target.dtype.itemsize != n[3] and m[0] > _NARROW
+    if by_columns or (n[0] <= _NARROW and m[0] > n[0]):
+        m, n, order = n, m, [2, 1, 3, 4]
+    views = []
+    for side, (rows, columns) in zip(order, ((m, k), (k, n), (m, n), (m, n)), strict=True):
+        operand = (lhs, rhs, target, extra)[side - 1]
+        own = [*batches, rows, columns]
+        strides = tuple(axis[side] for axis in own)
+        views.append(
+            None if operand is None else call.view(operand, tuple(x[0] for x in own), strides)
+        )
+    return views
+
+
+def _merged(axes: Axes) -> Axes:
+    """Without axes of length 1, and with neighbours joined where every operand allows it."""
+    merged: Axes = []
+    for axis in (axis for axis in axes if axis[0] != 1):
+        if merged and merged[-1][1:] == tuple(axis[0] * stride for stride in axis[1:]):
+            merged[-1] = (merged[-1][0] * axis[0], *axis[1:])
+        else:
+            merged.append(axis)
+    return merged

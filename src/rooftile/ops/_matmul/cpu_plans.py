@@ -1,0 +1,130 @@
+"""Plans for a device whose cores each run one unit on vectors, likeliest first."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from rooftile.language.api import cdiv, i8
+from rooftile.ops._matmul.plan import IN_PLACE, Plan, Problem, accumulation_type
+from rooftile.tile import Levels, Reader
+
+_ROWS = 6  # of a register tile. With 2 or 4 vectors a row, that fills 16 or 32 registers
+_FEW_ROWS = 16  # up to here, packing `b` costs more than it saves
+_TINY = 32**3  # multiply-adds in a matrix whose operands simply stay in the nearest cache
+_WORTH_A_CORE = 2**17  # multiply-adds
+
+
+@dataclass(frozen=True)
+class _Machine:
+    lanes: int
+    vectors: int  # in a row of the largest register tile
+    cores: int  # that the problem can keep busy
+    panel: int  # elements of `b` that stay in a core's own cache beside what streams past
+    itemsize: int
+
+
+def plans(problem: Problem) -> list[Plan]:
+    properties, itemsize = problem.properties, accumulation_type(problem.dtype).itemsize
+    work = problem.batches * max(problem.m, 8) * problem.n * problem.k
+    own_cache = properties.cache_bytes[min(1, len(properties.cache_bytes) - 1)]
+    machine = _Machine(
+        lanes=properties.vector_bytes // itemsize,
+        vectors=2 if properties.vector_registers < 32 else 4,
+        cores=max(1, min(properties.cores, work // _WORTH_A_CORE)),
+        panel=min(own_cache // 2, 1 << 19) // itemsize,
+        itemsize=itemsize,
+    )
+    packed = list(_packed(problem, machine))
+    if problem.m * problem.n * problem.k <= _TINY and problem.m > 2 and problem.b_along_n:
+        return [*_one_tile_a_cube(problem, machine), *packed[:1]]
+    if problem.b_along_k and (problem.m <= _FEW_ROWS or problem.n < machine.lanes):
+        return [*_dot_products(problem, machine), *packed[:2]]
+    if problem.m <= _FEW_ROWS and problem.b_along_n:
+        return [*_streaming(problem, machine), *packed[:2]]
+    return packed
+
+
+def _cubes(levels: Levels, parts: int = 1) -> Levels:
+    levels = levels.walk_every("k").cubes("m", "n").batches("b")
+    return levels.across(k=parts) if parts > 1 else levels
+
+
+def _spare_cores(problem: Problem, machine: _Machine, m: int, n: int) -> int:
+    """How many cubes should split k, when tiles of this size are too few for the cores."""
+    tiles = problem.batches * cdiv(problem.m, m) * cdiv(problem.n, n)
+    return max(1, min(machine.cores // tiles, problem.k // 256))
+
+
+def _packed(problem: Problem, machine: _Machine) -> Iterator[Plan]:
+    """A block of `b` is packed once, and every register tile of the cube's rows runs over it."""
+    vectors = max(1, min(machine.vectors, problem.n // machine.lanes))
+    wide, paired = vectors * machine.lanes, problem.dtype is i8
+    rows = min(problem.m, _ROWS if vectors > 1 else 8)
+    as_is = problem.a_along_k and problem.dtype is accumulation_type(problem.dtype)
+    readers = Reader.IN_PLACE if as_is else Reader.CYCLIC, Reader.CYCLIC
+    tallest = (1 << 19) // machine.itemsize // 256  # so that the accumulator fits local memory
+
+    def plan(m: int, n: int, depth: int, split: bool = False) -> Plan:
+        m, n = min(m, problem.m, tallest), max(wide, min(n, problem.n))
+        while (
+            not split
+            and problem.batches * (problem.m // m) * cdiv(problem.n, n) < 2 * machine.cores
+        ):
+            if n > max(wide, m // 4):
+                n //= 2
+            elif m > 2 * rows:
+                m //= 2
+            else:
+                break
+        depth = max(4, min(depth, problem.k >> paired, machine.panel // n))
+        levels = Levels.leaf(m=rows, n=wide, k=4).walk(k=depth // 4).walk(n=n // wide)
+        parts = _spare_cores(problem, machine, m, n) if split else 1
+        return Plan(_cubes(levels.walk(m=cdiv(m, rows)), parts), readers, paired=paired)
+
+    if problem.k >= 8 * max(problem.m, problem.n) and _spare_cores(problem, machine, 256, 256) > 1:
+        yield plan(256, 256, 256, split=True)
+    yield plan(512, 128, 512)
+    yield plan(512, 256, 256)
+    yield plan(256, 256, 256)
+    yield plan(256, 128, 256)
+    yield plan(128, 128, 512)
+    yield plan(512, 64, 512)
+    if problem.b_along_n and as_is:
+        yield replace(plan(128, 64, 128), readers=IN_PLACE)
+
+
+def _streaming(problem: Problem, machine: _Machine) -> Iterator[Plan]:
+    """Few rows: `b` streams past once, a few of its rows at a time, and the sums stay in cache."""
+    rows = min(problem.m, 4)
+    most = {1: 8, 2: 4, 4: machine.vectors + 1}[rows]
+    vectors = max(1, min(most, problem.n // machine.lanes))
+    wide = vectors * machine.lanes
+    for shares, depth, split in ((2, 8, False), (1, 8, True), (4, 8, False), (2, 16, False)):
+        n = problem.n // (1 if split else shares * machine.cores)
+        n = max(wide, min(n, 4096 // problem.m if problem.m > 2 else 4096))
+        levels = (
+            Levels.leaf(m=rows, n=wide, k=depth).walk(m=problem.m // rows).walk(n=cdiv(n, wide))
+        )
+        parts = _spare_cores(problem, machine, problem.m, n) if split else 1
+        yield Plan(_cubes(levels, parts), IN_PLACE)
+
+
+def _dot_products(problem: Problem, machine: _Machine) -> Iterator[Plan]:
+    """`b` is contiguous along k, so vectors run along k."""
+    rows, depth = min(problem.m, 4), 2 * problem.properties.vector_bytes // 4
+    for columns in {1: (4, 8), 2: (4,), 4: (machine.vectors + 1, 2)}[rows]:
+        n = min(columns, problem.n)
+        levels = Levels.leaf(m=rows, n=n, k=depth)
+        if problem.m > rows:
+            levels = levels.walk(k=min(cdiv(problem.k, depth), 64)).walk(
+                m=min(problem.m, 16) // rows
+            )
+        yield Plan(_cubes(levels, _spare_cores(problem, machine, 16, n)), IN_PLACE)
+
+
+def _one_tile_a_cube(problem: Problem, machine: _Machine) -> Iterator[Plan]:
+    vectors = max(1, min(machine.vectors, problem.n // machine.lanes))
+    wide = min(vectors * machine.lanes, problem.n)
+    for rows in (4, _ROWS) if vectors > 1 else (8, 4):
+        yield Plan(_cubes(Levels.leaf(m=min(rows, problem.m), n=wide, k=4)), IN_PLACE)

@@ -1,0 +1,137 @@
+"""The one kernel of the matmul family, and the one that sums what split cubes leave."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from rooftile import tile
+from rooftile.language import api as rt
+from rooftile.language.arithmetic import binary
+from rooftile.ops._matmul.plan import IN_PLACE, Plan, accumulation_type
+from rooftile.tile import PlaneRoles, Region, Tile, View
+
+
+def product(
+    p: Any,
+    a: rt.Tensor,
+    b: rt.Tensor,
+    c: rt.Tensor,
+    bias: rt.Tensor,
+    partials: rt.Tensor,
+    plan: rt.Const[Plan],
+    epilogue: rt.Const[Any],
+) -> None:
+    wide = accumulation_type(a.dtype)
+    roles = PlaneRoles(p.planes_per_cube() - p.fillers(), p.fillers(), plan.loaders_first)
+    for cube in p.with_roles(roles):
+        batch = _batch(cube, c)
+        lhs, rhs = _operand(a[batch], "m", "k", plan), _operand(b[batch], "k", "n", plan)
+        out = tile.view(c[batch], "m", "n").at(cube)
+        acc = tile.accumulator(out, wide)
+        multiply = _dot2 if plan.paired else None
+        if plan.readers == IN_PLACE:
+            acc._multiply(lhs, rhs, multiply)
+        else:
+            # A CPU converts as it packs, and reads `a` by the element, so in any order.
+            alone = rt.cube_dim() == 1
+            for step, stages in tile.staged(
+                cube,
+                lhs,
+                rhs,
+                depth=plan.depth,
+                readers=plan.readers,
+                loads=plan.loads,
+                dtype=wide if alone else None,
+                dense=(lhs._source.contiguous if alone else None, None),
+            ):
+                acc.at(step)._multiply(*stages, multiply)
+        index, sharers = cube.share("k")
+        if partials is None or sharers == 1:
+            out.store(acc, combine="separate", through=_finish(bias, batch, epilogue))
+        else:
+            own = partials[index, cube.origin("b")]
+            tile.view(own, "m", "n").at(cube).store(acc, combine="separate")
+
+
+def sum_partials(
+    p: Any, partials: rt.Tensor, c: rt.Tensor, bias: rt.Tensor, epilogue: rt.Const[Any]
+) -> None:
+    """The first of the cubes that shared a tile adds their parts, in a fixed order."""
+    for cube in p:
+        batch = _batch(cube, c)
+        index, sharers = cube.share("k")
+        if index == 0 and sharers > 1:
+            total = _total(partials[:, cube.origin("b")], sharers)
+            out = tile.view(c[batch], "m", "n").at(cube)
+            out.store(total, through=_finish(bias, batch, epilogue))
+
+
+def _total(parts: rt.Tensor, count: Any) -> View:
+    @rt.function
+    def total(m: Any, n: Any, width: int = 0) -> Any:
+        so_far = 0
+        for i in range(count):
+            so_far += parts.load((i, m, n), width) if width else parts[i, m, n]
+        return so_far
+
+    return tile.view(total, "m", "n", dtype=parts.dtype, vectors_along="n")
+
+
+def _batch(cube: Region, c: rt.Tensor) -> tuple[Any, ...]:
+    flat, index = cube.origin("b"), []
+    for extent in reversed(c.shape[1:-2]):
+        index.append(flat % extent)
+        flat //= extent
+    return (flat, *reversed(index)) if c.ndim > 2 else ()
+
+
+def _finish(
+    bias: rt.Tensor | None, batch: tuple[Any, ...], epilogue: Callable[[Any], Any] | None
+) -> Callable[[Tile, Region], Tile]:
+    def finish(sums: Tile, region: Region) -> Tile:
+        if bias is not None:
+            sums = sums + tile.view(bias[batch], "m", "n").at(region).load().astype(sums.dtype)
+        return sums if epilogue is None else sums.map(epilogue)
+
+    return finish
+
+
+def _operand(x: rt.Tensor, rows: str, columns: str, plan: Plan) -> View:
+    plain = tile.view(x, rows, columns)
+    return _pairs(x if columns == "k" else x.T, plain) if plan.paired else plain
+
+
+def _pairs(x: rt.Tensor, plain: View) -> View:
+    """`x[i, k]` of i8, as i32s that each hold two neighbours along k in their halves."""
+    other, along = next(axis for axis in plain.axes if axis != "k"), plain._source.contiguous
+
+    @rt.function
+    def pair(i: Any, k: Any, width: int = 0) -> Any:
+        whole = 2 * (k + (width - 1 if width and along == "k" else 0)) + 1 < x.shape[1]
+        if not width:
+            even, odd = x[i, 2 * k], x[i, 2 * k + 1] if whole else 0
+        elif along != "k":
+            even, odd = x.T.load((2 * k, i), width), x.T.load((2 * k + 1, i), width) if whole else 0
+        else:
+            last = [True] * (2 * width - 1) + [False]
+            both = (
+                x.load((i, 2 * k), 2 * width, None)
+                if whole
+                else x.load((i, 2 * k), 2 * width, last)
+            )
+            even, odd = both[::2], both[1::2]
+        return rt.i32(even) & 0xFFFF | rt.i32(odd) << 16
+
+    return tile.view(pair, other, "k", dtype=rt.i32, vectors_along=along)
+
+
+def _dot2(x: Any, y: Any) -> Any:
+    return binary("dot2", x, y)
+
+
+# Shapes are checked on the host. The first of each is for a device where one unit fills a core.
+PRODUCT, SUM_PARTIALS = (
+    {alone: rt.kernel(plane_dim=1 if alone else None, checked=False)(f) for alone in (True, False)}
+    for f in (product, sum_partials)
+)

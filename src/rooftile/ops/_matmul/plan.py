@@ -1,0 +1,61 @@
+"""A plan: the value that picks one member of the matmul family."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from rooftile.ir.types import DType, f32, f64, i32
+from rooftile.runtime.properties import Properties
+from rooftile.tile import Levels, LoadSpecialization, Reader
+
+IN_PLACE = (Reader.IN_PLACE, Reader.IN_PLACE)
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """The levels cut a space of `b`atches, `m`, `n` and `k`. Below the cubes comes a walk of `k`."""
+
+    levels: Levels
+    readers: tuple[Reader, Reader] = (Reader.CYCLIC, Reader.CYCLIC)
+    depth: int = 1
+    loads: LoadSpecialization = LoadSpecialization()  # noqa: RUF009 - it is immutable
+    loaders_first: bool = False
+    paired: bool = False  # i8 only: two neighbours along k are one element, and `k` counts pairs
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.levels, self.readers, self.depth, self.loads, self.paired))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __repr__(self) -> str:
+        notes = ["/".join(reader.value for reader in self.readers)]
+        notes += [f"depth {self.depth}"] * (self.depth > 1) + ["paired"] * self.paired
+        if self.loads.is_specialized:
+            sides = " and ".join(s for s in ("lhs", "rhs") if getattr(self.loads, s).name != "MAIN")
+            notes.append(
+                f"{sides} loaded by the {'first' if self.loaders_first else 'last'} planes"
+            )
+        return f"{self.levels!r}; {', '.join(notes)}"
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What plans are chosen from. Sizes are rounded up to powers of two, as the tuner's keys are."""
+
+    batches: int
+    m: int
+    n: int
+    k: int
+    dtype: DType
+    a_along_k: bool  # whether `a` is contiguous along k
+    b_along_n: bool
+    b_along_k: bool
+    properties: Properties
+
+
+def accumulation_type(dtype: Any) -> DType:
+    return i32 if not dtype.is_float else f64 if dtype is f64 else f32

@@ -1,0 +1,95 @@
+"""Launches a plan, and lets the tuner choose it."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+from typing import Any
+
+from rooftile.ir.types import DType, find_dtype
+from rooftile.language.kernel import Launcher
+from rooftile.ops._arguments import device_for, scratch
+from rooftile.ops._matmul import cpu_plans, gpu_plans
+from rooftile.ops._matmul.kernels import PRODUCT, SUM_PARTIALS
+from rooftile.ops._matmul.plan import Plan, Problem, accumulation_type
+from rooftile.runtime.device import Device
+from rooftile.runtime.properties import Properties
+from rooftile.tile import Partitioning, Space
+from rooftile.tile.boxes import root_box
+from rooftile.tile.placement import most_sharers
+from rooftile.tune import Work, autotune
+
+
+def _dtype(x: Any) -> DType:
+    dtype = find_dtype(x.dtype)
+    assert dtype is not None
+    return dtype
+
+
+def problem_of(a: Any, b: Any, properties: Properties) -> Problem:
+    sizes = math.prod(a.shape[:-2]), a.shape[-2], b.shape[-1], a.shape[-1]
+    batches, m, n, k = (1 << max(size - 1, 0).bit_length() for size in sizes)
+    dtype = _dtype(a)
+    a_k, b_k, b_n = (stride == dtype.itemsize for stride in (a.strides[-1], *b.strides[-2:]))
+    return Problem(
+        batches,
+        m,
+        n,
+        k,
+        dtype,
+        a_k,
+        b_n and (n > 1 or not b_k),
+        b_k and (n == 1 or not b_n),
+        properties,
+    )
+
+
+def plans_for(problem: Problem) -> list[Plan]:
+    family = cpu_plans if problem.properties.serial_units else gpu_plans
+    return list(dict.fromkeys(family.plans(problem)))
+
+
+def _configs(a: Any, b: Any, c: Any, bias: Any, epilogue: Any) -> list[dict[str, Plan]]:
+    return [{"plan": plan} for plan in plans_for(problem_of(a, b, device_for(a).properties))]
+
+
+def _work(a: Any, b: Any, c: Any, bias: Any, epilogue: Any) -> Work:
+    def distinct_bytes(x: Any) -> int:
+        return (
+            math.prod(n for n, step in zip(x.shape, x.strides, strict=True) if step)
+            * _dtype(x).itemsize
+        )
+
+    flops = 2 * math.prod(c.shape) * a.shape[-1]
+    return Work(flops=flops, bytes=sum(map(distinct_bytes, (a, b, c))), dtype=_dtype(a))
+
+
+def partitioning_of(plan: Plan, shape: tuple[int, ...], k: int) -> Partitioning:
+    *batches, m, n = shape
+    space = Space(b=math.prod(batches), m=m, n=n, k=(k + 1) // 2 if plan.paired else k)
+    return Partitioning(space, plan.levels)
+
+
+@lru_cache(maxsize=1024)
+def _launchers(
+    plan: Plan, shape: tuple[int, ...], k: int, device: Device
+) -> tuple[Launcher, Launcher, int]:
+    """The two kernels' launchers, and the most cubes that share one tile of the result."""
+    p = partitioning_of(plan, shape, k).all_dynamic()
+    alone = device.properties.serial_units
+    sharers: int = most_sharers(p._launch()[0], root_box(*p._launch()), ("k",))
+    return PRODUCT[alone][p], SUM_PARTIALS[alone][p], sharers
+
+
+@autotune(_configs, work=_work, _writes=("c",))
+def matmul(a: Any, b: Any, c: Any, bias: Any, epilogue: Any, *, plan: Plan) -> None:
+    """All operands have the same batch axes, and `bias` has the shape of `c`."""
+    shape = c.shape
+    product, sum_partials, sharers = _launchers(plan, shape, a.shape[-1], device_for(a))
+    if sharers == 1:
+        product(a, b, c, bias, None, plan, epilogue)
+        return
+    parts = sharers, math.prod(shape[:-2]), *shape[-2:]
+    partials = scratch(a, parts, accumulation_type(_dtype(a)))
+    product(a, b, c, bias, partials, plan, epilogue)
+    sum_partials(partials, c, bias, epilogue)

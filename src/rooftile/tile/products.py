@@ -1,0 +1,150 @@
+"""The leaf of a matrix product: a register tile of multiply-adds, along one run of the sum."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rooftile.errors import CompileError
+from rooftile.ir.types import DType
+from rooftile.language import api as rt
+from rooftile.language.loops import Range
+from rooftile.tile.boxes import Box, Int
+from rooftile.tile.regions import Region, by_edge
+from rooftile.tile.sources import Corner, Source, corner_of, inside_along, restrict
+from rooftile.tile.tiles import Place, Tile, lanes, pieces, tabulate
+from rooftile.tile.views import View
+
+Multiply = Callable[[Any, Any], Any]
+
+_SHORT_RUN = 32
+_MAX_UNROLL = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Operands:
+    sources: tuple[Source, Source]
+    summed: str  # the axis that they share, and the accumulator lacks
+    multiply: Multiply
+
+    def is_short(self, box: Box) -> bool:
+        size = box[self.summed].size
+        return size is not None and size <= _SHORT_RUN
+
+
+def operands(
+    lhs: View, rhs: View, block: Region, axes: tuple[str, ...], multiply: Multiply | None
+) -> Operands:
+    summed = {*lhs.axes, *rhs.axes} - {*axes}
+    if len(summed) != 1 or not summed <= {*lhs.axes} & {*rhs.axes}:
+        raise CompileError(
+            f"mma sums over one axis that both operands have and the accumulator lacks, but "
+            f"their axes are {lhs.axes}, {rhs.axes} and {axes}"
+        )
+    return Operands(
+        (lhs._source_for(block), rhs._source_for(block)), summed.pop(), multiply or operator.mul
+    )
+
+
+class _Reader:
+    """Reads one operand for a block. A row past the edge repeats the last: its sums go unused."""
+
+    def __init__(self, source: Source, box: Box, dtype: DType, along: str) -> None:
+        self.source, self.box, self.dtype, self.along = source, box, dtype, along
+        self.seen: dict[tuple[Any, ...], Any] = {}
+
+    def read(self, corner: Corner, place: Place, width: int, mask: Any) -> Any:
+        source = self.source
+        width = width if self.along in source.axes else 0
+        own = {axis: at for axis, at in place.items() if axis in source.axes}
+        if (key := (*own.values(), width)) not in self.seen:
+            step = {axis: self.clamped(axis, at) for axis, at in own.items()}
+            on = mask if self.along in source.axes and not source.padded else True
+            self.seen[key] = self.dtype(source.read(corner, step, self.along, width, on))
+        return self.seen[key]
+
+    def clamped(self, axis: str, at: int) -> Int:
+        span = self.box[axis]
+        exact = axis == self.along or not span.ragged or self.source.padded or at == 0
+        return at if exact else rt.minimum(at, span.length - 1)
+
+
+@rt.function
+def accumulate(start: Tile, given: Operands, block: Region) -> Tile:
+    """`start` plus the product of the operands over the block."""
+    k, last = given.summed, start.axes[-1]
+    depth = dict(block._levels._leaf).get(k, 1)
+    vectored = [source for source in given.sources if last in source.axes]
+    staged = any(source.padded for source in given.sources)
+    if depth % lanes() == 0 and not staged and all(source.contiguous == k for source in vectored):
+        return start + _dot_products(start, given, block._box, depth)
+    masked = [] if all(source.padded for source in vectored) else [last]
+    if given.is_short(block._box) and not staged:  # so that whole steps need no loop
+        masked.append(k)
+    for edge in by_edge(restrict(block._box, masked)):
+        box, total = {**block._box, **edge}, start
+        for offset in _run(box, given, min(depth, _MAX_UNROLL)):
+            total = _outer_product(total, given, box, offset)
+    return total
+
+
+def _run(box: Box, given: Operands, unroll: int) -> Any:
+    """The offsets along the summed axis. Where zeros follow the edge, the loop can be of one size."""
+    span = box[given.summed]
+    fixed = span.size is not None and all(source.zero_filled for source in given.sources)
+    return Range(0, span.size if fixed else span.length, 1, unroll)
+
+
+def _outer_product(total: Tile, given: Operands, box: Box, offset: Int) -> Tile:
+    k, last = given.summed, total.axes[-1]
+    corner = {**corner_of(box), k: box[k].origin + offset}
+    lhs, rhs = (_Reader(source, box, total.dtype, last) for source in given.sources)
+    vectors = []
+    for (place, width), so_far in zip(pieces(total._sizes), total._vectors, strict=True):
+        mask = inside_along(box, last, place[last], width)
+        y, x = (side.read(corner, place, width, mask) for side in (rhs, lhs))
+        vectors.append(so_far + given.multiply(x, y))
+    return replace(total, _vectors=tuple(vectors))
+
+
+@rt.function
+def _dot_products(like: Tile, given: Operands, box: Box, depth: int) -> Tile:
+    """For operands that are contiguous along the sum: a vector of partial sums per element."""
+    span, width = box[given.summed], lanes()
+    places = [
+        p | {like.axes[-1]: p[like.axes[-1]] + i}
+        for p, w in pieces(like._sizes)
+        for i in range(w or 1)
+    ]
+    sums = tuple([rt.vector(like.dtype(0), width) for _ in places])
+    whole = span.length if span.grain % width == 0 else span.length - span.length % width
+    for offset in Range(0, whole, width, min(depth // width, _MAX_UNROLL)):
+        sums = _add_products(sums, places, given, box, offset, True)
+    if span.grain % width != 0 and (whole < span.length) & (whole >= 0):
+        rest = rt.i32(rt.vector(range(width))) < rt.i32(span.length - whole)
+        sums = _add_products(sums, places, given, box, whole, rest)
+    totals = [like.dtype(vector.sum()) for vector in sums]
+    return _gathered(like, totals)
+
+
+def _add_products(
+    sums: tuple[Any, ...], places: list[Place], given: Operands, box: Box, offset: Int, mask: Any
+) -> tuple[Any, ...]:
+    k = given.summed
+    corner = {**corner_of(box), k: box[k].origin + offset}
+    lhs, rhs = (_Reader(source, box, sums[0].dtype, k) for source in given.sources)
+
+    def product(place: Place) -> Any:
+        return given.multiply(*(side.read(corner, place, lanes(), mask) for side in (lhs, rhs)))
+
+    return tuple(so_far + product(place) for so_far, place in zip(sums, places, strict=True))
+
+
+def _gathered(like: Tile, elements: list[Any]) -> Tile:
+    remaining = iter(elements)
+    return tabulate(
+        like._sizes,
+        lambda _, w: rt.vector([next(remaining) for _ in range(w)]) if w else next(remaining),
+    )

@@ -1,0 +1,379 @@
+"""Regions: a partitioning as a kernel sees it, one level at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from rooftile.errors import CompileError
+from rooftile.language import api as rt
+from rooftile.language.loops import Range
+from rooftile.language.trace import active
+from rooftile.tile.boxes import (
+    Box,
+    Instance,
+    Int,
+    Span,
+    as_interior,
+    cdiv,
+    is_interior,
+    is_plain,
+    root_box,
+)
+from rooftile.tile.level import Level, Scope
+from rooftile.tile.levels import Levels
+from rooftile.tile.masking import only_if
+from rooftile.tile.placement import Loop, Placement, place, place_walk
+from rooftile.tile.roles import PlaneRoles
+from rooftile.tile.signature import Signature
+from rooftile.tile.space import Space, require_axes
+from rooftile.tile.tiles import Tile, tabulate
+
+
+class Turn(NamedTuple):
+    """Which of one instance's tiles a region is, along one axis or (None) along all at once."""
+
+    axis: str | None
+    which: Int
+    of: int | None  # None: a count that the levels don't fix
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    """What all the regions of one kernel share."""
+
+    signature: Signature
+    root: Box
+    roles: PlaneRoles
+
+    @property
+    def instance(self) -> Instance:
+        cube = rt.cube_pos(0), rt.cube_pos(1), rt.cube_pos(2)
+        plane = rt.plane_pos() - self.roles.load_only * self.roles.loaders_first
+        return Instance(cube, plane, rt.lane(), rt.plane_dim(), rt)
+
+    @property
+    def is_main(self) -> Any:
+        return not self.roles.load_only or self.roles.is_loader(rt.plane_pos()) ^ True
+
+
+@dataclass(eq=False, repr=False)
+class Region:
+    """One instance's tile at some level. Iterating it gives the next level's regions."""
+
+    _launch: Launch
+    _box: Box
+    _depth: int = 0  # the index of the next level
+    _turns: tuple[Turn, ...] = ()
+    _scopes: frozenset[Scope] = frozenset()  # those distributed on the way here
+    _main_only: bool = False  # whether fillers are masked off by now
+    _share: Callable[[Collection[str]], tuple[Int, Int]] = lambda reduced: (0, 1)
+
+    def origin(self, axis: str) -> Int:
+        """Where the region starts along an axis of the space."""
+        return self._span(axis).origin
+
+    def size(self, axis: str) -> Int:
+        """How much of the region lies inside the space along this axis."""
+        span = self._span(axis)
+        return rt.maximum(span.length, 0) if span.ragged or span.size is None else span.size
+
+    def indices(self, axis: str) -> Tile:
+        """The coordinates along this axis, as a 1-D tile."""
+        origin = self.origin(axis)
+        return tabulate(
+            {axis: self._static_size(axis)},
+            lambda at, width: (
+                origin + (rt.vector(range(at[axis], at[axis] + width)) if width else at[axis])
+            ),
+        )
+
+    def share(self, *reduced: str) -> tuple[Int, Int]:
+        """This cube's index among those that split these axes of its tile, and their count."""
+        require_axes(reduced, tuple(self._box), "the space")
+        return self._share(reduced)
+
+    def over(self, level: Level) -> Iterator[Region]:
+        """Walk a level of the kernel's own, such as `Level.every(k=8)`."""
+        placement = place_walk(level, self._box, self._launch.instance)
+        # The levels below were stated for the whole region, and cannot deal out a part of it.
+        dealt = {axis for below in self._below if below.scope for axis in below.axes}
+        depth = len(self._levels) if dealt & {*level.axes} else self._depth
+        return _regions(self, level, placement, depth, own=True)
+
+    def __iter__(self) -> Iterator[Region]:
+        return self._next()
+
+    def __repr__(self) -> str:
+        return f"a region at level {self._depth}"
+
+    @property
+    def _levels(self) -> Levels:
+        return self._launch.signature.levels
+
+    @property
+    def _below(self) -> Sequence[Level]:
+        return list(self._levels)[self._depth :]
+
+    def _span(self, axis: str) -> Span:
+        require_axes((axis,), tuple(self._box), "the space")
+        return self._box[axis]
+
+    def _is_regular(self, axis: str) -> bool:
+        return not any(turn.axis == axis and turn.of is None for turn in self._turns)
+
+    def _static_size(self, axis: str) -> int:
+        span = self._span(axis)
+        if span.size is None or span.comb:
+            raise CompileError(
+                f"this region's size along {axis!r} is only known at run time. "
+                "Go down to a level that cuts that axis into tiles"
+            )
+        return span.size
+
+    def _next(self, only: Collection[str] | None = None) -> Iterator[Region]:
+        """The next level's regions. With `only`, other axes are not gone through."""
+        if not self._below:
+            raise CompileError(
+                "this region is a leaf, with no level below it. Use region.over(Level.every(...))"
+            )
+        level, instance = self._below[0], self._launch.instance
+        if only is not None and level.scope is None:
+            level = replace(level, _cuts=tuple(cut for cut in level._cuts if cut.axis in only))
+            placement = place_walk(level, self._box, instance)
+        else:
+            placement = place(self._launch.signature, self._depth, self._box, instance)
+            runs = [cut.axis for cut in level._cuts if cut.across and not cut.hands_on]
+            if only is not None and runs and not level._shared_by:
+                pairs = zip(runs, placement.loops, strict=True)
+                loops = tuple(loop if axis in only else (0, 1, 1) for axis, loop in pairs)
+                placement = replace(placement, loops=loops)
+        return _regions(self, level, placement, self._depth + 1)
+
+    def _child(
+        self, level: Level, placement: Placement, counters: Sequence[Int], depth: int, own: bool
+    ) -> Region:
+        box = placement.tile(*counters)
+        turns = _turns(level, self._box, box, counters)
+        child = replace(
+            self,
+            _box=box,
+            _depth=depth,
+            _turns=(*self._turns, *(t._replace(of=None) if own else t for t in turns)),
+            _scopes=self._scopes | ({level.scope} if level.scope else set()),
+        )
+        if level._launch_plane_dim:
+            child._scopes |= {Scope.PLANE}
+        if level.scope is Scope.CUBE:
+            child._share = lambda reduced: placement.sharing(reduced, *counters)
+        return child
+
+    def _spare_workers(self) -> tuple[Int, int]:
+        """This unit's index among those that hold this same region, and how many they are."""
+        instance = self._launch.instance
+        dealt = [level for level in self._levels if level.scope in self._scopes]
+        planes = self._launch.roles.main
+        for level in dealt:
+            if level.scope in (Scope.PLANE, Scope.PLANE_GROUP) or level._launch_planes:
+                planes = level.group_size
+        plane = 0 if planes == 1 else instance.plane % planes
+        if Scope.UNIT in self._scopes:
+            return plane, planes
+        return plane * instance.plane_dim + instance.lane, planes * instance.plane_dim
+
+
+def _turns(level: Level, outer: Box, inner: Box, counters: Sequence[Int]) -> list[Turn]:
+    if level._in_turns:
+        return [Turn(None, counters[0], cdiv(level._workers(), rt.plane_dim()))]
+    runs = [c for c in level._cuts if level.scope is None or (c.across and not c.hands_on)]
+    turns = []
+    for i, cut in enumerate([] if level.scope is Scope.CUBE else runs):
+        size = outer[cut.axis].size
+        tiles = None if size is None else cdiv(cdiv(size, cut.tile), cut.across or 1)
+        index = counters[i] if cut.across else inner[cut.axis].offset // cut.tile
+        turns.append(Turn(cut.axis, index, tiles))
+    return turns
+
+
+def _counters(start: Int, stop: Int, step: int) -> Any:
+    once = is_plain(start) and is_plain(stop) and len(range(start, stop, step)) == 1
+    return (start,) if once else Range(start, stop, step)
+
+
+@rt.function
+def nest(loops: Sequence[Loop]) -> Iterator[tuple[Int, ...]]:
+    """The counters of nested run-time loops."""
+    if not loops:
+        yield ()
+        return
+    for first in _counters(*loops[0]):
+        for rest in nest(loops[1:]):
+            yield (first, *rest)
+
+
+@rt.function
+def _regions(
+    region: Region, level: Level, placement: Placement, depth: int, own: bool = False
+) -> Iterator[Region]:
+    below_cube = level.scope not in (None, Scope.CUBE) or depth == len(region._levels)
+    masks_fillers = below_cube and not region._main_only and not own
+    for _ in only_if(placement.active & (region._launch.is_main if masks_fillers else True)):
+        for counters in nest(placement.loops):
+            child = region._child(level, placement, counters, depth, own)
+            yield replace(child, _main_only=region._main_only or masks_fillers)
+
+
+@rt.function
+def by_edge(box: Box) -> Iterator[Box]:
+    """The box twice over: once with no masks for where it lies inside the space, and once as is."""
+    inside = is_interior(box)
+    if inside:
+        yield as_interior(box)
+    else:
+        yield box
+
+
+@rt.function
+def blocks(region: Region, shape: dict[str, int], reducing: bool = False) -> Iterator[Region]:
+    """This unit's blocks of the region, each of `shape`, which divides the leaf.
+
+    Other axes are gone through only when `reducing`, and then a block spans their innermost walks.
+    """
+    if not _is_last(region, shape, reducing):
+        for inner in region._next(None if reducing else shape):
+            yield from blocks(inner, shape, reducing)
+        return
+    worker, workers = region._spare_workers()
+    counts = {axis: region._static_size(axis) // size for axis, size in shape.items()}
+    total = math.prod(counts.values())
+    for _ in only_if(region._main_only or region._launch.is_main):
+        for (turn,) in nest([(0, cdiv(total, workers), 1)]):
+            index = turn * workers + worker
+            block = _block(region, shape, counts, index, Turn(None, turn, cdiv(total, workers)))
+            if (total % workers == 0 or index < total) & _reaches_in(block._box, shape):
+                yield block
+
+
+def _is_last(region: Region, axes: Collection[str], reducing: bool) -> bool:
+    combed = reducing and any(span.comb for span in region._box.values())
+    others_only = (lv.scope is None and not {*lv.axes} & {*axes} for lv in region._below)
+    return all(others_only) and not (combed and region._below)
+
+
+def _reaches_in(box: Box, axes: Collection[str]) -> Any:
+    inside: Any = True
+    for axis in axes:
+        if box[axis].ragged:
+            inside = inside & (box[axis].length > 0)
+    return inside
+
+
+def cut_box(box: Box, shape: dict[str, int], offsets: dict[str, Int]) -> Box:
+    """The part of `box` of this shape at these offsets."""
+    cut = dict(box)
+    for axis, size in shape.items():
+        span = box[axis]
+        if size != span.size:
+            origin = span.origin + offsets[axis]
+            ragged = span.ragged or span.size is None or span.size % size != 0
+            end = rt.minimum(origin + size, span.end) if ragged else origin + size
+            cut[axis] = Span(origin, end, size, ragged, math.gcd(span.grain, size), offsets[axis])
+    return cut
+
+
+def unravel(index: Int, counts: dict[str, int]) -> dict[str, Int]:
+    """An index along each axis, with the last fastest."""
+    places: dict[str, Int] = dict.fromkeys(counts, 0)
+    slowest, *faster = [axis for axis, count in counts.items() if count > 1] or [None]
+    for axis in reversed(faster):
+        assert axis is not None
+        index, places[axis] = index // counts[axis], index % counts[axis]
+    if slowest is not None:
+        places[slowest] = index
+    return places
+
+
+def _block(
+    region: Region, shape: dict[str, int], counts: dict[str, int], index: Int, turn: Turn
+) -> Region:
+    offsets = {axis: place * shape[axis] for axis, place in unravel(index, counts).items()}
+    return replace(
+        region,
+        _box=cut_box(region._box, shape, offsets),
+        _depth=len(region._levels),
+        _turns=(*region._turns, turn),
+        _main_only=True,
+    )
+
+
+def block_shape(region: Region, axes: Sequence[str], itemsize: int) -> dict[str, int]:
+    """The part of a leaf that one unit keeps in registers: all of it, where that fits."""
+    properties = active().properties
+    leaf = dict(region._levels._leaf)
+    cut_below = {axis for level in region._below for axis in level.axes}
+    sizes = {a: leaf.get(a, 1) if a in cut_below else region._static_size(a) for a in axes}
+    scopes = region._scopes | {level.scope for level in region._below if level.scope}
+    workers = replace(region, _scopes=scopes)._spare_workers()[1]
+    *leading, last = axes
+    lanes = max(1, properties.vector_bytes // max(itemsize, 4))
+    vectors = math.prod(sizes[axis] for axis in leading) * cdiv(sizes[last], lanes)
+    if workers == 1 and vectors < properties.vector_registers:
+        return sizes
+    total = math.prod(sizes.values())
+    width = largest_divisor(sizes[last], min(lanes * (2 if workers == 1 else 1), total // workers))
+    shape = dict.fromkeys(leading, 1) | {last: width}
+    if leading:
+        shape[leading[-1]] = largest_divisor(sizes[leading[-1]], min(4, total // width // workers))
+    return shape
+
+
+def largest_divisor(number: int, most: int) -> int:
+    return next(d for d in range(max(1, min(number, most)), 0, -1) if number % d == 0)
+
+
+class Root(Region):
+    """A Partitioning inside a kernel: the region that is the whole space."""
+
+    @property
+    def levels(self) -> Levels:
+        return self._levels
+
+    @property
+    def space(self) -> dict[str, Int]:
+        """Each axis's extent, which is a run-time value if it is dynamic."""
+        return {axis: span.end for axis, span in self._launch.root.items()}
+
+    def with_roles(self, roles: PlaneRoles) -> Root:
+        """The same partitioning, with these ids for its main and load-only planes."""
+        have = self._launch.roles
+        if (roles.main, roles.load_only) != (have.main, have.load_only):
+            raise CompileError(
+                f"{roles} does not match the levels, which have {have.main} working planes and "
+                f"{have.load_only} fillers. Pass roles.load_only to filled_by"
+            )
+        return replace(self, _launch=replace(self._launch, roles=roles))
+
+    def __getattr__(self, name: str) -> Any:
+        from rooftile.tile.partitioning import Partitioning
+
+        signature = self._launch.signature
+        if name not in _FROM_LEVELS and (None in signature.extents or name.startswith("_")):
+            raise AttributeError(f"a Partitioning with dynamic extents has no {name} in a kernel")
+        extents = {a: n or 0 for a, n in zip(signature.axes, signature.extents, strict=True)}
+        return getattr(Partitioning(Space(**extents), signature.levels), name)
+
+
+_FROM_LEVELS = (
+    "leaf fillers planes_per_cube cube_dim units walks level_distributed unit_cube".split()
+)
+
+
+def root_region(signature: Signature, extents: Sequence[Int]) -> Root:
+    levels = signature.levels
+    if (rt.cube_dim(0), rt.cube_dim()) != (rt.plane_dim(), rt.plane_dim() * levels._planes):
+        raise CompileError("a kernel that takes a partitioning is launched by it: kernel[p](...)")
+    roles = PlaneRoles(levels._planes - levels._fillers, levels._fillers)
+    box = root_box(signature, extents)
+    return Root(Launch(signature, box, roles), box)
