@@ -50,6 +50,11 @@ def mul_hi(a: Values, b: Values) -> Values:
     return np.asarray((a.astype(wide) * b.astype(wide)) >> (8 * a.itemsize)).astype(a.dtype)
 
 
+def dot2(a: Values, b: Values) -> Values:
+    half = 4 * a.itemsize
+    return np.asarray((a << half >> half) * (b << half >> half) + (a >> half) * (b >> half))
+
+
 def div_trunc(a: Values, b: Values) -> Values:
     return np.asarray((a - np.fmod(a, b)) // b)
 

@@ -70,6 +70,8 @@ OPS: dict[str, Spec] = {
     # the least int), and the count is in [0, bits).
     **_elementwise(2, "iu", div_trunc=numerics.div_trunc, rem_trunc=np.fmod),
     **_elementwise(2, "iu", shl_raw=np.left_shift, shr_raw=np.right_shift),
+    # For the CPU, on i32: each operand holds two signed halves. lo * lo + hi * hi, wrapping.
+    **_elementwise(2, "i", dot2=numerics.dot2),
     # Math functions, each within a documented bound.
     **_elementwise(1, "f", exp=np.exp, exp2=np.exp2, expm1=np.expm1, rsqrt=numerics.rsqrt),
     **_elementwise(1, "f", log=np.log, log2=np.log2, log1p=np.log1p, erf=numerics.erf),

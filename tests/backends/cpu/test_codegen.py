@@ -309,3 +309,25 @@ def test_a_register_tile_stays_in_registers():
     text = assembly(s.program, "avx2")
     assert text.count("vfmadd") == 12
     assert not re.search(r"ymm.*%rsp|%rsp.*ymm", text)
+
+
+def pair_products(width):
+    s = Sketch()
+    a, b = (s.load(s.array(i32), s.index(0), width) for _ in range(2))
+    s.store(s.array(i32), s.index(0), s.dot2(a, b))
+    return s.program
+
+
+@pytest.mark.parametrize("width", [0, 2, 3, 4, 8, 32])
+def test_dot2_sums_the_products_of_signed_halves(width):
+    halves = np.random.default_rng(0).integers(-(2**15), 2**15, (2, max(width, 1), 2), np.int16)
+    halves[:, 1:2] = -(2**15)  # the one case that wraps
+    expected = halves.astype(np.int64).prod(0).sum(1).astype(np.int32)
+    (a, b), out = halves.view(np.int32)[..., 0], np.zeros_like(expected)
+    compiled(pair_products(width))((1, 1, 1), a, b, out)
+    assert out.tolist() == numerics.dot2(a, b).tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize(("target", "count"), [("avx2", 4), ("avx512", 2), ("neon", 0)])
+def test_dot2_is_one_instruction_for_each_x86_register(target, count):
+    assert assembly(pair_products(32), target).count("pmaddwd") == count

@@ -31,6 +31,11 @@ _PREDICATES = {
     "le": {"i": "sle", "u": "ule", "f": "ole"},
     "in_range": {"i": "ult"},
 }
+_PMADDWD = {  # by the width of the result: the feature that has it, and its name
+    4: ("sse2", "x86.sse2.pmadd.wd"),
+    8: ("avx2", "x86.avx2.pmadd.wd"),
+    16: ("avx512bw", "x86.avx512.pmaddw.d.512"),
+}
 _FALSE = constant(False, "i1")
 
 
@@ -98,7 +103,26 @@ class Arithmetic:
             case "mul_hi":
                 x, y = (code.resize(side, f"i{2 * a.bits}", signed) for side in (a, *rest))
                 return code.resize(code.binary("lshr", code.binary("mul", x, y), a.bits), a.element)
+            case "dot2":
+                return self._dot2(a, *rest)
         return None
+
+    def _dot2(self, a: Reg, b: Reg) -> Reg:
+        code, half = self.code, a.bits // 2
+        widths = [width for width, (needs, _) in _PMADDWD.items() if needs in self.machine.features]
+        if a.bits != 32 or not widths or a.width < 2 or a.width.bit_count() != 1:
+            lows = (code.binary("ashr", code.binary("shl", x, half), half) for x in (a, b))
+            highs = (code.binary("ashr", x, half) for x in (a, b))
+            return code.binary("add", code.binary("mul", *lows), code.binary("mul", *highs))
+        if a.width > max(widths):
+            low, high = map(self._dot2, code.halves(a), code.halves(b))
+            return code.shuffle(low, high, range(a.width))
+        if a.width < min(widths):
+            doubled = (code.shuffle(x, x, range(2 * a.width)) for x in (a, b))
+            return code.halves(self._dot2(*doubled))[0]
+        count = 2 * a.width
+        pairs = (code.value(f"bitcast {x} to <{count} x i16>", "i16", count) for x in (a, b))
+        return code.call(_PMADDWD[a.width][1], a, *pairs)
 
     def _float(self, kind: str, a: Reg, *rest: Reg) -> Reg | None:
         code = self.code
