@@ -89,6 +89,10 @@ def test_offsets_past_2_to_the_31_are_right(on):
     on.needs(rt.u8, rt.i64)
     if on.device.simulated:
         pytest.skip("the simulator would shadow every byte")
+    if (on.properties.max_array_bytes or 2**63) < 70000 * 32768:
+        with pytest.raises(rt.DeviceError, match="limit"):
+            on.zeros((70000, 32768), rt.u8)
+        return
     x = on.zeros((70000, 32768), rt.u8)
     last_row.over(1)(x, x.reshape(-1))
     assert x[-1, :3].numpy().tolist() == [1, 2, 0]

@@ -49,7 +49,8 @@ _PLANE_INPUTS = ", @builtin(subgroup_size) lanes: u32, @builtin(subgroup_invocat
 _PLANE_TEST = """
   let first = unit - unit % lanes;
   data[2] = lanes;
-  if lane != unit % lanes || subgroupAdd(unit - first) != lanes * (lanes - 1u) / 2u { data[3] = 1u; }
+  let total = subgroupAdd(unit - first);
+  if lane != unit % lanes || total != lanes * (lanes - 1u) / 2u { data[3] = 1u; }
 """
 
 

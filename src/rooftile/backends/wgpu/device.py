@@ -6,6 +6,7 @@ import atexit
 import math
 import os
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -28,15 +29,13 @@ _IDLE_BYTES = 256 << 20
 class Memory:
     """A buffer from the pool. No two share a byte, so views overlap only if theirs is the same."""
 
-    __slots__ = ("_pool", "buffer", "nbytes")
+    __slots__ = ("__weakref__", "buffer", "nbytes")
 
-    def __init__(self, pool: Pool[Any], buffer: Any, nbytes: int) -> None:
-        self._pool = pool
-        self.buffer = buffer
+    def __init__(self, pool: Pool[Any], nbytes: int) -> None:
+        self.buffer = pool.take(nbytes)
         self.nbytes = nbytes
-
-    def __del__(self) -> None:
-        self._pool.give(self.buffer, self.nbytes)
+        # Not `__del__`: in a cycle of garbage, the buffer would be finalized too.
+        weakref.finalize(self, pool.give, self.buffer, nbytes)
 
 
 class WgpuDevice(Device):
@@ -95,7 +94,7 @@ class WgpuDevice(Device):
                 f"{limit:,} for one array on {self}. Split it into several arrays"
             )
         with self._queue.lock:
-            memory = Memory(self._pool, self._pool.take(nbytes), nbytes)
+            memory = Memory(self._pool, nbytes)
         steps = [max(1, extent) for extent in shape]
         strides = tuple(math.prod(steps[i + 1 :]) * dtype.itemsize for i in range(len(shape)))
         return DeviceView(self, memory, 0, shape, strides, dtype.dtype)

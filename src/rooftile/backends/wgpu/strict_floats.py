@@ -26,17 +26,22 @@ def hide_floats(program: Program) -> None:
 
     def hide(b: Builder, op: Op) -> Op:
         x = Value(b, op)
-        return x.with_bits(x.bits ^ x.wrap(b.leaf("arg", ZERO)).cast(UNSIGNED[x.size])).op
+        return x.with_bits(x.bits ^ x.wrap(b.leaf("arg", ZERO, u32)).cast(UNSIGNED[x.size])).op
 
-    def rule(b: Builder, op: Op) -> Op:
+    def constants(b: Builder, op: Op) -> Op:
         if op.kind == "const" and op.dtype.is_float and not op.dtype.is_narrow_float:
             return op if program.fast_math and math.isfinite(op.attr) else hide(b, op)
-        if op.kind in _ARITHMETIC and not program.fast_math:
+        return op
+
+    def operands(b: Builder, op: Op) -> Op:
+        if op.kind in _ARITHMETIC:
             op.args = tuple(hide(b, x) if _at_risk(op, i) else x for i, x in enumerate(op.args))
         return op
 
     program.params.append(ZERO)
-    rewrite(program, rule)
+    rewrite(program, constants)
+    if not program.fast_math:
+        rewrite(program, operands)
 
 
 def _unsigned(op: Op) -> Op:

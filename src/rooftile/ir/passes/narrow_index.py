@@ -35,6 +35,7 @@ def narrow_index(program: Program, greatest: Callable[[Op], int | None]) -> None
     fitting = {
         op: [_is_wide(arg) and max(map(abs, ranges.of(arg))) <= _GREATEST for arg in op.args]
         for op in ranges.walk()
+        if any(map(_is_wide, (op, *op.args)))
     }
     rewrite(program, _Narrower(fitting, bounds).rule)
     remove_dead_code(program)
@@ -68,7 +69,7 @@ class _Narrower:
         self.bounds = bounds
         self.lows: dict[Op, Op] = {}
         self.slots: dict[Slot, Slot] = {}
-        self.counters: set[Op] = set()  # of the loops that now count in 32 bits
+        self.dtypes = {op: [arg.dtype for arg in op.args] for op in fitting}
 
     def low(self, b: Builder, value: Op) -> Op:
         return (self.lows.get(value) or b.cast(value, i32)) if _is_wide(value) else value
@@ -79,9 +80,7 @@ class _Narrower:
         fits = self.fitting.get(op)
         if fits is None:
             return op
-        wide = [b.cast(arg, i64) if arg in self.counters else arg for arg in op.args]
-        if not (_is_wide(op) or any(map(_is_wide, wide))):
-            return op
+        wide = list(map(b.cast, op.args, self.dtypes[op]))  # a loop may count in 32 bits by now
         lows = [self.low(b, arg) for arg in wide]
         all_fit = all(fit for arg, fit in zip(wide, fits, strict=True) if _is_wide(arg))
         if op.kind in _EXACT and all_fit:
@@ -90,7 +89,6 @@ class _Narrower:
             return b.cast(lows[0], op.dtype)
         if op.kind == "for" and all_fit:
             op.type, op.args = i32.scalar, tuple(lows)
-            self.counters.add(op)
             return op
 
         indices = _INDICES.get(op.kind, ())
