@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
+from types import CellType, FunctionType
 from typing import TYPE_CHECKING, Any
 
 from rooftile.errors import CompileError
@@ -25,6 +26,25 @@ if TYPE_CHECKING:
 Values = Sequence[Any]
 
 
+class Variables:
+    """Some variables of a running function, given as a lambda that lists them.
+
+    Closures and generators may use them between two of the function's statements, so they are read
+    and written in place.
+    """
+
+    def __init__(self, listing: Any) -> None:
+        stand_ins = tuple(map(CellType, listing.__closure__ or ()))
+        self.cells = FunctionType(listing.__code__, {}, closure=stand_ins)()
+
+    def get(self) -> Values:
+        return [cell.cell_contents for cell in self.cells]
+
+    def set(self, values: Values) -> None:
+        for cell, value in zip(self.cells, values, strict=True):
+            cell.cell_contents = value
+
+
 class Exit:
     """The point that a `return`, `break` or `continue` goes to.
 
@@ -38,16 +58,17 @@ class Exit:
         self.edges: list[Edge] = []
         self.start = 0  # the first op in `home` that holds a break
         self.start_watch = watch
-        self.watch: Watch | None = None
+        self.watches: list[Watch | None] = []
 
     def take(self, values: Values) -> None:
         b = self.trace.builder
         b.effect("break", attr=self.label)
         if not self.edges:
-            self.start = len(self.home.ops) - 1
-            # What follows a run-time exit is under run-time control flow too.
-            unconditional = b.block is self.home and not self.trace.exits
-            self.watch = None if unconditional else self.start_watch()
+            self.start, self.watches = len(self.home.ops) - 1, []
+        # What follows a run-time exit is under run-time control flow too. Nothing follows one that
+        # is taken on every path.
+        if b.block is not self.home:
+            self.watches += [None if self.edges else self.start_watch(), Watch(values=values)]
         self.edges.append((b.block, values))
         self.trace.exits.append(self)
         self.trace.alive = False
@@ -64,13 +85,13 @@ class Exit:
             trace.alive = True
         if not self.edges:
             return values
-        if self.watch:
-            self.watch.verify()
+        for watch in filter(None, self.watches):
+            watch.verify()
         body = Block()
         body.ops, home.ops[self.start :] = home.ops[self.start :], []
         for op in body.ops:
             op.block = body
-        for other in trace.exits:
+        for other in dict.fromkeys(trace.exits):
             if other.home is home:
                 other.start = min(other.start, self.start)
             other.edges[:] = [(body if block is home else block, v) for block, v in other.edges]
@@ -87,12 +108,14 @@ class Frame:
     flow. So the variables of the consumer ride along with its own through every merge.
     """
 
-    def __init__(self, uses: Any, arguments: Values, generator: bool) -> None:
+    def __init__(self, uses: Any, arguments: Values, nonlocals: Any, generator: bool) -> None:
         trace = self.trace = active("an @rt.function's own inner function")
         self.consumer: Loop | None = None
+        self.nonlocals = Variables(nonlocals)
         self.generator = generator
         if generator:
-            if trace.consumer and trace.consumer.generator.gi_frame is sys._getframe(1):
+            if trace.consumer and trace.consumer.iterable.gi_frame is sys._getframe(1):
+                trace.consumer.hosted = True
                 self.consumer, trace.consumer = trace.consumer, None
         else:
             trace.depth += 1
@@ -102,8 +125,8 @@ class Frame:
                 "recursion must end at compile time: use a loop"
             )
         trace.count_iteration()
-        outermost = trace.depth == 1 and not generator  # nothing runs after a kernel's return
-        self.exit = Exit(trace, lambda: None if outermost else Watch(uses, arguments))
+        self.outermost = trace.depth == 1 and not generator  # nothing runs after a kernel's return
+        self.exit = Exit(trace, lambda: None if self.outermost else Watch(uses, arguments))
         self.resumed(None)
 
     @property
@@ -112,23 +135,36 @@ class Frame:
 
     def gather(self, own: Values) -> Values:
         consumer = self.consumer
-        return [*own, *consumer.frame.gather(consumer.values)] if consumer else own
+        return [*own, *consumer.state()] if consumer else own
 
     def scatter(self, values: Values, count: int) -> Values:
         """Hand the consumers their part of `values`, and give this frame's own `count`."""
         if consumer := self.consumer:
-            consumer.values = consumer.frame.scatter(values[count:], len(consumer.values))
+            consumer.adopt(values[count:])
         return values[:count]
 
     def return_(self, value: Any) -> None:
-        self.exit.take(self.gather([value]))
+        if self.outermost and value is not None:
+            raise CompileError("a kernel cannot return a value. Store it in a tensor")
+        self.exit.take(self.gather([value, *self.nonlocals.get()]))
 
     def close(self) -> Any:
         self.trace.depth -= not self.generator
-        [result] = self.scatter(self.exit.close(self.gather([None])), 1)
+        if not self.generator:
+            self._require_block(self.exit.home)
+        own = [None, *self.nonlocals.get()]
+        result, *nonlocals = self.scatter(self.exit.close(self.gather(own)), len(own))
+        self.nonlocals.set(nonlocals)
         if isinstance(result, Unset):
             raise result.error("the return value")
         return result
+
+    def _require_block(self, block: Block) -> None:
+        if self.trace.builder.block is not block:
+            raise CompileError(
+                "an exception left run-time control flow and was caught, which would happen for "
+                "every unit. Test the condition with `if`"
+            )
 
     def yielding(self, value: Any) -> Any:
         if not self.consumer and self.flow != (self.trace.builder.block, len(self.trace.exits)):
@@ -142,11 +178,12 @@ class Frame:
         self.flow = (self.trace.builder.block, len(self.trace.exits))
         return sent
 
-    def mark(self) -> tuple[int, int]:
-        return self.trace.builder.count, len(self.trace.exits)
+    def mark(self) -> tuple[int, int, Block]:
+        return self.trace.builder.count, len(self.trace.exits), self.trace.builder.block
 
-    def leave_block(self, keyword: str, mark: tuple[int, int]) -> None:
+    def leave_block(self, keyword: str, mark: tuple[int, int, Block]) -> None:
         """After a `try` or `with`, whose clean-up and handlers run at compile time only."""
+        self._require_block(mark[2])
         exits = self.trace.exits[mark[1] :]
         runtime_exit = any(block is not e.home for e in exits for block, _ in e.edges)
         emitted = self.trace.builder.count - mark[0] > len(exits)
@@ -160,7 +197,7 @@ class Frame:
 class Branch:
     """One `if`. Where the condition is known, only one arm runs, and nothing is emitted."""
 
-    def __init__(self, frame: Frame | None, test: Any, values: Values, uses: Any) -> None:
+    def __init__(self, frame: Frame | None, test: Any, values: Values, uses: Any = None) -> None:
         condition = truth(test)
         self.op: Op | None = None
         self.then = condition is not False
@@ -206,6 +243,14 @@ class Branch:
         self._end_arm(values)
         self.trace.alive = bool(self.edges)
         return self._own(join(self.edges), len(values)) if self.edges else values
+
+
+def leave_if(test: Any, way_out: Exit, values: Values) -> None:
+    branch = Branch(None, test, ())
+    if branch.then:
+        way_out.take(values)
+    branch.switch(())
+    branch.merge(())
 
 
 def choose(test: Any, yes: Callable[[], Any], no: Callable[[], Any], uses: Any = None) -> Any:

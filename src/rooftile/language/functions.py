@@ -49,9 +49,14 @@ class Source:
         return twin
 
 
+def undecorated(f: Any) -> Any:
+    """What `@function` was given, if it made `f`. Otherwise `f`."""
+    return f.__wrapped__ if getattr(f, "__globals__", None) is globals() else f
+
+
 def function(python_function: _F) -> _F:
     """Let kernels call this function, which is inlined. On the host it stays plain Python."""
-    if hasattr(python_function, "_rooftile_source"):
+    if undecorated(python_function) is not python_function:
         return python_function
     source = Source(python_function, "function")
 
@@ -59,7 +64,6 @@ def function(python_function: _F) -> _F:
     def call(*args: Any, **kwargs: Any) -> Any:
         return (source.traced if tracing.trace else python_function)(*args, **kwargs)
 
-    call._rooftile_source = python_function  # type: ignore[attr-defined]
     return cast(_F, call)
 
 

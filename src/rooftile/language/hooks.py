@@ -3,34 +3,54 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from rooftile.errors import CompileError
 from rooftile.language.arithmetic import truth
+from rooftile.language.conditions import and_, chain, not_, or_
 from rooftile.language.control import Branch, Frame, choose
-from rooftile.language.loops import Loop, Range
+from rooftile.language.loops import Loop
 from rooftile.language.merging import UNSET, MergedList, Unset
-from rooftile.language.python_builtins import any_of, callee
+from rooftile.language.python_builtins import callee
 from rooftile.language.reporting import assert_
 from rooftile.language.tensor import Tensor
 from rooftile.language.trace import active
 from rooftile.language.values import Value
 from rooftile.language.vectors import pick
+from rooftile.language.watch import MAX_ARRAY_BYTES
 from rooftile.runtime.operands import is_array
 
-__all__ = ["UNSET", "Branch", "Frame", "Loop", "assert_", "callee", "choose", "truth"]
+__all__ = [
+    "UNSET",
+    "Branch",
+    "Frame",
+    "Loop",
+    "and_",
+    "assert_",
+    "callee",
+    "chain",
+    "choose",
+    "not_",
+    "or_",
+    "truth",
+]
 
 
 def read(value: Any, name: str) -> Any:
     if isinstance(value, Unset):
         raise value.error(f"`{name}`")
     if isinstance(value, MergedList):
-        value.verify(f"`{name}`")
+        value.verify()
     elif isinstance(value, Tensor):
         value._suggest_name(name)
+    elif hasattr(type(value), "__next__") and id(value) in active().overrun:
+        raise CompileError(
+            f"`{name}` is an iterator that a run-time `break` left, so how far it got is not known "
+            "at compile time. Loop over indices instead"
+        )
     return value
 
 
@@ -41,65 +61,25 @@ def read_outer(value: Any, name: str) -> Any:
     return read(value, name)
 
 
-def rebind_global() -> None:
+def rebind_outer() -> None:
     if active().under_runtime_flow:
         raise CompileError(
-            "a global cannot be assigned under run-time control flow, since that would happen "
-            "once, at compile time. Store to a tensor"
+            "a variable from outside the kernel cannot be assigned under run-time control flow, "
+            "since that would happen once, at compile time. Store to a tensor"
         )
 
 
-def not_(x: Any) -> Any:
-    return operator.xor(x, True)
+def refuse(problem: str) -> None:
+    raise CompileError(problem)
 
 
-def and_(first: Any, *rest: Callable[[], Any]) -> Any:
-    if not rest:
-        return first
-    return choose(first, lambda: and_(rest[0](), *rest[1:]), lambda: _decided(first, False))
-
-
-def or_(first: Any, *rest: Callable[[], Any]) -> Any:
-    if not rest:
-        return first
-    return choose(first, lambda: _decided(first, True), lambda: or_(rest[0](), *rest[1:]))
-
-
-def _decided(x: Any, outcome: bool) -> Any:
-    """`x`, on a path where its truth is known."""
-    return outcome if isinstance(x, Value) and x.weak and x.dtype.kind == "b" else x
-
-
-def _contains(x: Any, container: Any) -> Any:
-    if isinstance(container, Range) or (isinstance(container, range) and isinstance(x, Value)):
-        start, stop, step = container.start, container.stop, container.step
-        between = (step > 0) & (start <= x) & (x < stop) | (step < 0) & (stop < x) & (x <= start)
-        return truth(between & ((x - start) % step == 0))
-    listed = isinstance(container, tuple | list | set | frozenset | dict | Value)
-    if listed and (isinstance(x, Value) or any(isinstance(item, Value) for item in container)):
-        return any_of(x == item for item in container)
-    return x in container
-
-
-_COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
-    "Eq": operator.eq,
-    "NotEq": operator.ne,
-    "Lt": operator.lt,
-    "LtE": operator.le,
-    "Gt": operator.gt,
-    "GtE": operator.ge,
-    "Is": operator.is_,
-    "IsNot": operator.is_not,
-    "In": _contains,
-    "NotIn": lambda x, container: not_(_contains(x, container)),
-}
-
-
-def compare(left: Any, *links: tuple[str, Callable[[], Any]]) -> Any:
-    (name, operand), *rest = links
-    right = operand()
-    result = _COMPARISONS[name](left, right)
-    return and_(result, lambda: compare(right, *rest)) if rest else result
+def subject(x: Any) -> Any:
+    """What a `match` tests. Patterns test identity and class, which no operator sees."""
+    if isinstance(x, Value):
+        raise CompileError("`match` cannot test a run-time value. Use `if` and `elif`")
+    for item in x if isinstance(x, tuple | list) else ():
+        subject(item)
+    return x
 
 
 def divide(name: str, x: Any, y: Any) -> Any:
@@ -127,6 +107,10 @@ class _Table:
 
 def indexable(x: Any) -> Any:
     """Let a run-time index pick from a tuple or list of numbers."""
+    if isinstance(x, MergedList):
+        x.verify()
+    elif isinstance(x, np.ndarray) and x.nbytes > MAX_ARRAY_BYTES:
+        raise CompileError("this array is too large to be a constant. Pass it as an argument")
     return _Table(x) if isinstance(x, tuple | list) else x
 
 

@@ -10,13 +10,13 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, ClassVar, overload
 
-from rooftile.errors import CompileError, LaunchError
+from rooftile.errors import CompileError, InvalidConfig, LaunchError
 from rooftile.ir.nodes import Program
 from rooftile.ir.printer import to_text
 from rooftile.ir.types import i64
 from rooftile.language import binder
 from rooftile.language.arguments import Constant, leaves
-from rooftile.language.functions import Source
+from rooftile.language.functions import Source, undecorated
 from rooftile.language.specialisation import Specialisation, fits_32_bits, launch_device
 from rooftile.language.trace import tracing
 from rooftile.language.tracer import Geometry, Options, trace_kernel
@@ -35,6 +35,10 @@ class Compiled:
     ir: str
     source: str
     assembly: str
+
+
+class UnfitCube(LaunchError, InvalidConfig):
+    """Another config may ask for a cube that the device has, so the tuner skips this one."""
 
 
 def _sizes(given: Any, what: str, least: int, most_axes: int) -> tuple[int, ...]:
@@ -94,7 +98,7 @@ class Launcher:
             unit_cube = getattr(self._plan, "unit_cube", lambda: None)()
             plane_dim = unit_cube[0] if unit_cube else plane_dim
         if plane_dim not in properties.plane_dims:
-            raise LaunchError(
+            raise UnfitCube(
                 f"{properties.model} has planes of {' or '.join(map(str, properties.plane_dims))} "
                 f"units, not {plane_dim}. Ask for one of those"
             )
@@ -102,7 +106,7 @@ class Launcher:
             return Geometry(plane_dim=plane_dim, over_shape=detail)
         dims = _three(self._plan.cube_dim(plane_dim) if kind == "plan" else detail, "a cube dim", 1)
         if math.prod(dims) > properties.max_units:
-            raise LaunchError(
+            raise UnfitCube(
                 f"a cube dim of {dims} is past the {properties.max_units} units that a cube of "
                 f"{properties.model} has. Use more cubes, and smaller ones"
             )
@@ -148,7 +152,7 @@ class Kernel:
     __name__: str
 
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
-        self._source = Source(function, "kernel")
+        self._source = Source(undecorated(function), "kernel")
         self._options = options
         self._table: dict[Hashable, Specialisation] = {}
         functools.update_wrapper(self, function)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import operator
+import gc
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from types import GeneratorType
@@ -10,7 +10,8 @@ from typing import Any
 
 from rooftile.errors import CompileError
 from rooftile.ir.nodes import Block, Op
-from rooftile.language.control import Branch, Exit, Frame, Values
+from rooftile.language.arithmetic import truth
+from rooftile.language.control import Exit, Frame, Values, Variables, leave_if
 from rooftile.language.merging import Form, Unset, load, store, store_at, unify
 from rooftile.language.trace import active
 from rooftile.language.values import Value, known, to_index
@@ -37,11 +38,14 @@ class Range:
             )
         return iter(range(*bounds))
 
+    def __bool__(self) -> bool:
+        raise CompileError("this range has run-time bounds, so no truth yet. Compare the bounds")
+
     def __reversed__(self) -> Any:
-        start, stop, step = (Value(op, True) for op in self.bounds())
-        last: Any = operator.sub(stop, operator.mod(operator.sub(stop, start), step))
-        last = last - step * (last == stop)
-        return Range(last, operator.sub(start, step), operator.neg(step))  # type: ignore[arg-type]
+        bounds: list[Any] = [Value(op, True) for op in self.bounds()]
+        start, stop, step = bounds
+        last = stop - (stop - start) % step
+        return Range(last - step * (last == stop), start - step, -step)
 
     def bounds(self) -> list[Op]:
         trace = active()
@@ -57,110 +61,111 @@ def unroll(iterable: Iterable[Any]) -> Iterator[Any]:
 
 
 class Loop:
-    """One loop statement. Iterating it gives the variables and the item for each run of the body.
+    """One loop statement. Iterating it gives the item for each run of the body.
 
-    `iterable` is None for a `while`.
+    `iterable` is None for a `while`. `variables` lists those that the statement assigns.
     """
 
-    def __init__(self, frame: Frame, iterable: Any, values: Values, uses: Any) -> None:
+    def __init__(self, frame: Frame, iterable: Any, variables: Any, uses: Any) -> None:
         self.frame = frame
         self.trace = frame.trace
         self.iterable = iterable
-        self.values = values
+        self.variables = Variables(variables)
         self.uses = uses
-        self.start_watch: Callable[[], Watch] = lambda: Watch(uses, values)
+        self.hosted = False  # whether a rewritten generator runs the body, at its `yield`s
+        start = self.variables.get()
+        self.start_watch: Callable[[], Watch] = lambda: Watch(uses, start)
         self.broken = Exit(self.trace, self.start_watch)
 
-    def __iter__(self) -> Iterator[tuple[Values, Any]]:
-        if isinstance(self.iterable, range | Range):
-            given = self.iterable
-            counted = (
-                given if isinstance(given, Range) else Range(given.start, given.stop, given.step)
-            )
-            return self._run_time(counted)
-        return self._compile_time(iter(self.iterable))
+    def __iter__(self) -> Iterator[Any]:
+        given = self.iterable
+        if isinstance(given, range):
+            given = Range(given.start, given.stop, given.step)
+        if isinstance(given, Range):
+            return self._run_time(given)
+        self.iterable = iter(given)
+        return self._compile_time()
 
-    def forever(self) -> Iterator[tuple[Values, Any]]:
+    def forever(self) -> Iterator[Any]:
         self.finished = Exit(self.trace, lambda: None)
         yield from self._run_time(None)
-        self._adopt(self.finished.close(self._state()))
+        self.adopt(self.finished.close(self.state()))
 
-    def _state(self, values: Values | None = None) -> Values:
-        return self.frame.gather(self.values if values is None else values)
+    def state(self) -> Values:
+        return self.frame.gather(self.variables.get())
 
-    def _adopt(self, state: Values) -> Values:
-        self.values = self.frame.scatter(state, len(self.values))
-        return self.values
+    def adopt(self, state: Values) -> None:
+        self.variables.set(self.frame.scatter(state, len(self.variables.cells)))
 
-    def _body(self, item: Any) -> tuple[Values, Any]:
-        start = self.values
+    def _start_body(self) -> None:
+        start = self.variables.get()
         self.continued = Exit(self.trace, lambda: Watch(self.uses, start))
-        return start, item
 
     # What the rewritten body calls.
 
-    def test(self, condition: Any, values: Values) -> bool:
+    def test(self, condition: Any) -> bool:
         """Leave a `while` unless `condition` holds."""
-        branch = Branch(None, condition, (), lambda: ())
-        branch.switch(())
-        if branch.otherwise:
-            self.finished.take(self._state(values))
-        branch.merge(())
+        leave_if(truth(condition) ^ True, self.finished, self.state())
         return self.trace.alive
 
-    def break_(self, values: Values) -> None:
-        self.broken.take(self._state(values))
+    def break_(self) -> None:
+        self.broken.take(self.state())
 
-    def continue_(self, values: Values) -> None:
-        self.continued.take(self._state(values))
+    def continue_(self) -> None:
+        self.continued.take(self.state())
 
-    def end_body(self, values: Values) -> None:
-        self._adopt(self.continued.close(self._state(values)))
+    def end_body(self) -> None:
+        self.adopt(self.continued.close(self.state()))
 
-    def close(self, values: Values) -> Values:
-        return self._adopt(self.broken.close(self._state(values)))
+    def close(self) -> None:
+        self.adopt(self.broken.close(self.state()))
 
-    def _compile_time(self, items: Iterator[Any]) -> Iterator[tuple[Values, Any]]:
-        trace = self.trace
+    def _compile_time(self) -> Iterator[Any]:
+        trace, items = self.trace, self.iterable
         flow = (trace.builder.block, len(trace.exits))
-        if isinstance(items, GeneratorType):
-            self.generator, trace.consumer = items, self
+        trace.consumer = self if isinstance(items, GeneratorType) else None
         for item in items:
             trace.consumer = None
             trace.count_iteration()
             # A generator may be running this body inside its own run-time loops and branches.
-            hosted = hasattr(self, "generator") and flow != (trace.builder.block, len(trace.exits))
-            watch = Watch(self.uses, self.values) if hosted and not self.broken.edges else None
-            yield self._body(item)
+            inside = self.hosted and flow != (trace.builder.block, len(trace.exits))
+            unwatched = inside and not self.broken.edges
+            watch = Watch(self.uses, self.variables.get()) if unwatched else None
+            self._start_body()
+            yield item
             if watch:
                 watch.verify()
-            if not trace.alive and not hosted:
+            if not trace.alive and not inside:
                 break
         trace.consumer = None
+        if any(block is not self.broken.home for block, _ in self.broken.edges):
+            trace.overrun.update({id(source): source for source in _sources(items)})
 
-    def _run_time(self, counted: Range | None) -> Iterator[tuple[Values, Any]]:
+    def _run_time(self, counted: Range | None) -> Iterator[Any]:
         """Trace the body until the forms of the carried variables settle."""
         trace, b = self.trace, self.trace.builder
-        bounds = counted.bounds() if counted else []
+        bounds = [] if counted is None else counted.bounds()
+        hint = None if counted is None else counted.unroll
         constants = [op.constant for op in bounds]
-        static = bool(counted) and None not in constants and constants[2] != 0
+        static = bool(bounds) and None not in constants and constants[2] != 0
         if static and not range(*constants):
             return
-        start, home, exits = self._state(), b.block, len(trace.exits)
+        start, home, exits = self.state(), b.block, len(trace.exits)
         first_op, watch = len(home.ops), self.start_watch()
         forms = [unify([value], eager=True) for value in start]
         for _ in range(MAX_TRACES):
             for form, value in zip(forms, start, strict=True):
                 store(form, value)
-            loop = b.control("for", *bounds, attr=counted.unroll) if counted else b.control("loop")
+            loop = b.control("for" if bounds else "loop", *bounds, attr=hint)
             body = loop.blocks[0]
             b.block, body.open = body, True
-            self._adopt([load(form) for form in forms])
-            yield self._body(Value(loop, True) if counted else None)
+            self.adopt([load(form) for form in forms])
+            self._start_body()
+            yield Value(loop, True) if bounds else None
             b.block, body.open = home, False
             watch.verify()
             trace.limit_size()
-            end = self._state() if trace.alive else None
+            end = self.state() if trace.alive else None
             settled = forms if end is None else _next_forms(forms, start, end)
             if settled == forms:
                 break
@@ -179,7 +184,14 @@ class Loop:
             store_at((body, end), forms)
         trace.alive = counted is not None and (end is not None or not static)
         if trace.alive:
-            self._adopt([load(form) for form in forms])
+            self.adopt([load(form) for form in forms])
+
+
+def _sources(items: Iterator[Any]) -> list[Any]:
+    """An iterator, and those that it draws on, as a `zip` or an `enumerate` does."""
+    parts = [p for r in gc.get_referents(items) for p in (r if isinstance(r, tuple) else [r])]
+    inner = [] if isinstance(items, GeneratorType) else parts
+    return [items, *(s for part in inner if isinstance(part, Iterator) for s in _sources(part))]
 
 
 def _next_forms(forms: list[Form], start: Values, end: Values) -> list[Form]:

@@ -15,7 +15,7 @@ from rooftile.language import arithmetic
 from rooftile.language.arithmetic import common_kind, compute
 from rooftile.language.promotion import floating, promote_typed
 from rooftile.language.trace import active, tracing
-from rooftile.language.values import Value, as_dtype, kind_of, to_op
+from rooftile.language.values import Value, as_dtype, elementwise, kind_of, to_op
 
 
 def _is_python(x: Any) -> bool:
@@ -49,6 +49,8 @@ def _builtin(
     def builtin(*numbers: Any) -> Any:
         if len(numbers) != OPS[op].arity:
             raise TypeError(f"rt.{name} takes {OPS[op].arity} arguments, not {len(numbers)}")
+        if each := elementwise(*numbers):
+            return each(builtin, *numbers)
         return _evaluate(op, numbers, floats) if _on_host(*numbers) else on_values(op, *numbers)
 
     builtin.__name__ = builtin.__qualname__ = name
@@ -105,6 +107,8 @@ mul_hi = _builtin("mul_hi", "The high half of the double-width product.", _in_in
 
 def where(condition: Any, yes: Any, no: Any) -> Any:
     """`yes` where `condition` holds, and else `no`. Both are evaluated."""
+    if each := elementwise(condition, yes, no):
+        return each(where, condition, yes, no)
     if _is_python(yes) and _is_python(no) and isinstance(condition, int | float | np.generic):
         return type(yes + no if type(yes) is not type(no) else yes)(yes if condition else no)
     if tracing.trace is None:
@@ -115,16 +119,18 @@ def where(condition: Any, yes: Any, no: Any) -> Any:
 
 def isnan(x: Any) -> Any:
     """Whether x is NaN."""
-    return x != x
+    return each(isnan, x) if (each := elementwise(x)) else x != x
 
 
 def isinf(x: Any) -> Any:
     """Whether x is infinite, of either sign."""
-    return abs(x) == math.inf
+    return each(isinf, x) if (each := elementwise(x)) else abs(x) == math.inf
 
 
 def cdiv(a: Any, b: Any) -> Any:
     """a / b, rounded up."""
+    if each := elementwise(a, b):
+        return each(cdiv, a, b)
     if _on_host(a, b):
         return a // b + (a % b != 0)
     if type(b) is int and b > 0 and kind_of(a).weak and not kind_of(a).dtype.is_float:
@@ -134,6 +140,8 @@ def cdiv(a: Any, b: Any) -> Any:
 
 def bitcast(x: Any, dtype: Any) -> Any:
     """The same bits, read as another type of the same size."""
+    if each := elementwise(x):
+        return each(lambda part: bitcast(part, dtype), x)
     target = as_dtype(dtype)
     source = find_dtype(np.asarray(x).dtype) if tracing.trace is None else kind_of(x).dtype
     if source is None or source.bits != target.bits or bool_ in (source, target):

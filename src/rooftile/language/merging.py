@@ -36,13 +36,18 @@ class MergedList(list[Any]):
 
     sources: list[tuple[list[Any], list[Any]]]
 
-    def verify(self, subject: str) -> None:
-        for source, items in self.sources:
-            if list(map(id, source)) != list(map(id, items)):
-                raise CompileError(
-                    f"{subject} is a list that run-time control flow chose, and it has been "
-                    "changed in place since. Build a new list, or use rt.local"
-                )
+    def verify(self) -> None:
+        if any(list(map(id, source)) != list(map(id, items)) for source, items in self.sources):
+            self._refuse()
+
+    def _refuse(self, *_: Any, **__: Any) -> Any:
+        raise CompileError(
+            "run-time control flow chose this list, so neither it nor the lists that it was "
+            "chosen from can be changed in place. Build a new list, or use rt.local"
+        )
+
+    __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse
+    append = extend = insert = pop = remove = clear = sort = reverse = _refuse
 
 
 @dataclass(frozen=True, eq=False)
@@ -168,7 +173,7 @@ def load(form: Form) -> Any:
     if not isinstance(form.sources[0], list):
         return with_parts(type(form.sources[0]), parts)
     chosen = MergedList(parts)
-    chosen.sources = [(source, list(source)) for source in (chosen, *form.sources)]
+    chosen.sources = [(source, list(source)) for source in form.sources]
     return chosen
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 from functools import partial
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,7 @@ def _swapped(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
 
 
 def _on_numbers(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    return lambda x, y: function(x, y) if is_number(y) else NotImplemented
+    return lambda x, y: function(x, y) if isinstance(y, Number) or is_number(y) else NotImplemented
 
 
 _BINARY: dict[str, Callable[[Any, Any], Any]] = {

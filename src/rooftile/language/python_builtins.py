@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable, Iterable
+from types import BuiltinFunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from rooftile.errors import CompileError
 from rooftile.ir.types import DTYPES, f64
 from rooftile.language import math as rt_math
 from rooftile.language.arithmetic import common_kind, power, select, truth
+from rooftile.language.conditions import all_of, any_of, chain
 from rooftile.language.control import choose
 from rooftile.language.loops import Range
 from rooftile.language.operators import to_int
@@ -19,7 +22,7 @@ from rooftile.language.promotion import Kind, floating, merged
 from rooftile.language.reporting import print_
 from rooftile.language.tensor import Tensor
 from rooftile.language.trace import active
-from rooftile.language.values import Value, convert, fits, is_number, kind_of, known
+from rooftile.language.values import Value, convert, fits, is_number, kind_of, known, plain_text
 
 
 def _has_values(items: Iterable[Any]) -> bool:
@@ -43,11 +46,11 @@ def _extreme(builtin: Callable[..., Any]) -> Callable[..., Any]:
         items = list(args[0]) if len(args) == 1 else list(args)
         key = options.get("key") or (lambda item: item)
         keys = [key(item) for item in items]
-        if not _has_values(keys):
+        if not _has_values(keys) and not any(isinstance(k, tuple) and _has_values(k) for k in keys):
             return items[keys.index(builtin(keys))] if items else builtin(items, **options)
         best, best_key = items[0], keys[0]
         for item, item_key in zip(items[1:], keys[1:], strict=True):
-            wins = item_key < best_key if builtin is min else item_key > best_key
+            wins = chain(item_key, "Lt" if builtin is min else "Gt", best_key)
             best, best_key = _either(wins, item, best), _either(wins, item_key, best_key)
         return best
 
@@ -61,26 +64,6 @@ def _either(condition: Any, yes: Any, no: Any) -> Any:
     if not (fits(yes, kind.dtype) and fits(no, kind.dtype)):
         kind = Kind(active().weak_int, True)
     return select(truth(condition), yes, no, kind)
-
-
-def _short_circuit(iterable: Iterable[Any], decisive: bool) -> Any:
-    items = iter(iterable)
-
-    def rest() -> Any:
-        for item in items:
-            outcome = truth(item)
-            if isinstance(outcome, Value):
-                yes, no = (lambda: decisive, rest) if decisive else (rest, lambda: decisive)
-                return choose(outcome, yes, no, uses=lambda: ())
-            if outcome is decisive:
-                return decisive
-        return not decisive
-
-    return rest()
-
-
-def any_of(iterable: Iterable[Any]) -> Any:
-    return _short_circuit(iterable, True)
 
 
 def _isinstance(x: Any, classes: Any) -> bool:
@@ -189,7 +172,7 @@ _STAND_INS: dict[Any, Callable[..., Any]] = {
     **{getattr(math, name): _math_function(name) for name in _MATH},
     **{dtype.dtype.type: _with_values(dtype.dtype.type, dtype) for dtype in DTYPES},
     range: _range,
-    len: lambda x: x.shape[0] if isinstance(x, Tensor) and x.ndim else len(x),
+    len: lambda x: x.shape[0] if isinstance(x, Tensor) and x.ndim else len(plain_text(x)),
     int: _with_values(int, to_int),
     float: _with_values(float, _float),
     bool: _with_values(bool, truth),
@@ -197,7 +180,7 @@ _STAND_INS: dict[Any, Callable[..., Any]] = {
     min: _extreme(min),
     max: _extreme(max),
     any: any_of,
-    all: lambda iterable: _short_circuit(iterable, False),
+    all: all_of,
     isinstance: _isinstance,
     print: print_,
     np.where: _with_values(np.where, rt_math.where),
@@ -205,5 +188,21 @@ _STAND_INS: dict[Any, Callable[..., Any]] = {
 _BY_IDENTITY = {id(original): stand_in for original, stand_in in _STAND_INS.items()}
 
 
+_BY_NAME = {id(f) for f in (eval, exec, globals, locals)}
+_CLOCKS = {
+    id(getattr(time, n + s)) for n in ("time", "perf_counter", "monotonic") for s in ("", "_ns")
+}
+
+
 def callee(function: Any) -> Any:
+    """What a call of `function` in rewritten code calls."""
+    if id(function) in _BY_NAME:
+        raise CompileError(f"{function.__name__}() cannot run in a kernel. Name the variables")
+    bound = isinstance(function, MethodType | BuiltinFunctionType)
+    owner = f"{type(function.__self__).__module__}." if bound else ""
+    if id(function) in _CLOCKS or owner.startswith(("random.", "numpy.random.")):
+        raise CompileError(
+            f"{function.__name__}() would run once, at compile time, and not once for each unit. "
+            "Call it before the launch, and pass the result"
+        )
     return _BY_IDENTITY.get(id(function), function)

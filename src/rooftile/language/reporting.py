@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -11,24 +12,19 @@ from rooftile.ir.nodes import Op
 from rooftile.ir.types import bool_
 from rooftile.language.control import choose
 from rooftile.language.trace import active
-from rooftile.language.values import FIELD_MARK, Value, op_of
+from rooftile.language.values import FIELD_MARK, op_of
 
 Part = str | tuple[Op, str]
 
 
-def _text(x: Any) -> str:
-    """`str(x)`, where the run-time values in a tuple or list show their values too."""
-    if type(x) not in (tuple, list):
-        return str(x)
-    inner = ", ".join(_text(i) if isinstance(i, Value | tuple | list) else repr(i) for i in x)
-    return f"[{inner}]" if isinstance(x, list) else f"({inner}{',' * (len(x) == 1)})"
+_FIELD = re.compile(f"{FIELD_MARK}(\\d+)<run-time [^>]*>{FIELD_MARK}")
 
 
 def _parts(text: str) -> list[Part]:
     formatted = active().formatted
     parts: list[Part] = []
-    for position, piece in enumerate(text.split(FIELD_MARK)):
-        if position % 2 == 0 or not piece.isdecimal() or int(piece) >= len(formatted):
+    for position, piece in enumerate(_FIELD.split(text)):
+        if position % 2 == 0 or int(piece) >= len(formatted):
             parts.append(piece)
             continue
         value, spec = formatted[int(piece)]
@@ -44,7 +40,7 @@ def _parts(text: str) -> list[Part]:
 
 
 def print_(*items: Any, sep: str = " ", end: str = "\n", flush: bool = False) -> None:
-    active().report("print", [], _parts(sep.join(map(_text, items)) + end))
+    active().report("print", [], _parts(sep.join(map(str, items)) + end))
 
 
 def assert_(condition: Any, message: Callable[[], Any]) -> None:
@@ -53,7 +49,7 @@ def assert_(condition: Any, message: Callable[[], Any]) -> None:
         raise CompileError(f"assertion failed at compile time: {message()}")
 
     def fail() -> None:
-        parts = _parts(f"assertion failed: {_text(message())}")
+        parts = _parts(f"assertion failed: {message()}")
         trace.report("check", [trace.builder.const(False, bool_)], parts, KernelAssertionError)
 
     choose(condition, lambda: None, fail)

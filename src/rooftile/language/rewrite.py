@@ -7,16 +7,16 @@ Every body stays in its own frame, at its own lines. With `a` as the only assign
     else:              if _rt_1.otherwise: otherwise; a, = _rt_1.merge((a,))
         otherwise
 
-    for a in items:    _rt_2 = Loop(_rt_f, items, (a,), uses)
-        body           for (a,), a in _rt_2: body; _rt_2.end_body((a,))
-    else:              a, = _rt_2.values
-        otherwise      if _rt_f.alive: otherwise
-                       a, = _rt_2.close((a,))
+    for a in items:    _rt_2 = Loop(_rt_f, items, lambda: (a,), uses)
+        body           for a in _rt_2: body; _rt_2.end_body()
+    else:              if _rt_f.alive: otherwise
+        otherwise      _rt_2.close()
 
 An exit becomes a call, and the statements after it run only `if _rt_f.alive`.
 """
 
 from __future__ import annotations
+import __future__
 
 import ast
 from collections.abc import Sequence
@@ -29,6 +29,7 @@ from rooftile.language.rewrite_expressions import HOOKS, ExpressionRewriter, hoo
 from rooftile.language.source import nested_code
 
 _FRAME = "_rt_f"
+_MAX_NESTED_ARMS = 16  # a longer `elif` chain is laid out flat, since every pass recurses on nests
 _Node = TypeVar("_Node", bound=ast.AST)
 
 
@@ -60,13 +61,19 @@ def _at(place: ast.AST, nodes: list[_Node]) -> list[_Node]:
 
 @dataclass
 class _Scope:
-    variables: set[str]  # what may be merged: locals and nonlocals
-    outer: set[str]  # declared global
-    loops: list[tuple[str, list[str]]] = field(default_factory=list)
+    variables: set[str]  # what may be merged: its own, and those of the rewritten code around it
+    outer: set[str]  # other names that it assigns
+    loops: list[str] = field(default_factory=list)
+
+
+class _EndOfArm(ast.Break):
+    """Leaves a flat `elif` chain."""
+
+    chain: str
 
 
 class _Rewriter(ExpressionRewriter):
-    scope: _Scope
+    scope = _Scope(set(), set())
     serial = 0
 
     def fresh(self) -> str:
@@ -80,10 +87,12 @@ class _Rewriter(ExpressionRewriter):
             exits = scopes.may_exit(statement)
             rebinds = self.scope.outer and self.scope.outer & {*scopes.assigned([statement])}
             simple = not hasattr(statement, "body")
+            serial = self.serial
             new = self.visit(statement)
+            self.serial = serial  # CPython's compile time grows with names times lambdas
             new = new if isinstance(new, list) else [new]
             if rebinds and simple:
-                new.append(ast.Expr(hook("rebind_global")))
+                new.append(ast.Expr(hook("rebind_outer")))
             target += _at(statement, new)
             if exits and statement is not statements[-1]:
                 target = []
@@ -109,22 +118,23 @@ class _Rewriter(ExpressionRewriter):
         generator = any(
             isinstance(n, ast.Yield | ast.YieldFrom) for n in scopes.own_nodes(node.body)
         )
-        before = getattr(self, "scope", None), self.locals
-        self.scope = _Scope({*given, *fresh, *enclosing}, outer)
+        before = self.scope, self.locals
+        shared = sorted(enclosing & self.locals)
+        self.scope = _Scope({*given, *fresh, *shared}, outer | (enclosing - self.locals))
         self.locals = self.locals | self.scope.variables
         _, uses = self.variables(node.body)
         declarations: list[ast.stmt] = [
             kind(sorted(names)) for kind, names in ((ast.Global, outer), (ast.Nonlocal, enclosing))
             if names
         ]  # fmt: skip
-        frame = hook("Frame", uses, _tuple(given), ast.Constant(generator))
+        frame = hook("Frame", uses, _tuple(given), thunk(_tuple(shared)), ast.Constant(generator))
         start = [*(_assign(n, _attribute(HOOKS, "UNSET")) for n in fresh), _assign(_FRAME, frame)]
         end: list[ast.stmt] = [ast.Return(method(_FRAME, "close"))]
         heading = ast.copy_location(ast.Pass(), node)
         heading.end_lineno, heading.end_col_offset = node.lineno, node.col_offset + len("def")
         last = node.body[-1]
         node.body = [*_at(heading, declarations + start), *self.block(node.body), *_at(last, end)]
-        self.scope, self.locals = before  # type: ignore[assignment]
+        self.scope, self.locals = before
         return node
 
     def visit_ClassDef(self, node: ast.ClassDef) -> ast.AST:
@@ -137,6 +147,11 @@ class _Rewriter(ExpressionRewriter):
     visit_Nonlocal = visit_Global
 
     def visit_If(self, node: ast.If) -> list[ast.stmt]:
+        chain = [node]
+        while len(rest := chain[-1].orelse) == 1 and isinstance(rest[0], ast.If):
+            chain.append(rest[0])
+        if len(chain) > _MAX_NESTED_ARMS:
+            return self.flat_chain(chain)
         names, uses = self.variables(node.body + node.orelse)
         name, place = self.fresh(), node.test
         start = hook("Branch", _load(_FRAME), self.test(node.test), _tuple(names), uses)
@@ -148,37 +163,48 @@ class _Rewriter(ExpressionRewriter):
         arms = [arm("then", node.body, "switch"), arm("otherwise", node.orelse, "merge")]
         return _at(place, [_assign(name, start), *arms])
 
+    def flat_chain(self, chain: list[ast.If]) -> list[ast.stmt]:
+        """As a loop that runs once, whose `if`s each end in a `break`."""
+        names, uses = self.variables(chain[:1])
+        name, body = self.fresh(), []
+        for arm in chain:
+            end = ast.copy_location(_EndOfArm(), arm.test)
+            end.chain = name
+            body.append(ast.copy_location(ast.If(arm.test, [*arm.body, end], []), arm))
+        start = hook("Loop", _load(_FRAME), ast.Constant(None), thunk(_tuple(names)), uses)
+        arms = self.block([*body, *chain[-1].orelse])
+        return _at(chain[0].test, [_assign(name, start), *arms, ast.Expr(method(name, "close"))])
+
+    def visit__EndOfArm(self, node: _EndOfArm) -> ast.stmt:
+        return ast.Expr(method(node.chain, "break_"))
+
     def visit_For(self, node: ast.For | ast.While) -> list[ast.stmt]:
         head = node.target if isinstance(node, ast.For) else node.test
         place = node.iter if isinstance(node, ast.For) else node.test
         names, uses = self.variables([head, *node.body, *node.orelse])
-        name, item = self.fresh(), self.fresh()
-        self.scope.loops.append((name, names))
+        name = self.fresh()
+        self.scope.loops.append(name)
+        source: ast.expr = _load(name)
         if isinstance(node, ast.For):
-            iterable, source = self.visit(node.iter), _load(name)
-            body = [ast.Assign([self.visit(head)], _load(item)), *self.block(node.body)]
+            iterable, target, body = self.visit(node.iter), self.visit(head), self.block(node.body)
         else:
-            iterable, source = ast.Constant(None), method(name, "forever")  # type: ignore[assignment]
-            test = method(name, "test", self.test(head), _tuple(names))
-            body = [ast.If(test, self.block(node.body), [])]
+            iterable, target = ast.Constant(None), ast.Name(self.fresh(), ast.Store())
+            source = method(name, "forever")
+            body = [ast.If(method(name, "test", self.test(head)), self.block(node.body), [])]
         self.scope.loops.pop()
-        target = ast.Tuple([_tuple(names, ast.Store), ast.Name(item, ast.Store())], ast.Store())
-        ending = ast.Expr(method(name, "end_body", _tuple(names)))
         statements = [
-            _assign(name, hook("Loop", _load(_FRAME), iterable, _tuple(names), uses)),
-            ast.For(target, source, [*body, ending], []),
-            _assign(names, _attribute(name, "values")),
+            _assign(name, hook("Loop", _load(_FRAME), iterable, thunk(_tuple(names)), uses)),
+            ast.For(target, source, [*body, ast.Expr(method(name, "end_body"))], []),
             *_if_alive(self.block(node.orelse)),
-            _assign(names, method(name, "close", _tuple(names))),
+            ast.Expr(method(name, "close")),
         ]
         return _at(place, statements)
 
     visit_While = visit_For
 
     def visit_Break(self, node: ast.Break | ast.Continue) -> ast.stmt:
-        loop, names = self.scope.loops[-1]
         how = "break_" if isinstance(node, ast.Break) else "continue_"
-        return ast.Expr(method(loop, how, _tuple(names)))
+        return ast.Expr(method(self.scope.loops[-1], how))
 
     visit_Continue = visit_Break
 
@@ -188,6 +214,10 @@ class _Rewriter(ExpressionRewriter):
     def visit_Yield(self, node: ast.Yield) -> ast.expr:
         value = method(_FRAME, "yielding", self.visit(node.value or ast.Constant(None)))
         return ast.copy_location(method(_FRAME, "resumed", ast.Yield(value)), node)
+
+    def visit_YieldFrom(self, node: ast.YieldFrom) -> ast.expr:
+        problem = "`yield from` gives no value in a kernel. Make it a statement of its own"
+        return ast.copy_location(hook("refuse", ast.Constant(problem)), node)
 
     def visit_Expr(self, node: ast.Expr) -> ast.AST | list[ast.stmt]:
         if isinstance(node.value, ast.YieldFrom):
@@ -228,7 +258,7 @@ class _Rewriter(ExpressionRewriter):
         ]
 
     def visit_Match(self, node: ast.Match) -> ast.stmt:
-        node.subject = self.visit(node.subject)
+        node.subject = ast.copy_location(hook("subject", self.visit(node.subject)), node.subject)
         for case in node.cases:
             case.guard = case.guard and self.visit(case.guard)
             case.body = self.block(case.body)
@@ -238,6 +268,9 @@ class _Rewriter(ExpressionRewriter):
         mark, keyword = self.fresh(), "try" if isinstance(node, ast.Try) else "with"
         node.body = self.block(node.body)
         if isinstance(node, ast.Try):
+            if any(map(scopes.may_exit, node.finalbody)):
+                problem = "`finally` cannot hold exits or `while` in a kernel. Move them after it"
+                return [ast.Expr(hook("refuse", ast.Constant(problem)))]
             for handler in node.handlers:
                 handler.body = self.block(handler.body)
             node.orelse = _if_alive(self.block(node.orelse))  # `finally` stays plain Python
@@ -268,6 +301,7 @@ def rewritten(tree: ast.FunctionDef | ast.Lambda, original: CodeType) -> CodeTyp
         "_rt_factory", ast.arguments([], free, None, [], [], None, []), body, []
     )
     module = ast.fix_missing_locations(ast.Module([ast.copy_location(factory, tree)], []))
-    compiled = compile(module, original.co_filename, "exec", dont_inherit=True)
+    flags = original.co_flags & __future__.annotations.compiler_flag
+    compiled = compile(module, original.co_filename, "exec", flags, dont_inherit=True)
     code = next(code for code in nested_code(compiled) if code.co_name == tree.name)
     return code.replace(co_name=original.co_name, co_qualname=original.co_qualname)

@@ -61,16 +61,14 @@ class ExpressionRewriter(ast.NodeTransformer):
         return self.generic_visit(node)
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
-        plain = len(node.ops) == 1 and not isinstance(node.ops[0], ast.In | ast.NotIn)
-        deferrable = all(map(scopes.can_defer, node.comparators))
+        deferrable = all(map(scopes.can_defer, node.comparators[1:]))
         self.generic_visit(node)
-        if plain or not deferrable:
+        if not deferrable:
             return node
-        links = [
-            ast.Tuple([ast.Constant(type(op).__name__), thunk(operand)], ast.Load())
-            for op, operand in zip(node.ops, node.comparators, strict=True)
-        ]
-        return ast.copy_location(hook("compare", node.left, *links), node)
+        first, *later = (ast.Constant(type(op).__name__) for op in node.ops)
+        pairs = zip(later, map(thunk, node.comparators[1:]), strict=True)
+        links = [part for pair in pairs for part in pair]
+        return ast.copy_location(hook("chain", node.left, first, node.comparators[0], *links), node)
 
     def guarded(
         self, op: ast.operator, x: ast.expr, y: ast.expr, prefix: str = ""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import copy
 import linecache
 import os
 import sys
@@ -11,6 +10,7 @@ import time
 from collections.abc import Iterator
 from functools import lru_cache
 from types import CodeType, FunctionType
+from typing import Any
 
 from rooftile.errors import CompileError
 
@@ -68,11 +68,26 @@ def _compiles_to(text: str, code: CodeType) -> bool:
     return any(other.replace(co_flags=code.co_flags) == code for other in fresh)
 
 
+def _copied(tree: ast.FunctionDef | ast.Lambda) -> ast.FunctionDef | ast.Lambda:
+    """A deep copy, made without recursion since an `elif` chain is as deep as it is long."""
+    twins: dict[ast.AST, Any] = {node: type(node).__new__(type(node)) for node in ast.walk(tree)}
+
+    def twin(x: Any) -> Any:
+        if isinstance(x, list):
+            return list(map(twin, x))
+        return twins[x] if isinstance(x, ast.AST) else x
+
+    for node, copy in twins.items():
+        vars(copy).update({name: twin(value) for name, value in vars(node).items()})
+    result: ast.FunctionDef | ast.Lambda = twins[tree]
+    return result
+
+
 def syntax_tree(code: CodeType, lines: list[str]) -> ast.FunctionDef | ast.Lambda:
     text = "".join(lines)
     found = [node for node in _definitions(text) if _defines(node, code)]
     if found and not (_may_differ(code) and not _compiles_to(text, code)):
-        return copy.deepcopy(found[-1])  # of nested lambdas, the innermost that fits
+        return _copied(found[-1])  # of nested lambdas, the innermost that fits
     raise CompileError(
         f"the source of {code.co_name}, a plain `def` in {code.co_filename}, is missing or has "
         "changed since Python read it. Define it in a file or a notebook cell; for generated "

@@ -25,8 +25,8 @@ def launch_device(parameters: Sequence[tuple[Any, str]]) -> Device:
     found: dict[Device, str] = {}
     for layout, name in parameters:
         if isinstance(layout, Layout):
-            on_host = layout.device is None or layout.device.name == "cpu"
-            found.setdefault(registry.host_device() if on_host else layout.device, name)  # type: ignore[arg-type]
+            own = layout.device
+            found.setdefault(own if own and own.name != "cpu" else registry.host_device(), name)
     if len(found) > 1:
         places = " and ".join(f"{name} is on {device}" for device, name in found.items())
         raise LaunchError(f"{places}. Move them to one device with rt.asarray(x, device=...)")

@@ -46,6 +46,7 @@ class Trace:
         self.exits: list[Any] = []  # one Exit per `break` op, oldest first, until it is closed
         self.consumer: Any = None  # the Loop that is starting a generator
         self.formatted: list[tuple[Any, str]] = []  # run-time values that went into strings
+        self.overrun: dict[int, Any] = {}  # by id: iterators that ran on past a run-time `break`
         self.unrolled = 0
         self.depth = 0
 

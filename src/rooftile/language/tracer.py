@@ -125,7 +125,7 @@ def _located(error: Exception, source: Source, trace: Trace) -> CompileError:
         frames[-1:] = [
             (code.replace(co_name=frames[-1][0].co_name), at) for code, at in place.frames
         ]
-    problem = re.sub(f"{FIELD_MARK}\\d*", "", _problem(error, trace))
+    problem = re.sub(f"{FIELD_MARK}(\\d+(?=<))?", "", _problem(error, trace))
     chain = Site(tuple(dict.fromkeys(frames)))  # a recursive call shows once
     if not frames:  # the fault is the whole kernel's
         code = source.function.__code__

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,7 +14,7 @@ from rooftile.ir.types import DType, bool_, find_dtype
 from rooftile.language.promotion import Kind
 from rooftile.language.trace import Trace, active, tracing
 
-FIELD_MARK = "\0"  # around the number of a run-time value, in a string that was formatted from it
+FIELD_MARK = "\0"  # around a run-time value's number and description, in a string made from it
 
 
 class Value:
@@ -76,7 +76,7 @@ class Value:
 
     def __len__(self) -> int:
         if not self.shape:
-            raise TypeError("a scalar has no elements")
+            raise TypeError("a scalar has no elements, so it cannot be indexed or unpacked")
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Value]:
@@ -84,16 +84,23 @@ class Value:
         return iter([Value(b.extract(op_of(self), i), self.weak) for i in range(len(self))])
 
     def __format__(self, spec: str) -> str:
+        text = f"<run-time {kind_of(self)}>"
         if tracing.trace is not self.trace:
-            return repr(self)
+            return text
         self.trace.formatted.append((self, spec))
-        return f"{FIELD_MARK}{len(self.trace.formatted) - 1}{FIELD_MARK}"
-
-    def __str__(self) -> str:
-        return format(self)
+        return f"{FIELD_MARK}{len(self.trace.formatted) - 1}{text}{FIELD_MARK}"
 
     def __repr__(self) -> str:
-        return f"<run-time {Kind(self.dtype, self.weak, self.op.type.width)}>"
+        return format(self)
+
+
+def plain_text(x: Any) -> Any:
+    """`x`, unless it is a string whose characters are only known at run time."""
+    if isinstance(x, str) and FIELD_MARK in x and active().formatted:
+        raise CompileError(
+            "text made from a run-time value can only go to `print` or `assert`. Use the number"
+        )
+    return x
 
 
 def as_dtype(given: Any) -> DType:
@@ -186,8 +193,19 @@ def static_int(x: Any, what: str) -> int:
     return int(value)
 
 
+def elementwise(*operands: Any) -> Callable[..., Any] | None:
+    """For a tile among the operands, its class's `_elementwise(function, *operands)`."""
+    for operand in operands:
+        each: Callable[..., Any] | None = getattr(type(operand), "_elementwise", None)
+        if each:
+            return each
+    return None
+
+
 def cast(x: Any, dtype: DType) -> Any:
     """What calling a dtype does. On the host it gives a NumPy scalar or array."""
+    if each := elementwise(x):
+        return each(dtype, x)
     if tracing.trace is None:
         return cast_number(x, dtype)[()]
     b = tracing.trace.having(dtype).builder

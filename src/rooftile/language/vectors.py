@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ MAX_WIDTH = 256
 def vector_width(width: Any) -> int:
     count = static_int(width, "a vector's width")
     if not 1 <= count <= MAX_WIDTH:
-        raise CompileError(f"a vector has 1 to {MAX_WIDTH} elements, not {count}")
+        raise CompileError(f"a vector has 1 to {MAX_WIDTH} elements. Use several, or rt.local")
     return count
 
 
@@ -33,7 +34,7 @@ def vector(elements: Any, width: int | None = None) -> Any:
         return Value(convert(elements, kind.dtype, vector_width(width)), kind.weak)
     if not isinstance(elements, Iterable):
         raise CompileError("rt.vector takes a sequence of numbers, or one number and a width")
-    items = list(elements)
+    items = list(islice(elements, MAX_WIDTH + 1))
     vector_width(len(items))
     kinds = {kind_of(item) for item in items}
     kind = kinds.pop() if len(kinds) == 1 else common_kind(*items)

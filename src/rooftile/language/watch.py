@@ -6,6 +6,7 @@ nothing may change under run-time control flow (`Watch`).
 
 from __future__ import annotations
 
+import array
 import dis
 import gc
 import operator
@@ -21,12 +22,16 @@ import numpy as np
 
 from rooftile.errors import CompileError
 from rooftile.ir.messages import Site
-from rooftile.language.constants import is_frozen_dataclass, same_constant
+from rooftile.language.constants import (
+    attributes_of,
+    in_library,
+    is_frozen_dataclass,
+    same_constant,
+)
 
-_LIBRARIES = {"rooftile", "numpy", "torch", "ml_dtypes", *sys.stdlib_module_names}
 _INERT = (int, float, complex, str, bytes, range, type(None), np.generic, np.dtype, np.ufunc, Enum)
 _MISSING = object()
-_MAX_ARRAY_BYTES = 1 << 20  # a larger array inside a captured object is watched by identity only
+MAX_ARRAY_BYTES = 1 << 20  # a larger array inside a captured object is watched by identity only
 
 
 class _Read(NamedTuple):
@@ -88,10 +93,6 @@ def _follow(x: Any, how: str, key: Any) -> Any:
     return x[key] if inside else _MISSING
 
 
-def _in_library(module: str | None) -> bool:
-    return (module or "").partition(".")[0] in _LIBRARIES
-
-
 def _cell_value(cell: Any) -> Any:
     try:
         return cell.cell_contents
@@ -101,19 +102,20 @@ def _cell_value(cell: Any) -> Any:
 
 def _contents(x: Any) -> list[Any]:
     """All that a mutable object holds now."""
+    if isinstance(x, type | ModuleType | FunctionType):
+        return [part for item in vars(x).items() if item[0] != "__builtins__" for part in item]
     if isinstance(x, dict):
         return [*x, *x.values()]
     if isinstance(x, list | set | deque):
         return list(x)
-    if isinstance(x, np.ndarray | bytearray):
-        return [bytes(x) if isinstance(x, bytearray) else x.tobytes()]
+    if isinstance(x, np.ndarray | bytearray | array.array):
+        return [np.asarray(x).tobytes()]
     if isinstance(x, Iterator):
         frame = getattr(x, "gi_frame", None)
         return [operator.length_hint(x), repr(x), frame and frame.f_lasti, *gc.get_referents(x)]
-    attributes = getattr(x, "__dict__", {})
-    slots = [s for cls in type(x).__mro__ for s in vars(cls).get("__slots__", ())]
-    named = [v for k, v in attributes.items() if k != "__builtins__"]
-    return [*attributes, *named, *(getattr(x, slot, _MISSING) for slot in slots)]
+    attributes = attributes_of(x)
+    writes = getattr(x, "_version", 0) if type(x).__module__.startswith("torch") else 0
+    return [*attributes, *attributes.values(), writes]
 
 
 def _unchanged(read: Callable[[], list[Any]], before: list[Any]) -> bool:
@@ -152,13 +154,13 @@ class _Walk:
         if isinstance(x, partial | property | staticmethod | classmethod):
             return gc.get_referents(x)
         if isinstance(x, ModuleType | type):
-            if _in_library(x.__name__ if isinstance(x, ModuleType) else x.__module__):
+            if in_library(x.__name__ if isinstance(x, ModuleType) else x.__module__):
                 return []
             members = [m for m in self.hold(partial(_contents, x)) if not isinstance(m, ModuleType)]
             return [*members, *getattr(x, "__bases__", ())]
         if type(x).__module__.partition(".")[0] == "rooftile" and not isinstance(x, list):
             return []
-        if isinstance(x, np.ndarray) and x.nbytes > _MAX_ARRAY_BYTES:
+        if isinstance(x, np.ndarray) and x.nbytes > MAX_ARRAY_BYTES:
             return []
         if is_frozen_dataclass(x):
             return [*_contents(x), type(x)]
@@ -166,13 +168,12 @@ class _Walk:
         return [] if isinstance(x, Iterator) else [*contents, type(x)]
 
     def function(self, f: FunctionType) -> list[Any]:
-        if hasattr(f, "_rooftile_source"):
-            return [f._rooftile_source]
-        if _in_library(f.__globals__.get("__name__")):
+        if in_library(f.__globals__.get("__name__")):
             return [_cell_value(cell) for cell in f.__closure__ or ()]
         reads = _reads(f.__code__, frozenset(f.__code__.co_freevars))
         defaults = [*(f.__defaults__ or ()), *(f.__kwdefaults__ or {}).values()]
-        return [*defaults, *(self.resolve(f, read) for read in reads)]
+        attributes = self.hold(partial(_contents, f)) if vars(f) else []
+        return [*defaults, *attributes, *(self.resolve(f, read) for read in reads)]
 
     def resolve(self, f: FunctionType, read: _Read) -> Any:
         """Record the read, cut to the steps that give a lasting value, and give that value."""
@@ -194,7 +195,7 @@ class _Walk:
             if bound and not isinstance(value, ModuleType):
                 break
             value, taken = step, taken + 1
-        fixed = isinstance(start, ModuleType) and _in_library(start.__name__) and callable(value)
+        fixed = isinstance(start, ModuleType) and in_library(start.__name__) and callable(value)
         kept = read._replace(steps=() if fixed else read.steps[:taken])
         self.paths.append((home, kept, start if fixed else value))
         return value
@@ -238,11 +239,11 @@ class Watch:
     it. `values` are the variables that it assigns.
     """
 
-    def __init__(self, uses: Any, values: Iterable[Any] = ()) -> None:
-        walk = _Walk()
+    def __init__(self, uses: Any = None, values: Iterable[Any] = ()) -> None:
+        walk, uses = _Walk(), uses or (lambda: ())
         self.tests: list[tuple[Callable[[], bool], _Read | None]] = []
         self.code = uses.__code__
-        ours = _in_library(uses.__globals__.get("__name__"))
+        ours = in_library(uses.__globals__.get("__name__"))
         for read in _reads(self.code, frozenset(self.code.co_freevars)):
             if read.source == "cell" or not ours:
                 walk.visit(walk.resolve(uses, read))
