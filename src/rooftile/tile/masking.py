@@ -10,6 +10,7 @@ from rooftile.ir.nodes import VOID, Block, Op, Slot
 from rooftile.language.arithmetic import truth
 from rooftile.language.functions import function
 from rooftile.language.trace import active
+from rooftile.language.values import Value
 
 _GUARDED = ("load", "store", "atomic", "check", "print")
 
@@ -22,14 +23,14 @@ def only_if(condition: Any) -> Iterator[None]:
     block, first, exits = trace.builder.block, len(trace.builder.block.ops), len(trace.exits)
     if taken:
         yield None
-    if taken is not True and taken is not False and len(trace.exits) == exits:
+    if isinstance(taken, Value) and len(trace.exits) == exits:
         _release_barriers(trace.builder, block, first)
 
 
 def _release_barriers(b: Builder, block: Block, at: int) -> None:
     """Replace the `if` at this place by its body, with each access under its own `if`."""
     branch = block.ops[at]
-    then, otherwise = branch.blocks
+    then = branch.blocks[0]
     if not any(op.kind == "sync_cube" for op in then.walk()):
         return
     condition, after = branch.args[0], block.ops[at + 1 :]
