@@ -23,6 +23,7 @@ REFUSALS = {
     "mean: axis .* names an axis twice": lambda: ops.mean(X, (1, -1)),
     "argmax: axis must be an int": lambda: ops.argmax(X, (0, 1)),
     "softmax: axis must be an int, not 1.0": lambda: ops.softmax(X, 1.0),
+    "var: keepdims must be True or False": lambda: ops.var(X, keepdims=X),
     "cumsum: axis must be an int, not True": lambda: ops.cumsum(X, True),
     r"max: there is no element .*\(3, 0\)": lambda: ops.max(X[:, :0], 1),
     "prod: argument 'x' must be an array, not list": lambda: ops.prod([1, 2]),

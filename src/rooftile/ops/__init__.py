@@ -13,6 +13,7 @@ _FAMILIES = {
     "_topk": "topk",
     "_rows": "softmax log_softmax layer_norm rms_norm",
     "_gelu": "gelu",
+    "_quantization": "Quantized quantize dequantize",
     "_random": "uniform normal",
 }
 _HOMES = {name: family for family, names in _FAMILIES.items() for name in names.split()}

@@ -50,9 +50,9 @@ def _position(unit: Walk, x: Any, reducer: Any) -> State:
 @rt.kernel(checked=False)
 def reduction(
     x: rt.Tensor,
-    side: Any,
+    side: rt.Tensor,
     out: rt.Tensor,
-    parts: Any,
+    parts: rt.Tensor,
     count: int,
     reducer: rt.Const[Reducer],
     spread: rt.Const[Spread],

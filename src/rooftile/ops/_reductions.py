@@ -140,6 +140,8 @@ def _result_shape(shape: tuple[int, ...], axes: tuple[int, ...], keep: bool) -> 
 def _run(call: Call, source: Any, axis: Axes, keepdims: bool, out: Any, how: Any) -> Any:
     shape, dtype = source.shape, _result_type(call, source.dtype)
     axes = _read_axes(call, axis, len(shape))
+    if keepdims is not False and not isinstance(keepdims, int | np.bool_):
+        raise call.error(f"keepdims must be True or False, not {type(keepdims).__name__}")
     if 0 in shape and how in _NEED_AN_ELEMENT and not all(shape[i] for i in axes):
         raise call.error(f"there is no element to choose over axis {axis}")
     result, target = call.output(out, _result_shape(shape, axes, bool(keepdims)), dtype)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import operator
 from dataclasses import replace
-from numbers import Real
 from typing import Any
+
+import numpy as np
 
 from rooftile.language import api as rt
 from rooftile.ops import _axes
@@ -14,6 +15,8 @@ from rooftile.ops._arguments import Call
 from rooftile.ops._spread import Spread, computed_in, configs, spreads, streaming
 from rooftile.ops._walk import walk
 from rooftile.tune import autotune
+
+_REALS = (float, int, np.floating, np.integer)
 
 
 def _greater(a: Any, b: Any) -> Any:
@@ -155,7 +158,7 @@ def _norm(name: str, x: Any, weight: Any, bias: Any, eps: Any, out: Any, centred
         weight = _per_column(call, "weight", weight, shape)
     if bias is not None:
         bias = _per_column(call, "bias", bias, shape)
-    if not (type(eps) is float or isinstance(eps, Real)) or not 0 <= float(eps) < math.inf:
+    if not isinstance(eps, _REALS) or not 0 <= eps < math.inf:
         raise call.error(f"eps must be a number from 0 up, not {eps!r}")
     result, target = call.output(out, shape, source.dtype, in_place="x")
     if 0 not in shape:

@@ -10,6 +10,7 @@ colon in a name such as `cuda:0`, or "".
 
 from __future__ import annotations
 
+import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -34,6 +35,14 @@ class DeviceView:
     strides: tuple[int, ...]  # bytes
     dtype: np.dtype[Any]
     writeable: bool = True
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
 
 
 # What a launch passes for an array: host memory is always a NumPy view.

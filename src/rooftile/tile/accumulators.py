@@ -146,7 +146,7 @@ class Accumulator(View):
         region, held = self._bound, self._blocks
         if sorted(target.axes) != sorted(self.axes):
             raise CompileError(f"an accumulator of {self.axes} cannot be stored in {target}")
-        check_combine(region, self.axes, combine, Scope)
+        check_combine(region, self.axes, combine, list(Scope))
         summed = combine != "add" and bool(peers(region, self.axes))
         if combine != "add":
             _refuse_turns(region, self.axes)

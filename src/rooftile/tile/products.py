@@ -91,7 +91,7 @@ def accumulate(start: Tile, given: Operands, block: Region) -> Tile:
 
 
 def _run(box: Box, given: Operands, unroll: int) -> Any:
-    """The offsets along the summed axis. Where zeros follow the edge, the loop can be of one size."""
+    """The offsets along the summed axis. Where zeros follow the edge, their count is fixed."""
     span = box[given.summed]
     fixed = span.size is not None and all(source.zero_filled for source in given.sources)
     return Range(0, span.size if fixed else span.length, 1, unroll)

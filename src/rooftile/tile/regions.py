@@ -286,13 +286,10 @@ def cut_box(box: Box, shape: dict[str, int], offsets: dict[str, Int]) -> Box:
 def unravel(index: Int, counts: dict[str, int]) -> dict[str, Int]:
     """An index along each axis, with the last fastest."""
     places: dict[str, Int] = dict.fromkeys(counts, 0)
-    slowest, *faster = [axis for axis, count in counts.items() if count > 1] or [None]
-    for axis in reversed(faster):
-        assert axis is not None
+    varying = [axis for axis, count in counts.items() if count > 1]
+    for axis in reversed(varying[1:]):
         index, places[axis] = index // counts[axis], index % counts[axis]
-    if slowest is not None:
-        places[slowest] = index
-    return places
+    return places | dict.fromkeys(varying[:1], index)
 
 
 def _block(

@@ -33,7 +33,7 @@ class Source(ABC):
     def read(
         self, corner: Corner, step: Mapping[str, Int], axis: str, width: int, mask: Any
     ) -> Any:
-        """`width` elements along `axis`, or a scalar for 0. Masked-off ones are 0, and untouched."""
+        """`width` elements along `axis`, or a scalar for 0. Masked-off ones are 0, untouched."""
 
     def write(self, corner: Corner, step: Place, axis: str, value: Any, mask: Any) -> None:
         raise CompileError("this view cannot be written to. Store to a view of a tensor")
@@ -119,7 +119,7 @@ class TensorSource(Strided):
 
 @dataclass(eq=False)
 class FunctionSource(Source):
-    """`function(*coordinates)`. Along `contiguous`, `function(*coordinates, width=)` is a vector."""
+    """`function(*coordinates)`. Along `contiguous`, it takes `width=` and gives a vector."""
 
     function: Callable[..., Any]
     axes: tuple[str, ...]

@@ -279,7 +279,7 @@ def staged(
             for _ in only_if(region._main_only or region._launch.is_main):
                 step = replace(walk.step(number - ahead), _main_only=True)
                 slot = (number - ahead) % depth
-                stages = [ring and View(ring.at(step._box, slot), step) for ring in rings]
+                stages = [View(ring.at(step._box, slot), step) if ring else None for ring in rings]
                 yield (
                     step,
                     tuple([s or view.at(step) for s, view in zip(stages, bound, strict=True)]),

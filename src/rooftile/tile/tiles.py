@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial, reduce
-from typing import Any
+from typing import Any, ClassVar
 
 from rooftile.errors import CompileError
 from rooftile.ir.types import DType
@@ -70,6 +70,8 @@ class Tile:
     _vectors: tuple[Any, ...]  # along the last axis, in the order of `pieces`
 
     __array_ufunc__ = None  # so that a NumPy scalar on the left defers to us
+    __add__: ClassVar[Callable[[Tile, Any], Tile]]  # the operators are set below
+    __mul__: ClassVar[Callable[[Tile, Any], Tile]]
 
     @property
     def dtype(self) -> DType:

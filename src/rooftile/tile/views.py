@@ -126,7 +126,7 @@ class View:
 
 
 @rt.function
-def _load(source: Source, region: Region, shape: dict[str, int], fill: Any) -> Any:
+def _load(source: Source, region: Region, shape: dict[str, int], fill: Any) -> Tile:
     for box in by_edge(restrict(region._box, source.axes)):
         tile = read_tile(source, box, shape, fill)
     return tile

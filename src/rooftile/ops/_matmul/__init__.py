@@ -10,7 +10,9 @@ import numpy as np
 from rooftile.ir.types import f32, find_dtype, i8, i32
 from rooftile.ops._arguments import FLOATS, Call
 from rooftile.ops._matmul import tuned
+from rooftile.ops._quantization import Quantized, checked_input
 from rooftile.runtime.device import Operand
+from rooftile.runtime.operands import as_strided, to_operand
 from rooftile.tile import Partitioning
 
 if TYPE_CHECKING:
@@ -36,7 +38,8 @@ def matmul(
 
     Sums are kept in f32 for f16 and bf16, and in i32 for i8. `bias` broadcasts to the result, and
     `epilogue` is an `rt.function` of one element. Both see the sums before they are rounded to
-    `out_dtype`, which is by default the operands' type, or i32 for i8.
+    `out_dtype`, which is by default the operands' type, or i32 for i8. Either operand may be a
+    2-D `Quantized`, which is unpacked as it is loaded.
     """
     result, arguments = _prepare(a, b, out, out_dtype, bias, epilogue)
     if arguments:
@@ -61,22 +64,43 @@ def _prepare(
 ) -> tuple[Any, tuple[Any, ...]]:
     """The result, and the tuned function's arguments: none, if the result is empty."""
     call = Call("matmul")
-    lhs, rhs = call.input("a", a, _INPUTS), call.input("b", b, _INPUTS)
-    if lhs.dtype != rhs.dtype:
-        types = f"a is {find_dtype(lhs.dtype)} and b is {find_dtype(rhs.dtype)}"
-        raise call.error(f"{types}: convert them to one type")
+    weights = None
+    if isinstance(b, Quantized):
+        lhs = call.input("a", a)
+        weights, rhs = _weights(call, "b", b)
+    elif isinstance(a, Quantized):
+        rhs = call.input("b", b)
+        weights, lhs = _weights(call, "a", a)
+        weights = weights.T
+    else:
+        lhs, rhs = call.input("a", a, _INPUTS), call.input("b", b, _INPUTS)
+        if lhs.dtype != rhs.dtype:
+            types = f"a is {find_dtype(lhs.dtype)} and b is {find_dtype(rhs.dtype)}"
+            raise call.error(f"{types}: convert them to one type")
+    swapped = isinstance(a, Quantized)  # the kernel takes weights on the right
+    dtype = rhs.dtype if swapped else lhs.dtype
     if epilogue is not None and not callable(epilogue):
         raise call.error(f"epilogue must be an @rt.function of one element, not {epilogue!r}")
     shape = _result_shape(call, lhs.shape, rhs.shape)
-    extra = None if bias is None else _bias(call, bias, lhs, shape)
-    result, target = call.output(out, shape, _result_type(call, lhs, out_dtype))
+    extra = None if bias is None else _bias(call, bias, dtype, shape)
+    result, target = call.output(out, shape, _result_type(call, dtype, out_dtype))
     if 0 in shape:
         return result, ()
     plain = len(lhs.shape) == len(rhs.shape) == 2 and (shape[1] > _NARROW or shape[0] <= shape[1])
-    if plain and out is None:
+    if plain and not swapped and (out is None or target.strides[1] == target.dtype.itemsize):
         added = extra if extra is None else call.view(extra, shape, _strides(extra, shape))
-        return result, (call.bind(lhs), call.bind(rhs), call.bind(target), added, epilogue)
-    return result, (*_normalised(call, lhs, rhs, target, extra), epilogue)
+        views = [call.bind(lhs), call.bind(rhs), call.bind(target), added]
+    else:
+        views = _normalised(call, lhs, rhs, target, extra, swapped if weights else None)
+    return result, (views[0], weights or views[1], *views[2:], epilogue)
+
+
+def _weights(call: Call, name: str, given: Quantized) -> tuple[Quantized, Operand]:
+    """The weights as a launch's argument, and an array that only stands for their shape."""
+    weights = checked_input(call, name, given)
+    if len(shape := weights.shape) != 2:
+        raise call.error(f"{name} is quantised, so it must have 2 axes, not {len(shape)}")
+    return weights, as_strided(to_operand(weights.scales, name), shape, (0, 0))
 
 
 def _result_shape(call: Call, left: tuple[int, ...], right: tuple[int, ...]) -> tuple[int, ...]:
@@ -93,17 +117,17 @@ def _result_shape(call: Call, left: tuple[int, ...], right: tuple[int, ...]) -> 
     return (*batches, *left[-2:-1], *right[1:][-1:])
 
 
-def _result_type(call: Call, lhs: Operand, out_dtype: Any) -> np.dtype[Any]:
+def _result_type(call: Call, given: np.dtype[Any], out_dtype: Any) -> np.dtype[Any]:
     if out_dtype is None:
-        return i32.dtype if lhs.dtype == i8.dtype else lhs.dtype
+        return i32.dtype if given == i8.dtype else given
     dtype = find_dtype(out_dtype)
     if dtype is None or dtype.dtype not in _OUTPUTS:
         raise call.error(f"out_dtype is {out_dtype!r}, but must be f16, bf16, f32, f64, i8 or i32")
     return dtype.dtype
 
 
-def _bias(call: Call, bias: Any, lhs: Operand, shape: tuple[int, ...]) -> Operand:
-    allowed = {i8.dtype, i32.dtype} if lhs.dtype == i8.dtype else {lhs.dtype, f32.dtype}
+def _bias(call: Call, bias: Any, given: np.dtype[Any], shape: tuple[int, ...]) -> Operand:
+    allowed = {i8.dtype, i32.dtype} if given == i8.dtype else {given, f32.dtype}
     extra = call.input("bias", bias, frozenset(allowed))
     pairs = zip(extra.shape[::-1], shape[::-1], strict=False)
     if len(extra.shape) > len(shape) or any(n not in (1, full) for n, full in pairs):
@@ -118,9 +142,17 @@ def _strides(x: Operand, shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _normalised(
-    call: Call, lhs: Operand, rhs: Operand, target: Operand, extra: Operand | None
+    call: Call,
+    lhs: Operand,
+    rhs: Operand,
+    target: Operand,
+    extra: Operand | None,
+    swap: bool | None,
 ) -> list[Any]:
-    """Views of `a`, `b`, the result and the bias with the same few batch axes, then two more."""
+    """Views of `a`, `b`, the result and the bias with the same few batch axes, then two more.
+
+    With `swap` they are those of the transposed product; None takes whichever is faster.
+    """
     has_m, has_n, shape = len(lhs.shape) > 1, len(rhs.shape) > 1, target.shape
     k = lhs.shape[-1], lhs.strides[-1], rhs.strides[-1 - has_n]
     rank = len(shape) - has_m - has_n
@@ -132,11 +164,16 @@ def _normalised(
     n = axes.pop() if has_n else (1, 0, 0, 0, 0)
     m = axes.pop() if has_m else (1, 0, 0, 0, 0)
     batches = _merged(axes)
-    if batches and not batches[-1][2] and len(taller := _merged([batches[-1], m])) == 1:
+    if (
+        batches
+        and not swap
+        and not batches[-1][2]
+        and len(taller := _merged([batches[-1], m])) == 1
+    ):
         batches, m = batches[:-1], taller[0]  # every batch has the same `b`
     order = [1, 2, 3, 4]
     by_columns = m[3] == target.dtype.itemsize != n[3] and m[0] > _NARROW
-    if by_columns or (n[0] <= _NARROW and m[0] > n[0]):
+    if (by_columns or (n[0] <= _NARROW and m[0] > n[0])) if swap is None else swap:
         m, n, order = n, m, [2, 1, 3, 4]
     views = []
     for side, (rows, columns) in zip(order, ((m, k), (k, n), (m, n), (m, n)), strict=True):

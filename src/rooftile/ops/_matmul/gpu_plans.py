@@ -90,7 +90,7 @@ def _tilings(problem: Problem) -> Iterator[Tiling]:
 
     def tiles(tiling: Tiling) -> int:
         m, n = tiling.box(plane_dim)
-        return problem.batches * cdiv(problem.m, m) * cdiv(problem.n, n)
+        return int(problem.batches * cdiv(problem.m, m) * cdiv(problem.n, n))
 
     def fits(tiling: Tiling) -> bool:
         stage = sum(tiling.box(plane_dim)) * tiling.leaf[2] * problem.dtype.itemsize

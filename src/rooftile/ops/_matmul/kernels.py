@@ -9,13 +9,15 @@ from rooftile import tile
 from rooftile.language import api as rt
 from rooftile.language.arithmetic import binary
 from rooftile.ops._matmul.plan import IN_PLACE, Plan, accumulation_type
+from rooftile.ops._quantization import Quantized
 from rooftile.tile import PlaneRoles, Region, Tile, View
+from rooftile.tile.tiles import lanes
 
 
 def product(
     p: Any,
     a: rt.Tensor,
-    b: rt.Tensor,
+    b: Any,
     c: rt.Tensor,
     bias: rt.Tensor,
     partials: rt.Tensor,
@@ -26,7 +28,8 @@ def product(
     roles = PlaneRoles(p.planes_per_cube() - p.fillers(), p.fillers(), plan.loaders_first)
     for cube in p.with_roles(roles):
         batch = _batch(cube, c)
-        lhs, rhs = _operand(a[batch], "m", "k", plan), _operand(b[batch], "k", "n", plan)
+        lhs = _operand(a[batch], "m", "k", plan)
+        rhs = _unpacked(b, wide) if isinstance(b, Quantized) else _operand(b[batch], "k", "n", plan)
         out = tile.view(c[batch], "m", "n").at(cube)
         acc = tile.accumulator(out, wide)
         multiply = _dot2 if plan.paired else None
@@ -35,7 +38,7 @@ def product(
         else:
             # A CPU converts as it packs, and reads `a` by the element, so in any order.
             alone = rt.cube_dim() == 1
-            for step, stages in tile.staged(
+            for step, (left, right) in tile.staged(
                 cube,
                 lhs,
                 rhs,
@@ -45,7 +48,7 @@ def product(
                 dtype=wide if alone else None,
                 dense=(lhs._source.contiguous if alone else None, None),
             ):
-                acc.at(step)._multiply(*stages, multiply)
+                acc.at(step)._multiply(left, right, multiply)
         index, sharers = cube.share("k")
         if partials is None or sharers == 1:
             out.store(acc, combine="separate", through=_finish(bias, batch, epilogue))
@@ -100,6 +103,17 @@ def _finish(
 def _operand(x: rt.Tensor, rows: str, columns: str, plan: Plan) -> View:
     plain = tile.view(x, rows, columns)
     return _pairs(x if columns == "k" else x.T, plain) if plan.paired else plain
+
+
+def _unpacked(q: Quantized, wide: Any) -> View:
+    """Plans start a vector of 32-bit sums at a multiple of its width, so it lies in one block."""
+    along = "k" if q.transposed else "n"
+
+    def element(k: Any, n: Any, width: int = 0) -> Any:
+        return q._read((k, n), width)
+
+    whole = q.block % lanes() == 0 and wide is rt.f32
+    return tile.view(element, "k", "n", dtype=rt.f32, vectors_along=along if whole else None)
 
 
 def _pairs(x: rt.Tensor, plain: View) -> View:

@@ -15,7 +15,7 @@ IN_PLACE = (Reader.IN_PLACE, Reader.IN_PLACE)
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """The levels cut a space of `b`atches, `m`, `n` and `k`. Below the cubes comes a walk of `k`."""
+    """The levels cut a space of `b`atches, `m`, `n` and `k`. The cubes walk `k`."""
 
     levels: Levels
     readers: tuple[Reader, Reader] = (Reader.CYCLIC, Reader.CYCLIC)
@@ -44,7 +44,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class Problem:
-    """What plans are chosen from. Sizes are rounded up to powers of two, as the tuner's keys are."""
+    """What plans are chosen from. Sizes are rounded up to powers of two, as tuning keys are."""
 
     batches: int
     m: int

@@ -12,6 +12,7 @@ from rooftile.ops._arguments import device_for, scratch
 from rooftile.ops._matmul import cpu_plans, gpu_plans
 from rooftile.ops._matmul.kernels import PRODUCT, SUM_PARTIALS
 from rooftile.ops._matmul.plan import Plan, Problem, accumulation_type
+from rooftile.ops._quantization import Quantized
 from rooftile.runtime.device import Device
 from rooftile.runtime.properties import Properties
 from rooftile.tile import Partitioning, Space
@@ -26,22 +27,18 @@ def _dtype(x: Any) -> DType:
     return dtype
 
 
+def _is_dense(x: Any, axis: int) -> bool:
+    if isinstance(x, Quantized):
+        return x.transposed == (axis == -2)
+    return bool(x.strides[axis] == _dtype(x).itemsize)
+
+
 def problem_of(a: Any, b: Any, properties: Properties) -> Problem:
     sizes = math.prod(a.shape[:-2]), a.shape[-2], b.shape[-1], a.shape[-1]
     batches, m, n, k = (1 << max(size - 1, 0).bit_length() for size in sizes)
-    dtype = _dtype(a)
-    a_k, b_k, b_n = (stride == dtype.itemsize for stride in (a.strides[-1], *b.strides[-2:]))
-    return Problem(
-        batches,
-        m,
-        n,
-        k,
-        dtype,
-        a_k,
-        b_n and (n > 1 or not b_k),
-        b_k and (n == 1 or not b_n),
-        properties,
-    )
+    along_k = _is_dense(b, -2) and (n == 1 or not _is_dense(b, -1))
+    along_n = _is_dense(b, -1) and not along_k
+    return Problem(batches, m, n, k, _dtype(a), _is_dense(a, -1), along_n, along_k, properties)
 
 
 def plans_for(problem: Problem) -> list[Plan]:
@@ -55,6 +52,8 @@ def _configs(a: Any, b: Any, c: Any, bias: Any, epilogue: Any) -> list[dict[str,
 
 def _work(a: Any, b: Any, c: Any, bias: Any, epilogue: Any) -> Work:
     def distinct_bytes(x: Any) -> int:
+        if isinstance(x, Quantized):
+            return distinct_bytes(x.values) + distinct_bytes(x.scales)
         return (
             math.prod(n for n, step in zip(x.shape, x.strides, strict=True) if step)
             * _dtype(x).itemsize

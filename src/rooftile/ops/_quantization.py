@@ -1,0 +1,161 @@
+"""Block quantisation: each run of a row's elements shares one scale."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from rooftile.ir.types import find_dtype
+from rooftile.language import api as rt
+from rooftile.ops._arguments import Call
+from rooftile.tune import Work, autotune
+
+# The type that holds a scheme's values, and their greatest magnitude.
+_SCHEMES = {"int8": (rt.i8, 127), "int4": (rt.u8, 7), "fp8": (rt.f8e4m3, 448)}
+
+
+@rt.struct
+class Quantized:
+    """An array as `values[..., j] * scales[..., j // block]`. In a kernel, `q[i, j]` is an f32.
+
+    int4 keeps two two's-complement values in each byte, the even one in the low half.
+    """
+
+    values: Any
+    scales: Any  # f32
+    length: int  # of the last axis
+    scheme: rt.Const[str]
+    block: rt.Const[int]
+    dtype: rt.Const[Any] = rt.f32  # what `dequantize` gives
+    transposed: rt.Const[bool] = False  # whether this stands for the array with its axes reversed
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        stored = (*self.scales.shape[:-1], self.length)
+        return stored[::-1] if self.transposed else stored
+
+    @property
+    def T(self) -> Quantized:
+        return dataclasses.replace(self, transposed=not self.transposed)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._read(index if isinstance(index, tuple) else (index,), 0)
+
+    def _read(self, index: tuple[Any, ...], width: int) -> Any:
+        """One element, or `width` of one block, from an index that `width` divides."""
+        *row, j = index[::-1] if self.transposed else index
+        values, scale = self.values[tuple(row)], self.scales[(*row, j // self.block)]
+        if self.scheme != "int4":
+            return rt.f32(values.load(j, width) if width else values[j]) * scale
+        if not width:
+            return rt.f32(rt.i32(values[j // 2]) << (28 - 4 * (j % 2)) >> 28) * scale
+        pairs = rt.i32(values.load(j // 2, width // 2))
+        spread = rt.vector([pairs[i // 2] for i in range(width)])
+        return rt.f32(spread << rt.i32(rt.vector([28, 24] * (width // 2))) >> 28) * scale
+
+
+@rt.kernel(checked=False)
+def _quantize(x: rt.Tensor, q: Quantized) -> None:
+    *row, block = rt.position()
+    source, values = x[tuple(row)], q.values[tuple(row)]
+    start, greatest = block * q.block, _SCHEMES[q.scheme][1]
+    stop = min(start + q.block, q.length)
+    largest = rt.f32(0)
+    for j in range(start, stop):
+        largest = rt.maximum(largest, abs(rt.f32(source[j])))
+    scale = largest / greatest
+    q.scales[(*row, block)] = scale
+
+    def level(j: Any) -> Any:
+        """A block of zeros gives zeros. One with NaN or an infinity has a scale that shows it."""
+        ratio = rt.f32(source[j]) / scale
+        ratio = 0 if rt.isnan(ratio) else max(-greatest, min(ratio, greatest))
+        return ratio if q.scheme == "fp8" else rt.i32(rt.rint(ratio))
+
+    if q.scheme == "int4":
+        for j in range(start, stop, 2):
+            values[j // 2] = level(j) & 15 | (level(j + 1) if j + 1 < stop else 0) << 4
+    else:
+        for j in range(start, stop):
+            values[j] = level(j)
+
+
+@rt.kernel(checked=False)
+def _dequantize(q: Quantized, x: rt.Tensor) -> None:
+    x[rt.position()] = q[rt.position()]
+
+
+def _work(x: Any, q: Quantized) -> Work:
+    return Work(flops=x.size, bytes=x.nbytes + q.values.nbytes + q.scales.nbytes, dtype=rt.f32)
+
+
+def _bound(call: Call, q: Quantized, values: Any, scales: Any) -> Quantized:
+    parts = call.bind(values), call.bind(scales)
+    return Quantized(*parts, q.length, q.scheme, q.block, q.dtype, q.transposed)
+
+
+def _stored_shapes(call: Call, shape: tuple[int, ...], scheme: Any, block: Any) -> list[Any]:
+    """The shapes of the values and of the scales."""
+    if not isinstance(scheme, str) or scheme not in _SCHEMES:
+        raise call.error(f"unknown scheme {scheme!r}: there are {', '.join(_SCHEMES)}")
+    paired = scheme == "int4"
+    if not 1 <= call.integer("block", block) < 2**31 or (paired and block % 2):
+        raise call.error(f"block is {block}, but must be positive{', and even' * paired}")
+    if not shape:
+        raise call.error("the array has no axes, and blocks run along the last")
+    return [(*shape[:-1], rt.cdiv(shape[-1], per)) for per in (1 + paired, block)]
+
+
+def checked_input(call: Call, name: str, q: Quantized) -> Quantized:
+    """`q` as a launch's argument, once its parts are known to agree."""
+    scales = call.input(f"{name}.scales", q.scales, frozenset([rt.f32.dtype]))
+    length = call.integer(f"{name}.length", q.length)
+    shapes = _stored_shapes(call, (*scales.shape[:-1], length), q.scheme, q.block)
+    values = call.input(f"{name}.values", q.values, frozenset([_SCHEMES[q.scheme][0].dtype]))
+    if [values.shape, scales.shape] != shapes:
+        raise call.error(f"{name} should have values of {shapes[0]} and scales of {shapes[1]}")
+    return _bound(call, q, values, scales)
+
+
+@autotune([{}], work=_work, _writes=("q",))
+def _tuned_quantize(x: Any, q: Quantized) -> None:
+    _quantize.over(q.scales.shape)(x, q)
+
+
+@autotune([{}], work=_work, _writes=("x",))
+def _tuned_dequantize(x: Any, q: Quantized) -> None:
+    _dequantize.over(x.shape)(q, x)
+
+
+def quantize(x: Any, scheme: str, block: int = 32, *, out: Quantized | None = None) -> Quantized:
+    """`x` in "int8", "int4" or "fp8", with one f32 scale for each `block` along the last axis."""
+    call = Call("quantize")
+    source = call.input("x", x)
+    shapes = _stored_shapes(call, source.shape, scheme, block)
+    form = source.shape[-1], scheme, int(block), find_dtype(source.dtype), False
+    if out is not None and (
+        not isinstance(out, Quantized)
+        or (out.length, out.scheme, out.block, out.dtype, out.transposed) != form
+    ):
+        raise call.error("out must be a Quantized of the same length, scheme, block and dtype")
+    types = _SCHEMES[scheme][0].dtype, rt.f32.dtype
+    (values, own_values), (scales, own_scales) = (
+        call.output(out and getattr(out, part), shape, dtype, name=f"out.{part}")
+        for part, shape, dtype in zip(("values", "scales"), shapes, types, strict=True)
+    )
+    result = out or Quantized(values, scales, *form)
+    _tuned_quantize(call.bind(source), _bound(call, result, own_values, own_scales))
+    return result
+
+
+def dequantize(q: Quantized, *, out: Any = None) -> Any:
+    """The array that `q` stands for."""
+    call = Call("dequantize")
+    if not isinstance(q, Quantized):
+        raise call.error(f"q must be what quantize gives, not a {type(q).__name__}")
+    source, dtype = checked_input(call, "q", q), find_dtype(q.dtype)
+    if dtype is None or not dtype.is_float:
+        raise call.error(f"q.dtype is {q.dtype!r}, but must be a float type")
+    result, target = call.output(out, source.shape, dtype.dtype)
+    _tuned_dequantize(call.bind(target), source)
+    return result
