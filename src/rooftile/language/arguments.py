@@ -145,7 +145,7 @@ def describe(x: Any, name: str, values: list[Any], owners: Owners) -> Signature:
         return _FLOAT
     if cls is int:
         if not -(2**63) <= x < 2**63:
-            _fail(name, f"is {x}, which does not fit 64 bits. Pass rt.u64(...), or make it a Const")
+            _fail(name, "is an int that does not fit 64 bits. Pass rt.u64(...), or make it a Const")
         values.append(x)
         return _INT
     if cls is np.ndarray or x is MISSING:
@@ -192,7 +192,7 @@ def describer_for(role: Role) -> Describer:
         if not isinstance(x, int | float | np.generic) or isinstance(x, str | bytes):
             _fail(name, "is missing" if x is MISSING else f"must be a number, for {role}")
         if role.is_int and not (isinstance(x, int | np.integer) and role.holds(int(x))):
-            _fail(name, f"is {x}, which {role} cannot hold")
+            _fail(name, f"is a number that {role} cannot hold")
         values.append(role(x))
         return _number(role, False)
 

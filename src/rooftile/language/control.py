@@ -253,9 +253,9 @@ def leave_if(test: Any, way_out: Exit, values: Values) -> None:
     branch.merge(())
 
 
-def choose(test: Any, yes: Callable[[], Any], no: Callable[[], Any], uses: Any = None) -> Any:
+def choose(test: Any, yes: Callable[[], Any], no: Callable[[], Any]) -> Any:
     """`yes() if test else no()`."""
-    branch = Branch(None, test, [UNSET], uses or (lambda: (yes, no)))
+    branch = Branch(None, test, [UNSET], lambda: (yes, no))
     if not (branch.then and branch.otherwise):
         return yes() if branch.then else no()
     branch.switch([yes()])

@@ -59,6 +59,13 @@ def _at(place: ast.AST, nodes: list[_Node]) -> list[_Node]:
     return [node if hasattr(node, "lineno") else ast.copy_location(node, place) for node in nodes]
 
 
+def _keyword(node: ast.stmt, word: str) -> ast.AST:
+    """The position of a statement's first word."""
+    place = ast.copy_location(ast.Pass(), node)
+    place.end_lineno, place.end_col_offset = node.lineno, node.col_offset + len(word)
+    return place
+
+
 @dataclass
 class _Scope:
     variables: set[str]  # what may be merged: its own, and those of the rewritten code around it
@@ -130,9 +137,7 @@ class _Rewriter(ExpressionRewriter):
         frame = hook("Frame", uses, _tuple(given), thunk(_tuple(shared)), ast.Constant(generator))
         start = [*(_assign(n, _attribute(HOOKS, "UNSET")) for n in fresh), _assign(_FRAME, frame)]
         end: list[ast.stmt] = [ast.Return(method(_FRAME, "close"))]
-        heading = ast.copy_location(ast.Pass(), node)
-        heading.end_lineno, heading.end_col_offset = node.lineno, node.col_offset + len("def")
-        last = node.body[-1]
+        heading, last = _keyword(node, "def"), node.body[-1]
         node.body = [*_at(heading, declarations + start), *self.block(node.body), *_at(last, end)]
         self.scope, self.locals = before
         return node
@@ -277,7 +282,8 @@ class _Rewriter(ExpressionRewriter):
         else:
             node.items = [self.visit(item) for item in node.items]
         leave = method(_FRAME, "leave_block", ast.Constant(keyword), _load(mark))
-        return [_assign(mark, method(_FRAME, "mark")), node, ast.Expr(leave)]
+        steps = [_assign(mark, method(_FRAME, "mark")), node, ast.Expr(leave)]
+        return _at(_keyword(node, keyword), steps)
 
     visit_With = visit_Try
 

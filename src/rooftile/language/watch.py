@@ -247,7 +247,9 @@ class Watch:
         for read in _reads(self.code, frozenset(self.code.co_freevars)):
             if read.source == "cell" or not ours:
                 walk.visit(walk.resolve(uses, read))
-                self.tests += [(test, read) for test in walk.held[len(self.tests) :]]
+                self.tests += [
+                    (test, None if ours else read) for test in walk.held[len(self.tests) :]
+                ]
         for value in values:
             walk.visit(value)
         self.tests += [(test, None) for test in walk.held[len(self.tests) :]]

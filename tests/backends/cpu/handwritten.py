@@ -95,7 +95,7 @@ def compiled(body):
 def kernel(body, *params, scratch_bytes=8):
     """`run((tasks,), out, number)`, or with `params` in place of the number."""
     out = Buffer("out", "global", i64, unit_strides=(True,))
-    message = Message(("task ", Field(i64)), Site(()), KernelIndexError)
+    message = Message(("task ", Field(i64), "\n"), Site(()), KernelIndexError)
     params = params or (Scalar("number", i64),)
     program = Program("test", [out, *params], over_rank=1, messages=[message])
     return executable.bind(executable.link(compiled(body), scratch_bytes), program)

@@ -23,7 +23,7 @@ from rooftile.runtime.settings import settings
 def scale(factor, complaint="not positive: "):
     """Prints, checks and multiplies each element of a vector."""
     x = Buffer("x", "global", f32, unit_strides=(True,), alignment=4)
-    messages = [Message((text, Field(f32)), Site(())) for text in ("saw ", complaint)]
+    messages = [Message((text, Field(f32), "\n"), Site(())) for text in ("saw ", complaint)]
     program = Program("scale", [x], over_rank=1, plane_dim=8, messages=messages)
     b = Builder(program)
     i = b.leaf("position", 0)

@@ -49,7 +49,7 @@ def bind(code: native.Code, program: Program) -> Executable:
     def on_print(index: int, words: int) -> None:
         if sys.stdout is not None:
             # One write, so that the lines of different threads stay whole.
-            sys.stdout.write(messages[index].text(_fields(messages[index], words)) + "\n")
+            sys.stdout.write(messages[index].text(_fields(messages[index], words)))
 
     def on_fault(index: int, words: int) -> None:
         raise messages[index].fault(_fields(messages[index], words))

@@ -61,7 +61,7 @@ class Reports:
         while at < len(words) and words[at]:
             message = self._message(words, at)
             start, at = at + 2, at + 2 + len(message.fields)
-            print(message.text(message.decode(words[start:at])))
+            print(message.text(message.decode(words[start:at])), end="")
 
     def _message(self, words: list[int], at: int) -> Message:
         return self._kernels[words[at] >> layout.KERNEL_SHIFT][words[at + 1]]

@@ -21,6 +21,8 @@ def check(plane: Plane, op: Op) -> None:
     if uniform := plane.uniform(op.args[0]):
         code.require(uniform, doubtful, likely=True)
         code.jump(passed, doubtful)
+        if active := plane.active():  # the fields may differ between lanes
+            lane = plane.lowest(code.bitmask(active))
     else:
         condition = as_condition(plane, plane[op.args[0]])
         if condition.every:
