@@ -1,0 +1,358 @@
+"""The driver layer, against the stand-in. Torch and CuPy are played by the little that we call."""
+
+import ctypes
+import gc
+import os
+import subprocess
+import sys
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import rooftile as rt
+from rooftile.backends import cuda
+from rooftile.backends.cuda import emitter, launch
+from rooftile.backends.cuda.driver import Driver
+from rooftile.runtime import dlpack
+from rooftile.runtime.operands import overlap, to_operand
+from tests.backends.cuda.stand_in.driver import FIRST_CONTEXT
+
+
+@rt.kernel
+def double(x, out):
+    out[rt.position()] = 2 * x[rt.position()]
+
+
+def counting(n, device="cuda:0"):
+    return rt.asarray(np.arange(n, dtype="f4"), device)
+
+
+class Foreign:
+    """Another library's f32 vector, which starts `skip` elements into its allocation."""
+
+    def __init__(self, stand_in, n, skip=0):
+        self.base, self.shape = stand_in.new_block(4 * (n + skip)), (n,)
+        self.values = np.frombuffer(stand_in.blocks[self.base].memory, "f4")[skip:]
+        self.address = self.base + 4 * skip
+
+    def __dlpack_device__(self):
+        return dlpack.CUDA, 0
+
+    def __dlpack__(self, stream=None, **options):
+        self.told = stream
+        return self.values.__dlpack__(**options)
+
+
+class Tensor(Foreign):
+    dtype = type("dtype", (), {"__module__": "torch", "__str__": lambda self: "torch.float32"})()
+    layout, is_cuda = "strided", True
+    requires_grad = is_nested = is_meta = is_cpu = False
+
+    def numpy(self):
+        raise TypeError("it is on a GPU")
+
+    def is_neg(self):
+        return False
+
+    def detach(self):
+        return self
+
+    def get_device(self):
+        return 0
+
+    def data_ptr(self):
+        return self.address
+
+    def stride(self):
+        return (1,)
+
+
+class CupyArray(Foreign):
+    dtype, strides = np.dtype("f4"), (4,)
+
+    @property
+    def data(self):
+        return SimpleNamespace(ptr=self.address)
+
+
+@pytest.fixture
+def torch(monkeypatch):
+    module = SimpleNamespace(Tensor=Tensor, strided="strided", bfloat16=None, stream=0)
+    module.cuda = SimpleNamespace(is_initialized=lambda: True)
+    module._C = SimpleNamespace(_cuda_getCurrentRawStream=lambda index: module.stream)
+    module.autograd = SimpleNamespace(graph=SimpleNamespace(increment_version=lambda x: None))
+    monkeypatch.setitem(sys.modules, "torch", module)
+    return module
+
+
+@pytest.fixture
+def cupy(monkeypatch):
+    module = SimpleNamespace(ndarray=CupyArray, stream=0)
+    module.cuda = SimpleNamespace(get_current_stream=lambda i: SimpleNamespace(ptr=module.stream))
+    monkeypatch.setitem(sys.modules, "cupy", module)
+    return module
+
+
+def test_each_device_has_its_own_properties_and_memory():
+    assert cuda.find_devices() == ["cuda:0", "cuda:1"]
+    assert rt.device("cuda") is rt.device("cuda:0")
+    assert [rt.device(f"cuda:{i}").properties.shared_bytes >> 10 for i in (0, 1)] == [227, 64]
+    x = counting(9, "cuda:1")
+    double.over(9)(x, x)
+    assert rt.asarray(x, "cuda:0").numpy().tolist() == list(range(0, 18, 2))
+    with pytest.raises(rt.DeviceError, match="this machine has cuda:0, cuda:1"):
+        rt.device("cuda:2")
+
+
+@pytest.mark.parametrize("other", [np.zeros(3, "f4"), "cuda:1"], ids=["host", "cuda:1"])
+def test_arrays_on_two_devices_are_refused_with_the_remedy(other):
+    out = counting(3, other) if isinstance(other, str) else other
+    with pytest.raises(rt.LaunchError, match=r"x is on cuda:0 and out is on .*rt\.asarray"):
+        double.over(3)(counting(3), out)
+
+
+def test_the_callers_context_stays_current(stand_in, monkeypatch):
+    monkeypatch.setattr(stand_in.thread, "contexts", [FIRST_CONTEXT + 1])
+    x = counting(5)
+    double.over(5)(x, x)
+    assert x.numpy()[4] == 8
+    assert stand_in.thread.contexts.pop() == FIRST_CONTEXT + 1
+
+
+def test_a_warm_launch_makes_three_calls(stand_in):
+    x = counting(5)
+    double.over(5)(x, x)
+    before = stand_in.calls.copy()
+    double.over(5)(x, x)
+    calls = stand_in.calls - before
+    assert calls == {"cuCtxPushCurrent": 1, "cuLaunchKernel": 1, "cuCtxPopCurrent": 1}
+
+
+def test_threads_launching_one_kernel_keep_their_own_arguments():
+    def work(x):
+        for _ in range(20):
+            double.over(4)(x, x)
+
+    arrays = [counting(4) for _ in range(4)]
+    threads = [threading.Thread(target=work, args=(x,)) for x in arrays]
+    for step in ("start", "join"):
+        for thread in threads:
+            getattr(thread, step)()
+    assert [x.numpy()[1] for x in arrays] == [2**20] * 4
+
+
+def test_a_grid_too_long_for_one_axis_takes_two(stand_in, monkeypatch):
+    monkeypatch.setattr(launch, "_MOST_CUBES", (3, 4))
+    x = counting(9000)
+    double.over(9000)(x, x)
+    assert stand_in.launches[-1][1] == (3, 3, 1)
+    assert (x.numpy() == 2 * np.arange(9000)).all()
+    with pytest.raises(rt.LaunchError, match="Split the work"):
+        double.over(90_000)(x, x)
+
+
+@pytest.mark.parametrize("skip", [0, 1])
+def test_a_tensor_is_used_in_place_on_torchs_stream(stand_in, torch, skip):
+    torch.stream = stand_in.new_handle()
+    x = Tensor(stand_in, 40, skip)
+    stand_in.enqueue(torch.stream, [x.base], lambda: x.values.fill(3))
+    double.over(40)(x, x)
+    stand_in.enqueue(torch.stream, [x.base], lambda: None)
+    assert stand_in.launches[-1][0] == torch.stream and (x.values == 6).all()
+    assert overlap(to_operand(x, "x"), to_operand(x, "x"))
+
+
+def test_arrays_of_two_libraries_stay_in_order_on_both_streams(stand_in, torch, cupy):
+    torch.stream, cupy.stream = stand_in.new_handle(), stand_in.new_handle()
+    x, out = Tensor(stand_in, 8), CupyArray(stand_in, 8)
+    stand_in.enqueue(torch.stream, [x.base], lambda: x.values.fill(3))
+    stand_in.enqueue(cupy.stream, [out.base], lambda: out.values.fill(0))
+    double.over(8)(x, out)
+    stand_in.enqueue(cupy.stream, [out.base], lambda: None)
+    assert (out.values == 6).all()
+
+
+def test_our_arrays_follow_the_caller_from_stream_to_stream_until_freed(stand_in, torch):
+    x = counting(8)
+    address = x._operand.memory.address
+    for _ in range(3):
+        torch.stream = stand_in.new_handle()
+        double.over(8)(x, x)
+    torch.stream = 0
+    del x
+    rt.empty(0, device="cuda:0")
+    rt.synchronize()
+    assert address not in stand_in.blocks
+
+
+def test_any_dlpack_producer_is_told_the_stream_and_kept_until_the_work_ends(stand_in):
+    x = Foreign(stand_in, 8, skip=3)
+    x.values[:] = 2
+    users = sys.getrefcount(x.values)
+    double.over(8)(x, x)
+    gc.collect()
+    assert x.told == 1 and (x.values == 4).all()
+    assert sys.getrefcount(x.values) > users
+    rt.synchronize()
+    remaining = sys.getrefcount(x.values)
+    assert remaining == users
+
+
+def test_an_exported_array_is_in_order_on_the_consumers_stream_and_outlives_ours(stand_in):
+    x = rt.asarray(np.arange(12).reshape(3, 4), "cuda:1", dtype=rt.bf16)[1:, ::2]
+    double.over(2)(x[0], x[0])
+    stream = stand_in.new_handle()
+    assert x.__dlpack_device__() == (2, 1)
+    capsule = x.__dlpack__(stream=stream)
+    del x
+    address = dlpack._capsule_pointer(capsule, b"dltensor")
+    data, kind, index, rank, code, bits = np.frombuffer(
+        ctypes.string_at(address, 22), "u8,i4,i4,i4,u1,u1"
+    )[0].tolist()
+    assert (kind, index, rank, code, bits) == (2, 1, 2, 4, 16)
+    rt.empty(1, device="cuda:1")
+    stand_in.enqueue(stream, [data], lambda: None)
+    assert np.frombuffer(ctypes.string_at(data, 6), rt.bf16.dtype).tolist() == [8, 5, 12]
+    del capsule
+    rt.empty(1, device="cuda:1")
+
+
+def test_a_capture_records_launches_and_refuses_what_would_end_it(stand_in, torch):
+    @rt.kernel
+    def add(x, amount, out):
+        out[rt.position()] = x[rt.position()] + amount
+
+    x, out = counting(4), counting(4)
+    counting(4)  # dropped, and so waiting to be freed
+    torch.stream = stand_in.new_handle()
+    stand_in.graphs[torch.stream] = []
+    try:
+        assert x.device._capturing
+        middle = rt.zeros(4, device="cuda:0")
+        add.over(4)(x, 10, middle)
+        add.over(4)(middle, 100, out)
+        del middle
+        for refused in (out.numpy, rt.synchronize, lambda: counting(4)):
+            with pytest.raises(rt.DeviceError, match="while a graph is captured"):
+                refused()
+    finally:
+        graph, torch.stream = stand_in.graphs.pop(torch.stream), 0
+    assert out.numpy()[1] == 1
+    for addresses, work in graph:
+        stand_in.enqueue(0, addresses, work)
+    assert out.numpy().tolist() == [110, 111, 112, 113]
+
+
+def test_time_is_taken_between_events(stand_in):
+    x = counting(4)
+    seconds = x.device._time(lambda: [double.over(4)(x, x) for _ in range(3)])
+    assert seconds == pytest.approx(3e-3)
+    assert stand_in.calls["cuEventCreate"] == stand_in.calls["cuEventDestroy"]
+
+
+def test_only_the_first_fault_is_raised_and_only_once():
+    x = counting(4)
+    double.over(5)(x, counting(9))
+    double.over(8)(counting(7), counting(9))
+    with pytest.raises(IndexError, match=r"\(4,\)"):
+        x.numpy()
+    assert x.numpy()[3] == 3
+
+
+def test_prints_past_the_buffer_are_counted_as_lost(capsys):
+    @rt.kernel
+    def chatter(x):
+        print(rt.position(), x[0])
+
+    chatter.over(2**18 + 9)(counting(1))
+    rt.synchronize()
+    captured = capsys.readouterr()
+    assert captured.out.splitlines() == [f"{i} 0.0" for i in range(2**18)]
+    assert "the rest is lost" in captured.err
+
+
+def test_a_derived_parameter_is_built_once_for_each_view(monkeypatch):
+    built = []
+
+    def build(call, address, shape, strides):
+        built.append((shape, strides))
+        return (100 + shape[0]).to_bytes(8, "little")
+
+    def load(w, op):
+        return w.derive("length", "u64", 8, op.attr, build)
+
+    @rt.kernel
+    def first(x, out):
+        out[0] = x[0]
+
+    monkeypatch.setitem(emitter._HANDLERS, "load", load)
+    x, out = counting(6), counting(1)
+    for view in (x, x, x[:5], x):
+        first[1, 1](view, out)
+        assert out.numpy()[0] == 100 + len(view)
+    assert built == [((6,), (4,)), ((5,), (4,))]
+
+
+def test_running_out_of_memory_first_frees_what_only_a_cycle_holds(stand_in):
+    cycle = [rt.empty(3 << 30, rt.u8, "cuda:0")]
+    cycle.append(cycle)
+    for size in (3 << 30, 1 << 70):
+        with pytest.raises(rt.DeviceError, match=r"cuda:0 is out of memory .* drop arrays"):
+            rt.empty(size, rt.u8, "cuda:0")
+    del cycle
+    assert rt.empty(3 << 30, rt.u8, "cuda:0").size == 3 << 30
+
+
+def test_a_ruined_context_is_fatal_and_ends_tuning_with_the_candidates_name(stand_in, monkeypatch):
+    x = counting(4)
+    monkeypatch.setattr(stand_in, "sticky", "ILLEGAL_ADDRESS")
+    for action in (x.numpy, lambda: double.over(4)(x, x)):
+        with pytest.raises(rt.DeviceError, match=r"ILLEGAL_ADDRESS.*restart") as caught:
+            action()
+        assert caught.value.fatal
+    stand_in.sticky = None
+
+    @rt.autotune(configs={"style": ["sound", "wild"]})
+    def tuned(x, out, *, style):
+        double.over(4)(x, out)
+        if style == "wild":
+            stand_in.sticky = "ILLEGAL_ADDRESS"
+
+    with pytest.raises(rt.DeviceError, match=r"wild.*broke the device"):
+        with rt.settings(tune_effort="full"):
+            tuned(x, counting(4))
+
+
+def test_an_old_driver_is_refused_with_the_release_to_get(stand_in, monkeypatch):
+    monkeypatch.setattr(stand_in, "version", 12040)
+    with pytest.raises(rt.DeviceError, match=r"for CUDA 12\.4.*upgrade the NVIDIA driver to .*580"):
+        Driver()
+
+
+def test_a_forked_child_is_told_to_spawn():
+    x = counting(4)
+    double.over(4)(x, x)
+    if (child := os.fork()) == 0:
+        try:
+            rt.synchronize()
+            double.over(4)(x, x)
+        except rt.DeviceError as error:
+            os._exit("spawn" not in str(error))
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_fault_that_nobody_waits_for_is_printed_at_exit(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import rooftile as rt\n"
+        "import tests.backends.cuda.stand_in.plugin\n"
+        "from tests.backends.cuda.driver_cases import counting, double\n"
+        "double.over(5)(counting(4), counting(9))\n"
+    )
+    env = os.environ | {"PYTHONPATH": os.getcwd()}
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, env=env)
+    assert "a launch on cuda:0 failed" in done.stderr and "(4,)" in done.stderr

@@ -1,0 +1,326 @@
+"""A stand-in for NVIDIA's driver. It tests our code, and is never a run on a GPU.
+
+It is loaded under the driver's name, so calls reach it through the real bindings, and each has the
+signature that cuda.h declares. It keeps the documented rules: a current context, the opt-in to
+more shared memory, sticky errors, what a capture forbids, and that two streams touch one
+allocation only in an order that events have fixed. A broken rule goes to `complaints`.
+"""
+
+import ctypes
+import mmap
+import re
+import tempfile
+import threading
+import traceback
+from collections import Counter
+from ctypes import c_char_p, c_float, c_int, c_uint, c_uint64, c_void_p
+from pathlib import Path
+
+from cuda.bindings import driver as api
+from cuda.pathfinder import find_nvidia_header_directory
+
+from rooftile.backends.cuda import toolkit
+from rooftile.backends.cuda.architectures import Architecture
+from tests.backends.cuda.stand_in.host import HERE, HostKernel, shared_library
+
+MODEL = "stand-in for the driver (no GPU)"
+TARGETS = ("sm_80", "sm_90a", "sm_120")
+CAPABILITIES = ((9, 0), (7, 5))
+FIRST_CONTEXT = 0xC0
+NEEDS_NO_CONTEXT = ("cuInit", "cuDriver", "cuDevice", "cuCtxPush", "cuCtxGet", "cuEventDestroy")
+SURVIVES_A_FAULT = (*NEEDS_NO_CONTEXT, "cuCtxPop", "cuThreadExchange")
+
+
+class Refused(Exception):
+    """The name of the status that a call returns."""
+
+
+class Block:
+    def __init__(self, size, device, stream):
+        self.memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
+        self.size, self.device, self.last_use = size, device, (stream, 0)
+        ctypes.memset(self.address, 0x7F, min(size, 1 << 20))
+
+
+class PerThread(threading.local):
+    def __init__(self):
+        self.contexts, self.capture_mode = [], 0
+
+
+def put(pointer, value, c_type=c_uint64):
+    c_type.from_address(pointer).value = value
+
+
+class StandIn:
+    def __init__(self):
+        self.version, self.capacity, self.sticky = 13000, 4 << 30, None
+        self.complaints, self.calls, self.launches = [], Counter(), []
+        self.blocks, self.handles, self.graphs = {}, {}, {}
+        self.clocks = {}  # by stream: for each stream, how much of its work this one comes after
+        self.thread = PerThread()
+        self._lock = threading.RLock()
+        self._folder = tempfile.TemporaryDirectory(prefix="rooftile-stand-in-")
+        self._kernels, self._callbacks = {}, {}
+        self._header = Path(find_nvidia_header_directory("cudart"), "cuda.h").read_text()
+
+        source, name = (HERE / "library.cpp").read_text(), "-Wl,-soname,libcuda.so.1"
+        path = shared_library(self._folder.name, source, "-O1", name)
+        self._library = ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
+        self._library.run_launch.restype = ctypes.c_bool
+        self._finder = ctypes.CFUNCTYPE(c_void_p, c_char_p)(self._find)
+        finder = ctypes.cast(self._finder, c_void_p).value
+        c_void_p.in_dll(self._library, "find_function").value = finder
+        self._cubin, toolkit.cubin = toolkit.cubin, self._remember
+
+    def _remember(self, source, architecture):
+        code = self._cubin(source, architecture)
+        self.thread.compiled = code, source, architecture
+        return code
+
+    def _find(self, name):
+        name = name.decode()
+        if not hasattr(self, name):
+            return None
+        declared = re.search(rf"CUresult CUDAAPI {name}\((.*?)\);", self._header, re.S)[1]
+        narrow = r"(unsigned |CUdevice |int |\w+_?[aA]ttribute )[^*]*"
+        types = [
+            c_uint if re.fullmatch(narrow, parameter.strip()) else c_uint64
+            for parameter in declared.split(",")
+            if parameter != "void"
+        ]
+        signature = ctypes.CFUNCTYPE(c_int, *types)
+        callback = self._callbacks.setdefault(name, signature(lambda *a: self._call(name, a)))
+        return ctypes.cast(callback, c_void_p).value
+
+    def _call(self, name, args):
+        self.calls[name] += 1
+        try:
+            if self.sticky and not name.startswith(SURVIVES_A_FAULT):
+                raise Refused(self.sticky)
+            assert self.thread.contexts or name.startswith(NEEDS_NO_CONTEXT), "no current context"
+            with self._lock:
+                getattr(self, name)(*args)
+        except Refused as status:
+            return api.CUresult[f"CUDA_ERROR_{status}"]
+        except Exception:
+            self.complaints.append(f"{name}: {traceback.format_exc()}")
+            return api.CUresult.CUDA_ERROR_INVALID_VALUE
+        return 0
+
+    # What tests use to play another library's part.
+
+    def new_handle(self, value=None):
+        handle = 0x1000 + self.calls["handles"]
+        self.calls["handles"] += 1
+        self.handles[handle] = value
+        return handle
+
+    def new_block(self, size, stream=None):
+        if sum(block.size for block in self.blocks.values()) + size > self.capacity:
+            raise Refused("OUT_OF_MEMORY")
+        block = Block(size, self.thread.contexts[-1] if self.thread.contexts else None, stream)
+        self.blocks[block.address] = block
+        return block.address
+
+    def enqueue(self, stream, addresses, work):
+        """Do `work`, which touches these addresses, or record it if `stream` is capturing."""
+        assert stream < 3 or stream in self.handles, "no such stream"
+        if stream in self.graphs:
+            self.graphs[stream].append((addresses, work))
+            return
+        clock = self.clocks.setdefault(stream, Counter())
+        clock[stream] += 1
+        for address in addresses:
+            block = self.block_at(address)
+            other, tick = block.last_use
+            assert clock[other] >= tick, f"streams {other} and {stream} race for an allocation"
+            assert block.device in (None, *self.thread.contexts[-1:]), "another device's memory"
+            block.last_use = stream, clock[stream]
+        work()
+
+    def block_at(self, address, size=0):
+        for block in self.blocks.values():
+            if block.address <= address and address + size <= block.address + block.size:
+                return block
+        raise AssertionError("memory that is freed, or was never allocated")
+
+    def _outside_capture(self):
+        assert not self.graphs or self.thread.capture_mode == 2, "this ends the capture"
+
+    def _settle(self, clock):
+        for block in self.blocks.values():
+            if clock is None or clock[block.last_use[0]] >= block.last_use[1]:
+                block.last_use = None, 0
+
+    # Devices and contexts.
+
+    def cuInit(self, flags):
+        assert flags == 0
+
+    def cuDriverGetVersion(self, out):
+        put(out, self.version, c_int)
+
+    def cuDeviceGetCount(self, out):
+        put(out, len(CAPABILITIES), c_int)
+
+    def cuDeviceGet(self, out, index):
+        put(out, range(len(CAPABILITIES))[index], c_int)
+
+    def cuDeviceGetName(self, out, length, device):
+        ctypes.memmove(out, MODEL.encode() + b"\0", len(MODEL) + 1)
+
+    def cuDeviceTotalMem(self, out, device):
+        put(out, self.capacity)
+
+    def cuDeviceGetAttribute(self, out, attribute, device):
+        values = {
+            "COMPUTE_CAPABILITY_MAJOR": CAPABILITIES[device][0],
+            "COMPUTE_CAPABILITY_MINOR": CAPABILITIES[device][1],
+            "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": (227 << 10, 64 << 10)[device],
+            "MULTIPROCESSOR_COUNT": 2,
+            "L2_CACHE_SIZE": 1 << 20,
+        }
+        name = api.CUdevice_attribute(attribute).name.removeprefix("CU_DEVICE_ATTRIBUTE_")
+        put(out, values[name], c_int)
+
+    def cuDevicePrimaryCtxRetain(self, out, device):
+        put(out, FIRST_CONTEXT + device)
+
+    def cuCtxPushCurrent(self, context):
+        self.thread.contexts.append(context)
+
+    def cuCtxPopCurrent(self, out):
+        put(out, self.thread.contexts.pop())
+
+    def cuCtxSynchronize(self):
+        assert not self.graphs, "this ends the capture"
+        self._settle(None)
+
+    # Streams and events.
+
+    def cuThreadExchangeStreamCaptureMode(self, mode):
+        previous, self.thread.capture_mode = (
+            self.thread.capture_mode,
+            c_int.from_address(mode).value,
+        )
+        put(mode, previous, c_int)
+
+    def cuStreamCreate(self, out, flags):
+        put(out, self.new_handle())
+
+    def cuStreamIsCapturing(self, stream, out):
+        put(out, stream in self.graphs, c_int)
+
+    def cuStreamSynchronize(self, stream):
+        assert stream not in self.graphs, "this ends the capture"
+        self._settle(self.clocks.get(stream, Counter()))
+
+    def cuEventCreate(self, out, flags):
+        put(out, self.new_handle())
+
+    def cuEventDestroy(self, event):
+        del self.handles[event]
+
+    def cuEventRecord(self, event, stream):
+        self.handles[event] = self.clocks.get(stream, Counter()).copy(), len(self.launches)
+
+    def cuStreamWaitEvent(self, stream, event, flags):
+        assert stream not in self.graphs, "a graph cannot wait for work outside it"
+        self.clocks[stream] = self.clocks.get(stream, Counter()) | self.handles[event][0]
+
+    def cuEventElapsedTime(self, out, start, end):
+        put(out, self.handles[end][1] - self.handles[start][1], c_float)  # 1 ms for each launch
+
+    # Memory.
+
+    def cuMemPoolCreate(self, out, properties):
+        given = api.CUmemPoolProps(properties)
+        assert given.allocType == api.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        assert given.location.type == api.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        put(out, self.new_handle(FIRST_CONTEXT + given.location.id))
+
+    def cuMemPoolSetAttribute(self, pool, attribute, value):
+        assert 0 < c_uint64.from_address(value).value <= self.capacity
+
+    def cuMemPoolTrimTo(self, pool, size):
+        assert pool in self.handles
+
+    def cuMemAlloc(self, out, size):
+        self._outside_capture()
+        put(out, self.new_block(size))
+
+    def cuMemAllocFromPoolAsync(self, out, size, pool, stream):
+        assert self.handles[pool] == self.thread.contexts[-1]
+        assert stream not in self.graphs, "a graph that allocates and never frees runs only once"
+        address = self.new_block(size, stream)
+        self.enqueue(stream, [address], lambda: put(out, address))
+
+    def cuMemFreeAsync(self, address, stream):
+        self._outside_capture()
+        self.enqueue(stream, [address], lambda: self.blocks.pop(address))
+
+    def cuMemcpyHtoDAsync(self, target, source, size, stream):
+        self.block_at(target, size)
+        self.enqueue(stream, [target], lambda: ctypes.memmove(target, source, size))
+
+    def cuMemcpyDtoHAsync(self, target, source, size, stream):
+        self.block_at(source, size)
+        self.enqueue(stream, [source], lambda: ctypes.memmove(target, source, size))
+
+    def cuMemsetD8Async(self, target, byte, size, stream):
+        block = self.block_at(target, size)
+        if size == block.size and not byte & 0xFF:  # leaves large arrays' pages untouched
+            self.enqueue(stream, [target], lambda: block.memory.madvise(mmap.MADV_DONTNEED))
+        else:
+            self.enqueue(stream, [target], lambda: ctypes.memset(target, byte & 0xFF, size))
+
+    # Kernels.
+
+    def cuModuleLoadData(self, out, image):
+        self._outside_capture()
+        code, source, architecture = self.thread.compiled
+        assert ctypes.string_at(image, len(code)) == code and code.startswith(b"\x7fELF")
+        capability = CAPABILITIES[self.thread.contexts[-1] - FIRST_CONTEXT]
+        assert divmod(architecture.capability, 10) == capability
+        if source not in self._kernels:
+            for name in TARGETS:
+                self._cubin(source, Architecture.named(name))
+            self._kernels[source] = HostKernel(self._folder.name, source)
+        put(out, self.new_handle((code, self._kernels[source], self.thread.contexts[-1])))
+
+    def cuModuleGetFunction(self, out, module, name):
+        code, kernel, context = self.handles[module]
+        assert b".text." + ctypes.string_at(name) + b"\0" in code
+        put(out, self.new_handle({"kernel": kernel, "context": context, "shared": 48 << 10}))
+
+    def cuFuncSetAttribute(self, function, attribute, value):
+        assert api.CUfunction_attribute(attribute).name.endswith("MAX_DYNAMIC_SHARED_SIZE_BYTES")
+        assert value <= 227 << 10
+        self.handles[function]["shared"] = value
+
+    def cuLaunchKernel(self, function, x, y, z, units, dy, dz, shared, stream, pointers, extra):
+        loaded = self.handles[function]
+        kernel = loaded["kernel"]
+        assert loaded["context"] == self.thread.contexts[-1], "another context's function"
+        assert 0 < x < 2**31 and 0 < y < 2**16 and 0 < z < 2**16
+        assert (units, dy, dz, extra) == (kernel.units, 1, 1, 0)
+        assert shared <= loaded["shared"], "more shared memory than was opted in to"
+        places = (c_void_p * len(kernel.sizes)).from_address(pointers) if kernel.sizes else []
+        values = [
+            ctypes.create_string_buffer(ctypes.string_at(place, size), 16)
+            for place, size in zip(places, kernel.sizes, strict=True)
+        ]
+        arrays = [v for v, name in zip(values, kernel.types, strict=True) if name == "char*"]
+        addresses = [c_uint64.from_buffer(value).value for value in arrays]
+
+        def run():
+            table = (c_void_p * len(values))(*map(ctypes.addressof, values))
+            grid = (c_uint * 3)(x, y, z)
+            self.launches.append((stream, (x, y, z)))
+            if not self._library.run_launch(
+                kernel.entry, table, grid, units, shared, kernel.cooperates
+            ):
+                self.complaints.append("a deadlock, a bad mask, or too little shared memory")
+
+        self.enqueue(stream, [address for address in addresses if address], run)

@@ -1,0 +1,41 @@
+"""Compiles emitted C++ for the host, where undefined behaviour ends the process."""
+
+import ctypes
+import hashlib
+import re
+import subprocess
+from pathlib import Path
+
+from rooftile.backends.cuda.dialect import CUDA
+from rooftile.backends.cuda.emitter import ENTRY
+
+HERE = Path(__file__).parent
+CHECKS = "signed-integer-overflow,shift,alignment,float-cast-overflow,integer-divide-by-zero"
+SIZES = {"bool": 1, "char*": 8, "u64*": 8}
+
+
+def shared_library(folder, source, *flags):
+    path = Path(folder, hashlib.sha256(source.encode()).hexdigest() + ".so")
+    command = ["g++", "-std=c++17", "-shared", "-fPIC", "-pipe", "-w", f"-I{HERE}", *flags]
+    command += ["-o", path, "-xc++", "-", "-lgcc"]
+    subprocess.run(command, input=source, text=True, check=True)
+    return path
+
+
+class HostKernel:
+    """It knows its parameters from the source alone, as the driver knows them from the cubin."""
+
+    def __init__(self, folder, source):
+        heading, body = source[source.index(ENTRY) :].split(") {\n", 1)
+        self.types = [line.split()[-2] for line in heading.splitlines()[1:] if line.strip()]
+        self.sizes = [SIZES.get(name) or int(name[1:]) // 8 for name in self.types]
+        self.units = int(re.search(r"__launch_bounds__\((\d+)", source)[1])
+        self.cooperates = bool(re.search(r"\(lanes|__syncthreads|for \(;;\)", body))
+
+        source = source.replace(CUDA.prelude, '#include "shim.h"\n')
+        source = re.sub(r"extern __shared__.*", "char* shared_memory = cube_memory;", source)
+        values = ", ".join(f"*({name}*)p[{i}]" for i, name in enumerate(self.types))
+        source += f'extern "C" void entry(void** p) {{ {ENTRY}({values}); }}'
+        flags = [f"-fsanitize={CHECKS}", "-fsanitize-undefined-trap-on-error", "-nostdlib"]
+        flags += ["-fno-strict-aliasing", "-fno-exceptions", "-Wl,-Bsymbolic"]
+        self.entry = ctypes.CDLL(shared_library(folder, source, *flags)).entry

@@ -1,0 +1,59 @@
+"""Torch's and CuPy's own arrays, streams and graphs. These need a real GPU."""
+
+import pytest
+import torch
+
+import rooftile as rt
+
+
+@rt.kernel
+def double(x, out):
+    out[rt.position()] = 2 * x[rt.position()]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64])
+def test_tensors_are_used_in_place(dtype):
+    x = torch.arange(101, device="cuda").to(dtype)
+    for view in (x, x[1:], x[::3]):
+        out = torch.empty_like(view)
+        double.over(len(view))(view, out)
+        assert torch.equal(out, 2 * view)
+
+
+def test_a_launch_stays_between_two_torch_ops_on_a_side_stream():
+    x, out = torch.zeros(2, 1 << 20, device="cuda")
+    double.over(len(x))(x, out)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(100_000_000)
+        x += 1
+        double.over(len(x))(x, out)
+        assert (out + 1).eq(3).all()
+
+
+def test_a_captured_launch_is_replayed():
+    x, out = torch.zeros(2, 1000, device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        middle = rt.empty(1000, device="cuda:0")
+        double.over(1000)(x, middle)
+        double.over(1000)(middle, out)
+    for value in (1, 5):
+        x.fill_(value)
+        graph.replay()
+        assert out.eq(4 * value).all()
+
+
+def test_torch_sees_our_arrays():
+    x = rt.asarray([1.0, 2.0, 3.0], "cuda:0", dtype=rt.bf16)
+    torch.from_dlpack(x[1:]).add_(1)
+    assert x.numpy().tolist() == [1, 3, 4]
+
+
+def test_cupy_arrays_are_used_in_place_on_their_stream():
+    cupy = pytest.importorskip("cupy")
+    with cupy.cuda.Stream(non_blocking=True):
+        x = cupy.arange(1 << 20, dtype="f4")
+        out = cupy.empty_like(x)
+        double.over(len(x))(x[::-1], out)
+        assert (out == 2 * x[::-1]).all()
