@@ -1,0 +1,71 @@
+"""The kernels suite at tiny sizes: every contender's answers, and figures that fit together."""
+
+import json
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from rooftile.bench import kernels
+from rooftile.bench.kernels import costs, with_rooftile
+from rooftile.bench.kernels.cases import CASES
+from rooftile.cli import bench
+from rooftile.errors import Error
+
+pytest.importorskip("numba")
+pytest.importorskip("threadpoolctl")
+
+SMALL = [replace(case, size=10_007 if case.size > 10_000 else 200) for case in CASES]
+each_case = pytest.mark.parametrize("case", SMALL, ids=lambda case: case.name)
+
+
+def results(capsys, only):
+    bench._show("kernels", only, more=False, as_json=True)
+    return json.loads(capsys.readouterr().out)
+
+
+@each_case
+def test_rooftile_and_each_installed_peer_agree_with_numpy(case):
+    modules = {"rooftile": with_rooftile, **kernels.start_peers()}
+    case.check({name: getattr(m, case.name) for name, m in modules.items()}, case.arguments())
+
+
+@each_case
+def test_a_kernel_that_does_nothing_is_caught_after_one_that_is_right(case):
+    contenders = {"right": getattr(with_rooftile, case.name), "idle": lambda *args: None}
+    with pytest.raises(Error, match=rf"idle got \d+ of \d+ elements of {case.name} wrong"):
+        case.check(contenders, case.arguments())
+
+
+def test_nan_is_a_wrong_answer():
+    with pytest.raises(Error, match="nan got"):
+        SMALL[0].check({"nan": lambda a, x, y: y.fill(np.nan)}, SMALL[0].arguments())
+
+
+@each_case
+def test_numba_computes_in_f32(case):
+    kernel = getattr(kernels.start_peers()["numba"], case.name)
+    kernel(*case.arguments())
+    (code,) = kernel.inspect_llvm().values()
+    assert not re.search(r"= (fadd|fsub|fmul|fdiv)[^%]* double", code)
+
+
+def test_a_streaming_kernel_is_held_to_numba_and_to_the_bandwidth(monkeypatch, capsys):
+    monkeypatch.setattr(kernels, "CASES", SMALL)
+    found = results(capsys, "saxpy")
+    (case,), summary = found["cases"], found["summary"][0]
+    assert case["least"] <= case["over_numba"] <= case["greatest"]
+    assert case["share_of_bandwidth"] > 0
+    assert (summary["peer"], summary["least"]) == ("numba", case["over_numba"])
+
+
+def test_each_cost_is_measured(monkeypatch, capsys):
+    monkeypatch.setattr(kernels, "CASES", [])
+    for name in ("FIRST_CALL_SIZE", "SHORT_STEPS", "REPEATS"):
+        monkeypatch.setattr(costs, name, 1)
+    monkeypatch.setattr(costs, "MANY_LAUNCHES", 100_000)
+    launch, first_call, longer, memory = results(capsys, "")["costs"]
+    assert all(row["rooftile"] > 0 and row["numba"] > 0 for row in (launch, first_call))
+    assert longer["rooftile"] > 0
+    assert memory.get("rooftile", 0) < 400  # kB: a leak of one word a launch is twice that
