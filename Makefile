@@ -1,0 +1,34 @@
+# Each target does its own set-up, in .venv. Choose the Python with `make PYTHON=python3.12 ...`.
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint gpu-check
+
+demo: $(VENV)/core.stamp
+	$(BIN)/rooftile demo
+
+test: lint
+	tools/vulkan-driver.sh
+	$(BIN)/pytest -n 2
+
+lint: $(VENV)/test.stamp
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# A machine with a GPU may have no network, so this installs nothing.
+gpu-check:
+	PYTHONPATH=src $(firstword $(wildcard $(BIN)/python) $(PYTHON)) tools/gpu_check.py
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/core.stamp: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/test.stamp: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[test]'
+	touch $@ $(VENV)/core.stamp
