@@ -1,8 +1,7 @@
 """The devices that the conformance suite and the differential test run on."""
 
-from tests.vulkan import why_no_webgpu
-
 from rooftile.backends import cuda
+from tests.vulkan import why_no_webgpu
 
 DEVICES = ["cpu", "sim"]
 DEVICES += cuda.find_devices()[:1]
