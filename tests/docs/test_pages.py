@@ -1,0 +1,41 @@
+"""Runs the ```python blocks of the README and of each page under docs/, as one script a page."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+BLOCK = re.compile(r"^( *)```python\n(.*?)^\1```$", re.DOTALL | re.MULTILINE)
+
+
+def script_of(text):
+    """The page's code, with each line where it stands in the page, so tracebacks give its line."""
+    lines = [""] * (text.count("\n") + 1)
+    for block in BLOCK.finditer(text):
+        first = text.count("\n", 0, block.start(2))
+        code = [line.removeprefix(block[1]) for line in block[2].splitlines()]
+        lines[first : first + len(code)] = code
+    return "\n".join(lines)
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if "```python" in p.read_text()], ids=name_of)
+def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
+    text = page.read_text()
+    assert len(BLOCK.findall(text)) == text.count("```python"), "a block is not closed"
+    script = tmp_path / f"{page.stem}_md.py"  # a real file, since kernels are compiled from source
+    script.write_text(script_of(text))
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(script), run_name="__main__")
+
+
+def test_a_script_keeps_the_pages_lines_and_leaves_out_fragments():
+    page = "Text\n```python\na = 1\n```\n```py\nb\n```\n- Item\n  ```python\n  c = a\n  ```\n"
+    found = {n: line for n, line in enumerate(script_of(page).splitlines(), 1) if line}
+    assert found == {3: "a = 1", 10: "c = a"}
