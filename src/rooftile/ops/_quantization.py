@@ -91,6 +91,8 @@ def _work(x: Any, q: Quantized) -> Work:
 
 def _bound(call: Call, q: Quantized, values: Any, scales: Any) -> Quantized:
     parts = call.bind(values), call.bind(scales)
+    if parts[0] is q.values and parts[1] is q.scales:
+        return q
     return Quantized(*parts, q.length, q.scheme, q.block, q.dtype, q.transposed)
 
 
@@ -103,7 +105,7 @@ def _stored_shapes(call: Call, shape: tuple[int, ...], scheme: Any, block: Any) 
         raise call.error(f"block is {block}, but must be positive{', and even' * paired}")
     if not shape:
         raise call.error("the array has no axes, and blocks run along the last")
-    return [(*shape[:-1], rt.cdiv(shape[-1], per)) for per in (1 + paired, block)]
+    return [(*shape[:-1], -(-shape[-1] // per)) for per in (1 + paired, block)]
 
 
 def checked_input(call: Call, name: str, q: Quantized) -> Quantized:
