@@ -124,7 +124,8 @@ def describe_tensor(x: Any, name: str, values: list[Any], owners: Owners) -> Sig
     elif x is MISSING:
         _fail(name, "is missing")
     else:
-        operand, device = to_operand(x, name), pinned_device(x)
+        operand = to_operand(x, name)
+        device = pinned_device(x) or pinned_device(operand)
         owners.append((len(values), x))
         values.append(operand)
         if isinstance(operand, np.ndarray):
