@@ -28,6 +28,7 @@ class Source(ABC):
     contiguous: str | None = None  # the axis along which vectors are cheap
     padded = False  # whether a leaf that overhangs may be read whole
     zero_filled = False  # whether all that overhangs is there, as zeros
+    pack: Callable[[Any, Box], None] | None = None  # a quicker way for one unit to fill a stage
 
     @abstractmethod
     def read(

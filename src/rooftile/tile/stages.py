@@ -242,7 +242,9 @@ class _Walk:
 @rt.function
 def _fill(rings: Sequence[_Ring], step: Region, slot: Int) -> None:
     for ring in rings:
-        if rt.cube_dim() == 1:
+        if rt.cube_dim() == 1 and ring.source.pack:
+            ring.source.pack(ring.at(step._box, slot), step._box)
+        elif rt.cube_dim() == 1:
             _fill_alone(ring, restrict(step._box, ring.stage.axes), slot)
         else:
             _fill_together(ring, step, restrict(step._box, ring.stage.axes), slot)

@@ -16,7 +16,7 @@ from rooftile.tile.tiles import lanes
 
 def product(
     p: Any,
-    a: rt.Tensor,
+    a: Any,
     b: Any,
     c: rt.Tensor,
     bias: rt.Tensor,
@@ -100,7 +100,9 @@ def _finish(
     return finish
 
 
-def _operand(x: rt.Tensor, rows: str, columns: str, plan: Plan) -> View:
+def _operand(x: rt.Tensor | View, rows: str, columns: str, plan: Plan) -> View:
+    if isinstance(x, View):  # a convolution's patches
+        return x
     plain = tile.view(x, rows, columns)
     return _pairs(x if columns == "k" else x.T, plain) if plan.paired else plain
 

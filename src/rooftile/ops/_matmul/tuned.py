@@ -83,12 +83,17 @@ def _launchers(
 @autotune(_configs, work=_work, _writes=("c",))
 def matmul(a: Any, b: Any, c: Any, bias: Any, epilogue: Any, *, plan: Plan) -> None:
     """All operands have the same batch axes, and `bias` has the shape of `c`."""
+    launch(a, b, c, bias, epilogue, plan, a.shape[-1])
+
+
+def launch(a: Any, b: Any, c: Any, bias: Any, epilogue: Any, plan: Plan, k: int) -> None:
+    """Either operand may also be a struct that gives a tile view when indexed by a batch."""
     shape = c.shape
-    product, sum_partials, sharers = _launchers(plan, shape, a.shape[-1], device_for(a))
+    product, sum_partials, sharers = _launchers(plan, shape, k, device_for(c))
     if sharers == 1:
         product(a, b, c, bias, None, plan, epilogue)
         return
     parts = sharers, math.prod(shape[:-2]), *shape[-2:]
-    partials = scratch(a, parts, accumulation_type(_dtype(a)))
+    partials = scratch(c, parts, accumulation_type(_dtype(a)))
     product(a, b, c, bias, partials, plan, epilogue)
     sum_partials(partials, c, bias, epilogue)
