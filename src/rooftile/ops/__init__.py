@@ -8,6 +8,7 @@ from typing import Any
 # Each family is imported when one of its names is first asked for.
 _FAMILIES = {
     "_matmul": "matmul",
+    "_conv": "conv",
     "_reductions": "sum prod mean var max min argmax argmin logsumexp reduce",
     "_cumsum": "cumsum",
     "_topk": "topk",

@@ -1,0 +1,195 @@
+"""`ops.conv`: torch's rules for shapes, brought to the views that the two kernels take."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from rooftile.ir.types import f32, find_dtype
+from rooftile.language import api as rt
+from rooftile.ops._arguments import Call, scratch
+from rooftile.ops._conv.depthwise import depthwise
+from rooftile.ops._conv.implicit import implicit_matmul
+from rooftile.ops._conv.patches import Patches
+from rooftile.ops._conv.window import Window, window_of
+from rooftile.runtime.device import Operand
+from rooftile.runtime.operands import as_strided, to_operand
+
+_FEW_OUTPUTS = 4  # of a group with one channel: up to here, they do not fill a register tile
+
+
+def conv(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    *,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] | str = 0,
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+    out: Any = None,
+) -> Any:
+    """torch's `conv1d`, `conv2d` or `conv3d`, as `weight` has 3, 4 or 5 axes.
+
+    `x` is [images, channels, *spatial], or one image. `weight` is [outputs, channels / groups,
+    *taps], and `bias` is [outputs]. If the channels of `x` come last in memory, so do the result's.
+    """
+    call = Call("conv")
+    source, filters = call.input("x", x), call.input("weight", weight)
+    extra = None if bias is None else call.input("bias", bias)
+    groups = call.integer("groups", groups)
+    _check(call, source, filters, extra, groups)
+    rank, outputs = len(filters.shape) - 2, filters.shape[0]
+    window, sizes = window_of(
+        call, source.shape[-rank:], filters.shape[2:], stride, padding, dilation
+    )
+    last, shape = _has_channels_last(source, rank), (*source.shape[: -rank - 1], outputs, *sizes)
+    if last and out is None:
+        result, target = _new_with_channels_last(call, shape, source.dtype, rank)
+    else:
+        result, target = call.output(out, shape, source.dtype)
+    if 0 in shape:
+        return result
+    if len(shape) == rank + 1:
+        source, target = (as_strided(a, (1, *a.shape), (0, *a.strides)) for a in (source, target))
+    if filters.shape[1] == 1 and outputs <= _FEW_OUTPUTS * groups:
+        added = None if extra is None else call.bind(extra)
+        depthwise(call.bind(source), call.bind(filters), added, call.bind(target), window, last)
+    else:
+        _multiply(call, source, filters, extra, target, window, groups, last)
+    return result
+
+
+def _check(call: Call, x: Operand, weight: Operand, bias: Operand | None, groups: int) -> None:
+    rank = len(weight.shape) - 2
+    if not 1 <= rank <= 3:
+        raise call.error("weight must have 3 to 5 axes: outputs, channels, and 1 to 3 spatial ones")
+    if len(x.shape) - rank not in (1, 2):
+        raise call.error(
+            f"x must have {rank + 2} axes, as weight does, or {rank + 1} for one image"
+        )
+    if x.dtype != weight.dtype:
+        types = f"x is {find_dtype(x.dtype)} and weight is {find_dtype(weight.dtype)}"
+        raise call.error(f"{types}: convert them to one type")
+    if groups < 1:
+        raise call.error(f"groups is {groups}, but must be at least 1")
+    channels, outputs = x.shape[-rank - 1], weight.shape[0]
+    for count, what in ((channels, "channels of x"), (outputs, "outputs of weight")):
+        if count % groups:
+            raise call.error(f"the {count} {what} do not divide into {groups} groups")
+    if channels != weight.shape[1] * groups:
+        has = f"x has {channels // groups} channels" + f" in each of {groups} groups" * (groups > 1)
+        raise call.error(f"{has}, but weight takes {weight.shape[1]}")
+    if bias is not None and bias.shape != (outputs,):
+        raise call.error(f"bias must have shape ({outputs},), one for each output")
+    if bias is not None and bias.dtype not in (x.dtype, f32.dtype):
+        raise call.error(
+            f"bias is {find_dtype(bias.dtype)}: convert it to the type of x, or to f32"
+        )
+
+
+def _has_channels_last(x: Operand, rank: int) -> bool:
+    step = abs(x.strides[-rank - 1])
+    pixels = zip(x.shape[-rank:], x.strides[-rank:], strict=True)
+    return step > 0 and all(step <= abs(stride) for n, stride in pixels if n > 1)
+
+
+def _new_with_channels_last(
+    call: Call, shape: tuple[int, ...], dtype: Any, rank: int
+) -> tuple[Any, Operand]:
+    *images, channels = shape[:-rank]
+    stored, _ = call.output(None, (*images, *shape[-rank:], channels), dtype)
+    axes = range(len(shape))
+    order = (*axes[: len(images)], axes[-1], *axes[len(images) : -1])
+    result = (stored.permute if hasattr(stored, "permute") else stored.transpose)(order)
+    return result, to_operand(result, "out")
+
+
+def _flat_stride(x: Operand, axes: Sequence[int]) -> int | None:
+    """The stride of these axes taken as one, the last fastest. None if they are not even."""
+    shape, strides = x.shape, x.strides
+    long = [axis for axis in axes if shape[axis] > 1]
+    for outer, inner in zip(long, long[1:], strict=False):
+        if strides[outer] != shape[inner] * strides[inner]:
+            return None
+    return strides[long[-1]] if long else x.dtype.itemsize
+
+
+@rt.kernel(checked=False)
+def _copy_elements(source: rt.Tensor, target: rt.Tensor) -> None:
+    target[rt.position()] = source[rt.position()]
+
+
+def _dense_like(call: Call, x: Operand, order: Sequence[int]) -> Operand:
+    """Uninitialised, of the shape of `x`, with its axes in this order in memory."""
+    made = to_operand(scratch(call.bind(x), tuple(x.shape[a] for a in order), x.dtype), "scratch")
+    return as_strided(made, x.shape, [made.strides[order.index(a)] for a in range(len(order))])
+
+
+def _copy(call: Call, source: Operand, target: Operand, order: Sequence[int]) -> None:
+    shape = tuple(source.shape[a] for a in order)
+    views = [call.view(x, shape, tuple(x.strides[a] for a in order)) for x in (source, target)]
+    _copy_elements.over(shape)(*views)
+
+
+def _multiply(
+    call: Call,
+    x: Operand,
+    weight: Operand,
+    bias: Operand | None,
+    out: Operand,
+    window: Window,
+    groups: int,
+    last: bool,
+) -> None:
+    """A filter, and the result's pixels, must each be one axis. If not, they go through a copy."""
+    spatial = range(2, len(x.shape))
+    by_tap = last or _flat_stride(weight, (1, *spatial)) is None
+    if (k_step := _flat_stride(weight, (*spatial, 1) if by_tap else (1, *spatial))) is None:
+        given, weight = weight, _dense_like(call, weight, (0, *spatial, 1))
+        _copy(call, given, weight, (0, *spatial, 1))
+        k_step = x.dtype.itemsize
+    target, order = out, (0, *spatial, 1) if last else (0, 1, *spatial)
+    if (pixel_step := _flat_stride(out, (0, *spatial) if last else spatial)) is None:
+        target = _dense_like(call, out, order)
+        pixel_step = x.dtype.itemsize * (out.shape[1] if last else 1)
+
+    # Each axis is its extent, then the strides of the weights, the result and the bias.
+    images, outputs, *sizes = out.shape
+    steps = weight.strides[0], target.strides[1], 0 if bias is None else bias.strides[0]
+    output = outputs // groups, *steps
+    group = groups, *[output[0] * step for step in steps]
+    pixel = math.prod(sizes) * (images if last else 1), 0, pixel_step, 0
+    k = math.prod(weight.shape[1:]), k_step
+    if last:
+        of_weights, of_result = (group, k, output), (group, pixel, output)
+    else:
+        image = images, 0, target.strides[0], 0
+        of_weights, of_result = (image, group, output, k), (image, group, output, pixel)
+
+    def view(operand: Operand, axes: Sequence[tuple[int, ...]], side: int) -> Any:
+        return call.view(operand, tuple([a[0] for a in axes]), tuple([a[side] for a in axes]))
+
+    implicit_matmul(
+        Patches(*_image_views(call, x, window, groups, last), tuple(sizes), window, last, by_tap),
+        view(weight, of_weights, 1),
+        view(target, of_result, 2),
+        None if bias is None else view(bias, of_result, 3),
+    )
+    if target is not out:
+        _copy(call, target, out, order)
+
+
+def _image_views(
+    call: Call, x: Operand, window: Window, groups: int, last: bool
+) -> tuple[Any, Any]:
+    """`Patches.x` and `Patches.rows`."""
+    (images, channels, *extents), (image, channel, *steps) = x.shape, x.strides
+    own = channels // groups
+    split = call.view(x, (images, groups, own, *extents), (image, own * channel, channel, *steps))
+    adjacent = window.dilation[-1] == 1 and steps[-1] == own * channel
+    if not (last and adjacent and call.device.properties.serial_units):
+        return split, None
+    shape = images, groups, *extents[:-1], extents[-1] * own
+    return split, call.view(x, shape, (image, own * channel, *steps[:-1], channel))

@@ -1,0 +1,63 @@
+"""Convolution with one channel in each group, where a product would have nothing to reuse."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rooftile.language import api as rt
+from rooftile.ops._conv.window import Window, inside
+from rooftile.ops._spread import computed_in
+from rooftile.tile.regions import nest
+from rooftile.tune import Work, autotune
+
+
+@rt.kernel(checked=False)
+def depthwise_runs(
+    x: rt.Tensor,
+    weight: rt.Tensor,
+    bias: rt.Tensor,
+    out: rt.Tensor,
+    window: rt.Const[Window],
+    channels_last: rt.Const[bool],
+    multiplier: rt.Const[int],
+    run: rt.Const[int],
+) -> None:
+    """Neighbouring units are neighbours in memory. Each has `run` pixels of the first axis."""
+    if channels_last:
+        image, first, *rest, channel = rt.position()
+    else:
+        image, channel, first, *rest = rt.position()
+    wide, source = computed_in(x.dtype), x[image, channel // multiplier]
+    pixels = [(first * run + i, *rest) for i in rt.unroll(range(run))]
+
+    def read(place: list[Any]) -> Any:
+        return wide(source[tuple(place)]) if inside(place, source.shape) else wide(0)
+
+    sums = (wide(0 if bias is None else bias[channel]),) * run
+    for tap in nest([(0, count, 1) for count in window.taps]):
+        factor = wide(weight[(channel, 0, *tap)])
+        terms = [factor * read(window.source(pixel, tap)) for pixel in pixels]
+        sums = tuple([so_far + term for so_far, term in zip(sums, terms, strict=True)])
+    for pixel, total in zip(pixels, sums, strict=True):
+        if run == 1 or pixel[0] < out.shape[2]:
+            out[(image, channel, *pixel)] = total
+
+
+def _configs(out: Any, channels_last: bool) -> list[dict[str, int]]:
+    """Runs along the axis of the neighbours would spread them apart."""
+    return [{"run": run} for run in ((4, 8, 1) if channels_last or out.ndim > 3 else (1,))]
+
+
+def _work(x: Any, weight: Any, out: Any, window: Window) -> Work:
+    return window.work(x, weight.size, out, 1)
+
+
+@autotune(_configs, work=_work, _writes=("out",))
+def depthwise(
+    x: Any, weight: Any, bias: Any, out: Any, window: Window, channels_last: bool, *, run: int
+) -> None:
+    images, channels, first, *rest = out.shape
+    pixels = rt.cdiv(first, run), *rest
+    shape = (images, *pixels, channels) if channels_last else (images, channels, *pixels)
+    multiplier = channels // x.shape[1]
+    depthwise_runs.over(shape)(x, weight, bias, out, window, channels_last, multiplier, run)
