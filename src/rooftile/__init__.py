@@ -1,5 +1,8 @@
 """Write a compute kernel once in Python; run it at the hardware's roofline."""
 
+from importlib import import_module as _import
+from typing import TYPE_CHECKING
+
 from rooftile.errors import (
     CompileError,
     DeviceError,
@@ -9,100 +12,16 @@ from rooftile.errors import (
     LaunchError,
     TuneError,
 )
-from rooftile.language.api import (
-    Const,
-    Tensor,
-    atan2,
-    atomic_add,
-    atomic_and,
-    atomic_cas,
-    atomic_exchange,
-    atomic_max,
-    atomic_min,
-    atomic_or,
-    atomic_xor,
-    bf16,
-    bitcast,
-    bool_,
-    cdiv,
-    ceil,
-    clz,
-    copysign,
-    cos,
-    cube_count,
-    cube_dim,
-    cube_pos,
-    erf,
-    exp,
-    exp2,
-    expm1,
-    f8e4m3,
-    f8e5m2,
-    f16,
-    f32,
-    f64,
-    floor,
-    fma,
-    function,
-    i8,
-    i16,
-    i32,
-    i64,
-    isinf,
-    isnan,
-    kernel,
-    lane,
-    local,
-    log,
-    log1p,
-    log2,
-    maximum,
-    minimum,
-    mul_hi,
-    plane_all,
-    plane_any,
-    plane_ballot,
-    plane_broadcast,
-    plane_dim,
-    plane_exclusive_sum,
-    plane_inclusive_sum,
-    plane_max,
-    plane_min,
-    plane_pos,
-    plane_prod,
-    plane_shuffle,
-    plane_shuffle_down,
-    plane_shuffle_up,
-    plane_shuffle_xor,
-    plane_sum,
-    popcount,
-    position,
-    rint,
-    rsqrt,
-    shared,
-    sin,
-    sqrt,
-    struct,
-    sync_cube,
-    sync_plane,
-    tan,
-    tanh,
-    trunc,
-    u8,
-    u16,
-    u32,
-    u64,
-    unit_pos,
-    unroll,
-    vector,
-    where,
-)
-from rooftile.runtime.array import Array, asarray, empty, zeros
-from rooftile.runtime.registry import device, devices, synchronize
-from rooftile.runtime.settings import settings
-from rooftile.tune import Work, autotune
-from rooftile.tune.profile import profile
 
+if TYPE_CHECKING:
+    from rooftile.language.api import *  # noqa: F403
+    from rooftile.runtime.array import Array, asarray, empty, zeros
+    from rooftile.runtime.registry import device, devices, synchronize
+    from rooftile.runtime.settings import settings
+    from rooftile.tune import Work, autotune
+    from rooftile.tune.profile import profile
+
+# ruff: noqa: F405
 __all__ = [
     "Array",
     "CompileError",
@@ -209,3 +128,29 @@ __all__ = [
     "where",
     "zeros",
 ]
+
+# Each part is loaded when one of its names is first asked for. The rest are the language's.
+_PARTS = {
+    "runtime.array": ("Array", "asarray", "empty", "zeros"),
+    "runtime.registry": ("device", "devices", "synchronize"),
+    "runtime.settings": ("settings",),
+    "tune": ("Work", "autotune"),
+    "tune.profile": ("profile",),
+}
+
+if not TYPE_CHECKING:  # or a type checker would pass any misspelt name
+
+    def __getattr__(name):
+        if name in ("ops", "tile", "tune"):
+            return _import(f"{__name__}.{name}")
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        part = next((part for part, names in _PARTS.items() if name in names), "language.api")
+        module = _import(f"{__name__}.{part}")
+        names = _PARTS.get(part) or module.__all__
+        # All at once, so that this module does not change while a kernel is being traced.
+        globals().update({each: getattr(module, each) for each in names})
+        return getattr(module, name)
+
+    def __dir__():
+        return __all__

@@ -312,3 +312,52 @@ def test_a_store_that_cannot_be_written_costs_one_tuning(tmp_path, recwarn):
     with settings(cache_dir=tmp_path / "file" / "store"):
         race.call(8)
         assert race.call(7) == [1]
+
+
+def test_two_tunings_of_one_function_keep_a_result_each():
+    def both():
+        return Simulated(COSTS), Simulated(COSTS, configs=TWO[:1])
+
+    assert all(len(race.call()) > 1 for race in both())
+    assert [race.call() for race in both()] == [[1], [0]]
+    assert [race.call(effort="frozen") for race in both()] == [[1], [0]]
+
+
+def test_a_candidate_that_raises_is_skipped_when_off_too():
+    @autotune(TWO)
+    def function(x, *, n):
+        x += 1
+        return 1 / n
+
+    with settings(tune_effort="off"):
+        assert function(x := np.zeros(3)) == 1 and (x == 1).all()
+
+
+def test_a_replaced_environment_is_read_too(monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    function = idle()
+    function(SQUARE)
+    os.environ["ROOFTILE_TUNE_EFFORT"] = "full"
+    assert tunes(function, SQUARE)
+
+
+def defined_in(module, source, file="app.py"):
+    namespace = {"__name__": module, "__file__": file}
+    exec(source, namespace)
+    return namespace
+
+
+def test_a_spawned_process_finds_what_the_main_script_tuned():
+    def function(module):
+        return autotune(TWO)(defined_in(module, "def function(x, *, n): pass")["function"])
+
+    assert tunes(function("__main__"), SQUARE) and not tunes(function("__mp_main__"), SQUARE)
+
+
+def test_a_helper_counts_when_the_program_is_an_installed_package():
+    def function(step, folder):
+        source = f"def helper(x): return x + {step}\ndef function(x, *, n): return helper(x)"
+        return autotune(TWO)(defined_in("app.core", source, f"{folder}/app/core.py")["function"])
+
+    versions = [(1, "checkout"), (1, "site-packages"), (2, "site-packages")]
+    assert [tunes(function(*version), SQUARE) for version in versions] == [True, False, True]

@@ -230,3 +230,106 @@ def test_a_struct_counts_by_its_constants_and_its_tensors_are_restored():
     scales = (Scale(1.0, 8), Scale(2.0, 8), Scale(2.0, 16))
     assert [tunes(function, Job(x, scale)) for scale in scales] == [True, False, True]
     assert (x == 3).all()
+
+
+@pytest.mark.parametrize("effort", ["balanced", "frozen"])
+def test_a_winner_that_faults_at_another_length_falls_back_with_its_writes_undone(effort):
+    tune, spend = scripted([{"width": 1}, {"width": 2}, {"width": 4}])
+
+    @tune
+    def function(x, *, width):
+        spend(1 / width)
+        add_chunks.over(-(-len(x) // width))(x, width, False)
+
+    assert function.explain(np.zeros(256, np.float32)).winner == {"width": 4}
+    with settings(tune_effort=effort):
+        for length in (255, 250, 129, 255):
+            x = np.zeros(length, np.float32)
+            assert not tunes(function, x) and (x == 1).all()
+
+
+def test_a_call_that_no_config_survives_raises_what_a_plain_call_would():
+    @scripted(TWO)[0]
+    def function(x, y, *, n):
+        copy.over(len(x))(x, y)
+
+    function(np.ones(8), np.ones(8))
+    with pytest.raises(IndexError):
+        function(np.ones(8), np.ones(7))
+
+
+def with_edges(runs):
+    """The faster config's code for ragged lengths is wrong."""
+    tune, spend = scripted(TWO)
+
+    @tune
+    def function(x, *, n):
+        spend(2 - n)
+        runs.append(n)
+        add_chunks.over(len(x) // (1 + n))(x, 1 + n, len(x) % 2 == 1)
+
+    return function
+
+
+def test_code_that_the_tuned_shape_did_not_launch_is_checked_before_it_is_used():
+    function = with_edges([])
+    assert function.explain(np.zeros(8, np.float32)).winner == {"n": 1}
+    for fresh in (function, with_edges([])):
+        x = np.zeros(7, np.float32)
+        assert not tunes(fresh, x) and (x == 1).all()
+    with_edges(runs := [])(np.zeros(6, np.float32))
+    assert runs == [1]  # the code that was checked
+
+
+def test_a_kernel_that_turned_wrong_is_caught_at_any_length_of_the_bucket(monkeypatch):
+    def make():
+        tune, spend = scripted(TWO)
+
+        @tune
+        def function(x, *, n):
+            spend(2 - n)
+            (add_step if n else bump).over(len(x))(x)
+
+        return function
+
+    assert make().explain(np.zeros(8, np.float32)).winner == {"n": 1}
+    monkeypatch.setitem(CHANGING, "step", 10)
+    make()(x := np.zeros(7, np.float32))
+    assert (x == 1).all()
+
+
+def test_new_code_that_passes_its_check_is_not_checked_by_the_next_process():
+    runs = []
+
+    def make():
+        tune, spend = scripted([{"width": 1}, {"width": 4}])
+
+        @tune
+        def function(x, *, width):
+            spend(1 / width)
+            runs.append(width)
+            add_chunks.over(-(-len(x) // width))(x, width, len(x) % width != 0)
+
+        return function
+
+    x = np.zeros(16, np.float32)
+    make()(x), make()(x[:15]), runs.clear(), make()(x[:13])
+    assert runs == [4] and x[[0, 13, 15]].tolist() == [3, 2, 1]
+
+
+def test_a_warm_call_of_several_launches_falls_back_unless_it_may_have_spoilt_an_input():
+    tune, spend = scripted(TWO)
+
+    @tune
+    def function(x, y, limit, *, n):
+        spend(2 - n)
+        copy.over(4)(x, y)
+        bump.over(4)(y)
+        if n and limit > 10:
+            raise InvalidConfig("too large")
+
+    x, y = np.ones(4, np.float32), np.zeros(4, np.float32)
+    function(x, y, 1), function(x, y, 11)
+    assert (y == 2).all()
+    with pytest.raises(InvalidConfig):
+        function(x, x, 11)

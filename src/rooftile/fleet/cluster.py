@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import os
 import secrets
-import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -54,20 +53,38 @@ def _import_ray() -> Any:
     return ray
 
 
+def _require_confinement(ray: Any) -> None:
+    """What keeps a local Ray on loopback is private to Ray, so another version may lack it."""
+    try:
+        node = ray._private.node.Node
+        confined = (
+            ray._private.ray_constants.ENABLE_RAY_CLUSTER is False
+            and callable(node.start_api_server)
+            and "start_api_server" in node.start_head_processes.__code__.co_names
+        )
+    except AttributeError:
+        confined = False
+    if not confined:
+        raise Error(
+            f"can't keep Ray {ray.__version__} from contacting other addresses, so it is not "
+            "started. Start it yourself with `ray start --head`, and pass --ray auto"
+        )
+
+
 def _start_local() -> None:
     """Start a Ray that listens on loopback, and contacts no other address."""
     # Without this, Ray finds its own address by connecting a socket to a public DNS server, and
     # listens there. It reads the variable on import.
-    assert "ray" not in sys.modules
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     # A token for this run alone, or Ray would leave one in the user's home folder.
     os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex()
     ray = _import_ray()
+    _require_confinement(ray)
     # With the dashboard and usage statistics both off, Ray still starts the dashboard's process,
     # which asks three cloud metadata addresses where it runs. No option stops that, and tasks
     # don't need the process. Ray's search for TPUs asks one of those addresses too.
-    with mock.patch("ray._private.node.Node.start_api_server"):
+    with mock.patch.object(ray._private.node.Node, "start_api_server"):
         ray.init(
             LOCAL,
             include_dashboard=False,

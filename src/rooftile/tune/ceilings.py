@@ -18,6 +18,8 @@ from rooftile.tune.work import Work
 
 _SMALLEST_SET = 1 << 14
 _LARGEST_SET = 1 << 28
+# Flops a byte from which plain arithmetic is the bound on any device: real ones balance under 100.
+_SURELY_COMPUTE_BOUND = 128
 _FRESH_SECONDS = 5.0  # how long one reading stands before it is worth taking another
 
 
@@ -122,11 +124,16 @@ class MeasuredCeilings(Ceilings):
         return Probe("bandwidth", 1 << (size.bit_length() - 1))
 
     def _probes(self, work: Work) -> list[tuple[Probe, float]]:
-        terms = (
-            (self._compute_probe(work.dtype), work.flops),
-            (self._bandwidth_probe(work.bytes), work.bytes),
-        )
+        """The ceilings that could bound `work`, and how much of it each one bounds."""
+        compute = self._compute_probe(work.dtype)
+        terms = [(compute, work.flops)]
+        if not (compute and work.flops >= _SURELY_COMPUTE_BOUND * work.bytes):
+            terms.append((self._bandwidth_probe(work.bytes), work.bytes))
         return [(probe, amount) for probe, amount in terms if probe and amount]
+
+    def _terms(self, work: Work) -> tuple[float, float]:
+        times = {p.kind: _seconds(amount, self._rate(p)) for p, amount in self._probes(work)}
+        return times.get("compute", 0.0), times.get("bandwidth", 0.0)
 
     def _rate(self, probe: Probe) -> float:
         if probe not in self._known:

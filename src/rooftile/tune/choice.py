@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -21,7 +21,7 @@ from rooftile.tune.problem import Problem
 from rooftile.tune.race import Rejected
 from rooftile.tune.record import Record, show_config
 from rooftile.tune.results import Result, Results
-from rooftile.tune.sandbox import Sandbox
+from rooftile.tune.sandbox import Sandbox, is_fatal
 from rooftile.tune.search import Search, full_sandbox, no_winner
 from rooftile.tune.trial import Trial
 
@@ -42,6 +42,7 @@ class Choice:
     config: Config
     returned: Any
     launches: int  # how many a call makes
+    repeatable: bool  # whether it only overwrites its outputs
     tuned: bool  # whether this call did the tuning
     lasting: bool  # whether later calls like this one may skip the choosing
     record: Record
@@ -49,6 +50,10 @@ class Choice:
 
 class _Outdated(Exception):
     """The stored winner no longer launches the kernels that were timed and checked."""
+
+
+class _Unchecked(Exception):
+    """A config that passed its check launches other code for this call: an edge mask, or an edit."""
 
 
 class Chooser:
@@ -161,56 +166,78 @@ class Chooser:
 
     def _use_stored(self, result: Result | None) -> Choice:
         refusals: list[tuple[Config, str]] = []
-        judged = result if result and self._effort and self._is_witness(result) else None
-        with self._sandbox(result) as sandbox:
-            for config in self._in_order(result):
-                call = partial(self._definition.invoke, config.values, *self._values)
-                kernels = judged.kernels if judged and config.name == judged.ranking[0] else []
-                if result and config.name not in result.ranking and (fault := self._fault(config)):
-                    refusals.append((config, fault))
-                    continue
-                try:
-                    returned = self._run(sandbox, call, kernels)
-                except InvalidConfig as error:
-                    refusals.append((config, str(error)))
-                    sandbox.settle(call)
-                    sandbox.restore(sandbox.regions)
-                    continue
-                except _Outdated:
-                    sandbox.settle(call)
-                    raise
-                except Exception:
-                    self._finish(sandbox, call)  # as after a plain call that failed
-                    raise
-                launches = len(sandbox.last.fingerprints)
-                self._finish(sandbox, call)
-                return self._choice(config, returned, launches, result)
+        failed: list[Config] = []
+        for config in self._in_order(result):
+            try:
+                return self._attempt(config, result)
+            except Rejected as rejection:
+                refusals.append((config, str(rejection)))
+                failed += [config] if rejection.fate == "failed" else []
+        if failed:  # every config fails, so the call is at fault: end as a plain one would
+            return self._attempt(failed[0], result, last=True)
         if result:
             reason = "it failed or was wrong when this key was tuned"
             refusals += [(c, reason) for c in self._configs if c.name in result.barred]
         raise TuneError(no_winner(self._definition.name, refusals))
 
-    def _fault(self, config: Config) -> str:
-        """Why a fallback that the race never reached fails the reference, or ""."""
-        if self._definition.reference and self._effort:
-            with full_sandbox(self._definition, self._problem) as sandbox:
-                try:
-                    Trial(self._definition, self._values, self._device, sandbox).warm_up(config)
-                except Rejected as rejection:
-                    return str(rejection) or rejection.fate
-        return ""
+    def _attempt(self, config: Config, result: Result | None, *, last: bool = False) -> Choice:
+        """Run `config` for good, or else raise Rejected or _Outdated with its writes undone."""
+        if result and self._effort and not last:
+            if config.name in result.ranking:
+                with suppress(_Unchecked):
+                    return self._run(config, result, checked=False)
+            if config.name in result.ranking or self._definition.reference:
+                result = self._check(config, result)
+        return self._run(config, result, last=last)
 
-    def _run(self, sandbox: Sandbox, call: Callable[[], Any], kernels: list[str]) -> Any:
-        try:
-            with self._running() if self._running else nullcontext():
-                returned = sandbox.run(call, hidden=self._running is None)
-        except CompileError:
-            if kernels:
-                raise _Outdated from None
-            raise
-        if not set(kernels) <= set(sandbox.last.fingerprints):
-            raise _Outdated
-        return returned
+    def _check(self, config: Config, result: Result) -> Result:
+        """Hold `config` to the reference, or else to the first config that can run this call."""
+        with full_sandbox(self._definition, self._problem) as sandbox:
+            trial = Trial(self._definition, self._values, self._device, sandbox)
+            for earlier in () if self._definition.reference else self._configs[: config.rank]:
+                if earlier.name not in result.barred:
+                    with suppress(Rejected):
+                        trial.warm_up(earlier)
+                        break
+            trial.warm_up(config)
+        if passed := set(trial.fingerprints[config]) - set(result.checked):
+            result = replace(result, checked=sorted({*result.checked, *passed}))
+            self._results.put(self._device, result)
+        return result
+
+    def _run(
+        self, config: Config, result: Result | None, *, checked: bool = True, last: bool = False
+    ) -> Choice:
+        call = partial(self._definition.invoke, config.values, *self._values)
+        judged = result and self._effort and config.name == result.ranking[0]
+        kernels = result.kernels if result and judged and self._is_witness(result) else []
+        # The library's configs all have tests, and a failure of one is never the shape's doing.
+        tested = self._definition.writes is not None
+        with self._sandbox(result) as sandbox:
+            try:
+                with self._running() if self._running else nullcontext():
+                    returned = sandbox.run(call, hidden=self._running is None)
+            except Exception as error:
+                if is_fatal(error):
+                    raise
+                invalid = isinstance(error, InvalidConfig)
+                outdated = kernels and isinstance(error, CompileError) and not invalid
+                if last or ((tested or self._capturing) and not invalid and not outdated):
+                    self._finish(sandbox, call)
+                    raise
+                sandbox.settle(call)
+                if outdated:
+                    raise _Outdated from None
+                raise Rejected("invalid" if invalid else "failed", str(error)) from None
+            launched = sandbox.last.fingerprints
+            if not set(kernels) <= set(launched):
+                sandbox.settle(call)
+                raise _Outdated
+            if result and not (checked or tested or set(launched) <= set(result.checked)):
+                sandbox.settle(call)
+                raise _Unchecked
+            self._finish(sandbox, call)
+        return self._choice(config, returned, len(launched), result)
 
     def _finish(self, sandbox: Sandbox, call: Callable[[], Any]) -> None:
         if self._running:
@@ -235,4 +262,5 @@ class Chooser:
                     "this result is outdated, and would be tuned again at an effort that measures"
                 )
             record = replace(result.record, winner=winner, note=note)
-        return Choice(config, returned, launches, False, self._lasting, record)
+        repeatable = bool(result and result.repeatable)
+        return Choice(config, returned, launches, repeatable, False, self._lasting, record)

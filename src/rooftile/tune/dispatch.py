@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial, update_wrapper
 from inspect import Parameter, Signature
+from itertools import combinations
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from rooftile.errors import InvalidConfig, TuneError
 from rooftile.runtime.observe import observing
+from rooftile.runtime.operands import is_array, overlap
 from rooftile.runtime.settings import current
 from rooftile.tune import arguments
 from rooftile.tune.definition import Definition
@@ -47,7 +49,7 @@ def dispatch{signature}:
             return _rt_dispatcher.run(({values}), _rt_entry[0])
         return _rt_function({arguments}**_rt_entry[0])
     except _rt_InvalidConfig:
-        if _rt_entry[1] > 1:  # an earlier launch may have written
+        if not _rt_dispatcher.can_start_again(({values}), *_rt_entry[1:]):
             raise
     return _rt_dispatcher.first(({values}), None)
 
@@ -63,10 +65,23 @@ class _Source(str):
         return self
 
 
+def _environment_reader() -> tuple[Callable[[Any], Any], Callable[[str], Any]]:
+    """A function that reads a variable, and one that spells a name for it.
+
+    `os.environ.get` costs a microsecond. CPython's dict behind it sees the same changes for free.
+    """
+    environment: Any = os.environ
+    try:
+        return environment._data.get, environment.encodekey
+    except AttributeError:
+        return lambda name: os.environ.get(name), str
+
+
 class Dispatcher:
     def __init__(self, definition: Definition) -> None:
         self.definition = definition
-        self._memo: dict[Hashable, tuple[dict[str, Any], int]] = {}  # a config, and its launches
+        # A config, its launches, and whether it only overwrites its outputs.
+        self._memo: dict[Hashable, tuple[dict[str, Any], int, bool]] = {}
 
     @cached_property
     def _results(self) -> Results:
@@ -108,8 +123,15 @@ class Dispatcher:
         if key is not None and choice.lasting:
             if len(self._memo) >= _MEMO_SIZE:
                 self._memo.clear()
-            self._memo[key] = choice.config.values, choice.launches
+            self._memo[key] = choice.config.values, choice.launches, choice.repeatable
         return choice.returned
+
+    def can_start_again(self, values: tuple[Any, ...], launches: int, repeatable: bool) -> bool:
+        """After a config refused a warm call, of which an earlier launch may have written."""
+        found = [leaf for _, leaf, _ in arguments.leaves(values, "") if is_array(leaf)]
+        arrays = [arguments.operand_of(array, "an argument") for array in found]
+        aliased = any(overlap(a, b) for a, b in combinations(arrays, 2))
+        return launches <= 1 or (repeatable and not aliased)
 
     def explain(self, values: tuple[Any, ...], given: dict[str, Any]) -> Record:
         if pinned := [name for name, value in given.items() if value is not _UNSET]:
@@ -134,8 +156,7 @@ class Dispatcher:
 
     def build(self) -> Any:
         definition, parameters = self.definition, self.definition.parameters
-        # `os.environ.get` costs a microsecond. Its dict sees the same changes, and costs nothing.
-        environment: Any = os.environ
+        read_variable, encode = _environment_reader()
         scope: dict[str, Any] = {
             "dispatcher": self,
             "memo": self._memo,
@@ -143,9 +164,9 @@ class Dispatcher:
             "own_key": definition.key_function,
             "current": current,
             "observing": observing,
-            "environment": environment._data.get,
-            "EFFORT": environment.encodekey("ROOFTILE_TUNE_EFFORT"),
-            "CACHE_DIR": environment.encodekey("ROOFTILE_CACHE_DIR"),
+            "environment": read_variable,
+            "EFFORT": encode("ROOFTILE_TUNE_EFFORT"),
+            "CACHE_DIR": encode("ROOFTILE_CACHE_DIR"),
             "InvalidConfig": InvalidConfig,
             "unset": _UNSET,
             "type": type,

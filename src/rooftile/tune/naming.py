@@ -41,7 +41,7 @@ def describe(value: Any, inside: tuple[int, ...] = ()) -> str:
     if isinstance(value, np.generic):
         return f"{value.dtype}({value.item()!r})"
     if isinstance(value, type):
-        return f"{value.__module__}.{value.__qualname__}"
+        return _full_name(value)
     if isinstance(value, np.dtype) or find_dtype(value):
         return str(find_dtype(value) or value)
     if isinstance(value, np.ndarray):
@@ -56,7 +56,7 @@ def describe(value: Any, inside: tuple[int, ...] = ()) -> str:
     if isinstance(value, FunctionType) and (value.__closure__ or not _wrapped(value)):
         captured = "".join(f" {name}={part(held)}" for name, held in _captured(value))
         body = _code_digest(value.__code__) if value.__name__ == "<lambda>" else ""
-        return f"{value.__module__}.{value.__qualname__}{body}{captured}"
+        return f"{_full_name(value)}{body}{captured}"
     if isinstance(value, MethodType):
         return f"{part(value.__func__)} of {part(value.__self__)}"
     if isinstance(value, partial):
@@ -71,6 +71,12 @@ def describe(value: Any, inside: tuple[int, ...] = ()) -> str:
         value, os.PathLike
     )
     return text if is_value and " at 0x" not in (text := repr(value)) else kind.__qualname__
+
+
+def _full_name(value: Any) -> str:
+    """A spawned process knows the main script by another name."""
+    module = "__main__" if value.__module__ == "__mp_main__" else value.__module__
+    return f"{module}.{value.__qualname__}"
 
 
 def _describe_fields(value: Any, part: Callable[[Any], str]) -> str:
@@ -138,6 +144,8 @@ def source_digest(*roots: Any) -> str:
     parts: list[str] = []
     seen: dict[int, Any] = {}
     root_ids = set(map(id, roots))
+    # A program's own package is its own even when it is installed.
+    home = _package(getattr(roots[0], "__module__", None))
 
     def visit(value: Any, in_kernel: bool) -> None:
         if type(value) in _LITERALS or id(value) in seen:
@@ -153,11 +161,12 @@ def source_digest(*roots: Any) -> str:
         elif isinstance(value, tuple):
             inner = list(value)
         if isinstance(value, FunctionType) and (
-            id(value) in root_ids or _is_own(value.__globals__)
+            id(value) in root_ids or _is_own(value.__globals__, home)
         ):
             parts.append(_code_digest(value.__code__))
             parts.append(describe((value.__defaults__, value.__kwdefaults__)))
-            for named in (*_named_globals(value), *(held for _, held in _captured(value))):
+            captured = (held for _, held in _captured(value))
+            for named in (*_named_globals(value, home), *captured):
                 # A kernel's constants shape its IR. A host function's are only its state.
                 if in_kernel and type(named) in _LITERALS:
                     parts.append(repr(named))
@@ -169,22 +178,26 @@ def source_digest(*roots: Any) -> str:
     return digest(*parts)
 
 
-def _is_own(namespace: dict[str, Any]) -> bool:
+def _package(module: str | None) -> str:
+    return (module or "").partition(".")[0]
+
+
+def _is_own(namespace: dict[str, Any], home: str) -> bool:
     """Whether a module is the program's own, or our kernel library, and not another package's."""
     module = namespace.get("__name__") or ""
-    package = module.partition(".")[0]
+    package = _package(module)
     if package == "rooftile":
         return module.startswith("rooftile.ops")
     installed = "site-packages" in (namespace.get("__file__") or "")
-    return not installed and package not in sys.stdlib_module_names
+    return (not installed or package == home) and package not in sys.stdlib_module_names
 
 
-def _named_globals(function: FunctionType) -> Iterator[Any]:
+def _named_globals(function: FunctionType, home: str) -> Iterator[Any]:
     names = dict.fromkeys(name for code in _codes(function.__code__) for name in code.co_names)
     for name in names:
         if name in function.__globals__:
             value = function.__globals__[name]
             if not isinstance(value, ModuleType):
                 yield value
-            elif _is_own(vars(value)):
+            elif _is_own(vars(value), home):
                 yield from (vars(value)[each] for each in names if each in vars(value))

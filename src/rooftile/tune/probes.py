@@ -53,6 +53,10 @@ def stream(data: rt.Tensor, rounds: Any, copying: Any, width: rt.Const[int]) -> 
     row.store(first, sum(totals[1:], totals[0]) * 0.0)
 
 
+def idle(out: rt.Tensor) -> None:
+    out[rt.unit_pos()] = 0
+
+
 @cache
 def _kernel(body: Callable[..., None], serial_units: bool) -> Any:
     return rt.kernel(plane_dim=1 if serial_units else None, checked=False)(body)
@@ -89,28 +93,27 @@ def _compute(device: Device, dtype: DType) -> Reading:
     return _rate(device, lambda rounds: launch(seeds, out, rounds, (chains, width)), flops)
 
 
-def _streamer(device: Device, nbytes: int, cubes: int, units: int) -> tuple[Any, int]:
-    """`run(rounds, copying)` over about `nbytes`, and the bytes that a round really moves."""
+def _bandwidth(device: Device, nbytes: int) -> Reading:
+    cubes, units = _geometry(device)
     width = device.properties.vector_bytes // f32.itemsize
     step = 2 * _STREAMS * units * width
     row = max(nbytes // f32.itemsize // cubes // step, 1) * step
     data = _filled(device, (cubes, row), f32, 1)
     launch = _launcher(device, stream, cubes, units)
-    return lambda rounds, copying: launch(data, rounds, copying, width), data.nbytes
 
+    def run(copying: int, rounds: int) -> None:
+        launch(data, rounds, copying, width)
 
-def _bandwidth(device: Device, nbytes: int) -> Reading:
-    run, moved = _streamer(device, nbytes, *_geometry(device))
-    return max(_rate(device, partial(run, copying=copying), moved) for copying in (0, 1))
+    return max(_rate(device, partial(run, copying), data.nbytes) for copying in (0, 1))
 
 
 def _launches(device: Device) -> Reading:
-    """Launches per second of a kernel with nothing to do: the bandwidth probe, for no rounds."""
-    run, _ = _streamer(device, 0, 1, _geometry(device)[1])
+    """Launches per second of a kernel with next to nothing to do."""
+    out, run = _filled(device, (1,), f32, 0), _launcher(device, idle, 1, 1)
 
     def launch(rounds: int) -> None:
         for _ in range(rounds):
-            run(0, 0)
+            run(out)
 
     return _rate(device, launch, 1, parallel=False)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +15,7 @@ from rooftile.tune.naming import digest
 from rooftile.tune.problem import Key, Problem
 from rooftile.tune.record import Record
 
-_FORMAT = "1"  # part of every key, so that another layout of a result is a miss
+_FORMAT = "2"  # part of every key, so that another layout of a result is a miss
 _NEIGHBOURS = 3
 
 
@@ -29,8 +30,10 @@ class Result:
     witness: str  # that call's `Problem.exact()`
     configs: str
     kernels: list[str]  # IR fingerprints of the winner's launches
+    checked: list[str]  # those of every launch that has passed a check, at any shape
     written: list[str]  # the arrays that candidates wrote
     updated: list[str]  # those among them whose old contents mattered
+    repeatable: bool  # whether no memory's old contents did, so that a call can simply start again
     record: Record
 
 
@@ -54,12 +57,26 @@ class Results:
     def __init__(self, definition: Definition) -> None:
         self._definition = definition
         self._known: dict[tuple[str, str], dict[str, Result]] = {}
+        self._earlier: dict[tuple[str, str], list[Result]] = {}
 
     def _memory(self, device: Device) -> dict[str, Result]:
         return self._known.setdefault((store.location(), device._identity), {})
 
     def address(self, device: Device, key: Key) -> str:
-        return digest(_FORMAT, device._identity, self._definition.group, key.text)
+        """With the fingerprint, so that two tunings of one function don't displace each other."""
+        definition = self._definition
+        return digest(_FORMAT, device._identity, definition.group, definition.fingerprint, key.text)
+
+    def _scan(self, device: Device) -> list[Result]:
+        """Under any fingerprint, oldest first."""
+        stored = store.scan("tuning", device=device._identity, group=self._definition.group)
+        return list(filter(None, map(_decode, stored)))
+
+    def _outdated(self, device: Device, keys: list[Key]) -> list[Result]:
+        place = store.location(), device._identity
+        if place not in self._earlier:  # once: every new shape of an untuned function asks
+            self._earlier[place] = self._scan(device)[::-1]
+        return [result for key in keys for result in self._earlier[place] if result.key == key]
 
     def _answers(self, result: Result | None, effort: Effort | None) -> bool:
         if result is None or effort is None:
@@ -67,10 +84,10 @@ class Results:
         current = result.fingerprint == self._definition.fingerprint
         return current and Effort(result.record.effort)._covers(effort)
 
-    def find(self, problem: Problem, effort: Effort | None) -> list[Result]:
-        """The results that answer at `effort`, the exact key's first. None: outdated ones too."""
-        memory, found = self._memory(problem.device), []
-        for key in problem.keys(effort or Effort.MINIMAL):
+    def find(self, problem: Problem, effort: Effort | None) -> Iterator[Result]:
+        """The results that answer at `effort`, the exact key's first. None: then outdated ones."""
+        memory, keys = self._memory(problem.device), problem.keys(effort or Effort.MINIMAL)
+        for key in keys:
             result = memory.get(key.text)
             if not self._answers(result, effort):
                 stored = _decode(store.get("tuning", self.address(problem.device, key)))
@@ -78,8 +95,9 @@ class Results:
                 if stored and not (result and stored.record == result.record):
                     result = memory[key.text] = stored
             if result and self._answers(result, effort):
-                found.append(result)
-        return found
+                yield result
+        if effort is None:
+            yield from self._outdated(problem.device, keys)
 
     def put(self, device: Device, result: Result) -> None:
         self._memory(device)[result.key.text] = result
@@ -99,11 +117,9 @@ class Results:
 
     def favourites(self, device: Device, key: Key) -> list[str]:
         """The best configs of the nearest key that has been tuned."""
-        stored = store.scan("tuning", device=device._identity, group=self._definition.group)
-        known = {r.key.text: r for r in map(_decode, stored) if r} | self._memory(device)
         others = [
             result
-            for result in known.values()
+            for result in (*self._memory(device).values(), *self._scan(device))
             if result.fingerprint == self._definition.fingerprint
             and len(result.key.sizes) == len(key.sizes)
         ]

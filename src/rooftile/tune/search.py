@@ -140,8 +140,10 @@ class Search:
             witness=problem.exact(),
             configs=configs_digest(self._configs),
             kernels=trial.fingerprints[winner.config],
+            checked=sorted({ir for e in (winner, *passed) for ir in trial.fingerprints[e.config]}),
             written=paths([region for region in sandbox.regions if region.written]),
             updated=paths(trial.updated()),
+            repeatable=not trial.updated(),
             record=record,
         )
 
