@@ -24,7 +24,7 @@ from rooftile.ir.types import DType
 from rooftile.runtime.properties import Properties
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)  # not frozen, which would slow each launch on GPU tensors
 class DeviceView:
     """A strided view of memory that the host cannot address. It reads like a NumPy array."""
 

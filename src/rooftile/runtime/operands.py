@@ -84,7 +84,8 @@ def _torch_of(obj: object) -> Any:
 
 
 def _from_torch(torch: Any, tensor: Any, name: str) -> Operand:
-    if tensor.dtype is not torch.bfloat16:  # common enough to spare it the exception
+    on_gpu = tensor.is_cuda
+    if not on_gpu and tensor.dtype is not torch.bfloat16:  # common enough to spare the exception
         try:
             array: Operand = tensor.numpy()  # it refuses all that is checked below
             return array
@@ -102,6 +103,8 @@ def _from_torch(torch: Any, tensor: Any, name: str) -> Operand:
         raise _unsupported(name, tensor.dtype)
     if tensor.is_neg():
         raise _refusal(name, f"is a lazily negated view: pass {name}.resolve_neg()")
+    if on_gpu:
+        return _adopted(tensor, tensor.get_device())
     if not tensor.is_cpu:
         return _from_dlpack(tensor.detach(), name)
     try:
@@ -139,6 +142,10 @@ def _from_dlpack(obj: Any, name: str) -> Operand:
         raise _refusal(name, f"cannot be shared through DLPack: {error}") from None
     if kind not in (dlpack.CUDA, dlpack.CUDA_MANAGED):
         raise _refusal(name, f"is on an unsupported device (DLPack type {kind}): move it first")
+    return _adopted(obj, index)
+
+
+def _adopted(obj: Any, index: int) -> DeviceView:
     owner: Any = registry.device(f"cuda:{index}")
     view: DeviceView = owner._adopt(obj)
     return view

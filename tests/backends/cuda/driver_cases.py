@@ -13,7 +13,7 @@ import pytest
 
 import rooftile as rt
 from rooftile.backends import cuda
-from rooftile.backends.cuda import emitter, launch
+from rooftile.backends.cuda import emitter, launch, tensor_maps
 from rooftile.backends.cuda.driver import Driver
 from rooftile.runtime import dlpack
 from rooftile.runtime.operands import overlap, to_operand
@@ -50,14 +50,8 @@ class Tensor(Foreign):
     layout, is_cuda = "strided", True
     requires_grad = is_nested = is_meta = is_cpu = False
 
-    def numpy(self):
-        raise TypeError("it is on a GPU")
-
     def is_neg(self):
         return False
-
-    def detach(self):
-        return self
 
     def get_device(self):
         return 0
@@ -95,8 +89,10 @@ def cupy(monkeypatch):
     return module
 
 
-def test_each_device_has_its_own_properties_and_memory():
+def test_each_device_has_its_own_properties_and_memory(stand_in):
     assert cuda.find_devices() == ["cuda:0", "cuda:1"]
+    rt.synchronize()
+    assert not stand_in.active, "listing a GPU must not make a context on it"
     assert rt.device("cuda") is rt.device("cuda:0")
     assert [rt.device(f"cuda:{i}").properties.shared_bytes >> 10 for i in (0, 1)] == [227, 64]
     x = counting(9, "cuda:1")
@@ -121,13 +117,21 @@ def test_the_callers_context_stays_current(stand_in, monkeypatch):
     assert stand_in.thread.contexts.pop() == FIRST_CONTEXT + 1
 
 
-def test_a_warm_launch_makes_three_calls(stand_in):
-    x = counting(5)
+def test_a_warm_launch_beside_torch_makes_two_calls(stand_in, torch, monkeypatch):
+    monkeypatch.setattr(stand_in.thread, "contexts", [FIRST_CONTEXT])
+    x = Tensor(stand_in, 5)
     double.over(5)(x, x)
     before = stand_in.calls.copy()
     double.over(5)(x, x)
-    calls = stand_in.calls - before
-    assert calls == {"cuCtxPushCurrent": 1, "cuLaunchKernel": 1, "cuCtxPopCurrent": 1}
+    stand_in.thread.contexts.pop()
+    assert stand_in.calls - before == {"cuCtxGetCurrent": 1, "cuLaunchKernel": 1}
+
+
+def test_a_tensor_with_no_memory_is_refused(stand_in, torch):
+    x = Tensor(stand_in, 5)
+    x.address = 0
+    with pytest.raises(rt.LaunchError, match="no memory of its own"):
+        double.over(5)(x, x)
 
 
 def test_threads_launching_one_kernel_keep_their_own_arguments():
@@ -295,6 +299,28 @@ def test_a_derived_parameter_is_built_once_for_each_view(monkeypatch):
     assert built == [((6,), (4,)), ((5,), (4,))]
 
 
+def test_a_tensor_map_reaches_the_kernel_whole(stand_in, monkeypatch):
+    def build(call, address, shape, strides):
+        return tensor_maps.encode(call, "UINT32", address, shape[::-1], strides[:1], (32, 8), 128)
+
+    def load(w, op):
+        w.require("struct __align__(64) Map { u64 words[16]; };")
+        name = w.derive("map", "Map", tensor_maps.BYTES, op.attr, build)
+        w.line(f'asm volatile("prefetch.tensormap [%0];" :: "l"(&{name}));')
+        return "0"
+
+    @rt.kernel
+    def first(x, out):
+        out[0] = x[0, 0]
+
+    monkeypatch.setitem(emitter._HANDLERS, "load", load)
+    monkeypatch.setattr(stand_in, "unrun", [])
+    first[1, 1](rt.empty((50, 64), device="cuda:0")[:, :40], counting(1))
+    made = stand_in.tensor_maps[-1]
+    assert (made.extents, made.strides, made.box, made.swizzle) == ([40, 50], [256], [32, 8], 128)
+    assert len(stand_in.tensor_maps).to_bytes(8, "little") * 16 in stand_in.unrun[0]
+
+
 def test_running_out_of_memory_first_frees_what_only_a_cycle_holds(stand_in):
     cycle = [rt.empty(3 << 30, rt.u8, "cuda:0")]
     cycle.append(cycle)
@@ -314,7 +340,7 @@ def test_a_ruined_context_is_fatal_and_ends_tuning_with_the_candidates_name(stan
         assert caught.value.fatal
     stand_in.sticky = None
 
-    @rt.autotune(configs={"style": ["sound", "wild"]})
+    @rt.autotune(configs=[{"style": "sound"}, {"style": "wild"}])
     def tuned(x, out, *, style):
         double.over(4)(x, out)
         if style == "wild":

@@ -10,7 +10,7 @@
 | `dialect`, `prelude` | the C++ that kernels call: NVIDIA's own, and the portable part |
 | `toolkit` | NVRTC and the disassembler |
 | `driver`, `streams`, `pool` | contexts and errors, the order of work, and memory |
-| `launch` | loading a kernel, and packing its arguments |
+| `launch`, `tensor_maps` | loading a kernel, and packing its arguments |
 | `report_layout`, `reports` | faults and prints, on their way to the host |
 | `exchange`, `copies` | other libraries' arrays, and strided copies |
 | `device` | the device |
@@ -65,7 +65,7 @@ def find_devices() -> list[str]:
 def _opens(index: int) -> bool:
     try:
         _device(index)
-    except DeviceError:  # too old, or taken by another process
+    except DeviceError:  # too old
         return False
     return True
 

@@ -130,8 +130,8 @@ class CudaDevice(Device):
         self._copiers[key](source.shape, source, target)
 
     def synchronize(self) -> None:
-        if self._context.driver.forked:  # this process has launched nothing
-            return
+        if self._context.driver.forked or not self._context.is_active():
+            return  # this process has launched nothing
         self._refuse_capture("be waited for")
         with self._context:
             self._pool.collect()
@@ -142,20 +142,15 @@ class CudaDevice(Device):
     def _time(self, work: Callable[[], object]) -> float:
         self.synchronize()
         context, stream = self._context, streams.current(self._context.index)
-        with context:
-            start, end = (context.call("cuEventCreate", 0) for _ in range(2))
-        try:
+        with context.event(timed=True) as start, context.event(timed=True) as end:
             with context:
                 context.call("cuEventRecord", start, stream)
-            work()
+            work()  # with the caller's own context current
             with context:
                 context.call("cuEventRecord", end, stream)
             self.synchronize()
             with context:
                 return float(context.call("cuEventElapsedTime", start, end)) / 1e3
-        finally:
-            for event in (start, end):
-                context.api.cuEventDestroy(event)
 
     def _refuse_capture(self, what: str) -> None:
         if self._capturing:

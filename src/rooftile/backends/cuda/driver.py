@@ -5,13 +5,17 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 from rooftile.backends.cuda import toolkit
 from rooftile.errors import DeviceError
 
 _SPAWN = "CUDA does not survive a fork: start worker processes with multiprocessing's spawn method"
-_NO_DRIVER = "no NVIDIA driver was found: install one, or give this container access to the GPU"
+_NO_DRIVER = (
+    "no NVIDIA driver was found: install release 580 or later, or give this container access to "
+    "the GPU"
+)
 _UPGRADE = "upgrade the NVIDIA driver to release 580 or later"
 _REMEDIES = {
     "NO_DEVICE": "no NVIDIA GPU is visible: check nvidia-smi and CUDA_VISIBLE_DEVICES",
@@ -23,6 +27,7 @@ _REMEDIES = {
     "NO_BINARY_FOR_GPU": _UPGRADE,
     "DEVICE_UNAVAILABLE": "another process has the GPU to itself: end it, or use another GPU",
     "OUT_OF_MEMORY": "the GPU is out of memory: drop arrays, or call torch.cuda.empty_cache()",
+    "STREAM_CAPTURE_IMPLICIT": "a graph is being captured: make its stream the current one",
     "LAUNCH_OUT_OF_RESOURCES": "use fewer units in a cube, or smaller local arrays",
 }
 # After one of these every call fails, until the process ends.
@@ -88,10 +93,21 @@ class Context:
         self.driver, self.index = driver, index
         self.api, self.call = driver.api, driver.call
         self._device = self.call("cuDeviceGet", index)
-        self.handle = self.call("cuDevicePrimaryCtxRetain", self._device)
+
+    @cached_property
+    def _handle(self) -> Any:
+        """Taken on first use, since a context costs much memory on a GPU that is only listed."""
+        return self.call("cuDevicePrimaryCtxRetain", self._device)
+
+    def is_active(self) -> bool:
+        """Whether anything in this process has used the device."""
+        return bool(self.call("cuDevicePrimaryCtxGetState", self._device)[1])
+
+    def is_current(self) -> bool:
+        return int(self.call("cuCtxGetCurrent")) == int(self._handle)
 
     def __enter__(self) -> None:
-        self.call("cuCtxPushCurrent", self.handle)
+        self.call("cuCtxPushCurrent", self._handle)
 
     def __exit__(self, *exception: object) -> None:
         self.api.cuCtxPopCurrent()  # its status can only repeat a sticky error
@@ -104,8 +120,19 @@ class Context:
         return int(self.call("cuDeviceTotalMem", self._device))
 
     def attribute(self, name: str) -> int:
-        which = self.api.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"]
+        which = getattr(self.api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(self.call("cuDeviceGetAttribute", which, self._device))
+
+    @contextmanager
+    def event(self, *, timed: bool = False) -> Iterator[Any]:
+        """The driver keeps a destroyed event for as long as a stream waits for it."""
+        flags = 0 if timed else self.api.CUevent_flags.CU_EVENT_DISABLE_TIMING
+        with self:
+            event = self.call("cuEventCreate", flags)
+        try:
+            yield event
+        finally:
+            self.api.cuEventDestroy(event)
 
     @contextmanager
     def beside_capture(self) -> Iterator[None]:

@@ -10,13 +10,14 @@ import ctypes
 import sys
 from collections import deque
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 from rooftile.backends.cuda import streams
 from rooftile.backends.cuda.driver import Context
 from rooftile.backends.cuda.pool import Allocation
 from rooftile.errors import LaunchError
-from rooftile.ir.types import DTYPES
+from rooftile.ir.types import find_dtype
 from rooftile.runtime import dlpack
 from rooftile.runtime.device import Device, DeviceView
 from rooftile.runtime.operands import _array_at
@@ -24,7 +25,26 @@ from rooftile.runtime.operands import _array_at
 _BASE_ALIGNMENT = 256  # a view's offset is counted from such an address, and so shows alignment
 _DEVICE_BEFORE_TYPE = 12  # bytes from a DLTensor's device to its type code
 _LEGACY_STREAM, _NO_STREAM = 1, -1  # as DLPack numbers them
-_TORCH_DTYPES = {f"torch.{dtype.dtype.name}": dtype.dtype for dtype in DTYPES}
+
+
+@cache
+def _from_torch_dtype(given: object) -> tuple[Any, int]:
+    dtype = find_dtype(given)
+    assert dtype is not None
+    return dtype.dtype, dtype.itemsize
+
+
+def _address_of(tensor: Any) -> int:
+    """Fake and distributed tensors give 0, and a kernel that used it would ruin the context."""
+    try:
+        address: int = tensor.data_ptr()
+    except RuntimeError:
+        address = 0
+    if not address and 0 not in tensor.shape:
+        raise LaunchError(
+            f"a {type(tensor).__name__} has no memory of its own: pass a plain tensor"
+        )
+    return address
 
 
 def _device_field(capsule: object) -> ctypes.Array[ctypes.c_int32]:
@@ -62,9 +82,9 @@ class Exchange:
         index, writeable = self._context.index, True
         torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
         if torch is not None and isinstance(x, torch.Tensor):
-            dtype = _TORCH_DTYPES[str(x.dtype)]
-            strides = tuple([stride * dtype.itemsize for stride in x.stride()])
-            memory = streams.Memory(x.data_ptr(), streams.of_torch(torch, index), x)
+            dtype, size = _from_torch_dtype(x.dtype)
+            strides = tuple([stride * size for stride in x.stride()])
+            memory = streams.Memory(_address_of(x), streams.of_torch(torch, index), x)
         elif cupy is not None and isinstance(x, cupy.ndarray):
             dtype, strides = x.dtype, x.strides
             memory = streams.Memory(x.data.ptr, streams.of_cupy(cupy, index), x)

@@ -55,6 +55,8 @@ class Executable:
             if args[i].memory.stream != stream:
                 with streams.using(context, [args[i].memory for i in self._arrays]):
                     return self._submit(stream, grid, args)
+        if context.is_current():  # as it is wherever torch or CuPy works on this device
+            return self._submit(stream, grid, args)
         with context:
             return self._submit(stream, grid, args)
 

@@ -12,6 +12,7 @@ from rooftile.backends.cuda import streams
 from rooftile.backends.cuda.driver import Context, DriverError
 
 _KEPT_FRACTION = 8  # up to one part in this many of the device's memory stays in the pool, unused
+_ATOMIC_BYTES = 4  # an atomic on a narrower element touches the whole word around it
 
 
 class Allocation(streams.Memory):
@@ -34,6 +35,7 @@ class Pool:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._capacity = context.memory_bytes()
+        self._ordered = bool(context.attribute("MEMORY_POOLS_SUPPORTED"))  # virtual GPUs may not be
         self._released: deque[tuple[int, int, bool]] = deque()
 
     @cached_property
@@ -55,19 +57,21 @@ class Pool:
             return None
         if not size:
             return streams.Memory(0, stream)
+        size += -size % _ATOMIC_BYTES
         if streams.is_capturing(self._context, stream):
             # Nobody tells us when the graph is destroyed, so what it may replay is never freed.
             with self._context.beside_capture():
                 address = self._try("cuMemAlloc", size)
             return streams.Memory(address, stream) if address else None
         self.collect()
-        address = self._try("cuMemAllocFromPoolAsync", size, self._handle, stream)
+        address = self._take(size, stream)
         if not address:
             gc.collect()
             self.collect()
             self._context.call("cuCtxSynchronize")
-            self._context.call("cuMemPoolTrimTo", self._handle, 0)
-            address = self._try("cuMemAllocFromPoolAsync", size, self._handle, stream)
+            if self._ordered:
+                self._context.call("cuMemPoolTrimTo", self._handle, 0)
+            address = self._take(size, stream)
         return Allocation(address, stream, self._released) if address else None
 
     def collect(self) -> None:
@@ -75,9 +79,17 @@ class Pool:
         with suppress(IndexError):  # the queue is empty; another thread may have emptied it
             while True:
                 address, stream, exported = self._released.popleft()
-                if exported:
+                if exported or not self._ordered:
                     self._context.call("cuCtxSynchronize")
-                self._context.call("cuMemFreeAsync", address, stream)
+                if self._ordered:
+                    self._context.call("cuMemFreeAsync", address, stream)
+                else:
+                    self._context.call("cuMemFree", address)
+
+    def _take(self, size: int, stream: int) -> int:
+        if self._ordered:
+            return self._try("cuMemAllocFromPoolAsync", size, self._handle, stream)
+        return self._try("cuMemAlloc", size)
 
     def _try(self, function: str, *args: Any) -> int:
         try:

@@ -63,12 +63,9 @@ def join(context: Context, first: int, then: int) -> None:
     # A graph cannot wait for work outside it, so a capture must begin with that work complete.
     if first == then or is_capturing(context, first) or is_capturing(context, then):
         return
-    event = context.call("cuEventCreate", context.api.CUevent_flags.CU_EVENT_DISABLE_TIMING)
-    try:
+    with context.event() as event:
         context.call("cuEventRecord", event, first)
         context.call("cuStreamWaitEvent", then, event, 0)
-    finally:
-        context.api.cuEventDestroy(event)  # the driver keeps it for as long as the wait needs it
 
 
 @contextmanager

@@ -4,6 +4,9 @@ It is loaded under the driver's name, so calls reach it through the real binding
 signature that cuda.h declares. It keeps the documented rules: a current context, the opt-in to
 more shared memory, sticky errors, what a capture forbids, and that two streams touch one
 allocation only in an order that events have fixed. A broken rule goes to `complaints`.
+
+A kernel with inline PTX cannot run here. Set `unrun` to a list, which then gets each such launch's
+parameters. Every word of a tensor map is its place in `tensor_maps`, counted from 1.
 """
 
 import ctypes
@@ -21,6 +24,7 @@ from cuda.pathfinder import find_nvidia_header_directory
 
 from rooftile.backends.cuda import toolkit
 from rooftile.backends.cuda.architectures import Architecture
+from tests.backends.cuda.stand_in import tensor_maps
 from tests.backends.cuda.stand_in.host import HERE, HostKernel, shared_library
 
 MODEL = "stand-in for the driver (no GPU)"
@@ -58,6 +62,7 @@ class StandIn:
         self.complaints, self.calls, self.launches = [], Counter(), []
         self.blocks, self.handles, self.graphs = {}, {}, {}
         self.clocks = {}  # by stream: for each stream, how much of its work this one comes after
+        self.active, self.tensor_maps, self.unrun = set(), [], None
         self.thread = PerThread()
         self._lock = threading.RLock()
         self._folder = tempfile.TemporaryDirectory(prefix="rooftile-stand-in-")
@@ -83,7 +88,7 @@ class StandIn:
         if not hasattr(self, name):
             return None
         declared = re.search(rf"CUresult CUDAAPI {name}\((.*?)\);", self._header, re.S)[1]
-        narrow = r"(unsigned |CUdevice |int |\w+_?[aA]ttribute )[^*]*"
+        narrow = r"(unsigned|CUdevice|int|cuuint32_t|CUtensorMap\w+|\w+[aA]ttribute) [^*]*"
         types = [
             c_uint if re.fullmatch(narrow, parameter.strip()) else c_uint64
             for parameter in declared.split(",")
@@ -135,7 +140,8 @@ class StandIn:
             block = self.block_at(address)
             other, tick = block.last_use
             assert clock[other] >= tick, f"streams {other} and {stream} race for an allocation"
-            assert block.device in (None, *self.thread.contexts[-1:]), "another device's memory"
+            for context in self.thread.contexts[-1:]:
+                assert block.device in (None, context), "another device's memory"
             block.last_use = stream, clock[stream]
         work()
 
@@ -158,6 +164,10 @@ class StandIn:
     def cuInit(self, flags):
         assert flags == 0
 
+    def cuGetProcAddress(self, name, out, version, flags, status):
+        put(out, self._find(ctypes.string_at(name)))
+        put(status, 0, c_int)
+
     def cuDriverGetVersion(self, out):
         put(out, self.version, c_int)
 
@@ -178,13 +188,21 @@ class StandIn:
             "COMPUTE_CAPABILITY_MAJOR": CAPABILITIES[device][0],
             "COMPUTE_CAPABILITY_MINOR": CAPABILITIES[device][1],
             "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": (227 << 10, 64 << 10)[device],
+            "MEMORY_POOLS_SUPPORTED": device == 0,
             "MULTIPROCESSOR_COUNT": 2,
             "L2_CACHE_SIZE": 1 << 20,
         }
         name = api.CUdevice_attribute(attribute).name.removeprefix("CU_DEVICE_ATTRIBUTE_")
         put(out, values[name], c_int)
 
+    def cuDevicePrimaryCtxGetState(self, device, flags, active):
+        put(active, device in self.active, c_int)
+
+    def cuCtxGetCurrent(self, out):
+        put(out, self.thread.contexts[-1] if self.thread.contexts else 0)
+
     def cuDevicePrimaryCtxRetain(self, out, device):
+        self.active.add(device)
         put(out, FIRST_CONTEXT + device)
 
     def cuCtxPushCurrent(self, context):
@@ -236,6 +254,7 @@ class StandIn:
 
     def cuMemPoolCreate(self, out, properties):
         given = api.CUmemPoolProps(properties)
+        assert given.location.id == 0, "this device has no pools"
         assert given.allocType == api.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         assert given.location.type == api.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
         put(out, self.new_handle(FIRST_CONTEXT + given.location.id))
@@ -249,6 +268,10 @@ class StandIn:
     def cuMemAlloc(self, out, size):
         self._outside_capture()
         put(out, self.new_block(size))
+
+    def cuMemFree(self, address):
+        self._outside_capture()
+        assert not self.blocks.pop(address).last_use[1], "it may still be in use"
 
     def cuMemAllocFromPoolAsync(self, out, size, pool, stream):
         assert self.handles[pool] == self.thread.contexts[-1]
@@ -275,6 +298,11 @@ class StandIn:
         else:
             self.enqueue(stream, [target], lambda: ctypes.memset(target, byte & 0xFF, size))
 
+    def cuTensorMapEncodeTiled(self, out, *arguments):
+        assert CAPABILITIES[self.thread.contexts[-1] - FIRST_CONTEXT] >= (9, 0) and out % 64 == 0
+        self.tensor_maps.append(tensor_maps.checked(*arguments))
+        ctypes.memmove(out, len(self.tensor_maps).to_bytes(8, "little") * 16, 128)
+
     # Kernels.
 
     def cuModuleLoadData(self, out, image):
@@ -284,9 +312,9 @@ class StandIn:
         capability = CAPABILITIES[self.thread.contexts[-1] - FIRST_CONTEXT]
         assert divmod(architecture.capability, 10) == capability
         if source not in self._kernels:
-            for name in TARGETS:
+            kernel = self._kernels[source] = HostKernel(self._folder.name, source, code)
+            for name in TARGETS if kernel.entry else ():
                 self._cubin(source, Architecture.named(name))
-            self._kernels[source] = HostKernel(self._folder.name, source)
         put(out, self.new_handle((code, self._kernels[source], self.thread.contexts[-1])))
 
     def cuModuleGetFunction(self, out, module, name):
@@ -308,11 +336,16 @@ class StandIn:
         assert shared <= loaded["shared"], "more shared memory than was opted in to"
         places = (c_void_p * len(kernel.sizes)).from_address(pointers) if kernel.sizes else []
         values = [
-            ctypes.create_string_buffer(ctypes.string_at(place, size), 16)
+            ctypes.create_string_buffer(ctypes.string_at(place, size))
             for place, size in zip(places, kernel.sizes, strict=True)
         ]
         arrays = [v for v, name in zip(values, kernel.types, strict=True) if name == "char*"]
         addresses = [c_uint64.from_buffer(value).value for value in arrays]
+
+        if not kernel.entry:
+            assert self.unrun is not None, "the host cannot run a kernel with inline PTX"
+            self.unrun.append([value.raw[:-1] for value in values])
+            return
 
         def run():
             table = (c_void_p * len(values))(*map(ctypes.addressof, values))

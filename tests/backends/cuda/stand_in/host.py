@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 import re
+import struct
 import subprocess
 from pathlib import Path
 
@@ -11,7 +12,8 @@ from rooftile.backends.cuda.emitter import ENTRY
 
 HERE = Path(__file__).parent
 CHECKS = "signed-integer-overflow,shift,alignment,float-cast-overflow,integer-divide-by-zero"
-SIZES = {"bool": 1, "char*": 8, "u64*": 8}
+# A cubin's record of one parameter: its ordinal, its offset, and a word with its size from bit 18.
+PARAMETER = re.compile(rb"\x04\x17\x0c\x00\0\0\0\0(.{8})", re.S)
 
 
 def shared_library(folder, source, *flags):
@@ -23,16 +25,20 @@ def shared_library(folder, source, *flags):
 
 
 class HostKernel:
-    """It knows its parameters from the source alone, as the driver knows them from the cubin."""
+    """It takes its parameters' sizes from the cubin, as the driver does."""
 
-    def __init__(self, folder, source):
+    def __init__(self, folder, source, cubin):
         heading, body = source[source.index(ENTRY) :].split(") {\n", 1)
         self.types = [line.split()[-2] for line in heading.splitlines()[1:] if line.strip()]
-        self.sizes = [SIZES.get(name) or int(name[1:]) // 8 for name in self.types]
+        records = sorted({struct.unpack("<HHI", found) for found in PARAMETER.findall(cubin)})
+        self.sizes = [word >> 18 for _, _, word in records]
         self.units = int(re.search(r"__launch_bounds__\((\d+)", source)[1])
         self.cooperates = bool(re.search(r"\(lanes|__syncthreads|for \(;;\)", body))
 
         source = source.replace(CUDA.prelude, '#include "shim.h"\n')
+        self.entry = None
+        if re.search(r"\basm\b", source):
+            return
         source = re.sub(r"extern __shared__.*", "char* shared_memory = cube_memory;", source)
         values = ", ".join(f"*({name}*)p[{i}]" for i, name in enumerate(self.types))
         source += f'extern "C" void entry(void** p) {{ {ENTRY}({values}); }}'
