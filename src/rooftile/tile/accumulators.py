@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,12 +15,22 @@ from rooftile.language.tensor import Tensor, allocate
 from rooftile.language.trace import active
 from rooftile.language.values import Value, as_dtype, convert
 from rooftile.tile import products
-from rooftile.tile.boxes import Int
+from rooftile.tile.boxes import Box, Int, is_interior
 from rooftile.tile.level import Scope
-from rooftile.tile.regions import Region, block_shape, blocks, by_edge, nest
-from rooftile.tile.sources import FunctionSource, restrict
-from rooftile.tile.tiles import Tile, full, pieces
-from rooftile.tile.views import Combine, Through, View, check_combine, first_of_peers, peers
+from rooftile.tile.regions import (
+    Region,
+    Turn,
+    block_at,
+    block_shape,
+    blocks,
+    by_edge,
+    nest,
+    reaches_in,
+)
+from rooftile.tile.sharing import Combine, first_of_peers, peers, splitting
+from rooftile.tile.sources import FunctionSource, fill_edge, restrict
+from rooftile.tile.tiles import Place, Tile, full, pieces, tabulate
+from rooftile.tile.views import Through, View, together
 
 
 class _Blocks:
@@ -30,8 +41,14 @@ class _Blocks:
         self.count = 0  # known once the levels have been gone through
         self.slots = [Slot(Type(dtype, width)) for _, width in pieces(shape)]
         self.memory: Tensor | None = None
+        self.summed: set[str] = set()  # the axes that products have run along
 
     def index(self, block: Region) -> Int:
+        if block._detached and not self.home._detached:
+            raise CompileError(
+                "this over() cuts an axis that the levels below deal out, so they no longer say "
+                "who holds which part of the accumulator. Go down those levels first"
+            )
         index, count = 0, 1
         for turn in block._turns[len(self.home._turns) :]:
             if turn.axis is None or turn.axis in self.shape:
@@ -47,8 +64,7 @@ class _Blocks:
             if count > 1:
                 shape = count, math.prod(self.shape.values())
                 self.memory = allocate("local", shape, self.dtype, "an accumulator")._unchecked()
-        elif count != self.count:
-            raise CompileError("this region does not lie below the accumulator's own")
+        assert count == self.count
         return index
 
     def read(self, index: Int) -> Tile:
@@ -85,6 +101,8 @@ def store_flat(row: Tensor, tile: Tile) -> None:
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class Accumulator(View):
+    """A view of sums. Where a cube's units split a summed axis, each holds its own part."""
+
     _blocks: _Blocks
 
     @rt.function
@@ -94,10 +112,10 @@ class Accumulator(View):
 
     @rt.function
     def _multiply(self, lhs: View, rhs: View, multiply: products.Multiply | None) -> None:
-        region, held = self._bound, self._blocks
-        lhs, rhs = lhs.at(region), rhs.at(region)
-        for block in blocks(region, held.shape, reducing=True):
-            operands = products.operands(lhs, rhs, block, self.axes, multiply)
+        region, lhs, rhs, summed = self._line_up(lhs, rhs)
+        held = self._blocks
+        for block in blocks(region, held.shape, reducing=summed):
+            operands = products.operands(lhs, rhs, block, summed, multiply)
             index = held.index(block)
             # A long run starts from zero: that rounds better, and need not wait for memory.
             afresh = held.memory is not None and not operands.is_short(block._box)
@@ -105,54 +123,115 @@ class Accumulator(View):
             total = products.accumulate(start, operands, block)
             held.write(index, total + held.read(index) if afresh else total)
 
+    def _line_up(self, lhs: View, rhs: View) -> tuple[Region, View, View, str]:
+        """A product's region, its operands there, and the axis that it sums over."""
+        for side in (lhs, rhs):
+            if not isinstance(side, View) or isinstance(side, Accumulator):
+                raise CompileError(
+                    f"mma multiplies views of tensors, functions or stages, not {side!r}. "
+                    "For tiles, use tile.dot"
+                )
+        into, lhs, rhs = together(self, lhs, rhs)
+        summed = products.summed_axis(lhs, rhs, self)
+        self._blocks.summed.add(summed)
+        return into._bound, lhs, rhs, summed
+
+    @rt.function
     def load(self, fill: Any = 0) -> Tile:
         """This unit's tile, at a leaf that it holds whole."""
-        region, held = self._bound, self._blocks
-        if self._shape(region) != held.shape or region._spare_workers()[1] > 1:
+        region, held, parts = self._bound, self._blocks, self._parts()
+        for box in by_edge(restrict(region._box, self.axes)):
+            tiles = [self._read_inside(part, box) for part in parts]
+            tile = fill_edge(_joined(tiles, held.shape, self._shape(region)), box, fill)
+        return tile
+
+    @rt.function
+    def _read_inside(self, block: Region, box: Box) -> Tile:
+        held = self._blocks
+        if held.memory is None or is_interior(box) is True or reaches_in(block._box, self.axes):
+            return held.read(held.index(block))
+        return full(0, self.dtype, **held.shape)  # nothing ever wrote this block
+
+    def _parts(self) -> list[Region]:
+        """The blocks of a region that this unit holds whole."""
+        region, shape = self._bound, self._blocks.shape
+        sizes, leaf = self._shape(region), dict(region._levels._leaf)
+        cut = {axis for level in region._below for axis in level.axes if axis in sizes}
+        if region._spare_workers()[1] > 1 or any(sizes[a] != leaf.get(a, 1) for a in cut):
             raise CompileError(
                 "this part of the accumulator is spread over several units or leaves. Go down to "
                 "a unit's leaf, or change it with acc.store(acc, through=...)"
             )
-        return held.read(held.index(region))
+        counts = {axis: sizes[axis] // shape[axis] for axis in shape}
+        total = math.prod(counts.values())
+        return [block_at(region, shape, counts, i, Turn(None, i, total)) for i in range(total)]
 
-    def store(
-        self, value: Any, *, combine: Combine | None = None, through: Through | None = None
-    ) -> None:
-        if isinstance(value, Tile):
-            self.load()  # which refuses a region that this unit does not hold whole
-            self._put(self._bound, through(value, self._bound) if through else value)
-        elif isinstance(value, Accumulator) and value._blocks is self._blocks:
-            self._update(through)
-        else:
-            super().store(value, combine=combine, through=through)
+    def _store_tile(self, tile: Tile, combine: Combine | None) -> None:
+        shape, sizes = self._blocks.shape, self._shape(self._bound)
+        whole = self._spread(tile, sizes)
+        corners = itertools.product(*(range(0, sizes[axis], shape[axis]) for axis in shape))
+        for part, corner in zip(self._parts(), corners, strict=True):
+            cut = (slice(at, at + n) for at, n in zip(corner, shape.values(), strict=True))
+            self._put(part, whole[tuple(cut)], combine == "add")
+
+    def _check_store(self, combine: Combine | None, sums: bool = False) -> None:
+        """Each instance has an accumulator of its own, so nothing can race."""
 
     @rt.function
-    def _update(self, through: Through | None) -> None:
+    def _take(self, block: Region, first: Any, combine: Combine | None) -> Any:
+        if combine != "add" and not first:  # so that the parts add up to what was stored
+            self._put(block, full(0, self.dtype, **self._blocks.shape))
+        return first
+
+    def __repr__(self) -> str:
+        return f"an accumulator of {self.axes}"
+
+    @rt.function
+    def _update(self, combine: Combine | None, through: Through | None) -> None:
         held = self._blocks
+        split = splitting(self._bound, self.axes)
+        if combine != "separate" and (below := [lv for lv in self._bound._below if lv in split]):
+            raise CompileError(
+                f"{below[0]} splits {split[below[0]][0]!r}, so through= would see partial sums. "
+                'Pass combine="separate" if it is linear, or else apply it in the last store'
+            )
         for block in blocks(self._bound, held.shape):
             tile = held.read(held.index(block))
-            self._put(block, through(tile, block) if through else tile)
+            self._put(block, through(tile, block) if through else tile, combine == "add")
 
     def _block_shape(self, region: Region) -> dict[str, int]:
         return self._blocks.shape
 
     def _put(self, block: Region, tile: Tile, atomic: bool = False) -> None:
         held = self._blocks
-        shaped = Tile._elementwise(lambda _, x: x, full(0, self.dtype, **held.shape), tile)
-        held.write(held.index(block), shaped.astype(self.dtype))
+        index, shaped = held.index(block), self._spread(tile, held.shape).astype(self.dtype)
+        held.write(index, held.read(index) + shaped if atomic else shaped)
+
+    def _check_pour(self, target: View, combine: Combine | None) -> None:
+        if sorted(target.axes) != sorted(self.axes):
+            raise CompileError(f"{self} cannot be stored in {target}")
+        held = self._blocks
+        if isinstance(target, Accumulator) and target._blocks.shape != held.shape:
+            raise CompileError(f"{self} and {target} are held in blocks of different shapes")
+        for level, split in splitting(self._bound, [*self.axes, *held.summed]).items():
+            if held.summed and level.scope is not Scope.CUBE and not level._launch_planes:
+                raise CompileError(
+                    f"{level} splits {split[0]!r}, which the product neither keeps nor sums "
+                    f"over, so the store would add up copies. Name {split[0]!r} in the views"
+                )
+        target._check_store(combine, sums=True)
 
     @rt.function
     def _pour(self, target: View, combine: Combine | None, through: Through | None) -> None:
         region, held = self._bound, self._blocks
-        if sorted(target.axes) != sorted(self.axes):
-            raise CompileError(f"an accumulator of {self.axes} cannot be stored in {target}")
-        check_combine(region, self.axes, combine, list(Scope))
+        if isinstance(target, Accumulator) and target._blocks is held:
+            self._update(combine, through)
+            return
+        self._check_pour(target, combine)
         summed = combine != "add" and bool(peers(region, self.axes))
-        if combine != "add":
-            _refuse_turns(region, self.axes)
         partials = self._publish() if summed else None
         for block in blocks(region, held.shape):
-            if not summed or first_of_peers(region, self.axes):
+            if not summed or target._take(block, first_of_peers(region, self.axes), combine):
                 tile = (
                     held.read(held.index(block)) if partials is None else self._sum(partials, block)
                 )
@@ -186,21 +265,34 @@ class Accumulator(View):
         return total
 
 
-def _refuse_turns(region: Region, axes: tuple[str, ...]) -> None:
-    if any(level._in_turns and not {*level.axes} <= {*axes} for level in region._levels):
-        raise CompileError('units that take turns along a reduced axis need combine="add"')
+def _joined(tiles: list[Tile], shape: dict[str, int], whole: dict[str, int]) -> Tile:
+    """Tiles of one shape side by side, the last axis fastest."""
+    last = list(shape)[-1]
+
+    def piece(place: Place, width: int) -> Any:
+        if place[last] % shape[last] + width > shape[last]:
+            return rt.vector([piece(place | {last: place[last] + i}, 0) for i in range(width)])
+        index = 0
+        for axis, size in shape.items():
+            index = index * (whole[axis] // size) + place[axis] // size
+        return tiles[index]._piece({a: at % shape[a] for a, at in place.items()}, last, width)
+
+    return tabulate(whole, piece)
 
 
 @rt.function
 def accumulator(like: View, dtype: Any) -> Accumulator:
     """Zeros of `dtype`, with the axes and region of `like`. Fillers own none of them."""
+    if not isinstance(like, View):
+        raise CompileError(f"an accumulator is made like a view .at(region), not {like!r}")
     region, element = like._bound, as_dtype(dtype)
     if any(level.scope is Scope.CUBE or level._launch_planes for level in region._below):
         raise CompileError("an accumulator lies within one cube. Make it inside `for cube in p`")
     held = _Blocks(region, block_shape(region, like.axes, element.itemsize), element)
     for block in blocks(region, held.shape):
         held.write(held.index(block), full(0, element, **held.shape))
-    return Accumulator(FunctionSource(_unreadable, like.axes, element), region, _blocks=held)
+    source = FunctionSource(_unreadable, like.axes, element)
+    return Accumulator(source, region, region, _blocks=held)
 
 
 def _unreadable(*_: Any) -> None:

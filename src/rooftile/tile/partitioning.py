@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -26,6 +26,7 @@ class Partitioning:
 
     space: Space
     levels: Levels
+    _launched: Any = field(default=None, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.space, Space) or not isinstance(self.levels, Levels):
@@ -162,6 +163,14 @@ class Partitioning:
 
     def _launch(self) -> tuple[Signature, tuple[int, ...]]:
         """What the kernel is compiled for, and the dynamic extents that this launch passes."""
+        if self._launched is None:
+            object.__setattr__(self, "_launched", self._describe())
+        return self._launched  # type: ignore[no-any-return]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Partitioning, (self.space, self.levels)
+
+    def _describe(self) -> tuple[Signature, tuple[int, ...]]:
         levels, dynamic = self.levels, self.space._dynamic
         static: list[int | None] = []
         passed, overhanging = [], []

@@ -179,8 +179,12 @@ def _place_workers(level: Level, box: Box, instance: Instance) -> Placement:
         active = worker < level._workers()
     elif level.group_size > 1:
         worker = worker // level.group_size
-    placement = _deal(level, _indices(level, worker, box, instance), box, instance)
-    return replace(placement, active=active)
+    indices = _indices(level, worker, box, instance)
+    return replace(
+        _deal(level, indices, box, instance),
+        active=active,
+        _sharing=lambda reduced, _: _index_along(reduced, level, indices, box),
+    )
 
 
 def _place_turns(level: Level, box: Box, instance: Instance) -> Placement:

@@ -34,18 +34,26 @@ class Operands:
         return size is not None and size <= _SHORT_RUN
 
 
-def operands(
-    lhs: View, rhs: View, block: Region, axes: tuple[str, ...], multiply: Multiply | None
-) -> Operands:
-    summed = {*lhs.axes, *rhs.axes} - {*axes}
+def summed_axis(lhs: View, rhs: View, into: View) -> str:
+    summed = {*lhs.axes, *rhs.axes} - {*into.axes}
     if len(summed) != 1 or not summed <= {*lhs.axes} & {*rhs.axes}:
         raise CompileError(
             f"mma sums over one axis that both operands have and the accumulator lacks, but "
-            f"their axes are {lhs.axes}, {rhs.axes} and {axes}"
+            f"their axes are {lhs.axes}, {rhs.axes} and {into.axes}"
         )
-    return Operands(
-        (lhs._source_for(block), rhs._source_for(block)), summed.pop(), multiply or operator.mul
-    )
+    if not into.dtype.is_float and (lhs.dtype.is_float or rhs.dtype.is_float):
+        raise CompileError(
+            f"an accumulator of {into.dtype} would drop the fractions of {lhs.dtype} times "
+            f"{rhs.dtype}. Make it one of rt.f32"
+        )
+    return summed.pop()
+
+
+def operands(
+    lhs: View, rhs: View, block: Region, summed: str, multiply: Multiply | None
+) -> Operands:
+    sources = lhs._source_for(block), rhs._source_for(block)
+    return Operands(sources, summed, multiply or operator.mul)
 
 
 class _Reader:

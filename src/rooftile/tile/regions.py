@@ -70,6 +70,8 @@ class Region:
     _scopes: frozenset[Scope] = frozenset()  # those distributed on the way here
     _main_only: bool = False  # whether fillers are masked off by now
     _share: Callable[[Collection[str]], tuple[Int, Int]] = lambda reduced: (0, 1)
+    _path: tuple[object, ...] = ()  # a token for each region on the way here
+    _detached: bool = False  # whether a walk of the kernel's own has left the levels behind
 
     def origin(self, axis: str) -> Int:
         """Where the region starts along an axis of the space."""
@@ -78,6 +80,9 @@ class Region:
     def size(self, axis: str) -> Int:
         """How much of the region lies inside the space along this axis."""
         span = self._span(axis)
+        if span.comb:
+            (tile, stride), reach = span.comb, rt.maximum(span.length, 0)
+            return reach // stride * tile + rt.minimum(reach % stride, tile)
         return rt.maximum(span.length, 0) if span.ragged or span.size is None else span.size
 
     def indices(self, axis: str) -> Tile:
@@ -97,6 +102,8 @@ class Region:
 
     def over(self, level: Level) -> Iterator[Region]:
         """Walk a level of the kernel's own, such as `Level.every(k=8)`."""
+        if not isinstance(level, Level):
+            raise CompileError(f"over() takes a level, such as Level.every(k=8), not {level!r}")
         placement = place_walk(level, self._box, self._launch.instance)
         # The levels below were stated for the whole region, and cannot deal out a part of it.
         dealt = {axis for below in self._below if below.scope for axis in below.axes}
@@ -121,8 +128,13 @@ class Region:
         require_axes((axis,), tuple(self._box), "the space")
         return self._box[axis]
 
-    def _is_regular(self, axis: str) -> bool:
-        return not any(turn.axis == axis and turn.of is None for turn in self._turns)
+    def _lies_in(self, outer: Region) -> bool:
+        return self._path[: len(outer._path)] == outer._path
+
+    def _is_regular(self, axis: str, below: Region) -> bool:
+        """Whether only the partitioning's levels have cut this axis since that region."""
+        turns = self._turns[len(below._turns) :]
+        return not any(turn.axis == axis and turn.of is None for turn in turns)
 
     def _static_size(self, axis: str) -> int:
         span = self._span(axis)
@@ -163,10 +175,12 @@ class Region:
             _depth=depth,
             _turns=(*self._turns, *(t._replace(of=None) if own else t for t in turns)),
             _scopes=self._scopes | ({level.scope} if level.scope else set()),
+            _path=(*self._path, object()),
+            _detached=self._detached or (own and depth != self._depth),
         )
         if level._launch_plane_dim:
             child._scopes |= {Scope.PLANE}
-        if level.scope is Scope.CUBE:
+        if level.scope is Scope.CUBE or level._launch_planes:
             child._share = lambda reduced: placement.sharing(reduced, *counters)
         return child
 
@@ -236,13 +250,13 @@ def by_edge(box: Box) -> Iterator[Box]:
 
 
 @rt.function
-def blocks(region: Region, shape: dict[str, int], reducing: bool = False) -> Iterator[Region]:
+def blocks(region: Region, shape: dict[str, int], reducing: str | None = None) -> Iterator[Region]:
     """This unit's blocks of the region, each of `shape`, which divides the leaf.
 
-    Other axes are gone through only when `reducing`, and then a block spans their innermost walks.
+    Of the other axes only `reducing` is gone through, and a block spans its innermost walks.
     """
     if not _is_last(region, shape, reducing):
-        for inner in region._next(None if reducing else shape):
+        for inner in region._next([*shape, reducing] if reducing else shape):
             yield from blocks(inner, shape, reducing)
         return
     worker, workers = region._spare_workers()
@@ -251,18 +265,18 @@ def blocks(region: Region, shape: dict[str, int], reducing: bool = False) -> Ite
     for _ in only_if(region._main_only or region._launch.is_main):
         for (turn,) in nest([(0, cdiv(total, workers), 1)]):
             index = turn * workers + worker
-            block = _block(region, shape, counts, index, Turn(None, turn, cdiv(total, workers)))
-            if (total % workers == 0 or index < total) & _reaches_in(block._box, shape):
+            block = block_at(region, shape, counts, index, Turn(None, turn, cdiv(total, workers)))
+            if (total % workers == 0 or index < total) & reaches_in(block._box, shape):
                 yield block
 
 
-def _is_last(region: Region, axes: Collection[str], reducing: bool) -> bool:
-    combed = reducing and any(span.comb for span in region._box.values())
+def _is_last(region: Region, axes: Collection[str], reducing: str | None) -> bool:
+    combed = reducing and region._box[reducing].comb
     others_only = (lv.scope is None and not {*lv.axes} & {*axes} for lv in region._below)
     return all(others_only) and not (combed and region._below)
 
 
-def _reaches_in(box: Box, axes: Collection[str]) -> Any:
+def reaches_in(box: Box, axes: Collection[str]) -> Any:
     inside: Any = True
     for axis in axes:
         if box[axis].ragged:
@@ -292,7 +306,7 @@ def unravel(index: Int, counts: dict[str, int]) -> dict[str, Int]:
     return places | dict.fromkeys(varying[:1], index)
 
 
-def _block(
+def block_at(
     region: Region, shape: dict[str, int], counts: dict[str, int], index: Int, turn: Turn
 ) -> Region:
     offsets = {axis: place * shape[axis] for axis, place in unravel(index, counts).items()}

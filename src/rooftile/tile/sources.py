@@ -27,6 +27,7 @@ class Source(ABC):
     dtype: DType
     contiguous: str | None = None  # the axis along which vectors are cheap
     padded = False  # whether a leaf that overhangs may be read whole
+    memory = "global"  # or "shared" or "local": which instances reach the same elements
     zero_filled = False  # whether all that overhangs is there, as zeros
     pack: Callable[[Any, Box], None] | None = None  # a quicker way for one unit to fill a stage
 
@@ -86,6 +87,7 @@ class TensorSource(Strided):
         if len(axes) != tensor.ndim:
             raise CompileError(f"{tensor} has {tensor.ndim} axes, but the view names {axes}")
         self.tensor, self.axes, self.dtype = tensor, axes, tensor.dtype
+        self.memory = tensor._buffer.space
         self.steps = dict(zip(axes, tensor._steps, strict=True))
         unit = self.dtype.itemsize // tensor._buffer.step
         adjacent = [axis for axis, step in self.steps.items() if known(step) == unit]
@@ -180,6 +182,18 @@ def read_tile(source: Source, box: Box, shape: Mapping[str, int], fill: Any = 0)
         return value if plain else rt.where(mask, value, source.dtype(fill))
 
     return tabulate(shape, piece)
+
+
+def fill_edge(tile: Tile, box: Box, fill: Any) -> Tile:
+    """The tile of this box, with `fill` in place of what overhangs."""
+    last = tile.axes[-1]
+
+    def piece(place: Place, width: int) -> Any:
+        mask = inside_along(box, last, place[last], width) & _row_inside(box, place, last)
+        value = tile._piece(place, last, width)
+        return value if mask is True else rt.where(mask, value, tile.dtype(fill))
+
+    return tabulate(tile._sizes, piece)
 
 
 def write_tile(source: Source, box: Box, tile: Tile, atomic: bool = False) -> None:

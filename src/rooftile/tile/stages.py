@@ -59,7 +59,8 @@ class _Stage(Strided):
     zero_filled: bool
     base: Int = 0
     corner: Corner | None = None
-    padded = True
+    padded: bool = True
+    memory = "shared"
 
     def __post_init__(self) -> None:
         self.contiguous = self.axes[-1]
@@ -68,7 +69,9 @@ class _Stage(Strided):
         last = self.axes[-1]
         size = box[last].size or 0
         if self.panel == self.sizes[last] or (regular(last) and size and self.panel % size == 0):
-            return self
+            # A walk of the kernel's own may end short of the space's edge, or past the stage's.
+            exact = not all(map(regular, self.axes))
+            return replace(self, padded=False, zero_filled=False) if exact else self
 
         def element(*at: Int) -> Any:  # a vector of this box might straddle two panels
             return self.read(dict(zip(self.axes, at, strict=True)), {}, last, 0, True)
@@ -111,6 +114,20 @@ class _Ring:
     def at(self, box: Box, slot: Int) -> _Stage:
         return replace(self.stage, base=slot * self.size, corner=corner_of(box))
 
+    def box_of(self, step: Region) -> Box:
+        """What a stage holds of this step, which overhangs where the stage is the larger."""
+        box = dict(restrict(step._box, self.stage.axes))
+        for axis, size in self.stage.sizes.items():
+            if size != box[axis].size:
+                box[axis] = replace(box[axis], size=size, ragged=True)
+        return box
+
+
+def _room(step: Region, axis: str) -> int:
+    """The step's size, rounded up to the whole tiles that the levels below read."""
+    tile = next((level.tile[axis] for level in step._below if axis in level.axes), 1)
+    return int(cdiv(step._static_size(axis), tile) * tile)
+
 
 def _ring(view: View, step: Region, level: Level, depth: int, how: tuple[Any, ...]) -> _Ring:
     reader, role, dtype, dense = how
@@ -118,10 +135,10 @@ def _ring(view: View, step: Region, level: Level, depth: int, how: tuple[Any, ..
     order = sorted(
         view.axes, key=lambda a: (a == dense, step._static_size(a) > 1, a not in level.axes)
     )
-    sizes = {axis: step._static_size(axis) for axis in order}
+    sizes = {axis: _room(step, axis) for axis in order}
     last, alone = order[-1], rt.cube_dim() == 1
     leaf = dict(step._levels._leaf).get(last, 1)
-    panel = leaf if alone and last not in level.axes else sizes[last]
+    panel = leaf if alone and last not in level.axes and sizes[last] % leaf == 0 else sizes[last]
     size = _steps(sizes, panel)[""] * (sizes[last] // panel)
     element = view.dtype if dtype is None else as_dtype(dtype)
     tensor = allocate("shared", depth * size, element, f"the stage of {view.axes}")
@@ -222,7 +239,12 @@ class _Walk:
             raise CompileError("a load-only operand needs fillers. Add .filled_by(n) to the walk")
         readers = [Reader(reader) for reader in _per_view(readers, len(views), "readers")]
         if {*readers} - {Reader.IN_PLACE} and rt.cube_dim() > 1:
-            if self.region._scopes - {Scope.CUBE} or self.region._main_only:
+            if self.region._main_only and Role.LOAD_ONLY in roles:
+                raise CompileError(
+                    "fillers have no part in this region, so they cannot load its stages. "
+                    "Put filled_by on the outermost staged walk only"
+                )
+            if self.region._scopes - {Scope.CUBE}:
                 raise CompileError(
                     "stages belong to a whole cube. Stage above its planes and units"
                 )
@@ -245,9 +267,9 @@ def _fill(rings: Sequence[_Ring], step: Region, slot: Int) -> None:
         if rt.cube_dim() == 1 and ring.source.pack:
             ring.source.pack(ring.at(step._box, slot), step._box)
         elif rt.cube_dim() == 1:
-            _fill_alone(ring, restrict(step._box, ring.stage.axes), slot)
+            _fill_alone(ring, ring.box_of(step), slot)
         else:
-            _fill_together(ring, step, restrict(step._box, ring.stage.axes), slot)
+            _fill_together(ring, step, ring.box_of(step), slot)
 
 
 @rt.function
@@ -268,11 +290,15 @@ def staged(
     """
     if static_int(depth, "depth") < 1:
         raise CompileError(f"a ring has at least one stage, not {depth}")
+    if not isinstance(region, Region) or not all(type(view) is View for view in views):
+        raise CompileError("tile.staged takes a region, and then views made by tile.view")
     walk, bound = _Walk(region), [view.at(region) for view in views]
     rings = walk.rings(bound, depth, readers, loads, dtype, dense)
     filled = [ring for ring in rings if ring]
     ahead, shared = depth - 1 if filled else 0, bool(filled) and rt.cube_dim() > 1
     for (number,) in nest([(0, walk.total + ahead, 1)]):
+        if shared:  # first and not last, since the body may leave the loop and the ring be reused
+            rt.sync_cube()
         if ahead == 0 or number < walk.total:
             _fill(filled, walk.step(number), number % depth)
         if shared and ahead == 0:
@@ -281,10 +307,8 @@ def staged(
             for _ in only_if(region._main_only or region._launch.is_main):
                 step = replace(walk.step(number - ahead), _main_only=True)
                 slot = (number - ahead) % depth
-                stages = [View(ring.at(step._box, slot), step) if ring else None for ring in rings]
+                stages = [ring and View(ring.at(step._box, slot), step, step) for ring in rings]
                 yield (
                     step,
                     tuple([s or view.at(step) for s, view in zip(stages, bound, strict=True)]),
                 )
-        if shared:
-            rt.sync_cube()

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from rooftile.errors import CompileError
 from rooftile.ir.types import DType
 from rooftile.language import api as rt
 from rooftile.language.tensor import Tensor
-from rooftile.language.values import as_dtype
-from rooftile.tile.boxes import Int
-from rooftile.tile.level import Scope
-from rooftile.tile.placement import split_axes
+from rooftile.language.values import as_dtype, is_number
 from rooftile.tile.regions import Region, block_shape, blocks, by_edge
+from rooftile.tile.sharing import Combine, check_combine, first_below
 from rooftile.tile.sources import (
     FunctionSource,
     Source,
@@ -26,16 +24,16 @@ from rooftile.tile.sources import (
 from rooftile.tile.space import require_axes
 from rooftile.tile.tiles import Tile, full
 
-Combine = Literal["sum", "add", "separate"]
 Through = Callable[[Tile, Region], Tile]
-
-_WITHIN_CUBE = (Scope.PLANE_GROUP, Scope.PLANE, Scope.UNIT)
 
 
 @dataclass(eq=False, repr=False)
 class View:
+    """Elements with named axes. `.at(region)` picks the part to load, store or multiply."""
+
     _source: Source
     _region: Region | None = None
+    _home: Region | None = None  # all that a stage or an accumulator holds
 
     @property
     def axes(self) -> tuple[str, ...]:
@@ -52,6 +50,11 @@ class View:
         if self._region is None:
             require_axes(self.axes, tuple(region._box), "the space")
             self._source.require(region._launch.root)
+        if self._home and not region._lies_in(self._home):
+            raise CompileError(
+                f"{self} holds only the region that it was made for, and this one does not come "
+                "from that. Use that region, or one from a loop over it"
+            )
         return replace(self, _region=region)
 
     def load(self, fill: Any = 0) -> Tile:
@@ -70,22 +73,18 @@ class View:
         """
         if combine not in (None, "sum", "add", "separate"):
             raise CompileError(f'combine is "sum", "add" or "separate", not {combine!r}')
-        region = self._bound
-        if isinstance(value, View):
-            if not {*value.axes} <= {*self.axes}:
-                raise CompileError(f"a view of {value.axes} cannot be stored in one of {self.axes}")
-            (value if value._region is region else value.at(region))._pour(self, combine, through)
-        elif isinstance(value, Tile):
-            if (
-                partial_scopes(region, self.axes, region._scopes) & {*_WITHIN_CUBE}
-                and combine != "add"
-            ):
-                raise CompileError(_PARTIAL + 'Pass combine="add", or use an accumulator')
-            check_combine(region, self.axes, combine, region._scopes)
-            _store_tile(self, through(value, region) if through else value, combine == "add")
-        else:
-            constant = FunctionSource(lambda *_: value, self.axes, self.dtype)
-            View(constant, region)._pour(self, combine, through)
+        if isinstance(value, Tile):
+            self._store_tile(through(value, self._bound) if through else value, combine)
+            return
+        if is_number(value):
+            number = value
+            value = View(FunctionSource(lambda *_: number, self.axes, self.dtype))
+        if not isinstance(value, View):
+            raise CompileError(f"store takes a tile, a number or a view, not {value!r}")
+        if not {*value.axes} <= {*self.axes}:
+            raise CompileError(f"{value} cannot be stored in {self}")
+        target, source = together(self, value)
+        source._pour(target, combine, through)
 
     def __repr__(self) -> str:
         return f"a view of {self.axes}"
@@ -97,7 +96,8 @@ class View:
         return self._region
 
     def _source_for(self, region: Region) -> Source:
-        return self._source.for_box(region._box, region._is_regular)
+        home = self._home or region
+        return self._source.for_box(region._box, lambda axis: region._is_regular(axis, home))
 
     def _shape(self, region: Region) -> dict[str, int]:
         return {axis: region._static_size(axis) for axis in self.axes}
@@ -105,24 +105,59 @@ class View:
     def _block_shape(self, region: Region) -> dict[str, int]:
         return block_shape(region, self.axes, self.dtype.itemsize)
 
+    def _check_store(self, combine: Combine | None, sums: bool = False) -> None:
+        if (memory := self._source.memory) != "local":
+            check_combine(self._bound, self.axes, combine, sums=sums, cubes=memory == "global")
+
+    def _spread(self, tile: Tile, shape: dict[str, int]) -> Tile:
+        """The tile, broadcast to a shape."""
+        if not isinstance(tile, Tile):
+            raise CompileError(f"through= must give a tile, not {tile!r}")
+        if not tile._sizes.items() <= shape.items():
+            raise CompileError(f"{tile} cannot be stored in a region of {shape}")
+        return Tile._elementwise(lambda _, x: x, full(0, self.dtype, **shape), tile)
+
     def _put(self, block: Region, tile: Tile, atomic: bool = False) -> None:
         shape = self._shape(block)
-        if tile._sizes != shape:
-            tile = Tile._elementwise(lambda _, x: x, full(0, self.dtype, **shape), tile)
-            if tile._sizes != shape:
-                raise CompileError(f"{tile} cannot be stored in a region of {shape}")
-        write_tile(self._source, block._box, tile, atomic)
+        fits = isinstance(tile, Tile) and tile._sizes == shape
+        write_tile(self._source, block._box, tile if fits else self._spread(tile, shape), atomic)
+
+    @rt.function
+    def _store_tile(self, tile: Tile, combine: Combine | None) -> None:
+        region = self._bound
+        self._check_store(combine)
+        first = region._spare_workers()[0] == 0 or self._source.memory == "local"
+        if first & (region._main_only or region._launch.is_main):
+            for box in by_edge(restrict(region._box, self.axes)):
+                self._put(replace(region, _box={**region._box, **box}), tile, combine == "add")
+
+    def _take(self, block: Region, first: Any, combine: Combine | None) -> Any:
+        """Whether this instance writes the block, given whether it is the first that has it."""
+        return first
 
     @rt.function
     def _pour(self, target: View, combine: Combine | None, through: Through | None) -> None:
         """Copy this view to `target`, with the work dealt out by the levels below."""
         region = self._bound
+        target._check_store(combine)
         for block in blocks(region, target._block_shape(region)):
-            if first_of_peers(region, target.axes):
+            if target._take(block, first_below(region, block, target.axes), combine):
                 for box in by_edge(restrict(block._box, target.axes)):
                     part = replace(block, _box={**block._box, **box})
                     tile = read_tile(self._source_for(block), box, self._shape(part))
                     target._put(part, through(tile, part) if through else tile, combine == "add")
+
+
+def together(first: View, *others: View) -> list[Any]:
+    """The views at the innermost of their regions, which must lie within the rest."""
+    regions = [first._bound, *(view._region for view in others if view._region)]
+    inner = max(regions, key=lambda region: len(region._path))
+    if not all(inner._lies_in(region) for region in regions):
+        raise CompileError(
+            "these views are at regions of different loops, so their elements do not line up. "
+            "Take all of them .at() one region"
+        )
+    return [view.at(inner) for view in (first, *others)]
 
 
 @rt.function
@@ -130,62 +165,6 @@ def _load(source: Source, region: Region, shape: dict[str, int], fill: Any) -> T
     for box in by_edge(restrict(region._box, source.axes)):
         tile = read_tile(source, box, shape, fill)
     return tile
-
-
-@rt.function
-def _store_tile(target: View, tile: Tile, atomic: bool) -> None:
-    region = target._bound
-    if (region._spare_workers()[0] == 0) & (region._main_only or region._launch.is_main):
-        for box in by_edge(restrict(region._box, target.axes)):
-            target._put(replace(region, _box={**region._box, **box}), tile, atomic)
-
-
-_PARTIAL = "several instances hold partial results for this tile, so a plain store would race. "
-
-
-def partial_scopes(region: Region, axes: Collection[str], among: Collection[Scope]) -> set[Scope]:
-    """The scopes whose instances split an axis other than `axes`. A launch's workers are cubes."""
-    signature = region._launch.signature
-    split = {s for s in among if any(a not in axes for a in split_axes(signature, s))}
-    spanning = signature.levels._spanning
-    return {Scope.CUBE if spanning and scope is spanning.scope else scope for scope in split}
-
-
-def check_combine(
-    region: Region, axes: Collection[str], combine: Combine | None, among: Collection[Scope]
-) -> None:
-    split = partial_scopes(region, axes, among)
-    if Scope.CUBE in split and combine not in ("add", "separate"):
-        raise CompileError(_PARTIAL + 'Across cubes, pass combine="add" or combine="separate"')
-    if split and combine is None:
-        raise CompileError(_PARTIAL + 'Pass combine="sum" or combine="add"')
-
-
-def peers(region: Region, axes: Collection[str]) -> list[tuple[Int, int, int]]:
-    """Each way in which a cube's units split an axis other than `axes`.
-
-    It is this unit's index, the count, and the distance between such units in the cube.
-    """
-    instance, found = region._launch.instance, []
-    for level in region._levels:
-        if level.scope not in _WITHIN_CUBE or level._launch_planes or level._in_turns:
-            continue
-        by_lane = level.scope is Scope.UNIT
-        worker, stride = (instance.lane, 1) if by_lane else (instance.plane, level.group_size)
-        for cut in reversed(level._cuts):
-            count = cut.across or cut.count or 1
-            if cut.axis not in axes and count > 1:
-                distance = stride if by_lane else stride * instance.plane_dim
-                found.append((worker // stride % count, count, distance))
-            stride *= count
-    return found
-
-
-def first_of_peers(region: Region, axes: Collection[str]) -> Any:
-    first: Any = True
-    for index, _, _ in peers(region, axes):
-        first = first & (index == 0)
-    return first
 
 
 def view(source: Any, *axes: str, dtype: Any = None, vectors_along: str | None = None) -> View:
@@ -197,6 +176,8 @@ def view(source: Any, *axes: str, dtype: Any = None, vectors_along: str | None =
     if not axes or len({*axes}) != len(axes) or not all(isinstance(a, str) for a in axes):
         raise CompileError(f"a view needs distinct axis names, not {axes}")
     if isinstance(source, Tensor):
+        if dtype is not None or vectors_along:
+            raise CompileError("dtype= and vectors_along= are for a view of a function")
         return View(TensorSource(source, axes))
     if not callable(source) or dtype is None:
         raise CompileError("tile.view takes a tensor, or a function together with dtype=")

@@ -67,7 +67,7 @@ def sum_partials(
         if index == 0 and sharers > 1:
             total = _total(partials[:, cube.origin("b")], sharers)
             out = tile.view(c[batch], "m", "n").at(cube)
-            out.store(total, through=_finish(bias, batch, epilogue))
+            out.store(total, combine="separate", through=_finish(bias, batch, epilogue))
 
 
 def _total(parts: rt.Tensor, count: Any) -> View:
