@@ -31,6 +31,33 @@ def test_units_that_take_several_elements_write_each_once_and_no_more(dtype):
         assert (out.numpy() == np.where(j < columns, want, 0)).all()
 
 
+@pytest.mark.parametrize("dtype", [rt.bf16, rt.f32], ids=str)
+def test_units_whose_elements_lie_far_apart_write_each_once_and_no_more(dtype):
+    x = np.random.default_rng(0).integers(0, 40, (43, 3)).astype(dtype)
+    i, j = np.indices(x.shape)
+    want = (np.where(x > 20, x.astype("f4") / 2 + i, x.astype("f4")) + j).astype(dtype)
+    for rows in (1, 3, 4, 8, 9, 25, 43):
+        out = rt.zeros(x.shape, dtype, "cuda:0")
+        blend.over((rows, 3))(put(x), put(np.full(3, 2, "f4")), out)
+        assert (out.numpy() == np.where(i < rows, want, 0)).all()
+    blend.over((44, 3))(put(x), put(np.full(3, 2, "f4")), out)
+    with pytest.raises(IndexError, match=r"\b43\b"):
+        rt.synchronize()
+
+
+@pytest.mark.parametrize("skip", [0, 1])
+def test_a_load_still_follows_a_store_through_another_name(skip):
+    @rt.kernel
+    def twice(x, alias):
+        i = rt.position()
+        x[i] = x[i] + 1
+        x[i] = alias[i] * 2
+
+    x = put(np.arange(70, dtype="f4"))[skip:]
+    twice.over(len(x))(x, x)
+    assert x.numpy().tolist() == [2 * (i + 1) for i in range(skip, 70)]
+
+
 @rt.kernel
 def gather(x, places, out):
     i = rt.position()

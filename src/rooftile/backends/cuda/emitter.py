@@ -10,7 +10,7 @@ from rooftile.backends.cuda import accesses, cooperation, expressions, prelude, 
 from rooftile.backends.cuda.architectures import Architecture
 from rooftile.backends.cuda.control import Control
 from rooftile.backends.cuda.dialect import CUDA, Dialect
-from rooftile.backends.cuda.widening import widen_over
+from rooftile.backends.cuda.widening import Groups, widen_over
 from rooftile.backends.cuda.writer import Handler, Parameter, Writer
 from rooftile.errors import CompileError
 from rooftile.ir.nodes import Buffer, Op, Program
@@ -33,11 +33,11 @@ class Kernel:
     parameters: tuple[Parameter, ...]
     program: Program  # as lowered. For `over`, what `widen_over` and `flatten_over` add comes last
     shared_bytes: int
-    over_width: int  # under `over`, the elements that each unit takes
+    groups: Groups  # under `over`, the elements that each unit takes
 
 
 def emit(program: Program, architecture: Architecture, dialect: Dialect = CUDA) -> Kernel:
-    lowered, over_width = _lower(program)
+    lowered, groups = _lower(program)
     control = Control(lowered)
     handlers = _HANDLERS | control.handlers()
     if any(op.kind not in handlers for op in lowered.body.walk()):
@@ -64,21 +64,21 @@ def emit(program: Program, architecture: Architecture, dialect: Dialect = CUDA) 
         *w.lines,
         "}\n",
     ]
-    return Kernel("\n".join(lines), parameters, lowered, shared_bytes, over_width)
+    return Kernel("\n".join(lines), parameters, lowered, shared_bytes, groups)
 
 
-def _lower(program: Program) -> tuple[Program, int]:
+def _lower(program: Program) -> tuple[Program, Groups]:
     math_functions = expressions.LIBRARY_MATH if program.fast_math else frozenset()
     lowered = pipeline.lower(program, pipeline.Lowering(math_functions, frozenset((f16, bf16))))
-    width = 1
+    groups = Groups()
     if lowered.over_rank:
-        width = widen_over(lowered, _ACCESS_BYTES)
+        groups = widen_over(lowered, _ACCESS_BYTES)
         flatten_over(lowered, _OVER_UNITS)
     split_vectors(lowered, _ACCESS_BYTES)
     remove_dead_code(lowered)
     if pipeline.VERIFY:
         verify(lowered)
-    return lowered, width
+    return lowered, groups
 
 
 def _places(program: Program) -> list[str]:

@@ -38,7 +38,7 @@ class Executable:
     ) -> None:
         self._context = context
         self._units, self._shared_bytes = kernel.program.units, kernel.shared_bytes
-        self._over_width = kernel.over_width if over_rank else 0
+        self._over_rank, self._groups = over_rank, kernel.groups
         self._arrays = [i for i, p in enumerate(kernel.program.params) if isinstance(p, Buffer)]
         code = toolkit.cubin(kernel.source, architecture)
         with context, context.beside_capture():
@@ -47,7 +47,7 @@ class Executable:
         self._lock = threading.Lock()  # the driver reads the packer's memory without the GIL
 
     def __call__(self, grid: tuple[int, ...], *args: Any) -> None:
-        if self._over_width:
+        if self._over_rank:
             grid, args = self._deal(grid, args)
         context = self._context
         stream = streams.current(context.index)
@@ -73,15 +73,15 @@ class Executable:
 
     def _deal(self, shape: tuple[int, ...], args: tuple[Any, ...]) -> tuple[Any, Any]:
         """The grid and the arguments that `widen_over` and `flatten_over` ask for."""
-        extents = shape
-        if self._over_width > 1:
-            args += (shape[-1],)
-            extents = (*shape[:-1], -(-shape[-1] // self._over_width))
+        (width, axis), extents = self._groups, [*shape]
+        if width > 1:
+            args += (shape[axis],)
+            extents[axis] = -(-shape[axis] // width)
         cubes = -(-math.prod(extents) // self._units)
         rows = -(-cubes // _MOST_CUBES[0])
         if rows > _MOST_CUBES[1]:
             raise LaunchError(f"a launch over {shape} is too large for a GPU. Split the work")
-        return (-(-cubes // rows), rows, 1), args + extents
+        return (-(-cubes // rows), rows, 1), (*args, *extents)
 
 
 def _load(context: driver.Context, code: bytes, shared_bytes: int) -> Any:

@@ -1,10 +1,12 @@
-"""Gives each unit of an element-wise `over` program several neighbours along the last axis.
+"""Gives each unit of an element-wise `over` program several elements.
 
 With one small load in flight for each unit, a GPU cannot keep its memory busy. The compiler will
 not overlap elements by itself, since arrays may alias; we may, since units are independent.
 """
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 from rooftile.ir.builder import Builder
 from rooftile.ir.nodes import Block, Label, Op, Program, Scalar, Slot
@@ -13,30 +15,46 @@ from rooftile.ir.rewriting import rebuild
 from rooftile.ir.types import Type
 
 _MOST_OPS = 2048  # in the widened body. A longer one is bound by arithmetic, and slow to compile
+_SLOW = ("for", "loop", "atomic", "print")  # with these, memory is not what units wait for
+_PARTIAL = ("div_trunc", "rem_trunc", "shl_raw", "shr_raw")  # undefined for some second operands
 
 
-def widen_over(program: Program, access_bytes: int) -> int:
-    """Widen `program` if that pays, and give the number of elements for each unit.
+class Groups(NamedTuple):
+    """A unit's `width` elements: neighbours along the last axis, or far apart along the first."""
 
-    If it is above 1, the last extent becomes a new last parameter, and the grid counts the groups.
+    width: int = 1
+    axis: int = 0
+
+
+def widen_over(program: Program, access_bytes: int) -> Groups:
+    """Widen `program` if that pays.
+
+    If the width is above 1, the axis's extent becomes a new last parameter, and along that axis the
+    grid counts the groups.
     """
-    slopes = _slopes(program)
-    width = _width(program, slopes, access_bytes)
+    axis = program.over_rank - 1
+    slopes = _slopes(program, axis)
+    wide = _wide_accesses(program, slopes, access_bytes)
+    width = _width(program, wide or _loads(program), access_bytes)
     if width == 1:
-        return 1
-    last, length = program.over_rank - 1, Scalar("length", program.index)
+        return Groups()
+    if not wide:  # neighbouring units keep neighbouring elements, so that accesses still coalesce
+        axis, slopes = 0, _slopes(program, 0)
+    length = Scalar("length", program.index)
     body, program.body = program.body, Block()
     program.params.append(length)
 
     b = Builder(program)
     extent = b.leaf("arg", length)
-    first = b.apply("mul", b.leaf("position", last), b.index(width))
+    first = b.apply("mul", b.leaf("position", axis), b.index(width if wide else 1))
+    step = b.index(1) if wide else b.leaf("grid", axis)
+    distances = [b.apply("mul", step, b.index(i)) for i in range(width)]
     left = b.apply("sub", extent, first)
-    elements = [_Element(b, last, b.apply("add", first, b.index(i)), extent) for i in range(width)]
+    elements = [_Element(b, axis, b.apply("add", first, far), extent) for far in distances]
 
     # A group with a check that fails takes the plain path, which then reports the very element.
     early = _known_early(body)
-    whole = b.apply("le", b.index(width), left)
+    whole = b.apply("lt", distances[-1], left)
     for op in (op for op in body.ops if op in early):
         if op.kind != "check":
             for element in elements:
@@ -49,24 +67,29 @@ def widen_over(program: Program, access_bytes: int) -> int:
 
     branch = b.control("if", whole)
     with b.inside(branch.blocks[0]):
-        for op in (op for op in body.ops if op not in early):
-            _copy_together(b, op, elements, slopes)
+        ahead = _loads_ahead(body, early)
+        for op in [*ahead, *(op for op in body.ops if op not in early and op not in ahead)]:
+            if op in wide:
+                _access_together(b, op, elements)
+            else:
+                for element in elements:
+                    element.copy(op)
     with b.inside(branch.blocks[1]):
-        stop = b.apply("add", first, b.apply("min", left, b.index(width)))
-        loop = b.control("for", first, stop, b.index(1), attr=1)
+        stop = b.apply("add", first, b.apply("min", left, b.index(width))) if wide else extent
+        loop = b.control("for", first, stop, step, attr=1)
         with b.inside(loop.blocks[0]):
-            element = _Element(b, last, loop, extent)
+            element = _Element(b, axis, loop, extent)
             for op in body.ops:
                 element.copy(op)
-    return width
+    return Groups(width, axis)
 
 
-def _slopes(program: Program) -> dict[Op, int]:
-    """For the values of which it is known: by how much, 0 or 1, neighbours differ."""
+def _slopes(program: Program, axis: int) -> dict[Op, int]:
+    """For the values of which it is known: by how much, 0 or 1, neighbours on `axis` differ."""
     slopes: dict[Op, int] = {}
     for op in program.body.ops:
         for arg in (arg for arg in op.args if arg.block is None):
-            slopes[arg] = int(arg.kind == "position" and arg.attr == program.over_rank - 1)
+            slopes[arg] = int(arg.kind == "position" and arg.attr == axis)
         given = [slopes.get(arg) for arg in op.args]
         if OPS[op.kind].effect is Effect.PURE and set(given) == {0}:
             slopes[op] = 0
@@ -82,16 +105,24 @@ def _is_contiguous(op: Op, slopes: dict[Op, int]) -> bool:
     return slopes.get(op.args[0]) == 1 and op.attr.step == op.attr.dtype.itemsize
 
 
-def _width(program: Program, slopes: dict[Op, int], access_bytes: int) -> int:
-    ops = list(program.body.walk())
-    if program.allocations("local") or any(op.type.width or op.kind == "for" for op in ops):
-        return 1
+def _wide_accesses(program: Program, slopes: dict[Op, int], access_bytes: int) -> list[Op]:
+    """None, unless each store is one: split into scalars, it would no longer coalesce."""
     wide = [op for op in program.body.ops if _is_contiguous(op, slopes)]
-    stores = [op for op in ops if op.kind == "store"]
-    # Split into scalars, these stores would no longer coalesce across the plane.
-    if not stores or any(op not in wide or op.attr.alignment < access_bytes for op in stores):
+    stores = [op for op in program.body.walk() if op.kind == "store"]
+    fit = stores and all(op in wide and op.attr.alignment >= access_bytes for op in stores)
+    return wide if fit else []
+
+
+def _loads(program: Program) -> list[Op]:
+    return [op for op in program.body.ops if op.kind == "load"]
+
+
+def _width(program: Program, accesses: list[Op], access_bytes: int) -> int:
+    ops = list(program.body.walk())
+    if program.allocations("local") or any(op.type.width or op.kind in _SLOW for op in ops):
         return 1
-    width: int = access_bytes // max(op.attr.dtype.itemsize for op in wide)
+    sizes: list[int] = [op.attr.dtype.itemsize for op in accesses]
+    width = access_bytes // max(sizes, default=access_bytes)
     while width > 1 and width * len(ops) > _MOST_OPS:
         width //= 2
     return width
@@ -101,18 +132,27 @@ def _known_early(body: Block) -> set[Op]:
     """The pure ops and the checks that depend on no memory, and are safe before any check."""
     early: set[Op] = set()
     for op in body.ops:
-        pure = OPS[op.kind].effect is Effect.PURE and op.kind not in ("div_trunc", "rem_trunc")
+        partial = op.kind in _PARTIAL and op.args[1].constant is None
+        pure = OPS[op.kind].effect is Effect.PURE and not partial
         needed = op.args if pure else op.args[:1]
         if (pure or op.kind == "check") and all(a.block is None or a in early for a in needed):
             early.add(op)
     return early
 
 
-def _copy_together(b: Builder, op: Op, elements: list[_Element], slopes: dict[Op, int]) -> None:
-    if not _is_contiguous(op, slopes):
-        for element in elements:
-            element.copy(op)
-        return
+def _loads_ahead(body: Block, early: set[Op]) -> list[Op]:
+    """The loads that can all be in flight before any arithmetic waits for one of them."""
+    loads = []
+    for op in (op for op in body.ops if op not in early):
+        kinds = {op.kind, *(inner.kind for block in op.blocks for inner in block.walk())}
+        if kinds & {"store", "check"}:
+            break
+        if op.kind == "load" and all(a.block is None or a in early for a in op.args):
+            loads.append(op)
+    return loads
+
+
+def _access_together(b: Builder, op: Op, elements: list[_Element]) -> None:
     offset, width = elements[0].value(op.args[0]), len(elements)
     if op.kind == "store":
         values = tuple(element.value(op.args[2]) for element in elements)
