@@ -14,6 +14,7 @@ _FAMILIES = {
     "_topk": "topk",
     "_rows": "softmax log_softmax layer_norm rms_norm",
     "_gelu": "gelu",
+    "_attention": "attention",
     "_quantization": "Quantized quantize dequantize",
     "_random": "uniform normal",
 }

@@ -1,0 +1,263 @@
+"""Attention for many queries: a softmax that is kept up to date as blocks of keys go by.
+
+A unit holds a strip of queries (`m`), and all its vectors run along them. So both products
+broadcast single elements of the staged keys (`n`, `d`) and values (`n`, `e`), and a query's maximum
+and total never cross a vector.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rooftile import tile
+from rooftile.language import api as rt
+from rooftile.language.loops import Range
+from rooftile.ops._attention import scores
+from rooftile.ops._attention.scores import HIDDEN
+from rooftile.ops._spread import computed_in
+from rooftile.tile import Region, Tile, View
+from rooftile.tile.regions import cut_box
+from rooftile.tile.tiles import lanes, pieces, tabulate
+
+_UNROLL = 4
+
+
+@dataclass(frozen=True, eq=False)
+class _Rows:
+    """Local memory with an element for each query of a strip in every row."""
+
+    memory: rt.Tensor
+
+    def load(self, at: Any, first: Any = 0, **shape: int) -> Tile:
+        """One row, or with an axis and its size, several. With `m`, only that many queries."""
+        shape.setdefault("m", self.memory.shape[1])
+
+        def piece(place: dict[str, int], width: int) -> Any:
+            index = self._index(at, first, place)
+            return self.memory.load(index, width) if width else self.memory[index]
+
+        return tabulate(shape, piece)
+
+    def store(self, at: Any, rows: Tile, first: Any = 0) -> None:
+        for (place, width), vector in zip(pieces(rows._sizes), rows._vectors, strict=True):
+            if width:
+                self.memory.store(self._index(at, first, place), vector)
+            else:
+                self.memory[self._index(at, first, place)] = vector
+
+    @staticmethod
+    def _index(at: Any, first: Any, place: dict[str, int]) -> tuple[Any, Any]:
+        return at + (sum(place.values()) - place["m"]), first + place["m"]
+
+
+@dataclass(frozen=True, eq=False)
+class _Strip:
+    """A strip of queries at one step of keys."""
+
+    region: Region
+    count: Any  # of the step's keys that some query of the strip may see
+    rows: int  # of a register tile
+    queries: _Rows  # by `d`, and already scaled
+    sums: _Rows  # by `e`: the weighted values so far
+    running: _Rows  # the greatest score so far, then the total of the weights
+    scores: _Rows  # by `n`
+    weights: _Rows  # by `n`
+
+    def full(self, value: Any, **shape: int) -> Tile:
+        memory = self.sums.memory
+        return tile.full(value, memory.dtype, **shape, m=memory.shape[1])
+
+
+def flash(
+    p: Any,
+    q: rt.Tensor,
+    k: rt.Tensor,
+    v: rt.Tensor,
+    mask: rt.Tensor,
+    out: rt.Tensor,
+    scale: float,
+    causal: rt.Const[bool],
+    rows: rt.Const[int],
+) -> None:
+    dtype, unit, hides = computed_in(q.dtype), scores.score_unit(mask), causal or mask is not None
+    width, depth, d, e = (dict(p.levels._leaf)[axis] for axis in "mnde")
+    strips = p.walks()[-1].counts["m"] if rt.cube_dim() == 1 else 1
+    kept = [rt.local((strips, _padded(size), width), dtype) for size in (d, e, 2)]
+    scored = _Rows(rt.local((_padded(depth), width), dtype))
+    weights = _Rows(rt.local((depth, width), dtype)) if hides else scored
+    for cube in p:
+        index = scores.batch_index(cube.origin("b"), out)
+        keys = tile.view(scores.head(k, index, out), "n", "d")
+        values = tile.view(scores.head(v, index, out), "n", "e")
+        end = _keys_seen(cube, k, causal)
+        for step, stages in tile.staged(cube, keys, values, dtype=dtype, dense=("d", "e")):
+            start = step.origin("n")
+            for region in _leaves(step):
+                own = (region.origin("m") - cube.origin("m")) // width if strips > 1 else 0
+                left = _keys_seen(region, k, causal) - start
+                held = [_Rows(memory[own]) for memory in kept]
+                strip = _Strip(region, rt.minimum(left, depth), rows, *held, scored, weights)
+                if (left > 0) & (region.size("m") > 0):
+                    if start == 0:
+                        _begin(strip, scores.head(q, index, out), dtype(scale * unit))
+                    if mask is not None:
+                        _load_mask(strip, scores.head(mask, index, out))
+                    peak = _score(strip, stages[0], causal, mask is not None)
+                    _add_values(strip, stages[1], _weigh(strip, peak, unit), hides)
+                    if left <= depth:
+                        _finish(strip, out[index])
+            if causal and start + depth >= end:
+                break
+
+
+def _padded(size: int) -> int:
+    return int(rt.cdiv(size, lanes()) * lanes())
+
+
+def _keys_seen(region: Region, k: rt.Tensor, causal: bool) -> Any:
+    return rt.minimum(k.shape[-2], region.origin("m") + region.size("m")) if causal else k.shape[-2]
+
+
+@rt.function
+def _leaves(region: Region) -> Iterator[Region]:
+    if not region._below:
+        yield region
+        return
+    for inner in region:
+        yield from _leaves(inner)
+
+
+@rt.function
+def _squares(strip: _Strip, axis: str, length: Any) -> Iterator[tuple[Any, Any, Region]]:
+    """Parts of the strip that turn over in registers, each with its offsets along `axis` and m."""
+    region, width = strip.region, strip.sums.memory.shape[1]
+    shape = {"m": math.gcd(width, lanes()), axis: min(lanes(), region._static_size(axis))}
+    for first in range(0, width, shape["m"]):
+        for at in range(0, length, shape[axis]):
+            box = cut_box(region._box, shape, {"m": first, axis: at})
+            yield at, first, replace(region, _box=box)
+
+
+@rt.function
+def _begin(strip: _Strip, q: rt.Tensor, scale: Any) -> None:
+    for at, first, square in _squares(strip, "d", strip.region.size("d")):
+        queries = tile.view(q, "m", "d").at(square).load().astype(scale.dtype) * scale
+        strip.queries.store(at, queries.transpose("d", "m"), first)
+    strip.sums.memory[:] = 0
+    strip.running.store(0, strip.full(scores.lowest(scale.dtype)))
+    strip.running.store(1, strip.full(0))
+
+
+@rt.function
+def _load_mask(strip: _Strip, mask: rt.Tensor) -> None:
+    for at, first, square in _squares(strip, "n", rt.cdiv(strip.count, strip.rows) * strip.rows):
+        added = scores.bias(tile.view(mask, "m", "n").at(square).load(), strip.sums.memory.dtype)
+        strip.scores.store(at, added.transpose("n", "m"), first)
+
+
+def _element(stage: View, **place: Any) -> Any:
+    """By its offsets in the step."""
+    corner = {axis: stage._bound.origin(axis) for axis in stage.axes}
+    return stage._source.read(corner, place, stage.axes[-1], 0, True)
+
+
+def _plus_outer(total: Tile, column: Callable[[int], Any], row: Tile) -> Tile:
+    """`total[i, m] + column(i) * row[m]`."""
+    elements = [column(i) for i in range(total.shape[0])]
+    return total + tabulate(
+        total._sizes, lambda at, width: elements[at[total.axes[0]]] * row._piece(at, "m", width)
+    )
+
+
+@rt.function
+def _score(strip: _Strip, keys: View, causal: bool, masked: bool) -> Tile:
+    """Fill in the step's scores, and give each query's greatest so far."""
+    region, rows = strip.region, strip.rows
+    last = strip.count - 1  # of the keys that every query sees
+    diagonal = region.origin("m") - region.origin("n")
+    for at in range(0, strip.count, rows):
+        total = strip.full(0, n=rows)
+        for d in Range(0, region.size("d"), 1, _UNROLL):
+            total = _plus_outer(total, _key_column(keys, at, d), strip.queries.load(d))
+        if masked:
+            total = scores.biased(total, strip.scores.load(at, n=rows))
+        strip.scores.store(at, total)
+    peak = strip.running.load(0)
+    shared = rt.maximum(rt.minimum(last, diagonal) + 1, 0) if causal else strip.count
+    if causal:
+        reach = (region.indices("m") - region.origin("n")).astype(rt.i32)
+        for n in range(shared, strip.count):
+            strip.scores.store(n, rt.where(reach >= rt.i32(n), strip.scores.load(n), HIDDEN))
+    for n in Range(0, strip.count, 1, _UNROLL):
+        peak = scores.greater(strip.scores.load(n), peak)
+    return peak
+
+
+def _key_column(keys: View, at: Any, d: Any) -> Callable[[int], Any]:
+    return lambda i: _element(keys, n=at + i, d=d)
+
+
+@rt.function
+def _weigh(strip: _Strip, peak: Tile, unit: float) -> Tile:
+    """Turn the scores into weights, and give the factor by which earlier steps' sums shrink."""
+    total = strip.full(0)
+    for n in range(strip.count):
+        weights = scores.weight(strip.scores.load(n) - peak, unit)
+        strip.weights.store(n, weights)
+        total += weights
+    shrink = scores.weight(strip.running.load(0) - peak, unit)
+    strip.running.store(0, peak)
+    strip.running.store(1, strip.running.load(1) * shrink + total)
+    return shrink  # type: ignore[no-any-return]
+
+
+@rt.function
+def _add_values(strip: _Strip, values: View, shrink: Tile, hides: bool) -> None:
+    size = strip.region.size("e")
+    whole = size - size % strip.rows
+    if whole:
+        for at in range(0, whole, strip.rows):
+            _add_columns(strip, values, at, strip.rows, shrink, hides)
+    if whole < size:
+        _add_columns(strip, values, whole, size - whole, shrink, hides)
+
+
+@rt.function
+def _add_columns(
+    strip: _Strip, values: View, at: Any, rows: int, shrink: Tile, hides: bool
+) -> None:
+    total = strip.full(0, e=rows)
+    for n in Range(0, strip.count, 1, _UNROLL):
+        total = _plus_outer(total, _value_row(values, n, at), strip.weights.load(n))
+    if hides and rt.isnan(total.sum("e").sum("m")):  # perhaps 0 times a hidden NaN or infinity
+        for e in range(at, at + rows):
+            column = strip.full(0)
+            for n in range(strip.count):
+                term = strip.weights.load(n) * _element(values, n=n, e=e)
+                column += rt.where(strip.scores.load(n) == HIDDEN, 0, term)
+            strip.sums.store(e, strip.sums.load(e) * shrink + column)
+    else:
+        strip.sums.store(at, strip.sums.load(at, e=rows) * shrink + total)
+
+
+def _value_row(values: View, n: Any, at: Any) -> Callable[[int], Any]:
+    return lambda i: _element(values, n=n, e=at + i)
+
+
+@rt.function
+def _finish(strip: _Strip, out: rt.Tensor) -> None:
+    strip.running.store(1, scores.reciprocal(strip.running.load(1)))
+    for at, first, square in _squares(strip, "e", strip.region.size("e")):
+        m, e = square._static_size("m"), square._static_size("e")
+        result = strip.sums.load(at, first, e=e, m=m) * strip.running.load(1, first, m=m)
+        tile.view(out, "m", "e").at(square).store(result.transpose("m", "e"), combine="separate")
+
+
+# Shapes are checked on the host. The first is for a device where one unit fills a core.
+FLASH = {
+    alone: rt.kernel(plane_dim=1 if alone else None, checked=False, fast_math=True)(flash)
+    for alone in (True, False)
+}

@@ -1,0 +1,67 @@
+"""Launches a plan, and lets the tuner choose it."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+from typing import Any
+
+from rooftile.language.kernel import Launcher
+from rooftile.ops._arguments import device_for, scratch
+from rooftile.ops._attention.decoding import DECODE, MERGE
+from rooftile.ops._attention.flash import FLASH
+from rooftile.ops._attention.plans import Blocks, Problem, Runs, plans
+from rooftile.ops._attention.scores import score_unit
+from rooftile.ops._spread import computed_in, streaming
+from rooftile.runtime.device import Device
+from rooftile.tile import Partitioning, Space
+from rooftile.tune import Work, autotune
+
+
+def _configs(q: Any, k: Any, out: Any) -> list[dict[str, Any]]:
+    sizes = math.prod(out.shape[:-2]), q.shape[-2], k.shape[-2]
+    heads, queries, keys = (1 << (size - 1).bit_length() for size in sizes)
+    itemsize, properties = computed_in(q.dtype).itemsize, device_for(out).properties
+    problem = Problem(heads, queries, keys, q.shape[-1], out.shape[-1], itemsize, properties)
+    return [{"plan": plan} for plan in plans(problem)]
+
+
+def _work(q: Any, k: Any, v: Any, mask: Any, out: Any, causal: bool) -> Work:
+    """A mask's contents are unknown, and might hide every key: only it and `out` are certain."""
+    dtype, queries = computed_in(q.dtype), q.shape[-2]
+    if mask is not None:
+        return Work(
+            bytes=streaming(0, out).bytes + streaming(0, mask).bytes / (1 + causal), dtype=dtype
+        )
+    keys = min(k.shape[-2], queries) if causal else k.shape[-2]
+    pairs = queries * keys - (keys * (keys - 1) // 2 if causal else 0)
+    flops = 2 * math.prod(out.shape[:-2]) * pairs * (q.shape[-1] + v.shape[-1])
+    cached = streaming(0, k, v).bytes * keys / max(k.shape[-2], 1)
+    return Work(flops=flops, bytes=streaming(0, q, out).bytes + cached, dtype=dtype)
+
+
+@lru_cache(maxsize=1024)
+def _flash(plan: Blocks, shape: tuple[int, ...], keys: int, d: int, device: Device) -> Launcher:
+    *batches, queries, e = shape
+    space = Space(b=math.prod(batches), m=queries, n=keys, d=d, e=e)
+    p = Partitioning(space, plan.levels(d, e, device.properties)).all_dynamic()
+    return FLASH[device.properties.serial_units][p]
+
+
+@autotune(_configs, work=_work, _writes=("out",))
+def attention(
+    q: Any, k: Any, v: Any, mask: Any, out: Any, scale: float, causal: bool, *, plan: Blocks | Runs
+) -> None:
+    """The last two axes of `mask` are whole. Other axes may be missing, or divide those of `out`."""
+    device, shape, (keys, d) = device_for(out), out.shape, k.shape[-2:]
+    if isinstance(plan, Blocks):
+        _flash(plan, shape, keys, d, device)(q, k, v, mask, out, scale, causal, plan.rows)
+        return
+    alone, rows, e = device.properties.serial_units, math.prod(shape[:-1]), shape[-1]
+    units = 1 if alone else device.properties.plane_dim
+    if plan.parts == 1:
+        DECODE[alone][rows, units](q, k, v, mask, out, None, scale, causal, d, e)
+        return
+    partials = scratch(out, (rows, plan.parts, e + 2), computed_in(q.dtype))
+    DECODE[alone][(rows, plan.parts), units](q, k, v, mask, out, partials, scale, causal, d, e)
+    MERGE[alone][rows, units](partials, out, score_unit(mask), e)
