@@ -3,5 +3,7 @@
 SUITES = {
     "matmul": "ops.matmul beside the faster of NumPy and torch, and what a first call costs",
     "kernels": "plain kernels beside Numba, Taichi, Warp and Halide, and what a launch costs",
+    "ops": "reductions, norms, attention and convolution beside torch, and GPT-2",
+    "gpu": "an NVIDIA GPU: matmul beside cuBLAS and Triton, streams beside a copy, and a launch",
     "tuning": "the time that balanced tuning takes beside full tuning, and its winners' speed",
 }
