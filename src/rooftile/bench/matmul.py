@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from rooftile import ops
+from rooftile.bench import matmul_variants
 from rooftile.bench.matmul_cases import CASES, MORE_CASES, Case, check
 from rooftile.bench.suite import (
     Column,
@@ -134,5 +135,6 @@ def run(request: Request) -> list[Table]:
     return [
         Table("cases", "GFLOP/s, and Rooftile's ratio to the faster peer", _SPEED_COLUMNS, rows),
         Table("summary", "Ratios", summary_columns, summaries),
+        matmul_variants.table(request),
         Table("costs", "Costs", _COST_COLUMNS, list(_costs(request))),
     ]
