@@ -11,6 +11,18 @@ from rooftile.ir.types import DType, Type, i64
 
 Space = Literal["global", "shared", "local"]
 
+# What each of these ops does to the buffers that its attr starts with.
+TOUCHES = {
+    "atomic": ("atomic",),
+    "async_copy": ("store", "load"),
+    "bulk_copy": ("store", "load", "load"),
+    "load_matrices": ("load",),
+    "group_mma": ("store", "load", "load"),
+    "barrier_init": ("store",),
+    "barrier_arrive": ("load",),
+    "barrier_wait": ("load",),
+}
+
 
 @dataclass(eq=False)
 class Buffer:
@@ -155,8 +167,14 @@ class Program:
 
     def buffers(self, *kinds: str) -> list[Buffer]:
         """The buffers that ops of these kinds touch, in order of first use."""
-        ops = (op for op in self.body.walk() if op.kind in kinds)
-        return list(dict.fromkeys(op.attr[0] if op.kind == "atomic" else op.attr for op in ops))
+        found = []
+        for op in self.body.walk():
+            if op.kind in TOUCHES:
+                pairs = zip(TOUCHES[op.kind], op.attr, strict=False)
+                found += [buffer for kind, buffer in pairs if kind in kinds]
+            elif op.kind in kinds:
+                found.append(op.attr)
+        return list(dict.fromkeys(found))
 
     def allocations(self, space: Space) -> list[Buffer]:
         """The shared or the local buffers in use."""

@@ -107,6 +107,27 @@ OPS: dict[str, Spec] = {
     "plane_shuffle": Spec(Effect.READ, 2),  # (value, lane in [0, plane_dim)); any value if absent
     "sync_plane": Spec(Effect.WRITE, 0),  # both order shared and global accesses among
     "sync_cube": Spec(Effect.WRITE, 0),  # their units, all of which must arrive
+    # Primitives, which only some devices have. `matrix.py` has their layouts. Each commit closes a
+    # batch of the unit's instructions, and a wait ends all batches but the last `attr`.
+    # attr: (shared, global Buffer). (offset in each, count): that many elements, then zeros.
+    "async_copy": Spec(Effect.WRITE, 3),
+    "async_commit": Spec(Effect.WRITE, 0),
+    "async_wait": Spec(Effect.WRITE, 0),
+    "load_matrices": Spec(Effect.READ, 1),  # attr: (Buffer, transposed). (a row's offset) -> u32x4
+    "mma": Spec(Effect.READ, 10),  # attr: one of KINDS. (4 u32s, 2 u32s, 4 sums) -> the new sums
+    "barrier_init": Spec(Effect.WRITE, 1),  # attr: (Buffer, arrivals in a phase). (offset)
+    "barrier_arrive": Spec(Effect.WRITE, 1),  # attr: (Buffer, bytes to await as well). (offset)
+    "barrier_wait": Spec(Effect.WRITE, 2),  # attr: (Buffer,). (offset, an ended phase's parity)
+    # attr: (shared, global and barriers' Buffers, the axes from the dense one outward, rows).
+    # (shared offset, barrier's offset, a coordinate on each axis): one swizzled panel.
+    "bulk_copy": Spec(Effect.WRITE),
+    "fence_shared": Spec(Effect.WRITE, 0),
+    # attr: (local Buffer of sums, two shared Buffers, one of KINDS, two Operands). (two offsets)
+    "group_mma": Spec(Effect.WRITE, 2),
+    "group_fence": Spec(Effect.WRITE, 0),
+    "group_commit": Spec(Effect.WRITE, 0),
+    "group_wait": Spec(Effect.WRITE, 0),
+    "set_registers": Spec(Effect.WRITE, 0),  # attr: how many each unit of the plane group keeps
     # Reporting. attr: an index into the program's messages, whose fields are the last operands.
     # A unit whose check is false touches no more memory, and the launch fails with the message.
     "check": Spec(Effect.WRITE),  # (condition, *fields)
@@ -121,5 +142,6 @@ OPS: dict[str, Spec] = {
     "break": Spec(Effect.CONTROL, 0),  # attr: the Label of any enclosing scope, to go on after it
 }
 
+FRAGMENTS = ("load_matrices", "mma")  # they give a vector, which no pass may split
 ATOMICS = ("add", "min", "max", "and", "or", "xor", "exchange", "cas")
 REDUCTIONS = ("add", "mul", "min", "max", "and", "or")

@@ -173,7 +173,7 @@ class _Analysis:
                     self.unsettled |= op.attr in self.read
             case "load":
                 return self.per_unit if op.attr.space == "local" else operands
-            case "atomic" | "plane_scan":
+            case "atomic" | "plane_scan" | "load_matrices" | "mma":
                 return self.per_unit
             case "plane_reduce" | "plane_ballot":
                 return self.per_plane

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from rooftile.errors import InternalError
-from rooftile.ir.nodes import Block, Buffer, Label, Op, Program
+from rooftile.ir.nodes import TOUCHES, Block, Buffer, Label, Op, Program
 from rooftile.ir.ops import ATOMICS, OPS, REDUCTIONS, Effect
-from rooftile.ir.types import Type, bool_, u64
+from rooftile.ir.types import Type, bool_, u32, u64
 
 
 def verify(program: Program) -> None:
@@ -108,6 +108,11 @@ def _well_typed(program: Program, op: Op, types: list[Type]) -> bool:
             return types == [bool_.scalar] and len(op.blocks) == 2
         case "for":
             return op.dtype.kind == "i" and types == [op.dtype.scalar] * 3
+        case "mma":
+            return types == [u32.scalar] * 6 + [op.dtype.scalar] * 4
+        case kind if kind in TOUCHES:
+            buffers = op.attr[: len(TOUCHES[kind])]
+            return all(_declared(program, b) for b in buffers) and {*types} == {index}
     return True
 
 

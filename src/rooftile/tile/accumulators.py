@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 from rooftile.errors import CompileError
 from rooftile.ir.nodes import Slot
@@ -16,7 +16,6 @@ from rooftile.language.trace import active
 from rooftile.language.values import Value, as_dtype, convert
 from rooftile.tile import products
 from rooftile.tile.boxes import Box, Int, is_interior
-from rooftile.tile.level import Scope
 from rooftile.tile.regions import (
     Region,
     Turn,
@@ -27,7 +26,14 @@ from rooftile.tile.regions import (
     nest,
     reaches_in,
 )
-from rooftile.tile.sharing import Combine, first_of_peers, peers, splitting
+from rooftile.tile.sharing import (
+    Combine,
+    check_whole_sum,
+    first_of_peers,
+    peers,
+    spans_cubes,
+    splitting,
+)
 from rooftile.tile.sources import FunctionSource, fill_edge, restrict
 from rooftile.tile.tiles import Place, Tile, full, pieces, tabulate
 from rooftile.tile.views import Through, View, together
@@ -214,12 +220,13 @@ class Accumulator(View):
         if isinstance(target, Accumulator) and target._blocks.shape != held.shape:
             raise CompileError(f"{self} and {target} are held in blocks of different shapes")
         for level, split in splitting(self._bound, [*self.axes, *held.summed]).items():
-            if held.summed and level.scope is not Scope.CUBE and not level._launch_planes:
+            if held.summed and not spans_cubes(level):
                 raise CompileError(
                     f"{level} splits {split[0]!r}, which the product neither keeps nor sums "
                     f"over, so the store would add up copies. Name {split[0]!r} in the views"
                 )
         target._check_store(combine, sums=True)
+        check_whole_sum(held.home, held.summed, combine)
 
     @rt.function
     def _pour(self, target: View, combine: Combine | None, through: Through | None) -> None:
@@ -281,13 +288,20 @@ def _joined(tiles: list[Tile], shape: dict[str, int], whole: dict[str, int]) -> 
 
 
 @rt.function
-def accumulator(like: View, dtype: Any) -> Accumulator:
-    """Zeros of `dtype`, with the axes and region of `like`. Fillers own none of them."""
+def accumulator(like: View, dtype: Any, *, matrix: str | None = None) -> Accumulator:
+    """Zeros of `dtype`, with the axes and region of `like`. Fillers own none of them.
+
+    With `matrix`, such as "bf16", its products run on the device's matrix instructions.
+    """
     if not isinstance(like, View):
         raise CompileError(f"an accumulator is made like a view .at(region), not {like!r}")
     region, element = like._bound, as_dtype(dtype)
-    if any(level.scope is Scope.CUBE or level._launch_planes for level in region._below):
+    if any(map(spans_cubes, region._below)):
         raise CompileError("an accumulator lies within one cube. Make it inside `for cube in p`")
+    if matrix is not None:
+        from rooftile.tile.primitives import fragments
+
+        return cast(Accumulator, fragments.accumulator(like, element, matrix))
     held = _Blocks(region, block_shape(region, like.axes, element.itemsize), element)
     for block in blocks(region, held.shape):
         held.write(held.index(block), full(0, element, **held.shape))

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from rooftile.ir.builder import Builder
-from rooftile.ir.nodes import VOID, Block, Op, Slot
+from rooftile.ir.nodes import TOUCHES, VOID, Block, Op, Slot
 from rooftile.language.arithmetic import truth
 from rooftile.language.functions import function
 from rooftile.language.trace import active
 from rooftile.language.values import Value
 
-_GUARDED = ("load", "store", "atomic", "check", "print")
+_GUARDED = ("load", "store", "check", "print", *TOUCHES)
 
 
 @function

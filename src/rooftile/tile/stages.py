@@ -41,6 +41,13 @@ class Reader(enum.Enum):
     STRIDED = "strided"  # each unit takes one run
     BY_TILE = "by tile"  # each plane takes one run, round robin over its units
     IN_PLACE = "in place"  # the operand is not staged
+    SWIZZLED = "swizzled"  # plain loads, into a stage that matrix instructions can read
+    ASYNC = "async"  # the same stage, by 16-byte copies in the background
+    BULK = "bulk"  # the same stage, by bulk copies that one load-only unit issues
+
+    @property
+    def swizzles(self) -> bool:
+        return self in (Reader.SWIZZLED, Reader.ASYNC, Reader.BULK)
 
 
 @dataclass(eq=False)
@@ -293,6 +300,12 @@ def staged(
     if not isinstance(region, Region) or not all(type(view) is View for view in views):
         raise CompileError("tile.staged takes a region, and then views made by tile.view")
     walk, bound = _Walk(region), [view.at(region) for view in views]
+    each = [Reader(reader) for reader in _per_view(readers, len(views), "readers")]
+    if any(reader.swizzles for reader in each):
+        from rooftile.tile.primitives import pipeline
+
+        yield from pipeline.staged(walk, bound, each, depth, loads, dtype)
+        return
     rings = walk.rings(bound, depth, readers, loads, dtype, dense)
     filled = [ring for ring in rings if ring]
     ahead, shared = depth - 1 if filled else 0, bool(filled) and rt.cube_dim() > 1

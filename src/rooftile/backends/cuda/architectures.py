@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 
 from rooftile.errors import DeviceError
+from rooftile.ir.matrix import offered
 from rooftile.runtime.properties import Properties
 
 OLDEST = 75  # that CUDA 13 compiles for
@@ -64,4 +65,5 @@ class Architecture:
             max_units=1024,
             max_cube_count=(2**31 - 1, 65535, 65535),
             cache_bytes=(l1 << 10, l2_bytes or l2 << 20),
+            **offered(self.capability, self.specific),
         )

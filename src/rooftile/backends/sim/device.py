@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from rooftile.backends.sim.launch import Simulation
 from rooftile.errors import DeviceError
+from rooftile.ir.matrix import offered
 from rooftile.ir.nodes import Program
 from rooftile.ir.printer import to_text
 from rooftile.runtime.device import Device, Executable, Listing, Target
@@ -31,6 +32,7 @@ _H100 = replace(
     shared_bytes=227 << 10,
     max_cube_count=(2**31 - 1, 65535, 65535),
     cache_bytes=(256 << 10, 50 << 20),
+    **offered(90, specific=True),
 )
 _MODELS = {"sim": _PLAIN, "sim:h100": _H100}
 

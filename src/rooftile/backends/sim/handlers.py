@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from rooftile.backends.sim import barriers, planes
+from rooftile.backends.sim import barriers, planes, primitives
 from rooftile.backends.sim.batch import ELEMENT, along, first, quote
 from rooftile.backends.sim.groups import Group, Step, Wait
 from rooftile.errors import KernelError
@@ -173,4 +173,5 @@ HANDLERS: dict[str, Handler] = {
     "sync_cube": _effect(barriers.sync_cube),
     "check": _effect(_check),
     "print": _effect(_print),
+    **{kind: _effect(action) for kind, action in primitives.ACTIONS.items()},
 }

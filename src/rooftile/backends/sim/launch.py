@@ -11,11 +11,12 @@ import numpy as np
 from rooftile.backends.sim.arguments import lay_out
 from rooftile.backends.sim.batch import CUBE, LANE, PLANE, UNIFORM, Batch, Clock, along, cube_shape
 from rooftile.backends.sim.control import flatten
+from rooftile.backends.sim.flight import Contested
 from rooftile.backends.sim.groups import Group, schedule
 from rooftile.backends.sim.memory import Allocation, Memory
 from rooftile.backends.sim.spinning import watched_buffers
 from rooftile.errors import InternalError
-from rooftile.ir.nodes import Buffer, Op, Program
+from rooftile.ir.nodes import TOUCHES, Buffer, Op, Program
 from rooftile.ir.numerics import Values
 
 # A batch is large enough to hide the cost of a NumPy call, and small enough to stay in cache.
@@ -35,6 +36,8 @@ class Simulation:
         self.written = set(program.buffers("store", "atomic"))
         self.watched = watched_buffers(program)
         self.allocations = program.allocations("shared") + program.allocations("local")
+        moving = [op for op in ops if op.kind in ("async_copy", "bulk_copy", "group_mma")]
+        self.contested = {buffer for op in moving for buffer in op.attr[: len(TOUCHES[op.kind])]}
         units = math.prod(cube_shape(program))
         cube_bytes = 1 + units * sum(op.dtype.itemsize * max(op.type.width, 1) for op in ops)
         for buffer in self.allocations:
@@ -54,7 +57,8 @@ class Simulation:
             for buffer, storage in storages.items():
                 batch.memories[buffer] = Memory(batch, buffer, storage)
             for buffer in self.allocations:
-                batch.memories[buffer] = Allocation(batch, buffer, buffer in self.watched)
+                kind = Contested if buffer in self.contested else Allocation
+                batch.memories[buffer] = kind(batch, buffer, buffer in self.watched)
             self._run(batch, given)
 
     def _run(self, batch: Batch, given: dict[Any, Any]) -> None:

@@ -49,11 +49,12 @@ class Storage:
     cell_stride: int = 1
 
 
-class _Access(NamedTuple):
+class Access(NamedTuple):
     op: Op
     stamp: int
     places: Values
     mask: Values
+    ids: Values  # of the units
 
 
 class Memory:
@@ -63,14 +64,17 @@ class Memory:
         self.batch, self.buffer, self.storage = batch, buffer, storage
         self.layout, self.data, self.history = storage.layout, storage.data, storage.history
 
-    def load(self, op: Op, offsets: Values, mask: Values) -> Values:
-        access = self._admit(op, offsets, mask)
+    def load(self, op: Op, offsets: Values, mask: Values, ids: Values | None = None) -> Values:
+        """With `ids`, one unit of each cube makes the access, and the others take up no room."""
+        access = self._admit(op, offsets, mask, ids)
         at = self._locate(access.places)
         self._read(access, at)
         return np.asarray(self.data[at])
 
-    def store(self, op: Op, offsets: Values, mask: Values, value: Values) -> None:
-        access = self._admit(op, offsets, mask)
+    def store(
+        self, op: Op, offsets: Values, mask: Values, value: Values, ids: Values | None = None
+    ) -> None:
+        access = self._admit(op, offsets, mask, ids)
         at, ids, values = self._flatten(access, value)
         self._write(access, at, ids)
         if self.history.watched:
@@ -98,32 +102,33 @@ class Memory:
         """The stamp up to which no access can race. Other cubes' accesses always can."""
         return 0
 
-    def _read(self, access: _Access, at: Values) -> None:
+    def _read(self, access: Access, at: Values) -> None:
         if self.history.shadow:
             self._race(access, *self._flatten(access))
 
-    def _write(self, access: _Access, at: Values, ids: Values) -> None:
+    def _write(self, access: Access, at: Values, ids: Values) -> None:
         self._race(access, at, ids)
 
-    def _admit(self, op: Op, offsets: Values, mask: Values) -> _Access:
+    def _admit(self, op: Op, offsets: Values, mask: Values, ids: Values | None = None) -> Access:
         """Refuse offsets that are no element's, and make those of inactive units harmless."""
+        ids = self.batch.ids if ids is None else ids
         places = offsets - self.layout.least if self.layout.least else offsets
         if (outside := self.layout.outside(places)).any():
             if (outside & mask).any():
-                raise self._out_of_range(op, *first(outside & mask, self.batch.ids, offsets))
+                raise self._out_of_range(op, *first(outside & mask, ids, offsets))
             places = np.where(outside, 0, places)
-        return _Access(op, self.batch.clock.stamp(op), places, mask)
+        return Access(op, self.batch.clock.stamp(op), places, mask, ids)
 
-    def _flatten(self, access: _Access, *values: Values) -> list[Values]:
+    def _flatten(self, access: Access, *values: Values) -> list[Values]:
         """For each element touched, in order of units: where it is, the unit's id, and values."""
-        arrays = (self._locate(access.places), self.batch.ids, *values)
+        arrays = (self._locate(access.places), access.ids, *values)
         mask, *spread = np.broadcast_arrays(access.mask, *arrays)
         if access.mask.all():
             return [array.ravel() for array in spread]
         return [array[mask] for array in spread]
 
     def _race(
-        self, access: _Access, at: Values, ids: Values, *, check: bool = True, record: bool = True
+        self, access: Access, at: Values, ids: Values, *, check: bool = True, record: bool = True
     ) -> None:
         if not (shadow := self.history.shadow):
             return
@@ -188,7 +193,7 @@ class Allocation(Memory):
         self.unwritten_count = size
         # Reads matter only to a later write. A barrier mostly comes first, so they are not recorded
         # until one does.
-        self.deferred: list[_Access] = []
+        self.deferred: list[Access] = []
         self.deferred_size = 0
 
     def _locate(self, places: Values) -> Values:
@@ -198,7 +203,7 @@ class Allocation(Memory):
     def _settled(self) -> int:
         return self.batch.settled
 
-    def _read(self, access: _Access, at: Values) -> None:
+    def _read(self, access: Access, at: Values) -> None:
         self._require_written(access, at)
         if shadow := self.history.shadow:
             if shadow.contested("load", self._settled):
@@ -208,7 +213,7 @@ class Allocation(Memory):
             if self.deferred_size > _MAX_DEFERRED:
                 self._record_reads()
 
-    def _write(self, access: _Access, at: Values, ids: Values) -> None:
+    def _write(self, access: Access, at: Values, ids: Values) -> None:
         if access.op.kind == "atomic" and access.op.attr[1] != "exchange":
             self._require_written(access, self._locate(access.places))
         self._record_reads()
@@ -225,7 +230,7 @@ class Allocation(Memory):
                 self._race(access, *self._flatten(access), check=False)
         self.deferred, self.deferred_size = [], 0
 
-    def _require_written(self, access: _Access, at: Values) -> None:
+    def _require_written(self, access: Access, at: Values) -> None:
         if self.unwritten_count and (unwritten := self.unwritten[at] & access.mask).any():
             unit, place = first(unwritten, self.batch.ids, at)
             raise KernelError(

@@ -6,10 +6,12 @@ from collections.abc import Iterator
 
 from rooftile.ir.builder import Builder
 from rooftile.ir.nodes import Buffer, Op, Program, Slot
+from rooftile.ir.ops import FRAGMENTS
 from rooftile.ir.rewriting import rebuild, rewrite
 from rooftile.ir.types import Type
 
 _ANY_POWER = 1 << 64  # what divides 0
+_WHOLE = ("splat", "pack", *FRAGMENTS)
 
 
 def split_vectors(program: Program, wide_access_bytes: int = 0) -> None:
@@ -31,7 +33,7 @@ class _Splitter:
         kind, width = op.kind, op.type.width
         if self.wide_bytes and op.dtype.is_int:
             self.factors[op] = self.find_factor(op)
-        if kind in ("splat", "pack") or not (width or any(a.type.width for a in op.args)):
+        if kind in _WHOLE or not (width or any(a.type.width for a in op.args)):
             return op
         if kind == "extract":
             return b.extract(op.args[0], op.attr)

@@ -33,23 +33,30 @@ def matmul(
     out_dtype: Any = None,
     bias: Any = None,
     epilogue: Callable[[Any], Any] | None = None,
+    tf32: bool = False,
 ) -> Any:
     """`epilogue(a @ b + bias)`, by NumPy's rules for 1-D operands and batches.
 
     Sums are kept in f32 for f16 and bf16, and in i32 for i8. `bias` broadcasts to the result, and
     `epilogue` is an `rt.function` of one element. Both see the sums before they are rounded to
     `out_dtype`, which is by default the operands' type, or i32 for i8. Either operand may be a
-    2-D `Quantized`, which is unpacked as it is loaded.
+    2-D `Quantized`, which is unpacked as it is loaded. `tf32` lets a device's matrix
+    instructions multiply f32 operands with only the first 10 bits of their fractions.
     """
+    if tf32 is not False and tf32 is not True:
+        raise Call("matmul").error(f"tf32 must be True or False, not {tf32!r}")
     result, arguments = _prepare(a, b, out, out_dtype, bias, epilogue)
     if arguments:
-        tuned.matmul(*arguments)
+        function, arguments = tuned.for_call(arguments, tf32)
+        function(*arguments)
     return result[()] if out is None and type(result) is np.ndarray and not result.ndim else result
 
 
 def explain(a: Any, b: Any) -> Record:
     """The record of tuning `a @ b`."""
-    return tuned.matmul.explain(*_prepare(a, b, None, None, None, None)[1])
+    function, arguments = tuned.for_call(_prepare(a, b, None, None, None, None)[1], False)
+    record: Record = function.explain(*arguments)
+    return record
 
 
 def partitioning(a: Any, b: Any) -> Partitioning:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from rooftile.language.api import cdiv
 from rooftile.ops._matmul.plan import IN_PLACE, Plan, Problem
-from rooftile.tile import Levels, LoadSpecialization, Reader, Role
+from rooftile.tile import CubeResource, Levels, LoadSpecialization, Reader, Role
 
-_FEW_ROWS = 4
+FEW_ROWS = 4
 _VECTOR = 4  # elements that a unit loads at once
 SPECIALISATIONS = [LoadSpecialization(*pair) for pair in itertools.product(Role, repeat=2)]
 
@@ -39,26 +40,33 @@ class Tiling:
         )
         return m, n
 
+    def resource(self, plane_dim: int) -> CubeResource:
+        """The main planes, and as many load-only ones as suit the stages that they fill."""
+        tasks = [cdiv(side * self.leaf[2], _VECTOR * plane_dim) for side in self.box(plane_dim)]
+        return CubeResource.specialized(self.loads.plane_roles(math.prod(self.planes), *tasks))
+
     def plan(self, problem: Problem) -> Plan:
         plane_dim, (m, n, k) = problem.properties.plane_dim, self.leaf
         units, box = self.units(plane_dim), self.box(plane_dim)
-        tasks = [cdiv(side * k, _VECTOR * plane_dim) for side in box]
-        roles = self.loads.plane_roles(self.planes[0] * self.planes[1], *tasks)
+        roles = self.resource(plane_dim).roles(plane_dim)
         levels = Levels.leaf(m=m, n=n, k=k).units(m=units[0], n=units[1])
         levels = levels.planes(m=self.planes[0], n=self.planes[1])
-        levels = _cubes(levels.walk_every("k").filled_by(roles.load_only), problem, box, self)
+        levels = levels.walk_every("k").filled_by(roles.load_only)
+        levels = over_cubes(levels, problem, box, self.split, self.streamed)
         return Plan(levels, self.readers, self.depth, self.loads, self.loaders_first)
 
 
-def _cubes(levels: Levels, problem: Problem, box: tuple[int, int], tiling: Tiling) -> Levels:
+def over_cubes(
+    levels: Levels, problem: Problem, box: tuple[int, int], split: int, streamed: int = 0
+) -> Levels:
     levels = levels.cubes("n", "m").batches("b")
-    grid = cdiv(problem.n, box[1]), cdiv(problem.m, box[0]), problem.batches * tiling.split
-    if tiling.streamed:
-        return levels.shared_by(tiling.streamed)
+    grid = cdiv(problem.n, box[1]), cdiv(problem.m, box[0]), problem.batches * split
+    if streamed:
+        return levels.shared_by(streamed)
     if any(n > most for n, most in zip(grid, problem.properties.max_cube_count, strict=True)):
         return levels.shared_by(64 * problem.properties.cores).interleaved()
-    if tiling.split > 1:
-        return levels.across(k=tiling.split)
+    if split > 1:
+        return levels.across(k=split)
     return levels.swizzled(8) if min(grid[:2]) > 8 else levels
 
 
@@ -68,13 +76,13 @@ def _splits(problem: Problem, tiles: int) -> int:
 
 
 def plans(problem: Problem) -> list[Plan]:
-    tiled = [tiling.plan(problem) for tiling in _tilings(problem)]
+    plane_dim, most = problem.properties.plane_dim, problem.properties.max_units
     fitting = [
-        p
-        for p in tiled
-        if p.levels._planes * problem.properties.plane_dim <= problem.properties.max_units
+        tiling.plan(problem)
+        for tiling in _tilings(problem)
+        if math.prod(tiling.resource(plane_dim).cube_dim(plane_dim)) <= most
     ]
-    return [*_few_rows(problem), *fitting[:2]] if problem.m <= _FEW_ROWS else fitting
+    return [*_few_rows(problem), *fitting[:2]] if problem.m <= FEW_ROWS else fitting
 
 
 def _tilings(problem: Problem) -> Iterator[Tiling]:
@@ -130,5 +138,4 @@ def _few_rows(problem: Problem) -> Iterator[Plan]:
             n = _VECTOR * plane_dim
         split = _splits(problem, problem.batches * cdiv(problem.n, n))
         for parts in dict.fromkeys((split, 1)):
-            tiling = Tiling((1, 1, 1), (1, 1), split=parts)
-            yield Plan(_cubes(levels.walk_every("k"), problem, (problem.m, n), tiling), IN_PLACE)
+            yield Plan(over_cubes(levels.walk_every("k"), problem, (problem.m, n), parts), IN_PLACE)

@@ -26,12 +26,12 @@ def product(
 ) -> None:
     wide = accumulation_type(a.dtype)
     roles = PlaneRoles(p.planes_per_cube() - p.fillers(), p.fillers(), plan.loaders_first)
-    for cube in p.with_roles(roles):
+    for cube in _cubes(p.with_roles(roles), plan):
         batch = _batch(cube, c)
         lhs = _operand(a[batch], "m", "k", plan)
         rhs = _unpacked(b, wide) if isinstance(b, Quantized) else _operand(b[batch], "k", "n", plan)
         out = tile.view(c[batch], "m", "n").at(cube)
-        acc = tile.accumulator(out, wide)
+        acc = tile.accumulator(out, wide, matrix=plan.matrix)
         multiply = _dot2 if plan.paired else None
         if plan.readers == IN_PLACE:
             acc._multiply(lhs, rhs, multiply)
@@ -79,6 +79,14 @@ def _total(parts: rt.Tensor, count: Any) -> View:
         return so_far
 
     return tile.view(total, "m", "n", dtype=parts.dtype, vectors_along="n")
+
+
+def _cubes(p: Any, plan: Plan) -> Any:
+    if tile.Reader.BULK not in plan.readers:
+        return p
+    from rooftile.tile.primitives import by_role  # on demand, since a first call is timed
+
+    return by_role(p)
 
 
 def _batch(cube: Region, c: rt.Tensor) -> tuple[Any, ...]:

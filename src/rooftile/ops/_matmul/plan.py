@@ -23,6 +23,7 @@ class Plan:
     loads: LoadSpecialization = LoadSpecialization()  # noqa: RUF009 - it is immutable
     loaders_first: bool = False
     paired: bool = False  # i8 only: two neighbours along k are one element, and `k` counts pairs
+    matrix: str | None = None  # the kind of matrix instruction that the leaves run
 
     @cached_property
     def _hash(self) -> int:
@@ -34,6 +35,7 @@ class Plan:
     def __repr__(self) -> str:
         notes = ["/".join(reader.value for reader in self.readers)]
         notes += [f"depth {self.depth}"] * (self.depth > 1) + ["paired"] * self.paired
+        notes += [f"{self.matrix} matrix instructions"] * bool(self.matrix)
         if self.loads.is_specialized:
             sides = " and ".join(s for s in ("lhs", "rhs") if getattr(self.loads, s).name != "MAIN")
             notes.append(

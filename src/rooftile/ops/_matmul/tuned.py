@@ -9,15 +9,14 @@ from typing import Any
 from rooftile.ir.types import DType, find_dtype
 from rooftile.language.kernel import Launcher
 from rooftile.ops._arguments import device_for, scratch
-from rooftile.ops._matmul import cpu_plans, gpu_plans
+from rooftile.ops._matmul import cpu_plans, gpu_plans, tensor_plans
 from rooftile.ops._matmul.kernels import PRODUCT, SUM_PARTIALS
 from rooftile.ops._matmul.plan import Plan, Problem, accumulation_type
+from rooftile.ops._matmul.tensor_plans import Fit
 from rooftile.ops._quantization import Quantized
 from rooftile.runtime.device import Device
 from rooftile.runtime.properties import Properties
 from rooftile.tile import Partitioning, Space
-from rooftile.tile.boxes import root_box
-from rooftile.tile.placement import most_sharers
 from rooftile.tune import Work, autotune
 
 
@@ -76,14 +75,41 @@ def _launchers(
     """The two kernels' launchers, and the most cubes that share one tile of the result."""
     p = partitioning_of(plan, shape, k).all_dynamic()
     alone = device.properties.serial_units
-    sharers: int = most_sharers(p._launch()[0], root_box(*p._launch()), ("k",))
-    return PRODUCT[alone][p], SUM_PARTIALS[alone][p], sharers
+    return PRODUCT[alone][p], SUM_PARTIALS[alone][p], p.sharers("k")
 
 
 @autotune(_configs, work=_work, _writes=("c",))
 def matmul(a: Any, b: Any, c: Any, bias: Any, epilogue: Any, *, plan: Plan) -> None:
     """All operands have the same batch axes, and `bias` has the shape of `c`."""
     launch(a, b, c, bias, epilogue, plan, a.shape[-1])
+
+
+def _matrix_configs(a: Any, b: Any, c: Any, bias: Any, epilogue: Any, fit: Fit) -> list[Any]:
+    problem = problem_of(a, b, device_for(a).properties)
+    return [{"plan": plan} for plan in tensor_plans.plans(problem, fit)]
+
+
+def _matrix_work(a: Any, b: Any, c: Any, bias: Any, epilogue: Any, fit: Fit) -> Work | None:
+    """The ceiling of f32 is far below what tf32 reaches, and would end its search at once."""
+    return None if fit.kind == "tf32" else _work(a, b, c, bias, epilogue)
+
+
+@autotune(_matrix_configs, work=_matrix_work, _writes=("c",))
+def matrix_matmul(
+    a: Any, b: Any, c: Any, bias: Any, epilogue: Any, fit: Fit, *, plan: Plan
+) -> None:
+    """`matmul` on matrix instructions. All of its candidates have the precision of `fit.kind`."""
+    launch(a, b, c, bias, epilogue, plan, a.shape[-1])
+
+
+def for_call(arguments: tuple[Any, ...], tf32: bool) -> tuple[Any, tuple[Any, ...]]:
+    """The tuned function that suits the arguments of `matmul`, and its own."""
+    a, b = arguments[:2]
+    properties = device_for(a).properties
+    if properties.matrix_instructions and not isinstance(b, Quantized):
+        if fit := tensor_plans.fit_of(a, b, properties, tf32):
+            return matrix_matmul, (*arguments, fit)
+    return matmul, arguments
 
 
 def launch(a: Any, b: Any, c: Any, bias: Any, epilogue: Any, plan: Plan, k: int) -> None:

@@ -1,0 +1,203 @@
+"""Handlers for the primitives, as inline PTX."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from rooftile.backends.cuda import tensor_maps
+from rooftile.backends.cuda.writer import Handler, Writer
+from rooftile.errors import LaunchError
+from rooftile.ir import matrix
+from rooftile.ir.nodes import Buffer, Op
+from rooftile.ir.types import DType
+
+_MAP = f"struct __align__(64) TensorMap {{ u8 opaque[{tensor_maps.BYTES}]; }};\n"
+_FENCE = "fence.proxy.async.shared::cta;"
+
+
+def _asm(w: Writer, text: str, outputs: Sequence[str] = (), inputs: Sequence[str] = ()) -> None:
+    w.line(f'asm volatile("{text}" : {", ".join(outputs)} : {", ".join(inputs)} : "memory");')
+
+
+def _list(first: int, count: int) -> str:
+    return "{" + ", ".join(f"%{i}" for i in range(first, first + count)) + "}"
+
+
+def _shared(w: Writer, buffer: Buffer, offset: Op) -> str:
+    base = f"(u32)__cvta_generic_to_shared({w.pointer(buffer)})"
+    return f"{base} + (u32){w.name(offset)} * {buffer.step}"
+
+
+def _word(w: Writer, op: Op) -> str:
+    return f'"r"((u32){w.name(op)})'
+
+
+def _constraint(dtype: DType) -> str:
+    return "f" if dtype.is_float else "r"
+
+
+def _shape_and_types(kind: str) -> str:
+    given, sums = matrix.KINDS[kind]
+    name = "s8" if kind == "i8" else kind
+    return (
+        f"k{matrix.DEPTH // given.itemsize}{{}}.{'f32' if sums.is_float else 's32'}.{name}.{name}"
+    )
+
+
+def _async_copy(w: Writer, op: Op) -> None:
+    (stage, source), (to, start, count) = op.attr, op.args
+    inputs = [f'"r"({_shared(w, stage, to)})', f'"l"({w.address(source, start)})']
+    text = f"cp.async.cg.shared.global [%0], [%1], {matrix.CHUNK}"
+    if count.constant != matrix.CHUNK // source.dtype.itemsize:
+        text += ", %2"
+        inputs.append(f'"r"((u32){w.name(count)} * {source.dtype.itemsize})')
+    _asm(w, f"{text};", inputs=inputs)
+
+
+def _load_matrices(w: Writer, op: Op) -> list[str]:
+    (stage, transposed), names = op.attr, [w.fresh() for _ in range(4)]
+    w.line(f"u32 {', '.join(names)};")
+    text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {_list(0, 4)}, [%4];"
+    _asm(w, text, [f'"=r"({name})' for name in names], [f'"r"({_shared(w, stage, op.args[0])})'])
+    return names
+
+
+def _mma(w: Writer, op: Op) -> list[str]:
+    names, sums = [w.fresh() for _ in range(4)], _list(0, 4)
+    starts = (f"{name} = {w.name(arg)}" for name, arg in zip(names, op.args[6:], strict=True))
+    w.line(f"{op.dtype.name} {', '.join(starts)};")
+    form = _shape_and_types(op.attr).format(".row.col") + (".f32" if op.dtype.is_float else ".s32")
+    text = f"mma.sync.aligned.m16n8{form} {sums}, {_list(4, 4)}, {_list(8, 2)}, {sums};"
+    outputs = [f'"+{_constraint(op.dtype)}"({name})' for name in names]
+    _asm(w, text, outputs, [_word(w, arg) for arg in op.args[:6]])
+    return names
+
+
+def _barrier(w: Writer, op: Op) -> str:
+    return f'"r"({_shared(w, op.attr[0], op.args[0])})'
+
+
+def _barrier_init(w: Writer, op: Op) -> None:
+    _asm(w, f"mbarrier.init.shared.b64 [%0], {op.attr[1]};", inputs=[_barrier(w, op)])
+    if w.architecture.capability >= 90:  # so that the copy engine sees it
+        _asm(w, _FENCE)
+
+
+def _barrier_arrive(w: Writer, op: Op) -> None:
+    expected = op.attr[1]
+    if expected:
+        text = f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], {expected};"
+    else:
+        text = "{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }"
+    _asm(w, text, inputs=[_barrier(w, op)])
+
+
+def _barrier_wait(w: Writer, op: Op) -> None:
+    done, how = w.fresh("done"), "try_wait" if w.architecture.capability >= 90 else "test_wait"
+    test = f"mbarrier.{how}.parity.shared.b64 p, [%1], %2"
+    with w.braces("for (;;)"):
+        w.line(f"u32 {done};")
+        text = f"{{ .reg .pred p; {test}; selp.u32 %0, 1, 0, p; }}"
+        _asm(w, text, [f'"=r"({done})'], [_barrier(w, op), _word(w, op.args[1])])
+        w.line(f"if ({done}) break;")
+        w.line(w.give_up)
+
+
+def _bulk_copy(w: Writer, op: Op) -> None:
+    stage, source, barriers, order, rows = op.attr
+    to, barrier, *corner = op.args
+    w.require(_MAP)
+    build = partial(_tensor_map, source, order, rows)
+    name = w.derive((order, rows), "TensorMap", tensor_maps.BYTES, source, build)
+    text = (
+        f"cp.async.bulk.tensor.{len(order)}d.shared::cluster.global.mbarrier::complete_tx::bytes "
+        f"[%0], [%1, {_list(3, len(order))}], [%2];"
+    )
+    inputs = [f'"r"({_shared(w, stage, to)})', f'"l"(&{name})']
+    inputs += [f'"r"({_shared(w, barriers, barrier)})', *(_word(w, at) for at in corner)]
+    _asm(w, text, inputs=inputs)
+
+
+def _tensor_map(
+    source: Buffer,
+    order: tuple[int, ...],
+    rows: int,
+    call: Callable[..., Any],
+    address: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+) -> bytes:
+    """The descriptor of an array, whose axes the hardware takes in `order`."""
+    steps = tuple(strides[axis] for axis in order[1:])
+    if reason := matrix.bulk_refusal(address, shape, steps):
+        raise LaunchError(f"{source.name} cannot be copied in bulk: {reason}. Pass a dense copy")
+    box = [matrix.ROW // source.dtype.itemsize, rows, *[1] * (len(order) - 2)]
+    element, extents = f"UINT{source.dtype.bits}", [shape[axis] for axis in order]
+    return tensor_maps.encode(call, element, address, extents, steps, box, matrix.ROW)
+
+
+def _registers(w: Writer, sums: Buffer) -> list[str]:
+    array = f"(({sums.dtype.name}*){w.pointer(sums)})"
+    return [f'"+{_constraint(sums.dtype)}"({array}[{i}])' for i in range(sums.shape[0])]
+
+
+def _group_mma(w: Writer, op: Op) -> None:
+    sums, *stages, kind, lhs, rhs = op.attr
+    count, given = sums.shape[0], matrix.KINDS[kind][0]
+    descriptors = []
+    for stage, start, operand in zip(stages, op.args, (lhs, rhs), strict=True):
+        # Shared addresses are under 2**18, so the sum stays in its field.
+        low = f"(({_shared(w, stage, start)}) >> 4 & 0x3fff) + {operand.descriptor % 2**32:#x}u"
+        descriptors.append(f'"l"({operand.descriptor >> 32:#x}ull << 32 | ({low}))')
+    options = ", 1, 1" * given.is_float  # neither operand is negated
+    options += f", {lhs.transposed:d}, {rhs.transposed:d}" * (given.bits == 16)
+    form = f"m64n{2 * count}{_shape_and_types(kind).format('')}"
+    text = (
+        "{ .reg .pred add; setp.eq.b32 add, 0, 0; "
+        f"wgmma.mma_async.sync.aligned.{form} {_list(0, count)}, %{count}, %{count + 1}, "
+        f"add{options}; }}"
+    )
+    _asm(w, text, _registers(w, sums), descriptors)
+
+
+def _pin_sums(w: Writer) -> None:
+    """Keep the C++ compiler from moving an access to any group's sums past this point."""
+    held = (op.attr[0] for op in w.program.body.walk() if op.kind == "group_mma")
+    for sums in dict.fromkeys(held):
+        _asm(w, "", _registers(w, sums))
+
+
+def _group_fence(w: Writer, op: Op) -> None:
+    _pin_sums(w)
+    _asm(w, "wgmma.fence.sync.aligned;")
+
+
+def _group_wait(w: Writer, op: Op) -> None:
+    _asm(w, f"wgmma.wait_group.sync.aligned {op.attr};")
+    _pin_sums(w)
+
+
+def _set_registers(w: Writer, op: Op) -> None:
+    way = "inc" if op.attr > matrix.entry_registers(w.program.units) else "dec"
+    _asm(w, f"setmaxnreg.{way}.sync.aligned.u32 {op.attr};")
+
+
+HANDLERS: dict[str, Handler] = {
+    "async_copy": _async_copy,
+    "async_commit": lambda w, op: _asm(w, "cp.async.commit_group;"),
+    "async_wait": lambda w, op: _asm(w, f"cp.async.wait_group {op.attr};"),
+    "load_matrices": _load_matrices,
+    "mma": _mma,
+    "barrier_init": _barrier_init,
+    "barrier_arrive": _barrier_arrive,
+    "barrier_wait": _barrier_wait,
+    "bulk_copy": _bulk_copy,
+    "fence_shared": lambda w, op: _asm(w, _FENCE),
+    "group_fence": _group_fence,
+    "group_mma": _group_mma,
+    "group_commit": lambda w, op: _asm(w, "wgmma.commit_group.sync.aligned;"),
+    "group_wait": _group_wait,
+    "set_registers": _set_registers,
+}

@@ -1,0 +1,154 @@
+"""Plans for a device with matrix instructions, likeliest first."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from rooftile.ir import matrix
+from rooftile.language.api import cdiv
+from rooftile.ops._matmul import gpu_plans
+from rooftile.ops._matmul.plan import Plan, Problem
+from rooftile.runtime.operands import to_operand
+from rooftile.runtime.properties import Properties
+from rooftile.tile import Levels, LoadSpecialization, Reader, Role
+
+_KINDS = {given.dtype: kind for kind, (given, _) in matrix.KINDS.items()}
+_BARRIER_BYTES = 16  # for each stage
+_BY_LOADERS = LoadSpecialization(Role.LOAD_ONLY, Role.LOAD_ONLY)
+# A leaf's rows and columns, and how many leaves a cube has along each.
+_FOR_GROUPS = [(64, 256, 2, 1), (64, 128, 2, 1), (64, 128, 1, 1), (64, 64, 1, 1)]
+_FOR_PLANES = [(64, 64, 2, 4), (64, 64, 2, 2), (64, 32, 2, 4), (32, 64, 2, 2), (32, 32, 2, 2)]
+_FOR_PLANES += [(16, 32, 1, 4)]
+
+
+@dataclass(frozen=True)
+class Fit:
+    """What a call's operands allow. It is part of the tuning key, so a winner suits its calls."""
+
+    kind: str  # of matrix instruction
+    readers: tuple[Reader, Reader]  # the most demanding one that each operand can take
+    along_k: tuple[bool, bool]  # whether its stage is contiguous along k
+
+
+def fit_of(a: Any, b: Any, properties: Properties, tf32: bool) -> Fit | None:
+    """None where matrix instructions lack the type, or have too few rows to pay."""
+    kind = _KINDS.get(a.dtype)
+    if f"mma.{kind}" not in properties.matrix_instructions or (kind == "tf32" and not tf32):
+        return None
+    if a.shape[-2] <= gpu_plans.FEW_ROWS or not a.shape[-1]:
+        return None
+    return _fit(kind, _layout(a), _layout(b))
+
+
+def _layout(array: Any) -> tuple[Any, ...]:
+    x = to_operand(array, "an operand")
+    address = x.ctypes.data if isinstance(x, np.ndarray) else x.offset
+    return address % matrix.CHUNK, x.shape, x.strides, x.dtype.itemsize
+
+
+@lru_cache(maxsize=1024)
+def _fit(kind: str, a: tuple[Any, ...], b: tuple[Any, ...]) -> Fit:
+    (left, a_dense), (right, b_dense) = _access(*a), _access(*b)
+    return Fit(kind, (left, right), (a_dense != -2, b_dense != -1))
+
+
+def _access(
+    address: int, shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int
+) -> tuple[Reader, int | None]:
+    """The best reader for an operand, and its dense axis among the last two."""
+    dense = next((axis for axis in (-1, -2) if strides[axis] == itemsize), None)
+    others = tuple(stride for axis, stride in enumerate(strides, -len(strides)) if axis != dense)
+    if dense is None or math.gcd(address, *others) % matrix.CHUNK:
+        return Reader.SWIZZLED, dense
+    return Reader.ASYNC if matrix.bulk_refusal(address, shape, others) else Reader.BULK, dense
+
+
+@dataclass(frozen=True)
+class _Cut:
+    """A cube's tile."""
+
+    problem: Problem
+    fit: Fit
+    leaf: tuple[int, int]
+    counts: tuple[int, int]
+
+    @property
+    def box(self) -> tuple[int, int]:
+        return self.leaf[0] * self.counts[0], self.leaf[1] * self.counts[1]
+
+    @property
+    def tiles(self) -> int:
+        problem, (m, n) = self.problem, self.box
+        return int(problem.batches * cdiv(problem.m, m) * cdiv(problem.n, n))
+
+    @property
+    def room(self) -> int:
+        """How many stages fit in shared memory: none, if a stage cannot be swizzled."""
+        pairs = zip(self.box, self.fit.along_k, strict=True)
+        if any(side * self.problem.dtype.itemsize % matrix.ROW for side, k in pairs if not k):
+            return 0
+        return self.problem.properties.shared_bytes // (sum(self.box) * matrix.ROW + _BARRIER_BYTES)
+
+    @property
+    def levels(self) -> Levels:
+        return Levels.leaf(
+            m=self.leaf[0], n=self.leaf[1], k=matrix.ROW // self.problem.dtype.itemsize
+        )
+
+    def by_planes(self, depth: int, split: int = 1) -> Plan:
+        left, right = (Reader.ASYNC if r is Reader.BULK else r for r in self.fit.readers)
+        levels = self.levels.planes(m=self.counts[0], n=self.counts[1]).walk_every("k")
+        levels = gpu_plans.over_cubes(levels, self.problem, self.box, split)
+        return Plan(levels, (left, right), min(depth, self.room), matrix=self.fit.kind)
+
+    def by_groups(self, split: int = 1) -> Plan:
+        """One unit issues every copy, but registers change hands by whole plane groups."""
+        main = matrix.GROUP * self.counts[0]
+        roles = _BY_LOADERS.plane_roles(main, matrix.GROUP, matrix.GROUP)
+        levels = self.levels.plane_groups(matrix.GROUP, m=self.counts[0])
+        levels = levels.walk_every("k").filled_by(roles.load_only)
+        cores = self.problem.properties.cores
+        if split > 1:
+            levels = gpu_plans.over_cubes(levels, self.problem, self.box, split)
+        else:
+            levels = levels.cubes("n", "m").batches("b").shared_by(cores).interleaved().swizzled(8)
+        readers = Reader.BULK, Reader.BULK
+        return Plan(levels, readers, min(self.room, 6), _BY_LOADERS, True, matrix=self.fit.kind)
+
+
+def _ranked(problem: Problem, fit: Fit, sizes: list[tuple[int, int, int, int]]) -> list[_Cut]:
+    """First the largest tile that gives most cores work, and then its neighbours in size."""
+    cuts = [_Cut(problem, fit, size[:2], size[2:]) for size in sizes]
+    cuts = [cut for cut in cuts if cut.room > 2] or [cut for cut in cuts if cut.room == 2]
+    snug = [cut for cut in cuts if cut.box[0] <= problem.m and cut.box[1] <= problem.n] or cuts[-1:]
+    busy = (i for i, cut in enumerate(snug) if 4 * cut.tiles >= 3 * problem.properties.cores)
+    best = next(busy, len(snug) - 1)
+    return [snug[i] for i in sorted(range(len(snug)), key=lambda i: abs(i - best))[:3]]
+
+
+def _splits(cut: _Cut) -> Iterator[int]:
+    problem = cut.problem
+    steps = problem.k * problem.dtype.itemsize // matrix.ROW
+    if (split := min(problem.properties.cores // cut.tiles, steps // 8, 32)) > 1:
+        yield split
+    yield 1
+
+
+def plans(problem: Problem, fit: Fit) -> list[Plan]:
+    found: list[Plan] = []
+    turnable = problem.dtype.bits == 16 or all(fit.along_k)
+    grouped = f"wgmma.{fit.kind}" in problem.properties.matrix_instructions and turnable
+    if grouped and {*fit.readers} == {Reader.BULK}:
+        for cut in _ranked(problem, fit, _FOR_GROUPS):
+            found += [cut.by_groups(split) for split in _splits(cut)]
+    cuts = _ranked(problem, fit, _FOR_PLANES)
+    for cut in cuts:
+        found += [cut.by_planes(3, split) for split in _splits(cut)]
+    found += [cut.by_planes(4) for cut in cuts[:1]]
+    return list(dict.fromkeys(found))

@@ -1,0 +1,154 @@
+"""`tile.staged` for swizzled stages, which all planes fill between barriers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rooftile.errors import CompileError
+from rooftile.ir import matrix
+from rooftile.language import api as rt
+from rooftile.language.trace import active
+from rooftile.tile.boxes import Box, Int
+from rooftile.tile.level import Scope
+from rooftile.tile.primitives import copies, matrices
+from rooftile.tile.primitives.offer import emit
+from rooftile.tile.primitives.swizzling import Swizzled, SwizzledSource, swizzled
+from rooftile.tile.regions import Region, by_edge, cut_box, nest
+from rooftile.tile.sources import Source, TensorSource, corner_of, read_tile, restrict
+from rooftile.tile.stages import Reader, _Walk
+from rooftile.tile.views import View
+
+_CHUNKS = matrix.ROW // matrix.CHUNK
+
+
+@dataclass(frozen=True, eq=False)
+class Operand:
+    """A view, and the shape of its stage."""
+
+    source: Source
+    reader: Reader
+    order: tuple[str, str]  # the axes of the stage's rows and columns
+    shape: tuple[int, int]
+
+    def allocate(self, depth: int) -> Swizzled:
+        ring = swizzled((depth, *self.shape), self.source.dtype)._unchecked()
+        ring._suggest_name(f"the stage of {self.source.axes}")
+        return ring
+
+    def view(self, stage: Swizzled, step: Region) -> View:
+        source = SwizzledSource(stage, self.source.axes, self.order, corner_of(step._box))
+        return View(source, step, step)
+
+    @property
+    def tensor(self) -> Any:
+        """With its axes in the stage's order."""
+        if not isinstance(self.source, TensorSource):
+            raise CompileError(f"{self.reader} copies a tensor. Give a function Reader.SWIZZLED")
+        return self.source.tensor if self.source.axes == self.order else self.source.tensor.T
+
+
+def operands_of(walk: _Walk, views: Sequence[View], readers: Sequence[Reader]) -> list[Operand]:
+    if walk.region._scopes != {Scope.CUBE}:
+        raise CompileError("stages belong to a whole cube. Stage above its planes and units")
+    found, step = [], walk.step(0)
+    for view, reader in zip(views, readers, strict=True):
+        if len(view.axes) != 2 or not reader.swizzles:
+            raise CompileError(
+                "where one stage is swizzled all are, and each holds a view of two axes: "
+                f"not so {view} with {reader}"
+            )
+        along = view._source.contiguous
+        rows, columns = sorted(view.axes, key=lambda a: (a == along, a in walk.level.axes))
+        shape = step._static_size(rows), step._static_size(columns)
+        found.append(Operand(view._source, reader, (rows, columns), shape))
+    return found
+
+
+def runs_group_mma(region: Region) -> bool:
+    """Whether products below this region may go on reading their stages after `mma` returns."""
+    grouped = any(level.scope is Scope.PLANE_GROUP for level in region._below)
+    return grouped and "wgmma.f16" in active().properties.matrix_instructions
+
+
+@rt.function
+def _fill(operand: Operand, stage: Swizzled, step: Region) -> None:
+    """Eight neighbouring units take one row of a panel, which is one line of the source."""
+    rows, columns = operand.shape
+    row = rt.unit_pos() // _CHUNKS
+    column = rt.unit_pos() % _CHUNKS * (stage._width // _CHUNKS)
+    per_turn = rt.cube_dim() // _CHUNKS
+    move = _copy if operand.reader is Reader.ASYNC else _load
+    for box in by_edge(restrict(step._box, operand.order)):
+        for across in rt.unroll(range(0, columns, stage._width)):
+            for down in rt.unroll(range(0, rows, per_turn)):
+                if down + per_turn <= rows or row + down < rows:
+                    to = stage._offset((row, column), down, across)
+                    move(operand, stage, to, box, (row, column), (down, across))
+
+
+def _copy(operand: Operand, stage: Swizzled, to: Int, box: Box, at: Any, steps: Any) -> None:
+    tensor, (rows, columns) = operand.tensor, (box[axis] for axis in operand.order)
+    copies.require_copyable(stage, tensor)
+    stride, whole = tensor._steps[0], stage._width // _CHUNKS
+    own = tensor._offset + at[0] * stride + at[1]  # which no step of the walk changes
+    start = own + (rows.origin * stride + columns.origin) + (steps[0] * stride + steps[1])
+    count: Int = whole
+    if columns.ragged:
+        left = rt.i32(rt.maximum(columns.length, 0)) - rt.i32(at[1] + steps[1])
+        count = rt.minimum(rt.maximum(left, 0), whole)
+    if rows.ragged:
+        count = rt.where(rt.i32(at[0] + steps[0]) < rt.i32(rt.maximum(rows.length, 0)), count, 0)
+    emit("cp.async", "async_copy", to, start, count, attr=(stage._buffer, tensor._buffer))
+
+
+def _load(operand: Operand, stage: Swizzled, to: Int, box: Box, at: Any, steps: Any) -> None:
+    shape = dict(zip(operand.order, (1, stage._width // _CHUNKS), strict=True))
+    offsets = {axis: x + step for axis, x, step in zip(operand.order, at, steps, strict=True)}
+    run = read_tile(operand.source, cut_box(box, shape, offsets), shape)
+    stage._flat.store(to, rt.vector([run[0, i] for i in range(run.shape[1])]))
+
+
+@rt.function
+def in_lockstep(
+    walk: _Walk, operands: Sequence[Operand], depth: int
+) -> Iterator[tuple[Region, tuple[View, ...]]]:
+    """One barrier a step: past it, this step's stage is full and the last one's is free."""
+    if depth < 2 or walk.region._launch.roles.load_only:
+        raise CompileError(
+            "all planes fill Reader.ASYNC and Reader.SWIZZLED stages while they work on others, "
+            "so these take no fillers and a depth of at least 2"
+        )
+    rings, grouped = [operand.allocate(depth) for operand in operands], runs_group_mma(walk.region)
+    copying = any(operand.reader is Reader.ASYNC for operand in operands)
+
+    def start(number: Int, slot: Int) -> None:
+        if number < walk.total:
+            for operand, ring in zip(operands, rings, strict=True):
+                _fill(operand, ring[slot], walk.step(number))
+        if copying:
+            copies.async_commit()  # even an empty batch, so that a wait can count them
+
+    if copying:  # an earlier walk may have used this ring, and even have left its loop early
+        copies.async_wait(0)
+    rt.sync_cube()
+    for (number,) in nest([(0, depth - 1, 1)]):
+        start(number, number)
+    reading, filling = rt.i32(0), rt.i32(depth - 1)
+    for (number,) in nest([(0, walk.total, 1)]):
+        if copying:
+            copies.async_wait(depth - 2)
+        if grouped:
+            copies.fence_shared()
+        rt.sync_cube()
+        start(number + (depth - 1), filling)
+        step, slot = walk.step(number), reading
+        filling, reading = reading, rt.where(reading == depth - 1, 0, reading + 1)
+        yield (
+            step,
+            tuple([o.view(ring[slot], step) for o, ring in zip(operands, rings, strict=True)]),
+        )
+        if grouped:
+            matrices.group_commit()
+            matrices.group_wait(0)
