@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from rich.padding import Padding
 from rich.table import Table
+from rich.text import Text
 
 from rooftile.cli.output import console, errors, size
+from rooftile.errors import DeviceError
 from rooftile.ir.types import DTYPES, f32, f64
 from rooftile.runtime import registry
 from rooftile.runtime.device import Device
@@ -45,17 +47,25 @@ def _ceilings(device: Device) -> Facts:
     yield "launch", show_seconds(ceilings.launch_overhead())
 
 
+def _show(heading: str, facts: Iterable[tuple[str, str]]) -> None:
+    console.print(heading, style="bold")
+    grid = Table.grid(padding=(0, 2))
+    for name, text in facts:
+        if text:
+            grid.add_row(name, Text(text))
+    console.print(Padding.indent(grid, 2), soft_wrap=False)
+
+
 def devices() -> None:
-    """Show each device's properties and its measured ceilings."""
+    """Show each device's properties and its measured ceilings, and why any kind is missing."""
     for index, device in enumerate(registry.devices()):
-        console.print(
-            "\n" * bool(index) + f"{device.name}: {device.properties.model}", style="bold"
-        )
         with errors.status("measuring ceilings"):
             note = ("note", getattr(device, "_note", ""))
             facts = [note, *_properties(device.properties), *_ceilings(device)]
-        grid = Table.grid(padding=(0, 2))
-        for name, text in facts:
-            if text:
-                grid.add_row(name, text)
-        console.print(Padding.indent(grid, 2), soft_wrap=False)
+        _show("\n" * bool(index) + f"{device.name}: {device.properties.model}", facts)
+    for backend in registry.BACKENDS:
+        try:
+            registry.device(backend)
+        except DeviceError as reason:
+            note = ("note", getattr(registry._backend(backend)[0], "_note", ""))
+            _show(f"\n{backend}: not available", [note, ("reason", str(reason))])

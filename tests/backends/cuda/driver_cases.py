@@ -375,7 +375,7 @@ def test_a_fault_that_nobody_waits_for_is_printed_at_exit(tmp_path):
     script = tmp_path / "script.py"
     script.write_text(
         "import rooftile as rt\n"
-        "import tests.backends.cuda.stand_in.plugin\n"
+        "import tests.backends.cuda.stand_in.installed\n"
         "from tests.backends.cuda.driver_cases import counting, double\n"
         "double.over(5)(counting(4), counting(9))\n"
     )

@@ -1,5 +1,7 @@
 """What is particular to the emitted C++. These run on "cuda:0": a GPU, or the stand-in."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -204,3 +206,26 @@ def test_strided_views_are_read_and_written_with_no_other_byte_touched():
         x[index] = want[index] = value
         assert (x.numpy() == want).all() and (x[index].numpy() == want[index]).all()
     assert (x.T.numpy() == want.T).all()
+
+
+@rt.kernel
+def gated(gate, up, out):
+    at = rt.position()
+    v = rt.f32(gate[at])
+    out[at] = v / (1 + rt.exp(-v)) * up[at]
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "load", "count"),
+    [
+        ((4096,), rt.f32, "LDG.E.128", 2),
+        ((8, 512), rt.bf16, "LDG.E.128", 2),
+        ((8, 511), rt.f32, "LDG.E", 8),
+    ],
+    ids=str,
+)
+def test_a_unit_has_16_bytes_of_each_array_in_flight_before_it_computes(shape, dtype, load, count):
+    x = rt.empty(shape, dtype, "cuda:0")
+    assembly = gated.over(shape).compile(x, x, x, target="cuda:sm_90a").assembly
+    steps = re.findall(r"\b(LDG[.\w]*|MUFU\.RCP|BRA|EXIT|STL)\b", assembly)
+    assert " ".join([load] * count) in " ".join(steps) and "STL" not in steps

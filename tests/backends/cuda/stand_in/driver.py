@@ -11,6 +11,7 @@ parameters. Every word of a tensor map is its place in `tensor_maps`, counted fr
 
 import ctypes
 import mmap
+import os
 import re
 import tempfile
 import threading
@@ -65,12 +66,15 @@ class StandIn:
         self.active, self.tensor_maps, self.unrun = set(), [], None
         self.thread = PerThread()
         self._lock = threading.RLock()
-        self._folder = tempfile.TemporaryDirectory(prefix="rooftile-stand-in-")
+        self._folder = os.environ.get("STAND_IN_FOLDER")  # where processes share what is built
+        if not self._folder:
+            self._own_folder = tempfile.TemporaryDirectory(prefix="rooftile-stand-in-")
+            self._folder = self._own_folder.name
         self._kernels, self._callbacks = {}, {}
         self._header = Path(find_nvidia_header_directory("cudart"), "cuda.h").read_text()
 
         source, name = (HERE / "library.cpp").read_text(), "-Wl,-soname,libcuda.so.1"
-        path = shared_library(self._folder.name, source, "-O1", name)
+        path = shared_library(self._folder, source, "-O1", name)
         self._library = ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
         self._library.run_launch.restype = ctypes.c_bool
         self._finder = ctypes.CFUNCTYPE(c_void_p, c_char_p)(self._find)
@@ -312,7 +316,7 @@ class StandIn:
         capability = CAPABILITIES[self.thread.contexts[-1] - FIRST_CONTEXT]
         assert divmod(architecture.capability, 10) == capability
         if source not in self._kernels:
-            kernel = self._kernels[source] = HostKernel(self._folder.name, source, code)
+            kernel = self._kernels[source] = HostKernel(self._folder, source, code)
             for name in TARGETS if kernel.entry else ():
                 self._cubin(source, Architecture.named(name))
         put(out, self.new_handle((code, self._kernels[source], self.thread.contexts[-1])))

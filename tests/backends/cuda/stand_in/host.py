@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import os
 import re
 import struct
 import subprocess
@@ -19,8 +20,11 @@ PARAMETER = re.compile(rb"\x04\x17\x0c\x00\0\0\0\0(.{8})", re.S)
 def shared_library(folder, source, *flags):
     path = Path(folder, hashlib.sha256(source.encode()).hexdigest() + ".so")
     command = ["g++", "-std=c++17", "-shared", "-fPIC", "-pipe", "-w", f"-I{HERE}", *flags]
-    command += ["-o", path, "-xc++", "-", "-lgcc"]
-    subprocess.run(command, input=source, text=True, check=True)
+    if not path.exists():
+        draft = path.with_suffix(f".{os.getpid()}")
+        command += ["-o", draft, "-xc++", "-", "-lgcc"]
+        subprocess.run(command, input=source, text=True, check=True)
+        draft.replace(path)
     return path
 
 

@@ -1,13 +1,11 @@
-"""`pytest -p tests.backends.cuda.stand_in.plugin` runs tests on the stand-in, as "cuda:0".
+"""The pytest plugin that `__main__.py` adds. It fails a test in which a driver's rule is broken.
 
 The stand-in takes the driver's place in the whole process, so it always gets one of its own.
 """
 
 import pytest
 
-from tests.backends.cuda.stand_in.driver import StandIn
-
-STAND_IN = StandIn()
+from tests.backends.cuda.stand_in.installed import STAND_IN
 
 
 def pytest_addoption(parser):

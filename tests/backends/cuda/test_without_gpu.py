@@ -1,0 +1,98 @@
+"""What works, and what is said, on a machine that lacks the driver or the extra."""
+
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import rooftile as rt
+from rooftile.backends import cuda
+from rooftile.backends.cuda import toolkit
+from rooftile.backends.cuda.architectures import Architecture
+
+pytest.importorskip("cuda.bindings.nvrtc")
+
+without_driver = pytest.mark.skipif(bool(cuda.find_devices()), reason="this machine has a GPU")
+
+
+@rt.kernel
+def double(x):
+    x[rt.position()] *= 2
+
+
+@without_driver
+def test_a_missing_driver_is_named_and_leaves_the_cpu_alone():
+    with pytest.raises(rt.DeviceError, match=r"no NVIDIA (driver was found: install|GPU is vis)"):
+        rt.zeros(3, device="cuda:0")
+    x = np.ones(3)
+    double.over(3)(x)
+    assert x.tolist() == [2, 2, 2]
+
+
+def test_a_missing_extra_is_named_and_leaves_the_cpu_alone():
+    code = """
+import sys
+sys.modules["cuda.bindings"] = None
+import numpy as np, rooftile as rt
+from rooftile.backends import cuda
+
+@rt.kernel
+def double(x):
+    x[rt.position()] *= 2
+
+x = np.ones(3)
+for action in (lambda: rt.device("cuda"), lambda: double.over(3).compile(x, target="cuda:sm_80")):
+    try:
+        action()
+    except rt.DeviceError as error:
+        print(error)
+double.over(3)(x)
+print(cuda.find_devices(), x.sum())
+"""
+    lines = subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()
+    assert [line.endswith("pip install 'rooftile[cuda]'") for line in lines[:-1]] == [True, True]
+    assert lines[-1] == "[] 6.0"
+
+
+@without_driver
+def test_the_list_of_devices_says_what_is_missing_and_what_has_not_been_run(monkeypatch, capsys):
+    from rooftile.cli.devices import devices
+
+    monkeypatch.setattr("rooftile.runtime.registry.BACKENDS", ("sim", "cuda"))
+    devices()
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "cuda: not available" in shown and "no NVIDIA" in shown
+    assert "compiled and simulated, but has not been run on hardware" in shown
+
+
+@pytest.mark.parametrize("name", ["sm_75", "sm_80", "sm_90a", "sm_120"])
+def test_a_kernel_compiles_for_a_named_architecture(name):
+    assembly = double.over(8).compile(np.ones(8, "f4"), target=f"cuda:{name}").assembly
+    assert re.search(rf"\.target\s+{name}\b", assembly) and "STG" in assembly
+
+
+@pytest.mark.parametrize("name", ["sm_60", "sm_99", "hopper"])
+def test_an_unknown_architecture_is_refused_with_ones_that_are_known(name):
+    with pytest.raises(rt.DeviceError, match=rf"{name}.* such as .*sm_90a"):
+        double.over(8).compile(np.ones(8, "f4"), target=f"cuda:{name}")
+
+
+def test_an_instruction_that_an_architecture_lacks_is_named():
+    source = '__global__ void fence() { asm volatile("wgmma.fence.sync.aligned;"); }'
+    assert toolkit.cubin(source, Architecture.named("sm_90a")).startswith(b"\x7fELF")
+    with pytest.raises(rt.CompileError, match=r"(?s)sm_80 cannot run .* another target.*wgmma"):
+        toolkit.cubin(source, Architecture.named("sm_80"))
+
+
+def test_the_compiler_takes_arrays_of_different_types_to_alias():
+    @rt.kernel(checked=False)
+    def punned(floats, ints, out):
+        floats[0] = 1.0
+        ints[0] = 7
+        out[0] = floats[0]
+
+    x = np.zeros(1, "f4")
+    assembly = punned[1, 1].compile(x, x.view("i4"), x, target="cuda:sm_90a").assembly
+    assert re.findall(r"\b(STG|LDG)\.", assembly) == ["STG", "STG", "LDG", "STG"]

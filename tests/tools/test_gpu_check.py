@@ -1,0 +1,76 @@
+"""The logic of `make gpu-check`. Nothing here is a run on a GPU."""
+
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from rooftile.backends import cuda
+from tests.backends.cuda.stand_in.process import python_on_stand_in
+from tools import gpu_check
+from tools.gpu_check import Group
+
+
+def python(code):
+    return [sys.executable, "-S", "-c", code]
+
+
+def verdicts(folder):
+    lines = (folder / "report.md").read_text().splitlines()
+    rows = [line.strip("| ").split(" | ") for line in lines if line.startswith("| ")]
+    return {row[0]: row[1] for row in rows[1:]}
+
+
+def has_ended(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] in "ZX"
+    except OSError:
+        return True
+
+
+def test_a_hang_or_a_crash_loses_no_other_group(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpu_check, "GRACE_SECONDS", 0.1)
+    stubborn = (
+        "import os, signal, time; signal.signal(2, signal.SIG_IGN); "
+        "os.fork() or print(os.getpid()); time.sleep(300)"
+    )
+    groups = [
+        Group("hang", 2, python(stubborn)),
+        Group("crash", 60, python("import os; os.kill(os.getpid(), 9)")),
+        Group("absent", 1, ["no-such-program"], needs="no-such-program"),
+        Group("last", 60, python(f"print(open({str(tmp_path / 'report.md')!r}).read())")),
+    ]
+    assert not gpu_check.check(groups, tmp_path)
+    assert list(verdicts(tmp_path).values()) == ["timed out", "failed", "skipped", "passed"]
+    so_far = (tmp_path / "last.log").read_text()
+    assert "| crash | failed" in so_far and "| last | not run" in so_far
+    for child in (tmp_path / "hang.log").read_text().split():
+        assert any(has_ended(child) or time.sleep(0.1) for _ in range(100))
+
+
+def test_a_group_whose_tests_were_all_skipped_has_not_passed(tmp_path):
+    assert not gpu_check.check(
+        [Group("idle", 60, [*python("print('3 skipped')"), "pytest"])], tmp_path
+    )
+
+
+def test_the_limits_add_up_to_less_than_ten_minutes():
+    assert sum(group.seconds + gpu_check.GRACE_SECONDS for group in gpu_check.groups()) < 590
+
+
+@pytest.mark.skipif(bool(cuda.find_devices()), reason="this machine has a GPU")
+def test_with_no_gpu_it_stops_at_once_and_says_why(tmp_path):
+    assert not gpu_check.check(gpu_check.groups(), tmp_path)
+    first, *rest = verdicts(tmp_path).values()
+    assert first == "failed" and set(rest) == {"not run"}
+    assert "DeviceError" in (tmp_path / "report.md").read_text()
+
+
+def test_on_the_stand_in_groups_pass_and_the_report_says_that_it_was_no_gpu(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTEST_ADDOPTS", "--every 1000")
+    options = "--only", "conformance", "--patience", 20, "--output", tmp_path
+    done = python_on_stand_in("tools/gpu_check.py", *options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert verdicts(tmp_path) == {"device": "passed", "conformance": "passed"}
+    assert "stand-in for the driver (no GPU)" in (tmp_path / "report.md").read_text()
