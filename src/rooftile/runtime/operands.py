@@ -171,6 +171,8 @@ def note_written(obj: object) -> None:
 def allocate(device: Device, shape: tuple[int, ...], dtype: DType) -> Operand:
     try:
         return device._allocate(shape, dtype)
+    except LaunchError:  # a ValueError too, but it has a cause of its own
+        raise
     except (MemoryError, ValueError) as error:  # NumPy's ValueError: past the address space
         raise _no_room(device, shape, dtype) from error
 
