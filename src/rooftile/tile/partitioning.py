@@ -7,10 +7,11 @@ from functools import lru_cache
 from typing import Any
 
 from rooftile.errors import InvalidConfig, LaunchError
-from rooftile.tile.boxes import cdiv
+from rooftile.tile.boxes import cdiv, root_box
 from rooftile.tile.level import Level, Scope
 from rooftile.tile.levels import Levels
 from rooftile.tile.picture import Picture, draw
+from rooftile.tile.placement import most_sharers
 from rooftile.tile.regions import root_region
 from rooftile.tile.signature import Signature
 from rooftile.tile.space import Space, require_axes, whole_number
@@ -134,6 +135,12 @@ class Partitioning:
     def overhanging(self) -> tuple[str, ...]:
         """All axes that overhang, in the space's order."""
         return tuple(axis for axis in self.space if self.overhangs(axis))
+
+    def sharers(self, *reduced: str) -> int:
+        """A bound on the count that `Region.share` gives: the slots that a workspace needs."""
+        require_axes(reduced, self.space.axes, "the space")
+        signature, extents = self._launch()
+        return int(most_sharers(signature, root_box(signature, extents), reduced))
 
     def table(self) -> Table:
         """The levels as a table: text when printed, HTML in a notebook."""

@@ -122,7 +122,7 @@ def most_sharers(signature: Signature, root: Box, reduced: Collection[str]) -> I
 
     It depends on the extents, so `root` must hold plain ints.
     """
-    level = signature.levels._distributed.get(Scope.CUBE)
+    level = signature.levels._spanning or signature.levels._distributed.get(Scope.CUBE)
     if level is None:
         return 1
     sharers = math.prod(_workers(cut, root) for cut in level._cuts if cut.axis in reduced)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 from typing import Any, Literal
 
@@ -14,7 +15,7 @@ from rooftile.tile.regions import Region
 Combine = Literal["sum", "add", "separate"]
 
 
-def _spans_cubes(level: Level) -> bool:
+def spans_cubes(level: Level) -> bool:
     return level.scope is Scope.CUBE or level._launch_planes is not None
 
 
@@ -39,7 +40,7 @@ def check_combine(
     signature = region._launch.signature
     for scope, level in signature.levels._distributed.items():
         split = split_axes(signature, scope)
-        if not _spans_cubes(level):
+        if not spans_cubes(level):
             if not sums and scope not in region._scopes:
                 continue  # further in, where it only deals out the work
             allowed = ["sum", "add", "separate"] if sums and not level._in_turns else ["add"]
@@ -47,7 +48,7 @@ def check_combine(
             allowed = ["add", "separate"]
         else:
             continue
-        whole = _spans_cubes(level) and scope not in region._scopes  # as under `p.over`
+        whole = spans_cubes(level) and scope not in region._scopes  # as under `p.over`
         racing = [axis for axis in split if whole or axis not in axes]
         if racing and combine not in allowed:
             advice = " or ".join(f'combine="{how}"' for how in allowed[:2])
@@ -58,6 +59,26 @@ def check_combine(
             )
 
 
+def check_whole_sum(home: Region, summed: Collection[str], combine: Combine | None) -> None:
+    """Refuse to let one instance's sum for one tile of an axis overwrite that for the last."""
+    launch = home._launch
+    cubes = launch.signature.levels._distributed.get(Scope.CUBE)
+    runs = [
+        cut.axis
+        for cut in (cubes._cuts if cubes else ())
+        if cut.across
+        and not cut.hands_on
+        and (launch.root[cut.axis].size or math.inf) > cut.across * cut.tile
+    ]
+    walked = [turn.axis for turn in home._turns if turn.of != 1 and combine != "separate"]
+    if combine != "add" and (again := [axis for axis in (*runs, *walked) if axis in summed]):
+        raise CompileError(
+            f"this accumulator is made anew for each tile of {again[0]!r}, which it sums over, so "
+            f"each store would overwrite the last. Walk {again[0]!r} below the accumulator's "
+            'region, or pass combine="add"'
+        )
+
+
 def peers(region: Region, axes: Collection[str], below: bool = False) -> list[tuple[Int, int, int]]:
     """Each way in which a cube's units split an axis other than `axes`, or only those `below`.
 
@@ -65,7 +86,7 @@ def peers(region: Region, axes: Collection[str], below: bool = False) -> list[tu
     """
     instance, found = region._launch.instance, []
     for level, split in splitting(region, axes).items():
-        if _spans_cubes(level) or (below and level.scope in region._scopes):
+        if spans_cubes(level) or (below and level.scope in region._scopes):
             continue
         mixed = level._strip and len({axis in axes for axis in level.axes[-2:]}) > 1
         if level._in_turns or mixed:
@@ -96,6 +117,6 @@ def first_below(region: Region, block: Region, axes: Collection[str]) -> Any:
     """Whether this instance is the first of all those that come from `region` to this block."""
     first = first_of_peers(region, axes, below=True)
     for level, split in splitting(region, axes).items():
-        if _spans_cubes(level) and level in region._below:
+        if spans_cubes(level) and level in region._below:
             first = first & (block._share(split)[0] == 0)
     return first

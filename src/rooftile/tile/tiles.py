@@ -48,7 +48,7 @@ def pieces(shape: Mapping[str, int]) -> Iterator[tuple[Place, int]]:
 
 def tabulate(shape: Mapping[str, int], piece: Callable[[Place, int], Any]) -> Tile:
     """The tile whose vector of this width at this place is `piece(place, width)`."""
-    if not 0 < reduce(operator.mul, shape.values()) <= MAX_ELEMENTS:
+    if min(shape.values()) < 1 or reduce(operator.mul, shape.values()) > MAX_ELEMENTS:
         raise CompileError(
             f"a tile lives in registers, and has 1 to {MAX_ELEMENTS} elements, but this one is "
             f"{dict(shape)}. Go down to a smaller region"
@@ -99,6 +99,8 @@ class Tile:
     @staticmethod
     def _elementwise(function: Callable[..., Any], *operands: Any) -> Tile:
         tiles = sorted((x for x in operands if isinstance(x, Tile)), key=lambda t: -len(t.axes))
+        if any(isinstance(x, Value) and kind_of(x).width for x in operands):
+            raise CompileError("a vector has no named axis, so it cannot meet a tile")
         sizes: dict[str, int] = {}
         for axis, size in (pair for tile in tiles for pair in tile._sizes.items()):
             if sizes.setdefault(axis, size) != size:
@@ -168,8 +170,11 @@ class Tile:
 
     def sum(self, axis: str) -> Any:
         """Reduce one axis away. Narrow floats are summed in f32, and narrow ints in i32."""
-        wide = self.dtype if self.dtype.bits >= 32 else rt.f32 if self.dtype.is_float else rt.i32
-        return self.astype(wide)._reduce(axis, operator.add, "sum")
+        return self._widened()._reduce(axis, operator.add, "sum")
+
+    def _widened(self) -> Tile:
+        narrow = self.dtype.bits < 32
+        return self.astype(rt.f32 if self.dtype.is_float else rt.i32) if narrow else self
 
     def max(self, axis: str) -> Any:
         return self._reduce(axis, rt.maximum, "max")
@@ -184,7 +189,9 @@ class Tile:
             raise CompileError(f"this tile has the axes {self.axes}, so fewer indices")
         chosen: dict[str, Any] = {axis: range(size) for axis, size in self._sizes.items()}
         for axis, item in zip(self.axes, items, strict=False):
-            at = item if isinstance(item, slice) else static_int(item, "a tile's index")
+            at = _static_index(item)
+            if isinstance(at, int) and not -len(chosen[axis]) <= at < len(chosen[axis]):
+                raise CompileError(f"{self} has no element {at} along {axis!r}")
             chosen[axis] = chosen[axis][at]
         kept = {axis: len(taken) for axis, taken in chosen.items() if isinstance(taken, range)}
 
@@ -198,11 +205,21 @@ class Tile:
 
         return tabulate(kept, piece) if kept else self._piece(chosen, "", 0)
 
+    def __iter__(self) -> Iterator[Any]:
+        return (self[i] for i in range(self.shape[0]))
+
     def __bool__(self) -> bool:
         raise CompileError("a tile has no single truth. Use rt.where, or .map with a function")
 
     def __repr__(self) -> str:
         return f"a tile of {self._sizes}"
+
+
+def _static_index(item: Any) -> int | slice:
+    if not isinstance(item, slice):
+        return static_int(item, "a tile's index")
+    bounds = item.start, item.stop, item.step
+    return slice(*(None if n is None else static_int(n, "a tile's slice") for n in bounds))
 
 
 def _transposed(rows: list[Value]) -> list[Value]:
@@ -220,6 +237,8 @@ def _transposed(rows: list[Value]) -> list[Value]:
 
 def full(value: Any, dtype: Any, /, **sizes: int) -> Tile:
     """A tile of one value: `full(0, rt.f32, m=4, n=8)`."""
+    if not sizes:
+        raise CompileError("a tile has at least one axis, as in tile.full(0, rt.f32, m=4)")
     element = as_dtype(dtype)(value)
     return tabulate(
         {a: static_int(n, "a tile's size") for a, n in sizes.items()}, lambda *_: element
@@ -227,9 +246,12 @@ def full(value: Any, dtype: Any, /, **sizes: int) -> Tile:
 
 
 def dot(a: Tile, b: Tile, axis: str) -> Any:
-    """The product of two tiles, summed over `axis`."""
+    """The product of two tiles, summed over `axis`. Narrow types are widened, as by `Tile.sum`."""
     for side in (a, b):
+        if not isinstance(side, Tile):
+            raise CompileError(f"dot multiplies tiles, not {side!r}. For views, use an accumulator")
         require_axes((axis,), side.axes, "the tile")
+    a, b = a._widened(), b._widened()
     if axis == b.axes[-1] == a.axes[-1]:
         sizes = {name: n for name, n in (a._sizes | b._sizes).items() if name != axis}
         frame = full(True, rt.bool_, **sizes, **{axis: a.shape[-1]})  # orders the product's axes
