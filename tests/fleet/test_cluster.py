@@ -1,14 +1,17 @@
 """On a real local Ray."""
 
 import ipaddress
+import os
 import subprocess
 import sys
 import time
 from contextlib import suppress
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
+from rooftile.errors import Error
 from rooftile.fleet import cluster
 from tests.cli.commands import COMMAND, PROBLEMS, assert_serves_with_no_work
 
@@ -86,3 +89,32 @@ def test_nodes_are_grouped_by_device_and_a_task_holds_a_whole_one(device, expect
         (identity, {**claim, "label_selector": {"ray.io/node-id": where}, "max_retries": 3})
         for identity, claim, where in expected
     ]
+
+
+@pytest.mark.parametrize("fault", ["no hook", "hook unused", "no setting", "imported too early"])
+def test_a_ray_that_cannot_be_kept_on_loopback_is_not_started(fault, monkeypatch):
+    class Node:
+        def start_api_server(self): ...
+
+        def start_head_processes(self):
+            self.start_api_server()
+
+    constants = SimpleNamespace(ENABLE_RAY_CLUSTER=False)
+    private = SimpleNamespace(node=SimpleNamespace(Node=Node), ray_constants=constants)
+    init = mock.Mock()
+    ray = SimpleNamespace(__version__="9.0", _private=private, init=init)
+    monkeypatch.setitem(sys.modules, "ray", ray)
+    with mock.patch.dict(os.environ):
+        cluster._start_local()
+        init.assert_called_once()
+        if fault == "no hook":
+            del Node.start_api_server
+        elif fault == "hook unused":
+            Node.start_head_processes = lambda self: None
+        elif fault == "no setting":
+            del constants.ENABLE_RAY_CLUSTER
+        else:
+            constants.ENABLE_RAY_CLUSTER = True
+        with pytest.raises(Error, match=r"Ray 9\.0 .* not started"):
+            cluster._start_local()
+    init.assert_called_once()

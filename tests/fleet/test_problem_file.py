@@ -45,8 +45,10 @@ def test_a_size_may_be_formatted(tmp_path, cell, size):
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
-        ("conv,f32,1,1,1", "op is 'conv'"),
-        ("matmul,i8,1,1,1", "takes f32 or f64"),
+        ("fft,f32,1,1,1", "op is 'fft'"),
+        ("softmax,f32,1,1,8", "softmax has none"),
+        ("topk,f32,1,4,8", "k is 8, but n is only 4"),
+        ("matmul,i16,1,1,1", "takes f32, f64"),
         ("matmul,f32,1,1", "k is missing"),
         ("matmul,f32,0,1,1", "m is '0'"),
         ("matmul,f32,1,-4,1", "n is '-4'"),
@@ -91,3 +93,14 @@ def test_a_file_that_is_no_table_of_problems_is_refused(tmp_path, data, cause):
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(Error, match=r"can't read .*absent\.csv"):
         read_problems(tmp_path / "absent.csv")
+
+
+def test_ops_share_a_file_and_a_note_may_resemble_a_column_of_an_op_that_is_absent(tmp_path):
+    text = "op,dtype,sizes,kv_heads,causal,tags\nattention,bf16,8x1x512x64,2,yes,chat\n"
+    problems = read(tmp_path, text + "Layer Norm,half,4x768,,no,\n")
+    assert list(map(str, problems)) == [
+        "attention bf16 8x1x512x64 kv_heads 2 causal",
+        "layer_norm f16 4x768",
+    ]
+    with pytest.raises(Error, match="line 2: kv_heads is 3, but must divide heads"):
+        read(tmp_path, text.replace(",2,", ",3,"))

@@ -98,3 +98,10 @@ def test_the_probes_run_on_the_cpu():
     cpu, measured = ceilings_for("cpu"), counters["measured"]
     peaks = [cpu.peak_flops(f32), cpu.peak_flops(i8), cpu.bandwidth(1 << 18), cpu.launch_overhead()]
     assert all(0 < peak < math.inf for peak in peaks) and counters["measured"] > measured
+
+
+@pytest.mark.parametrize(("flops", "probes"), [(128, ["compute"]), (100, ["compute", "bandwidth"])])
+def test_bandwidth_is_measured_only_where_it_could_be_the_bound(flops, probes):
+    device = Scripted(100.0)
+    Simulated([3, 1.5], work=lambda x: Work(flops, 1), ceilings=device).explain()
+    assert [probe.split()[0] for probe in device.probed] == [*probes, "launches"]

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
+from rooftile import ops
 from rooftile.errors import Error, InvalidConfig, TuneError
 from rooftile.runtime import registry
 from rooftile.runtime.observe import counters
@@ -361,3 +362,17 @@ def test_a_helper_counts_when_the_program_is_an_installed_package():
 
     versions = [(1, "checkout"), (1, "site-packages"), (2, "site-packages")]
     assert [tunes(function(*version), SQUARE) for version in versions] == [True, False, True]
+
+
+def test_a_list_of_numbers_counts_by_its_rounded_length():
+    function = idle()
+    assert sum(tunes(function, list(range(length))) for length in range(1, 33)) == 6
+
+
+def test_a_function_is_the_same_before_and_after_an_op_that_it_names_is_loaded(monkeypatch):
+    def function():
+        source = "from rooftile import ops\ndef function(x, *, n): return ops.gelu and None"
+        return autotune(TWO)(defined_in("app", source)["function"])
+
+    monkeypatch.delitem(vars(ops), "gelu", raising=False)
+    assert tunes(function(), SQUARE) and not tunes(function(), SQUARE)

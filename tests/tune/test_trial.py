@@ -311,3 +311,63 @@ def test_memory_that_the_host_cannot_address_is_restored_poisoned_and_checked(ri
     record = function.explain(x, out)
     assert (record.device, fates(record)) == ("remote", ["slower", "winner", "wrong"])
     assert (out.numpy() == after).all()
+
+
+class Optimiser:
+    def __init__(self):
+        self.weights, self.state = np.full(3, 5.0), {"steps": np.zeros(1, int)}
+        self.table, self.ready = np.zeros(3), False
+
+
+def test_arrays_that_an_object_holds_are_updated_once_and_checked():
+    tune, spend = scripted([{"n": n} for n in range(3)])
+
+    @tune
+    def step(self, gradient, *, n):
+        spend(3 - n)
+        if not self.ready:
+            self.table[:], self.ready = 1, True
+        self.weights += self.table * gradient + (n == 2)
+        self.state["steps"] += 1
+
+    step(held := Optimiser(), np.ones(3))
+    assert fates(step.explain(held, np.ones(3))) == ["slower", "winner", "wrong"]
+    assert (held.weights == 6).all() and held.state["steps"] == 1 and (held.table == 1).all()
+
+
+def test_an_interrupt_restores_the_arrays_that_an_object_holds():
+    @scripted([{"n": 0}])[0]
+    def step(self, *, n):
+        self.weights += 1
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        step(held := Optimiser())
+    assert (held.weights == 5).all()
+
+
+def test_the_arrays_of_a_returned_object_are_compared():
+    tune, spend = scripted([{"n": n} for n in range(3)])
+
+    @tune
+    def function(*, n):
+        spend(3 - n)
+        made = Optimiser()
+        made.weights[-1] += n == 2
+        return made
+
+    assert fates(function.explain()) == ["slower", "winner", "wrong"]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+def test_an_output_of_any_name_that_holds_the_right_answer_hides_no_missing_write(dtype):
+    tune, spend = scripted([{"n": 0}, {"n": 1}])
+
+    @tune
+    def double(x, y, *, n):
+        spend(2 - n)
+        y[: len(y) - n] = 2 * x[: len(y) - n]
+
+    x, y = np.ones(8, dtype), np.full(8, 2, dtype)
+    assert fates(double.explain(x, y)) == ["winner", "wrong"]
+    assert (x == 1).all() and (y == 2).all()

@@ -30,7 +30,12 @@ def with_ray_address(args: Sequence[str]) -> list[str]:
 
 
 def tune(
-    file: Annotated[Path, typer.Argument(help="A CSV with the columns op, dtype, m, n and k.")],
+    file: Annotated[
+        Path,
+        typer.Argument(
+            help="A CSV with the columns op, dtype and the op's sizes, such as m, n, k."
+        ),
+    ],
     ray: Annotated[
         str | None,
         typer.Option(

@@ -85,14 +85,17 @@ def _start_local() -> None:
     # which asks three cloud metadata addresses where it runs. No option stops that, and tasks
     # don't need the process. Ray's search for TPUs asks one of those addresses too.
     with mock.patch.object(ray._private.node.Node, "start_api_server"):
-        ray.init(
-            LOCAL,
-            include_dashboard=False,
-            resources={"TPU": 0},
-            object_store_memory=2**28,
-            logging_level=logging.ERROR,
-            log_to_driver=False,
-        )
+        try:
+            ray.init(
+                LOCAL,
+                include_dashboard=False,
+                resources={"TPU": 0},
+                object_store_memory=2**28,
+                logging_level=logging.ERROR,
+                log_to_driver=False,
+            )
+        except Exception as problem:  # a slow start is a bare Exception
+            raise Error(f"can't start a local Ray: {problem}") from None
 
 
 def _join(address: str) -> None:

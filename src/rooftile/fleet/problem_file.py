@@ -10,17 +10,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rooftile.errors import Error
-from rooftile.fleet.problems import OPS, Problem
+from rooftile.fleet.catalogue import OPS
+from rooftile.fleet.problems import Problem
 from rooftile.ir.types import find_dtype
 
 MAX_FILE_BYTES = 2**24
 MAX_PROBLEM_BYTES = 2**36
 _MOST_ERRORS = 20
 
-_COLUMNS = {"op", "dtype", "sizes", "batch"} | {
-    name for op in OPS.values() for name in (*op.sizes, *op.flags)
-}
-_DTYPE_ALIASES = {"fp32": "f32", "fp64": "f64", "double": "f64"}
+_COMMON = {"op", "dtype", "sizes", "batch"}
+_COLUMNS = _COMMON.union(*(op.columns for op in OPS.values()))
+_DTYPE_ALIASES = {"fp16": "f16", "half": "f16", "fp32": "f32", "fp64": "f64", "double": "f64"}
 _YES, _NO = ("true", "yes", "y", "1", "x"), ("false", "no", "n", "0", "")
 # No leading zero: that is what an unquoted 1,024 leaves in the next cell.
 _WHOLE = re.compile(r"\+?(?=[1-9])(?P<digits>\d{1,3}([,. '’])\d{3}(\2\d{3})*|\d+)([.,]0+)?")
@@ -76,23 +76,26 @@ def _names(cells: list[str]) -> list[str]:
     return [re.sub(r"[ -]", "_", cell.lower()) for cell in cells]
 
 
-def _find_table(path: Path, text: str) -> tuple[str, list[str], Iterator[tuple[int, list[str]]]]:
+def _find_table(path: Path, text: str) -> tuple[str, list[str], list[tuple[int, list[str]]]]:
     """The header is the first row that names `op` and `dtype`, which also settles the delimiter."""
     for delimiter in ",;\t|":
         rows = _rows(path, text, delimiter)
         for line, cells in rows:
             if {"op", "dtype"} <= set(header := _names(cells)):
-                _check_header(f"{path}, line {line}", header)
-                return delimiter, header, rows
+                body, at = list(rows), header.index("op")
+                named = {name for _, row in body for name in _names(row[at : at + 1])}
+                wanted = _COMMON.union(*(OPS[name].columns for name in named & OPS.keys()))
+                _check_header(f"{path}, line {line}", header, wanted)
+                return delimiter, header, body
     raise Error(f"{path} has no header row such as op,dtype,m,n,k. Save it as CSV (UTF-8)")
 
 
-def _check_header(where: str, header: list[str]) -> None:
+def _check_header(where: str, header: list[str], wanted: set[str]) -> None:
     """Other columns are notes, but ignoring a misspelt one would tune another problem."""
     for name in header:
         if name in _COLUMNS and header.count(name) > 1:
             raise Error(f"{where}: there are two columns named {name}")
-        absent = sorted(_COLUMNS - set(header))
+        absent = sorted(wanted - set(header))
         if name not in _COLUMNS and (near := difflib.get_close_matches(name, absent, 1, 0.65)):
             raise Error(f"{where}: unknown column {name!r}. Name it {near[0]}, or something unlike")
 
@@ -101,19 +104,20 @@ def _problem(line: int, header: list[str], cells: list[str], delimiter: str) -> 
     if any(cells[len(header) :]):
         raise _BadCell(f"{len(cells)} cells under {len(header)} headings. Is a comma unquoted?")
     row = dict.fromkeys(_COLUMNS, "") | dict(zip(header, cells, strict=False))
-    name = row["op"].lower()
+    (name,) = _names([row["op"]])
     if (op := OPS.get(name)) is None:
-        raise _BadCell(f"op is {row['op']!r}, but must be {' or '.join(OPS)}")
+        raise _BadCell(f"op is {row['op']!r}, but must be one of {', '.join(OPS)}")
+    for column in sorted(_COLUMNS - _COMMON - op.columns):
+        if row[column].lower() not in _NO:
+            raise _BadCell(f"{column} is {row[column]!r}, but {name} has none: leave it empty")
     spelt = row["dtype"].lower().rpartition(".")[2]  # torch.float32
     dtype = find_dtype(_DTYPE_ALIASES.get(spelt, spelt))
     if dtype is None or dtype not in op.dtypes:
-        known = " or ".join(each.name for each in op.dtypes)
+        known = ", ".join(each.name for each in op.dtypes)
         raise _BadCell(f"dtype is {row['dtype']!r}, but {name} takes {known}")
 
     if row["sizes"]:
-        parts = re.split(
-            r" ?[x×*\ufffd] ?", row["sizes"].lower()
-        )  # the last: × in another encoding
+        parts = re.split(r" ?[x×*\ufffd] ?", row["sizes"].lower())  # or × in another encoding
         if len(parts) != len(op.sizes) or any(row[size] for size in op.sizes):
             form, columns = "x".join(op.sizes).upper(), ", ".join(op.sizes)
             raise _BadCell(f"sizes is {row['sizes']!r}: give either {form} there, or {columns}")
@@ -121,7 +125,19 @@ def _problem(line: int, header: list[str], cells: list[str], delimiter: str) -> 
     sizes = tuple(_size(size, row[size], delimiter) for size in op.sizes)
     batch = _size("batch", row["batch"], delimiter) if row["batch"] else None
     flags = frozenset(flag for flag in op.flags if _flag(flag, row[flag]))
-    problem = Problem(name, dtype, sizes, batch, flags, line)
+    options = {
+        option: _size(option, row[option], delimiter)
+        for option, least in op.options.items()
+        if row[option] and (least or row[option] != "0")
+    }
+    numbers = dict(zip(op.sizes, sizes, strict=True)) | options
+    for part, whole in op.divides:
+        if numbers[whole] % numbers.get(part, 1):
+            raise _BadCell(f"{part} is {numbers[part]}, but must divide {whole}, {numbers[whole]}")
+    for part, whole in op.at_most:
+        if numbers[part] > numbers[whole]:
+            raise _BadCell(f"{part} is {numbers[part]}, but {whole} is only {numbers[whole]}")
+    problem = Problem(name, dtype, sizes, batch, flags, tuple(options.items()), line)
     if problem.nbytes > MAX_PROBLEM_BYTES:
         raise _BadCell(f"its arrays are over the limit of {MAX_PROBLEM_BYTES >> 30} GiB")
     return problem

@@ -1,24 +1,19 @@
-"""The ops that can be tuned ahead of time, and tuning one problem of them."""
+"""One problem to tune ahead of time, and tuning it."""
 
 from __future__ import annotations
 
 import math
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
-
-import numpy as np
 
 from rooftile.errors import DeviceError, Error
-from rooftile.ir.types import DType, f32, f64
+from rooftile.fleet.catalogue import OPS, Operands
+from rooftile.ir.types import DType
 from rooftile.runtime import registry
-from rooftile.runtime.array import asarray
 from rooftile.runtime.observe import counters
 from rooftile.runtime.settings import settings
-
-Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -28,6 +23,7 @@ class Problem:
     sizes: tuple[int, ...]  # in the order of the op's `sizes`
     batch: int | None = None
     flags: frozenset[str] = frozenset()
+    options: tuple[tuple[str, int], ...] = ()
     line: int = field(default=0, compare=False)
 
     @property
@@ -39,47 +35,12 @@ class Problem:
     def __str__(self) -> str:
         batch = [f"batch {self.batch}"] if self.batch else []
         sizes = "x".join(map(str, self.sizes))
-        return " ".join([self.op, self.dtype.name, sizes, *batch, *sorted(self.flags)])
+        options = (f"{name} {value}" for name, value in self.options)
+        return " ".join([self.op, self.dtype.name, sizes, *batch, *options, *sorted(self.flags)])
 
-
-@dataclass(frozen=True)
-class Op:
-    dtypes: tuple[DType, ...]
-    sizes: tuple[str, ...]  # columns of whole numbers
-    flags: tuple[str, ...]  # optional yes-or-no columns
-    shapes: Callable[..., Sequence[Shape]]  # of one batch's operands and output, given the sizes
-    run: Callable[[Problem], object]
-
-
-def _operand(problem: Problem, shape: Shape, *, transposed: bool) -> Any:
-    """Random, so that a wrong candidate shows, and laid out as the user's will be."""
-    stored = (*([problem.batch] if problem.batch else []), *(shape[::-1] if transposed else shape))
-    values = np.random.default_rng(stored).standard_normal(stored, np.float32)
-    array: Any = values.astype(problem.dtype.dtype, copy=False)
-    if not registry.device().on_host:
-        array = asarray(array)
-    *outer, rows, columns = range(len(stored))
-    return array.transpose(*outer, columns, rows) if transposed else array
-
-
-def _matmul(problem: Problem) -> object:
-    from rooftile import ops
-
-    m, n, k = problem.sizes
-    a = _operand(problem, (m, k), transposed="transpose_a" in problem.flags)
-    b = _operand(problem, (k, n), transposed="transpose_b" in problem.flags)
-    return ops.matmul(a, b)
-
-
-OPS: Mapping[str, Op] = {
-    "matmul": Op(
-        dtypes=(f32, f64),
-        sizes=("m", "n", "k"),
-        flags=("transpose_a", "transpose_b"),
-        shapes=lambda m, n, k: [(m, k), (k, n), (m, n)],
-        run=_matmul,
-    ),
-}
+    def run(self) -> None:
+        keywords = dict.fromkeys(self.flags, True) | dict(self.options)
+        OPS[self.op].run(Operands(self.dtype, self.batch), *self.sizes, **keywords)
 
 
 @dataclass(frozen=True)
@@ -108,7 +69,7 @@ def solve(problem: Problem, effort: str) -> Outcome:
     try:
         _require_memory(problem)
         with settings(tune_effort=effort):
-            OPS[problem.op].run(problem)
+            problem.run()
         device.synchronize()
     except (Error, MemoryError) as failure:
         error = str(failure) or "out of memory"

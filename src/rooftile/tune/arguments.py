@@ -5,15 +5,18 @@ from __future__ import annotations
 import dataclasses
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import suppress
 from enum import Enum
 from functools import lru_cache
 from numbers import Number
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
+from rooftile.errors import Error
 from rooftile.language.annotations import is_const
+from rooftile.language.constants import attributes_of
 from rooftile.runtime.device import DeviceView, Operand
 from rooftile.runtime.operands import Pinned, is_array, to_operand
 from rooftile.tune.naming import describe
@@ -55,6 +58,19 @@ def leaves(
         yield path, value, True
     else:
         yield from found
+
+
+def held_arrays(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """The arrays among the attributes of a leaf that is a plain object, such as `self`."""
+    if isinstance(value, type | ModuleType | FunctionType) or is_array(value):
+        return
+    for name, attribute in attributes_of(value).items():
+        for where, leaf, _ in leaves(attribute, f"{path}.{name}"):
+            if is_array(leaf):
+                leaf = leaf.detach() if getattr(leaf, "requires_grad", False) else leaf
+                with suppress(Error):  # one that cannot be read is not ours to refuse
+                    operand_of(leaf, where)
+                    yield where, leaf
 
 
 def _is_compile_time(value: Any) -> bool:
@@ -124,6 +140,15 @@ def _raw_sequence(value: Any) -> Hashable:
     return _raw_nested(value) if nested else tuple(map(raw, value))
 
 
+def _struct_reader(kind: Any) -> Callable[[Any], Hashable]:
+    """Generated, since quantised weights are a struct, and decoding passes them on every call."""
+    fields = (f"{'exact' if const else 'raw'}(s.{name}), " for name, const in _fields_of(kind))
+    reader: Callable[[Any], Hashable] = eval(
+        f"lambda s: ({''.join(fields)})", {"exact": exact, "raw": raw}
+    )
+    return reader
+
+
 _READERS: dict[type, Callable[[Any], Hashable]] = {tuple: _raw_sequence, list: _raw_sequence}
 
 
@@ -137,6 +162,8 @@ def _reader(value: Any) -> Callable[[Any], Hashable]:
         reader = _raw_tensor
     elif is_array(value):
         reader = _raw_foreign
+    elif hasattr(type(value), "_rooftile_struct"):
+        reader = _struct_reader(type(value))
     elif isinstance(value, tuple | list | Mapping) or hasattr(type(value), "__dataclass_fields__"):
         reader = _raw_nested
     else:

@@ -107,6 +107,8 @@ class MeasuredCeilings(Ceilings):
 
     def _compute_probe(self, dtype: DType) -> Probe | None:
         properties = self._device.properties
+        if f"mma.{dtype}" in properties.matrix_instructions:
+            return Probe("compute", dtype)
         if dtype.bits < 32 and properties.matrix_instructions:
             return None  # plain arithmetic would give a ceiling many times too low
         if dtype.is_float:

@@ -53,7 +53,7 @@ class _Outdated(Exception):
 
 
 class _Unchecked(Exception):
-    """A config that passed its check launches other code for this call: an edge mask, or an edit."""
+    """For this call a config launches code that no check has seen: an edge mask, or an edit."""
 
 
 class Chooser:
@@ -147,7 +147,8 @@ class Chooser:
 
     def _sandbox(self, result: Result | None) -> Sandbox:
         """Saves as little as will undo a config that turns out invalid or outdated."""
-        arrays, declared = self._problem.arrays, self._definition.writes is not None
+        arrays = self._problem.arrays + self._problem.held
+        declared = self._definition.writes is not None
         if self._capturing:  # launches are only recorded, and memory cannot be read
             return Sandbox(self._device, [], others=False)
         if result is None or self._running is None:

@@ -12,7 +12,7 @@ from rooftile.ir.types import find_dtype
 from rooftile.runtime.device import DeviceView, Operand
 from rooftile.runtime.operands import is_array, overlap, pinned_device
 from rooftile.tune import compare
-from rooftile.tune.arguments import is_number, leaves, operand_of
+from rooftile.tune.arguments import held_arrays, is_number, leaves, operand_of
 from rooftile.tune.compare import Comparison, Tolerance, Values
 from rooftile.tune.naming import describe
 from rooftile.tune.sandbox import Region, Sandbox, copy_of, read, same_view
@@ -80,13 +80,21 @@ class _Returned:
     blank: Callable[[], Any] | None  # allocates its like. None: it is an argument
 
 
+def _parts(result: Any) -> dict[str, Any]:
+    parts = {}
+    for path, leaf, _ in leaves(result, _RESULT):
+        parts |= dict(held_arrays(leaf, path)) or {path: leaf}
+    return parts
+
+
 class Expected:
     def __init__(self, sandbox: Sandbox, result: Any, tolerance: Tolerance, *, exact: bool) -> None:
         """Just after the trusted run. `exact`: whether returned arrays must keep their dtypes."""
         self._tolerance, self._exact = tolerance, exact
         self.outputs = [Output(region, tolerance) for region in sandbox.regions]
-        self._result = {path: self._keep(leaf, path) for path, leaf, _ in leaves(result, _RESULT)}
-        returned = [operand_of(v, path) for path, v, _ in leaves(result, _RESULT) if is_array(v)]
+        parts = _parts(result)
+        self._result = {path: self._keep(leaf, path) for path, leaf in parts.items()}
+        returned = [operand_of(leaf, path) for path, leaf in parts.items() if is_array(leaf)]
         # A workspace may hold anything, and what is returned is compared as the result.
         self.outputs += [
             Output(region, tolerance)
@@ -106,6 +114,11 @@ class Expected:
 
     def forget_scratch(self, sandbox: Sandbox) -> None:
         self.outputs = [output for output in self.outputs if output.region in sandbox.regions]
+
+    def shows_nothing(self) -> bool:
+        """Whether the run returned nothing, and left every array as it was."""
+        wrote = any(output.region.written for output in self.outputs)
+        return not wrote and self._result.get(_RESULT, ...) is None
 
     def only_returns(self) -> tuple[int, ...] | None:
         """The shape of the one new array that was returned, if nothing else came of the run."""
@@ -131,7 +144,7 @@ class Expected:
         return next(filter(None, found), "") or self._result_difference(result)
 
     def _result_difference(self, result: Any) -> str:
-        actual = {path: leaf for path, leaf, _ in leaves(result, _RESULT)}
+        actual = _parts(result)
         # One function returns its output argument, as NumPy does, where another returns nothing.
         kept = self._result.get(_RESULT, ...)
         if result is None and isinstance(kept, _Returned) and not kept.blank:

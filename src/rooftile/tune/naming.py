@@ -200,4 +200,6 @@ def _named_globals(function: FunctionType, home: str) -> Iterator[Any]:
             if not isinstance(value, ModuleType):
                 yield value
             elif _is_own(vars(value), home):
-                yield from (vars(value)[each] for each in names if each in vars(value))
+                # `dir` has those that the module loads lazily, whether or not it has yet.
+                known = {*vars(value), *dir(value)}
+                yield from (getattr(value, each, None) for each in names if each in known)

@@ -81,8 +81,20 @@ def _geometry(device: Device) -> tuple[int, int]:
     return 4 * properties.cores, min(256, properties.max_units)
 
 
+def _matrix_compute(device: Device, dtype: DType) -> Reading:
+    from rooftile.tune.matrix_probes import UNITS, fastest
+
+    properties = device.properties
+    (body, flops), cubes = fastest(properties, dtype), 2 * properties.cores
+    out = _filled(device, (cubes, UNITS), f32 if dtype.is_float else rt.i32, 0)
+    launch, planes = _launcher(device, body, cubes, UNITS), cubes * UNITS // properties.plane_dim
+    return _rate(device, lambda rounds: launch(out, rounds, dtype.name), planes * flops)
+
+
 def _compute(device: Device, dtype: DType) -> Reading:
     properties = device.properties
+    if f"mma.{dtype}" in properties.matrix_instructions:
+        return _matrix_compute(device, dtype)
     width = properties.vector_bytes // dtype.itemsize
     chains = min(max(3 * properties.vector_registers // 4, 4), 24 if properties.serial_units else 8)
     cubes, units = _geometry(device)

@@ -11,7 +11,7 @@ from rooftile.ir.types import find_dtype
 from rooftile.runtime import registry
 from rooftile.runtime.device import Device, Operand
 from rooftile.runtime.operands import device_of, is_array, layout_of, pinned_device
-from rooftile.tune.arguments import counts_by_value, is_number, leaves, operand_of
+from rooftile.tune.arguments import counts_by_value, held_arrays, is_number, leaves, operand_of
 from rooftile.tune.effort import Effort
 from rooftile.tune.naming import describe, digest
 
@@ -47,11 +47,15 @@ class Problem:
     ) -> None:
         """`arguments`: name, value, and whether it is a Const. `own_key` replaces the sizes."""
         self.arrays: list[ArrayArgument] = []
+        self.held: list[ArrayArgument] = []  # by plain objects: no part of the key
         self._own_key = own_key
         self._parts: list[tuple[str, tuple[int, ...] | None, str]] = []
         self._numbers: list[str] = []
         pinned: list[Device] = []
         for name, argument, is_const in arguments:
+            if type(argument) is list and not is_const and all(map(is_number, argument)):
+                self._parts.append((f"{name}: list", (len(argument),), ""))  # data, as an array is
+                continue
             for path, value, constant in leaves(argument, name, is_const):
                 if is_array(value):
                     operand = operand_of(value, path)
@@ -64,6 +68,8 @@ class Problem:
                 else:
                     self._parts.append((f"{path}: {type(value).__name__}", None, ""))
                     self._numbers += [describe(value)] if is_number(value) else []
+                    for where, array in held_arrays(value, path):
+                        self.held.append(ArrayArgument(name, where, operand_of(array, where)))
         if pinned:
             self.device = pinned[0]
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from rooftile.errors import DeviceError, KernelError
 from rooftile.runtime.device import Device, DeviceView, Operand
 from rooftile.runtime.observe import Launch, observe
 from rooftile.runtime.operands import layout_of, overlap
-from rooftile.tune.compare import Values, same_bits
+from rooftile.tune.compare import Values, chunks, same_bits
 from rooftile.tune.launches import unobserved
 from rooftile.tune.problem import ArrayArgument
 
@@ -88,6 +89,11 @@ class Region:
             read(self.operand)[...] = self.before
 
 
+def _checksum(region: Region) -> int:
+    values = read(region.operand)
+    return hash(tuple(hash(values[at].tobytes()) for at in chunks(values.shape)))
+
+
 @dataclass
 class Run:
     """What the launches of one run did."""
@@ -102,8 +108,18 @@ class Run:
 class Sandbox:
     """Leaving its `with` block restores everything, unless `keep` was called."""
 
-    def __init__(self, device: Device, arrays: Iterable[ArrayArgument], *, others: bool) -> None:
-        """`others`: whether launches may write lasting memory that is not among `arrays`."""
+    def __init__(
+        self,
+        device: Device,
+        arrays: Iterable[ArrayArgument],
+        *,
+        others: bool,
+        held: Iterable[ArrayArgument] = (),
+    ) -> None:
+        """`others`: whether launches may write lasting memory that is not among `arrays`.
+
+        `held` is more such memory, which host code may write unseen.
+        """
         self.regions: list[Region] = []
         self.last = Run()
         self._device, self._watches_others, self._kept = device, others, False
@@ -111,6 +127,11 @@ class Sandbox:
             known = any(same_view(array.operand, region.operand) for region in self.regions)
             if is_writeable(array.operand) and not known:
                 self.regions.append(Region(array.path, array.operand))
+        self._held: list[Region] = []
+        for array in held:
+            known = any(_contains(r.operand, array.operand) for r in (*self.regions, *self._held))
+            if is_writeable(array.operand) and not known:
+                self._held.append(Region(array.path, array.operand))
 
     def __enter__(self) -> Sandbox:
         return self
@@ -122,7 +143,7 @@ class Sandbox:
             with suppress(KernelError):  # of a launch that was still running when we were stopped
                 self._device.synchronize()
             self.restore([*self.regions, *self.last.others])
-        self.regions, self.last = [], Run()  # a traceback may keep us alive
+        self.regions, self._held, self.last = [], [], Run()  # a traceback may keep us alive
 
     def keep(self) -> None:
         self._kept = True
@@ -140,11 +161,21 @@ class Sandbox:
     def run(self, call: Callable[[], Any], *, hidden: bool = True) -> Any:
         """Call once, saving what each launch is about to write. `settle` must follow."""
         self.last = Run()
-        with observe(self._see, alone=hidden):
-            result = call()
-        if hidden:
-            self._device.synchronize()
+        try:
+            with observe(self._see, alone=hidden):
+                result = call()
+            if hidden:
+                self._device.synchronize()
+        finally:
+            if not is_fatal(sys.exception()):
+                self._note_host_writes()
         return result
+
+    def _note_host_writes(self) -> None:
+        seen = (*self.regions, *self.last.others)
+        unseen = [h for h in self._held if not any(_contains(r.operand, h.operand) for r in seen)]
+        with unobserved():
+            self.last.others[:0] = [region for region in unseen if region.changed()]
 
     def _see(self, launch: Launch, run: Callable[[], None]) -> None:
         last = self.last
@@ -176,6 +207,8 @@ class Sandbox:
         if not first.others:
             return
         self.restore(self.regions)
+        # Host code shows only by changing them again. If it does not, a repeat does no harm.
+        held = {region: _checksum(region) for region in first.others if region in self._held}
         written: list[Operand] = []
         fingerprints: list[str] = []
 
@@ -191,5 +224,6 @@ class Sandbox:
         except Exception as error:  # most likely where the first run failed
             if is_fatal(error):
                 raise
+        written += [region.operand for region, was in held.items() if _checksum(region) != was]
         self.regions += [r for r in first.others if any(overlap(r.operand, w) for w in written)]
         self.last = Run([each for each in first.fingerprints if each in fingerprints])

@@ -45,7 +45,8 @@ def no_winner(function: str, reasons: Iterable[tuple[Config, str]]) -> str:
 def full_sandbox(definition: Definition, problem: Problem) -> Sandbox:
     writes = definition.writes
     arrays = [array for array in problem.arrays if writes is None or array.parameter in writes]
-    return Sandbox(problem.device, arrays, others=writes is None)
+    held = problem.held if writes is None else []
+    return Sandbox(problem.device, arrays, others=writes is None, held=held)
 
 
 class Search:
@@ -129,7 +130,7 @@ class Search:
         passed.sort(key=lambda entrant: entrant.best)
 
         def paths(regions: list[Region]) -> list[str]:
-            arrays = problem.arrays
+            arrays = problem.arrays + problem.held
             return [a.path for a in arrays if any(overlap(a.operand, r.operand) for r in regions)]
 
         return Result(

@@ -73,7 +73,14 @@ class Trial:
         sandbox.settle(call)
         expected.forget_scratch(sandbox)
         trusted_run = sandbox.last
-        for output in filter(self._may_be_overwritten, expected.outputs):
+        suspects = list(filter(self._may_be_overwritten, expected.outputs))
+        if not suspects and expected.shows_nothing() and len(expected.outputs) > 1:
+            # So an output held the right answer already. Ints may be indices: only the last.
+            *inputs, last = expected.outputs
+            suspects = [o for o in inputs if compare.is_inexact(o.region.operand.dtype)]
+            suspects += [last] if compare.can_poison(last.region.operand.dtype) else []
+            suspects = [output for output in suspects if not output.region.read_first]
+        for output in suspects:
             self._find_overwritten(call, expected, output)
         self._expected, sandbox.last = expected, trusted_run
 
