@@ -146,7 +146,7 @@ class ResNet:
             raise rt.Error(f"{model!r} is not a whole ResNet: it has no {error}") from None
 
     def pixels(self, image: Image.Image) -> rt.Array:
-        """The middle of the image, at the size and with the levels that the model was trained on."""
+        """The middle of the image, at the size and levels that the model was trained on."""
         width, height = (self.resized * n // min(image.size) for n in image.size)
         left, top = (width - self.size) // 2, (height - self.size) // 2
         image = image.convert("RGB").resize((width, height), Image.Resampling.BICUBIC)

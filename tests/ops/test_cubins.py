@@ -1,4 +1,4 @@
-"""The streaming ops build for CUDA, as they would be launched on an H100."""
+"""The ops build for CUDA, as they would be launched on an H100."""
 
 import pytest
 
@@ -6,6 +6,8 @@ import rooftile as rt
 from rooftile import ops
 from rooftile.backends.cuda import toolkit
 from rooftile.ops import _cumsum, _gelu, _random, _reduction_kernel, _rows, _topk
+from rooftile.ops._conv import depthwise
+from rooftile.ops._matmul import tuned
 from rooftile.runtime import registry
 
 pytest.importorskip("cuda.bindings.nvrtc")
@@ -39,8 +41,14 @@ class Building:
         self.kernel, self.cubins = kernel, cubins
 
     def __getitem__(self, geometry):
+        return self.building(self.kernel[geometry])
+
+    def over(self, shape):
+        return self.building(self.kernel.over(shape))
+
+    def building(self, launcher):
         def build(*args):
-            source = self.kernel[geometry].compile(*args, target=TARGET).source
+            source = launcher.compile(*args, target=TARGET).source
             self.cubins.append(toolkit.cubin(source, registry.target(TARGET).architecture))
 
         return build
@@ -53,4 +61,21 @@ def test_an_op_builds_to_cubins(name, monkeypatch):
         for kernel in kernels:
             monkeypatch.setattr(module, kernel, Building(getattr(module, kernel), cubins))
     CALLS[name](rt.empty((64, 40_000), rt.bf16, "sim:h100"))
+    assert cubins and all(cubin.startswith(b"\x7fELF") for cubin in cubins)
+
+
+@pytest.mark.parametrize(("last", "groups"), [(False, 1), (True, 2), (False, 32)])
+def test_a_convolution_builds_to_cubins(last, groups, monkeypatch):
+    cubins = []
+    for kernels in (tuned.PRODUCT, tuned.SUM_PARTIALS):
+        monkeypatch.setitem(kernels, False, Building(kernels[False], cubins))
+    monkeypatch.setattr(tuned, "_launchers", tuned._launchers.__wrapped__)
+    monkeypatch.setattr(depthwise, "depthwise_runs", Building(depthwise.depthwise_runs, cubins))
+    x, weight = (
+        rt.empty((n, side, side, c) if last else (n, c, side, side), rt.bf16, "sim:h100")
+        for n, c, side in ((2, 32, 14), (64, 32 // groups, 3))
+    )
+    if last:
+        x, weight = x.transpose(0, 3, 1, 2), weight.transpose(0, 3, 1, 2)
+    ops.conv(x, weight, padding=1, groups=groups)
     assert cubins and all(cubin.startswith(b"\x7fELF") for cubin in cubins)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 from rooftile.ir.types import f32, find_dtype
 from rooftile.language import api as rt
 from rooftile.ops._arguments import Call, scratch
-from rooftile.ops._conv.depthwise import depthwise
+from rooftile.ops._conv.depthwise import depthwise_conv
 from rooftile.ops._conv.implicit import implicit_matmul
-from rooftile.ops._conv.patches import Patches
 from rooftile.ops._conv.window import Window, window_of
 from rooftile.runtime.device import Operand
 from rooftile.runtime.operands import as_strided, to_operand
@@ -55,7 +55,9 @@ def conv(
         source, target = (as_strided(a, (1, *a.shape), (0, *a.strides)) for a in (source, target))
     if filters.shape[1] == 1 and outputs <= _FEW_OUTPUTS * groups:
         added = None if extra is None else call.bind(extra)
-        depthwise(call.bind(source), call.bind(filters), added, call.bind(target), window, last)
+        depthwise_conv(
+            call.bind(source), call.bind(filters), added, call.bind(target), window, last
+        )
     else:
         _multiply(call, source, filters, extra, target, window, groups, last)
     return result
@@ -99,18 +101,20 @@ def _new_with_channels_last(
     call: Call, shape: tuple[int, ...], dtype: Any, rank: int
 ) -> tuple[Any, Operand]:
     *images, channels = shape[:-rank]
-    stored, _ = call.output(None, (*images, *shape[-rank:], channels), dtype)
+    stored, memory = call.output(None, (*images, *shape[-rank:], channels), dtype)
     axes = range(len(shape))
     order = (*axes[: len(images)], axes[-1], *axes[len(images) : -1])
-    result = (stored.permute if hasattr(stored, "permute") else stored.transpose)(order)
-    return result, to_operand(result, "out")
+    target = as_strided(memory, shape, tuple([memory.strides[axis] for axis in order]))
+    if stored is memory:
+        return target, target
+    return (stored.permute if hasattr(stored, "permute") else stored.transpose)(order), target
 
 
 def _flat_stride(x: Operand, axes: Sequence[int]) -> int | None:
     """The stride of these axes taken as one, the last fastest. None if they are not even."""
     shape, strides = x.shape, x.strides
     long = [axis for axis in axes if shape[axis] > 1]
-    for outer, inner in zip(long, long[1:], strict=False):
+    for outer, inner in pairwise(long):
         if strides[outer] != shape[inner] * strides[inner]:
             return None
     return strides[long[-1]] if long else x.dtype.itemsize
@@ -163,19 +167,23 @@ def _multiply(
     pixel = math.prod(sizes) * (images if last else 1), 0, pixel_step, 0
     k = math.prod(weight.shape[1:]), k_step
     if last:
-        of_weights, of_result = (group, k, output), (group, pixel, output)
+        of_weights, of_result = [group, k, output], [group, pixel, output]
     else:
         image = images, 0, target.strides[0], 0
-        of_weights, of_result = (image, group, output, k), (image, group, output, pixel)
+        of_weights, of_result = [image, group, output, k], [image, group, output, pixel]
 
     def view(operand: Operand, axes: Sequence[tuple[int, ...]], side: int) -> Any:
         return call.view(operand, tuple([a[0] for a in axes]), tuple([a[side] for a in axes]))
 
     implicit_matmul(
-        Patches(*_image_views(call, x, window, groups, last), tuple(sizes), window, last, by_tap),
+        *_image_views(call, x, window, groups, last),
         view(weight, of_weights, 1),
         view(target, of_result, 2),
         None if bias is None else view(bias, of_result, 3),
+        tuple(sizes),
+        window,
+        last,
+        by_tap,
     )
     if target is not out:
         _copy(call, target, out, order)

@@ -45,7 +45,7 @@ def depthwise_runs(
 
 def _configs(out: Any, channels_last: bool) -> list[dict[str, int]]:
     """Runs along the axis of the neighbours would spread them apart."""
-    return [{"run": run} for run in ((4, 8, 1) if channels_last or out.ndim > 3 else (1,))]
+    return [{"run": run} for run in ((4, 8, 1) if channels_last or len(out.shape) > 3 else (1,))]
 
 
 def _work(x: Any, weight: Any, out: Any, window: Window) -> Work:
@@ -53,8 +53,15 @@ def _work(x: Any, weight: Any, out: Any, window: Window) -> Work:
 
 
 @autotune(_configs, work=_work, _writes=("out",))
-def depthwise(
-    x: Any, weight: Any, bias: Any, out: Any, window: Window, channels_last: bool, *, run: int
+def depthwise_conv(
+    x: Any,
+    weight: Any,
+    bias: Any,
+    out: Any,
+    window: rt.Const[Window],
+    channels_last: bool,
+    *,
+    run: int,
 ) -> None:
     images, channels, first, *rest = out.shape
     pixels = rt.cdiv(first, run), *rest

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from rooftile.ir.types import find_dtype
-from rooftile.language.api import cdiv
+from rooftile.language.api import Const, cdiv
 from rooftile.ops._arguments import device_for
 from rooftile.ops._conv.patches import Patches
+from rooftile.ops._conv.window import Window
 from rooftile.ops._matmul import gpu_plans, tuned
 from rooftile.ops._matmul.plan import Plan, Problem, accumulation_type
 from rooftile.tile import Levels, Reader
@@ -17,24 +18,20 @@ from rooftile.tune import Work, autotune
 
 _ROWS = 6  # of a register tile, as in the matmul's plans
 _WORTH_A_CORE = 2**17  # multiply-adds
+_WORTH_PACKING = 128  # rows of a cube, over which each packed element is used
+# A cube's m and n, a step's k, and the cubes wanted for each core. Nine taps of a power of two
+# channels fill these steps, and 198 rows hold a 14 by 14 image.
+_PIXELS_BY_OUTPUTS = (198, 128, 192, 2), (198, 256, 192, 2), (96, 128, 384, 4), (396, 128, 192, 2)
+_OUTPUTS_BY_PIXELS = (512, 64, 576, 4), (512, 64, 576, 1), (128, 256, 288, 1), (256, 32, 1152, 2)
 
 
-def _depth(patches: Patches, weights: Any) -> int:
-    return int(weights.shape[-2 if patches.channels_last else -1])
-
-
-def problem_of(patches: Patches, weights: Any, c: Any) -> Problem:
-    sizes = math.prod(c.shape[:-2]), *c.shape[-2:], _depth(patches, weights)
+def _problem(weights: Any, c: Any, last: bool) -> Problem:
+    sizes = math.prod(c.shape[:-2]), *c.shape[-2:], weights.shape[-2 if last else -1]
     batches, m, n, k = (1 << max(size - 1, 0).bit_length() for size in sizes)
-    dtype, last = find_dtype(c.dtype), patches.channels_last
+    dtype = find_dtype(c.dtype)
     assert dtype is not None
     along_k = last or weights.strides[-1] == dtype.itemsize
     return Problem(batches, m, n, k, dtype, along_k, not last, last, device_for(c).properties)
-
-
-def plans_for(problem: Problem) -> list[Plan]:
-    plans = _packing if problem.properties.serial_units else gpu_plans.plans
-    return list(dict.fromkeys(plans(problem)))
 
 
 def _packing(problem: Problem) -> Iterator[Plan]:
@@ -50,35 +47,50 @@ def _packing(problem: Problem) -> Iterator[Plan]:
 
     def plan(m: int, n: int, depth: int, cubes_a_core: int) -> Plan:
         m, n = min(m, problem.m), max(columns, min(n, problem.n))
-        while problem.batches * cdiv(problem.m, m) * cdiv(problem.n, n) < cubes_a_core * cores:
+        while (
+            cubes := problem.batches * cdiv(problem.m, m) * cdiv(problem.n, n)
+        ) < cubes_a_core * cores:
             if n > max(2 * columns, m // 2):
                 n //= 2
-            elif m > 4 * _ROWS:
+            elif m > (_WORTH_PACKING if cubes >= cores else 4 * _ROWS):
                 m //= 2
             else:
                 break
         depth = max(lanes, min(depth * 4 // wide.itemsize, problem.k))
         levels = Levels.leaf(m=min(_ROWS, problem.m), n=columns, k=4).walk(k=depth // 4)
-        levels = levels.walk(n=n // columns).walk(m=cdiv(m, _ROWS))
+        levels = levels.walk(n=cdiv(n, columns)).walk(m=cdiv(m, _ROWS))
         return Plan(levels.walk_every("k").cubes("m", "n").batches("b"), readers)
 
-    if on_left:
-        shapes = (198, 128, 192, 2), (198, 256, 192, 2), (96, 128, 384, 4), (396, 128, 192, 2)
-    else:
-        shapes = (512, 64, 576, 2), (512, 64, 576, 1), (512, 128, 288, 4), (256, 32, 1152, 2)
-    return (plan(*shape) for shape in shapes)
+    return (plan(*shape) for shape in (_PIXELS_BY_OUTPUTS if on_left else _OUTPUTS_BY_PIXELS))
 
 
-def _configs(patches: Patches, weights: Any, c: Any) -> list[dict[str, Plan]]:
-    return [{"plan": plan} for plan in plans_for(problem_of(patches, weights, c))]
+def _configs(weights: Any, c: Any, channels_last: bool) -> list[dict[str, Plan]]:
+    problem = _problem(weights, c, channels_last)
+    family = _packing if problem.properties.serial_units else gpu_plans.plans
+    return [{"plan": plan} for plan in dict.fromkeys(family(problem))]
 
 
-def _work(patches: Patches, weights: Any, c: Any) -> Work:
-    return patches.window.work(patches.x, math.prod(weights.shape[-3:]), c, patches.x.shape[2])
+def _work(x: Any, weights: Any, c: Any, window: Window) -> Work:
+    return window.work(x, math.prod(weights.shape[-3:]), c, x.shape[2])
 
 
 @autotune(_configs, work=_work, _writes=("c",))
-def implicit_matmul(patches: Patches, weights: Any, c: Any, bias: Any, *, plan: Plan) -> None:
-    """`weights`, `c` and `bias` have the batch axes of `patches`."""
-    a, b = (patches, weights) if patches.channels_last else (weights, patches)
-    tuned.launch(a, b, c, bias, None, plan, _depth(patches, weights))
+def implicit_matmul(
+    x: Any,
+    rows: Any,
+    weights: Any,
+    c: Any,
+    bias: Any,
+    sizes: tuple[int, ...],
+    window: Const[Window],
+    channels_last: bool,
+    by_tap: bool,
+    *,
+    plan: Plan,
+) -> None:
+    """`weights`, `c` and `bias` have the batch axes of the `Patches` that the rest describe."""
+    patches = Patches(x, rows, sizes, window, channels_last, by_tap)
+    if channels_last:
+        tuned.launch(patches, weights, c, bias, None, plan, weights.shape[-2])
+    else:
+        tuned.launch(weights, patches, c, bias, None, plan, weights.shape[-1])

@@ -14,9 +14,9 @@ from rooftile.language import api as rt
 from rooftile.language.values import known
 from rooftile.ops._conv.window import Window, inside
 from rooftile.tile import View
-from rooftile.tile.boxes import Box, Int
+from rooftile.tile.boxes import Box, Int, Span
 from rooftile.tile.regions import nest
-from rooftile.tile.sources import FunctionSource, Strided
+from rooftile.tile.sources import FunctionSource
 from rooftile.tile.tiles import lanes
 
 
@@ -67,6 +67,10 @@ def _unravel(flat: Int, extents: Sequence[Int]) -> list[Int]:
     return [flat, *reversed(index)] if extents else []
 
 
+def _ravel(index: Sequence[Int], extents: Sequence[int]) -> Int:
+    return sum(i * math.prod(extents[axis + 1 :]) for axis, i in enumerate(index))
+
+
 @rt.function
 def _elements(patches: Patches, group: Int, pixel: Sequence[Int], k: Int, width: int) -> Any:
     """One element of a patch, or `width` of them along k."""
@@ -101,44 +105,53 @@ def _between(low: Int, high: Int, width: int) -> Any:
     return (lane >= low) & (lane < high)
 
 
+def _channels_in(patches: Patches, k: Span, tap: Int) -> tuple[Int, Int, Int, int]:
+    """The bounds of this tap's channels in a step, the k of its channel 0, and their distance."""
+    channels, taps = patches.x.shape[2], math.prod(patches.window.taps)
+    if patches.by_tap:
+        base = tap * channels
+        return rt.maximum(k.origin - base, 0), rt.minimum(k.end - base, channels), base, 1
+    low, high = (i // taps + (tap < i % taps) for i in (k.origin, k.end))
+    return low, high, tap, taps
+
+
 @rt.function
-def _pack_pixels(patches: Patches, x: rt.Tensor, stage: Strided, box: Box) -> None:
-    """For each vector of pixels and each tap, one mask serves all the channels."""
-    window, k, n = patches.window, box["k"], box["n"]
-    width, channels, taps = min(lanes(), stage.panel), x.shape[0], math.prod(window.taps)
-    stride = window.stride[-1]
+def _pack_pixels(patches: Patches, x: rt.Tensor, stage: Any, box: Box) -> None:
+    """For a vector of pixels and a column of taps, one mask serves every row and channel."""
+    window, k, n, width = patches.window, box["k"], box["n"], lanes()
+    *rows, columns = window.taps
     # Two whole vectors and a shuffle are much cheaper than a gather.
-    spread = 2 if stride == 2 and known(x.strides[-1]) == x.dtype.itemsize else 1
-    step, lane = stride // spread, rt.i32(rt.vector(range(width)))
+    spread = 2 if window.stride[-1] == 2 and known(x.strides[-1]) == x.dtype.itemsize else 1
+    step, wide = window.stride[-1] // spread, spread * width
     for first in range(n.origin, n.origin + rt.cdiv(n.length, stage.panel) * stage.panel, width):
         if first >= n.end:  # its sums go unused, but leftovers could be slow denormals
             for row in range(k.origin, k.end):
                 stage.write({"k": row, "n": first}, {}, "n", rt.vector(0, width), True)
         for start, end, pixel in _row_pieces(first, min(first + width, n.end), patches.sizes):
-            earlier = lane < rt.i32(start - first)
-            own = _between(spread * (start - first), spread * (end - first), spread * width)
-            corner = [*pixel[:-1], pixel[-1] - (start - first)]
-            for index in nest([(0, count, 1) for count in window.taps]):
-                tap = sum([i * math.prod(window.taps[a + 1 :]) for a, i in enumerate(index)])
-                *place, column = window.source(corner, index)
-                lines = x[(slice(None), *place, slice(column % step, None, step))]
-                extent = lines.shape[1] if inside(place, x.shape[1:]) else column // step
-                mask = own & _between(-(column // step), extent - column // step, spread * width)
-                if patches.by_tap:
-                    base, pitch = tap * channels, 1
-                    low, high = max(k.origin - base, 0), min(k.end - base, channels)
-                else:
-                    base, pitch = tap, taps
-                    low, high = [i // taps + (tap < i % taps) for i in (k.origin, k.end)]
-                for channel in range(low, high):
-                    at = {"k": base + channel * pitch, "n": first}
-                    new = lines.load((channel, column // step), spread * width, mask)[::spread]
-                    old = stage.read(at, {}, "n", width, True)
-                    stage.write(at, {}, "n", rt.where(earlier, old, stage.dtype(new)), True)
+            earlier = _between(0, start - first, width)
+            own = _between(spread * (start - first), spread * (end - first), wide)
+            left = window.along_row(pixel[-1] - (start - first))
+            for column in range(columns):
+                at, phase = divmod(left + column * window.dilation[-1], step)
+                lines = x[..., phase::step]
+                mask = own & _between(-at, lines.shape[-1] - at, wide)
+                for index in nest([(0, count, 1) for count in rows]):
+                    place = window.source(pixel, index)
+                    tap = _ravel((*index, column), window.taps)
+                    low, high, base, pitch = _channels_in(patches, k, tap)
+                    for channel in range(low, high):
+                        new = rt.vector(stage.dtype(0), width)
+                        if inside(place, x.shape[1:]):
+                            new = stage.dtype(
+                                lines.load((channel, *place, at), wide, mask)[::spread]
+                            )
+                        corner = {"k": base + channel * pitch, "n": first}
+                        old = stage.read(corner, {}, "n", width, True)
+                        stage.write(corner, {}, "n", rt.where(earlier, old, new), True)
 
 
 @rt.function
-def _pack_channels(patches: Patches, group: Int, stage: Strided, box: Box) -> None:
+def _pack_channels(patches: Patches, group: Int, stage: Any, box: Box) -> None:
     """A run is one tap's channels, or with `rows` those of a whole row of taps."""
     x, window, m, k = patches.x, patches.window, box["m"], box["k"]
     joined, channels, width = patches.rows is not None, x.shape[2], lanes()
@@ -146,27 +159,23 @@ def _pack_channels(patches: Patches, group: Int, stage: Strided, box: Box) -> No
     length = channels * (window.taps[-1] if joined else 1)
     for start, end, (image, *pixel) in _row_pieces(m.origin, m.end, (0, *patches.sizes)):
         for run in range(k.origin // length, rt.cdiv(k.end, length)):
-            low = max(run * length, k.origin)
-            count, tap = min((run + 1) * length, k.end) - low, _unravel(run, outer)
+            low, tap = max(run * length, k.origin), _unravel(run, outer)
+            count, room = min((run + 1) * length, k.end) - low, k.origin + k.size - low
+            # A last vector may reach into the place of the next run, which is written afterwards.
+            whole = min(count + width - 1, room) // width * width
             for row in range(start, end):
                 here = [*pixel[:-1], pixel[-1] + (row - start)]
-                place, offset = window.source(here, tap), low - run * length
+                place, at = window.source(here, tap), low - run * length
                 if joined:
                     line = patches.rows[(image, group, *place)]
-                    offset += (here[-1] * window.stride[-1] - window.before[-1]) * channels
+                    at += window.along_row(here[-1]) * channels
                 else:
                     line = x[(image, group, slice(None), *place)]
                 extent = line.shape[0] if inside(place, x.shape[3:]) else 0
-                # A last vector may run into the next run's place, which is written afterwards.
-                whole = min(count + width - 1, extent - offset, k.origin + k.size - low)
-                whole = max(whole, 0) // width * width if offset >= 0 else 0
-                for j in range(0, whole, width):
-                    stage.write(
-                        {"m": row, "k": low + j}, {}, "k", line.load(offset + j, width), True
-                    )
-                for j in range(whole, count, width):
-                    values = line.load(
-                        offset + j, width, _between(-offset - j, extent - offset - j, width)
-                    )
-                    room = _between(0, k.origin + k.size - low - j, width)
-                    stage.write({"m": row, "k": low + j}, {}, "k", values, room)
+                plain = whole if (at >= 0) & (at + whole <= extent) else 0
+                for j in range(0, plain, width):
+                    stage.write({"m": row, "k": low + j}, {}, "k", line.load(at + j, width), True)
+                for j in range(plain, count, width):
+                    values = line.load(at + j, width, _between(-at - j, extent - at - j, width))
+                    fits = _between(0, room - j, width)
+                    stage.write({"m": row, "k": low + j}, {}, "k", values, fits)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from rooftile.ops._arguments import Call
@@ -27,6 +28,10 @@ class Window:
         axes = zip(pixel, tap, self.stride, self.before, self.dilation, strict=False)
         return [at * stride - before + t * dilation for at, t, stride, before, dilation in axes]
 
+    def along_row(self, column: Any) -> Any:
+        """Where the window of a pixel in this column starts, along the last axis."""
+        return column * self.stride[-1] - self.before[-1]
+
     def work(self, x: Any, weights: int, out: Any, channels: int) -> Work:
         """With this many weights, and `channels` in a group. A wide stride skips part of `x`."""
         read = math.prod(
@@ -35,6 +40,9 @@ class Window:
         moved = int(read * x.size) + weights + out.size
         flops = 2 * out.size * channels * math.prod(self.taps)
         return Work(flops=flops, bytes=moved * x.dtype.itemsize, dtype=x.dtype)
+
+
+_window = lru_cache(maxsize=256)(Window)  # a launch knows a constant quickest by its identity
 
 
 def inside(place: Sequence[Any], extents: Sequence[Any]) -> Any:
@@ -70,7 +78,7 @@ def window_of(
     if any(span > n for span, n in zip(spans, padded, strict=True)):
         raise call.error(f"the window spans {spans}, more than the padded image's {padded}")
     sizes = [(n - span) // s + 1 for n, span, s in zip(padded, spans, strides, strict=True)]
-    return Window(taps, strides, tuple([pad // 2 for pad in pads]), dilations), tuple(sizes)
+    return _window(taps, strides, tuple([pad // 2 for pad in pads]), dilations), tuple(sizes)
 
 
 def _per_axis(call: Call, name: str, given: Any, rank: int, least: int) -> tuple[int, ...]:
