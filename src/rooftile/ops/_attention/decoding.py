@@ -66,7 +66,10 @@ def decode(
     peak, totals = scores.lowest(dtype), rt.vector(dtype(0), step)
     for n in range(rt.cube_pos(1) * span, end, step):
         keys = [rt.minimum(n + i, end - 1) for i in range(step)]
-        scored = _scores(query, k, keys, d)
+        if n + step <= end:  # apart, since evenly spaced rows need no address each
+            scored = _scores(query, k, [n + i for i in range(step)], d)
+        else:
+            scored = _scores(query, k, keys, d)
         if mask is not None:
             given = rt.vector([mask[m, key] for key in keys])
             scored = scores.biased(scored, scores.bias(given, dtype))

@@ -23,6 +23,7 @@ from rooftile.tile.regions import cut_box
 from rooftile.tile.tiles import lanes, pieces, tabulate
 
 _UNROLL = 4
+_PEAK, _TOTAL, _FACTOR = range(3)
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,13 +63,16 @@ class _Strip:
     rows: int  # of a register tile
     queries: _Rows  # by `d`, and already scaled
     sums: _Rows  # by `e`: the weighted values so far
-    running: _Rows  # the greatest score so far, then the total of the weights
+    running: _Rows  # the greatest score, the weights' total, and what to multiply `sums` by next
     scores: _Rows  # by `n`
     weights: _Rows  # by `n`
 
+    @property
+    def width(self) -> int:
+        return self.region._static_size("m")
+
     def full(self, value: Any, **shape: int) -> Tile:
-        memory = self.sums.memory
-        return tile.full(value, memory.dtype, **shape, m=memory.shape[1])
+        return tile.full(value, self.sums.memory.dtype, **shape, m=self.width)
 
 
 def flash(
@@ -85,7 +89,7 @@ def flash(
     dtype, unit, hides = computed_in(q.dtype), scores.score_unit(mask), causal or mask is not None
     width, depth, d, e = (dict(p.levels._leaf)[axis] for axis in "mnde")
     strips = p.walks()[-1].counts["m"] if rt.cube_dim() == 1 else 1
-    kept = [rt.local((strips, _padded(size), width), dtype) for size in (d, e, 2)]
+    kept = [rt.local((strips, _padded(size), width), dtype) for size in (d, e, 3)]
     scored = _Rows(rt.local((_padded(depth), width), dtype))
     weights = _Rows(rt.local((depth, width), dtype)) if hides else scored
     for cube in p:
@@ -105,8 +109,11 @@ def flash(
                         _begin(strip, scores.head(q, index, out), dtype(scale * unit))
                     if mask is not None:
                         _load_mask(strip, scores.head(mask, index, out))
-                    peak = _score(strip, stages[0], causal, mask is not None)
-                    _add_values(strip, stages[1], _weigh(strip, peak, unit), hides)
+                    _score(strip, stages[0], mask is not None)
+                    if causal:
+                        _hide_later_keys(strip)
+                    _weigh(strip, unit)
+                    _add_values(strip, stages[1], hides)
                     if left <= depth:
                         _finish(strip, out[index])
             if causal and start + depth >= end:
@@ -133,7 +140,7 @@ def _leaves(region: Region) -> Iterator[Region]:
 @rt.function
 def _squares(strip: _Strip, axis: str, length: Any) -> Iterator[tuple[Any, Any, Region]]:
     """Parts of the strip that turn over in registers, each with its offsets along `axis` and m."""
-    region, width = strip.region, strip.sums.memory.shape[1]
+    region, width = strip.region, strip.width
     shape = {"m": math.gcd(width, lanes()), axis: min(lanes(), region._static_size(axis))}
     for first in range(0, width, shape["m"]):
         for at in range(0, length, shape[axis]):
@@ -147,8 +154,8 @@ def _begin(strip: _Strip, q: rt.Tensor, scale: Any) -> None:
         queries = tile.view(q, "m", "d").at(square).load().astype(scale.dtype) * scale
         strip.queries.store(at, queries.transpose("d", "m"), first)
     strip.sums.memory[:] = 0
-    strip.running.store(0, strip.full(scores.lowest(scale.dtype)))
-    strip.running.store(1, strip.full(0))
+    strip.running.store(_PEAK, strip.full(scores.lowest(scale.dtype)))
+    strip.running.store(_TOTAL, strip.full(0))
 
 
 @rt.function
@@ -173,27 +180,14 @@ def _plus_outer(total: Tile, column: Callable[[int], Any], row: Tile) -> Tile:
 
 
 @rt.function
-def _score(strip: _Strip, keys: View, causal: bool, masked: bool) -> Tile:
-    """Fill in the step's scores, and give each query's greatest so far."""
-    region, rows = strip.region, strip.rows
-    last = strip.count - 1  # of the keys that every query sees
-    diagonal = region.origin("m") - region.origin("n")
-    for at in range(0, strip.count, rows):
-        total = strip.full(0, n=rows)
-        for d in Range(0, region.size("d"), 1, _UNROLL):
+def _score(strip: _Strip, keys: View, masked: bool) -> None:
+    for at in range(0, strip.count, strip.rows):
+        total = strip.full(0, n=strip.rows)
+        for d in Range(0, strip.region.size("d"), 1, _UNROLL):
             total = _plus_outer(total, _key_column(keys, at, d), strip.queries.load(d))
         if masked:
-            total = scores.biased(total, strip.scores.load(at, n=rows))
+            total = scores.biased(total, strip.scores.load(at, n=strip.rows))
         strip.scores.store(at, total)
-    peak = strip.running.load(0)
-    shared = rt.maximum(rt.minimum(last, diagonal) + 1, 0) if causal else strip.count
-    if causal:
-        reach = (region.indices("m") - region.origin("n")).astype(rt.i32)
-        for n in range(shared, strip.count):
-            strip.scores.store(n, rt.where(reach >= rt.i32(n), strip.scores.load(n), HIDDEN))
-    for n in Range(0, strip.count, 1, _UNROLL):
-        peak = scores.greater(strip.scores.load(n), peak)
-    return peak
 
 
 def _key_column(keys: View, at: Any, d: Any) -> Callable[[int], Any]:
@@ -201,34 +195,45 @@ def _key_column(keys: View, at: Any, d: Any) -> Callable[[int], Any]:
 
 
 @rt.function
-def _weigh(strip: _Strip, peak: Tile, unit: float) -> Tile:
-    """Turn the scores into weights, and give the factor by which earlier steps' sums shrink."""
-    total = strip.full(0)
-    for n in range(strip.count):
-        weights = scores.weight(strip.scores.load(n) - peak, unit)
-        strip.weights.store(n, weights)
-        total += weights
-    shrink = scores.weight(strip.running.load(0) - peak, unit)
-    strip.running.store(0, peak)
-    strip.running.store(1, strip.running.load(1) * shrink + total)
-    return shrink  # type: ignore[no-any-return]
+def _hide_later_keys(strip: _Strip) -> None:
+    region = strip.region
+    last_seen = (region.indices("m") - region.origin("n")).astype(rt.i32)
+    for n in range(rt.maximum(region.origin("m") - region.origin("n") + 1, 0), strip.count):
+        strip.scores.store(n, rt.where(last_seen >= rt.i32(n), strip.scores.load(n), HIDDEN))
 
 
 @rt.function
-def _add_values(strip: _Strip, values: View, shrink: Tile, hides: bool) -> None:
+def _weigh(strip: _Strip, unit: float) -> None:
+    """Turn scores into weights, one vector wide so that the exponential stays in registers."""
+    m, running = math.gcd(strip.width, lanes()), strip.running
+    for first in range(0, strip.width, m):
+        peak = before = running.load(_PEAK, first, m=m)
+        for n in Range(0, strip.count, 1, _UNROLL):
+            peak = scores.greater(strip.scores.load(n, first, m=m), peak)
+        total = tile.full(0, peak.dtype, m=m)
+        for n in range(strip.count):
+            weights = scores.weight(strip.scores.load(n, first, m=m) - peak, unit)
+            strip.weights.store(n, weights, first)
+            total += weights
+        shrink = scores.weight(before - peak, unit)
+        running.store(_PEAK, peak, first)
+        running.store(_TOTAL, running.load(_TOTAL, first, m=m) * shrink + total, first)
+        running.store(_FACTOR, shrink, first)
+
+
+@rt.function
+def _add_values(strip: _Strip, values: View, hides: bool) -> None:
     size = strip.region.size("e")
     whole = size - size % strip.rows
     if whole:
         for at in range(0, whole, strip.rows):
-            _add_columns(strip, values, at, strip.rows, shrink, hides)
+            _add_columns(strip, values, at, strip.rows, hides)
     if whole < size:
-        _add_columns(strip, values, whole, size - whole, shrink, hides)
+        _add_columns(strip, values, whole, size - whole, hides)
 
 
 @rt.function
-def _add_columns(
-    strip: _Strip, values: View, at: Any, rows: int, shrink: Tile, hides: bool
-) -> None:
+def _add_columns(strip: _Strip, values: View, at: Any, rows: int, hides: bool) -> None:
     total = strip.full(0, e=rows)
     for n in Range(0, strip.count, 1, _UNROLL):
         total = _plus_outer(total, _value_row(values, n, at), strip.weights.load(n))
@@ -238,9 +243,9 @@ def _add_columns(
             for n in range(strip.count):
                 term = strip.weights.load(n) * _element(values, n=n, e=e)
                 column += rt.where(strip.scores.load(n) == HIDDEN, 0, term)
-            strip.sums.store(e, strip.sums.load(e) * shrink + column)
+            strip.sums.store(e, strip.sums.load(e) * strip.running.load(_FACTOR) + column)
     else:
-        strip.sums.store(at, strip.sums.load(at, e=rows) * shrink + total)
+        strip.sums.store(at, strip.sums.load(at, e=rows) * strip.running.load(_FACTOR) + total)
 
 
 def _value_row(values: View, n: Any, at: Any) -> Callable[[int], Any]:
@@ -249,10 +254,10 @@ def _value_row(values: View, n: Any, at: Any) -> Callable[[int], Any]:
 
 @rt.function
 def _finish(strip: _Strip, out: rt.Tensor) -> None:
-    strip.running.store(1, scores.reciprocal(strip.running.load(1)))
+    strip.running.store(_FACTOR, scores.reciprocal(strip.running.load(_TOTAL)))
     for at, first, square in _squares(strip, "e", strip.region.size("e")):
         m, e = square._static_size("m"), square._static_size("e")
-        result = strip.sums.load(at, first, e=e, m=m) * strip.running.load(1, first, m=m)
+        result = strip.sums.load(at, first, e=e, m=m) * strip.running.load(_FACTOR, first, m=m)
         tile.view(out, "m", "e").at(square).store(result.transpose("m", "e"), combine="separate")
 
 

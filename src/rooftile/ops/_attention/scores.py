@@ -9,17 +9,14 @@ import numpy as np
 
 from rooftile.ir.types import DType, find_dtype
 from rooftile.language import api as rt
+from rooftile.ops._walk import unravel
 
 HIDDEN = -math.inf  # the score of a key that a query does not see
 _LOG2_E = math.log2(math.e)
 
 
 def batch_index(flat: Any, out: rt.Tensor) -> tuple[Any, ...]:
-    index = []
-    for extent in reversed(out.shape[1:-2]):
-        index.append(flat % extent)
-        flat //= extent
-    return (flat, *reversed(index)) if out.ndim > 2 else ()
+    return tuple(unravel(flat, out.shape[:-2])) if out.ndim > 2 else ()
 
 
 def head(x: rt.Tensor | None, index: tuple[Any, ...], out: rt.Tensor) -> Any:
