@@ -19,7 +19,7 @@ from rooftile.ir.passes.math.formula import Value, where
 from rooftile.ir.rewriting import rewrite
 from rooftile.ir.types import UNSIGNED, DType, Type, bool_, f16, f32, i32, u32
 
-_ACCESSES = ("load", "store", "atomic")
+ACCESSES = ("load", "store", "atomic")
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,8 @@ def use_cells(
     positions = {param: i for i, param in enumerate(program.params)}
     groups: defaultdict[object, list[Op]] = defaultdict(list)
     for op in program.body.walk():
-        if op.kind in _ACCESSES:
-            buffer = _buffer_of(op)
+        if op.kind in ACCESSES:
+            buffer = buffer_of(op)
             is_argument = buffer in positions
             groups[(homes[positions[buffer]], buffer.dtype) if is_argument else buffer].append(op)
     written = {
@@ -68,15 +68,15 @@ def use_cells(
     for key, accesses in groups.items():
         home = key[0] if isinstance(key, tuple) else None
         cells = _choose(accesses, home, home in written, abilities, coherent, roomy)
-        arrays.update(dict.fromkeys(map(_buffer_of, accesses), cells))
+        arrays.update(dict.fromkeys(map(buffer_of, accesses), cells))
     starts = {buffer: Scalar("start", i32) for buffer in arrays if buffer in positions}
     distinct = list(dict.fromkeys(arrays.values()))
     program.params += [*starts.values(), *(c.buffer for c in distinct if c.home is not None)]
 
     def rule(b: Builder, op: Op) -> Op | None:
-        if op.kind not in _ACCESSES:
+        if op.kind not in ACCESSES:
             return None if op.kind == "prefetch" else op
-        buffer, at = _buffer_of(op), Value(b, op.args[0])
+        buffer, at = buffer_of(op), Value(b, op.args[0])
         if buffer in starts:
             at += at.wrap(b.leaf("arg", starts[buffer]))
         access = _Access(b, arrays[buffer], buffer.dtype)
@@ -91,7 +91,7 @@ def use_cells(
     return Layout(distinct, {start: positions[buffer] for buffer, start in starts.items()})
 
 
-def _buffer_of(op: Op) -> Buffer:
+def buffer_of(op: Op) -> Buffer:
     buffer: Buffer = op.attr[0] if op.kind == "atomic" else op.attr
     return buffer
 
@@ -104,7 +104,7 @@ def _choose(
     coherent: bool,
     roomy: bool,
 ) -> Cells:
-    buffer = _buffer_of(accesses[0])
+    buffer = buffer_of(accesses[0])
     dtype, space, packing = buffer.dtype, buffer.space, 1
     atomics = [op for op in accesses if op.kind == "atomic"]
     stores = [op.args[2].type for op in accesses if op.kind == "store"]
@@ -125,7 +125,8 @@ def _choose(
         dtype = u32
     else:
         partial = any(max(1, stored.width) * dtype.bits < 32 for stored in stores)
-        if atomic or not (partial and dtype is f16 and abilities.half_storage):
+        halves = abilities.half_storage and abilities.half_casts  # each access is also a cast
+        if atomic or not (partial and dtype is f16 and halves):
             dtype, packing, atomic = u32, 4 // dtype.itemsize, atomic or partial
     shape = () if space == "global" else (max(1, -(-math.prod(buffer.shape) // packing)),)
     return Cells(Buffer(buffer.name, space, dtype, shape), packing, atomic, home, written)

@@ -53,7 +53,6 @@ class Declarations:
         for i, cells in enumerate(lowered.layout.arrays):
             width = _vector_width(cells, [op for op in accesses if op.attr is cells.buffer])
             self._arrays[cells.buffer] = _Array(f"m{i}", cells, width)
-        self.writes_arguments = any(cells.writable for cells in lowered.layout.arrays)
 
     def _member(self, what: str, position: int = 0, axis: int = 0, type: str = "i32") -> str:
         name = f"{what}{position}_{axis}"

@@ -1,8 +1,9 @@
 """Prints a lowered program as WGSL. No name in it comes from the user.
 
-A unit whose check fails reports it and returns. Where the cube has barriers it may not leave alone:
-it is marked `failed`, writes nothing more, skips the loops that are its own, and follows the others
-to the next barrier, where they all return. Its loads go on, since WebGPU makes any load harmless.
+A unit whose check fails reports it and is marked `failed`: it writes nothing more, and skips the
+loops that are its own. Its loads go on, since WebGPU makes any load harmless. At the next barrier
+the whole cube is `stopped`, and skips all loops and barriers. Neither is a `return`, since each of
+those would use up a level of `nesting`.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from rooftile.backends.wgpu.shader import Shader, Variant
 from rooftile.ir import uniformity
 from rooftile.ir.nodes import Op, Program, Slot
 from rooftile.ir.ops import OPS, Effect
+from rooftile.ir.types import i32, i64
 from rooftile.ir.uniformity import Level
 
 
@@ -36,6 +38,7 @@ class _Writer(ControlWriter):
         super().__init__()
         self.program = lowered.program
         self.waits = lowered.waits
+        self.storage_barriers = lowered.storage_barriers
         self.declarations = declarations
         self.names: dict[Op, str] = {}
         self.slots: dict[Slot, str] = {}
@@ -54,9 +57,14 @@ class _Writer(ControlWriter):
             with self.braces(f"if lanes != {size} || lane != unit % {size}"):
                 self.write(f"begin_fault({reports.WRONG_PLANES}u);")
                 self.write("return;")
-        if self.must_stay:
+        if self.checks:
             self.write("var failed = false;")
+        if self.must_stay:
+            self.write("var stopped = false;")
             self.write("var turn = 1u;")
+            # wgpu leaves in shared memory whatever the last cube did, whatever the standard says.
+            self.write("if unit == 0u { atomicStore(&stop_turn, 0u); }")
+            self.write("workgroupBarrier();")
         self.block(self.program.body, True)
         parameters = ", ".join(f"@builtin({kind}) {name}" for kind, name in inputs.items())
         return "\n".join(
@@ -75,6 +83,8 @@ class _Writer(ControlWriter):
             return literal(op.attr, op.dtype)
         if OPS[op.kind].effect is Effect.LEAF:
             return self.declarations.leaf(op)
+        if _widens_index(op):
+            return f"i64({self.name(op.args[0])})"
         return self.names.setdefault(op, f"v{len(self.names)}")
 
     def slot(self, slot: Slot) -> str:
@@ -89,26 +99,26 @@ class _Writer(ControlWriter):
                 self.write(f"{self.slot(op.attr)} = {args[0]};")
             case "load":
                 self.write(f"let {self.name(op)} = {self.declarations.load(op, args[0])};")
-            case "store":
-                with self.unless_failed():
+            case "store":  # one to local memory is harmless, and may be of a uniform value
+                with nullcontext() if op.attr.space == "local" else self.unless_failed():
                     for line in self.declarations.store(op, args[0], args[2]):
                         self.write(line)
             case "atomic":
                 self.atomic(op, args)
             case "sync_cube":
-                self.barrier()
+                self.barrier(op)
             case "sync_plane":
                 self.write("subgroupBarrier();")
             case "check":
                 self.check(op, args[0])
             case "print":
                 self.print(op)
-            case _:
+            case _ if not _widens_index(op):
                 self.write(f"let {self.name(op)} = {expression(op, args)};")
 
     @contextmanager
     def unless_failed(self) -> Iterator[None]:
-        with self.braces("if !failed") if self.must_stay else nullcontext():
+        with self.braces("if !failed") if self.checks else nullcontext():
             yield
 
     def atomic(self, op: Op, args: list[str]) -> None:
@@ -124,16 +134,18 @@ class _Writer(ControlWriter):
                 self.write(f"{old} = attempt.old_value;")
                 self.write(f"if attempt.exchanged || {old} != {args[1]} {{ break; }}")
 
-    def barrier(self) -> None:
-        if self.must_stay:
+    def barrier(self, op: Op) -> None:
+        wait = "storageBarrier(); " * (op in self.storage_barriers) + "workgroupBarrier();"
+        if not self.must_stay:
+            self.write(wait)
+            return
+        with self.braces("if !stopped"):
             # Turns alternate, so that a unit which is already at the next barrier misleads no one.
             self.write("turn ^= 3u;")
             self.write("if failed { atomicStore(&stop_turn, turn); }")
-        if self.declarations.writes_arguments:
-            self.write("storageBarrier();")
-        self.write("workgroupBarrier();")
-        if self.must_stay:
-            self.write("if atomicLoad(&stop_turn) == turn { return; }")
+            self.write(wait)
+            self.write("stopped = atomicLoad(&stop_turn) == turn;")
+            self.write("failed |= stopped;")
 
     def fields(self, values: tuple[Op, ...]) -> list[str]:
         return [word for value in values for word in words(value, self.name(value))]
@@ -144,8 +156,9 @@ class _Writer(ControlWriter):
                 for at, word in enumerate(self.fields(op.args[1:]), 2):
                     self.write(f"report.words[{at}] = {word};")
             levels = self.levels
-            alone = levels and max(levels.control[op], levels.values[op.args[0]]) > Level.CUBE
-            self.write("failed = true;" if alone else "return;")
+            self.write("failed = true;")
+            if levels and max(levels.control[op], levels.values[op.args[0]]) is Level.CUBE:
+                self.write("stopped = true;")
 
     def print(self, op: Op) -> None:
         fields, at = self.fields(op.args), self.name(op)
@@ -157,9 +170,18 @@ class _Writer(ControlWriter):
 
     def begin_pass(self, loop: Op) -> None:
         body = loop.blocks[0]
-        if self.checks and loop in self.waits:  # the unit that it waits for may have failed
-            give_up = "failed = true;" if self.must_stay else "return;"
-            self.write(f"if atomicLoad(&report.faulted) != 0u {{ {give_up} }}")
-        if self.levels and self.levels.blocks[body] > Level.CUBE:
-            if not any(op.kind == "sync_cube" for op in body.walk()):
-                self.write("if failed { break; }")
+        ends_anyway = loop.kind == "for" and all(arg.constant is not None for arg in loop.args)
+        if not self.checks or ends_anyway:
+            return
+        if loop in self.waits:  # the unit that it waits for may have failed
+            self.write("if atomicLoad(&report.faulted) != 0u { failed = true; }")
+        together = self.levels and (
+            self.levels.blocks[body] is Level.CUBE
+            or any(op.kind == "sync_cube" for op in body.walk())
+        )
+        self.write(f"if {'stopped' if together else 'failed'} {{ break; }}")
+
+
+def _widens_index(op: Op) -> bool:
+    """Written where it is used, which is mostly in the report of a fault."""
+    return op.kind == "cast" and op.type == i64.scalar and op.args[0].dtype is i32

@@ -16,11 +16,18 @@ from rooftile.backends.wgpu.abilities import Abilities
 from rooftile.backends.wgpu.adapters import refuse_if_forked
 from rooftile.backends.wgpu.expressions import bits_of
 from rooftile.backends.wgpu.queue import Queue
-from rooftile.backends.wgpu.shader import OVER_UNITS, Argument, Shader, Variant, array_positions
+from rooftile.backends.wgpu.shader import (
+    OVER_UNITS,
+    SMALL_INT,
+    Argument,
+    Shader,
+    Variant,
+    array_positions,
+)
 from rooftile.errors import CompileError, LaunchError
-from rooftile.ir.nodes import Program
+from rooftile.ir.nodes import Program, Scalar
 from rooftile.ir.printer import fingerprint
-from rooftile.ir.types import f32
+from rooftile.ir.types import f32, i64
 from rooftile.runtime import store
 
 _FORMATS = {"i32": "i", "u32": "I", "f32": "f", "i64": "q", "u64": "Q", "f64": "d"}
@@ -49,6 +56,9 @@ class Launcher:
         self._serial = next(_serials)
         self._key = f"wgsl {fingerprint(program)} {abilities}"
         self._arrays = array_positions(program)
+        self._ints = [
+            i for i, p in enumerate(program.params) if isinstance(p, Scalar) and p.dtype is i64
+        ]
         self._pipelines: dict[Variant, _Pipeline] = {}
         usual = Variant.usual(program)
         self._shaders = {usual: self._shader(usual)}  # what cannot run is refused now
@@ -65,6 +75,9 @@ class Launcher:
             cubes = (-(-units // OVER_UNITS), 1, 1)
         most = self._abilities.max_dispatch
         large = max(cubes) > most
+        for i in self._ints:
+            if not -SMALL_INT <= args[i] <= SMALL_INT:
+                large = True
         key = (self._serial, large, *[args[i].memory.buffer for i in self._arrays])
         with queue.lock:
             pipeline, group = queue.bind_groups.get(key) or self._bind(key, large, args)

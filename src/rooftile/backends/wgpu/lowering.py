@@ -5,13 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from rooftile.backends.wgpu.abilities import Abilities
-from rooftile.backends.wgpu.cells import Layout, use_cells
+from rooftile.backends.wgpu.cells import ACCESSES, Layout, buffer_of, use_cells
 from rooftile.backends.wgpu.expansions import expand
 from rooftile.backends.wgpu.expressions import FAST_MATH
-from rooftile.backends.wgpu.shader import OVER_UNITS, Variant
+from rooftile.backends.wgpu.nesting import refuse_deep_nesting
+from rooftile.backends.wgpu.shader import OVER_UNITS, SMALL_INT, Variant
 from rooftile.backends.wgpu.strict_floats import hide_floats
 from rooftile.errors import CompileError
 from rooftile.ir import uniformity
+from rooftile.ir.builder import Builder
 from rooftile.ir.nodes import Buffer, Op, Program
 from rooftile.ir.passes import pipeline
 from rooftile.ir.passes.dead_code import remove_dead_code
@@ -19,8 +21,8 @@ from rooftile.ir.passes.narrow_floats import lower_narrow_casts
 from rooftile.ir.passes.narrow_index import narrow_index
 from rooftile.ir.passes.proofs import apply_ranges
 from rooftile.ir.passes.simplify import simplify
-from rooftile.ir.rewriting import clone
-from rooftile.ir.types import f16, f64, i64
+from rooftile.ir.rewriting import clone, rewrite
+from rooftile.ir.types import f16, f64, i32, i64
 from rooftile.ir.uniformity import Level
 from rooftile.ir.verifier import verify
 
@@ -32,6 +34,7 @@ class Lowered:
     program: Program
     layout: Layout
     waits: frozenset[Op]  # the loops in which a unit may be waiting for another
+    storage_barriers: frozenset[Op]  # the cube's barriers that must order global memory too
 
 
 def lower(program: Program, abilities: Abilities, variant: Variant) -> Lowered:
@@ -42,6 +45,8 @@ def lower(program: Program, abilities: Abilities, variant: Variant) -> Lowered:
     _refuse_divergent_barriers(program)
     if program.index is i64:
         units = OVER_UNITS if program.over_rank else 1
+        if not variant.large:
+            _bound_int_arguments(program)
         narrow_index(program, lambda leaf: _greatest(leaf, abilities, variant, units))
 
     casts = frozenset({f16} if abilities.half_casts else ())
@@ -66,9 +71,38 @@ def lower(program: Program, abilities: Abilities, variant: Variant) -> Lowered:
     expand(program)
     hide_floats(program)
     remove_dead_code(program)
+    refuse_deep_nesting(program)
     if pipeline.VERIFY:
         verify(program)
-    return Lowered(program, layout, waits)
+    return Lowered(program, layout, waits, _storage_barriers(program, layout))
+
+
+def _storage_barriers(program: Program, layout: Layout) -> frozenset[Op]:
+    """Those with an access to written global memory on each side. In a loop, any is on both."""
+    written = {c.buffer for c in layout.arrays if c.writable}
+
+    def touches(op: Op) -> bool:
+        return op.kind in ACCESSES and buffer_of(op) in written
+
+    ops = list(program.body.walk())
+    marks = [i for i, op in enumerate(ops) if touches(op)]
+    between = ops[marks[0] : marks[-1]] if marks else []
+    for loop in ops:
+        if loop.kind in ("for", "loop") and any(map(touches, loop.blocks[0].walk())):
+            between += loop.blocks[0].walk()
+    return frozenset(op for op in between if op.kind == "sync_cube")
+
+
+def _bound_int_arguments(program: Program) -> None:
+    """Say what the launch has seen to, so that loops and masks on them work in 32 bits."""
+
+    def rule(b: Builder, op: Op) -> Op:
+        if op.kind != "arg" or op.dtype is not i64:
+            return op
+        low = b.apply("max", b.cast(op, i32), b.const(-SMALL_INT, i32))
+        return b.cast(b.apply("min", low, b.const(SMALL_INT, i32)), i64)
+
+    rewrite(program, rule)
 
 
 def _greatest(leaf: Op, abilities: Abilities, variant: Variant, units: int) -> int | None:

@@ -66,7 +66,7 @@ def deliver(report: Sequence[int], messages: Messages) -> Error | None:
     while at < end:
         message = messages[report[at]][report[at + 1]]
         size = sum(-(-field.dtype.bits // 32) for field in message.fields)
-        lines.append(message.text(_values(message, iter(report[at + 2 : at + 2 + size]))) + "\n")
+        lines.append(message.text(_values(message, iter(report[at + 2 : at + 2 + size]))))
         at += 2 + size
     if dropped:
         lines.append(f"[{dropped:,} more lines were dropped: synchronize more often]\n")

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from rooftile.ir.nodes import Program
 
 OVER_UNITS = 256  # per cube, under `over`. Every adapter has room for that many
+SMALL_INT = 2**29  # the usual code assumes that no int argument is further from 0
 
 
 def array_positions(program: Program) -> list[int]:
@@ -21,7 +22,7 @@ class Variant(NamedTuple):
 
     # For each array argument in use: its position, and that of the first one in the same memory.
     homes: tuple[tuple[int, int], ...]
-    large: bool  # whether the grid takes more than one dispatch
+    large: bool  # whether the grid takes more than one dispatch, or an int is past SMALL_INT
 
     @staticmethod
     def usual(program: Program) -> Variant:

@@ -2,6 +2,7 @@
 
 It would take `x * 0` for 0, `x - x` for 0 and `(x + y) - y` for `x`. It cannot rewrite what it does
 not recognise, so a value is hidden from it: its bits are xor-ed with a zero passed at launch.
+A second operand has the zero added instead, so that `x` hidden twice is not seen to be one value.
 Constants are hidden once. Chains of multiply-adds, where kernels spend their time, are left bare.
 """
 
@@ -24,9 +25,10 @@ _ARITHMETIC = (*_SUMS, "mul", "div", "sqrt", "cast", "floor", "ceil", "trunc", "
 def hide_floats(program: Program) -> None:
     """Under fast math, only infinities and NaNs are hidden, since WGSL has no literal for them."""
 
-    def hide(b: Builder, op: Op) -> Op:
+    def hide(b: Builder, op: Op, position: int = 0) -> Op:
         x = Value(b, op)
-        return x.with_bits(x.bits ^ x.wrap(b.leaf("arg", ZERO, u32)).cast(UNSIGNED[x.size])).op
+        zero = x.wrap(b.leaf("arg", ZERO, u32)).cast(UNSIGNED[x.size])
+        return x.with_bits(x.bits + zero if position else x.bits ^ zero).op
 
     def constants(b: Builder, op: Op) -> Op:
         if op.kind == "const" and op.dtype.is_float and not op.dtype.is_narrow_float:
@@ -35,7 +37,7 @@ def hide_floats(program: Program) -> None:
 
     def operands(b: Builder, op: Op) -> Op:
         if op.kind in _ARITHMETIC:
-            op.args = tuple(hide(b, x) if _at_risk(op, i) else x for i, x in enumerate(op.args))
+            op.args = tuple(hide(b, x, i) if _at_risk(op, i) else x for i, x in enumerate(op.args))
         return op
 
     program.params.append(ZERO)
@@ -55,8 +57,12 @@ def _at_risk(user: Op, position: int) -> bool:
     operand, other = _unsigned(user.args[position]), _unsigned(user.args[position - 1])
     if not operand.dtype.is_float:
         return False
-    if position and operand is other and user.kind in ("add", "sub", "div"):
-        return True
+    negates = user.kind == "add" and any(arg.kind == "neg" for arg in user.args)
+    if user.kind in ("sub", "div") or negates:
+        # The two may cancel, if the compiler finds them equal, as it does two loads of one element.
+        hidden = 0 if _unsigned(user.args[1]).kind == "mul" else 1
+        if position == hidden:
+            return True
     if operand.kind not in _ARITHMETIC:
         return False
     if operand.kind == "cast":
@@ -66,7 +72,6 @@ def _at_risk(user: Op, position: int) -> bool:
     if user.kind not in _SUMS:
         return True
     if operand.kind == "mul":  # a common factor could be pulled out
-        factors = [set(map(_unsigned, op.args)) for op in (operand, other)]
-        return bool(position and other.kind == "mul" and factors[0] & factors[1])
+        return bool(position and other.kind == "mul")
     accumulates = operand.kind in _SUMS and other.kind == "mul"
     return not accumulates or other in map(_unsigned, operand.args)
