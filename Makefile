@@ -10,7 +10,7 @@ demo: $(VENV)/core.stamp
 
 test: lint
 	tools/vulkan-driver.sh
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 -rfEs
 
 lint: $(VENV)/test.stamp
 	$(BIN)/ruff check
