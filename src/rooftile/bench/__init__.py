@@ -5,5 +5,6 @@ SUITES = {
     "kernels": "plain kernels beside Numba, Taichi, Warp and Halide, and what a launch costs",
     "ops": "reductions, norms, attention and convolution beside torch, and GPT-2",
     "gpu": "an NVIDIA GPU: matmul beside cuBLAS and Triton, streams beside a copy, and a launch",
+    "webgpu": "ops.matmul and a launch on WebGPU, beside raw WGSL on the same adapter",
     "tuning": "the time that balanced tuning takes beside full tuning, and its winners' speed",
 }
