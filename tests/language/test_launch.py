@@ -76,6 +76,27 @@ def test_constants_that_compare_equal_get_their_own_code(wrap, unwrap):
     assert counters["traced"] == traced
 
 
+@dataclass(frozen=True)
+class Derived:
+    seed: dataclasses.InitVar[int]
+    value = 0
+
+    def __post_init__(self, seed):
+        object.__setattr__(self, "value", 2 * seed)
+
+
+def test_what_a_frozen_dataclass_holds_beside_its_fields_is_part_of_it():
+    def value(constant):
+        return constant.value
+
+    assert [result(evaluates, value, Derived(seed)) for seed in (1, 7)] == [2, 14]
+    chooses = rt.function(lambda _: (Derived(1) if rt.position() else Derived(2)).value)
+    with pytest.raises(rt.CompileError, match="inside each branch"):
+        result(evaluates, chooses, None)
+    with pytest.raises(rt.LaunchError, match=r"by holds value.*Declare"):
+        scales.over(1)(np.ones(1), rt.struct(type("Marked", (Derived,), {}))(1))
+
+
 def test_a_constant_that_changes_in_place_is_seen():
     def inner(constant):
         return constant[0].value
@@ -133,6 +154,14 @@ def test_a_change_to_anything_that_a_kernel_read_is_seen():
         assert counters["traced"] == traced
 
 
+def test_a_change_behind_a_view_of_a_dict_is_seen():
+    table = {"a": 0}
+    proxy, values = types.MappingProxyType(table), table.values()
+    for read in (lambda _: proxy.get("a"), lambda _: sum(values)):
+        for table["a"] in (1, 2):
+            assert result(evaluates, read, None) == table["a"]
+
+
 def test_sizes_and_numbers_do_not_specialise():
     @rt.kernel
     def fills(out, value=1.0, *, add=0):
@@ -168,7 +197,7 @@ def test_any_object_with_a_cube_count_and_a_cube_dim_is_a_plan():
 
 
 @rt.kernel
-def scales(x: rt.Tensor, by, n: rt.i8 = 0):
+def scales(x: rt.Tensor, by, n: rt.i8 = 0, *, step: rt.f32 = 0):
     x[0] *= by
 
 
@@ -183,6 +212,7 @@ def scales(x: rt.Tensor, by, n: rt.i8 = 0):
         (lambda x: scales.over(1)(x, 10**5000), "by .* 64 bits"),
         (lambda x: scales.over(1)(x, 1j), "by"),
         (lambda x: scales.over(1)(x, 1, 300), "i8 cannot hold"),
+        (lambda x: scales.over(1)(x, 1, step=10**400), "f32 cannot hold"),
         (lambda x: scales.over(1)(2.0, 1), "'x'"),
         (lambda x: scales.over(-1)(x, 1), "at least 0"),
         (lambda x: scales.over(1.5)(x, 1), "must be an int"),
@@ -273,6 +303,17 @@ def test_a_file_edited_after_it_was_imported_is_not_mistaken_for_the_source(tmp_
     (tmp_path / "edited.py").write_text(text.replace("print(1)", "print(2 )"))
     with pytest.raises(rt.CompileError, match="changed since"):
         result(module.make())
+
+
+def test_a_new_file_may_hold_functions_of_every_signature(tmp_path):
+    helpers = "def none(): pass\nimport rooftile\n@rooftile.function\ndef add(*v): return sum(v)\n"
+    module = imported(tmp_path / "new.py", helpers + HEAD + "    out[()] = add(n, 2)\n")
+    assert result(module.kernel, 4) == 6
+
+
+def test_an_index_from_the_end_is_reported_as_it_was_written():
+    with pytest.raises(IndexError, match=r"index -5 is out of range .* shape \(3,\)"):
+        rt.kernel(lambda x: print(x[-5])).over(1)(np.zeros(3))
 
 
 def test_postponed_annotations_stay_unevaluated(tmp_path):

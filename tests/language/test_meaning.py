@@ -1,13 +1,15 @@
 """Python that is hard to trace gives what CPython gives."""
 
+import functools
 import math
+import operator
 from collections import namedtuple
 
 import numpy as np
 import pytest
 
 import rooftile as rt
-from tests.language.running import assert_like_cpython
+from tests.language.running import assert_like_cpython, imported
 
 CASES = []
 
@@ -54,7 +56,7 @@ def until(done, n):
 @case
 def a_generator_sees_its_consumers_variables(a, b):
     total = 0
-    for i in until(lambda: total > b, a):
+    for i in until(lambda: total > b, a):  # noqa: B023
         total += i + 1
     return (total,)
 
@@ -221,6 +223,51 @@ def cdiv_rounds_up_by_any_divisor(a, b):
     return rt.cdiv(a, 2.5), rt.cdiv(a, 3), rt.cdiv(a, -2), math.ceil(a / 2.5)
 
 
+@case
+def numpy_types_and_methods_answer_as_on_the_host(a, b):
+    typed, big = np.float32(a), (a << 40) - b
+    kinds = type(typed) is np.float32, np.isscalar(a), isinstance(range(a), range)
+    return *kinds, typed.item() * 0.1, big.bit_length(), big.bit_count(), np.int8(a).bit_count()
+
+
+@case
+def math_makes_python_floats_of_typed_ints(a, b):
+    pixel, sample = np.uint8(a + 200), np.uint16(b + 60_001)
+    return math.sqrt(pixel), math.pow(pixel, 2), math.fabs(sample), math.exp(pixel) < math.inf
+
+
+@case
+def min_and_max_do_not_wrap_an_int_to_a_narrow_type(a, b):
+    return max(np.uint8(3), a * 100), min(np.uint8(3), b), min(a * -100, np.int8(b), 5)
+
+
+@case
+def a_table_of_tuples_takes_a_run_time_index(a, b):
+    row, (column, weight) = [(0, (1, 0.5)), (-1, (0, 2)), (b, (a, 1))][a % 3]
+    return row, column, weight, (4, 7)[a > b], a in {1: 2}.keys(), a in {1: 2}.values()
+
+
+@case
+def builtins_may_be_passed_to_map_and_reduce(a, b):
+    return *map(int, (a / 2, b / 2)), functools.reduce(max, (a, b)), operator.is_(a > b, True)
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "".join(f"{k * k} if a * b == {k} else " for k in range(300)) + "-0.5",
+        "".join(f"a if {k == 40} else b if b == {k} else " for k in range(50)) + "1 // 0",
+        " or ".join(f"(a + b == {2 * k}) * {k}" for k in range(300)),
+        " and ".join(f"a * b - {3 * k}" for k in range(300)),
+        "1 if " + " or ".join(["a < 0", "a > 2", *["(0, 1, 0)[a]"] * 20]) + " else 2",
+    ],
+    ids=["choices", "a certain choice", "or", "and", "short circuit"],
+)
+def test_a_long_chain_of_choices_means_the_same(expression, tmp_path):
+    module = imported(tmp_path / "chain.py", f"def chain(a, b):\n    return ({expression},)\n")
+    assert_like_cpython(module.chain)
+
+
 @pytest.mark.parametrize("function", CASES)
 def test_it_means_what_it_means_in_cpython(function):
     assert_like_cpython(function)
@@ -230,7 +277,7 @@ def test_shapes_compare_and_print(capsys):
     @rt.kernel
     def checks(x, y):
         n = len(x)
-        print(f"{n=} {x.shape} {[x[0]]!r}")
+        print(f"{n=}", x.shape, f"{[x[0]]!r}", sep=None)
         assert x.shape == y.shape, f"{x.shape} is not {y.shape}"
 
     x = rt.zeros(2, rt.i32, "sim")

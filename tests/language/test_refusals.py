@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import itertools
+import math
 import random
 import time
 from fractions import Fraction
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 
 import rooftile as rt
-from tests.language.running import refusal
+from tests.language.running import imported, refusal
 
 CASES = []
 MUTATION = "changed under run-time control flow"
@@ -255,6 +256,62 @@ def a_vector_never_ends(a, b):
     rt.vector(itertools.count())  # here
 
 
+@refused("Index a tuple")
+def a_refusal_is_caught(a, b):
+    try:
+        return ({1: 2}[a],)  # here
+    except Exception:
+        return (0,)
+
+
+def position_or_zero(items, x):
+    with contextlib.suppress(Exception):
+        return items.index(x)
+    return 0
+
+
+@refused("@rt.function")
+def a_plain_helper_catches_a_refusal(a, b):
+    return (position_or_zero((1, 2, 3), a),)  # here
+
+
+@refused("Keep the condition")
+def a_chosen_tuple_is_compared_by_identity(a, b):
+    first = a, b
+    chosen = first if a > b else (b, a)
+    return (chosen is first,)  # here
+
+
+@refused("Keep the condition")
+def a_swapped_view_is_compared_by_identity(a, b):
+    both = rt.local((2, 4), rt.f32)
+    front, back = first, _ = both[0], both[1]
+    for _ in range(a):
+        front, back = back, front
+    return (front is first,)  # here
+
+
+@refused("Use the number")
+def digits_are_counted(a, b):
+    return (str(a).count("1"),)  # here
+
+
+@refused("Use the number")
+def digits_are_visited(a, b):
+    for _ in str(a):  # here
+        b += 1
+
+
+@refused("in a loop")
+def a_power_has_a_modulus(a, b):
+    return (pow(a, 2, 5),)  # here
+
+
+@refused("These of `math` can")
+def a_math_function_is_missing(a, b):
+    return (math.gamma(a),)  # here
+
+
 @pytest.mark.parametrize(("function", "text"), CASES)
 def test_the_refusal_names_the_line_and_a_remedy(function, text):
     lines, first = inspect.getsourcelines(function)
@@ -279,3 +336,18 @@ def test_a_kernel_cannot_return_or_compare_arrays_by_identity():
         returns.over(1)(x, x)
     with pytest.raises(rt.CompileError, match="before the launch"):
         compares.over(1)(x, x)
+
+
+def test_a_change_in_a_long_chain_of_choices_is_refused(tmp_path):
+    tests = " or ".join(f"a == {k}" for k in range(20))
+    for n, last in enumerate(("seen.append(1)", "(a == 50 or seen.append(1))")):
+        text = f"def chain(a, b):\n    seen = []\n    {tests} or {last}\n    return (len(seen),)\n"
+        assert MUTATION in refusal(imported(tmp_path / f"chain{n}.py", text).chain)
+
+
+def test_an_expression_too_deep_for_python_names_only_the_users_files(tmp_path):
+    text = f"def deep(a, b):\n    return ({' + '.join(['a'] * 600)},)\n"
+    message = refusal(imported(tmp_path / "deep.py", text).deep)
+    assert "several statements" in message
+    assert "running.py" in message
+    assert "ast.py" not in message

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import sys
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from enum import Enum
@@ -20,7 +21,13 @@ from rooftile.ir.nodes import Buffer, Scalar
 from rooftile.ir.types import DType, bool_, f64, find_dtype, i64
 from rooftile.language import tensor
 from rooftile.language.annotations import Role, role_of
-from rooftile.language.constants import constant_key, is_frozen_dataclass, is_immutable, snapshot
+from rooftile.language.constants import (
+    constant_key,
+    is_frozen_dataclass,
+    is_immutable,
+    snapshot,
+    undeclared,
+)
 from rooftile.language.merging import with_parts
 from rooftile.language.trace import active
 from rooftile.language.values import Value
@@ -164,6 +171,8 @@ def describe(x: Any, name: str, values: list[Any], owners: Owners) -> Signature:
     if isinstance(x, tuple):
         return cls, *[describe(item, f"{name}[{i}]", values, owners) for i, item in enumerate(x)]
     if hasattr(cls, "_rooftile_struct"):
+        if len(getattr(x, "__dict__", ())) > len(_struct_fields(cls)) and (extra := undeclared(x)):
+            _fail(name, f"holds {', '.join(extra)}, which is not a field. Declare it as one")
         return cls, *[
             describer(getattr(x, field), f"{name}.{field}", values, owners)
             for field, describer in _struct_fields(cls)
@@ -192,7 +201,9 @@ def describer_for(role: Role) -> Describer:
     def describe_typed(x: Any, name: str, values: list[Any], owners: Owners) -> Signature:
         if not isinstance(x, int | float | np.generic) or isinstance(x, str | bytes):
             _fail(name, "is missing" if x is MISSING else f"must be a number, for {role}")
-        if role.is_int and not (isinstance(x, int | np.integer) and role.holds(int(x))):
+        whole = isinstance(x, int | np.integer)
+        past_floats = isinstance(x, int) and abs(x) > sys.float_info.max
+        if past_floats or (role.is_int and not (whole and role.holds(int(x)))):
             _fail(name, f"is a number that {role} cannot hold")
         values.append(role(x))
         return _number(role, False)

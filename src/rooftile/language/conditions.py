@@ -3,34 +3,73 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set, ValuesView
 from functools import partial, reduce
 from typing import Any
 
 from rooftile.errors import CompileError
 from rooftile.language.arithmetic import truth
-from rooftile.language.control import Exit, choose, leave_if
+from rooftile.language.control import Branch, Exit, choose, leave_if
 from rooftile.language.loops import Range
+from rooftile.language.merging import Unset
 from rooftile.language.tensor import Tensor
-from rooftile.language.trace import active
+from rooftile.language.trace import MAX_NESTED_ARMS, active
 from rooftile.language.values import Value, convert, is_number, kind_of, plain_text
+from rooftile.language.watch import Watch
 
 Comparison = Callable[[Any, Any], Any]
+Thunk = Callable[[], Any]
 
 
 def not_(x: Any) -> Any:
     return truth(x) ^ True
 
 
-def and_(first: Any, *rest: Callable[[], Any]) -> Any:
+def _first_that_holds(arms: Iterable[tuple[Any, Thunk]], uses: Any) -> Any:
+    """A long chain of choices, as exits side by side. Some arm's test must be True."""
+    trace = active()
+    chosen = Exit(trace, lambda: Watch(lambda: uses))
+    for test, value in arms:
+        branch = Branch(None, test, (), lambda: value)  # noqa: B023
+        if branch.then:
+            chosen.take([value()])
+        branch.switch(())
+        branch.merge(())
+        if not trace.alive:
+            break
+    [result] = chosen.close([None])
+    if isinstance(result, Unset):
+        raise result.error("this expression")
+    return result
+
+
+def choose_among(*parts: Thunk) -> Any:
+    """`a if p else b if q else c`, given as p, a, q, b, c."""
+    tests: list[Thunk] = [*parts[:-1:2], lambda: True]
+    values = [*parts[1::2], parts[-1]]
+    return _first_that_holds(((t(), v) for t, v in zip(tests, values, strict=True)), parts)
+
+
+def _decisive_arms(outcome: bool, x: Any, rest: Sequence[Thunk]) -> Iterator[tuple[Any, Thunk]]:
+    for following in rest:
+        yield x if outcome else not_(x), partial(_decided, x, outcome)
+        x = following()
+    yield True, lambda: x
+
+
+def and_(first: Any, *rest: Thunk) -> Any:
     if not rest:
         return first
+    if len(rest) > MAX_NESTED_ARMS:
+        return _first_that_holds(_decisive_arms(False, first, rest), rest)
     return choose(first, lambda: and_(rest[0](), *rest[1:]), lambda: _decided(first, False))
 
 
-def or_(first: Any, *rest: Callable[[], Any]) -> Any:
+def or_(first: Any, *rest: Thunk) -> Any:
     if not rest:
         return first
+    if len(rest) > MAX_NESTED_ARMS:
+        return _first_that_holds(_decisive_arms(True, first, rest), rest)
     return choose(first, lambda: _decided(first, True), lambda: or_(rest[0](), *rest[1:]))
 
 
@@ -98,7 +137,14 @@ def _identical(x: Any, y: Any) -> Any:
     numbers = is_number(x) and is_number(y) and _at_run_time((x, y))
     if numbers and kind_of(x) == kind_of(y):
         raise CompileError("`is` cannot compare run-time numbers. Use ==")
-    if isinstance(x, Tensor) and isinstance(y, Tensor) and x._buffer is not y._buffer:
+    tensors = isinstance(x, Tensor) and isinstance(y, Tensor)
+    alike = x._buffer is y._buffer if tensors else isinstance(x, type(y)) or isinstance(y, type(x))
+    if alike and active().chosen.keys() & {id(x), id(y)}:
+        raise CompileError(
+            "`is` cannot tell which object run-time control flow chose. Keep the condition in a "
+            "variable, and test that"
+        )
+    if tensors and x._buffer is not y._buffer:
         if x._buffer.space == y._buffer.space == "global":
             raise CompileError(
                 "a kernel cannot tell whether two arguments are one array. Test that before the "
@@ -114,7 +160,7 @@ def _contains(x: Any, container: Any) -> Any:
         if isinstance(x, Value) and x.dtype.is_int:  # a narrow int would wrap in the subtraction
             x = Value(convert(x, active().weak_int), True)
         return truth(between & ((x - start) % step == 0))
-    listed = isinstance(container, tuple | list | set | frozenset | dict | Value)
+    listed = isinstance(container, tuple | list | Set | dict | ValuesView | Value)
     if listed and _at_run_time([x, *container]):
         return any_of([_equal(x, item) for item in container])
     return plain_text(x) in plain_text(container)

@@ -6,11 +6,13 @@ import copy
 import dataclasses
 import os
 import sys
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from types import FunctionType, MemberDescriptorType
 from typing import Any
 
 import numpy as np
+
+from rooftile.language.values import Value
 
 
 def is_frozen_dataclass(x: Any) -> bool:
@@ -18,11 +20,25 @@ def is_frozen_dataclass(x: Any) -> bool:
     return params is not None and bool(params.frozen)
 
 
+def undeclared(x: Any) -> dict[str, Any]:
+    """What a user's frozen dataclass holds beside its fields, as its `__post_init__` may set."""
+    cls, held = type(x), getattr(x, "__dict__", {})
+    if in_library(cls.__module__):
+        return {}
+    fields = {f.name for f in dataclasses.fields(x)}
+    return {
+        name: value
+        for name, value in held.items()
+        if name not in fields and not isinstance(getattr(cls, name, None), cached_property)
+    }
+
+
 def _attributes(x: Any) -> dict[str, Any] | None:
     """What decides the value of a frozen dataclass, or of a mutable object with its own `==`."""
     cls = type(x)
     if is_frozen_dataclass(x):
-        return {f.name: getattr(x, f.name) for f in dataclasses.fields(x) if f.init or f.compare}
+        names = [f.name for f in dataclasses.fields(x) if f.init or f.compare]
+        return {name: getattr(x, name) for name in names} | undeclared(x)
     by_value = isinstance(cls.__eq__, FunctionType) and cls.__hash__ is not None
     if by_value and not in_library(cls.__module__):
         return attributes_of(x)
@@ -31,7 +47,8 @@ def _attributes(x: Any) -> dict[str, Any] | None:
 
 def attributes_of(x: Any) -> dict[str, Any]:
     """An object's own attributes, from its dict and its slots."""
-    slots = {name: getattr(x, name) for name in _slots(type(x)) if hasattr(x, name)}
+    cls: type = type(x)
+    slots = {name: getattr(x, name) for name in _slots(cls) if hasattr(x, name)}
     return {**getattr(x, "__dict__", {}), **slots}
 
 
@@ -56,6 +73,8 @@ def constant_key(x: Any) -> tuple[Any, ...]:
     cls = type(x)
     if cls is int or cls is str:
         return cls, x
+    if cls is Value:
+        raise TypeError("it holds a run-time value")
     if isinstance(x, np.generic):
         return cls, x.tobytes()
     if isinstance(x, float | complex):

@@ -10,7 +10,7 @@ import numpy as np
 
 from rooftile.errors import CompileError
 from rooftile.language.arithmetic import truth
-from rooftile.language.conditions import and_, chain, not_, or_
+from rooftile.language.conditions import and_, chain, choose_among, not_, or_
 from rooftile.language.control import Branch, Frame, choose
 from rooftile.language.loops import Loop
 from rooftile.language.merging import UNSET, MergedList, Unset
@@ -18,7 +18,7 @@ from rooftile.language.python_builtins import callee
 from rooftile.language.reporting import assert_
 from rooftile.language.tensor import Tensor
 from rooftile.language.trace import active
-from rooftile.language.values import Value
+from rooftile.language.values import Value, plain_text
 from rooftile.language.vectors import pick
 from rooftile.language.watch import MAX_ARRAY_BYTES
 from rooftile.runtime.operands import is_array
@@ -33,6 +33,7 @@ __all__ = [
     "callee",
     "chain",
     "choose",
+    "choose_among",
     "not_",
     "or_",
     "truth",
@@ -111,11 +112,11 @@ def indexable(x: Any) -> Any:
         x.verify()
     elif isinstance(x, np.ndarray) and x.nbytes > MAX_ARRAY_BYTES:
         raise CompileError("this array is too large to be a constant. Pass it as an argument")
-    return _Table(x) if isinstance(x, tuple | list) else x
+    return _Table(x) if isinstance(x, tuple | list) else plain_text(x)
 
 
 def counted(iterable: Iterable[Any]) -> Iterator[Any]:
     trace = active()
-    for item in iterable:
+    for item in plain_text(iterable):
         trace.count_iteration()
         yield item

@@ -14,7 +14,7 @@ from rooftile.language.arithmetic import truth
 from rooftile.language.control import Exit, Frame, Values, Variables, leave_if
 from rooftile.language.merging import Form, Unset, load, store, store_at, unify
 from rooftile.language.trace import active
-from rooftile.language.values import Value, known, to_index
+from rooftile.language.values import Value, known, plain_text, to_index
 from rooftile.language.watch import Watch
 
 MAX_TRACES = 32  # of one loop's body
@@ -83,7 +83,7 @@ class Loop:
             given = Range(given.start, given.stop, given.step)
         if isinstance(given, Range):
             return self._run_time(given)
-        self.iterable = iter(given)
+        self.iterable = iter(plain_text(given))
         return self._compile_time()
 
     def forever(self) -> Iterator[Any]:

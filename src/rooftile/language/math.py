@@ -129,6 +129,8 @@ def isinf(x: Any) -> Any:
 
 def cdiv(a: Any, b: Any) -> Any:
     """a / b, rounded up."""
+    if type(a) is int and type(b) is int:  # first, since most launches work out a cube count
+        return -(-a // b)
     if each := elementwise(a, b):
         return each(cdiv, a, b)
     if _on_host(a, b):

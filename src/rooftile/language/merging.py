@@ -6,12 +6,13 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import reduce
+from types import FunctionType
 from typing import Any
 
 from rooftile.errors import CompileError
 from rooftile.ir.nodes import Block, Slot
 from rooftile.language import promotion
-from rooftile.language.constants import is_frozen_dataclass, same_constant
+from rooftile.language.constants import is_frozen_dataclass, same_constant, undeclared
 from rooftile.language.promotion import Kind
 from rooftile.language.trace import active
 from rooftile.language.values import Value, fits, is_number, kind_of
@@ -77,7 +78,7 @@ def _split(x: Any) -> tuple[Any, Sequence[Any]] | None:
     """For a container: what must agree between paths, and its parts."""
     if isinstance(x, tuple | list):
         return (list if isinstance(x, list) else type(x), len(x)), x
-    if is_frozen_dataclass(x):
+    if is_frozen_dataclass(x) and not undeclared(x):
         return type(x), [getattr(x, f.name) for f in dataclasses.fields(x)]
     return None
 
@@ -128,6 +129,8 @@ def unify(values: Sequence[Any], carried: bool = False, eager: bool = False) -> 
 
 
 def _describe(x: Any) -> str:
+    if isinstance(x, FunctionType):
+        return f"the function {x.__name__}"
     return str(kind_of(x)) if is_number(x) else f"{x!r:.60}"
 
 
@@ -171,9 +174,11 @@ def load(form: Form) -> Any:
         return form.value if isinstance(form, _Kept) else form
     parts = [load(part) for part in form.parts]
     if not isinstance(form.sources[0], list):
-        return with_parts(type(form.sources[0]), parts)
-    chosen = MergedList(parts)
-    chosen.sources = [(source, list(source)) for source in form.sources]
+        chosen = with_parts(type(form.sources[0]), parts)
+    else:
+        chosen = MergedList(parts)
+        chosen.sources = [(source, list(source)) for source in form.sources]
+    active().chosen[id(chosen)] = chosen
     return chosen
 
 

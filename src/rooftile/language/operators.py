@@ -32,6 +32,18 @@ def _round(x: Value, digits: None = None) -> Value:
     return to_int(math.rint(x) if x.dtype.is_float else x)
 
 
+def _power(x: Value, y: Any, modulus: Any = None) -> Any:
+    if modulus is not None:
+        raise CompileError("pow() takes no modulus in a kernel. Square and reduce in a loop")
+    return _on_numbers(power)(x, y)
+
+
+def _item(x: Value) -> Value:
+    if x.dtype.kind == "b":
+        return Value(convert(x, x.dtype), True)
+    return Value(convert(x, active().weak_float), True) if x.dtype.is_float else to_int(x)
+
+
 def _swapped(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     return lambda x, y: function(y, x)
 
@@ -104,6 +116,7 @@ def _immutable(*_: Any) -> None:
 _METHODS: dict[str, Callable[..., Any]] = {
     **{f"__{name}__": _on_numbers(f) for name, f in (_BINARY | _COMPARISONS).items()},
     **{f"__r{name}__": _on_numbers(_swapped(f)) for name, f in _BINARY.items()},
+    "__pow__": _power,
     "__neg__": lambda x: unary("neg", x),
     "__pos__": lambda x: unary("pos", x),
     "__abs__": lambda x: unary("abs", x),
@@ -116,6 +129,9 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "__array__": _no_array,
     "__getitem__": vectors.element,
     "__setitem__": _immutable,
+    "item": _item,
+    "bit_count": lambda x: to_int(math.popcount(abs(x))),
+    "bit_length": lambda x: abs(x).dtype.bits - to_int(math.clz(abs(x))),
     "sum": lambda v: vectors.reduce(v, "add"),
     "prod": lambda v: vectors.reduce(v, "mul"),
     "min": lambda v: vectors.reduce(v, "min"),

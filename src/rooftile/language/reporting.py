@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import re
 from collections.abc import Callable
 from typing import Any
@@ -39,8 +40,11 @@ def _parts(text: str) -> list[Part]:
     return parts
 
 
-def print_(*items: Any, sep: str = " ", end: str = "\n", flush: bool = False) -> None:
-    active().report("print", [], _parts(sep.join(map(str, items)) + end))
+def print_(*items: Any, flush: bool = False, **options: Any) -> None:
+    if "file" in options:
+        raise CompileError("a kernel prints to sys.stdout only. Redirect that around the launch")
+    print(*items, file=(text := io.StringIO()), **options)
+    active().report("print", [], _parts(text.getvalue()))
 
 
 def assert_(condition: Any, message: Callable[[], Any]) -> None:

@@ -27,9 +27,9 @@ from typing import Any, TypeVar
 from rooftile.language import scopes
 from rooftile.language.rewrite_expressions import HOOKS, ExpressionRewriter, hook, method, thunk
 from rooftile.language.source import nested_code
+from rooftile.language.trace import MAX_NESTED_ARMS
 
 _FRAME = "_rt_f"
-_MAX_NESTED_ARMS = 16  # a longer `elif` chain is laid out flat, since every pass recurses on nests
 _Node = TypeVar("_Node", bound=ast.AST)
 
 
@@ -155,7 +155,7 @@ class _Rewriter(ExpressionRewriter):
         chain = [node]
         while len(rest := chain[-1].orelse) == 1 and isinstance(rest[0], ast.If):
             chain.append(rest[0])
-        if len(chain) > _MAX_NESTED_ARMS:
+        if len(chain) > MAX_NESTED_ARMS:
             return self.flat_chain(chain)
         names, uses = self.variables(node.body + node.orelse)
         name, place = self.fresh(), node.test

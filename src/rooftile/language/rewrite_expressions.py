@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 
 from rooftile.language import scopes
+from rooftile.language.trace import MAX_NESTED_ARMS
 
 HOOKS = "_rt_"
 
@@ -49,6 +50,13 @@ class ExpressionRewriter(ast.NodeTransformer):
     def visit_IfExp(self, node: ast.IfExp, as_test: bool = False) -> ast.expr:
         deferrable = scopes.can_defer(node.body) and scopes.can_defer(node.orelse)
         arm = self.test if as_test else self.expression
+        chain = [node]
+        while isinstance(chain[-1].orelse, ast.IfExp):
+            chain.append(chain[-1].orelse)
+        if len(chain) > MAX_NESTED_ARMS and scopes.can_defer(node):
+            parts = [part for link in chain for part in (self.test(link.test), arm(link.body))]
+            parts.append(arm(chain[-1].orelse))
+            return ast.copy_location(hook("choose_among", *map(thunk, parts)), node)
         node.test, node.body, node.orelse = self.test(node.test), arm(node.body), arm(node.orelse)
         if not deferrable:
             return node

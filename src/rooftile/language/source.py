@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import inspect
 import linecache
 import os
 import sys
@@ -15,6 +16,7 @@ from typing import Any
 from rooftile.errors import CompileError
 
 _IMPORTED_AT = time.time()
+_VARIADIC = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 
 
 def source_lines(function: FunctionType) -> list[str]:
@@ -65,7 +67,9 @@ def _may_differ(code: CodeType) -> bool:
 
 def _compiles_to(text: str, code: CodeType) -> bool:
     fresh = nested_code(compile(text, code.co_filename, "exec", dont_inherit=True))
-    return any(other.replace(co_flags=code.co_flags) == code for other in fresh)
+    # A notebook may compile with `__future__` flags that the cell's text does not show.
+    alike = (other for other in fresh if not (other.co_flags ^ code.co_flags) & _VARIADIC)
+    return any(other.replace(co_flags=code.co_flags) == code for other in alike)
 
 
 def _copied(tree: ast.FunctionDef | ast.Lambda) -> ast.FunctionDef | ast.Lambda:

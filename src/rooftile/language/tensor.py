@@ -149,7 +149,10 @@ class Tensor:
             raise CompileError(f"{self} has {self.ndim} axes: give an int index for each")
         return _op(view._offset)
 
-    def _require(self, axis: int, index: Any, extent: Any, what: str = "index") -> None:
+    def _require(
+        self, axis: int, index: Any, extent: Any, what: str = "index", given: Any = None
+    ) -> None:
+        """`given` is the index as it was written, where that is not what is checked."""
         trace = active()
         if not (self._checked and trace.checked):
             return
@@ -160,7 +163,13 @@ class Tensor:
         text = f" is out of range for axis {axis} of {self._buffer.name}, with shape ("
         trace.check(
             trace.builder.apply("in_range", _op(index), _op(extent)),
-            *(f"{what} ", _op(index), text, *shape[1:], ",)" if len(shown) == 1 else ")"),
+            *(
+                f"{what} ",
+                _op(index) if given is None else str(given),
+                text,
+                *shape[1:],
+                ",)" if len(shown) == 1 else ")",
+            ),
             error=KernelIndexError,
         )
 
@@ -188,7 +197,8 @@ class Tensor:
                 steps.append(self._steps[axis] * step)
             else:
                 start = self._place(axis, item)
-                self._require(axis, start, self.shape[axis])
+                from_end = type(item) is int and item < 0
+                self._require(axis, start, self.shape[axis], given=item if from_end else None)
             offset = offset + start * self._steps[axis]
             axis += 1
         return Tensor(self._buffer, tuple(shape), tuple(steps), offset, self._checked)

@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Sequence
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 from rooftile.errors import CompileError, KernelError
 from rooftile.ir.builder import Builder
@@ -19,6 +19,7 @@ from rooftile.runtime.properties import Properties
 MAX_OPS = 100_000
 MAX_UNROLL = 100_000  # compile-time iterations in one kernel
 MAX_CALL_DEPTH = 64
+MAX_NESTED_ARMS = 16  # a longer chain of choices is laid out flat, since passes recurse on nests
 
 _OWN_FOLDER = os.path.dirname(__file__) + os.sep
 
@@ -47,6 +48,8 @@ class Trace:
         self.consumer: Any = None  # the Loop that is starting a generator
         self.formatted: list[tuple[Any, str]] = []  # run-time values that went into strings
         self.overrun: dict[int, Any] = {}  # by id: iterators that ran on past a run-time `break`
+        self.chosen: dict[int, Any] = {}  # by id: tuples, structs and views that a merge rebuilt
+        self.refusal: tuple[CompileError, Site] | None = None
         self.unrolled = 0
         self.depth = 0
 
@@ -71,6 +74,11 @@ class Trace:
                 frames.append((frame.f_code, frame.f_lasti))
             frame = frame.f_back
         return Site(tuple(reversed(frames)))
+
+    def refuse(self, problem: str) -> NoReturn:
+        """Raise an error that stands even if the kernel's own code catches it."""
+        self.refusal = CompileError(problem), self.site()
+        raise self.refusal[0]
 
     def report(
         self,

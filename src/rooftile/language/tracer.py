@@ -91,6 +91,8 @@ def _run(source: Source, trace: Trace, signatures: Sequence[Signature]) -> None:
     trace.entry = sys._getframe()
     if source.traced(*bound.args, **bound.kwargs) is not None:
         raise CompileError("a kernel cannot yield. Store its results in a tensor")
+    if trace.refusal:
+        raise trace.refusal[0]
     trace.limit_size()
     require_room("shared", trace.program.allocations("shared"))
     require_room("local", trace.program.allocations("local"))
@@ -118,9 +120,13 @@ def _located(error: Exception, source: Source, trace: Trace) -> CompileError:
     frames = []
     step: Any = error.__traceback__
     while step is not None:
-        if is_user_code(step.tb_frame.f_code):
+        package = step.tb_frame.f_globals.get("__name__", "").partition(".")[0]
+        rewriting = package in ("ast", "functools")
+        if is_user_code(step.tb_frame.f_code) and not rewriting:
             frames.append((step.tb_frame.f_code, step.tb_lasti))
         step = step.tb_next
+    if trace.refusal and error is trace.refusal[0]:
+        frames = list(trace.refusal[1].frames)
     if place := getattr(error, "place", None):
         frames[-1:] = [
             (code.replace(co_name=frames[-1][0].co_name), at) for code, at in place.frames

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +21,6 @@ class Value:
     """A number or a vector that is only known at run time. `operators.py` adds its operators."""
 
     __slots__ = ("op", "trace", "weak")
-    __hash__: ClassVar[None] = None  # type: ignore[assignment]
 
     def __init__(self, op: Op, weak: bool = False) -> None:
         self.op = op
@@ -46,8 +45,15 @@ class Value:
 
     def _known(self, need: str) -> Any:
         if self.op.kind != "const":
-            raise CompileError(f"this value is only known at run time, but {need}")
+            self.trace.refuse(f"this value is only known at run time, but {need}")
         return self.op.attr
+
+    def __hash__(self) -> int:
+        return hash(
+            self._known(
+                "a dict or a set needs it now. Index a tuple with it, or make it an rt.Const"
+            )
+        )
 
     def __bool__(self) -> bool:
         return bool(
@@ -114,6 +120,10 @@ def is_number(x: Any) -> bool:
     if isinstance(x, Value | int | float):
         return True
     return isinstance(x, np.generic) and find_dtype(x.dtype) is not None
+
+
+def has_values(items: Iterable[Any]) -> bool:
+    return any(isinstance(item, Value) for item in items)
 
 
 def known(x: Any) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 from rooftile.errors import CompileError, KernelIndexError
 from rooftile.ir.types import SIGNED, UNSIGNED, bool_
 from rooftile.language.arithmetic import common_kind, compare, select, widened
-from rooftile.language.promotion import merged
+from rooftile.language.promotion import Kind, merged
 from rooftile.language.trace import active, tracing
 from rooftile.language.values import Value, convert, kind_of, op_of, static_int, to_index
 
@@ -57,8 +57,10 @@ def element(v: Value, index: Any) -> Any:
 
 
 def pick(items: Sequence[Any], index: Value) -> Any:
-    """`items[index]`, for numbers and a run-time index."""
+    """`items[index]`, for numbers or tuples of them, and a run-time index."""
     trace = active()
+    if kind_of(index) == Kind(bool_, weak=True):
+        index = Value(convert(index, trace.weak_int), True)
     position, b = to_index(index, "an index"), trace.builder
     if not items:
         raise CompileError("an empty sequence cannot be indexed")
@@ -66,9 +68,15 @@ def pick(items: Sequence[Any], index: Value) -> Any:
         inside = b.apply("in_range", position, b.index(len(items)))
         text = f" is out of range for {len(items)} elements"
         trace.check(inside, "index ", position, text, error=KernelIndexError)
+    return _picked(items, index)
+
+
+def _picked(items: Sequence[Any], index: Value) -> Any:
     result = items[0]
+    if type(result) is tuple and all(type(t) is tuple and len(t) == len(result) for t in items):
+        return tuple(_picked(column, index) for column in zip(*items, strict=True))
     for i, item in enumerate(items[1:], 1):
-        trace.count_iteration()
+        active().count_iteration()
         if (kind := merged(kind_of(result), kind_of(item))) is None:
             raise CompileError(
                 f"a run-time index needs elements of one type, not {kind_of(result)} and "

@@ -12,10 +12,17 @@ import gc
 import operator
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView
 from enum import Enum
 from functools import cache, partial
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +37,7 @@ from rooftile.language.constants import (
 )
 
 _INERT = (int, float, complex, str, bytes, range, type(None), np.generic, np.dtype, np.ufunc, Enum)
+_DICT_VIEWS = (MappingProxyType, MappingView)
 _MISSING = object()
 MAX_ARRAY_BYTES = 1 << 20  # a larger array inside a captured object is watched by identity only
 
@@ -151,7 +159,7 @@ class _Walk:
             return [*x, type(x)]
         if isinstance(x, MethodType | BuiltinFunctionType):
             return [x.__self__, getattr(x, "__func__", None)]
-        if isinstance(x, partial | property | staticmethod | classmethod):
+        if isinstance(x, (partial, property, staticmethod, classmethod, *_DICT_VIEWS)):
             return gc.get_referents(x)
         if isinstance(x, ModuleType | type):
             if in_library(x.__name__ if isinstance(x, ModuleType) else x.__module__):
