@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+import rooftile as rt
+
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^( *)```python\n(.*?)^\1```$", re.DOTALL | re.MULTILINE)
@@ -39,3 +41,19 @@ def test_a_script_keeps_the_pages_lines_and_leaves_out_fragments():
     page = "Text\n```python\na = 1\n```\n```py\nb\n```\n- Item\n  ```python\n  c = a\n  ```\n"
     found = {n: line for n, line in enumerate(script_of(page).splitlines(), 1) if line}
     assert found == {3: "a = 1", 10: "c = a"}
+
+
+def test_the_language_reference_has_every_public_name():
+    named = set(re.findall(r"\brt\.(\w+)", (ROOT / "docs/language.md").read_text()))
+    assert named == set(rt.__all__)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_the_links_of_a_page_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
+    for path, section in re.findall(r"\]\((?!\w+:)([^)#\s]*)#?([^)\s]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if section:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert section in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
