@@ -9,6 +9,7 @@ import math
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -83,6 +84,9 @@ def _torch_of(obj: object) -> Any:
     return torch if isinstance(obj, getattr(torch, "Tensor", ())) else None
 
 
+_find_torch_dtype = cache(find_dtype)
+
+
 def _from_torch(torch: Any, tensor: Any, name: str) -> Operand:
     on_gpu = tensor.is_cuda
     if not on_gpu and tensor.dtype is not torch.bfloat16:  # common enough to spare the exception
@@ -98,7 +102,7 @@ def _from_torch(torch: Any, tensor: Any, name: str) -> Operand:
         raise _refusal(name, "is a sparse or nested tensor: pass a dense one")
     if tensor.is_meta:
         raise _refusal(name, "is a meta tensor, which has no data")
-    dtype = find_dtype(tensor.dtype)
+    dtype = _find_torch_dtype(tensor.dtype)
     if dtype is None:
         raise _unsupported(name, tensor.dtype)
     if tensor.is_neg():
@@ -183,7 +187,7 @@ def _no_room(where: object, shape: tuple[int, ...], dtype: DType) -> DeviceError
 
 
 def empty_like_kind(obj: Any, shape: tuple[int, ...], dtype: DType | np.dtype[Any]) -> Any:
-    """A new dense array of `obj`'s kind and device. Unknown kinds of host array give NumPy's."""
+    """A new dense array of `obj`'s kind and device. Unknown kinds give NumPy's or ours."""
     if isinstance(obj, np.ndarray):
         try:
             return np.empty(shape, dtype.dtype if isinstance(dtype, DType) else dtype)
@@ -198,7 +202,19 @@ def empty_like_kind(obj: Any, shape: tuple[int, ...], dtype: DType | np.dtype[An
             return torch.empty(shape, dtype=_torch_dtype(torch, element), device=obj.device)
         except RuntimeError as error:
             raise _no_room(obj.device, shape, element) from error
-    return allocate(device_of(to_operand(obj, "like")), shape, element)
+    cupy: Any = sys.modules.get("cupy")
+    if isinstance(obj, getattr(cupy, "ndarray", ())):
+        try:
+            with obj.device:
+                return cupy.empty(shape, element.dtype)
+        except MemoryError as error:
+            raise _no_room(obj.device, shape, element) from error
+    operand = allocate(device_of(to_operand(obj, "like")), shape, element)
+    if isinstance(operand, np.ndarray):
+        return operand
+    from rooftile.runtime.array import Array  # which imports this module
+
+    return Array(operand, operand.device)
 
 
 _torch_dtypes: dict[str, Any] = {}  # NumPy takes microseconds to name a dtype

@@ -6,16 +6,19 @@ import os
 import subprocess
 import sys
 import threading
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import rooftile as rt
+from rooftile import ops
 from rooftile.backends import cuda
-from rooftile.backends.cuda import emitter, launch, tensor_maps
+from rooftile.backends.cuda import emitter, launch, report_layout, tensor_maps
 from rooftile.backends.cuda.driver import Driver
 from rooftile.runtime import dlpack
+from rooftile.runtime.observe import counters
 from rooftile.runtime.operands import overlap, to_operand
 from tests.backends.cuda.stand_in.driver import FIRST_CONTEXT
 
@@ -47,7 +50,7 @@ class Foreign:
 
 class Tensor(Foreign):
     dtype = type("dtype", (), {"__module__": "torch", "__str__": lambda self: "torch.float32"})()
-    layout, is_cuda = "strided", True
+    layout, device, is_cuda = "strided", "cuda:0", True
     requires_grad = is_nested = is_meta = is_cpu = False
 
     def is_neg(self):
@@ -64,7 +67,7 @@ class Tensor(Foreign):
 
 
 class CupyArray(Foreign):
-    dtype, strides = np.dtype("f4"), (4,)
+    dtype, strides, device = np.dtype("f4"), (4,), nullcontext()
 
     @property
     def data(self):
@@ -178,6 +181,17 @@ def test_arrays_of_two_libraries_stay_in_order_on_both_streams(stand_in, torch, 
     assert (out.values == 6).all()
 
 
+def test_an_op_gives_cupy_its_own_kind_of_array_and_other_libraries_ours(stand_in, cupy):
+    cupy.empty = lambda shape, dtype: CupyArray(stand_in, *shape)
+    theirs, unknown = CupyArray(stand_in, 8), Foreign(stand_in, 8)
+    theirs.values[:] = unknown.values[:] = 30
+    with rt.settings(tune_effort="off"):
+        assert ops.gelu(theirs).values.tolist() == ops.gelu(unknown).numpy().tolist() == [30] * 8
+        with pytest.raises(rt.LaunchError, match="cuda:0"):
+            ops.gelu(theirs, out=np.zeros(8, "f4"))
+    rt.synchronize()
+
+
 def test_our_arrays_follow_the_caller_from_stream_to_stream_until_freed(stand_in, torch):
     x = counting(8)
     address = x._operand.memory.address
@@ -249,6 +263,24 @@ def test_a_capture_records_launches_and_refuses_what_would_end_it(stand_in, torc
     assert out.numpy().tolist() == [110, 111, 112, 113]
 
 
+def test_nothing_tunes_during_a_capture_and_tuning_afterwards_spares_a_tensor(stand_in, torch):
+    @rt.autotune(configs=[{"cubes": 1}, {"cubes": 2}])
+    def tuned(x, *, cubes):
+        double.over(4)(x, x)
+
+    x, torch.stream = Tensor(stand_in, 4), stand_in.new_handle()
+    x.values[:] = 3
+    measured, stand_in.graphs[torch.stream] = counters["measured"], []
+    with rt.settings(tune_effort="full"):
+        try:
+            tuned(x)
+        finally:
+            graph = stand_in.graphs.pop(torch.stream)
+        assert (len(graph), counters["measured"]) == (1, measured) and (x.values == 3).all()
+        tuned(x)
+    assert counters["measured"] > measured and (x.values == 6).all()
+
+
 def test_time_is_taken_between_events(stand_in):
     x = counting(4)
     seconds = x.device._time(lambda: [double.over(4)(x, x) for _ in range(3)])
@@ -265,15 +297,16 @@ def test_only_the_first_fault_is_raised_and_only_once():
     assert x.numpy()[3] == 3
 
 
-def test_prints_past_the_buffer_are_counted_as_lost(capsys):
+def test_prints_past_the_buffer_are_counted_as_lost(capsys, monkeypatch):
     @rt.kernel
     def chatter(x):
         print(rt.position(), x[0])
 
-    chatter.over(2**18 + 9)(counting(1))
+    monkeypatch.setattr(report_layout, "PRINT_WORDS", 400)
+    chatter.over(109)(counting(1))
     rt.synchronize()
     captured = capsys.readouterr()
-    assert captured.out.splitlines() == [f"{i} 0.0" for i in range(2**18)]
+    assert captured.out.splitlines() == [f"{i} 0.0" for i in range(100)]
     assert "the rest is lost" in captured.err
 
 

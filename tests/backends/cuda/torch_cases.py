@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import rooftile as rt
+from rooftile import ops
 
 
 @rt.kernel
@@ -44,6 +45,16 @@ def test_a_captured_launch_is_replayed():
         assert out.eq(4 * value).all()
 
 
+def test_an_op_is_captured_cold_and_then_tunes_on_tensors():
+    x = torch.randn(300, 1000, device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = ops.softmax(x)
+    graph.replay()
+    for out in (captured, ops.softmax(x)):
+        torch.testing.assert_close(out, x.softmax(-1))
+
+
 def test_torch_sees_our_arrays():
     x = rt.asarray([1.0, 2.0, 3.0], "cuda:0", dtype=rt.bf16)
     torch.from_dlpack(x[1:]).add_(1)
@@ -57,3 +68,5 @@ def test_cupy_arrays_are_used_in_place_on_their_stream():
         out = cupy.empty_like(x)
         double.over(len(x))(x[::-1], out)
         assert (out == 2 * x[::-1]).all()
+        with rt.settings(tune_effort="off"):
+            assert cupy.array_equal(ops.cumsum(x[:100], 0), x[:100].cumsum())

@@ -59,7 +59,7 @@ class _AsHost:
     def __dlpack__(self, **options: Any) -> Any:
         stream = int(self._stream) or _LEGACY_STREAM
         capsule = self._producer.__dlpack__(**options | {"stream": stream})
-        _device_field(capsule)[:] = dlpack.CPU, 0
+        _device_field(capsule)[:] = [dlpack.CPU, 0]
         return capsule
 
 
@@ -134,7 +134,7 @@ class Exchange:
         address = view.memory.address + view.offset
         layout = _array_at(address, view, view.shape, view.strides, view.writeable)
         capsule = dlpack.to_capsule(layout, max_version=max_version)
-        _device_field(capsule)[:] = place
+        _device_field(capsule)[:] = list(place)
         if isinstance(view.memory, Allocation):
             view.memory.exported = True
         if stream != _NO_STREAM:
