@@ -14,6 +14,7 @@ import numpy as np
 from rooftile.backends.cuda import driver, streams, toolkit
 from rooftile.backends.cuda.architectures import Architecture
 from rooftile.backends.cuda.emitter import ENTRY, Kernel
+from rooftile.backends.cuda.primitives import require_aligned
 from rooftile.backends.cuda.reports import Reports
 from rooftile.backends.cuda.writer import Parameter
 from rooftile.errors import LaunchError
@@ -40,6 +41,7 @@ class Executable:
         self._units, self._shared_bytes = kernel.program.units, kernel.shared_bytes
         self._over_rank, self._groups = over_rank, kernel.groups
         self._arrays = [i for i, p in enumerate(kernel.program.params) if isinstance(p, Buffer)]
+        require_aligned(kernel.program)
         code = toolkit.cubin(kernel.source, architecture)
         with context, context.beside_capture():
             self._function = _load(context, code, kernel.shared_bytes)

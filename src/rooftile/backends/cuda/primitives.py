@@ -10,7 +10,7 @@ from rooftile.backends.cuda import tensor_maps
 from rooftile.backends.cuda.writer import Handler, Writer
 from rooftile.errors import LaunchError
 from rooftile.ir import matrix
-from rooftile.ir.nodes import Buffer, Op
+from rooftile.ir.nodes import Buffer, Op, Program
 from rooftile.ir.types import DType
 
 _MAP = f"struct __align__(64) TensorMap {{ u8 opaque[{tensor_maps.BYTES}]; }};\n"
@@ -44,6 +44,16 @@ def _shape_and_types(kind: str) -> str:
     return (
         f"k{matrix.DEPTH // given.itemsize}{{}}.{'f32' if sums.is_float else 's32'}.{name}.{name}"
     )
+
+
+def require_aligned(program: Program) -> None:
+    """A misaligned copy is a fault that ends the context. Only a launch knows the alignments."""
+    for source in (op.attr[1] for op in program.body.walk() if op.kind == "async_copy"):
+        if source.alignment < matrix.CHUNK:
+            raise LaunchError(
+                f"{program.name} makes async copies from {source.name}, whose address and strides "
+                f"must be multiples of {matrix.CHUNK} bytes. Pass an aligned copy, or use plain loads"
+            )
 
 
 def _async_copy(w: Writer, op: Op) -> None:

@@ -42,7 +42,9 @@ def async_copy(op: Op, group: Group) -> None:
     run = along(ELEMENT, np.arange(matrix.CHUNK // size))
     offsets = start + run * (size // source.step)
     values = _zero_filled(op, memory, offsets, group.active & (run < count))
-    queue(group, "async").add(contested(group, stage).issue(op, to + run, group.active, values))
+    queue(group, "async").add(
+        contested(group, stage).start_write(op, to + run, group.active, values)
+    )
 
 
 class _Copy(NamedTuple):
@@ -170,7 +172,7 @@ def bulk_copy(op: Op, group: Group) -> None:
             inside = inside & (own(coordinates) >= 0) & (own(coordinates) < shape[axis])
             offsets = offsets + own(coordinates) * steps[axis]
         values = _zero_filled(op, memory, offsets, inside, ids)
-        flight = target.issue(op, matrix.swizzle(own(to) + box, size), issuing, values, ids)
+        flight = target.start_write(op, matrix.swizzle(own(to) + box, size), issuing, values, ids)
         target.unfenced[flight.at] = -1
         for cube, index in ((u[0], u[3]) for u in units if u[1:3] == [plane, lane]):
             barriers[cube, index].publish(batch, cube, plane)

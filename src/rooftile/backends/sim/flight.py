@@ -57,12 +57,14 @@ class Flight:
         ended = self.access._replace(
             stamp=memory.batch.clock.stamp(self.access.op), mask=mask & units
         )
-        at, ids = memory._flatten(ended)
-        memory._race(ended, at, ids, check=False)
         if self.writes:
+            at, ids = memory._flatten(ended)
+            memory._race(ended, at, ids, check=False)
             memory.arriving[at] = False
+        else:
+            memory.defer(ended)
         self.access = self.access._replace(mask=mask & ~units)
-        self.at = memory._flatten(self.access)[0] if self.access.mask.any() else at[:0]
+        self.at = memory._flatten(self.access)[0] if self.access.mask.any() else self.at[:0]
         if self.landed:
             memory.flights.remove(self)
 
@@ -76,19 +78,19 @@ class Contested(Allocation):
         self.arriving = np.zeros(len(self.data), bool)  # whether a write is in flight
         self.unfenced = np.full(len(self.data), -1)  # the unit whose plain access awaits a fence
 
-    def issue(
-        self,
-        op: Op,
-        offsets: Values,
-        mask: Values,
-        value: Values | None = None,
-        ids: Values | None = None,
+    def start_write(
+        self, op: Op, offsets: Values, mask: Values, value: Values, ids: Values | None = None
     ) -> Flight:
-        """Start a write of `value`. With none, the read has been made."""
-        plain = acting_as(op, "load" if value is None else "store", self.buffer)
-        if value is not None:
-            self.store(plain, offsets, mask, value, ids)
+        plain = acting_as(op, "store", self.buffer)
+        self.store(plain, offsets, mask, value, ids)
         return Flight(op, self, self._admit(plain, offsets, mask, ids))
+
+    def start_read(self, op: Op, offsets: Values, mask: Values) -> tuple[Values, Flight]:
+        plain = acting_as(op, "load", self.buffer)
+        values = self.load(plain, offsets, mask)
+        if self.deferred:  # no write gets past the flight, whose landing is the read to record
+            self.deferred.pop()
+        return values, Flight(op, self, self._admit(plain, offsets, mask))
 
     def accumulate(
         self, op: Op, offsets: Values, mask: Values, update: Callable[[Values], Values]

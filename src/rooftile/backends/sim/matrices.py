@@ -106,10 +106,10 @@ def group_mma(op: Op, group: Group) -> None:
         row, step = divmod(np.arange(rows * depth).reshape(1, 1, 32, -1), depth)  # over the lanes
         where = described(operand.descriptor, operand.transposed, size, first_row + row, step)
         offsets = matrix.swizzle(start + where) // size
-        values = memory.load(acting_as(op, "load", stage), offsets, group.active)
+        values, flight = memory.start_read(op, offsets, group.active)
         remedy = "Call fence_shared() in the writing unit, before the barrier."
         memory.require_fenced(op, offsets, group.active, remedy)
-        pending.add(memory.issue(op, offsets, group.active))
+        pending.add(flight)
         sides.append(_exact(values, kind).reshape(*values.shape[:LANE], rows, depth))
     rows, columns = matrix.sum_place(_LANES, np.arange(count))
     products = (sides[0] @ sides[1].swapaxes(-1, -2))[..., rows, columns]
@@ -133,6 +133,8 @@ def set_registers(op: Op, group: Group) -> Wait | None:
     batch = group.batch
     entry = matrix.entry_registers(batch.program.units)
     held = batch.state.get("registers", np.full((*batch.shape[:LANE], 1, 1), entry))
+    if (group.active & (held != entry)).any():
+        raise KernelError(f"a plane group can set its registers only once\n{quote(op)}")
     wanted = np.where(group.active.any(axis=LANE, keepdims=True), op.attr, held)
     if (short := wanted.sum(axis=PLANE, keepdims=True) > entry * batch.planes).any():
         reason = f"waiting for {op.attr} registers each, which no plane group gives up"

@@ -208,10 +208,13 @@ class Allocation(Memory):
         if shadow := self.history.shadow:
             if shadow.contested("load", self._settled):
                 self._race(access, *self._flatten(access), record=False)
-            self.deferred.append(access)
-            self.deferred_size += access.places.size + access.mask.size + 64
-            if self.deferred_size > _MAX_DEFERRED:
-                self._record_reads()
+            self.defer(access)
+
+    def defer(self, read: Access) -> None:
+        self.deferred.append(read)
+        self.deferred_size += read.places.size + read.mask.size + 64
+        if self.deferred_size > _MAX_DEFERRED:
+            self._record_reads()
 
     def _write(self, access: Access, at: Values, ids: Values) -> None:
         if access.op.kind == "atomic" and access.op.attr[1] != "exchange":

@@ -147,7 +147,9 @@ def plans(problem: Problem, fit: Fit) -> list[Plan]:
     if grouped and {*fit.readers} == {Reader.BULK}:
         for cut in _ranked(problem, fit, _FOR_GROUPS):
             found += [cut.by_groups(split) for split in _splits(cut)]
-    cuts = _ranked(problem, fit, _FOR_PLANES)
+    # Bytes that are gathered one by one leave no registers for the largest leaf.
+    most = 64 * 64 if turnable or problem.dtype.bits > 8 else 64 * 32
+    cuts = _ranked(problem, fit, [size for size in _FOR_PLANES if size[0] * size[1] <= most])
     for cut in cuts:
         found += [cut.by_planes(3, split) for split in _splits(cut)]
     found += [cut.by_planes(4) for cut in cuts[:1]]

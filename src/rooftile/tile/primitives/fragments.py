@@ -97,9 +97,9 @@ class _PlaneSums:
         for slot in (slot for row in self.blocks for slot in row):
             b.set(slot, b.const(0, slot.type))
 
-    def add(self, lhs: _Side, rhs: _Side, steps: range) -> None:
+    def add(self, lhs: _Side, rhs: _Side, size: int, depth: int) -> None:
         b = active().builder
-        for step in steps:
+        for step in range(0, size, depth):
             right = [rhs.fragment(first, step, False) for first in range(0, self.shape[1], 16)]
             for i, row in enumerate(self.blocks):
                 left = lhs.fragment(16 * i, step, True)
@@ -122,7 +122,7 @@ class _GroupSums:
 
     def __init__(self, kind: str, shape: tuple[int, int], dtype: DType) -> None:
         having(f"wgmma.{kind}")
-        self.kind, self.shape = kind, shape
+        self.kind, self.shape, self.home = kind, shape, active().builder.block
         self.bands: list[Tensor] = [
             allocate("local", shape[1] // 2, dtype, "an accumulator")
             for _ in range(shape[0] // self.rows)
@@ -130,9 +130,9 @@ class _GroupSums:
         for band in self.bands:
             band.store(0, rt.vector(dtype(0), len(band)))
 
-    def add(self, lhs: _Side, rhs: _Side, steps: range) -> None:
+    def add(self, lhs: _Side, rhs: _Side, size: int, depth: int) -> None:
         matrices.group_fence()
-        for step in steps:
+        for step in range(0, size, depth):
             for i, band in enumerate(self.bands):
                 left = lhs.source.stage, lhs.at(self.rows * i, step)
                 right = rhs.source.stage, rhs.at(0, step)
@@ -142,8 +142,10 @@ class _GroupSums:
         return self.bands[band][index]
 
     def settle(self) -> None:
-        matrices.group_commit()
-        matrices.group_wait(0)
+        """A staged walk waits for its products as it ends, so only a store inside one must."""
+        if any(op.kind == "for" and op.blocks[0].open for op in self.home.walk()):
+            matrices.group_commit()
+            matrices.group_wait(0)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -186,7 +188,7 @@ class Fragments(View):
                 )
             sources: list[Any] = [left._source, right._source]
             sides = [_Side(s, axis, leaf) for s, axis in zip(sources, self.axes, strict=True)]
-            self._sums.add(sides[0], sides[1], _steps(leaf._static_size(summed), depth))
+            self._sums.add(sides[0], sides[1], leaf._static_size(summed), depth)
 
     def store(self, value: Any, **how: Any) -> None:
         _only_stored()
@@ -227,10 +229,6 @@ class Fragments(View):
                     yield part, _as_row(shape, _exchanged(pairs))
 
 
-def _steps(size: int, depth: int) -> range:
-    return range(0, size, depth)
-
-
 def _exchanged(pairs: list[list[Any]]) -> list[Any]:
     """Neighbouring lanes each hold one pair of every block. Give each all the pairs of one."""
     for bit in (bit for bit in (1, 2) if bit < len(pairs)):
@@ -251,7 +249,7 @@ def _write(target: View, part: Region, tile: Tile, atomic: bool) -> None:
     """A tile's vectors are sized for 32-bit elements, so narrower ones are joined into one."""
     source, shape = target._source, target._shape(part)
     along, whole = list(shape)[1], not any(part._box[axis].ragged for axis in shape)
-    if atomic or not whole or not isinstance(source, Strided) or list(shape.values())[0] > 1:
+    if atomic or not whole or not isinstance(source, Strided):
         target._put(part, tile, atomic)
         return
     tile = target._spread(tile, shape).astype(target.dtype)

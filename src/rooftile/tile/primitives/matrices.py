@@ -111,5 +111,5 @@ def group_wait(pending: int = 0) -> None:
 
 
 def set_registers(count: int) -> None:
-    """Give each unit of this plane group so many registers. More waits until others give some up."""
+    """Set the registers of this plane group's units. To gain some, others must shed them."""
     emit("setmaxnreg", "set_registers", attr=bounded(count, "a unit's registers", 24, 256, 8))

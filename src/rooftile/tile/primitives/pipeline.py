@@ -17,7 +17,7 @@ from rooftile.tile.boxes import Instance, Int
 from rooftile.tile.primitives import copies, matrices, rings
 from rooftile.tile.primitives.offer import having
 from rooftile.tile.primitives.swizzling import Swizzled
-from rooftile.tile.regions import Launch, Region, Root, nest
+from rooftile.tile.regions import Launch, Region, Root
 from rooftile.tile.roles import LoadSpecialization, Role
 from rooftile.tile.stages import Reader, _Walk
 from rooftile.tile.views import View
@@ -183,7 +183,7 @@ def _produce(walk: _Walk, operands: Sequence[rings.Operand], ring: _Ring) -> Ste
     size = sum(math.prod(o.shape) * o.source.dtype.itemsize for o in operands)
     for operand in operands:
         _require_same_edge(operand, walk.region)
-    for (number,) in nest([(0, walk.total, 1)]):
+    for number in range(walk.total):
         (slot, lap), box = ring.advance(), walk.step(number)._box
         ring.empty.wait(slot, lap ^ 1)
         ring.full.arrive(slot, size)
@@ -204,7 +204,7 @@ def _release(ring: _Ring, slot: Int) -> None:
 def _consume(walk: _Walk, operands: Sequence[rings.Operand], ring: _Ring) -> Steps:
     """A group's products run on while the next are issued, so it frees each stage a step late."""
     grouped, before = rings.runs_group_mma(walk.region), rt.i32(0)
-    for (number,) in nest([(0, walk.total, 1)]):
+    for number in range(walk.total):
         (slot, lap), step, exits = ring.advance(), walk.step(number), len(active().exits)
         ring.full.wait(slot, lap)
         pairs = zip(operands, ring.stages, strict=True)

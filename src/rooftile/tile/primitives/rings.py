@@ -15,7 +15,7 @@ from rooftile.tile.level import Scope
 from rooftile.tile.primitives import copies, matrices
 from rooftile.tile.primitives.offer import emit
 from rooftile.tile.primitives.swizzling import Swizzled, SwizzledSource, swizzled
-from rooftile.tile.regions import Region, by_edge, cut_box, nest
+from rooftile.tile.regions import Region, by_edge, cut_box
 from rooftile.tile.sources import Source, TensorSource, corner_of, read_tile, restrict
 from rooftile.tile.stages import Reader, _Walk
 from rooftile.tile.views import View
@@ -34,7 +34,7 @@ class Operand:
 
     def allocate(self, depth: int) -> Swizzled:
         ring = swizzled((depth, *self.shape), self.source.dtype)._unchecked()
-        ring._suggest_name(f"the stage of {self.source.axes}")
+        ring._buffer.name = f"the stage of {self.source.axes}"
         return ring
 
     def view(self, stage: Swizzled, step: Region) -> View:
@@ -133,10 +133,10 @@ def in_lockstep(
     if copying:  # an earlier walk may have used this ring, and even have left its loop early
         copies.async_wait(0)
     rt.sync_cube()
-    for (number,) in nest([(0, depth - 1, 1)]):
+    for number in range(depth - 1):
         start(number, number)
     reading, filling = rt.i32(0), rt.i32(depth - 1)
-    for (number,) in nest([(0, walk.total, 1)]):
+    for number in range(walk.total):
         if copying:
             copies.async_wait(depth - 2)
         if grouped:

@@ -58,9 +58,6 @@ class Swizzled:
         """The columns in a panel."""
         return matrix.ROW // self.dtype.itemsize
 
-    def _suggest_name(self, name: str) -> None:
-        self._tensor._suggest_name(name)
-
     def _unchecked(self) -> Swizzled:
         return replace(self, _tensor=self._tensor._unchecked())
 
@@ -93,7 +90,7 @@ def swizzled(shape: tuple[int, ...], dtype: Any) -> Swizzled:
             f"a swizzled stage holds numbers in a multiple of 8 rows, each a multiple of "
             f"{matrix.ROW} bytes long, not {rows} rows of {columns} {tensor.dtype}"
         )
-    tensor._buffer.alignment = matrix.PERIOD
+    tensor._buffer.name, tensor._buffer.alignment = "a swizzled stage", matrix.PERIOD
     return Swizzled(tensor)
 
 
