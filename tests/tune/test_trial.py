@@ -318,6 +318,9 @@ class Optimiser:
         self.weights, self.state = np.full(3, 5.0), {"steps": np.zeros(1, int)}
         self.table, self.ready = np.zeros(3), False
 
+    def __call__(self):
+        """As a model is, which makes it count by value."""
+
 
 def test_arrays_that_an_object_holds_are_updated_once_and_checked():
     tune, spend = scripted([{"n": n} for n in range(3)])

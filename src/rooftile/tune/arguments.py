@@ -21,6 +21,8 @@ from rooftile.runtime.device import DeviceView, Operand
 from rooftile.runtime.operands import Pinned, is_array, to_operand
 from rooftile.tune.naming import describe
 
+_MOST_HELD = 4096  # a longer container is data, such as a vocabulary: too slow to search each time
+
 
 def is_number(value: Any) -> bool:
     """A bool is a flag, and not a number: it usually chooses other code."""
@@ -65,6 +67,8 @@ def held_arrays(value: Any, path: str) -> Iterator[tuple[str, Any]]:
     if isinstance(value, type | ModuleType | FunctionType) or is_array(value):
         return
     for name, attribute in attributes_of(value).items():
+        if isinstance(attribute, tuple | list | dict) and len(attribute) > _MOST_HELD:
+            continue
         for where, leaf, _ in leaves(attribute, f"{path}.{name}"):
             if is_array(leaf):
                 leaf = leaf.detach() if getattr(leaf, "requires_grad", False) else leaf

@@ -129,7 +129,8 @@ class MeasuredCeilings(Ceilings):
         """The ceilings that could bound `work`, and how much of it each one bounds."""
         compute = self._compute_probe(work.dtype)
         terms = [(compute, work.flops)]
-        if not (compute and work.flops >= _SURELY_COMPUTE_BOUND * work.bytes):
+        plain = compute and not self._device.properties.matrix_instructions
+        if not (plain and work.flops >= _SURELY_COMPUTE_BOUND * work.bytes):
             terms.append((self._bandwidth_probe(work.bytes), work.bytes))
         return [(probe, amount) for probe, amount in terms if probe and amount]
 

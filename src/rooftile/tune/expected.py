@@ -81,7 +81,7 @@ class _Returned:
 
 
 def _parts(result: Any) -> dict[str, Any]:
-    parts = {}
+    parts: dict[str, Any] = {}
     for path, leaf, _ in leaves(result, _RESULT):
         parts |= dict(held_arrays(leaf, path)) or {path: leaf}
     return parts

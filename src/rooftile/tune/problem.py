@@ -68,8 +68,8 @@ class Problem:
                 else:
                     self._parts.append((f"{path}: {type(value).__name__}", None, ""))
                     self._numbers += [describe(value)] if is_number(value) else []
-                    for where, array in held_arrays(value, path):
-                        self.held.append(ArrayArgument(name, where, operand_of(array, where)))
+                for where, array in held_arrays(value, path):
+                    self.held.append(ArrayArgument(name, where, operand_of(array, where)))
         if pinned:
             self.device = pinned[0]
         else:
