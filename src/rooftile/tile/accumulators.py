@@ -15,17 +15,9 @@ from rooftile.language.tensor import Tensor, allocate
 from rooftile.language.trace import active
 from rooftile.language.values import Value, as_dtype, convert
 from rooftile.tile import products
+from rooftile.tile.blocks import block_at, block_shape, blocks, reaches_in
 from rooftile.tile.boxes import Box, Int, is_interior
-from rooftile.tile.regions import (
-    Region,
-    Turn,
-    block_at,
-    block_shape,
-    blocks,
-    by_edge,
-    nest,
-    reaches_in,
-)
+from rooftile.tile.regions import Region, Turn, by_edge, nest
 from rooftile.tile.sharing import (
     Combine,
     check_whole_sum,
@@ -154,7 +146,7 @@ class Accumulator(View):
     @rt.function
     def _read_inside(self, block: Region, box: Box) -> Tile:
         held = self._blocks
-        if held.memory is None or is_interior(box) is True or reaches_in(block._box, self.axes):
+        if is_interior(box) is True or reaches_in(block._box, self.axes):
             return held.read(held.index(block))
         return full(0, self.dtype, **held.shape)  # nothing ever wrote this block
 
@@ -172,13 +164,15 @@ class Accumulator(View):
         total = math.prod(counts.values())
         return [block_at(region, shape, counts, i, Turn(None, i, total)) for i in range(total)]
 
+    @rt.function
     def _store_tile(self, tile: Tile, combine: Combine | None) -> None:
         shape, sizes = self._blocks.shape, self._shape(self._bound)
         whole = self._spread(tile, sizes)
         corners = itertools.product(*(range(0, sizes[axis], shape[axis]) for axis in shape))
         for part, corner in zip(self._parts(), corners, strict=True):
-            cut = (slice(at, at + n) for at, n in zip(corner, shape.values(), strict=True))
-            self._put(part, whole[tuple(cut)], combine == "add")
+            cut = tuple([slice(i, i + n) for i, n in zip(corner, shape.values(), strict=True)])
+            if combine != "add" or reaches_in(part._box, self.axes):
+                self._put(part, whole[cut], combine == "add")
 
     def _check_store(self, combine: Combine | None, sums: bool = False) -> None:
         """Each instance has an accumulator of its own, so nothing can race."""

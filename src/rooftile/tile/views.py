@@ -11,7 +11,8 @@ from rooftile.ir.types import DType
 from rooftile.language import api as rt
 from rooftile.language.tensor import Tensor
 from rooftile.language.values import as_dtype, is_number
-from rooftile.tile.regions import Region, block_shape, blocks, by_edge
+from rooftile.tile.blocks import block_shape, blocks
+from rooftile.tile.regions import Region, by_edge
 from rooftile.tile.sharing import Combine, check_combine, first_below
 from rooftile.tile.sources import (
     FunctionSource,
@@ -125,7 +126,8 @@ class View:
     @rt.function
     def _store_tile(self, tile: Tile, combine: Combine | None) -> None:
         region = self._bound
-        self._check_store(combine)
+        # No level below deals a tile out, so every cube that comes here would write all of it.
+        replace(self, _region=replace(region, _depth=len(region._levels)))._check_store(combine)
         first = region._spare_workers()[0] == 0 or self._source.memory == "local"
         if first & (region._main_only or region._launch.is_main):
             for box in by_edge(restrict(region._box, self.axes)):
