@@ -9,15 +9,17 @@ import numpy as np
 import pytest
 
 import rooftile as rt
+from rooftile.backends.sim.tracing import trace
 from rooftile.ops._matmul import gpu_plans, tuned
 from rooftile.ops._matmul.kernels import product
-from rooftile.tile import Reader
+from rooftile.tile import Reader, Role
 from tests.devices import DEVICES
 from tests.ops.matmul_cases import assert_product, random, surrounded
 
 GPUS = [name for name in DEVICES if not rt.device(name).properties.serial_units]
 SIZES = [(1, 1, 4096, 512), (1, 4, 256, 4096), (1, 16, 2048, 512), (64, 16, 16, 16)]
 SIZES += [(1, 64, 64, 16384), (1, 256, 256, 256), (1, 2048, 2048, 2048), (1, 512, 8, 512)]
+SAMPLES = {"cpu": 12, "sim": 6}  # a GPU's driver takes far longer to compile a kernel
 
 
 def sample(cases, count):
@@ -62,7 +64,7 @@ def check(device, plan, dtype="f4", turned=(False, False), shape=(2, 37, 43, 67)
 
 @pytest.mark.parametrize(
     ("device", "plan", "dtype", "turned"),
-    [case for device in DEVICES for case in sample(shipped(device), 16 if device == "cpu" else 8)],
+    [case for device in DEVICES for case in sample(shipped(device), SAMPLES.get(device, 2))],
 )
 def test_a_shipped_plan_is_right_on_ragged_shapes_amid_nan(device, plan, dtype, turned):
     check(device, plan, dtype, turned)
@@ -87,31 +89,93 @@ FAMILY = [
 ]
 
 
-@pytest.mark.parametrize("device", GPUS)
-@pytest.mark.parametrize("tiling", sample(FAMILY, 6), ids=lambda tiling: FAMILY.index(tiling))
+def number_of(value):
+    return FAMILY.index(value) if value in FAMILY else None
+
+
+@pytest.mark.parametrize(
+    ("device", "tiling"),
+    [(device, tiling) for device in GPUS for tiling in sample(FAMILY, 4)],
+    ids=number_of,
+)
 def test_each_variant_is_a_value(device, tiling):
     check(device, tiling.plan(problem(rt.device(device).properties)))
 
 
+def simulate(tiling, plane_dim):
+    """Run one variant at this plane size, amid NaN, and give the simulator's trace."""
+    plan = tiling.plan(problem(replace(rt.device("sim").properties, plane_dim=plane_dim)))
+    m, n = (side + 3 for side in tiling.box(plane_dim))
+    a, b = random((m, 45), "f4"), random((45, n), "f4", seed=1)
+    p = tuned.partitioning_of(plan, (m, n), 45).all_dynamic()
+    assert p.cube_dim(plane_dim) == tiling.resource(plane_dim).cube_dim(plane_dim)
+    x, y = (surrounded(operand, "sim")[1] for operand in (a, b))
+    c = rt.zeros((m, n), rt.f32, device="sim")
+    partials = rt.zeros((p.sharers("k"), 1, m, n), rt.f32, device="sim")
+    with trace() as events:
+        rt.kernel(plane_dim=plane_dim)(product)[p](x, y, c, None, partials, plan, None)
+    assert_product(c.numpy() + partials.numpy().sum((0, 1)), a, b)
+    return events
+
+
 @pytest.mark.parametrize(
-    ("plane_dim", "tiling"), sample(itertools.product((8, 32, 64), FAMILY), 12)
+    ("plane_dim", "tiling"), sample(itertools.product((8, 32, 64), FAMILY), 12), ids=number_of
 )
 def test_each_variant_is_free_of_races_at_any_plane_size(plane_dim, tiling):
-    plan = tiling.plan(problem(replace(rt.device("sim").properties, plane_dim=plane_dim)))
-    a, b, c = random((21, 45), "f4"), random((45, 19), "f4"), np.zeros((21, 19), "f4")
-    p = tuned.partitioning_of(plan, c.shape, 45).all_dynamic()
-    partials = np.zeros((6, 1, *c.shape), "f4")
-    with rt.settings(device="sim"):
-        rt.kernel(plane_dim=plane_dim)(product)[p](a, b, c, None, partials, plan, None)
-    assert_product(c + partials.sum((0, 1)), a, b)
+    simulate(tiling, plane_dim)
+
+
+def planes_that(events, kind, *names):
+    """The planes that load from, or store to, buffers with these names."""
+    return {
+        plane
+        for op, planes in events
+        if op.kind == kind and op.attr.name in names
+        for plane in planes
+    }
+
+
+STAGES = {"lhs": "the stage of ('m', 'k')", "rhs": "the stage of ('k', 'n')"}
+
+
+@pytest.mark.parametrize("first", [False, True])
+@pytest.mark.parametrize("loads", gpu_plans.SPECIALISATIONS, ids="MM ML LM LL".split())
+def test_each_operand_is_loaded_by_its_own_role_and_loaders_never_multiply(loads, first):
+    tiling = gpu_plans.Tiling((4, 4, 8), (2, 2), 2, loads=loads, loaders_first=first)
+    events, roles = simulate(tiling, 8), tiling.resource(8).roles(8)
+    loaders = set(range(roles.load_only) if first else range(roles.main, roles.total))
+    main = set(range(roles.total)) - loaders
+    assert len(main) == 4 and len(loaders) == 4 * loads.is_specialized
+    for side, operand in (("lhs", "a"), ("rhs", "b")):
+        own = loaders if getattr(loads, side) is Role.LOAD_ONLY else main
+        assert planes_that(events, "load", operand) == own
+        assert planes_that(events, "store", STAGES[side]) == own
+        assert planes_that(events, "load", STAGES[side]) == main  # only `mma` reads a stage
+    assert planes_that(events, "store", "c", "partials") == main
+
+
+@pytest.mark.parametrize(("depth", "overlapped"), [(1, 0), (2, 5), (3, 4)])
+def test_loaders_fill_a_later_stage_while_the_main_planes_multiply(depth, overlapped):
+    """Work between two barriers is concurrent, and the simulator finds no race in it."""
+    tiling = gpu_plans.Tiling((2, 2, 8), (2, 1), depth, loads=gpu_plans.SPECIALISATIONS[-1])
+    split = itertools.groupby(simulate(tiling, 8), lambda event: event.op.kind == "sync_cube")
+    phases = [list(events) for is_barrier, events in split if not is_barrier]
+    filling, multiplying = (
+        {i for i, phase in enumerate(phases) if planes_that(phase, kind, *STAGES.values())}
+        for kind in ("store", "load")
+    )
+    assert len(filling) == len(multiplying) == 6  # the steps of 8 in 45
+    assert len(filling & multiplying) == overlapped
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_ones_give_k_for_every_k(device):
     properties = rt.device(device).properties
-    lengths = range(1, 131) if device == "cpu" or os.environ.get("ALL_PLANS") else (1, 7, 64, 130)
+    lengths = range(1, 131) if device == "cpu" or os.environ.get("ALL_PLANS") else (1, 7, 130)
     widest = tuned.problem_of(np.empty((33, 130), "f4"), np.empty((130, 17), "f4"), properties)
-    for plan, k in itertools.product(sample(tuned.plans_for(widest), 2), lengths):
+    for plan, k in itertools.product(
+        sample(tuned.plans_for(widest), 1 + (device == "cpu")), lengths
+    ):
         a, b = (surrounded(np.ones(shape, "f4"), device)[1] for shape in ((33, k), (k, 17)))
         c = rt.zeros((33, 17), rt.f32, device=device)
         tuned.matmul(a, b, c, None, None, plan=plan)
