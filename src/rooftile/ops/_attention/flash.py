@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 from rooftile import tile
@@ -150,7 +151,7 @@ def _squares(strip: _Strip, axis: str, length: Any) -> Iterator[tuple[Any, Any, 
 
 @rt.function
 def _begin(strip: _Strip, q: rt.Tensor, scale: Any) -> None:
-    for at, first, square in _squares(strip, "d", strip.region.size("d")):
+    for at, first, square in _squares(strip, "d", q.shape[1]):
         queries = tile.view(q, "m", "d").at(square).load().astype(scale.dtype) * scale
         strip.queries.store(at, queries.transpose("d", "m"), first)
     strip.sums.memory[:] = 0
@@ -173,10 +174,12 @@ def _element(stage: View, **place: Any) -> Any:
 
 def _plus_outer(total: Tile, column: Callable[[int], Any], row: Tile) -> Tile:
     """`total[i, m] + column(i) * row[m]`."""
-    elements = [column(i) for i in range(total.shape[0])]
-    return total + tabulate(
-        total._sizes, lambda at, width: elements[at[total.axes[0]]] * row._piece(at, "m", width)
-    )
+    element, axis = cache(column), total.axes[0]
+
+    def piece(at: dict[str, int], width: int) -> Any:  # each element is read just before its use
+        return total._piece(at, "m", width) + element(at[axis]) * row._piece(at, "m", width)
+
+    return tabulate(total._sizes, piece)
 
 
 @rt.function
@@ -255,7 +258,7 @@ def _value_row(values: View, n: Any, at: Any) -> Callable[[int], Any]:
 @rt.function
 def _finish(strip: _Strip, out: rt.Tensor) -> None:
     strip.running.store(_FACTOR, scores.reciprocal(strip.running.load(_TOTAL)))
-    for at, first, square in _squares(strip, "e", strip.region.size("e")):
+    for at, first, square in _squares(strip, "e", out.shape[1]):
         m, e = square._static_size("m"), square._static_size("e")
         result = strip.sums.load(at, first, e=e, m=m) * strip.running.load(_FACTOR, first, m=m)
         tile.view(out, "m", "e").at(square).store(result.transpose("m", "e"), combine="separate")
