@@ -354,6 +354,18 @@ def test_a_tensor_map_reaches_the_kernel_whole(stand_in, monkeypatch):
     assert len(stand_in.tensor_maps).to_bytes(8, "little") * 16 in stand_in.unrun[0]
 
 
+def test_a_large_matmul_describes_its_operands_to_the_copy_engine(stand_in, monkeypatch):
+    monkeypatch.setattr(stand_in, "unrun", [])
+    monkeypatch.setattr(stand_in, "tensor_maps", [])
+    a, b = (rt.empty(shape, rt.bf16, "cuda:0") for shape in ((2048, 1024), (1024, 4096)))
+    with rt.settings(tune_effort="off"):
+        ops.matmul(a, b)
+    found = {made.address: (made.extents[:2], made.strides[0]) for made in stand_in.tensor_maps}
+    assert found[a._operand.memory.address] == ([1024, 2048], 2048)
+    assert found[b._operand.memory.address] == ([4096, 1024], 8192)
+    assert len(stand_in.unrun) == 1
+
+
 def test_running_out_of_memory_first_frees_what_only_a_cycle_holds(stand_in):
     cycle = [rt.empty(3 << 30, rt.u8, "cuda:0")]
     cycle.append(cycle)
