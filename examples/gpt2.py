@@ -1,9 +1,9 @@
 """GPT-2, with all of its arithmetic in Rooftile.
 
-    pip install huggingface_hub safetensors tokenizers
-    python examples/gpt2.py "The roofline model says" --tokens 32
+    pip install '.[examples]'
+    python examples/gpt2.py "The roofline model says" --tokens 32 [--int8] [--device wgpu:0]
 
-The first run tunes each shape of matmul, and later runs find the results in the store.
+The first run tunes each op for its shapes, and later runs find the results in the store.
 """
 
 import argparse
@@ -40,28 +40,18 @@ def gelu(v):
 
 
 @rt.kernel
-def embed(tokens: rt.Tensor, start, words: rt.Tensor, places: rt.Tensor, out: rt.Tensor):
+def embed(tokens: rt.Tensor, words, first_word, places: rt.Tensor, out: rt.Tensor):
+    """`words` is one piece of the table, plain or quantised. Other tokens' rows are left alone."""
     row, col = rt.position()
-    out[row, col] = words[tokens[row], col] + places[start + row, col]
+    word = tokens[row] - first_word
+    if 0 <= word < words.shape[0]:
+        out[row, col] = words[word, col] + places[row, col]
 
 
 @rt.kernel
 def add_to(total: rt.Tensor, term: rt.Tensor):
     row, col = rt.position()
     total[row, col] += term[row, col]
-
-
-@rt.kernel
-def remember(qkv: rt.Tensor, start, keys: rt.Tensor, values: rt.Tensor):
-    head, row, col = rt.position()
-    keys[head, start + row, col] = qkv[1, head, row, col]
-    values[head, start + row, col] = qkv[2, head, row, col]
-
-
-@rt.kernel
-def scale_and_mask(scores: rt.Tensor, scale, start):
-    head, row, col = rt.position()
-    scores[head, row, col] = scores[head, row, col] * scale if col <= start + row else -math.inf
 
 
 def read(model: str, name: str, parse):
@@ -76,21 +66,9 @@ def read(model: str, name: str, parse):
         ) from None
 
 
-class Workspace:
-    """What a pass over `rows` tokens writes between one op and the next."""
-
-    def __init__(self, rows: int, width: int, hidden: int, heads: int):
-        self.rows = rows
-        self.x, self.normed, self.mixed, self.update = np.empty((4, rows, width), np.float32)
-        self.hidden = np.empty((rows, hidden), np.float32)
-        self.qkv = np.empty((rows, 3 * width), np.float32)
-        # Views with the heads first.
-        self.qkv_heads = self.qkv.reshape(rows, 3, heads, -1).transpose(1, 2, 0, 3)
-        self.mixed_heads = self.mixed.reshape(rows, heads, -1).transpose(1, 0, 2)
-
-
 class GPT2:
-    def __init__(self, model: str = MODEL):
+    def __init__(self, model: str = MODEL, *, int8: bool = False, device: str = "cpu"):
+        self.device, self.int8 = rt.device(device), int8
         config = read(model, "config.json", lambda path: dict(json.loads(Path(path).read_bytes())))
         for name, expected in ARCHITECTURE.items():
             if config.get(name, expected) != expected:
@@ -101,76 +79,91 @@ class GPT2:
             for name, array in read(model, "model.safetensors", load_file).items()
         }
 
-        def part(name):
-            return weights[f"{name}.weight"], weights[f"{name}.bias"]
+        def norm(name):
+            return self.put(weights[f"{name}.weight"]), self.put(weights[f"{name}.bias"])
+
+        def linear(name):
+            return self.matrix(weights[f"{name}.weight"].T).T, self.put(weights[f"{name}.bias"])
 
         try:
             self.heads, self.eps = config["n_head"], config["layer_norm_epsilon"]
-            self.words, self.places = weights["wte.weight"], weights["wpe.weight"]
-            self.final_norm = part("ln_f")
+            words, self.places = weights["wte.weight"], self.put(weights["wpe.weight"])
+            self.final_norm = norm("ln_f")
             self.layers = [
-                [part(f"h.{layer}.{name}") for name in LAYER_PARTS]
+                [(norm if "ln" in name else linear)(f"h.{layer}.{name}") for name in LAYER_PARTS]
                 for layer in range(config["n_layer"])
             ]
             self.hidden = len(weights["h.0.mlp.c_fc.bias"])
         except KeyError as error:
             raise rt.Error(f"{model!r} is not a whole GPT-2: it has no {error}") from None
         self.end_token = config.get("eos_token_id")
-        self.context, self.width = self.places.shape
-        shape = (2, self.heads, self.context, self.width // self.heads)
-        self.cache = [tuple(np.empty(shape, np.float32)) for _ in self.layers]
-        self.scores = np.empty((2, self.heads * self.context**2), np.float32)
-        self.work = Workspace(1, self.width, self.hidden, self.heads)
+        self.vocabulary, (self.context, self.width) = len(words), self.places.shape
+        # A GPU may bind less at once than the whole table of words takes.
+        pieces = rt.cdiv(words.nbytes, self.device.properties.max_array_bytes or words.nbytes)
+        rows = rt.cdiv(len(words), pieces)
+        self.words = {at: self.matrix(words[at : at + rows]) for at in range(0, len(words), rows)}
+        # Each layer's query, key and value of every token so far.
+        self.cache = [self.empty(self.context, 3 * self.width) for _ in self.layers]
 
-    def attend(self, queries, keys, values, out):
-        """Causal attention, by [head, token, channel]. The queries are the last tokens'."""
-        (heads, rows, channels), seen = queries.shape, keys.shape[1]
-        scores, shares = self.scores[:, : heads * rows * seen].reshape(2, heads, rows, seen)
-        ops.matmul(queries, keys.mT, out=scores)
-        scale_and_mask.over(scores.shape)(scores, channels**-0.5, seen - rows)
-        ops.matmul(ops.softmax(scores, out=shares), values, out=out)
+    def put(self, array: np.ndarray):
+        """NumPy's arrays are the CPU's already."""
+        return array if self.device.name == "cpu" else rt.asarray(array, self.device)
 
-    def states(self, tokens: np.ndarray, start: int) -> np.ndarray:
+    def empty(self, *shape: int):
+        return self.put(np.empty(shape, np.float32))
+
+    def matrix(self, rows: np.ndarray):
+        """Weights with one row for each output, which decoding reads from start to end."""
+        placed = self.put(np.ascontiguousarray(rows))
+        return ops.quantize(placed, "int8") if self.int8 else placed
+
+    def states(self, tokens, start: int):
         """The final state of each token, after the `start` tokens that the cache holds."""
-        if self.work.rows != len(tokens):
-            self.work = Workspace(len(tokens), self.width, self.hidden, self.heads)
-        work, x, end = self.work, self.work.x, start + len(tokens)
-        add, store = add_to.over(x.shape), remember.over(work.mixed_heads.shape)
+        rows, end = len(tokens), start + len(tokens)
+        x, mixed = self.empty(rows, self.width), self.empty(rows, self.width)
+        by_head = mixed.reshape(rows, self.heads, -1).transpose(1, 0, 2)
+        add = add_to.over(x.shape)
 
         def norm(part):
-            return ops.layer_norm(x, *part, self.eps, out=work.normed)
+            return ops.layer_norm(x, *part, self.eps)
 
-        def linear(inputs, part, out, epilogue=None):
-            return ops.matmul(inputs, part[0], bias=part[1], epilogue=epilogue, out=out)
+        def linear(inputs, part, **options):
+            return ops.matmul(inputs, part[0], bias=part[1], **options)
 
-        embed.over(x.shape)(tokens, start, self.words, self.places, x)
-        for layer, (keys, values) in zip(self.layers, self.cache, strict=True):
+        for first_word, words in self.words.items():
+            embed.over(x.shape)(tokens, words, first_word, self.places[start:end], x)
+        for layer, cache in zip(self.layers, self.cache, strict=True):
             attention_norm, to_qkv, from_heads, mlp_norm, widen, narrow = layer
-            linear(norm(attention_norm), to_qkv, work.qkv)
-            store(work.qkv_heads, start, keys, values)
-            self.attend(work.qkv_heads[0], keys[:, :end], values[:, :end], work.mixed_heads)
-            add(x, linear(work.mixed, from_heads, work.update))
-            linear(norm(mlp_norm), widen, work.hidden, gelu)
-            add(x, linear(work.hidden, narrow, work.update))
+            linear(norm(attention_norm), to_qkv, out=cache[start:end])
+            q, k, v = cache[:end].reshape(end, 3, self.heads, -1).transpose(1, 2, 0, 3)
+            # A pass takes either the whole prompt or one token, which sees all before it.
+            ops.attention(q[:, start:], k, v, causal=start == 0, out=by_head)
+            add(x, linear(mixed, from_heads))
+            add(x, linear(linear(norm(mlp_norm), widen, epilogue=gelu), narrow))
         return norm(self.final_norm)
 
-    def logits(self, prompt: Sequence[int]) -> np.ndarray:
+    def scores(self, states):
+        out = self.empty(len(states), self.vocabulary)
+        for first, words in self.words.items():
+            ops.matmul(states, words.T, out=out[:, first : first + words.shape[0]])
+        return out
+
+    def logits(self, prompt: Sequence[int]):
         """For each token of the prompt, the scores of every token that could follow it."""
-        return ops.matmul(self.states(self._checked(prompt, 0), 0), self.words.T)
+        return self.scores(self.states(self._checked(prompt, 0), 0))
 
     def generate(self, prompt: Sequence[int], count: int) -> Iterator[int]:
         """The likeliest next token, `count` times or until the text ends."""
         tokens, start = self._checked(prompt, count), 0
-        logits, best = np.empty((1, len(self.words)), np.float32), np.empty(1, np.int64)
         for _ in range(count):
-            ops.matmul(self.states(tokens, start)[-1:], self.words.T, out=logits)
+            logits = self.scores(self.states(tokens, start)[-1:])
             start += len(tokens)
-            tokens = ops.argmax(logits, axis=1, out=best)
-            yield (token := int(best[0]))
+            tokens = ops.argmax(logits, axis=1)
+            yield (token := int(tokens[0]))
             if token == self.end_token:
                 return
 
-    def _checked(self, prompt: Sequence[int], count: int) -> np.ndarray:
+    def _checked(self, prompt: Sequence[int], count: int):
         if len(prompt) == 0 or count < 0:
             raise rt.Error("the prompt must not be empty, nor the count of new tokens negative")
         if len(prompt) + count > self.context:
@@ -178,7 +171,9 @@ class GPT2:
                 f"a prompt of {len(prompt)} tokens and {count} new ones do not fit the model's "
                 f"context of {self.context}. Shorten the prompt, or ask for fewer tokens."
             )
-        return np.array(prompt, np.int64)
+        if not 0 <= min(prompt) <= max(prompt) < self.vocabulary:
+            raise rt.Error(f"a token is a number from 0 to {self.vocabulary - 1}")
+        return self.put(np.array(prompt, np.int32))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -186,9 +181,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("prompt")
     parser.add_argument("--tokens", type=int, default=32, help="how many to add, at most")
     parser.add_argument("--model", default=MODEL, help="a name on the hub, or a folder")
+    parser.add_argument("--int8", action="store_true", help="quantise the weights")
+    parser.add_argument("--device", default="cpu", help="one that `rooftile devices` lists")
     args = parser.parse_args(argv)
     try:
-        model = GPT2(args.model)
+        model = GPT2(args.model, int8=args.int8, device=args.device)
         prompt, start = model.tokenizer.encode(args.prompt).ids, time.perf_counter()
         tokens = list(model.generate(prompt, args.tokens))
     except rt.Error as error:
