@@ -108,7 +108,8 @@ class WgpuDevice(Device):
                 return np.empty(source.shape, source.dtype)
             start, stop = _words_around(source)
             data = self._queue.read(source.memory.buffer, start, stop - start)
-        return np.require(_within(data, start, source), requirements="CW").reshape(source.shape)
+        values = np.require(_within(data, start, source), requirements=("C", "W"))
+        return values.reshape(source.shape)
 
     def _write(self, target: Operand, values: np.ndarray[Any, Any]) -> None:
         assert isinstance(target, DeviceView)
