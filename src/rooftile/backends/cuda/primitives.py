@@ -52,7 +52,7 @@ def require_aligned(program: Program) -> None:
         if source.alignment < matrix.CHUNK:
             raise LaunchError(
                 f"{program.name} makes async copies from {source.name}, whose address and strides "
-                f"must be multiples of {matrix.CHUNK} bytes. Pass an aligned copy, or use plain loads"
+                f"must be multiples of {matrix.CHUNK} bytes. Align it, or use plain loads"
             )
 
 
