@@ -87,7 +87,7 @@ def check(device, plan, turned, shape):
 def test_a_shipped_plan_is_right_on_ragged_shapes_amid_nan(device, plan, turned):
     tile = next(iter(plan.levels)).tile
     step = 128 // KINDS[plan.matrix][0].itemsize
-    check(device, plan, turned, (2, tile["m"] - 3, tile["n"] + 5, 2 * step + 7))
+    check(device, plan, turned, (2, tile["m"] - 3, tile["n"] + 5, min(plan.depth, 4) * step + 7))
 
 
 def preferred(device, cores):

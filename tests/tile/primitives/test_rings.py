@@ -73,6 +73,27 @@ def test_what_the_hardware_cannot_do_is_refused(levels, reader, how, refusal):
         run(levels, reader, **how)
 
 
+@pytest.mark.parametrize("combine", ["add", None])
+def test_an_accumulator_of_one_step_can_only_be_added_to_the_result(combine):
+    @rt.kernel
+    def by_steps(p, a, c):
+        lhs, rhs, out = tile.view(a, "m", "k"), tile.view(a, "n", "k"), tile.view(c, "m", "n")
+        for cube in p:
+            for step, (x, y) in tile.staged(cube, lhs, rhs, depth=2, readers=Reader.ASYNC):
+                acc = tile.accumulator(out.at(step), rt.f32, matrix="f16")
+                acc.mma(x, y)
+                out.at(step).store(acc, combine=combine)
+
+    a, c = small_ints((64, 128), "f2"), rt.zeros((64, 16), rt.f32, H100)
+    launch = by_steps[Partitioning(Space(m=64, n=16, k=128), GROUP.walk_every("k").cubes("m", "n"))]
+    if combine is None:
+        with pytest.raises(rt.CompileError, match='combine="add"'):
+            launch(rt.asarray(a, device=H100), c)
+        return
+    launch(rt.asarray(a, device=H100), c)
+    assert (c.numpy() == a.astype("f8") @ a[:16].astype("f8").T).all()
+
+
 def test_a_bulk_copy_cannot_stop_short_of_its_tensors_edge():
     with pytest.raises(rt.KernelError, match="has 136 elements along 'k', and the space 100"):
         run(GROUP, Reader.BULK, space=Space(m=70, n=20, k=100))

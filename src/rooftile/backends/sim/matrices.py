@@ -89,7 +89,7 @@ def described(descriptor: int, transposed: bool, size: int, row: Values, step: V
     """The bytes from an operand's start to an element, before the swizzle, as hardware sees it."""
     leading, stride = ((descriptor >> shift & 0x3FFF) * matrix.CHUNK for shift in (16, 32))
     if not transposed:
-        return row // 8 * stride + row % 8 * matrix.ROW + step * size
+        return np.asarray(row // 8 * stride + row % 8 * matrix.ROW + step * size)
     panel, along_row = divmod(row * size, matrix.ROW)
     return np.asarray(panel * leading + along_row + step // 8 * stride + step % 8 * matrix.ROW)
 

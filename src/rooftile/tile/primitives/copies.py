@@ -90,6 +90,10 @@ class Barriers:
         at = self._words._element(index)
         emit("mbarrier", "barrier_wait", at, phase & 1, attr=(self._words._buffer,))
 
+    def _unchecked(self) -> Barriers:
+        self._words = self._words._unchecked()
+        return self
+
     def _emit(self, kind: str, at: Op, number: int) -> None:
         emit("mbarrier", kind, at, attr=(self._words._buffer, number))
 

@@ -39,7 +39,8 @@ class _Ring:
     def advance(self) -> tuple[Any, Any]:
         """Move on, and give the place that is left."""
         b = active().builder
-        slot, lap = (Value(b.get(held)) for held in self.place)
+        values: list[Any] = [Value(b.get(held)) for held in self.place]
+        slot, lap = values
         wraps = slot == self.stages[0].shape[0] - 1
         following = rt.where(wraps, 0, slot + 1), rt.where(wraps, lap ^ 1, lap)
         for held, value in zip(self.place, following, strict=True):
@@ -61,8 +62,9 @@ class _Entry:
         key = depth, *((operand.shape, operand.source.dtype) for operand in operands)
         if key not in self.rings:
             b, stages = active().builder, [operand.allocate(depth) for operand in operands]
+            full, empty = (copies.Barriers(depth)._unchecked() for _ in range(2))
             place = Slot(rt.i32.scalar), Slot(rt.i32.scalar)
-            ring = _Ring(stages, copies.Barriers(depth), copies.Barriers(depth), place)
+            ring = _Ring(stages, full, empty, place)
             with b.inside(self.every_unit):
                 for held in place:
                     b.set(held, b.const(0, rt.i32))
