@@ -1,0 +1,52 @@
+"""Ops that autograd and `torch.compile` understand. See docs/torch.md."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from rooftile.torch import _library
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+__all__ = ["attention", "layer_norm", "log_softmax", "matmul", "rms_norm", "softmax"]
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`, with 1-D operands and batches that broadcast."""
+    return _library.matmul(a, b)
+
+
+def softmax(x: Tensor, axis: int = -1) -> Tensor:
+    """exp(x) / sum(exp(x)) along `axis`."""
+    return _library.softmax(x, axis)
+
+
+def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
+    """x - logsumexp(x) along `axis`."""
+    return _library.log_softmax(x, axis)
+
+
+def layer_norm(
+    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+) -> Tensor:
+    """(x - mean) / sqrt(var + eps) * weight + bias, along the last axis."""
+    return _library.layer_norm(x, weight, bias, eps)
+
+
+def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
+    """x / sqrt(mean(x * x) + eps) * weight, along the last axis."""
+    return _library.rms_norm(x, weight, eps)
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+) -> Tensor:
+    """As `rooftile.ops.attention`. It has no gradient: a backward pass through it raises."""
+    return _library.attention(q, k, v, mask, causal, scale)
