@@ -128,7 +128,6 @@ def _pack_pixels(patches: Patches, x: rt.Tensor, stage: Any, box: Box) -> None:
             for row in range(k.origin, k.end):
                 stage.write({"k": row, "n": first}, {}, "n", rt.vector(0, width), True)
         for start, end, pixel in _row_pieces(first, min(first + width, n.end), patches.sizes):
-            earlier = _between(0, start - first, width)
             own = _between(spread * (start - first), spread * (end - first), wide)
             left = window.along_row(pixel[-1] - (start - first))
             for column in range(columns):
@@ -146,8 +145,10 @@ def _pack_pixels(patches: Patches, x: rt.Tensor, stage: Any, box: Box) -> None:
                                 lines.load((channel, *place, at), wide, mask)[::spread]
                             )
                         corner = {"k": base + channel * pitch, "n": first}
-                        old = stage.read(corner, {}, "n", width, True)
-                        stage.write(corner, {}, "n", rt.where(earlier, old, new), True)
+                        # Each piece is zero in the others' lanes, and a masked store is slow.
+                        if start > first:
+                            new += stage.read(corner, {}, "n", width, True)
+                        stage.write(corner, {}, "n", new, True)
 
 
 @rt.function
