@@ -320,8 +320,8 @@ def staged(
             for _ in only_if(region._main_only or region._launch.is_main):
                 step = replace(walk.step(number - ahead), _main_only=True)
                 slot = (number - ahead) % depth
-                stages = [ring and View(ring.at(step._box, slot), step, step) for ring in rings]
-                yield (
-                    step,
-                    tuple([s or view.at(step) for s, view in zip(stages, bound, strict=True)]),
-                )
+                stages = [
+                    View(ring.at(step._box, slot), step, step) if ring else view.at(step)
+                    for ring, view in zip(rings, bound, strict=True)
+                ]
+                yield step, tuple(stages)
