@@ -56,13 +56,13 @@ def shipped(device):
 
 def sampled(device):
     """Every kind meets every reader, and every pair of layouts occurs."""
-    cases = shipped(device)
-    if not os.environ.get("ALL_PLANS"):
-        sampling.Random(0).shuffle(cases)
-        by_kind = {(plan.matrix, plan.readers): (plan, turned) for plan, turned in cases}
-        halves = [case for case in cases if case[0].matrix == "bf16"]
-        by_turn = {(t, p.readers): (p, t) for p, t in halves if p.readers[0] is not Reader.SWIZZLED}
-        cases = list(dict.fromkeys([*by_kind.values(), *by_turn.values()]))
+    every = shipped(device)
+    sampling.Random(0).shuffle(every)
+    by_kind = {(plan.matrix, plan.readers): (plan, turned) for plan, turned in every}
+    halves = [case for case in every if case[0].matrix == "bf16"]
+    by_turn = {(t, p.readers): (p, t) for p, t in halves if p.readers[0] is not Reader.SWIZZLED}
+    rest = every if os.environ.get("ALL_PLANS") else []  # last, in case time runs out
+    cases = dict.fromkeys([*by_kind.values(), *by_turn.values(), *rest])
     return [pytest.param(device, *case, id=f"{device}-{i}") for i, case in enumerate(cases)]
 
 

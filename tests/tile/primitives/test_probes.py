@@ -1,6 +1,7 @@
 """The kernels that measure the ceilings of matrix instructions do the work that they count."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,7 +9,8 @@ import pytest
 import rooftile as rt
 from rooftile.backends.sim.tracing import trace
 from rooftile.runtime import registry
-from rooftile.tune import matrix_probes
+from rooftile.tune import matrix_probes, probes
+from rooftile.tune.ceilings import MeasuredCeilings
 from tests.tile.primitives.cases import H100
 
 
@@ -28,3 +30,14 @@ def test_a_probe_runs_as_many_flops_as_it_claims(target, dtype):
     pytest.importorskip("cuda.bindings.nvrtc")
     name = ("H" if dtype.is_float else "I") + ("GMMA" if target.endswith("a") else "MMA")
     assert launch.compile(out, 2, dtype.name, target=target).assembly.count(name) >= len(ops) // 2
+
+
+def test_the_ceiling_of_a_narrow_type_comes_from_its_matrix_instruction(monkeypatch):
+    device = rt.device(H100)
+    monkeypatch.setattr(device._target, "properties", replace(device.properties, cores=1))
+    monkeypatch.setattr(probes, "_rate", lambda _, run, flops: (run(1), (flops, False))[1])
+    probe = MeasuredCeilings(device)._compute_probe(rt.bf16)
+    with trace() as events:
+        flops, _ = probes.read(device, probe.kind, probe.setting)
+    assert sum(op.kind == "group_mma" for op, _ in events) == 4
+    assert flops == 2 * 2 * 4 * (2 * 64 * 256 * 16)  # cubes, groups and instructions
