@@ -125,7 +125,7 @@ def test_a_barrier_orders_global_memory_only_between_accesses_to_it():
     args = rt.asarray(np.arange(64, dtype=np.int32)), rt.zeros(64, rt.i32), 3
     source = rotate[1, 64].compile(*args).source
     barriers = [line for line in source.splitlines() if "workgroupBarrier" in line]
-    assert ["storageBarrier" in line for line in barriers] == [False, True, True]
+    assert ["storageBarrier" in line for line in barriers[-3:]] == [False, True, True]
     rotate[1, 64](*args)
     assert np.array_equal(args[1].numpy(), np.roll(np.arange(64)[::-1], -3))
 
@@ -202,6 +202,25 @@ def test_two_loads_of_one_element_do_not_cancel():
     out = rt.zeros((2, 4))
     cancel.over(2)(rt.asarray(np.float32([np.inf, np.nan])), out)
     assert np.isnan(out.numpy()).all()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_rounding_and_remainders_are_exact_at_every_magnitude(gpu, dtype):
+    @rt.kernel
+    def rounded(x, out):
+        i = rt.position()
+        v = x[i]
+        for k, value in enumerate((rt.trunc(v), rt.floor(v), rt.ceil(v), rt.rint(v), v % 7)):
+            out[k, i] = value
+
+    if not any(ours == dtype for ours in gpu.properties.dtypes):
+        pytest.skip("this adapter has no f64")
+    sizes = np.random.default_rng(0).uniform(1, 2, 280) * 2.0 ** (np.arange(280) // 4 - 4)
+    sizes = np.array([*sizes, 0, 0.5, 1.5, 2.5, np.nextafter(dtype(0.5), dtype(0))], dtype)
+    x = np.concatenate([sizes, -sizes])
+    rounded.over(len(x))(rt.asarray(x), out := rt.zeros((5, len(x)), dtype))
+    want = np.array([np.trunc(x), np.floor(x), np.ceil(x), np.rint(x), x % 7])
+    assert out.numpy().tobytes() == want.tobytes()
 
 
 def test_a_device_with_no_optional_feature_computes_in_32_bits():

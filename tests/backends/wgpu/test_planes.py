@@ -57,15 +57,23 @@ def test_planes_of_another_size_than_the_probe_saw_stop_the_kernel(lanes):
     assert not out.numpy().any()
 
 
+@rt.kernel
+def round_up(x: rt.Tensor):
+    """The driver rounds in another way when a subgroup is wider than the CPU's vectors."""
+    x[0], x[1] = rt.ceil(x[0]), rt.rint(x[1])
+
+
 @pytest.mark.parametrize("size", [4, 16])
 def test_other_subgroup_sizes(size):
     needs_software_driver()
     code = f"""if True:
         import numpy as np, rooftile as rt
         from rooftile import ops
-        from tests.backends.wgpu.test_planes import test_a_plane_is_a_subgroup
+        from tests.backends.wgpu.test_planes import round_up, test_a_plane_is_a_subgroup
         assert rt.device().properties.plane_dim == {size}
         test_a_plane_is_a_subgroup({size}, np.float32)
+        round_up.over(1)(ties := rt.asarray(np.float32([-0.5, 2.5])))
+        assert ties.numpy().tobytes() == np.float32([-0.0, 2]).tobytes()
         a = np.arange(19 * 21, dtype=np.float32).reshape(19, 21) % 7
         x = rt.asarray(a)
         assert np.array_equal(ops.matmul(x, x.T).numpy(), a @ a.T)

@@ -39,8 +39,11 @@ def _rule(b: Builder, op: Op) -> Op:
             extreme = b.effect("plane_reduce", x.op, type=op.type, attr=op.attr)
             return where(x.wrap(some_nan), math.nan, x.wrap(extreme)).op
         case "copysign":
-            sign = x.layout.sign_mask
-            return x.with_bits((x.bits & (sign - 1)) | (y.bits & sign)).op
+            return _copysign(x, y).op
+        case "trunc":  # Mesa's leaves an f64 past 2**24 as it is
+            return _copysign(_round("floor", x.apply("abs")), x).op
+        case "floor" | "ceil" | "rint" if keeps_nan:  # WGSL's may lose the sign of a zero
+            return _copysign(_round(op.kind, x), x).op
         case "neg" if dtype.kind == "u":
             return (0 - x).op
         case "in_range":
@@ -52,6 +55,22 @@ def _rule(b: Builder, op: Op) -> Op:
         case "popcount" | "clz" if dtype.bits != 32:
             return _count_bits(op.kind, x.bits).cast(dtype).op
     return op
+
+
+def _round(kind: str, x: Value) -> Value:
+    """Mesa's own may round ties away from zero, and cannot be trusted with large f64s."""
+    if x.b.program.fast_math or (kind != "rint" and x.size == 32):
+        return x.apply(kind)
+    size, whole = x.apply("abs"), 2.0**x.layout.mantissa
+    nearest = _copysign(where(size < whole, (size + whole) - whole, size), x)
+    if kind == "floor":
+        return where(nearest > x, nearest - 1, nearest)
+    return where(nearest < x, nearest + 1, nearest) if kind == "ceil" else nearest
+
+
+def _copysign(x: Value, y: Value) -> Value:
+    sign = x.layout.sign_mask
+    return x.with_bits((x.bits & (sign - 1)) | (y.bits & sign))
 
 
 def _saturate(x: Value, dtype: DType) -> Value:
