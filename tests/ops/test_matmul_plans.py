@@ -168,14 +168,18 @@ def test_loaders_fill_a_later_stage_while_the_main_planes_multiply(depth, overla
     assert len(filling & multiplying) == overlapped
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_ones_give_k_for_every_k(device):
-    properties = rt.device(device).properties
-    lengths = range(1, 131) if device == "cpu" or os.environ.get("ALL_PLANS") else (1, 7, 130)
-    widest = tuned.problem_of(np.empty((33, 130), "f4"), np.empty((130, 17), "f4"), properties)
-    for plan, k in itertools.product(
-        sample(tuned.plans_for(widest), 1 + (device == "cpu")), lengths
-    ):
+def plans_for_ones(device):
+    a, b = np.empty((33, 130), "f4"), np.empty((130, 17), "f4")
+    plans = tuned.plans_for(tuned.problem_of(a, b, rt.device(device).properties))
+    return [
+        pytest.param(device, plan, id=f"{device}-{plans.index(plan)}")
+        for plan in sample(plans, 1 + (device == "cpu"))
+    ]
+
+
+@pytest.mark.parametrize(("device", "plan"), [case for d in DEVICES for case in plans_for_ones(d)])
+def test_ones_give_k_for_every_k(device, plan):
+    for k in range(1, 131) if device == "cpu" or os.environ.get("ALL_PLANS") else (1, 7, 130):
         a, b = (surrounded(np.ones(shape, "f4"), device)[1] for shape in ((33, k), (k, 17)))
         c = rt.zeros((33, 17), rt.f32, device=device)
         tuned.matmul(a, b, c, None, None, plan=plan)

@@ -52,6 +52,7 @@ def every_operation(x, y, leaf):
         "narrow dot": tile.dot((x * 14).astype(rt.i8), (y * 14).astype(rt.i8), "n"),
         "branching": x.map(staircase, rows),
         "looping": x.map(halvings),
+        "math": rt.where(x > 0, rt.sqrt(x * x), rt.maximum(x, -3)),
         "full": tile.full(7, rt.i32, m=2, n=3) // 2,
     }
 
@@ -75,6 +76,7 @@ EXPECTED = {
     "narrow dot": X @ Y * 14 * 14,
     "branching": np.where(X < 0, -X, np.where(X > ROWS, 2 * X, X)),
     "looping": np.frexp(X)[1],
+    "math": np.maximum(X, -3),
     "full": np.full((2, 3), 3),
 }
 SHAPES = {name: expected.shape for name, expected in EXPECTED.items()}
