@@ -157,6 +157,37 @@ def test_plain_stores_need_their_own_units_fence_before_a_plane_group_reads_them
 
 
 @rt.kernel
+def refill(x, out, fenced: rt.Const):
+    stage, full = hw.swizzled((8, 32), rt.f32), hw.Barriers(1)
+    if rt.unit_pos() == 0:
+        full.init(0, 1)
+    for step in range(2):
+        rt.sync_cube()
+        if rt.unit_pos() == 0:
+            if fenced == "by the copier":
+                hw.fence_shared()
+            full.arrive(0, 1024)
+            hw.bulk_copy(stage, x, (8 * step, 0), full, 0)
+        full.wait(0, step)
+        if fenced == "too early":
+            hw.fence_shared()
+        out[step, rt.lane()] = stage[0, rt.lane()]
+        if fenced == "by the readers":
+            hw.fence_shared()
+
+
+def test_plain_reads_need_a_fence_before_a_bulk_copy_overwrites_them():
+    x = small_ints((16, 32), "f4")
+    for fenced in ("by the readers", "by the copier"):
+        out = rt.zeros((2, 32), rt.f32, H100)
+        refill[1, 32](rt.asarray(x, device=H100), out, fenced)
+        assert (out.numpy() == x[::8]).all()
+    for fenced in ("too early", "never"):
+        with pytest.raises(rt.KernelError, match=r"missing fence: .* may still be reading"):
+            refill[1, 32](rt.asarray(x, device=H100), out, fenced)
+
+
+@rt.kernel
 def trade(out, kept: rt.Const, wanted: rt.Const):
     if rt.plane_pos() < 8:
         hw.set_registers(wanted)

@@ -6,7 +6,7 @@ import pytest
 import rooftile as rt
 from rooftile import tile
 from rooftile.tile import Levels, Partitioning, Reader, Space, primitives
-from tests.tile.primitives.cases import H100, having, small_ints
+from tests.tile.primitives.cases import H100, aligned, having, small_ints
 
 PLANES = Levels.leaf(m=32, n=16, k=16).walk(k=4).planes(m=2)
 GROUP = Levels.leaf(m=64, n=16, k=64).plane_groups(4, m=1)
@@ -92,6 +92,14 @@ def test_an_accumulator_of_one_step_can_only_be_added_to_the_result(combine):
         return
     launch(rt.asarray(a, device=H100), c)
     assert (c.numpy() == a.astype("f8") @ a[:16].astype("f8").T).all()
+
+
+@pytest.mark.parametrize(("levels", "fenced"), [(PLANES, True), (GROUP, False)])
+def test_only_planes_that_read_a_stage_themselves_fence_before_they_free_it(levels, fenced):
+    p = Partitioning(Space(m=64, n=16, k=512), levels.walk_every("k").filled_by(4).cubes("m", "n"))
+    a, b, c = aligned((64, 512), "f2"), aligned((16, 512), "f2"), aligned((64, 16), "f4")
+    code = str(gram[p].compile(a, b, c, Reader.BULK, target=H100).ir)
+    assert ("fence_shared" in code) == fenced
 
 
 def test_a_bulk_copy_cannot_stop_short_of_its_tensors_edge():

@@ -173,6 +173,7 @@ def bulk_copy(op: Op, group: Group) -> None:
             offsets = offsets + own(coordinates) * steps[axis]
         values = _zero_filled(op, memory, offsets, inside, ids)
         flight = target.start_write(op, matrix.swizzle(own(to) + box, size), issuing, values, ids)
+        target.require_reads_fenced(flight)
         target.unfenced[flight.at] = -1
         for cube, index in ((u[0], u[3]) for u in units if u[1:3] == [plane, lane]):
             barriers[cube, index].publish(batch, cube, plane)

@@ -77,6 +77,7 @@ class Contested(Allocation):
         self.flights: list[Flight] = []
         self.arriving = np.zeros(len(self.data), bool)  # whether a write is in flight
         self.unfenced = np.full(len(self.data), -1)  # the unit whose plain access awaits a fence
+        self.reader = np.full(len(self.data), -1)  # the same, for a stage's last plain read
 
     def start_write(
         self, op: Op, offsets: Values, mask: Values, value: Values, ids: Values | None = None
@@ -87,7 +88,8 @@ class Contested(Allocation):
 
     def start_read(self, op: Op, offsets: Values, mask: Values) -> tuple[Values, Flight]:
         plain = acting_as(op, "load", self.buffer)
-        values = self.load(plain, offsets, mask)
+        readers = self.reader.copy()  # this read is not a plain one
+        values, self.reader = self.load(plain, offsets, mask), readers
         if self.deferred:  # no write gets past the flight, whose landing is the read to record
             self.deferred.pop()
         return values, Flight(op, self, self._admit(plain, offsets, mask))
@@ -105,6 +107,18 @@ class Contested(Allocation):
     def fence(self, units: Values) -> None:
         ids = self.batch.ids
         self.unfenced[np.isin(self.unfenced, ids[np.broadcast_to(units, ids.shape)])] = -1
+        if self.buffer.space == "shared":  # the copying unit's fence serves as well as the reader's
+            cubes = np.broadcast_to(units, ids.shape).any(axis=(1, 2, 3))
+            self.reader.reshape(len(ids), -1)[cubes] = -1
+
+    def require_reads_fenced(self, copy: Flight) -> None:
+        """No barrier keeps the copy engine from overtaking a plain read."""
+        if len(places := copy.at[self.reader[copy.at] >= 0]):
+            raise KernelError(
+                f"missing fence: {self.batch.name_unit(self.reader[places[0]])} may still be "
+                f"reading {self._element(places[0])}, which this copy overwrites\n"
+                f"{quote(copy.op)}\nCall fence_shared() in the reading unit, before the barrier."
+            )
 
     def require_fenced(self, op: Op, offsets: Values, mask: Values, remedy: str) -> None:
         at = self._locate(self._admit(acting_as(op, "load", self.buffer), offsets, mask).places)
@@ -119,9 +133,8 @@ class Contested(Allocation):
         if self.flights and (early := self.arriving[at] & access.mask).any():
             raise self._too_early(access.op, "reads", *first(early, self.batch.ids, at))
         super()._read(access, at)
-        if self.buffer.space == "local":
-            places, ids = self._flatten(access)
-            self.unfenced[places] = ids
+        places, ids = self._flatten(access)
+        (self.unfenced if self.buffer.space == "local" else self.reader)[places] = ids
 
     def _write(self, access: Access, at: Values, ids: Values) -> None:
         busy = self.arriving

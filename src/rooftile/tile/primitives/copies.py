@@ -63,7 +63,7 @@ def async_wait(pending: int = 0) -> None:
 
 
 def fence_shared() -> None:
-    """Let later `group_mma`s see what this unit has written to shared memory."""
+    """Order this unit's shared accesses before later `group_mma`s and bulk copies."""
     emit("tma", "fence_shared")
 
 

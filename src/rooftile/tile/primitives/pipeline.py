@@ -202,6 +202,13 @@ def _release(ring: _Ring, slot: Int) -> None:
         ring.empty.arrive(slot)
 
 
+def _reads_plainly(ring: _Ring) -> bool:
+    """Whether the step that was just traced reads a stage other than by `group_mma`."""
+    ops = [op for op in active().builder.block.walk() if op.kind in ("load", "load_matrices")]
+    read = {op.attr if op.kind == "load" else op.attr[0] for op in ops}
+    return any(stage._buffer in read for stage in ring.stages)
+
+
 @rt.function
 def _consume(walk: _Walk, operands: Sequence[rings.Operand], ring: _Ring) -> Steps:
     """A group's products run on while the next are issued, so it frees each stage a step late."""
@@ -213,6 +220,8 @@ def _consume(walk: _Walk, operands: Sequence[rings.Operand], ring: _Ring) -> Ste
         yield step, tuple([operand.view(stages[slot], step) for operand, stages in pairs])
         if len(active().exits) != exits:
             raise CompileError("the loaders cannot follow a `break` or `return` from this loop")
+        if _reads_plainly(ring):
+            copies.fence_shared()  # or the next copy may overtake those reads, despite the barrier
         if grouped:
             matrices.group_commit()
             matrices.group_wait(1)
