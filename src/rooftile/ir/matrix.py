@@ -74,8 +74,12 @@ def sum_place(lane: Any, element: Any) -> tuple[Any, Any]:
 
 
 def entry_registers(units: int) -> int:
-    """What each unit starts with, in a kernel that reallocates registers."""
-    return min(REGISTERS // units, 255) // 8 * 8
+    """What each unit starts with, in a kernel that reallocates registers.
+
+    The planes are dealt to four register files, so a part of a group costs as much as a whole one.
+    """
+    charged = units + -units % (32 * GROUP)
+    return min(REGISTERS // charged, 255) // 8 * 8
 
 
 def bulk_refusal(address: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> str | None:

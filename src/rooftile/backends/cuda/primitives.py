@@ -119,7 +119,7 @@ def _bulk_copy(w: Writer, op: Op) -> None:
     stage, source, barriers, order, rows = op.attr
     to, barrier, *corner = op.args
     w.require(_MAP)
-    build = partial(_tensor_map, source, order, rows)
+    build = partial(_tensor_map, w.architecture.capability, source, order, rows)
     name = w.derive((order, rows), "TensorMap", tensor_maps.BYTES, source, build)
     text = (
         f"cp.async.bulk.tensor.{len(order)}d.shared::cluster.global.mbarrier::complete_tx::bytes "
@@ -131,6 +131,7 @@ def _bulk_copy(w: Writer, op: Op) -> None:
 
 
 def _tensor_map(
+    capability: int,
     source: Buffer,
     order: tuple[int, ...],
     rows: int,
@@ -145,7 +146,9 @@ def _tensor_map(
         raise LaunchError(f"{source.name} cannot be copied in bulk: {reason}. Pass a dense copy")
     box = [matrix.ROW // source.dtype.itemsize, rows, *[1] * (len(order) - 2)]
     element, extents = f"UINT{source.dtype.bits}", [shape[axis] for axis in order]
-    return tensor_maps.encode(call, element, address, extents, steps, box, matrix.ROW)
+    made = tensor_maps.encode(call, element, address, extents, steps, box, matrix.ROW)
+    reach = sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
+    return tensor_maps.mended(made, capability, reach + source.dtype.itemsize)
 
 
 def _registers(w: Writer, sums: Buffer) -> list[str]:

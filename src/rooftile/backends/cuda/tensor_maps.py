@@ -18,6 +18,7 @@ BYTES = 128  # a map's size, and its alignment
 _FUNCTION, _SINCE = "cuTensorMapEncodeTiled", 12000
 _SIGNATURE = ctypes.CFUNCTYPE(c_int, c_void_p, c_int, c_uint32, *[c_void_p] * 5, *[c_int] * 4)
 _NO_INTERLEAVE = _FILL_WITH_ZEROS = 0
+_BLACKWELL, _SMALL_BYTES, _FAULTY_BIT = range(100, 130), 128 << 10, 85
 
 
 def encode(
@@ -54,3 +55,14 @@ def encode(
     if status:
         raise driver.error(_FUNCTION, api.CUresult(status))
     return ctypes.string_at(place, BYTES)
+
+
+def mended(made: bytes, capability: int, span: int) -> bytes:
+    """The map of an array that spans so many bytes, with NVIDIA's remedy for a driver's fault.
+
+    On Blackwell, a small array with gaps gets a bit that makes copies fault now and then. See the
+    known issues of driver 595.71.05.
+    """
+    if capability not in _BLACKWELL or span >= _SMALL_BYTES:
+        return made
+    return (int.from_bytes(made, "little") & ~(1 << _FAULTY_BIT)).to_bytes(BYTES, "little")
