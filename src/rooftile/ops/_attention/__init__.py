@@ -14,7 +14,6 @@ from rooftile.ops._attention.plans import Runs
 from rooftile.runtime.device import Operand
 
 _REALS = (float, int, np.floating, np.integer)
-_WHOLE = Runs(1)
 _SHORT_CACHE = 1024  # keys
 
 
@@ -56,12 +55,13 @@ def attention(
     if 0 in shape:
         return result
     operands = call.bind(queries), call.bind(keys), call.bind(values), mask, call.bind(target)
-    # A short cache is not worth a split, and each of its lengths would be new to the tuner.
-    short = shape[-2] == 1 and count <= _SHORT_CACHE and call.device.properties.serial_units
-    if short or not count or not d:
-        tuned.attention(*operands, float(scale), bool(causal), plan=_WHOLE)
-    else:
-        tuned.attention(*operands, float(scale), bool(causal))
+    pinned: dict[str, Any] = {}
+    if not count or not d:
+        pinned["plan"] = Runs(1)
+    elif shape[-2] == 1 and count <= _SHORT_CACHE:
+        # Each length is new to the tuner, whose look-up would take longer than the kernel.
+        pinned["plan"] = tuned.plans_for(operands[1], operands[4])[0]
+    tuned.attention(*operands, float(scale), bool(causal), **pinned)
     return result
 
 

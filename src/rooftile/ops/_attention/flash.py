@@ -241,9 +241,9 @@ def _add_columns(strip: _Strip, values: View, at: Any, rows: int, hides: bool) -
     for n in Range(0, strip.count, 1, _UNROLL):
         total = _plus_outer(total, _value_row(values, n, at), strip.weights.load(n))
     if hides and rt.isnan(total.sum("e").sum("m")):  # perhaps 0 times a hidden NaN or infinity
-        for e in range(at, at + rows):
+        for e in Range(at, at + rows, unroll=1):  # rare, so not worth a longer compile
             column = strip.full(0)
-            for n in range(strip.count):
+            for n in Range(0, strip.count, unroll=1):
                 term = strip.weights.load(n) * _element(values, n=n, e=e)
                 column += rt.where(strip.scores.load(n) == HIDDEN, 0, term)
             strip.sums.store(e, strip.sums.load(e) * strip.running.load(_FACTOR) + column)

@@ -10,7 +10,6 @@ from rooftile.runtime.properties import Properties
 from rooftile.tile import Levels
 
 _FEW_QUERIES = 4  # up to here, a strip of queries would be mostly padding
-_SHORTEST_RUN = 128  # of keys, that repays the merge
 _SMALL = 1 << 22  # multiply-adds; below this a second candidate cannot repay its compile
 
 
@@ -30,7 +29,7 @@ class Blocks:
         else:
             planes = cdiv(self.strips, properties.plane_dim)
             levels = levels.units(m=properties.plane_dim).planes(m=planes)
-        # Late queries see the most keys of a causal mask, so they go first and the short ones fill in.
+        # Under a causal mask late queries take longest, so they go first and the rest fill in.
         return levels.walk_every("n").cubes("m").batches("b").reversed("m")
 
 
@@ -68,7 +67,8 @@ def plans(problem: Problem) -> list[Blocks | Runs]:
 def _runs(problem: Problem) -> list[Runs]:
     properties = problem.properties
     wanted = properties.cores * (1 if properties.serial_units else 32)
-    parts, most = cdiv(wanted, problem.heads * problem.queries), problem.keys // _SHORTEST_RUN
+    shortest = 1024 if properties.serial_units else 64  # run of keys that repays the merge
+    parts, most = cdiv(wanted, problem.heads * problem.queries), problem.keys // shortest
     return [Runs(max(1, min(count, most))) for count in (parts, 4 * parts, 1)]
 
 

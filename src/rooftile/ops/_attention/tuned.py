@@ -18,12 +18,25 @@ from rooftile.tile import Partitioning, Space
 from rooftile.tune import Work, autotune
 
 
-def _configs(q: Any, k: Any, out: Any) -> list[dict[str, Any]]:
-    sizes = math.prod(out.shape[:-2]), q.shape[-2], k.shape[-2]
-    heads, queries, keys = (1 << (size - 1).bit_length() for size in sizes)
-    itemsize, properties = computed_in(q.dtype).itemsize, device_for(out).properties
-    problem = Problem(heads, queries, keys, q.shape[-1], out.shape[-1], itemsize, properties)
-    return [{"plan": plan} for plan in plans(problem)]
+def _rounded(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+@lru_cache(maxsize=1024)
+def _plans(
+    shape: tuple[int, ...], keys: int, d: int, dtype: Any, device: Device
+) -> list[Blocks | Runs]:
+    *batches, queries, e = shape
+    counts = _rounded(math.prod(batches)), _rounded(queries), keys
+    return plans(Problem(*counts, d, e, computed_in(dtype).itemsize, device.properties))
+
+
+def plans_for(k: Any, out: Any) -> list[Blocks | Runs]:
+    return _plans(out.shape, _rounded(k.shape[-2]), k.shape[-1], out.dtype, device_for(out))
+
+
+def _configs(k: Any, out: Any) -> list[dict[str, Any]]:
+    return [{"plan": plan} for plan in plans_for(k, out)]
 
 
 def _work(q: Any, k: Any, v: Any, mask: Any, out: Any, causal: bool) -> Work:
@@ -52,7 +65,7 @@ def _flash(plan: Blocks, shape: tuple[int, ...], keys: int, d: int, device: Devi
 def attention(
     q: Any, k: Any, v: Any, mask: Any, out: Any, scale: float, causal: bool, *, plan: Blocks | Runs
 ) -> None:
-    """The last two axes of `mask` are whole. Other axes may be missing, or divide those of `out`."""
+    """The last two axes of `mask` are whole. Others may be missing, or divide those of `out`."""
     device, shape, (keys, d) = device_for(out), out.shape, k.shape[-2:]
     if isinstance(plan, Blocks):
         _flash(plan, shape, keys, d, device)(q, k, v, mask, out, scale, causal, plan.rows)
