@@ -33,7 +33,7 @@ class _Rows:
 
     memory: rt.Tensor
 
-    def load(self, at: Any, first: Any = 0, **shape: int) -> Tile:
+    def load(self, at: Any, first: Any = 0, **shape: int) -> Any:
         """One row, or with an axis and its size, several. With `m`, only that many queries."""
         shape.setdefault("m", self.memory.shape[1])
 
@@ -103,8 +103,10 @@ def flash(
             for region in _leaves(step):
                 own = (region.origin("m") - cube.origin("m")) // width if strips > 1 else 0
                 left = _keys_seen(region, k, causal) - start
-                held = [_Rows(memory[own]) for memory in kept]
-                strip = _Strip(region, rt.minimum(left, depth), rows, *held, scored, weights)
+                queries, sums, running = [_Rows(memory[own]) for memory in kept]
+                strip = _Strip(
+                    region, rt.minimum(left, depth), rows, queries, sums, running, scored, weights
+                )
                 if (left > 0) & (region.size("m") > 0):
                     if start == 0:
                         _begin(strip, scores.head(q, index, out), dtype(scale * unit))
