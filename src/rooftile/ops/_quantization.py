@@ -41,6 +41,10 @@ class Quantized:
     def __getitem__(self, index: Any) -> Any:
         return self._read(index if isinstance(index, tuple) else (index,), 0)
 
+    def _prefetch(self, *index: Any) -> None:
+        *row, j = index[::-1] if self.transposed else index
+        self.values._prefetch((*row, j // 2 if self.scheme == "int4" else j))
+
     def _read(self, index: tuple[Any, ...], width: int) -> Any:
         """One element, or `width` of one block, from an index that `width` divides."""
         *row, j = index[::-1] if self.transposed else index

@@ -13,7 +13,7 @@ from rooftile.language import api as rt
 from rooftile.language.loops import Range
 from rooftile.tile.boxes import Box, Int
 from rooftile.tile.regions import Region, by_edge
-from rooftile.tile.sources import Corner, Source, corner_of, inside_along, restrict
+from rooftile.tile.sources import Corner, Source, Strided, corner_of, inside_along, restrict
 from rooftile.tile.tiles import Place, Tile, lanes, pieces, tabulate
 from rooftile.tile.views import View
 
@@ -21,6 +21,7 @@ Multiply = Callable[[Any, Any], Any]
 
 _SHORT_RUN = 32
 _MAX_UNROLL = 16
+_BLOCKS_AHEAD = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,13 +129,31 @@ def _dot_products(like: Tile, given: Operands, box: Box, depth: int) -> Tile:
     ]
     sums = tuple([rt.vector(like.dtype(0), width) for _ in places])
     whole = span.length if span.grain % width == 0 else span.length - span.length % width
-    for offset in Range(0, whole, width, min(depth // width, _MAX_UNROLL)):
-        sums = _add_products(sums, places, given, box, offset, True)
+    run = min(depth, _MAX_UNROLL * width)
+    in_runs = whole if span.grain % run == 0 else whole - whole % run
+    for start in Range(0, in_runs, run, 1):
+        _fetch_next_block(like, given, box, start)
+        for offset in rt.unroll(range(0, run, width)):
+            sums = _add_products(sums, places, given, box, start + offset, True)
+    if run > width and span.grain % run != 0:
+        for offset in Range(in_runs, whole, width, 1):
+            sums = _add_products(sums, places, given, box, offset, True)
     if span.grain % width != 0 and (whole < span.length) & (whole >= 0):
         rest = rt.i32(rt.vector(range(width))) < rt.i32(span.length - whole)
         sums = _add_products(sums, places, given, box, whole, rest)
     totals = [like.dtype(vector.sum()) for vector in sums]
     return _gathered(like, totals)
+
+
+def _fetch_next_block(like: Tile, given: Operands, box: Box, offset: Int) -> None:
+    """A CPU that converts an operand is too busy to run far ahead in it by itself."""
+    k, last = given.summed, like.axes[-1]
+    corner, rows = {**corner_of(box), k: box[k].origin + offset}, like._sizes[last]
+    for source in given.sources:
+        as_is = isinstance(source, Strided) and source.dtype is like.dtype
+        if rt.cube_dim() == 1 and last in source.axes and not as_is:
+            for row in range(rows):
+                source.prefetch(corner, {last: _BLOCKS_AHEAD * rows + row})
 
 
 def _add_products(

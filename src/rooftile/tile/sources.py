@@ -44,6 +44,9 @@ class Source(ABC):
         """Atomically add to one element."""
         raise CompileError('combine="add" needs a view of a tensor')
 
+    def prefetch(self, corner: Corner, step: Mapping[str, Int]) -> None:  # noqa: B027 - a hint
+        """Start to fetch the cache line of an element, which may lie outside the space."""
+
     def for_box(self, box: Box, regular: Callable[[str], bool]) -> Source:
         """The source to read this box from. `regular(axis)`: the partitioning's levels cut it."""
         return self
@@ -99,6 +102,10 @@ class TensorSource(Strided):
             offset = sum((part.get(name, 0) * self.steps[name] for name in self.axes), offset)
         return offset, self.steps.get(axis, 0)
 
+    def prefetch(self, corner: Corner, step: Mapping[str, Int]) -> None:
+        offset = self._operands(corner, step, "")[0]
+        active().builder.effect("prefetch", offset, attr=self.tensor._buffer)
+
     def add(self, corner: Corner, step: Place, value: Any) -> None:
         index = tuple(corner[axis] + step.get(axis, 0) for axis in self.axes)
         rt.atomic_add(self.tensor._unchecked(), index, value)
@@ -128,6 +135,11 @@ class FunctionSource(Source):
     axes: tuple[str, ...]
     dtype: DType
     contiguous: str | None = None
+    fetch: Callable[..., None] | None = None  # prefetches what `function` would read
+
+    def prefetch(self, corner: Corner, step: Mapping[str, Int]) -> None:
+        if self.fetch:
+            self.fetch(*(corner[name] + step.get(name, 0) for name in self.axes))
 
     def read(
         self, corner: Corner, step: Mapping[str, Int], axis: str, width: int, mask: Any

@@ -33,6 +33,8 @@ from rooftile.tile.space import require_axes
 from rooftile.tile.tiles import lanes
 from rooftile.tile.views import View
 
+_ROWS_AHEAD = 16
+
 
 class Reader(enum.Enum):
     """How the loading units share the vectors of a stage."""
@@ -164,9 +166,11 @@ def _fill_alone(ring: _Ring, box: Box, slot: Int) -> None:
         shape = shape | {along: largest_divisor(stage.sizes[along], lanes())}
     order = sorted(stage.axes, key=lambda axis: axis == (along or last))
     for offsets in nest([(0, box[axis].length, shape[axis]) for axis in order]):
-        _copy(
-            ring.source, stage, cut_box(box, shape, dict(zip(order, offsets, strict=True))), shape
-        )
+        part = cut_box(box, shape, dict(zip(order, offsets, strict=True)))
+        if along is not None and len(order) > 1:  # rows are too short for the CPU's own prefetcher
+            for row in rt.unroll(range(shape[order[-2]])):
+                ring.source.prefetch(corner_of(part), {order[-2]: _ROWS_AHEAD + row})
+        _copy(ring.source, stage, part, shape)
 
 
 @rt.function

@@ -13,6 +13,22 @@ _ROWS = 6  # of a register tile. With 2 or 4 vectors a row, that fills 16 or 32 
 _FEW_ROWS = 16  # up to here, packing `b` costs more than it saves
 _TINY = 32**3  # multiply-adds in a matrix whose operands simply stay in the nearest cache
 _WORTH_A_CORE = 2**17  # multiply-adds
+_BOTH_PACKED = Reader.CYCLIC, Reader.CYCLIC
+# A cube's m and n, and a step's k.
+_BLOCKS = (
+    (512, 128, 512),
+    (512, 256, 256),
+    (256, 128, 256),
+    (512, 64, 512),
+    (256, 256, 256),
+    (512, 128, 256),
+    (256, 128, 512),
+    (512, 64, 1024),
+    (128, 256, 256),
+    (128, 128, 512),
+    (256, 256, 128),
+    (256, 64, 256),
+)
 
 
 @dataclass(frozen=True)
@@ -59,13 +75,14 @@ def _spare_cores(problem: Problem, machine: _Machine, m: int, n: int) -> int:
 def _packed(problem: Problem, machine: _Machine) -> Iterator[Plan]:
     """A block of `b` is packed once, and every register tile of the cube's rows runs over it."""
     vectors = max(1, min(machine.vectors, problem.n // machine.lanes))
-    wide, paired = vectors * machine.lanes, problem.dtype is i8
-    rows = min(problem.m, _ROWS if vectors > 1 else 8)
+    usual = _ROWS if vectors > 1 else 8, vectors
+    paired = problem.dtype is i8
     as_is = problem.a_along_k and problem.dtype is accumulation_type(problem.dtype)
     readers = Reader.IN_PLACE if as_is else Reader.CYCLIC, Reader.CYCLIC
     tallest = (1 << 19) // machine.itemsize // 256  # so that the accumulator fits local memory
 
-    def plan(m: int, n: int, depth: int, split: bool = False) -> Plan:
+    def plan(m: int, n: int, depth: int, leaf: tuple[int, int], split: bool = False) -> Plan:
+        rows, wide = min(problem.m, leaf[0]), leaf[1] * machine.lanes
         m, n = min(m, problem.m, tallest), max(wide, min(n, problem.n))
         while (
             not split
@@ -78,20 +95,24 @@ def _packed(problem: Problem, machine: _Machine) -> Iterator[Plan]:
             else:
                 break
         depth = max(4, min(depth, problem.k >> paired, machine.panel // n))
-        levels = Levels.leaf(m=rows, n=wide, k=4).walk(k=depth // 4).walk(n=n // wide)
+        levels = Levels.leaf(m=rows, n=wide, k=4).walk(k=depth // 4).walk(n=max(1, n // wide))
         parts = _spare_cores(problem, machine, m, n) if split else 1
         return Plan(_cubes(levels.walk(m=cdiv(m, rows)), parts), readers, paired=paired)
 
     if problem.k >= 8 * max(problem.m, problem.n) and _spare_cores(problem, machine, 256, 256) > 1:
-        yield plan(256, 256, 256, split=True)
-    yield plan(512, 128, 512)
-    yield plan(512, 256, 256)
-    yield plan(256, 256, 256)
-    yield plan(256, 128, 256)
-    yield plan(128, 128, 512)
-    yield plan(512, 64, 512)
-    if problem.b_along_n and as_is:
-        yield replace(plan(128, 64, 128), readers=IN_PLACE)
+        yield plan(256, 256, 256, usual, split=True)
+    # Few rows use each panel briefly, so a shallow one is more often still in the nearest cache.
+    blocks = sorted(_BLOCKS[:3], key=lambda block: block[2]) if problem.m <= 128 else _BLOCKS[:3]
+    if not as_is:  # `a` is packed again for each cube along n
+        blocks = sorted(_BLOCKS[:3], key=lambda block: -block[1])
+    yield from (plan(*block, usual) for block in blocks)
+    if problem.b_along_n and as_is and problem.n * problem.k <= machine.panel:
+        yield replace(plan(128, 64, 128, usual), readers=IN_PLACE)
+    yield from (plan(*block, usual) for block in _BLOCKS[3:])
+    if vectors == machine.vectors:  # these two suit cores with fewer load ports or cache ways
+        other = (4, 3) if vectors == 2 else (8, 3)
+        yield from (plan(*block, other) for block in _BLOCKS)
+    yield from (replace(plan(*block, usual), readers=_BOTH_PACKED) for block in _BLOCKS)
 
 
 def _streaming(problem: Problem, machine: _Machine) -> Iterator[Plan]:
@@ -112,7 +133,8 @@ def _streaming(problem: Problem, machine: _Machine) -> Iterator[Plan]:
 
 def _dot_products(problem: Problem, machine: _Machine) -> Iterator[Plan]:
     """`b` is contiguous along k, so vectors run along k."""
-    rows, depth = min(problem.m, 4), 2 * problem.properties.vector_bytes // 4
+    rows = min(problem.m, 4)
+    depth = (4 if rows == 1 else 2) * problem.properties.vector_bytes // 4
     for columns in {1: (4, 8), 2: (4,), 4: (machine.vectors + 1, 2)}[rows]:
         n = min(columns, problem.n)
         levels = Levels.leaf(m=rows, n=n, k=depth)

@@ -11,6 +11,7 @@ from rooftile.language.arithmetic import binary
 from rooftile.ops._matmul.plan import IN_PLACE, Plan, accumulation_type
 from rooftile.ops._quantization import Quantized
 from rooftile.tile import PlaneRoles, Region, Tile, View
+from rooftile.tile.sources import FunctionSource
 from rooftile.tile.tiles import lanes
 
 
@@ -123,7 +124,7 @@ def _unpacked(q: Quantized, wide: Any) -> View:
         return q._read((k, n), width)
 
     whole = q.block % lanes() == 0 and wide is rt.f32
-    return tile.view(element, "k", "n", dtype=rt.f32, vectors_along=along if whole else None)
+    return View(FunctionSource(element, ("k", "n"), rt.f32, along if whole else None, q._prefetch))
 
 
 def _pairs(x: rt.Tensor, plain: View) -> View:

@@ -5,12 +5,17 @@ each chunk. A job is offered through each worker's mailbox, and an offer that is
 the tasks run out is withdrawn: the caller never waits for a worker to wake.
 """
 
+import mmap
+
 # Times are in nanoseconds.
 CONSTANTS = {
     "SPIN": 200_000,  # long enough to bridge the Python between a model's launches
     "POLITE": 50_000,  # from here on, a waiting thread offers its core to others
     "DOZE": 2_000_000,  # from here on, a waiting caller sleeps between looks
     "STACK_BYTES": 16 << 20,
+    "LARGE_SCRATCH": 128 << 10,
+    "HUGE_PAGE": 2 << 20,
+    "ADVICE": getattr(mmap, "MADV_HUGEPAGE", mmap.MADV_NORMAL),
 }
 
 TEXT = r"""
@@ -21,6 +26,7 @@ TEXT = r"""
 
 declare i32 @clock_gettime(i32, ptr)
 declare void @free(ptr)
+declare i32 @madvise(ptr, i64, i32)
 declare i32 @posix_memalign(ptr, i64, i64)
 declare i32 @pthread_attr_destroy(ptr)
 declare i32 @pthread_attr_init(ptr)
@@ -73,12 +79,23 @@ define internal i1 @reserve(ptr %scratch, ptr %kernel) nounwind {
   br i1 %enough, label %done, label %grow
 grow:
   %old = load ptr, ptr %scratch->memory
-  %failure = call i32 @posix_memalign(ptr %scratch->memory, i64 4096, i64 %needed)
+  ; In small pages, a panel's rows collide at random in the second cache, and miss the TLB.
+  %large = icmp uge i64 %needed, $LARGE_SCRATCH
+  %page = select i1 %large, i64 $HUGE_PAGE, i64 4096
+  %spare = sub i64 0, %needed
+  %within = sub i64 %page, 1
+  %padding = and i64 %spare, %within
+  %size = add i64 %needed, %padding
+  %failure = call i32 @posix_memalign(ptr %scratch->memory, i64 %page, i64 %size)
   %grown = icmp eq i32 %failure, 0
   br i1 %grown, label %replace, label %failed
 replace:
   call void @free(ptr %old)
-  store i64 %needed, ptr %scratch->bytes
+  store i64 %size, ptr %scratch->bytes
+  br i1 %large, label %advise, label %done
+advise:
+  %memory = load ptr, ptr %scratch->memory
+  call i32 @madvise(ptr %memory, i64 %size, i32 $ADVICE)
   br label %done
 done:
   ret i1 true
