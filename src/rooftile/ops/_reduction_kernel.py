@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -47,6 +48,14 @@ def _position(unit: Walk, x: Any, reducer: Any) -> State:
     return unit.gather((best, place if unit.spread.across else place + lanes(width)), merge)
 
 
+def _term(unit: Walk, centre: Any, x: Any, reducer: Any) -> Callable[[Any, Any], Any]:
+    def term(at: Any, mask: Any) -> Any:
+        values = reducer.dtype(unit.load(x, at, mask))
+        return reducer.term(values, centre) if reducer.term else values
+
+    return term
+
+
 @rt.kernel(checked=False)
 def reduction(
     x: rt.Tensor,
@@ -74,15 +83,14 @@ def reduction(
             result = side[(*unit.place, unit.start + place)]
         unit.put(out if parts is None else out[..., part], result)
     else:
-        centre = None if side is None else unit.get(side)
-
-        def term(at: Any, mask: Any) -> Any:
-            values = reducer.dtype(unit.load(x, at, mask))
-            return reducer.term(values, centre) if reducer.term else values
-
-        total = unit.total(term, reducer.combine, reducer.dtype(reducer.identity), reducer.rounds)
-        if parts is None:
-            unit.put(out, reducer.finish(total, centre, count) if reducer.finish else total)
+        walks = [unit, *[walk(x.shape, spread, nth=nth) for nth in range(1, spread.lines)]]
+        centres = [None if side is None else own.get(side) for own in walks]
+        terms = [_term(*pair, x, reducer) for pair in zip(walks, centres, strict=True)]
+        identity = reducer.dtype(reducer.identity)
+        totals = unit.totals(terms, reducer.combine, identity, reducer.rounds)
+        for own, total, centre in zip(walks, totals, centres, strict=True):
+            if parts is None:
+                own.put(out, reducer.finish(total, centre, count) if reducer.finish else total)
     if parts is not None:
         unit.put(parts[..., part], total)
 
@@ -97,6 +105,8 @@ def reduce_chunks(
 ) -> tuple[Any, Any]:
     """The value of each chunk, and with an `index` type its position, as lines of new arrays."""
     chunks = spread.chunks(x.shape[-1])
+    if spread.lines > 1:  # chunks differ in length, so they cannot go side by side
+        spread = replace(spread, lines=1, streams=spread.lines)
     shape = (*kept, math.prod(x.shape[: -1 - len(kept)]) * chunks)
     parts = scratch(x, shape, reducer.dtype, spread.across)
     places = None if index is None else scratch(x, shape, index, spread.across)

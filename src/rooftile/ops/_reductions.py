@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -93,8 +94,13 @@ def reducer_for(how: Any, source: Any, result: Any) -> Reducer:
 _CENTRES = {"var": "mean", "logsumexp": "max"}
 
 
-def _configs(x: Any) -> list[dict[str, Any]]:
-    return configs(spreads(x))
+def _configs(x: Any, how: Any) -> list[dict[str, Any]]:
+    found = spreads(x)
+    first = found[0]
+    if first.units == 1 and not first.across and len(found) > 1 and how not in _POSITIONS:
+        # Odd counts, since lines that are a power of two apart would share a cache set.
+        found = [*(replace(first, width=first.width // 2, lines=n) for n in (3, 5)), first]
+    return configs(found)
 
 
 @autotune(configs=_configs, work=lambda x, out: streaming(1, x, out), _writes=("out",))

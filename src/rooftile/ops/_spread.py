@@ -27,6 +27,9 @@ class Spread:
     span: int
     across: bool = False  # whether a vector holds an element each of `width` neighbouring lines
     prefetch: bool = False  # whether to fetch the next line while this one is written
+    # A CPU core gets more from memory by reading several places by turns. Reductions alone do.
+    streams: int = 1  # parts of one line
+    lines: int = 1  # whole lines, far apart
 
     def chunks(self, length: int) -> int:
         return -(-length // self.span)
@@ -36,7 +39,7 @@ class Spread:
         teams = -(-shape[-2] // self.width) if self.across else shape[-2]
         if len(shape) > 2:
             teams *= math.prod(shape[:-2])
-        return -(-teams * chunks * self.team // self.units), self.units
+        return -(-teams * chunks * self.team // (self.units * self.lines)), self.units
 
 
 def spreads(x: Any, along: bool = False) -> list[Spread]:

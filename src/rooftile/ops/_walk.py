@@ -94,11 +94,21 @@ class Walk:
         self.fold((), step)
 
     def fold(self, start: State, step: Step, merge: Merge | None = None) -> State:
-        """The state after this unit's vectors, in order. With `merge` it goes by blocks."""
+        """The state after this unit's vectors, each stream's in order. `merge` adds up blocks."""
         width = 1 if self.spread.across else self.spread.width
-        left = (self.stop - self.start) % width
+        left, streams = (self.stop - self.start) % width, self.spread.streams
         whole = self.stop - left
-        state = self._blocks(start, step, merge, self.start, whole, 2 if merge else 0)
+        part = (whole - self.start) // (streams * width) * width
+
+        def by_turns(state: State, at: Any, mask: Any) -> State:
+            for stream in rt.unroll(range(streams)):
+                state = step(state, at + stream * part, mask)
+            return state
+
+        end = self.start + part if streams > 1 else whole
+        state = self._blocks(start, by_turns, merge, self.start, end, 2 if merge else 0)
+        if streams > 1:
+            state = self._blocks(state, step, None, self.start + streams * part, whole, 0)
         if width > 1 and left > 0 and self.member == self.spread.team - 1:
             state = step(state, whole, lanes(width) < rt.i32(left))
         return state
@@ -107,7 +117,7 @@ class Walk:
         self, zero: State, step: Step, merge: Any, low: Any, high: Any, level: int
     ) -> State:
         width = 1 if self.spread.across else self.spread.width
-        size = self.spread.team * width * _BLOCK**level
+        size = self.spread.team * width * max(1, _BLOCK**level // self.spread.streams)
         state = zero
         if level == 0:
             for at in range(low + self.member * width, high, size):
@@ -142,30 +152,33 @@ class Walk:
 
     def total(self, term: Any, combine: Any, identity: Any, rounds: bool = True) -> Any:
         """`term(at, mask)` over the whole team's share, combined. `identity` has its type."""
+        return self.totals([term], combine, identity, rounds)[0]
+
+    def totals(self, terms: Sequence[Any], combine: Any, identity: Any, rounds: bool) -> State:
+        def merge(a: State, b: State) -> State:
+            return tuple([combine(x, y) for x, y in zip(a, b, strict=True)])
 
         def step(state: State, at: Any, mask: Any) -> State:
-            values = term(at, mask)
+            values = tuple([term(at, mask) for term in terms])
             if mask is not None and not self.spread.across:
-                values = rt.where(mask, values, identity)
-            return (combine(state[0], values),)
+                values = tuple([rt.where(mask, vector, identity) for vector in values])
+            return merge(state, values)
 
-        def merge(a: State, b: State) -> State:
-            return (combine(a[0], b[0]),)
-
-        start = (rt.vector(identity, self.spread.width),)
-        return self.gather(self.fold(start, step, merge if rounds else None), merge)[0]
+        start = (rt.vector(identity, self.spread.width),) * len(terms)
+        return self.gather(self.fold(start, step, merge if rounds else None), merge)
 
 
 @rt.function
-def walk(shape: tuple[Any, ...], spread: Spread, split: bool = False) -> Walk:
-    """This unit's walk, under `spread.launch(shape)`. With `split`, a team takes one chunk."""
+def walk(shape: tuple[Any, ...], spread: Spread, split: bool = False, nth: int = 0) -> Walk:
+    """This unit's `nth` walk, under `spread.launch(shape)`. With `split`, a team takes a chunk."""
     *counts, length = shape
     chunks = rt.cdiv(length, spread.span) if split else 1
     extents = [*counts, chunks]
     if spread.across:
         extents = [*counts[:-1], chunks, rt.cdiv(counts[-1], spread.width)]
     team, member, live = rt.cube_pos(), rt.unit_pos(), True
-    if spread.team < spread.units:
+    if spread.team < spread.units or nth:
+        team += nth * rt.cube_count()
         team = team * (spread.units // spread.team) + member // spread.team
         member, live = member % spread.team, team < math.prod(extents)
         team = rt.where(live, team, 0)

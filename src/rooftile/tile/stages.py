@@ -166,7 +166,8 @@ def _fill_alone(ring: _Ring, box: Box, slot: Int) -> None:
         shape = shape | {along: largest_divisor(stage.sizes[along], lanes())}
     order = sorted(stage.axes, key=lambda axis: axis == (along or last))
     for offsets in nest([(0, box[axis].length, shape[axis]) for axis in order]):
-        part = cut_box(box, shape, dict(zip(order, offsets, strict=True)))
+        part = dict(cut_box(box, shape, dict(zip(order, offsets, strict=True))))
+        part |= as_interior({axis: part[axis] for axis in order if shape[axis] == 1})
         if along is not None and len(order) > 1:  # rows are too short for the CPU's own prefetcher
             for row in rt.unroll(range(shape[order[-2]])):
                 ring.source.prefetch(corner_of(part), {order[-2]: _ROWS_AHEAD + row})

@@ -48,8 +48,12 @@ def stream(data: rt.Tensor, rounds: Any, copying: Any, width: rt.Const[int]) -> 
                 for n in rt.unroll(range(_STREAMS)):
                     row.store(size // 2 + at + n * gap, row.load(at + n * gap, width))
         else:
-            for at in range(first, size, _STREAMS * gap):
-                totals = tuple(t + row.load(at + n * gap, width) for n, t in enumerate(totals))
+            part = size // (_STREAMS // 2)  # a core gets more from memory at four places than one
+            for at in range(first, part, 2 * gap):
+                totals = tuple(
+                    t + row.load(at + n // 2 * part + n % 2 * gap, width)
+                    for n, t in enumerate(totals)
+                )
     row.store(first, sum(totals[1:], totals[0]) * 0.0)
 
 

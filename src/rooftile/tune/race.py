@@ -105,7 +105,8 @@ class Race:
     def _first_pass(self, entrants: Sequence[Entrant]) -> str:
         stalled = 0
         for entrant in entrants:
-            lead = self._lead()
+            leader = min(self._live, key=lambda live: live.best, default=entrant)
+            lead = leader.best
             if stalled >= self._patience(lead):
                 return "patience"
             try:
@@ -123,6 +124,10 @@ class Race:
                 continue
             if self._reached_bound():
                 return "bound"
+            if self._bound and entrant.best < PROGRESS * lead < math.inf and leader in self._live:
+                # The machine may only have sped up, and a sample costs less than more compiles.
+                self._sample(leader)
+                lead = min(lead, leader.best)
             stalled = 0 if entrant.best < PROGRESS * lead else stalled + 1
             self._give_up_on_hopeless()
         return ""
@@ -164,7 +169,7 @@ class Race:
         if self._bound is None or "patience" in disabled.rules:
             return math.inf
         doublings = self._bound.is_far(lead) + (self._effort is Effort.EXTENSIVE)
-        return _PATIENCE << doublings
+        return _PATIENCE << doublings >> self._bound.leaves_little(lead)
 
     def _limit(self) -> float | None:
         return None if self._bound is None or "bound" in disabled.rules else self._bound.limit

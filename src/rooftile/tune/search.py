@@ -65,7 +65,8 @@ class Search:
         self._bound: Bound | None = None
         if effort.threshold and (work := definition.work(values)):
             ceilings = definition.ceilings or ceilings_for(problem.device)
-            self._bound = Bound(work, ceilings, effort.threshold)
+            ordered = definition.writes is not None
+            self._bound = Bound(work, ceilings, effort.threshold, ordered=ordered)
 
     def run(self, favourites: list[str]) -> Result:
         """The arrays end as they began, whatever happens."""

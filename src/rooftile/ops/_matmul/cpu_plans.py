@@ -95,7 +95,8 @@ def _packed(problem: Problem, machine: _Machine) -> Iterator[Plan]:
             else:
                 break
         depth = max(4, min(depth, problem.k >> paired, machine.panel // n))
-        levels = Levels.leaf(m=rows, n=wide, k=4).walk(k=depth // 4).walk(n=max(1, n // wide))
+        run = 1 if paired else 4  # LLVM regroups an unrolled sum of ints, and spills it
+        levels = Levels.leaf(m=rows, n=wide, k=run).walk(k=depth // run).walk(n=max(1, n // wide))
         parts = _spare_cores(problem, machine, m, n) if split else 1
         return Plan(_cubes(levels.walk(m=cdiv(m, rows)), parts), readers, paired=paired)
 
