@@ -169,15 +169,23 @@ def _store(access: _Access, value: Reg) -> None:
         return
 
     def whole() -> None:
-        # Every streamed output goes through here. It is an ordinary store, since a non-temporal
-        # one needs an aligned address and a fence at the end of `run`.
         code.store(value, start, access.unaligned)
+
+    def streamed() -> None:
+        bits = value.width * value.bits
+        hint = f", align {min(bits // 8, 64)}{access.tag}, !nontemporal !{{i32 1}}"
+        # As another type, or LLVM merges it with the ordinary store and drops the hint.
+        word = 32 if value.bits == 64 else 64
+        cast = f"bitcast {value} to <{bits // word} x i{word}>"
+        code.store(code.value(cast, f"i{word}", bits // word), start, hint)
 
     def part() -> None:
         assert mask
         code.call(f"masked.store.{value.suffix}.p0", None, value, start, mask, tag=access.tag)
 
-    if mask is None:
+    if mask is None and access.plane.streamed:
+        code.choose(code.invert(access.plane.streamed), whole, streamed)
+    elif mask is None:
         whole()
     elif not access.width:
         with code.when(mask):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import reduce
 
-from rooftile.backends.cpu.codegen import atomics, control
+from rooftile.backends.cpu.codegen import atomics, control, streaming
 from rooftile.backends.cpu.codegen.facts import Irregular
 from rooftile.backends.cpu.codegen.frame import Frame
 from rooftile.backends.cpu.codegen.plane import Linear, Plane
@@ -71,18 +71,37 @@ def run_tasks(frame: Frame, begin: Reg, end: Reg) -> None:
         first = code.binary("mul", tile, size)
         return first, code.intrinsic("smin", code.binary("add", first, size), extent)
 
+    stream, units = streaming.find(frame), code.binary("mul", tiling.rows, tiling.columns)
+
+    def run(outer: list[Reg], first: Reg, last: Reg) -> None:
+        if stream is None:
+            _run_row(frame, outer, first, last)
+            return
+        plane = _plane(frame, [*outer, first], set())
+        on, head = stream.head(plane, units, code.binary("sub", last, first))
+        aligned = code.binary("add", first, head)
+        with code.count(code.resize(code.invert(on), "i64"), constant(2)) as part:
+            rest = code.compare("eq", part, 1)
+            bounds = code.select(rest, aligned, first), code.select(rest, last, aligned)
+            _run_row(frame, outer, *bounds, code.binary("and", on, rest))
+
     with code.count(begin, end) as task:
         across, down = code.digits(task, [tiling.across, tiling.rows])
         columns = span(across, tiling.tile_columns, tiling.columns)
         if rank == 1:
-            _run_row(frame, [], *columns)
-            return
-        with code.count(*span(down, tiling.tile_rows, tiling.rows)) as row:
-            extents = [frame.word(axis) for axis in range(rank - 1)]
-            _run_row(frame, code.digits(row, extents[::-1])[::-1], *columns)
+            run([], *columns)
+        else:
+            with code.count(*span(down, tiling.tile_rows, tiling.rows)) as row:
+                extents = [frame.word(axis) for axis in range(rank - 1)]
+                run(code.digits(row, extents[::-1])[::-1], *columns)
+    if stream:  # nothing else orders such stores before the news that the task has ended
+        with code.when(code.compare("uge", units, streaming.LEAST_BYTES // 8)):
+            code.call("x86.sse.sfence", None)
 
 
-def _run_row(frame: Frame, outer: list[Reg], begin: Reg, end: Reg) -> None:
+def _run_row(
+    frame: Frame, outer: list[Reg], begin: Reg, end: Reg, streamed: Reg | None = None
+) -> None:
     """Full planes run with no mask and few checks, and what is left over with both."""
     code, lanes, body = frame.code, frame.facts.lanes, frame.program.body
     if lanes > 1 and frame.facts.summaries[body].size <= control.MAX_COPIED:
@@ -90,7 +109,9 @@ def _run_row(frame: Frame, outer: list[Reg], begin: Reg, end: Reg) -> None:
         length = code.binary("sub", safe_end, begin)
         middle = code.binary("add", begin, code.binary("and", length, -lanes))
         with code.count(begin, middle, lanes) as column:
-            control.emit(_plane(frame, [*outer, column], proven), body.ops)
+            plane = _plane(frame, [*outer, column], proven)
+            plane.streamed = streamed
+            control.emit(plane, body.ops)
         begin = middle
     with code.count(begin, end, lanes) as column:
         plane = _plane(frame, [*outer, column], set())

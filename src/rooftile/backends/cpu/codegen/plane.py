@@ -64,6 +64,7 @@ class Plane:
         self.mask: Reg | None = None  # None: all lanes are on
         self.speculating = False  # otherwise at least one lane is on, wherever code runs
         self.proven: set[Op] = set()  # checks that the code around this plane has made
+        self.streamed: Reg | None = None  # whether its one store is aligned and passes the caches
         self.exits: dict[Label, Exit] = {}
         self.rejoins: list[str] = []  # where to go once no lane is on; the innermost is last
         # Without mask registers, a mask is a vector of ints whose sign bits count.
