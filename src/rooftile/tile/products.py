@@ -21,7 +21,7 @@ Multiply = Callable[[Any, Any], Any]
 
 _SHORT_RUN = 32
 _MAX_UNROLL = 16
-_BLOCKS_AHEAD = 2
+_ROWS_AHEAD = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,7 +132,7 @@ def _dot_products(like: Tile, given: Operands, box: Box, depth: int) -> Tile:
     run = min(depth, _MAX_UNROLL * width)
     in_runs = whole if span.grain % run == 0 else whole - whole % run
     for start in Range(0, in_runs, run, 1):
-        _fetch_next_block(like, given, box, start)
+        _fetch_later_rows(like, given, box, start)
         for offset in rt.unroll(range(0, run, width)):
             sums = _add_products(sums, places, given, box, start + offset, True)
     if run > width and span.grain % run != 0:
@@ -145,7 +145,7 @@ def _dot_products(like: Tile, given: Operands, box: Box, depth: int) -> Tile:
     return _gathered(like, totals)
 
 
-def _fetch_next_block(like: Tile, given: Operands, box: Box, offset: Int) -> None:
+def _fetch_later_rows(like: Tile, given: Operands, box: Box, offset: Int) -> None:
     """A CPU that converts an operand is too busy to run far ahead in it by itself."""
     k, last = given.summed, like.axes[-1]
     corner, rows = {**corner_of(box), k: box[k].origin + offset}, like._sizes[last]
@@ -153,7 +153,7 @@ def _fetch_next_block(like: Tile, given: Operands, box: Box, offset: Int) -> Non
         as_is = isinstance(source, Strided) and source.dtype is like.dtype
         if rt.cube_dim() == 1 and last in source.axes and not as_is:
             for row in range(rows):
-                source.prefetch(corner, {last: _BLOCKS_AHEAD * rows + row})
+                source.prefetch(corner, {last: _ROWS_AHEAD + row})
 
 
 def _add_products(

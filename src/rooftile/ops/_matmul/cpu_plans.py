@@ -135,9 +135,9 @@ def _streaming(problem: Problem, machine: _Machine) -> Iterator[Plan]:
 def _dot_products(problem: Problem, machine: _Machine) -> Iterator[Plan]:
     """`b` is contiguous along k, so vectors run along k."""
     rows = min(problem.m, 4)
-    depth = (4 if rows == 1 else 2) * problem.properties.vector_bytes // 4
-    for columns in {1: (4, 8), 2: (4,), 4: (machine.vectors + 1, 2)}[rows]:
-        n = min(columns, problem.n)
+    leaves = {1: ((4, 4), (2, 8), (8, 4)), 2: ((4, 2),), 4: ((machine.vectors + 1, 2), (2, 2))}
+    for columns, vectors in leaves[rows]:
+        n, depth = min(columns, problem.n), vectors * problem.properties.vector_bytes // 4
         levels = Levels.leaf(m=rows, n=n, k=depth)
         if problem.m > rows:
             levels = levels.walk(k=min(cdiv(problem.k, depth), 64)).walk(

@@ -42,7 +42,13 @@ def problem_of(a: Any, b: Any, properties: Properties) -> Problem:
 
 def plans_for(problem: Problem) -> list[Plan]:
     family = cpu_plans if problem.properties.serial_units else gpu_plans
-    return list(dict.fromkeys(family.plans(problem)))
+    return list(dict.fromkeys(map(_first_equal, family.plans(problem))))
+
+
+@lru_cache(maxsize=4096)
+def _first_equal(plan: Plan) -> Plan:
+    """So that a launch finds its plan in a cache by identity, and never compares levels."""
+    return plan
 
 
 def _configs(a: Any, b: Any, c: Any, bias: Any, epilogue: Any) -> list[dict[str, Plan]]:
