@@ -9,16 +9,11 @@ from rooftile.tune.record import Roofline
 from rooftile.tune.work import Work
 
 _CLEARLY = 0.9  # of the roofline's time: faster than this is no accident of timing
-_NEARLY = 0.75  # of the limit's speed
 _LARGE_BYTES = 1 << 21
 
 
 class Bound:
-    def __init__(
-        self, work: Work, ceilings: Ceilings, threshold: float, *, ordered: bool = False
-    ) -> None:
-        """`ordered`: the configs are known to come best first, as the library's are."""
-        self._ordered = ordered
+    def __init__(self, work: Work, ceilings: Ceilings, threshold: float) -> None:
         self._work, self._ceilings, self._threshold = work, ceilings, threshold
         self._trusted: bool | None = None
         self._beaten = False
@@ -58,10 +53,6 @@ class Bound:
     def is_far(self, seconds: float) -> bool:
         """Whether `seconds` is under half of the roofline."""
         return bool(self._least) and seconds > 2 * (self._least + self._overhead)
-
-    def leaves_little(self, seconds: float) -> bool:
-        """Whether `seconds` is so near the limit that later configs hardly repay a compile."""
-        return self._ordered and _NEARLY * self._threshold * seconds <= self._least + self._overhead
 
     def roofline(self) -> Roofline | None:
         if not self._least:

@@ -86,9 +86,12 @@ class Race:
         self._track, self._bound, self._effort, self._report = track, bound, effort, report
         self._live: list[Entrant] = []
 
-    def run(self, entrants: Sequence[Entrant]) -> tuple[Entrant, str] | None:
-        """The winner and why the race stopped, or None if no entrant can run."""
-        reason = self._first_pass(entrants)
+    def run(self, entrants: Sequence[Entrant], ordered: bool = False) -> tuple[Entrant, str] | None:
+        """The winner and why the race stopped, or None if no entrant can run.
+
+        Entrants that are known to be `ordered`, best first, get half the patience.
+        """
+        reason = self._first_pass(entrants, ordered)
         if reason != "bound":
             if len(self._live) == 1:
                 reason = "only candidate"
@@ -102,12 +105,12 @@ class Race:
         winner.fate = "winner"
         return winner, reason
 
-    def _first_pass(self, entrants: Sequence[Entrant]) -> str:
+    def _first_pass(self, entrants: Sequence[Entrant], ordered: bool) -> str:
         stalled = 0
         for entrant in entrants:
             leader = min(self._live, key=lambda live: live.best, default=entrant)
             lead = leader.best
-            if stalled >= self._patience(lead):
+            if stalled >= self._patience(lead) / (1 + ordered):
                 return "patience"
             try:
                 self._track.warm_up(entrant.config)
@@ -169,7 +172,7 @@ class Race:
         if self._bound is None or "patience" in disabled.rules:
             return math.inf
         doublings = self._bound.is_far(lead) + (self._effort is Effort.EXTENSIVE)
-        return _PATIENCE << doublings >> self._bound.leaves_little(lead)
+        return _PATIENCE << doublings
 
     def _limit(self) -> float | None:
         return None if self._bound is None or "bound" in disabled.rules else self._bound.limit

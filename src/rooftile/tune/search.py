@@ -65,8 +65,9 @@ class Search:
         self._bound: Bound | None = None
         if effort.threshold and (work := definition.work(values)):
             ceilings = definition.ceilings or ceilings_for(problem.device)
-            ordered = definition.writes is not None
-            self._bound = Bound(work, ceilings, effort.threshold, ordered=ordered)
+            self._bound = Bound(work, ceilings, effort.threshold)
+        # The library's configs for a CPU are in an order that was measured.
+        self._ordered = definition.writes is not None and problem.device.properties.serial_units
 
     def run(self, favourites: list[str]) -> Result:
         """The arrays end as they began, whatever happens."""
@@ -89,7 +90,7 @@ class Search:
             trial = Trial(self._definition, self._values, self._problem.device, sandbox)
             for _, group in groupby(self._entrants, key=lambda entrant: entrant.config.group):
                 heat = Race(trial, self._bound, self._effort, lambda e: listener(self._event(e)))
-                if outcome := heat.run(list(group)):
+                if outcome := heat.run(list(group), ordered=self._ordered):
                     if self._definition.writes is None:  # the library's configs all have tests
                         rejected = [e.config for e in self._entrants if e.fate in _REJECTED]
                         trial.vouch([c for c in self._configs if c not in rejected])
