@@ -1,6 +1,6 @@
 """ResNet-50, with all of its arithmetic in Rooftile. Pillow only opens and resizes the image.
 
-    pip install 'rooftile[examples]'
+    pip install '.[examples]'
     python examples/resnet.py cat.jpg
 
 The first run tunes each shape of convolution, and later runs find the results in the store.

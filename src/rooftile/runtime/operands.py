@@ -203,7 +203,7 @@ def empty_like_kind(obj: Any, shape: tuple[int, ...], dtype: DType | np.dtype[An
         except RuntimeError as error:
             raise _no_room(obj.device, shape, element) from error
     cupy: Any = sys.modules.get("cupy")
-    if isinstance(obj, getattr(cupy, "ndarray", ())):
+    if cupy and issubclass(type(obj), cupy.ndarray):
         try:
             with obj.device:
                 return cupy.empty(shape, element.dtype)

@@ -69,7 +69,7 @@ def _normal_cdf(d: Values) -> Values:
     """Abramowitz and Stegun's 26.2.17, which every kernel uses, since not every peer has erf."""
     terms = [1.330274429, -1.821255978, 1.781477937, -0.356563782, 0.31938153, 0]
     tail = np.exp(-d * d / 2) / np.sqrt(2 * np.pi) * np.polyval(terms, 1 / (1 + 0.2316419 * abs(d)))
-    return np.where(d > 0, 1 - tail, tail)
+    return np.asarray(np.where(d > 0, 1 - tail, tail))
 
 
 def _call_prices(rate: float, volatility: float, *arrays: Values) -> Values:

@@ -66,7 +66,7 @@ def _first_call(modules: dict[str, ModuleType]) -> dict[str, Any]:
 
 
 @rt.kernel
-def _chain(x: rt.Tensor, out: rt.Tensor, steps: rt.Const) -> None:
+def _chain(x: rt.Tensor, out: rt.Tensor, steps: rt.Const[int]) -> None:
     """Each step has a checked load, a math function and a branch."""
     i = rt.position()
     value = x[i]
