@@ -15,6 +15,7 @@ from rooftile.ir.uniformity import Level
 MAX_COPIED = 400  # a block this small also gets a copy with no mask
 _MAX_UNROLLED = 64
 _MAX_SPECULATED = 12  # a block this small costs less than the branch that would skip it
+_MAX_UNBRANCHED = 3000  # machine instructions
 
 
 def emit(plane: Plane, ops: Iterable[Op]) -> None:
@@ -22,6 +23,15 @@ def emit(plane: Plane, ops: Iterable[Op]) -> None:
         value = _EMITTERS.get(op.kind, expressions.pure)(plane, op)
         if value is not None:
             plane.values[op] = value
+        if plane.code.unbranched > _MAX_UNBRANCHED:
+            _split_block(plane.code)
+
+
+def _split_block(code: Code) -> None:
+    """A branch that LLVM must keep, since it schedules a block in quadratic time."""
+    never = code.variable(constant(False, "i1"))
+    with code.when(code.value(f"load volatile i1, {never}", "i1")):
+        code.value(f"load volatile i1, {never}", "i1")
 
 
 @contextmanager

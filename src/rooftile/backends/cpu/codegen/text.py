@@ -119,6 +119,7 @@ class Code:
         self._lines = ["body:"]
         self._label = "body"
         self._count = 0
+        self.unbranched = 0  # roughly, the machine instructions since the last branch
 
     def function(self, signature: str) -> str:
         lines = ["entry:", *self._prologue, "br label %body", *self._lines]
@@ -136,6 +137,7 @@ class Code:
 
     def value(self, instruction: str, element: str, width: int = 0) -> Reg:
         self._count += 1
+        self.unbranched += 1 + width // 8
         name = f"%v{self._count}"
         self._lines.append(f"{name} = {instruction}")
         return Reg(name, element, width)
@@ -144,6 +146,8 @@ class Code:
 
     def binary(self, opcode: str, a: Reg, b: Reg | int) -> Reg:
         other = b if isinstance(b, Reg) else a.like(b)
+        if opcode in ("sdiv", "udiv", "srem", "urem"):  # LLVM may expand these lane by lane
+            self.unbranched += a.width * a.bits // 4
         return self.value(f"{opcode} {a}, {other.name}", a.element, a.width)
 
     def invert(self, a: Reg) -> Reg:
@@ -288,7 +292,7 @@ class Code:
         """Go on if `condition` holds, and jump if not."""
         if likely is not None:
             condition = self.intrinsic("expect", condition, constant(likely, "i1"))
-        onward = self.label()
+        onward, self.unbranched = self.label(), 0
         self.do(f"br {condition}, label %{onward}, label %{otherwise}")
         self.start(onward)
 
