@@ -70,6 +70,19 @@ def test_a_shipped_plan_is_right_on_ragged_shapes_amid_nan(device, plan, dtype, 
     check(device, plan, dtype, turned)
 
 
+@pytest.mark.parametrize(
+    ("leaf", "dtype", "turned"),
+    [(4, "f4", (False, False)), (4, "f8", (True, True)), (8, "f4", (False, False))],
+)
+def test_rows_of_three_vectors_are_right_on_ragged_shapes(leaf, dtype, turned):
+    properties = replace(rt.device("cpu").properties, vector_registers=4 * leaf)
+    a = np.empty((256, 256), dtype)
+    a = a.T if turned[0] else a
+    plans = tuned.plans_for(tuned.problem_of(a, a, properties))
+    plan = next(plan for plan in plans if dict(plan.levels._leaf)["n"] % 3 == 0)
+    check("cpu", plan, dtype, turned)
+
+
 def problem(properties):
     a = np.empty((2, 64, 64), "f4")
     return tuned.problem_of(a, a, properties)

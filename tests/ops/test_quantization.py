@@ -7,6 +7,7 @@ import torch
 
 import rooftile as rt
 from rooftile import ops
+from rooftile.ops._matmul import tuned
 from tests.devices import DEVICES
 from tests.ops.matmul_cases import assert_product, random
 
@@ -69,6 +70,15 @@ def test_matmul_unpacks_weights_on_either_side_and_either_way_round(device, sche
     assert_product(ops.matmul(q, given.T).numpy(), exact, x.T)
 
 
+def test_no_vector_straddles_two_blocks_whatever_the_size_of_the_cache():
+    w, x = random((256, 90), "f4"), random((20, 90), "f4", seed=1)
+    q, result = ops.quantize(w, "int8", 16).T, np.empty((20, 256), "f4")
+    properties = dataclasses.replace(rt.device("cpu").properties, cache_bytes=(40 << 10,), cores=1)
+    problem = dataclasses.replace(tuned.problem_of(x, q, properties), batches=8)
+    tuned.matmul(x, q, result, None, None, plan=tuned.plans_for(problem)[0])
+    assert_product(result, x, round_trip(w, "int8", 16).T)
+
+
 def test_quantised_weights_serve_every_batch_of_a_tensor():
     w, x = random((20, 24), "f4"), random((2, 5, 3, 20), "f4")[:, ::2]
     result = ops.matmul(torch.from_numpy(x), ops.quantize(torch.from_numpy(w), "int8"))
@@ -94,6 +104,7 @@ def test_bad_input_is_named():
         (lambda: ops.dequantize(dataclasses.replace(q, length=99)), "should have values"),
         (lambda: ops.matmul(x, ops.quantize(x[0], "int8")), "2 axes"),
         (lambda: ops.matmul(x, q), "last axis of a"),
+        (lambda: ops.matmul(q, q.T), "both quantised"),
     ]:
         with pytest.raises(rt.LaunchError, match=message):
             call()

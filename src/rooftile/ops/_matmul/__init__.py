@@ -73,6 +73,8 @@ def _prepare(
     call = Call("matmul")
     weights = None
     if isinstance(b, Quantized):
+        if isinstance(a, Quantized):
+            raise call.error("a and b are both quantised: pass ops.dequantize of one of them")
         lhs = call.input("a", a)
         weights, rhs = _weights(call, "b", b)
     elif isinstance(a, Quantized):

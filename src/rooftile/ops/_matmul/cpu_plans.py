@@ -94,7 +94,9 @@ def _packed(problem: Problem, machine: _Machine) -> Iterator[Plan]:
                 m //= 2
             else:
                 break
-        depth = max(4, min(depth, problem.k >> paired, machine.panel // n))
+        # In whole vectors, or one that is packed along k would straddle two quantised blocks.
+        room = machine.panel // n // machine.lanes * machine.lanes
+        depth = max(4, min(depth, problem.k >> paired, room))
         run = 1 if paired else 4  # LLVM regroups an unrolled sum of ints, and spills it
         levels = Levels.leaf(m=rows, n=wide, k=run).walk(k=depth // run).walk(n=max(1, n // wide))
         parts = _spare_cores(problem, machine, m, n) if split else 1
