@@ -119,6 +119,12 @@ def test_layer_norm_is_stable_far_from_zero(device):
     np.testing.assert_allclose(got, functional.layer_norm(exact(host), (768,)), atol=2e-4)
 
 
+@on_every_device
+def test_layer_norm_of_a_constant_row_is_zeros(device):
+    host = np.float32([[0.1], [100.1], [1234.567], [1e6 + 0.1], [-3.3e9]]).repeat(1000, 1)
+    np.testing.assert_array_equal(ops.layer_norm(rt.asarray(host, device)).numpy(), 0)
+
+
 def test_tuning_in_place_normalises_once():
     x, weight = noise((128, 1024)), noise(1024)
     want = functional.rms_norm(exact(x), (1024,), exact(weight), 1e-6)

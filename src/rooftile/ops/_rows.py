@@ -13,7 +13,7 @@ from rooftile.language import api as rt
 from rooftile.ops import _axes
 from rooftile.ops._arguments import Call
 from rooftile.ops._spread import Spread, computed_in, configs, spreads, streaming
-from rooftile.ops._walk import walk
+from rooftile.ops._walk import Walk, walk
 from rooftile.tune import autotune
 
 _REALS = (float, int, np.floating, np.integer)
@@ -59,6 +59,23 @@ def softmax_rows(
     unit.each(write)
 
 
+def moments(unit: Walk, x: Any, centred: bool) -> tuple[Any, Any]:
+    """A row's mean, or 0 unless `centred`, and its mean squared distance from that."""
+    dtype, length = computed_in(x.dtype), x.shape[-1]
+
+    def values(at: Any, mask: Any) -> Any:
+        return dtype(unit.load(x, at, mask))
+
+    if not centred:
+        return 0, unit.total(lambda *at: values(*at) ** 2, operator.add, dtype(0)) / length
+    # The first sum rounds. In a nearly constant row that error would be all there is to scale up.
+    rough = unit.total(values, operator.add, dtype(0)) / length
+    terms = [lambda *at: values(*at) - rough, lambda *at: (values(*at) - rough) ** 2]
+    errors, squares = unit.totals(terms, operator.add, dtype(0), rounds=True)
+    error = errors / length
+    return rough + error, rt.maximum(squares / length - error * error, 0)
+
+
 @rt.kernel(checked=False)
 def norm_rows(
     x: rt.Tensor,
@@ -69,22 +86,14 @@ def norm_rows(
     centred: rt.Const[bool],
     spread: rt.Const[Spread],
 ) -> None:
-    unit, dtype, length = walk(x.shape, spread), computed_in(x.dtype), x.shape[-1]
-
-    def values(at: Any, mask: Any) -> Any:
-        return dtype(unit.load(x, at, mask))
-
-    mean = unit.total(values, operator.add, dtype(0)) / length if centred else None
-
-    def distances(at: Any, mask: Any) -> Any:
-        return values(at, mask) - mean if centred else values(at, mask)
-
-    squares = unit.total(lambda at, mask: distances(at, mask) ** 2, operator.add, dtype(0))
-    scale = 1 / rt.sqrt(squares / length + eps)
+    unit, dtype = walk(x.shape, spread), computed_in(x.dtype)
+    mean, variance = moments(unit, x, centred)
+    scale = 1 / rt.sqrt(variance + eps)
 
     def write(at: Any, mask: Any) -> None:
         unit.prefetch(x, at)
-        result = distances(at, mask) * scale
+        values = dtype(unit.load(x, at, mask))
+        result = (values - mean if centred else values) * scale
         if weight is not None:
             result = result * dtype(unit.load_common(weight, at, mask))
         if bias is not None:

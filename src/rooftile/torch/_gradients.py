@@ -9,6 +9,7 @@ from typing import Any
 from rooftile.language import api as rt
 from rooftile.ops import _axes
 from rooftile.ops._arguments import Call
+from rooftile.ops._rows import moments
 from rooftile.ops._spread import Spread, computed_in, configs, spreads, streaming
 from rooftile.ops._walk import walk
 from rooftile.tune import autotune
@@ -52,7 +53,7 @@ def norm_gradient_rows(
     def mean(term: Any) -> Any:
         return unit.total(term, operator.add, dtype(0)) / x.shape[-1]
 
-    centre = mean(lambda at, mask: dtype(unit.load(x, at, mask))) if centred else 0
+    centre, variance = moments(unit, x, centred)
 
     def distances(at: Any, mask: Any) -> Any:
         return dtype(unit.load(x, at, mask)) - centre
@@ -61,7 +62,7 @@ def norm_gradient_rows(
         given = dtype(unit.load(grad, at, mask))
         return given if weight is None else given * dtype(unit.load_common(weight, at, mask))
 
-    scale = 1 / rt.sqrt(mean(lambda at, mask: distances(at, mask) ** 2) + eps)
+    scale = 1 / rt.sqrt(variance + eps)
     offset = mean(weighted) if centred else 0
     slope = mean(lambda at, mask: weighted(at, mask) * distances(at, mask)) * scale
 
