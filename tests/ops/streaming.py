@@ -65,8 +65,8 @@ def strided(device, layout, values):
     return view(host), view(rt.asarray(host, device))
 
 
-def every_config(module):
-    """Each config that the op in `module` offers each device, for some layout."""
+def every_config(module, *arguments):
+    """Each config that the op in `module` offers each device, for some layout and `arguments`."""
     cases = []
     for device in DEVICES:
         samples = []
@@ -80,7 +80,7 @@ def every_config(module):
                 flat[::2].reshape(length, -1).T,
             ]
         with rt.settings(device="cpu"):
-            offered = {repr(c): c for sample in samples for c in module._configs(sample)}
+            offered = {repr(c): c for x in samples for c in module._configs(x, *arguments)}
         for config in offered.values():
             fields = vars(config["spread"]) if "spread" in config else config
             label = "-".join([device, *(f"{k}{v:d}" for k, v in fields.items() if v)])

@@ -1,5 +1,8 @@
+import itertools
 import math
+import operator
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -94,18 +97,66 @@ def test_ints_and_bools_get_numpys_values_and_types(device, dtype):
             np.testing.assert_array_equal(got.numpy(), want)
 
 
-@every_config(_reductions)
-def test_every_config_sums_and_finds_the_first_nan_or_tie(device, config, monkeypatch):
-    pin(monkeypatch, _reductions, config)
+def with_nans_and_ties(config):
     host = noise(shape_for(config))
     length = host.shape[1]
-    check("sum", ops.sum(laid_out(device, config, host), 1), expected("sum", host, 1), length**0.5)
     host[0, [length // 2 + 1, -1]] = np.nan
     host[1] = -np.inf
     host[2, [length // 2 + 7, length // 2 + 32, -2]] = 9
     host[3, -1] = 9
-    for name in ("max", "argmax"):
-        check(name, getattr(ops, name)(laid_out(device, config, host), 1), expected(name, host, 1))
+    return host
+
+
+@every_config(_reductions, "sum")
+def test_every_config_sums_and_finds_the_greatest_or_nan(device, config, monkeypatch):
+    pin(monkeypatch, _reductions, config)
+    host = noise(shape_for(config))
+    scale = host.shape[1] ** 0.5
+    check("sum", ops.sum(laid_out(device, config, host), 1), expected("sum", host, 1), scale)
+    host = with_nans_and_ties(config)
+    check("max", ops.max(laid_out(device, config, host), 1), expected("max", host, 1))
+
+
+@every_config(_reductions, "argmax")
+def test_every_config_finds_the_first_nan_or_tie(device, config, monkeypatch):
+    pin(monkeypatch, _reductions, config)
+    host = with_nans_and_ties(config)
+    check("argmax", ops.argmax(laid_out(device, config, host), 1), expected("argmax", host, 1))
+
+
+@pytest.fixture(params=[0, 1])
+def by_turns(request, monkeypatch):
+    """Pins a config that reads several lines by turns, with chunks short enough to test cheaply."""
+    with rt.settings(device="cpu"):
+        spread = _reductions._configs(np.empty((128, 1024), np.float32), "sum")[request.param]
+        assert spread["spread"].lines > 1
+        pin(monkeypatch, _reductions, {"spread": replace(spread["spread"], span=4096)})
+        yield
+
+
+def test_reading_by_turns_takes_each_element_once(by_turns):
+    host = np.random.default_rng(0).integers(-99, 99, (16, 9000), np.int32)
+    for count, length in itertools.product([2, 3, 4, 7, 16], [17, 100, 4096, 4097, 4300, 9000]):
+        x, out = host[:count, :length], np.full(count + 9, 7)
+        ops.sum(x, 1, out=out[:count])
+        assert out.tolist() == [*x.sum(1), *[7] * 9]
+    for x in (host[:2, :50], host[:2]):
+        assert (ops.reduce(x, operator.xor, 0, 1) == np.bitwise_xor.reduce(x, 1)).all()
+
+
+@pytest.mark.parametrize("name", ["var", "logsumexp"])
+def test_lines_read_by_turns_keep_their_own_centres(by_turns, name):
+    host = noise((3, 8, 333)) + 20 * noise((3, 8, 1), seed=1)
+    for axis in (2, (0, 2)):
+        x = host[:2, 1:]  # two axes that do not merge
+        assert_close(getattr(ops, name)(x, axis), expected(name, x, axis), 8, 1)
+
+
+def test_a_position_is_not_found_by_the_config_that_won_for_a_sum():
+    x = np.random.default_rng(0).integers(-9, 9, (100, 1003), np.int32)
+    with rt.settings(tune_effort="minimal"):
+        assert (ops.sum(x, 1) == x.sum(1)).all()
+        assert (ops.argmax(x, 1) == x.argmax(1)).all()
 
 
 @pytest.mark.parametrize("plane_dim", [4, 8, 16, 64])
