@@ -161,6 +161,15 @@ def test_a_second_derivative_of_a_row_op_is_refused():
         first.sum().backward()
 
 
+@pytest.mark.parametrize("op", [rtt.rms_norm, rtt.matmul])
+def test_a_forward_mode_gradient_is_refused_and_not_zero(op):
+    x, weight = tensors((2, 37), (37,), grad=False)
+    with torch.autograd.forward_ad.dual_level():
+        dual = torch._make_dual(weight, weight.clone(), 0)  # the public one imports TorchScript
+        with pytest.raises(rt.Error, match="no forward-mode"):
+            op(x, dual)
+
+
 def test_bad_input_is_the_ops_own_error():
     with pytest.raises(rt.Error, match=r"matmul: .*a has shape \(3, 4\)"):
         rtt.matmul(*tensors((3, 4), (5, 6)))
