@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ import numpy as np
 from rooftile.ir.types import DType
 
 _FLOAT_BITS = {"half": 16, "float": 32, "double": 64}
+_MAX_INLINE = 32  # copies of one division of a vector of 64-bit ints by a constant
 
 
 class Reg(NamedTuple):
@@ -119,6 +121,7 @@ class Code:
         self._lines = ["body:"]
         self._label = "body"
         self._count = 0
+        self._divisions: Counter[tuple[str, str, str]] = Counter()
         self.unbranched = 0  # roughly, the machine instructions since the last branch
 
     def function(self, signature: str) -> str:
@@ -147,8 +150,21 @@ class Code:
     def binary(self, opcode: str, a: Reg, b: Reg | int) -> Reg:
         other = b if isinstance(b, Reg) else a.like(b)
         if opcode in ("sdiv", "udiv", "srem", "urem"):  # LLVM may expand these lane by lane
+            self._divisions[key := (opcode, a.type, other.name)] += 1
+            bulky = a.width and a.bits == 64 and not other.name.startswith("%")
+            if bulky and self._divisions[key] > _MAX_INLINE:
+                return self._shared(opcode, a, other)
             self.unbranched += a.width * a.bits // 4
         return self.value(f"{opcode} {a}, {other.name}", a.element, a.width)
+
+    def _shared(self, opcode: str, a: Reg, fixed: Reg) -> Reg:
+        """Call the module's one copy of an operation with a constant."""
+        head = f'{a.type} @"{opcode} {fixed}"'
+        body = f"%result = {opcode} {a.type} %a, {fixed.name}\nret {a.type} %result"
+        definition = f"define internal {head}({a.type} %a) noinline nounwind {{\n{body}\n}}"
+        self.declarations.intrinsics[head] = definition
+        self.unbranched += a.width
+        return self.value(f"call {head}({a})", a.element, a.width)
 
     def invert(self, a: Reg) -> Reg:
         return self.binary("xor", a, -1)
