@@ -3,6 +3,9 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
+# Most of the test extra is never imported, so Python compiles what is, once.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint gpu-check
 
 demo: $(VENV)/core.stamp
@@ -10,7 +13,7 @@ demo: $(VENV)/core.stamp
 
 test: lint
 	tools/vulkan-driver.sh
-	$(BIN)/pytest -n 2 -rfEs
+	$(BIN)/pytest -n 2 --dist worksteal -rfEs
 
 lint: $(VENV)/test.stamp
 	$(BIN)/ruff check
@@ -30,5 +33,5 @@ $(VENV)/core.stamp: pyproject.toml | $(BIN)/pip
 	touch $@
 
 $(VENV)/test.stamp: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[test]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[test]'
 	touch $@ $(VENV)/core.stamp

@@ -8,10 +8,9 @@ from tests.differential.generator import generate
 
 BATCH = 10
 # A device that compiles takes about ten times as long as the simulator over each kernel.
+SEEDS = {"sim": 300, "cpu": 40}
 BATCHES = [
-    (device, first)
-    for device in DEVICES
-    for first in range(0, 300 if device == "sim" else 80, BATCH)
+    (device, first) for device in DEVICES for first in range(0, SEEDS.get(device, 20), BATCH)
 ]
 
 

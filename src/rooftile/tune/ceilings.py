@@ -120,8 +120,10 @@ class MeasuredCeilings(Ceilings):
 
     def _bandwidth_probe(self, nbytes: float) -> Probe:
         """The point of the curve at or below `nbytes`, where memory is at least as fast."""
-        caches = self._device.properties.cache_bytes
-        past_caches = min(4 * caches[-1], _LARGEST_SET) if caches else _LARGEST_SET
+        properties = self._device.properties
+        largest = min(properties.max_array_bytes or _LARGEST_SET, _LARGEST_SET)
+        caches = properties.cache_bytes
+        past_caches = min(4 * caches[-1], largest) if caches else largest
         size = max(int(min(nbytes, past_caches)), _SMALLEST_SET)
         return Probe("bandwidth", 1 << (size.bit_length() - 1))
 

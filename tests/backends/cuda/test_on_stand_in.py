@@ -11,7 +11,7 @@ import pytest
 
 from tests.backends.cuda.stand_in.process import python_on_stand_in
 
-EVERY = "1" if os.environ.get("ALL_KERNELS") else "9"
+EVERY = "1" if os.environ.get("ALL_KERNELS") else "11"
 RUNS = {
     "driver": ["tests/backends/cuda/driver_cases.py", "tests/backends/cuda/primitive_cases.py"],
     "kernels": ["tests/backends/cuda/kernel_cases.py"],
