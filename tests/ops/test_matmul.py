@@ -162,3 +162,12 @@ def test_bad_input_is_named_and_nothing_is_written(a, b, options, message):
     with pytest.raises(rt.LaunchError, match=message):
         ops.matmul(a, b, **options)
     assert (A == 1).all() and (B == 1).all()
+
+
+@pytest.mark.parametrize(
+    ("left", "right"), [((7, 5), (5, 6)), ((9, 5), (5,)), ((5,), (5,)), ((3, 4, 5), (5, 2))]
+)
+def test_a_repeated_call_reads_its_own_operands(left, right):
+    for seed, flip in ((0, 1), (1, 1), (2, -1), (3, -1)):
+        a, b = random(left, "f4", seed=seed)[::flip], random(right, "f4", seed=seed + 9)
+        assert_product(np.asarray(ops.matmul(a, b)), a, b)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -43,7 +44,6 @@ class Trial:
         self._device, self._sandbox = device, sandbox
         self._expected: Expected | None = None
         self._trusted: Config | None = None
-        self._batches: dict[Config, int] = {}
         self.fingerprints: dict[Config, list[str]] = {}
         if definition.reference:
             self._trust_reference(partial(definition.reference, *values))
@@ -194,16 +194,13 @@ class Trial:
     def sample(self, config: Config) -> float:
         counters["measured"] += 1
         with self._rejecting(config), unobserved():
-            if self._definition.clock or config in self._batches:
-                return self._time(config, self._batches.get(config, 1))
             seconds = self._time(config, 1)
-            self._batches[config] = 1
-            if seconds >= _BATCH_SECONDS:
+            if self._definition.clock or seconds >= _BATCH_SECONDS:
                 return seconds
+            # That short call has woken the device's threads and filled its caches.
             # An update cannot repeat unrestored: a counter would run off the end of its list.
-            if not self.updated():
-                self._batches[config] = min(int(_BATCH_SECONDS / max(seconds, 1e-9)), _MAX_BATCH)
-            return self._time(config, self._batches[config])
+            count = min(math.ceil(_BATCH_SECONDS / max(seconds, 1e-9)), _MAX_BATCH)
+            return self._time(config, 1 if self.updated() else count)
 
     def _time(self, config: Config, count: int) -> float:
         call, clock = self._call(config), self._definition.clock

@@ -9,10 +9,10 @@ import numpy as np
 
 from rooftile.ir.types import f32, find_dtype, i8, i32
 from rooftile.ops._arguments import FLOATS, Call
-from rooftile.ops._matmul import tuned
+from rooftile.ops._matmul import layouts, tuned
 from rooftile.ops._quantization import Quantized, checked_input
 from rooftile.runtime.device import Operand
-from rooftile.runtime.operands import as_strided, to_operand
+from rooftile.runtime.operands import as_strided, empty_like_kind, to_operand
 from rooftile.tile import Partitioning
 
 if TYPE_CHECKING:
@@ -20,9 +20,11 @@ if TYPE_CHECKING:
 
 _INPUTS = FLOATS | {i8.dtype}
 _OUTPUTS = FLOATS | {i8.dtype, i32.dtype}
-_NARROW = 4  # a result with no more columns than this is computed transposed
+_MEMO_SIZE = 1024
 
-Axes = list[tuple[int, ...]]  # for each axis: its extent, then each operand's stride
+# For the layouts of NumPy operands that passed the checks: the result's shape and dtype, and the
+# kernel's views if it needs any. A product with one row evicts Python from the cache on every call.
+_checked: dict[tuple[Any, ...], tuple[Any, Any, Any]] = {}
 
 
 def matmul(
@@ -45,7 +47,10 @@ def matmul(
     """
     if tf32 is not False and tf32 is not True:
         raise Call("matmul").error(f"tf32 must be True or False, not {tf32!r}")
-    result, arguments = _prepare(a, b, out, out_dtype, bias, epilogue)
+    if type(a) is type(b) is np.ndarray and out is out_dtype is bias is epilogue is None:
+        result, arguments = _prepare_plain(a, b)
+    else:
+        result, arguments = _prepare(a, b, out, out_dtype, bias, epilogue)
     if arguments:
         function, arguments = tuned.for_call(arguments, tf32)
         function(*arguments)
@@ -64,6 +69,28 @@ def partitioning(a: Any, b: Any) -> Partitioning:
     lhs, _, target, *_ = _prepare(a, b, None, None, None, None)[1]
     winner: Any = explain(a, b).winner
     return tuned.partitioning_of(winner["plan"], target.shape, lhs.shape[-1])
+
+
+def _prepare_plain(a: Any, b: Any) -> tuple[Any, tuple[Any, ...]]:
+    """`_prepare` for two NumPy arrays alone."""
+    key = a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype
+    if known := _checked.get(key):
+        shape, dtype, views = known
+        result = empty_like_kind(a, shape, dtype)
+        arrays: tuple[Any, ...] = a, b, result
+        if views:
+            arrays = tuple([as_strided(arrays[which], *layout) for which, *layout in views])
+        return result, (*arrays, None, None)
+    result, arguments = _prepare(a, b, None, None, None, None)
+    if arguments:
+        if len(_checked) >= _MEMO_SIZE:
+            _checked.clear()
+        views = None
+        if not layouts.is_plain(a.shape, b.shape):
+            given = [(x.shape, x.strides) for x in (a, b, result)]
+            views = layouts.views(*given, ((), ()), result.itemsize, None)[:3]
+        _checked[key] = result.shape, result.dtype, views
+    return result, arguments
 
 
 def _prepare(
@@ -95,12 +122,19 @@ def _prepare(
     result, target = call.output(out, shape, _result_type(call, dtype, out_dtype))
     if 0 in shape:
         return result, ()
-    plain = len(lhs.shape) == len(rhs.shape) == 2 and (shape[1] > _NARROW or shape[0] <= shape[1])
-    if plain and not swapped and (out is None or target.strides[1] == target.dtype.itemsize):
-        added = extra if extra is None else call.view(extra, shape, _strides(extra, shape))
+    size = target.dtype.itemsize
+    of_bias = ((), ()) if extra is None else (extra.shape, extra.strides)
+    plain = layouts.is_plain(lhs.shape, rhs.shape) and not swapped
+    if plain and (out is None or target.strides[1] == size):
+        added = extra if extra is None else call.view(extra, *layouts.bias_view(of_bias, shape))
         views = [call.bind(lhs), call.bind(rhs), call.bind(target), added]
     else:
-        views = _normalised(call, lhs, rhs, target, extra, swapped if weights else None)
+        given = (lhs.shape, lhs.strides), (rhs.shape, rhs.strides), (shape, target.strides), of_bias
+        operands: tuple[Any, ...] = lhs, rhs, target, extra
+        views = [
+            None if operands[which] is None else call.view(operands[which], extents, strides)
+            for which, extents, strides in layouts.views(*given, size, swapped if weights else None)
+        ]
     return result, (views[0], weights or views[1], *views[2:], epilogue)
 
 
@@ -142,65 +176,3 @@ def _bias(call: Call, bias: Any, given: np.dtype[Any], shape: tuple[int, ...]) -
     if len(extra.shape) > len(shape) or any(n not in (1, full) for n, full in pairs):
         raise call.error(f"bias does not broadcast to the result's shape, {shape}")
     return extra
-
-
-def _strides(x: Operand, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Those of `x` when it is broadcast to `shape`."""
-    own = [stride if n > 1 else 0 for n, stride in zip(x.shape, x.strides, strict=True)]
-    return (*[0] * (len(shape) - len(own)), *own)
-
-
-def _normalised(
-    call: Call,
-    lhs: Operand,
-    rhs: Operand,
-    target: Operand,
-    extra: Operand | None,
-    swap: bool | None,
-) -> list[Any]:
-    """Views of `a`, `b`, the result and the bias with the same few batch axes, then two more.
-
-    With `swap` they are those of the transposed product; None takes whichever is faster.
-    """
-    has_m, has_n, shape = len(lhs.shape) > 1, len(rhs.shape) > 1, target.shape
-    k = lhs.shape[-1], lhs.strides[-1], rhs.strides[-1 - has_n]
-    rank = len(shape) - has_m - has_n
-    a, b = _strides(lhs, (*shape[:rank], 0, 0)), _strides(rhs, (*shape[:rank], 0, 0))
-    a = (*a[:rank], *a[rank : rank + has_m], *[0] * has_n)
-    b = (*b[:rank], *[0] * has_m, *b[rank + 1 : rank + 1 + has_n])
-    added = (0,) * len(shape) if extra is None else _strides(extra, shape)
-    axes: Axes = list(zip(shape, a, b, target.strides, added, strict=True))
-    n = axes.pop() if has_n else (1, 0, 0, 0, 0)
-    m = axes.pop() if has_m else (1, 0, 0, 0, 0)
-    batches = _merged(axes)
-    if (
-        batches
-        and not swap
-        and not batches[-1][2]
-        and len(taller := _merged([batches[-1], m])) == 1
-    ):
-        batches, m = batches[:-1], taller[0]  # every batch has the same `b`
-    order = [1, 2, 3, 4]
-    by_columns = m[3] == target.dtype.itemsize != n[3] and m[0] > _NARROW
-    if (by_columns or (n[0] <= _NARROW and m[0] > n[0])) if swap is None else swap:
-        m, n, order = n, m, [2, 1, 3, 4]
-    views = []
-    for side, (rows, columns) in zip(order, ((m, k), (k, n), (m, n), (m, n)), strict=True):
-        operand = (lhs, rhs, target, extra)[side - 1]
-        own = [*batches, rows, columns]
-        strides = tuple(axis[side] for axis in own)
-        views.append(
-            None if operand is None else call.view(operand, tuple(x[0] for x in own), strides)
-        )
-    return views
-
-
-def _merged(axes: Axes) -> Axes:
-    """Without axes of length 1, and with neighbours joined where every operand allows it."""
-    merged: Axes = []
-    for axis in (axis for axis in axes if axis[0] != 1):
-        if merged and merged[-1][1:] == tuple(axis[0] * stride for stride in axis[1:]):
-            merged[-1] = (merged[-1][0] * axis[0], *axis[1:])
-        else:
-            merged.append(axis)
-    return merged

@@ -124,8 +124,9 @@ def _streaming(problem: Problem, machine: _Machine) -> Iterator[Plan]:
     most = {1: 8, 2: 4, 4: machine.vectors + 1}[rows]
     vectors = max(1, min(most, problem.n // machine.lanes))
     wide = vectors * machine.lanes
-    for shares, depth, split in ((2, 8, False), (1, 8, True), (4, 8, False), (2, 16, False)):
-        n = problem.n // (1 if split else shares * machine.cores)
+    # Long runs of a row stream best. `problem.n` is rounded up, so try a core's share of 3/4 too.
+    for quarters, depth, split in ((3, 4, False), (4, 4, False), (4, 8, True), (1, 8, False)):
+        n = problem.n * quarters // (4 if split else 4 * machine.cores)
         n = max(wide, min(n, 4096 // problem.m if problem.m > 2 else 4096))
         levels = (
             Levels.leaf(m=rows, n=wide, k=depth).walk(m=problem.m // rows).walk(n=cdiv(n, wide))
@@ -137,7 +138,7 @@ def _streaming(problem: Problem, machine: _Machine) -> Iterator[Plan]:
 def _dot_products(problem: Problem, machine: _Machine) -> Iterator[Plan]:
     """`b` is contiguous along k, so vectors run along k."""
     rows = min(problem.m, 4)
-    leaves = {1: ((4, 4), (2, 8), (8, 4)), 2: ((4, 2),), 4: ((machine.vectors + 1, 2), (2, 2))}
+    leaves = {1: ((4, 4), (8, 4), (2, 8)), 2: ((4, 2),), 4: ((machine.vectors + 1, 2), (2, 2))}
     for columns, vectors in leaves[rows]:
         n, depth = min(columns, problem.n), vectors * problem.properties.vector_bytes // 4
         levels = Levels.leaf(m=rows, n=n, k=depth)
