@@ -105,6 +105,12 @@ def test_the_plot_puts_each_call_at_its_intensity_and_rate(recorded, tmp_path):
     assert (tmp_path / "roofline.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_work_far_past_the_ridge_has_both_roofs(x):
+    with rt.profile() as p, call("dense", rt.Work(flops=1e9, bytes=1e5)):
+        bump.over(64)(x)
+    assert min(p.launches[0]._call.roof) > 0
+
+
 def test_a_plot_without_matplotlib_names_the_extra(recorded, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     with pytest.raises(rt.Error, match=r"rooftile\[plot\]"):

@@ -171,3 +171,14 @@ def test_a_candidate_that_fails_late_does_not_win():
 def test_with_no_candidate_left_the_error_lists_each_reason():
     with pytest.raises(TuneError, match=r"0 does not fit 8\s+with n=0\s+1 does not fit 8"):
         Simulated([None, None]).function(np.zeros(8))
+
+
+def test_the_librarys_ordered_configs_get_half_the_patience():
+    race = Simulated([1.5] * 20, _writes=("x",))
+    assert race.explain().stop_reason == "patience" and len(race.compiled) == 4
+
+
+def test_a_machine_that_speeds_up_does_not_renew_patience():
+    race = Simulated([lambda size: 1.9 * 0.97 ** len(race.compiled[:9])] * 20)
+    race.explain()
+    assert len(race.compiled) == 7

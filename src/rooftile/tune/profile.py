@@ -42,7 +42,7 @@ class Call:
 
     @cached_property
     def roof(self) -> Roof | None:
-        from rooftile.tune.ceilings import ceilings_for
+        from rooftile.tune.ceilings import Ceilings, ceilings_for
 
         if self.work is None or self.device is None:
             return None
@@ -53,7 +53,8 @@ class Call:
             ceilings = ceilings_for(self.device)
             peak = ceilings.peak_flops(work.dtype) if work.flops else math.inf
             bandwidth = ceilings.bandwidth(work.bytes) if work.bytes else math.inf
-            compute, memory = ceilings._terms(work)
+        # Both terms, though a search skips the bandwidth of work that is surely compute-bound.
+        compute, memory = Ceilings(flops=peak, bandwidth=bandwidth)._terms(work)
         return Roof(peak, bandwidth, compute, memory) if compute or memory else None
 
     @property
