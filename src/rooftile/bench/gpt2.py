@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from rooftile.bench.suite import Column, Request, Table, find_peer
+from rooftile.bench.suite import SPREAD, Column, Request, Table, find_peer
 from rooftile.bench.timing import Contender, compare
 from rooftile.errors import Error
 
@@ -24,7 +24,7 @@ _COLUMNS = (
     Column("beside", "{peer}"),
     Column("its time", "{peer_ms:.1f}"),
     Column("ratio", "{ratio:.2f}"),
-    Column("spread", "{least:.2f}-{greatest:.2f}"),
+    SPREAD,
 )
 Run = Callable[[], Any]
 

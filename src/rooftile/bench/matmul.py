@@ -15,6 +15,7 @@ from rooftile import ops
 from rooftile.bench import matmul_variants
 from rooftile.bench.matmul_cases import CASES, MORE_CASES, Case, check
 from rooftile.bench.suite import (
+    SPREAD,
     Column,
     Request,
     Table,
@@ -35,7 +36,7 @@ _SPEED_COLUMNS = (
     Column("NumPy", "{numpy_gflops:.1f}"),
     Column("torch", "{torch_gflops:.1f}"),
     Column("ratio", "{ratio:.2f}"),
-    Column("spread", "{least:.2f}-{greatest:.2f}"),
+    SPREAD,
     Column("tuning", "{first_call_seconds:.1f} s"),
 )
 _COST_COLUMNS = (

@@ -11,7 +11,7 @@ import numpy as np
 
 from rooftile import ops
 from rooftile.bench.matmul_cases import Case
-from rooftile.bench.suite import Column, Request, Table, find_peer
+from rooftile.bench.suite import SPREAD, Column, Request, Table, find_peer
 from rooftile.bench.timing import Contender, compare
 from rooftile.errors import Error
 from rooftile.ir.types import DType
@@ -25,7 +25,7 @@ _COLUMNS = (
     Column("beside", "{peer}"),
     Column("its speed", "{peer_gflops:.1f}"),
     Column("ratio", "{ratio:.2f}"),
-    Column("spread", "{least:.2f}-{greatest:.2f}"),
+    SPREAD,
 )
 Run = Callable[[], Any]
 

@@ -37,6 +37,9 @@ class Column(NamedTuple):
     form: str  # a format string over a row's keys
 
 
+SPREAD = Column("spread", "{least:.2f}-{greatest:.2f}")  # of a ratio, over the rounds
+
+
 @dataclass(frozen=True)
 class Table:
     name: str  # its key in JSON

@@ -15,7 +15,7 @@ import numpy as np
 import rooftile as rt
 from rooftile import ops
 from rooftile.bench.matmul_cases import CASES, Case, check
-from rooftile.bench.suite import Column, Request, Table, in_new_process, peak_growth
+from rooftile.bench.suite import SPREAD, Column, Request, Table, in_new_process, peak_growth
 from rooftile.bench.timing import Contender, compare, settle
 from rooftile.ops._matmul import explain
 from rooftile.runtime.observe import counters
@@ -55,7 +55,7 @@ _KEY_COLUMNS = (
     Column("tried", "{balanced_tried}/{candidates}"),
     Column("stopped by", "{stop_reason}"),
     Column("winner", "{slowdown:.2f}"),
-    Column("spread", "{least:.2f}-{greatest:.2f}"),
+    SPREAD,
 )
 _STRATEGY_COLUMNS = (
     Column("strategy", "{strategy}"),

@@ -10,7 +10,7 @@ import numpy as np
 import rooftile as rt
 from rooftile import ops
 from rooftile.bench.matmul_cases import Case, check
-from rooftile.bench.suite import Column, Request, Table
+from rooftile.bench.suite import SPREAD, Column, Request, Table
 from rooftile.bench.timing import Contender, compare
 
 DEVICE = "wgpu:0"
@@ -38,7 +38,7 @@ _ADD = f"""
 @compute @workgroup_size({_ELEMENTS})
 fn main(@builtin(global_invocation_id) at: vec3<u32>) {{ c[at.x] = a[at.x] + b[at.x]; }}
 """
-_RATIO = Column("ratio", "{ratio:.2f}"), Column("spread", "{least:.2f}-{greatest:.2f}")
+_RATIO = Column("ratio", "{ratio:.2f}"), SPREAD
 _MATMUL_COLUMNS = (
     Column("M x N x K", "{case}"),
     Column("Rooftile", "{rooftile_gflops:.2f}"),

@@ -18,7 +18,7 @@ from typing import Any
 
 from rooftile.bench.kernels import costs, with_rooftile
 from rooftile.bench.kernels.cases import CASES, Case
-from rooftile.bench.suite import Column, Request, Table
+from rooftile.bench.suite import SPREAD, Column, Request, Table
 from rooftile.bench.timing import Contender, compare, settle
 from rooftile.errors import Error
 from rooftile.runtime import registry
@@ -28,7 +28,7 @@ PEERS = ("numba", "taichi", "warp", "halide")
 
 _RATIO_COLUMNS = (
     Column("over Numba", "{over_numba:.2f}"),
-    Column("spread", "{least:.2f}-{greatest:.2f}"),
+    SPREAD,
     Column("bandwidth", "{share_of_bandwidth:.0%}"),
 )
 _SUMMARY_COLUMNS = (

@@ -13,7 +13,15 @@ import numpy as np
 from rooftile import ops
 from rooftile.bench import gpt2
 from rooftile.bench.ops.cases import ATTENTION_SHAPE, Case, all_cases
-from rooftile.bench.suite import Column, Request, Table, find_peer, in_new_process, peak_growth
+from rooftile.bench.suite import (
+    SPREAD,
+    Column,
+    Request,
+    Table,
+    find_peer,
+    in_new_process,
+    peak_growth,
+)
 from rooftile.bench.timing import Contender, compare, settle
 from rooftile.errors import Error
 
@@ -25,7 +33,7 @@ _SPEED_COLUMNS = (
     Column("Rooftile", "{rooftile_ms:.3g}"),
     Column("torch", "{torch_ms:.3g}"),
     Column("ratio", "{ratio:.2f}"),
-    Column("spread", "{least:.2f}-{greatest:.2f}"),
+    SPREAD,
     Column("tuning", "{first_call_seconds:.1f} s"),
 )
 _SUMMARY_COLUMNS = (
