@@ -256,9 +256,9 @@ class Levels:
     @cached_property
     def _units(self) -> int:
         level = self._distributed.get(Scope.UNIT)
-        if level is None or level._in_turns:
+        if level is None or level._in_turns or level._launch_plane_dim:
             return 1
-        return level._launch_plane_dim or level._workers()
+        return level._workers()
 
     @cached_property
     def _hash(self) -> int:

@@ -103,7 +103,7 @@ class Partitioning:
         return self.levels._planes
 
     def units(self) -> int:
-        """The units per plane that a level asks for; 1 if none does, or if they take turns."""
+        """The units per plane that `units()` asks for, or 1. See `unit_cube` for `launch_units`."""
         return self.levels._units
 
     def walks(self) -> tuple[Level, ...]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,10 +13,10 @@ from rooftile.language.loops import Range
 from rooftile.tile.boxes import Box, Int
 from rooftile.tile.regions import Region, by_edge
 from rooftile.tile.sources import Corner, Source, Strided, corner_of, inside_along, restrict
-from rooftile.tile.tiles import Place, Tile, lanes, pieces, tabulate
+from rooftile.tile.tiles import Place, Tile, lanes, multiply_add, pieces, tabulate
 from rooftile.tile.views import View
 
-Multiply = Callable[[Any, Any], Any]
+Multiply = Callable[[Any, Any, Any], Any]  # as `multiply_add`
 
 _SHORT_RUN = 32
 _MAX_UNROLL = 16
@@ -54,7 +53,7 @@ def operands(
     lhs: View, rhs: View, block: Region, summed: str, multiply: Multiply | None
 ) -> Operands:
     sources = lhs._source_for(block), rhs._source_for(block)
-    return Operands(sources, summed, multiply or operator.mul)
+    return Operands(sources, summed, multiply or multiply_add)
 
 
 class _Reader:
@@ -114,7 +113,7 @@ def _outer_product(total: Tile, given: Operands, box: Box, offset: Int) -> Tile:
     for (place, width), so_far in zip(pieces(total._sizes), total._vectors, strict=True):
         mask = inside_along(box, last, place[last], width)
         y, x = (side.read(corner, place, width, mask) for side in (rhs, lhs))
-        vectors.append(so_far + given.multiply(x, y))
+        vectors.append(given.multiply(x, y, so_far))
     return replace(total, _vectors=tuple(vectors))
 
 
@@ -163,10 +162,11 @@ def _add_products(
     corner = {**corner_of(box), k: box[k].origin + offset}
     lhs, rhs = (_Reader(source, box, sums[0].dtype, k) for source in given.sources)
 
-    def product(place: Place) -> Any:
-        return given.multiply(*(side.read(corner, place, lanes(), mask) for side in (lhs, rhs)))
+    def added(so_far: Any, place: Place) -> Any:
+        x, y = (side.read(corner, place, lanes(), mask) for side in (lhs, rhs))
+        return given.multiply(x, y, so_far)
 
-    return tuple(so_far + product(place) for so_far, place in zip(sums, places, strict=True))
+    return tuple(map(added, sums, places))
 
 
 def _gathered(like: Tile, elements: list[Any]) -> Tile:

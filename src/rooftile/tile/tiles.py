@@ -245,6 +245,11 @@ def full(value: Any, dtype: Any, /, **sizes: int) -> Tile:
     )
 
 
+def multiply_add(x: Any, y: Any, total: Any) -> Any:
+    """`x * y + total`, which is rounded once if they are floats."""
+    return rt.fma(x, y, total) if total.dtype.is_float else total + x * y
+
+
 def dot(a: Tile, b: Tile, axis: str) -> Any:
     """The product of two tiles, summed over `axis`. Narrow types are widened, as by `Tile.sum`."""
     for side in (a, b):
@@ -262,7 +267,10 @@ def dot(a: Tile, b: Tile, axis: str) -> Any:
 
     if a._sizes[axis] != b._sizes[axis]:
         raise CompileError(f"tiles of {a._sizes[axis]} and {b._sizes[axis]} along {axis!r} differ")
-    return reduce(operator.add, (at(a, i) * at(b, i) for i in range(a._sizes[axis])))
+    total = at(a, 0) * at(b, 0)
+    for i in range(1, a._sizes[axis]):
+        total = multiply_add(at(a, i), at(b, i), total)
+    return total
 
 
 def _operator(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:

@@ -36,8 +36,8 @@ def depthwise_runs(
     sums = (wide(0 if bias is None else bias[channel]),) * run
     for tap in nest([(0, count, 1) for count in window.taps]):
         factor = wide(weight[(channel, 0, *tap)])
-        terms = [factor * read(window.source(pixel, tap)) for pixel in pixels]
-        sums = tuple([so_far + term for so_far, term in zip(sums, terms, strict=True)])
+        under = [read(window.source(pixel, tap)) for pixel in pixels]
+        sums = tuple([rt.fma(factor, v, so_far) for v, so_far in zip(under, sums, strict=True)])
     for pixel, total in zip(pixels, sums, strict=True):
         if run == 1 or pixel[0] < out.shape[2]:
             out[(image, channel, *pixel)] = total

@@ -151,8 +151,8 @@ def _pairs(x: rt.Tensor, plain: View) -> View:
     return tile.view(pair, other, "k", dtype=rt.i32, vectors_along=along)
 
 
-def _dot2(x: Any, y: Any) -> Any:
-    return binary("dot2", x, y)
+def _dot2(x: Any, y: Any, total: Any) -> Any:
+    return total + binary("dot2", x, y)
 
 
 # Shapes are checked on the host. The first of each is for a device where one unit fills a core.
