@@ -1,8 +1,7 @@
 """Random expressions of a wanted type, which mean the same in a kernel and in CPython.
 
 They keep clear of the departures from CPython: a weak int always fits the type that it meets, no
-weak number is divided by zero, both sides of a merge have one type, and no inexact product reaches
-a sum, where the two might fuse.
+weak number is divided by zero, and both sides of a merge have one type.
 """
 
 from dataclasses import dataclass, field
@@ -237,7 +236,7 @@ class Expressions:
                 other = self.make(self.pick("int", "float"), scope, depth)
                 return f"({self.make('float', scope, depth)} {self.pick('+', '-')} {other})"
             case "scale":
-                return f"({self.make('float', scope, depth)} * {self.pick(0.5, -2.0)})"
+                return f"({self.make('float', scope, depth)} * {self.pick(0.5, -2.0, 0.1)})"
             case "ratio":
                 return f"({self.within(-1000, 1000, scope, depth)} / {self.pick(3, 4, -7)})"
         return f"float({self.make(self.pick(*self.types), scope, depth)})"
@@ -265,7 +264,7 @@ class Expressions:
         return f"({a} {self.pick(*'++--**&|^%', '//', '<<', '>>')} {b})"
 
     def typed_float(self, type, scope, depth):
-        match self.pick("sum", "sum", "sum", "cast", "unary", "product", "divide", "other"):
+        match self.pick(*["sum"] * 3, *["product"] * 2, "cast", "unary", "divide", "other"):
             case "cast":
                 return self.cast(type, scope, depth)
             case "unary":
@@ -278,6 +277,6 @@ class Expressions:
         if form == "sum":
             return f"({a} {self.pick('+', '-')} {b})"
         if form == "product":
-            return f"rt.{self.pick('floor', 'trunc', 'rint')}({a} * {b})"
+            return f"{self.pick('', '', '', 'rt.floor', 'rt.trunc', 'rt.rint')}({a} * {b})"
         # Of 0.0 and -0.0, `minimum` may give either. Adding zero makes them one.
         return self.pick(f"(rt.minimum({a}, {b}) + 0.0)", f"({a} % {b})", f"({a} // {b})")

@@ -2,7 +2,7 @@
 
 Element-wise ops take operands of one type, all scalars or all vectors of one width, and mean what
 their NumPy function means: ints wrap, and nothing traps. None computes on a narrow float: those are
-only moved, selected and cast. A float multiply and add may fuse.
+only moved, selected and cast. A float multiply and add fuse only under fast math.
 """
 
 from __future__ import annotations

@@ -115,7 +115,10 @@ def _allocate(w: Writer) -> tuple[list[str], int]:
 
 
 def _elementwise(w: Writer, op: Op) -> str:
-    return expressions.elementwise(op.kind, op.args[0].dtype, *map(w.name, op.args))
+    operands = [w.name(arg) for arg in op.args]
+    if op.kind == "mul" and op.dtype.is_float and w.program.fast_math:
+        return " * ".join(operands)  # which the compiler may fuse with a sum
+    return expressions.elementwise(op.kind, op.args[0].dtype, *operands)
 
 
 def _conversion(w: Writer, op: Op) -> str:

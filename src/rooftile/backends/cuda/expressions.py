@@ -104,6 +104,8 @@ def _on_floats(kind: str, dtype: DType, args: tuple[str, ...]) -> str:
         return f"{kind}_{dtype.name}({', '.join(args)})"
     if kind == "neg":
         return f"-{args[0]}"
+    if kind == "mul":  # unlike `*`, these are never fused with a sum
+        return f"__{'f' if dtype is f32 else 'd'}mul_rn({', '.join(args)})"
     return f" {'/' if kind == 'div' else _WRAPPING[kind]} ".join(args)
 
 

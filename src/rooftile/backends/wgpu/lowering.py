@@ -10,7 +10,7 @@ from rooftile.backends.wgpu.expansions import expand
 from rooftile.backends.wgpu.expressions import FAST_MATH
 from rooftile.backends.wgpu.nesting import refuse_deep_nesting
 from rooftile.backends.wgpu.shader import OVER_UNITS, SMALL_INT, Variant
-from rooftile.backends.wgpu.strict_floats import hide_floats
+from rooftile.backends.wgpu.strict_floats import hide_floats, hide_products
 from rooftile.errors import CompileError
 from rooftile.ir import uniformity
 from rooftile.ir.builder import Builder
@@ -49,6 +49,7 @@ def lower(program: Program, abilities: Abilities, variant: Variant) -> Lowered:
             _bound_int_arguments(program)
         narrow_index(program, lambda leaf: _greatest(leaf, abilities, variant, units))
 
+    hide_products(program)
     casts = frozenset({f16} if abilities.half_casts else ())
     in_f64 = any(op.kind in FAST_MATH and op.dtype is f64 for op in program.body.walk())
     lowering = pipeline.Lowering(

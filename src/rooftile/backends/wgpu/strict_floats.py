@@ -3,7 +3,8 @@
 It would take `x * 0` for 0, `x - x` for 0 and `(x + y) - y` for `x`. It cannot rewrite what it does
 not recognise, so a value is hidden from it: its bits are xor-ed with a zero passed at launch.
 A second operand has the zero added instead, so that `x` hidden twice is not seen to be one value.
-Constants are hidden once. Chains of multiply-adds, where kernels spend their time, are left bare.
+Constants are hidden once. Chains of multiply-adds that may fuse are left bare: those of `fma`, and
+those inside math functions.
 """
 
 from __future__ import annotations
@@ -22,13 +23,25 @@ _SUMS = ("add", "sub", "fma")
 _ARITHMETIC = (*_SUMS, "mul", "div", "sqrt", "cast", "floor", "ceil", "trunc", "rint")
 
 
+def hide(b: Builder, op: Op, position: int = 0) -> Op:
+    x = Value(b, op)
+    zero = b.cast(b.leaf("arg", ZERO, u32), UNSIGNED[x.size])
+    zeros = x.wrap(b.splat(zero, op.type.width) if op.type.width else zero)
+    return x.with_bits(x.bits + zeros if position else x.bits ^ zeros).op
+
+
+def hide_products(program: Program) -> None:
+    """Keep the kernel's own products from fusing with a sum. Math functions are expanded later."""
+
+    def rule(b: Builder, op: Op) -> Op:
+        return hide(b, b.apply("mul", *op.args)) if op.kind == "mul" and op.dtype.is_float else op
+
+    if not program.fast_math:
+        rewrite(program, rule)
+
+
 def hide_floats(program: Program) -> None:
     """Under fast math, only infinities and NaNs are hidden, since WGSL has no literal for them."""
-
-    def hide(b: Builder, op: Op, position: int = 0) -> Op:
-        x = Value(b, op)
-        zero = x.wrap(b.leaf("arg", ZERO, u32)).cast(UNSIGNED[x.size])
-        return x.with_bits(x.bits + zero if position else x.bits ^ zero).op
 
     def constants(b: Builder, op: Op) -> Op:
         if op.kind == "const" and op.dtype.is_float and not op.dtype.is_narrow_float:

@@ -23,6 +23,8 @@ DEVICE int __popc(u32 x) { return __builtin_popcount(x); }
 DEVICE int __popcll(u64 x) { return __builtin_popcountll(x); }
 DEVICE int __clz(int x) { return x ? __builtin_clz(x) : 32; }
 DEVICE int __clzll(i64 x) { return x ? __builtin_clzll(x) : 64; }
+DEVICE f32 __fmul_rn(f32 a, f32 b) { return a * b; }
+DEVICE f64 __dmul_rn(f64 a, f64 b) { return a * b; }
 DEVICE int __ffsll(i64 x) { return __builtin_ffsll(x); }
 DEVICE i64 __mul64hi(i64 a, i64 b) { return (__int128)a * b >> 64; }
 DEVICE u64 __umul64hi(u64 a, u64 b) { return (unsigned __int128)a * b >> 64; }

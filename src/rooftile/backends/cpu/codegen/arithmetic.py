@@ -128,8 +128,8 @@ class Arithmetic:
         code = self.code
         if kind in _FLOAT_OPCODES:
             # Never `reassoc`: inlined math functions depend on the order of their roundings.
-            flags = "contract arcp nsz" if self.fast_math else "contract"
-            return code.binary(f"{_FLOAT_OPCODES[kind]} {flags}", a, *rest)
+            flags = " contract arcp nsz" if self.fast_math else ""
+            return code.binary(_FLOAT_OPCODES[kind] + flags, a, *rest)
         if kind in _FLOAT_INTRINSICS:
             return code.intrinsic(_FLOAT_INTRINSICS[kind], a, *rest)
         if kind == "neg":
