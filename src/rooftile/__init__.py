@@ -12,6 +12,7 @@ from rooftile.errors import (
     LaunchError,
     TuneError,
 )
+from rooftile.runtime import forking as _forking  # noqa: F401 - before any part loads on demand
 
 if TYPE_CHECKING:
     from rooftile.language.api import *  # noqa: F403

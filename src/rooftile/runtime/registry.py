@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import importlib
-import threading
 from types import ModuleType
 
 from rooftile.errors import DeviceError
+from rooftile.runtime import forking
 from rooftile.runtime.device import Device, Target
 from rooftile.runtime.settings import current
 
 BACKENDS = ("cpu", "cuda", "sim", "wgpu")
 
 _opened: dict[str, Device] = {}
-_lock = threading.RLock()
+_lock = forking.lock()
 
 
 def _backend(name: object) -> tuple[ModuleType, str]:
@@ -45,7 +45,7 @@ def devices() -> list[Device]:
 
 def synchronize() -> None:
     """Wait for every launch on every device, and raise the first fault among them."""
-    for opened in set(_opened.values()):
+    for opened in set(_opened.copy().values()):
         opened.synchronize()
 
 

@@ -74,6 +74,7 @@ class _Current(threading.local):
     cache_dir: str | None  # None: the user's cache folder
     tune_effort: str
     log: bool
+    thread_limit: int | None = None  # threadpoolctl's. It is set on the class, for all threads.
 
     def __getattr__(self, name: str) -> Any:
         if name not in _SETTINGS:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -14,14 +13,11 @@ import llvmlite.binding as llvm
 
 from rooftile.backends.cpu.machine import Machine
 from rooftile.errors import InternalError
+from rooftile.runtime import forking
 from rooftile.runtime.device import Listing
 
 # LLVM's target machines serve one thread at a time, and a fork must not catch one in use.
-_lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )
+_lock = forking.hold_across_fork(threading.RLock())
 
 _library_numbers = itertools.count()
 
