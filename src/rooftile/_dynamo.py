@@ -1,0 +1,91 @@
+"""Keeps Dynamo, the tracer of `torch.compile`, out of Rooftile and out of all that Rooftile calls.
+
+Dynamo tells code apart by its file. So a call into this folder ends the graph and then runs as it
+would uncompiled, and no function needs a wrapper. Generated functions that users call must be
+compiled under a file name in this folder.
+
+Importing Dynamo takes seconds, so it is told only once someone else has imported it.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
+from types import FrameType, ModuleType
+from typing import Any
+
+_DYNAMO = "torch._dynamo"
+_FOLDER = os.path.dirname(__file__)
+
+
+def keep_out() -> None:
+    if sys.modules.get(_DYNAMO) is None:
+        sys.meta_path.insert(0, _ImportWatcher())
+    else:
+        _exclude()
+
+
+def _exclude() -> None:
+    try:
+        _add_rules()
+    except (ImportError, AttributeError) as error:  # it must not cost the user `import torch`
+        warnings.warn(
+            f"this torch cannot be told to keep torch.compile out of Rooftile ({error}). Use "
+            "torch 2.7 or later, or call Rooftile from functions under @torch.compiler.disable",
+            stacklevel=2,
+        )
+
+
+def _add_rules() -> None:
+    from torch._dynamo import convert_frame, trace_rules
+
+    # The functions of `rooftile.torch` only name a custom op, which belongs in the graph.
+    ours = [os.path.join(_FOLDER, "torch", name) for name in ("_library", "_gradients")]
+    ours += [os.path.join(_FOLDER, name) for name in os.listdir(_FOLDER) if name != "torch"]
+    trace_rules.SKIP_DIRS.extend(path.replace(os.sep, "/") for path in ours)
+    trace_rules._recompile_re()
+
+    # That stops inlining. Dynamo would still trace what we call, such as the user's own kernels.
+    from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+
+    convert, prefixes = convert_frame.CatchErrorsWrapper.__call__, tuple(ours)
+
+    def convert_unless_ours(self: object, frame: FrameType, *args: Any, **kwargs: Any) -> Any:
+        if not frame.f_code.co_filename.startswith(prefixes):
+            return convert(self, frame, *args, **kwargs)
+        # The verdict is kept with the code object, so each function is asked about once.
+        return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+
+    convert_frame.CatchErrorsWrapper.__call__ = convert_unless_ours
+
+
+class _ImportWatcher:
+    """Finds no module of its own. It adds a last step to the import of Dynamo."""
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name != _DYNAMO:
+            return None
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            if spec := finder.find_spec(name, path, target):
+                loader: Any = _Loader(spec.loader)
+                spec.loader = loader
+                return spec
+        return None
+
+
+class _Loader:
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        _exclude()
