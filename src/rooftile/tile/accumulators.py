@@ -17,6 +17,7 @@ from rooftile.language.values import Value, as_dtype, convert
 from rooftile.tile import products
 from rooftile.tile.blocks import block_at, block_shape, blocks, reaches_in
 from rooftile.tile.boxes import Box, Int, is_interior
+from rooftile.tile.long_sums import Revision
 from rooftile.tile.regions import Region, Turn, by_edge, nest
 from rooftile.tile.sharing import (
     Combine,
@@ -113,13 +114,29 @@ class Accumulator(View):
         region, lhs, rhs, summed = self._line_up(lhs, rhs)
         held = self._blocks
         for block in blocks(region, held.shape, reducing=summed):
-            operands = products.operands(lhs, rhs, block, summed, multiply)
+            operands = products.operands(lhs, rhs, block, summed, self.axes[-1], multiply)
             index = held.index(block)
-            # A long run starts from zero: that rounds better, and need not wait for memory.
-            afresh = held.memory is not None and not operands.is_short(block._box)
-            start = full(0, self.dtype, **held.shape) if afresh else held.read(index)
-            total = products.accumulate(start, operands, block)
-            held.write(index, total + held.read(index) if afresh else total)
+            # A long run starts from zero: that rounds better, and need not wait for memory. Sums
+            # in registers have to make room for it, which only one step among a CPU's many repays.
+            a_step = rt.cube_dim() == 1 and block._box[summed].size is not None
+            afresh = (held.memory is not None or a_step) and not operands.is_short(block._box)
+            for run in products.runs(operands, block):
+                start = full(0, self.dtype, **held.shape) if afresh else held.read(index)
+                total = products.accumulate(start, operands, run)
+                held.write(index, total + held.read(index) if afresh else total)
+
+    @property
+    def _held(self) -> int:
+        return self._blocks.count * math.prod(self._blocks.shape.values())
+
+    @rt.function
+    def _revise(self, revision: Revision) -> None:
+        held = self._blocks
+        sizes = [width or 1 for _, width in pieces(held.shape)]
+        for block in blocks(self._bound, held.shape):
+            index = held.index(block)
+            tile, offsets = held.read(index), itertools.accumulate([index * sum(sizes), *sizes])
+            held.write(index, replace(tile, _vectors=tuple(map(revision, tile._vectors, offsets))))
 
     def _line_up(self, lhs: View, rhs: View) -> tuple[Region, View, View, str]:
         """A product's region, its operands there, and the axis that it sums over."""

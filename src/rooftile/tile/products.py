@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +10,7 @@ from rooftile.errors import CompileError
 from rooftile.ir.types import DType
 from rooftile.language import api as rt
 from rooftile.language.loops import Range
-from rooftile.tile.boxes import Box, Int
+from rooftile.tile.boxes import Box, Int, cdiv, cut_tile
 from rooftile.tile.regions import Region, by_edge
 from rooftile.tile.sources import Corner, Source, Strided, corner_of, inside_along, restrict
 from rooftile.tile.tiles import Place, Tile, lanes, multiply_add, pieces, tabulate
@@ -18,7 +18,8 @@ from rooftile.tile.views import View
 
 Multiply = Callable[[Any, Any, Any], Any]  # as `multiply_add`
 
-_SHORT_RUN = 32
+SHORT_RUN = 32  # terms, which are not worth summing apart from the rest
+_LONG_RUN = 576  # terms in a row. BLAS takes about as many
 _MAX_UNROLL = 16
 _ROWS_AHEAD = 16
 
@@ -27,11 +28,12 @@ _ROWS_AHEAD = 16
 class Operands:
     sources: tuple[Source, Source]
     summed: str  # the axis that they share, and the accumulator lacks
+    last: str  # of the accumulator's axes
     multiply: Multiply
 
     def is_short(self, box: Box) -> bool:
         size = box[self.summed].size
-        return size is not None and size <= _SHORT_RUN
+        return size is not None and size <= SHORT_RUN
 
 
 def summed_axis(lhs: View, rhs: View, into: View) -> str:
@@ -50,10 +52,10 @@ def summed_axis(lhs: View, rhs: View, into: View) -> str:
 
 
 def operands(
-    lhs: View, rhs: View, block: Region, summed: str, multiply: Multiply | None
+    lhs: View, rhs: View, block: Region, summed: str, last: str, multiply: Multiply | None
 ) -> Operands:
     sources = lhs._source_for(block), rhs._source_for(block)
-    return Operands(sources, summed, multiply or multiply_add)
+    return Operands(sources, summed, last, multiply or multiply_add)
 
 
 class _Reader:
@@ -80,13 +82,38 @@ class _Reader:
 
 
 @rt.function
+def runs(given: Operands, block: Region) -> Iterator[Region]:
+    """The block in equal parts along the sum, if a CPU would lose digits by taking it whole."""
+    k, span = given.summed, block._box[given.summed]
+    if rt.cube_dim() > 1 or (span.size or 0) <= _LONG_RUN or _by_dot_products(given, block):
+        yield block
+        return
+    depth, instance = dict(block._levels._leaf).get(k, 1), block._launch.instance
+    unit = min(depth, _MAX_UNROLL)
+    size = cdiv(span.size, cdiv(span.size, _LONG_RUN) * unit) * unit
+    for offset in Range(0, span.length, size, 1):
+        part = cut_tile(span, offset, size, instance, inside=True, uniform=True)
+        yield replace(block, _box={**block._box, k: part})
+
+
+def _by_dot_products(given: Operands, block: Region) -> bool:
+    """Whether vectors run along the sum, and not along the accumulator's last axis."""
+    k = given.summed
+    return (
+        dict(block._levels._leaf).get(k, 1) % lanes() == 0
+        and not any(source.padded for source in given.sources)
+        and all(source.contiguous == k for source in given.sources if given.last in source.axes)
+    )
+
+
+@rt.function
 def accumulate(start: Tile, given: Operands, block: Region) -> Tile:
     """`start` plus the product of the operands over the block."""
     k, last = given.summed, start.axes[-1]
     depth = dict(block._levels._leaf).get(k, 1)
     vectored = [source for source in given.sources if last in source.axes]
     staged = any(source.padded for source in given.sources)
-    if depth % lanes() == 0 and not staged and all(source.contiguous == k for source in vectored):
+    if _by_dot_products(given, block):
         return start + _dot_products(start, given, block._box, depth)
     masked = [] if all(source.padded for source in vectored) else [last]
     if given.is_short(block._box) and not staged:  # so that whole steps need no loop

@@ -10,7 +10,8 @@ from rooftile.language import api as rt
 from rooftile.language.arithmetic import binary
 from rooftile.ops._matmul.plan import IN_PLACE, Plan, accumulation_type
 from rooftile.ops._quantization import Quantized
-from rooftile.tile import PlaneRoles, Region, Tile, View
+from rooftile.tile import Accumulator, PlaneRoles, Region, Tile, View
+from rooftile.tile.long_sums import in_runs
 from rooftile.tile.sources import FunctionSource
 from rooftile.tile.tiles import lanes
 
@@ -25,6 +26,35 @@ def product(
     plan: rt.Const[Plan],
     epilogue: rt.Const[Any],
 ) -> None:
+    _product(p, a, b, c, bias, partials, plan, epilogue, long=False)
+
+
+def long_product(
+    p: Any,
+    a: Any,
+    b: Any,
+    c: rt.Tensor,
+    bias: rt.Tensor,
+    partials: rt.Tensor,
+    plan: rt.Const[Plan],
+    epilogue: rt.Const[Any],
+) -> None:
+    """For sums of floats that are longer than the plan's run."""
+    _product(p, a, b, c, bias, partials, plan, epilogue, long=True)
+
+
+@rt.function
+def _product(
+    p: Any,
+    a: Any,
+    b: Any,
+    c: rt.Tensor,
+    bias: rt.Tensor,
+    partials: rt.Tensor,
+    plan: Plan,
+    epilogue: Any,
+    long: bool,
+) -> None:
     wide = accumulation_type(a.dtype)
     roles = PlaneRoles(p.planes_per_cube() - p.fillers(), p.fillers(), plan.loaders_first)
     for cube in _cubes(p.with_roles(roles), plan):
@@ -33,29 +63,41 @@ def product(
         rhs = _unpacked(b, wide) if isinstance(b, Quantized) else _operand(b[batch], "k", "n", plan)
         out = tile.view(c[batch], "m", "n").at(cube)
         acc = tile.accumulator(out, wide, matrix=plan.matrix)
-        multiply = _dot2 if plan.paired else None
-        if plan.readers == IN_PLACE:
-            acc._multiply(lhs, rhs, multiply)
-        else:
-            # A CPU converts as it packs, and reads `a` by the element, so in any order.
-            alone = rt.cube_dim() == 1
-            for step, (left, right) in tile.staged(
-                cube,
-                lhs,
-                rhs,
-                depth=plan.depth,
-                readers=plan.readers,
-                loads=plan.loads,
-                dtype=wide if alone else None,
-                dense=(lhs._source.contiguous if alone else None, None),
-            ):
-                acc.at(step)._multiply(left, right, multiply)
+        for run in in_runs(acc, cube, "k", _run_length(plan, rhs, c)) if long else (cube,):
+            _add_product(acc.at(run), lhs, rhs, plan)
         index, sharers = cube.share("k")
         if partials is None or sharers == 1:
             out.store(acc, combine="separate", through=_finish(bias, batch, epilogue))
         else:
             own = partials[index, cube.origin("b")]
             tile.view(own, "m", "n").at(cube).store(acc, combine="separate")
+
+
+def _run_length(plan: Plan, rhs: View, c: rt.Tensor) -> int:
+    """Vectors along k share a run among their elements, and have the same error at a longer one."""
+    along_k = rhs._source.contiguous == "k" and dict(plan.levels._leaf)["k"] % lanes() == 0
+    shared = lanes() // 2 if along_k and plan.readers == IN_PLACE else 1
+    return plan.run_length(c.dtype, rt.cube_dim() == 1) * shared
+
+
+@rt.function
+def _add_product(acc: Accumulator, lhs: View, rhs: View, plan: Plan) -> None:
+    multiply = _dot2 if plan.paired else None
+    if plan.readers == IN_PLACE:
+        acc._multiply(lhs, rhs, multiply)
+        return
+    alone = rt.cube_dim() == 1  # a CPU converts as it packs, and reads `a` in any order
+    for step, (left, right) in tile.staged(
+        acc._bound,
+        lhs,
+        rhs,
+        depth=plan.depth,
+        readers=plan.readers,
+        loads=plan.loads,
+        dtype=acc.dtype if alone else None,
+        dense=(lhs._source.contiguous if alone else None, None),
+    ):
+        acc.at(step)._multiply(left, right, multiply)
 
 
 def sum_partials(
@@ -103,7 +145,7 @@ def _finish(
 ) -> Callable[[Tile, Region], Tile]:
     def finish(sums: Tile, region: Region) -> Tile:
         if bias is not None:
-            sums = sums + tile.view(bias[batch], "m", "n").at(region).load().astype(sums.dtype)
+            sums = sums + tile.view(bias[batch], "m", "n").at(region).load(0).astype(sums.dtype)
         return sums if epilogue is None else sums.map(epilogue)
 
     return finish
@@ -156,7 +198,7 @@ def _dot2(x: Any, y: Any, total: Any) -> Any:
 
 
 # Shapes are checked on the host. The first of each is for a device where one unit fills a core.
-PRODUCT, SUM_PARTIALS = (
+PRODUCT, LONG_PRODUCT, SUM_PARTIALS = (
     {alone: rt.kernel(plane_dim=1 if alone else None, checked=False)(f) for alone in (True, False)}
-    for f in (product, sum_partials)
+    for f in (product, long_product, sum_partials)
 )

@@ -9,8 +9,15 @@ from typing import Any
 from rooftile.ir.types import DType, f32, f64, i32
 from rooftile.runtime.properties import Properties
 from rooftile.tile import Levels, LoadSpecialization, Reader
+from rooftile.tile.products import SHORT_RUN
 
 IN_PLACE = (Reader.IN_PLACE, Reader.IN_PLACE)
+
+# How much of a sum is added up before it is carried into a total. See `tile/long_sums.py`.
+_RUN = 512  # terms that are added one by one
+_MATRIX_RUN = 4096  # terms that are added by 8 or 16 at a time
+_STEPS_IN_A_RUN = 64  # where each step is summed apart
+_NARROW_RUNS = 8  # times as long, where the result's own rounding hides the difference
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,6 +38,16 @@ class Plan:
 
     def __hash__(self) -> int:
         return self._hash
+
+    def run_length(self, result: DType, alone: bool) -> int:
+        """The terms in a run: a whole number of steps. A shorter sum needs no total."""
+        step = self.levels._reach_of("k").tile
+        terms = _MATRIX_RUN if self.matrix else _RUN
+        if alone and self.readers != IN_PLACE and step > SHORT_RUN:
+            terms = _STEPS_IN_A_RUN * step
+        if result.is_narrow_float:
+            terms *= _NARROW_RUNS
+        return -(-terms // step) * step
 
     def __repr__(self) -> str:
         notes = ["/".join(reader.value for reader in self.readers)]

@@ -8,9 +8,10 @@ from typing import Any
 
 from rooftile.ir.types import DType, find_dtype
 from rooftile.language.kernel import Launcher
+from rooftile.language.values import as_dtype
 from rooftile.ops._arguments import device_for, scratch
 from rooftile.ops._matmul import cpu_plans, gpu_plans, tensor_plans
-from rooftile.ops._matmul.kernels import PRODUCT, SUM_PARTIALS
+from rooftile.ops._matmul.kernels import LONG_PRODUCT, PRODUCT, SUM_PARTIALS
 from rooftile.ops._matmul.plan import Plan, Problem, accumulation_type
 from rooftile.ops._matmul.tensor_plans import Fit
 from rooftile.ops._quantization import Quantized
@@ -76,12 +77,13 @@ def partitioning_of(plan: Plan, shape: tuple[int, ...], k: int) -> Partitioning:
 
 @lru_cache(maxsize=1024)
 def _launchers(
-    plan: Plan, shape: tuple[int, ...], k: int, device: Device
+    plan: Plan, shape: tuple[int, ...], k: int, device: Device, given: Any, result: Any
 ) -> tuple[Launcher, Launcher, int]:
     """The two kernels' launchers, and the most cubes that share one tile of the result."""
     p = partitioning_of(plan, shape, k).all_dynamic()
     alone = device.properties.serial_units
-    return PRODUCT[alone][p], SUM_PARTIALS[alone][p], p.sharers("k")
+    long = as_dtype(given).is_float and k > plan.run_length(as_dtype(result), alone)
+    return (LONG_PRODUCT if long else PRODUCT)[alone][p], SUM_PARTIALS[alone][p], p.sharers("k")
 
 
 @autotune(_configs, work=_work, _writes=("c",))
@@ -121,7 +123,7 @@ def for_call(arguments: tuple[Any, ...], tf32: bool) -> tuple[Any, tuple[Any, ..
 def launch(a: Any, b: Any, c: Any, bias: Any, epilogue: Any, plan: Plan, k: int) -> None:
     """Either operand may also be a struct that gives a tile view when indexed by a batch."""
     shape = c.shape
-    product, sum_partials, sharers = _launchers(plan, shape, k, device_for(c))
+    product, sum_partials, sharers = _launchers(plan, shape, k, device_for(c), a.dtype, c.dtype)
     if sharers == 1:
         product(a, b, c, bias, None, plan, epilogue)
         return

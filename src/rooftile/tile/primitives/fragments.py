@@ -13,6 +13,7 @@ from rooftile.language import api as rt
 from rooftile.tile.accumulators import Accumulator
 from rooftile.tile.boxes import Box
 from rooftile.tile.level import Scope
+from rooftile.tile.long_sums import Revision
 from rooftile.tile.primitives import matrices
 from rooftile.tile.primitives.leaves import GroupSums, PlaneSums, Side
 from rooftile.tile.primitives.swizzling import SwizzledSource
@@ -76,6 +77,17 @@ class Fragments(View):
             sources: list[Any] = [left._source, right._source]
             sides = [Side(s, axis, leaf) for s, axis in zip(sources, self.axes, strict=True)]
             self._sums.add(sides[0], sides[1], leaf._static_size(summed), depth)
+
+    @property
+    def _held(self) -> int:
+        if self._sums is None:
+            return 0
+        rows, columns = self._sums.shape
+        return rows // self._sums.rows * columns // 2
+
+    def _revise(self, revision: Revision) -> None:
+        if self._sums is not None:
+            self._sums.revise(revision)
 
     def store(self, value: Any, **how: Any) -> None:
         _only_stored()

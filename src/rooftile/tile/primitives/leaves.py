@@ -14,6 +14,7 @@ from rooftile.language.tensor import Tensor, allocate
 from rooftile.language.trace import active
 from rooftile.language.values import Value, op_of
 from rooftile.tile.boxes import Int
+from rooftile.tile.long_sums import Revision
 from rooftile.tile.primitives import matrices
 from rooftile.tile.primitives.offer import having
 from rooftile.tile.primitives.swizzling import SwizzledSource
@@ -94,6 +95,11 @@ class PlaneSums:
         held: Any = Value(active().builder.get(self.blocks[band][index // 4]))
         return held[index % 4]
 
+    def revise(self, revision: Revision) -> None:
+        b = active().builder
+        for i, slot in enumerate(slot for row in self.blocks for slot in row):
+            b.set(slot, op_of(revision(Value(b.get(slot)), 4 * i)))
+
     def settle(self) -> None:
         """Make the sums readable."""
 
@@ -123,6 +129,12 @@ class GroupSums:
 
     def element(self, band: int, index: int) -> Any:
         return self.bands[band][index]
+
+    def revise(self, revision: Revision) -> None:
+        self.settle()
+        for i, band in enumerate(self.bands):
+            for at in range(0, len(band), 4):
+                band.store(at, revision(band.load(at, 4), i * len(band) + at))
 
     def settle(self) -> None:
         """A staged walk waits for its products as it ends, so only a store inside one must."""
