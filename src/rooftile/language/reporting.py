@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from rooftile.errors import CompileError, KernelAssertionError
@@ -26,7 +26,7 @@ def _parts(text: str) -> list[Part]:
     parts: list[Part] = []
     for position, piece in enumerate(_FIELD.split(text)):
         if position % 2 == 0 or int(piece) >= len(formatted):
-            parts.append(piece)
+            parts += piece.splitlines(keepends=True)
             continue
         value, spec = formatted[int(piece)]
         format(value.dtype.dtype.type(0).item(), spec)  # a bad format fails now, not at run time
@@ -35,16 +35,31 @@ def _parts(text: str) -> list[Part]:
             parts += ["[", *spaced[1:], "]"]
         else:
             parts.append((op_of(value), spec))
-    if sum(not isinstance(part, str) for part in parts) > MAX_FIELDS:
-        raise CompileError(f"one message can show {MAX_FIELDS} run-time numbers. Split it")
     return parts
+
+
+def _messages(parts: list[Part]) -> Iterator[list[Part]]:
+    """Runs of parts that each fit one message, cut at a line's end where one is near."""
+    start = line = 0
+    fields: list[int] = []
+    for at, part in enumerate(parts):
+        if isinstance(part, str):
+            line = at + 1 if part.endswith("\n") else line
+            continue
+        if len(fields) == MAX_FIELDS:
+            end = line if line > fields[0] else at
+            yield parts[start:end]
+            start, fields = end, [field for field in fields if field >= end]
+        fields.append(at)
+    yield parts[start:]
 
 
 def print_(*items: Any, flush: bool = False, **options: Any) -> None:
     if "file" in options:
         raise CompileError("a kernel prints to sys.stdout only. Redirect that around the launch")
     print(*items, file=(text := io.StringIO()), **options)
-    active().report("print", [], _parts(text.getvalue()))
+    for message in _messages(_parts(text.getvalue())):
+        active().report("print", [], message)
 
 
 def assert_(condition: Any, message: Callable[[], Any]) -> None:
@@ -54,6 +69,10 @@ def assert_(condition: Any, message: Callable[[], Any]) -> None:
 
     def fail() -> None:
         parts = _parts(f"assertion failed: {message()}")
+        if sum(not isinstance(part, str) for part in parts) > MAX_FIELDS:
+            raise CompileError(
+                f"an `assert` can show {MAX_FIELDS} run-time numbers. Show the rest with `print`"
+            )
         trace.report("check", [trace.builder.const(False, bool_)], parts, KernelAssertionError)
 
     choose(condition, lambda: None, fail)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import CodeType, FrameType
 from typing import Any, NoReturn
 
@@ -49,6 +49,7 @@ class Trace:
         self.formatted: list[tuple[Any, str]] = []  # run-time values that went into strings
         self.overrun: dict[int, Any] = {}  # by id: iterators that ran on past a run-time `break`
         self.chosen: dict[int, Any] = {}  # by id: tuples, structs and views that a merge rebuilt
+        self.audits: dict[type, Callable[[], None]] = {}  # libraries' checks of the whole program
         self.refusal: tuple[CompileError, Site] | None = None
         self.unrolled = 0
         self.depth = 0

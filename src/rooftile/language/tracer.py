@@ -91,6 +91,8 @@ def _run(source: Source, trace: Trace, signatures: Sequence[Signature]) -> None:
     trace.entry = sys._getframe()
     if source.traced(*bound.args, **bound.kwargs) is not None:
         raise CompileError("a kernel cannot yield. Store its results in a tensor")
+    for audit in trace.audits.values():
+        audit()
     if trace.refusal:
         raise trace.refusal[0]
     trace.limit_size()
