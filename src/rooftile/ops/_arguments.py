@@ -9,7 +9,10 @@ return result
 
 from __future__ import annotations
 
+import math
+import numbers
 import operator
+import reprlib
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias
@@ -127,12 +130,23 @@ class Call:
         return (_home(device) or registry.host_device()) is self.device
 
     def integer(self, name: str, given: Any) -> int:
-        if type(given) is int:
+        """An int of up to 64 bits and a sign, so that a message or a float can hold it."""
+        number = given if type(given) is int else _index(given)
+        if number is None:
+            raise self.error(f"{name} must be an int, not {shown(given)}")
+        if number.bit_length() > 64:
+            raise self.error(f"{name} is {shown(number)}, but must fit in 64 bits")
+        return number
+
+    def real(self, name: str, given: Any) -> float:
+        """A finite Python float."""
+        if type(given) is float and math.isfinite(given):
             return given
-        if not isinstance(given, bool):
-            with suppress(TypeError):
-                return operator.index(given)
-        raise self.error(f"{name} must be an int, not {given!r}")
+        if isinstance(given, numbers.Real) and not isinstance(given, bool):
+            with suppress(OverflowError):
+                if math.isfinite(number := float(given)):
+                    return number
+        raise self.error(f"{name} must be a number that a float holds, not {shown(given)}")
 
     def axis(self, given: Any, rank: int) -> int:
         """An axis, counted from the start."""
@@ -167,6 +181,20 @@ class Call:
             remedy = "move them to one device with rt.asarray(x, device=...)"
             raise self.error(f"{places} {device or registry.host_device()}: {remedy}")
         return operand
+
+
+def _index(given: Any) -> int | None:
+    with suppress(TypeError):
+        return None if isinstance(given, bool) else operator.index(given)
+    return None
+
+
+def shown(given: Any) -> str:
+    """A bad argument, short enough for a message."""
+    try:
+        return reprlib.repr(given)
+    except ValueError:  # Python refuses to print an int of thousands of digits
+        return f"a huge {type(given).__name__}"
 
 
 def _home(device: Device | None) -> Device | None:

@@ -7,19 +7,21 @@ from typing import Any
 
 from rooftile.language import api as rt
 from rooftile.ops import _axes
-from rooftile.ops._arguments import Call
+from rooftile.ops._arguments import Call, shown
 from rooftile.ops._spread import Spread, computed_in, configs, elementwise_spreads, streaming
 from rooftile.ops._walk import walk
 from rooftile.tune import autotune
 
 _SLOPE = 2 * math.sqrt(2 / math.pi)
+_FLAT = -200.0  # both forms give 0 from here down, where -inf itself would give NaN
 
 
 def gelu_of(v: Any, approximate: str) -> Any:
+    v = rt.where(v < _FLAT, _FLAT, v)
     if approximate == "tanh":  # (1 + tanh(u)) / 2 is 1 / (1 + exp(-2u)), which cannot cancel
-        return v / (1 + rt.exp(v * (-_SLOPE - _SLOPE * 0.044715 * (v * v))))
+        return v / (1 + rt.exp(v * rt.fma(v * v, -_SLOPE * 0.044715, -_SLOPE)))
     half = 0.5 * v
-    return half + half * rt.erf(v * math.sqrt(0.5))
+    return rt.fma(half, rt.erf(v * math.sqrt(0.5)), half)
 
 
 @rt.kernel(checked=False)
@@ -49,7 +51,7 @@ def gelu(x: Any, approximate: str = "none", *, out: Any = None) -> Any:
     call = Call("gelu")
     source = call.input("x", x)
     if not isinstance(approximate, str) or approximate not in ("none", "tanh"):
-        raise call.error(f'approximate must be "none" or "tanh", not {approximate!r}')
+        raise call.error(f'approximate must be "none" or "tanh", not {shown(approximate)}')
     result, target = call.output(out, source.shape, source.dtype, in_place="x")
     if 0 not in source.shape:
         shape, strides, out_strides = _axes.elements(

@@ -5,13 +5,21 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
+import numpy as np
+
+from rooftile.errors import CompileError, KernelIndexError
 from rooftile.ir.types import find_dtype
 from rooftile.language import api as rt
-from rooftile.ops._arguments import Call
+from rooftile.language.trace import tracing
+from rooftile.language.values import is_number, to_index
+from rooftile.ops._arguments import Call, shown
+from rooftile.ops._exponents import is_finite, least_normal
+from rooftile.ops._spread import computed_in
 from rooftile.tune import Work, autotune
 
 # The type that holds a scheme's values, and their greatest magnitude.
 _SCHEMES = {"int8": (rt.i8, 127), "int4": (rt.u8, 7), "fp8": (rt.f8e4m3, 448)}
+_LEAST = np.finfo(np.float32).smallest_subnormal
 
 
 @rt.struct
@@ -39,23 +47,62 @@ class Quantized:
         return dataclasses.replace(self, transposed=not self.transposed)
 
     def __getitem__(self, index: Any) -> Any:
-        return self._read(index if isinstance(index, tuple) else (index,), 0)
+        index = index if isinstance(index, tuple) else (index,)
+        *row, j = index[::-1] if self.transposed else index
+        if len(index) != self.scales.ndim or not all(map(is_number, index)):
+            raise (CompileError if tracing.trace else IndexError)(
+                f"this Quantized takes {self.scales.ndim} ints as an index, and has no views. "
+                "Read its elements one by one, or pass ops.dequantize(q)"
+            )
+        index = (*row, self._column(j))
+        return self._read(index[::-1] if self.transposed else index, 0)
+
+    def _column(self, j: Any) -> Any:
+        """Counted from the start, and checked: `values` and `scales` have other lengths."""
+        trace = tracing.trace
+        if trace is None:
+            return range(self.length)[j]
+        column = self.length + int(j) if isinstance(j, int | np.integer) and j < 0 else j
+        if trace.checked:
+            given, place, length = (to_index(n, "an index") for n in (j, column, self.length))
+            inside = trace.builder.apply("in_range", place, length)
+            text = " is out of range for a quantised axis of "
+            trace.check(inside, "index ", given, text, length, error=KernelIndexError)
+        return column
 
     def _prefetch(self, *index: Any) -> None:
         *row, j = index[::-1] if self.transposed else index
         self.values._prefetch((*row, j // 2 if self.scheme == "int4" else j))
 
-    def _read(self, index: tuple[Any, ...], width: int) -> Any:
+    def _read(self, index: tuple[Any, ...], width: int, dtype: Any = rt.f32) -> Any:
         """One element, or `width` of one block, from an index that `width` divides."""
         *row, j = index[::-1] if self.transposed else index
         values, scale = self.values[tuple(row)], self.scales[(*row, j // self.block)]
         if self.scheme != "int4":
-            return rt.f32(values.load(j, width) if width else values[j]) * scale
+            return dtype(values.load(j, width) if width else values[j]) * scale
         if not width:
-            return rt.f32(rt.i32(values[j // 2]) << (28 - 4 * (j % 2)) >> 28) * scale
+            return dtype(rt.i32(values[j // 2]) << (28 - 4 * (j % 2)) >> 28) * scale
         pairs = rt.i32(values.load(j // 2, width // 2))
         spread = rt.vector([pairs[i // 2] for i in range(width)])
-        return rt.f32(spread << rt.i32(rt.vector([28, 24] * (width // 2))) >> 28) * scale
+        return dtype(spread << rt.i32(rt.vector([28, 24] * (width // 2))) >> 28) * scale
+
+
+@rt.function
+def _scale_for(largest: Any, greatest: int) -> Any:
+    """The f32 that makes `largest` the `greatest` level."""
+    scale = rt.f32(largest / greatest)
+    if scale < least_normal(rt.f32) and largest > 0:
+        # A denormal is coarse: rounded down, it would cut off the largest elements.
+        scale += rt.where(largest.dtype(scale) * greatest < largest, _LEAST, rt.f32(0))
+        if scale == 0:  # the device takes denormals for zero
+            scale = rt.f32(least_normal(rt.f32))
+    elif largest.dtype is rt.f64:
+        assert is_finite(scale) or not is_finite(largest), (
+            f"quantize: {largest} is too large for an f32 scale. Divide x by a power of two"
+        )
+    elif is_finite(scale) and not is_finite(scale * greatest):
+        scale *= 1 - 2.0**-24
+    return scale
 
 
 @rt.kernel(checked=False)
@@ -64,15 +111,16 @@ def _quantize(x: rt.Tensor, q: Quantized) -> None:
     source, values = x[tuple(row)], q.values[tuple(row)]
     start, greatest = block * q.block, _SCHEMES[q.scheme][1]
     stop = min(start + q.block, q.length)
-    largest = rt.f32(0)
+    dtype = computed_in(x.dtype)
+    largest = dtype(0)
     for j in range(start, stop):
-        largest = rt.maximum(largest, abs(rt.f32(source[j])))
-    scale = largest / greatest
+        largest = rt.maximum(largest, abs(dtype(source[j])))
+    scale = _scale_for(largest, greatest)
     q.scales[(*row, block)] = scale
 
     def level(j: Any) -> Any:
         """A block of zeros gives zeros. One with NaN or an infinity has a scale that shows it."""
-        ratio = rt.f32(source[j]) / scale
+        ratio = dtype(source[j]) / scale
         ratio = 0 if rt.isnan(ratio) else max(-greatest, min(ratio, greatest))
         return ratio if q.scheme == "fp8" else rt.i32(rt.rint(ratio))
 
@@ -86,7 +134,7 @@ def _quantize(x: rt.Tensor, q: Quantized) -> None:
 
 @rt.kernel(checked=False)
 def _dequantize(q: Quantized, x: rt.Tensor) -> None:
-    x[rt.position()] = q[rt.position()]
+    x[rt.position()] = q._read(rt.position(), 0, computed_in(x.dtype))
 
 
 def _work(x: Any, q: Quantized) -> Work:
@@ -103,10 +151,12 @@ def _bound(call: Call, q: Quantized, values: Any, scales: Any) -> Quantized:
 def _stored_shapes(call: Call, shape: tuple[int, ...], scheme: Any, block: Any) -> list[Any]:
     """The shapes of the values and of the scales."""
     if not isinstance(scheme, str) or scheme not in _SCHEMES:
-        raise call.error(f"unknown scheme {scheme!r}: there are {', '.join(_SCHEMES)}")
+        raise call.error(f"unknown scheme {shown(scheme)}: there are {', '.join(_SCHEMES)}")
     paired = scheme == "int4"
     if not 1 <= call.integer("block", block) < 2**31 or (paired and block % 2):
-        raise call.error(f"block is {block}, but must be positive{', and even' * paired}")
+        raise call.error(
+            f"block is {block}, but must be positive, under 2**31{', and even' * paired}"
+        )
     if not shape:
         raise call.error("the array has no axes, and blocks run along the last")
     return [(*shape[:-1], -(-shape[-1] // per)) for per in (1 + paired, block)]
@@ -116,6 +166,8 @@ def checked_input(call: Call, name: str, q: Quantized) -> Quantized:
     """`q` as a launch's argument, once its parts are known to agree."""
     scales = call.input(f"{name}.scales", q.scales, frozenset([rt.f32.dtype]))
     length = call.integer(f"{name}.length", q.length)
+    if length < 0:
+        raise call.error(f"{name}.length is {length}, but must be the length of the last axis")
     shapes = _stored_shapes(call, (*scales.shape[:-1], length), q.scheme, q.block)
     values = call.input(f"{name}.values", q.values, frozenset([_SCHEMES[q.scheme][0].dtype]))
     if [values.shape, scales.shape] != shapes:
@@ -161,7 +213,7 @@ def dequantize(q: Quantized, *, out: Any = None) -> Any:
         raise call.error(f"q must be what quantize gives, not a {type(q).__name__}")
     source, dtype = checked_input(call, "q", q), find_dtype(q.dtype)
     if dtype is None or not dtype.is_float:
-        raise call.error(f"q.dtype is {q.dtype!r}, but must be a float type")
+        raise call.error(f"q.dtype is {shown(q.dtype)}, but must be a float type")
     result, target = call.output(out, source.shape, dtype.dtype)
     _tuned_dequantize(call.bind(target), source)
     return result

@@ -9,13 +9,15 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
+
 from rooftile.errors import CompileError, LaunchError
 from rooftile.ir.types import DType, find_dtype
 from rooftile.language import api as rt
 from rooftile.language.trace import tracing
 from rooftile.language.values import is_number, kind_of
 from rooftile.ops import _axes
-from rooftile.ops._arguments import FLOATS, Call
+from rooftile.ops._arguments import FLOATS, Call, shown
 from rooftile.ops._spread import Spread, computed_in, configs, elementwise_spreads, streaming
 from rooftile.ops._walk import ravel, walk
 from rooftile.runtime import registry
@@ -109,9 +111,10 @@ def _random(name: str, shape: Any, seed: Any, dtype: Any, device: Any, out: Any)
         dtype = rt.f32 if out is None else call.like("out", out).dtype
     element = find_dtype(dtype)
     if element is None or element.dtype not in FLOATS:
-        raise call.error(f"dtype is {element or repr(dtype)}, but must be f16, bf16, f32 or f64")
+        raise call.error(f"dtype is {element or shown(dtype)}, but must be f16, bf16, f32 or f64")
+    extents = [call.integer("an extent", n) for n in (shape if np.iterable(shape) else [shape])]
     try:
-        shape = _shape(shape)
+        shape = _shape(extents)
     except LaunchError as error:
         raise call.error(str(error)) from None
     if out is None:
