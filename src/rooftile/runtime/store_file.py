@@ -95,7 +95,8 @@ def _is_filled(path: Path) -> bool:
 def _connect(path: Path, mode: str) -> sqlite3.Connection:
     # Once a store has failed, perhaps locked by a stopped process, don't wait for it every time.
     patience = 0.2 if path in _warned else 10.0
-    db = sqlite3.connect(f"{path.as_uri()}?mode={mode}", patience, isolation_level=None, uri=True)
+    address = f"{path.as_uri()}?mode={mode}"
+    db = sqlite3.connect(address, timeout=patience, isolation_level=None, uri=True)
     db.text_factory = lambda text: text.decode(errors="replace")
     return db
 

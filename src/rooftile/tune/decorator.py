@@ -25,6 +25,7 @@ class Tuned(Protocol[R_co]):
 def autotune(
     configs: Iterable[Any] | Callable[..., Iterable[Any]] | None = None,
     *,
+    name: str | None = None,
     work: Callable[..., Work | None] | None = None,
     key: Callable[..., Any] | None = None,
     reference: Callable[..., Any] | None = None,
@@ -38,6 +39,7 @@ def autotune(
 
     `configs`: dicts of keyword arguments, in order of preference; lists of them, as priority
     groups; or a function of the call's arguments that gives either.
+    `name`: what results are stored under, so that they outlast a move or a renaming.
     `work`: gives a call's `Work`, so that the search can end near the roofline.
     `key`: gives what stands for a call's sizes, in place of those rounded to powers of two.
     `reference`: gives the right answer. Without one, the first candidate that runs is trusted.
@@ -59,6 +61,7 @@ def autotune(
         definition = Definition(
             function,
             space,
+            name=name,
             work=work,
             key=key,
             reference=reference,

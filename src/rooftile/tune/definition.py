@@ -35,6 +35,7 @@ class Definition:
         function: Any,
         configs: Groups | Callable[..., Any],
         *,
+        name: str | None,
         work: Any,
         key: Any,
         reference: Any,
@@ -49,7 +50,7 @@ class Definition:
         if callable(configs):
             self.parameters = Parameters(function, configs)
         else:
-            names = dict.fromkeys(name for group in configs for config in group for name in config)
+            names = dict.fromkeys(each for group in configs for config in group for each in config)
             self.parameters = Parameters(function, names)
             self._check(configs)
         adapt = self.parameters.adapt
@@ -68,7 +69,7 @@ class Definition:
         self.constants = [is_const(p.annotation) for p in self.parameters.arguments]
         assert set(writes or ()) <= {p.name for p in self.parameters.arguments}
         # Now, while what a closure captured is still as its factory left it.
-        self.group = f"{self.name} {digest(describe(function))}"
+        self.group = name or f"{self.name} {digest(describe(function))}"
 
     def _check(self, groups: Groups) -> None:
         for group in groups:
