@@ -50,6 +50,7 @@ class Trace:
         self.overrun: dict[int, Any] = {}  # by id: iterators that ran on past a run-time `break`
         self.chosen: dict[int, Any] = {}  # by id: tuples, structs and views that a merge rebuilt
         self.audits: dict[type, Callable[[], None]] = {}  # libraries' checks of the whole program
+        self.monitor: Any = None  # a Monitor, if undecorated code may run
         self.refusal: tuple[CompileError, Site] | None = None
         self.unrolled = 0
         self.depth = 0
@@ -129,3 +130,12 @@ def active(what: str = "a run-time value") -> Trace:
     if (trace := tracing.trace) is None:
         raise CompileError(f"{what} can only be used inside a running @rt.kernel")
     return trace
+
+
+def _apparent_class(stand_in: object) -> Any:
+    trace = tracing.trace
+    return trace.monitor.class_of(stand_in) if trace and trace.monitor else type(stand_in)
+
+
+# A stand-in's `__class__`, which `isinstance` asks for: users' code sees what it stands for.
+apparent_class: Any = property(_apparent_class)
