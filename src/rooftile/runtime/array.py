@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -12,7 +12,8 @@ import numpy as np
 
 from rooftile.errors import KernelIndexError, LaunchError
 from rooftile.ir.types import DTYPES, DType, f32, find_dtype
-from rooftile.runtime import dlpack, registry
+from rooftile.runtime import dlpack, registry, tensors
+from rooftile.runtime.addresses import address_of
 from rooftile.runtime.device import Device
 from rooftile.runtime.operands import (
     Pinned,
@@ -20,11 +21,26 @@ from rooftile.runtime.operands import (
     as_strided,
     is_array,
     layout_of,
+    note_written,
     pinned_device,
     to_operand,
 )
 
 _MAX_AXES = 64  # NumPy's limit
+
+
+class _NotOnHost(LaunchError, TypeError):
+    """A TypeError too, since NumPy meets it when one of its arrays is compared with ours."""
+
+
+def _by_value(compare: Callable[[Any, Any], Any]) -> Callable[[Array, object], Any]:
+    def method(self: Array, other: object) -> Any:
+        if isinstance(other, Array) or (is_array(other) and not isinstance(other, bytes)):
+            other = _host_values(other, "other", None)
+        result = compare(self.numpy()[()], other)
+        return bool(result) if isinstance(result, np.bool_) else result
+
+    return method
 
 
 class Array(Pinned):
@@ -34,12 +50,12 @@ class Array(Pinned):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._operand.shape
+        return self._known.shape
 
     @property
     def strides(self) -> tuple[int, ...]:
         """Bytes between neighbours along each axis, as in NumPy."""
-        return self._operand.strides
+        return self._known.strides
 
     @property
     def ndim(self) -> int:
@@ -51,11 +67,11 @@ class Array(Pinned):
 
     @property
     def nbytes(self) -> int:
-        return self.size * self._operand.dtype.itemsize
+        return self.size * self._known.dtype.itemsize
 
     @property
     def dtype(self) -> DType:
-        return _dtype(self._operand.dtype)
+        return _dtype(self._known.dtype)
 
     @property
     def device(self) -> Device:
@@ -68,7 +84,7 @@ class Array(Pinned):
 
     def transpose(self, *axes: Any) -> Array:
         """A view with the axes in this order, or reversed."""
-        layout = layout_of(self._operand)
+        layout = layout_of(self._known)
         try:
             return self._view(layout, layout.transpose(*axes))
         except (TypeError, ValueError) as error:
@@ -76,13 +92,14 @@ class Array(Pinned):
 
     def reshape(self, *shape: Any) -> Array:
         """A view of another shape, in which one extent may be -1. It never copies."""
-        layout = layout_of(self._operand)
+        layout = layout_of(self._known)
         try:
             return self._view(layout, layout.reshape(*shape, copy=False))
         except (TypeError, ValueError) as error:
             raise LaunchError(
                 f"shape {self.shape} with strides {self.strides} has no view of shape "
-                f"{shape[0] if len(shape) == 1 else shape}: {error}"
+                f"{shape[0] if len(shape) == 1 else shape}: {error}. If the sizes agree, reshape a "
+                "copy: rt.asarray(a.numpy(), a.device)"
             ) from None
 
     def numpy(self) -> np.ndarray[Any, Any]:
@@ -93,7 +110,7 @@ class Array(Pinned):
         parts = [_basic(part) for part in (index if isinstance(index, tuple) else (index,))]
         if ... not in parts:
             parts.append(...)  # so that NumPy gives a view of one element, and does not read it
-        layout = layout_of(self._operand)
+        layout = layout_of(self._known)
         try:
             return self._view(layout, layout[tuple(parts)])
         except (IndexError, OverflowError) as error:
@@ -104,12 +121,15 @@ class Array(Pinned):
     def __setitem__(self, index: Any, values: Any) -> None:
         target = self[index]._operand
         if not (target.flags.writeable if isinstance(target, np.ndarray) else target.writeable):
-            raise LaunchError("cannot assign to a read-only array")
+            raise LaunchError(
+                "cannot assign to a read-only array: copy it with rt.asarray(a.numpy())"
+            )
         host = _host_values(values, "values", self.dtype)
         try:
             host = np.broadcast_to(host, target.shape)
         except ValueError:
             raise LaunchError(f"cannot assign shape {host.shape} to shape {target.shape}") from None
+        note_written(self)
         self._device._write(target, host)
 
     def __len__(self) -> int:
@@ -120,22 +140,53 @@ class Array(Pinned):
     def __iter__(self) -> Iterator[Array]:
         return (self[row] for row in range(len(self)))
 
+    def __contains__(self, value: object) -> bool:
+        return bool(np.any(self == value))
+
+    __eq__ = _by_value(operator.eq)  # type: ignore[assignment]
+    __ne__ = _by_value(operator.ne)  # type: ignore[assignment]
+    __lt__ = _by_value(operator.lt)
+    __le__ = _by_value(operator.le)
+    __gt__ = _by_value(operator.gt)
+    __ge__ = _by_value(operator.ge)
+    __hash__ = None  # type: ignore[assignment]  # or `a in {1, 2}` would go by identity
+
     def __bool__(self) -> bool:
-        return bool(self.numpy())
+        if self.size != 1:
+            raise LaunchError(
+                f"an array of shape {self.shape} is neither true nor false: use a.numpy().any(), "
+                "a.numpy().all() or a.size"
+            )
+        return bool(self._number())
 
     def __int__(self) -> int:
-        return int(self.numpy())
+        return int(self._number())
 
     def __float__(self) -> float:
-        return float(self.numpy())
+        return float(self._number())
+
+    def __index__(self) -> int:
+        if self.shape or not self.dtype.is_int:
+            raise TypeError(f"only a 0-d array of ints is an index, not {self!r}")
+        return int(self)
+
+    def __format__(self, spec: str) -> str:
+        return format(self._number(), spec) if spec else str(self)
+
+    def __str__(self) -> str:
+        return repr(self) if self.shape else str(self.numpy()[()])
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
-        return np.array(self._on_host()[...], dtype, copy=copy)
+        if not (self.shape or self._device.on_host or copy is False):
+            number = self.numpy()  # which is how NumPy's own numbers compare with this one
+            number.flags.writeable = False
+            return np.array(number, dtype, copy=copy)
+        return np.array(self._on_host(shared=not copy)[...], dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
         if exporter := getattr(self._device, "_export", None):
             return exporter(self._operand, **options)
-        return dlpack.to_capsule(self._on_host(), **options)
+        return dlpack.to_capsule(self._on_host(shared=not options.get("copy")), **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return getattr(self._device, "_dlpack_device", (dlpack.CPU, 0))
@@ -146,17 +197,29 @@ class Array(Pinned):
     def __repr__(self) -> str:
         return f"Array(shape={self.shape}, dtype={self.dtype}, device={self._device})"
 
-    def _on_host(self) -> np.ndarray[Any, Any]:
-        if not isinstance(self._operand, np.ndarray):
-            raise LaunchError(f"the host cannot see an array on {self._device}: .numpy() copies it")
-        return self._operand
+    def _number(self) -> Any:
+        if self.size != 1:
+            raise TypeError(
+                f"an array of shape {self.shape} is not one number: index it, or use a.numpy()"
+            )
+        return self.numpy().item()
+
+    def _on_host(self, shared: bool) -> np.ndarray[Any, Any]:
+        operand = self._operand
+        if not isinstance(operand, np.ndarray):
+            raise _NotOnHost(f"the host cannot see an array on {self._device}: .numpy() copies it")
+        if shared and self._lender:
+            tensors.forbid_resizing(self._lender[0])
+        return operand
 
     def _view(self, layout: np.ndarray[Any, Any], view: np.ndarray[Any, Any]) -> Array:
         """The elements that `view` takes from this array's `layout`."""
-        if layout is self._operand:
+        known, lender = self._known, self._lender
+        if layout is known and lender is None:
             return Array(view, self._device)
-        offset = view.__array_interface__["data"][0] - layout.__array_interface__["data"][0]
-        return Array(as_strided(self._operand, view.shape, view.strides, offset), self._device)
+        offset = address_of(view) - address_of(layout)
+        operand = view if layout is known else as_strided(known, view.shape, view.strides, offset)
+        return Array(operand, self._device, lender and (lender[0], lender[1] + offset))
 
 
 def asarray(x: Any, device: str | Device | None = None, *, dtype: Any = None) -> Array:
@@ -165,13 +228,17 @@ def asarray(x: Any, device: str | Device | None = None, *, dtype: Any = None) ->
     With no `device`, an array that is on one stays there, and the rest follow the `device` setting.
     """
     wanted = None if dtype is None else _dtype(dtype)
-    operand = to_operand(x if wanted is None and is_array(x) else _converted(x, wanted), "x")
+    taken = x if wanted is None and is_array(x) else _converted(x, wanted)
+    operand = to_operand(taken, "x")
     home = pinned_device(x) or pinned_device(operand)
     target = home if device is None and home else registry.device(device)
+    lender = taken._lender if isinstance(taken, Array) else None
+    if tensors.torch_of(taken):  # this shares the storage and the count of writes, not the shape
+        lender = taken.detach(), 0
     if isinstance(operand, np.ndarray) and target.on_host:
-        return Array(operand[...], target)  # a view, whose shape the caller cannot change
+        return Array(operand[...], target, lender)  # a view, whose shape the caller cannot change
     if pinned_device(operand) is target:
-        return Array(operand, target)
+        return Array(operand, target, lender)
     values = _host_values(operand, "x", None)
     result = empty(values.shape, values.dtype, target)
     target._write(result._operand, values)
@@ -217,8 +284,9 @@ def _host_values(x: Any, name: str, dtype: DType | None) -> np.ndarray[Any, Any]
 def _basic(part: Any) -> Any:
     if part is None or part is ... or isinstance(part, slice):
         return part
-    if isinstance(part, int | np.integer) and not isinstance(part, bool):
-        return int(part)
+    if not isinstance(part, bool):
+        with suppress(TypeError):
+            return operator.index(part)
     raise LaunchError(
         f"an Array takes ints, slices, None and ... as indices, not {type(part).__name__}: "
         "index a copy from .numpy() instead"

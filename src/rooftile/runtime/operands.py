@@ -1,7 +1,4 @@
-"""Sees every kind of array that users pass as an operand, without a copy.
-
-Torch is never imported here: whoever has a tensor has imported it already.
-"""
+"""Sees every kind of array that users pass as an operand, without a copy."""
 
 from __future__ import annotations
 
@@ -9,15 +6,16 @@ import math
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import numpy as np
 
 from rooftile.errors import DeviceError, LaunchError
 from rooftile.ir.types import DTYPES, DType, find_dtype
-from rooftile.runtime import dlpack, registry
+from rooftile.runtime import dlpack, registry, tensors
+from rooftile.runtime.addresses import address_of, array_at
 from rooftile.runtime.device import Device, DeviceView, Operand
+from rooftile.runtime.tensors import torch_of
 
 _SUPPORTED = frozenset(dtype.dtype for dtype in DTYPES)
 _NEVER_ARRAYS = frozenset((int, float, bool, str, tuple, list, type(None)))
@@ -25,13 +23,24 @@ _OVERLAP_WORK = 10_000  # steps spent on an exact answer, before "they may" has 
 
 
 class Pinned:
-    """An operand that belongs to a device. `Array` adds what users see."""
+    """An operand that belongs to a device. `Array` adds what users see.
 
-    __slots__ = ("_device", "_operand")
+    If the memory is a torch tensor's, `lender` is that tensor and the bytes from its first element
+    to ours. Torch may move or free the memory, so `_known` then tells only the shape and strides.
+    """
 
-    def __init__(self, operand: Operand, device: Device) -> None:
-        self._operand = operand
+    __slots__ = ("_device", "_known", "_lender")
+
+    def __init__(
+        self, operand: Operand, device: Device, lender: tuple[Any, int] | None = None
+    ) -> None:
+        self._known = operand
         self._device = device
+        self._lender = lender
+
+    @property
+    def _operand(self) -> Operand:
+        return self._known if self._lender is None else to_operand(self, "array")
 
 
 def is_array(obj: object) -> bool:
@@ -56,9 +65,17 @@ def to_operand(obj: Any, name: str) -> Operand:
     if type(obj) is np.ndarray:
         operand: Operand = obj
     elif isinstance(obj, Pinned):
-        return obj._operand
-    elif torch := _torch_of(obj):
-        operand = _from_torch(torch, obj, name)
+        if obj._lender is None:
+            return obj._known
+        (tensor, offset), known = obj._lender, obj._known
+        operand = to_operand(tensor, name)
+        if offset or operand.shape != known.shape or operand.strides != known.strides:
+            return as_strided(operand, known.shape, known.strides, offset)
+        return operand
+    elif torch := torch_of(obj):
+        if (view := tensors.host_view(torch, obj, name)) is not None:
+            return view
+        return _adopted(obj, obj.get_device()) if obj.is_cuda else _from_dlpack(obj.detach(), name)
     else:
         operand = _from_other(obj, name)
     if operand.dtype in _SUPPORTED:
@@ -66,56 +83,12 @@ def to_operand(obj: Any, name: str) -> Operand:
     if not operand.dtype.isnative:
         remedy = f"{name}.astype({name}.dtype.newbyteorder('='))"
         raise _refusal(name, f"is byte-swapped ({operand.dtype.str}): convert it with {remedy}")
-    raise _unsupported(name, operand.dtype)
+    known = ", ".join(map(str, DTYPES))
+    raise _refusal(name, f"has the unsupported dtype {operand.dtype}: convert it to one of {known}")
 
 
 def _refusal(name: str, reason: str) -> LaunchError:
     return LaunchError(f"argument '{name}' {reason}")
-
-
-def _unsupported(name: str, dtype: object) -> LaunchError:
-    known = ", ".join(map(str, DTYPES))
-    return _refusal(name, f"has the unsupported dtype {dtype}: convert it to one of {known}")
-
-
-def _torch_of(obj: object) -> Any:
-    """The torch module if `obj` is a tensor, and otherwise None."""
-    torch = sys.modules.get("torch")
-    return torch if isinstance(obj, getattr(torch, "Tensor", ())) else None
-
-
-_find_torch_dtype = cache(find_dtype)
-
-
-def _from_torch(torch: Any, tensor: Any, name: str) -> Operand:
-    on_gpu = tensor.is_cuda
-    if not on_gpu and tensor.dtype is not torch.bfloat16:  # common enough to spare the exception
-        try:
-            array: Operand = tensor.numpy()  # it refuses all that is checked below
-            return array
-        except (TypeError, RuntimeError):
-            pass
-    if tensor.requires_grad and torch.is_grad_enabled():
-        remedy = f"pass {name}.detach(), or call under torch.no_grad()"
-        raise _refusal(name, f"requires grad, and no gradient would be recorded: {remedy}")
-    if tensor.layout is not torch.strided or tensor.is_nested:
-        raise _refusal(name, "is a sparse or nested tensor: pass a dense one")
-    if tensor.is_meta:
-        raise _refusal(name, "is a meta tensor, which has no data")
-    dtype = _find_torch_dtype(tensor.dtype)
-    if dtype is None:
-        raise _unsupported(name, tensor.dtype)
-    if tensor.is_neg():
-        raise _refusal(name, f"is a lazily negated view: pass {name}.resolve_neg()")
-    if on_gpu:
-        return _adopted(tensor, tensor.get_device())
-    if not tensor.is_cpu:
-        return _from_dlpack(tensor.detach(), name)
-    try:
-        bits: np.ndarray[Any, Any] = tensor.view(getattr(torch, f"int{dtype.bits}")).numpy()
-    except (TypeError, RuntimeError) as error:
-        raise _refusal(name, f"is a tensor whose memory cannot be reached: {error}") from None
-    return bits.view(dtype.dtype)
 
 
 def _from_other(obj: Any, name: str) -> Operand:
@@ -123,18 +96,28 @@ def _from_other(obj: Any, name: str) -> Operand:
         return obj
     if isinstance(obj, np.ndarray):
         if isinstance(obj, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
-            reason = f"is a masked array, and its mask would be ignored: pass {name}.filled(...)"
+            reason = f"is a masked array, and its mask would be ignored: pass {name}.filled(0)"
             raise _refusal(name, reason)
         return np.asarray(obj)
     if not is_array(obj):
-        reason = f"must be an array, not {type(obj).__name__}: make one with np.asarray({name})"
-        raise _refusal(name, reason)
+        raise _refusal(name, f"must be an array, not {type(obj).__name__}: {_to_array(obj, name)}")
     if hasattr(type(obj), "__dlpack__"):
         return _from_dlpack(obj, name)
     try:
         return np.asarray(memoryview(obj))
     except (ValueError, BufferError, NotImplementedError) as error:
         raise _refusal(name, f"is a buffer that cannot be read as an array: {error}") from None
+
+
+def _to_array(obj: object, name: str) -> str:
+    """How to make an array of `obj`. Of most objects, `np.asarray` makes one that we refuse."""
+    for method in ("toarray", "todense"):  # of a sparse matrix
+        if hasattr(obj, method):
+            return f"pass {name}.{method}()"
+    convertible = isinstance(obj, int | float | list | tuple | range)
+    if convertible or hasattr(obj, "__array__") or hasattr(obj, "__array_interface__"):
+        return f"make one with np.asarray({name})"
+    return "pass a NumPy array, a torch tensor or an rt.Array"
 
 
 def _from_dlpack(obj: Any, name: str) -> Operand:
@@ -145,7 +128,9 @@ def _from_dlpack(obj: Any, name: str) -> Operand:
     except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
         raise _refusal(name, f"cannot be shared through DLPack: {error}") from None
     if kind not in (dlpack.CUDA, dlpack.CUDA_MANAGED):
-        raise _refusal(name, f"is on an unsupported device (DLPack type {kind}): move it first")
+        raise _refusal(
+            name, f"is on an unsupported device (DLPack type {kind}): move it to the CPU"
+        )
     return _adopted(obj, index)
 
 
@@ -168,8 +153,12 @@ def device_of(operand: Operand) -> Device:
 
 def note_written(obj: object) -> None:
     """Tell autograd that a tensor has changed, so that it refuses to use a stale saved copy."""
-    if type(obj) is not np.ndarray and (torch := _torch_of(obj)):
-        torch.autograd.graph.increment_version(obj)
+    if isinstance(obj, Pinned):
+        if obj._lender is None:
+            return
+        obj = obj._lender[0]
+    if torch := torch_of(obj):
+        torch._C._increment_version((obj,))  # its public wrapper takes three times as long
 
 
 def allocate(device: Device, shape: tuple[int, ...], dtype: DType) -> Operand:
@@ -197,9 +186,10 @@ def empty_like_kind(obj: Any, shape: tuple[int, ...], dtype: DType | np.dtype[An
     assert element is not None
     if isinstance(obj, Pinned):
         return type(obj)(allocate(obj._device, shape, element), obj._device)
-    if torch := _torch_of(obj):
+    if torch := torch_of(obj):
         try:
-            return torch.empty(shape, dtype=_torch_dtype(torch, element), device=obj.device)
+            kind = tensors.torch_dtype(torch, element.name)
+            return torch.empty(size=shape, dtype=kind, device=obj.device)  # by name is faster
         except RuntimeError as error:
             raise _no_room(obj.device, shape, element) from error
     cupy: Any = sys.modules.get("cupy")
@@ -217,36 +207,6 @@ def empty_like_kind(obj: Any, shape: tuple[int, ...], dtype: DType | np.dtype[An
     return Array(operand, operand.device)
 
 
-_torch_dtypes: dict[str, Any] = {}  # NumPy takes microseconds to name a dtype
-
-
-def _torch_dtype(torch: Any, dtype: DType) -> Any:
-    if dtype.name not in _torch_dtypes:
-        _torch_dtypes[dtype.name] = getattr(torch, dtype.dtype.name)
-    return _torch_dtypes[dtype.name]
-
-
-class _Memory:
-    """Shows NumPy an address, and keeps its owner alive."""
-
-    def __init__(self, owner: object, interface: dict[str, Any]) -> None:
-        self.owner = owner
-        self.__array_interface__ = interface
-
-
-def _array_at(
-    address: int, like: Operand, shape: Sequence[int], strides: Sequence[int], writeable: bool
-) -> np.ndarray[Any, Any]:
-    interface = {
-        "version": 3,
-        "data": (address, not writeable),
-        "typestr": f"u{like.dtype.itemsize}",  # bf16 and the 8-bit floats have none of their own
-        "shape": tuple(shape),
-        "strides": tuple(strides),
-    }
-    return np.asarray(_Memory(like, interface)).view(like.dtype)
-
-
 def as_strided(
     operand: Operand, shape: Sequence[int], strides: Sequence[int], offset_bytes: int = 0
 ) -> Operand:
@@ -259,8 +219,8 @@ def as_strided(
             return np.ndarray(shape, operand.dtype, operand, offset_bytes, strides)
         except (TypeError, ValueError):
             pass  # NumPy also wants the strides of an empty view to stay inside the memory
-    address = operand.__array_interface__["data"][0] + offset_bytes
-    return _array_at(address, operand, shape, strides, operand.flags.writeable)
+    address = address_of(operand) + offset_bytes
+    return array_at(address, operand, shape, strides, operand.flags.writeable)
 
 
 def layout_of(operand: Operand) -> np.ndarray[Any, Any]:
@@ -271,7 +231,7 @@ def layout_of(operand: Operand) -> np.ndarray[Any, Any]:
     if isinstance(operand, np.ndarray):
         return operand
     address = getattr(operand.memory, "address", 0) or 1 << 62
-    return _array_at(address + operand.offset, operand, operand.shape, operand.strides, False)
+    return array_at(address + operand.offset, operand, operand.shape, operand.strides, False)
 
 
 def overlap(a: Operand, b: Operand) -> bool:

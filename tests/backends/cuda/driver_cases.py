@@ -38,7 +38,7 @@ class Foreign:
     def __init__(self, stand_in, n, skip=0):
         self.base, self.shape = stand_in.new_block(4 * (n + skip)), (n,)
         self.values = np.frombuffer(stand_in.blocks[self.base].memory, "f4")[skip:]
-        self.address = self.base + 4 * skip
+        self.address, self.room = self.base + 4 * skip, 4 * (n + skip)
 
     def __dlpack_device__(self):
         return dlpack.CUDA, 0
@@ -51,10 +51,12 @@ class Foreign:
 class Tensor(Foreign):
     dtype = type("dtype", (), {"__module__": "torch", "__str__": lambda self: "torch.float32"})()
     layout, device, is_cuda = "strided", "cuda:0", True
-    requires_grad = is_nested = is_meta = is_cpu = False
+    requires_grad = is_nested = is_meta = is_cpu = is_quantized = False
 
     def is_neg(self):
         return False
+
+    _is_zerotensor = is_neg
 
     def get_device(self):
         return 0
@@ -65,6 +67,19 @@ class Tensor(Foreign):
     def stride(self):
         return (1,)
 
+    def is_contiguous(self):
+        return True
+
+    @property
+    def nbytes(self):
+        return self.values.nbytes
+
+    def storage_offset(self):
+        return (self.address - self.base) // 4
+
+    def untyped_storage(self):
+        return SimpleNamespace(data_ptr=lambda: self.base, nbytes=lambda: self.room)
+
 
 class CupyArray(Foreign):
     dtype, strides, device = np.dtype("f4"), (4,), nullcontext()
@@ -74,12 +89,20 @@ class CupyArray(Foreign):
         return SimpleNamespace(ptr=self.address)
 
 
+def never(*_):
+    return False
+
+
 @pytest.fixture
 def torch(monkeypatch):
     module = SimpleNamespace(Tensor=Tensor, strided="strided", bfloat16=None, stream=0)
     module.cuda = SimpleNamespace(is_initialized=lambda: True)
     module._C = SimpleNamespace(_cuda_getCurrentRawStream=lambda index: module.stream)
-    module.autograd = SimpleNamespace(graph=SimpleNamespace(increment_version=lambda x: None))
+    module._C._functorch = SimpleNamespace(is_functorch_wrapped_tensor=never)
+    module._C._is_tracing = module._C._is_torch_function_mode_enabled = never
+    module._C._len_torch_dispatch_stack = module._C._increment_version = never
+    module._is_functional_tensor = never
+    module.autograd = SimpleNamespace(forward_ad=SimpleNamespace(_current_level=-1))
     monkeypatch.setitem(sys.modules, "torch", module)
     return module
 
@@ -132,8 +155,8 @@ def test_a_warm_launch_beside_torch_makes_two_calls(stand_in, torch, monkeypatch
 
 def test_a_tensor_with_no_memory_is_refused(stand_in, torch):
     x = Tensor(stand_in, 5)
-    x.address = 0
-    with pytest.raises(rt.LaunchError, match="no memory of its own"):
+    x.room = 16
+    with pytest.raises(rt.LaunchError, match="freed or is too short"):
         double.over(5)(x, x)
 
 

@@ -1,12 +1,7 @@
-"""Sharing device memory with other libraries, with no copy.
-
-For DLPack, NumPy builds and reads the capsules: it is shown an array at the device's address,
-whose elements nobody touches, and the device named in the capsule is changed on the way.
-"""
+"""Sharing device memory with other libraries, with no copy."""
 
 from __future__ import annotations
 
-import ctypes
 import sys
 from collections import deque
 from contextlib import suppress
@@ -19,11 +14,10 @@ from rooftile.backends.cuda.pool import Allocation
 from rooftile.errors import LaunchError
 from rooftile.ir.types import find_dtype
 from rooftile.runtime import dlpack
+from rooftile.runtime.addresses import address_of, array_at
 from rooftile.runtime.device import Device, DeviceView
-from rooftile.runtime.operands import _array_at
 
 _BASE_ALIGNMENT = 256  # a view's offset is counted from such an address, and so shows alignment
-_DEVICE_BEFORE_TYPE = 12  # bytes from a DLTensor's device to its type code
 _LEGACY_STREAM, _NO_STREAM = 1, -1  # as DLPack numbers them
 
 
@@ -32,35 +26,6 @@ def _from_torch_dtype(given: object) -> tuple[Any, int]:
     dtype = find_dtype(given)
     assert dtype is not None
     return dtype.dtype, dtype.itemsize
-
-
-def _address_of(tensor: Any) -> int:
-    """Fake and distributed tensors give 0, and a kernel that used it would ruin the context."""
-    try:
-        address: int = tensor.data_ptr()
-    except RuntimeError:
-        address = 0
-    if not address and 0 not in tensor.shape:
-        raise LaunchError(
-            f"a {type(tensor).__name__} has no memory of its own: pass a plain tensor"
-        )
-    return address
-
-
-def _device_field(capsule: object) -> ctypes.Array[ctypes.c_int32]:
-    address = ctypes.addressof(dlpack._type_code(capsule)) - _DEVICE_BEFORE_TYPE
-    return (ctypes.c_int32 * 2).from_address(address)
-
-
-class _AsHost:
-    def __init__(self, producer: Any, stream: int) -> None:
-        self._producer, self._stream = producer, stream
-
-    def __dlpack__(self, **options: Any) -> Any:
-        stream = int(self._stream) or _LEGACY_STREAM
-        capsule = self._producer.__dlpack__(**options | {"stream": stream})
-        _device_field(capsule)[:] = [dlpack.CPU, 0]
-        return capsule
 
 
 class _Lent(streams.Memory):
@@ -84,7 +49,7 @@ class Exchange:
         if torch is not None and isinstance(x, torch.Tensor):
             dtype, size = _from_torch_dtype(x.dtype)
             strides = tuple([stride * size for stride in x.stride()])
-            memory = streams.Memory(_address_of(x), streams.of_torch(torch, index), x)
+            memory = streams.Memory(x.data_ptr(), streams.of_torch(torch, index), x)
         elif cupy is not None and isinstance(x, cupy.ndarray):
             dtype, strides = x.dtype, x.strides
             memory = streams.Memory(x.data.ptr, streams.of_cupy(cupy, index), x)
@@ -102,11 +67,11 @@ class Exchange:
             if not streams.is_capturing(self._context, stream):
                 self.give_back()
         try:
-            layout = dlpack.from_producer(_AsHost(producer, stream))
+            layout = dlpack.from_producer(producer, stream=int(stream) or _LEGACY_STREAM)
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
             kind = type(producer).__name__
             raise LaunchError(f"a {kind} cannot be shared through DLPack: {error}") from None
-        memory = _Lent(layout.__array_interface__["data"][0], stream, layout)
+        memory = _Lent(address_of(layout), stream, layout)
         memory.returned = self._returned
         return memory
 
@@ -132,9 +97,8 @@ class Exchange:
                 f"an array on {self._device} is only shared there: .numpy() copies it"
             )
         address = view.memory.address + view.offset
-        layout = _array_at(address, view, view.shape, view.strides, view.writeable)
-        capsule = dlpack.to_capsule(layout, max_version=max_version)
-        _device_field(capsule)[:] = list(place)
+        layout = array_at(address, view, view.shape, view.strides, view.writeable)
+        capsule = dlpack.to_capsule(layout, place, max_version=max_version)
         if isinstance(view.memory, Allocation):
             view.memory.exported = True
         if stream != _NO_STREAM:

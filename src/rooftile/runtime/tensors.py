@@ -1,0 +1,147 @@
+"""Reaches the memory of torch's tensors, and refuses those whose memory is not their whole truth.
+
+Torch is never imported here: whoever has a tensor has imported it already. `tensor.numpy()` is not
+used, since it forbids `resize_` for good, and reads freed storage and that of wrappers unchecked.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from rooftile.errors import LaunchError
+from rooftile.ir.types import DTYPES, DType, find_dtype
+
+_AS_AN_OP = "call an op of rooftile.torch, or wrap the call with torch.library.custom_op"
+
+
+class _Storage(ctypes.c_char * (sys.maxsize // 2)):  # type: ignore[misc]
+    """A buffer from an address on, which keeps its owner alive. One length serves for all."""
+
+    __slots__ = ("owner",)
+
+
+def torch_of(obj: object) -> Any:
+    """The torch module if `obj` is a tensor, and otherwise None."""
+    torch = sys.modules.get("torch")
+    return torch if isinstance(obj, getattr(torch, "Tensor", ())) else None
+
+
+@cache
+def _numpy_dtype(given: object) -> np.dtype[Any] | None:
+    dtype = find_dtype(given)
+    return None if dtype is None else dtype.dtype
+
+
+@cache
+def torch_dtype(torch: Any, name: str) -> Any:
+    """By the name of one of our types. NumPy takes microseconds to name one of its own."""
+    dtype: DType = next(dtype for dtype in DTYPES if dtype.name == name)
+    return getattr(torch, dtype.dtype.name)
+
+
+def host_view(torch: Any, tensor: Any, name: str) -> np.ndarray[Any, Any] | None:
+    """Check a tensor, and give its memory if it is on the CPU.
+
+    The view is good until torch next runs, as `resize_` and `share_memory_` move storage.
+    """
+    native, kind = torch._C, type(tensor)
+    if (
+        (kind is not torch.Tensor and kind is not torch.nn.Parameter)
+        or (tensor.requires_grad and torch.is_grad_enabled())
+        or torch.autograd.forward_ad._current_level >= 0
+        or native._is_tracing()
+        or native._len_torch_dispatch_stack()
+        or native._is_torch_function_mode_enabled()
+    ) and (reason := _unseen_by_torch(torch, tensor, name)):
+        raise LaunchError(f"argument '{name}' {reason}")
+    dtype = _numpy_dtype(tensor.dtype)
+    try:
+        shape, storage = tuple(tensor.shape), tensor.untyped_storage()
+        address = storage.data_ptr()
+    except RuntimeError:  # it is sparse, nested or a wrapper
+        dtype = None
+    if dtype is None or tensor.is_neg():
+        raise LaunchError(f"argument '{name}' {_unreachable(torch, tensor, name)}")
+    size, strides = dtype.itemsize, None
+    start = tensor.storage_offset() * size
+    if tensor.is_contiguous():  # as every empty tensor is
+        span = tensor.nbytes
+    else:
+        strides, span = [], size
+        for axis, step in enumerate(tensor.stride()):
+            strides.append(step * size)
+            span += step * size * (shape[axis] - 1)
+    if not (address and start + span <= storage.nbytes()):
+        if span or tensor.is_meta or torch._is_functional_tensor(tensor):
+            raise LaunchError(f"argument '{name}' {_unreachable(torch, tensor, name)}")
+        return np.empty(shape, dtype) if tensor.is_cpu else None
+    if not tensor.is_cpu:
+        return None
+    memory = _Storage.from_address(address)
+    memory.owner = storage
+    return np.ndarray(shape, dtype, memory, start, strides)
+
+
+def _unseen_by_torch(torch: Any, tensor: Any, name: str) -> str | None:
+    """Why torch would go wrong, if it did not see what is done with this tensor."""
+    if torch._C._is_tracing():
+        return f"is being traced by torch.jit.trace, which would not record this call: {_AS_AN_OP}"
+    proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    if proxies and proxies.get_proxy_mode():
+        return f"is being traced by make_fx or export, which would not record it: {_AS_AN_OP}"
+    kind = type(tensor)
+    if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return (
+            f"is a {kind.__name__}, whose values only torch can read: pass a plain tensor, "
+            f"{_AS_AN_OP}"
+        )
+    if _is_transformed(torch, tensor):
+        return _unreachable(torch, tensor, name)
+    if tensor.requires_grad and torch.is_grad_enabled():
+        remedy = f"pass {name}.detach(), or call under torch.no_grad()"
+        return f"requires grad, and no gradient would be recorded: {remedy}"
+    forward = torch.autograd.forward_ad
+    if tensor.layout is torch.strided and forward.unpack_dual(tensor).tangent is not None:
+        remedy = f"call an op of rooftile.torch, or pass {name}.detach()"
+        return f"has a forward-mode tangent, which would be dropped: {remedy}"
+    return None
+
+
+def _is_transformed(torch: Any, tensor: Any) -> bool:
+    wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return bool(wrapped or torch._is_functional_tensor(tensor))
+
+
+def _unreachable(torch: Any, tensor: Any, name: str) -> str:
+    if _is_transformed(torch, tensor):
+        return f"is inside a transform of torch.func, and has no memory of its own: {_AS_AN_OP}"
+    if tensor.is_nested:
+        return f"is a nested tensor: pass {name}.to_padded_tensor(0), or each of {name}.unbind()"
+    if tensor.layout is not torch.strided:
+        return f"is a sparse or blocked tensor ({tensor.layout}): pass {name}.to_dense()"
+    if tensor.is_meta:
+        return "is a meta tensor, which has no data: pass one that is on the CPU or a GPU"
+    if tensor.is_quantized:
+        return f"is a quantized tensor: pass {name}.dequantize() or {name}.int_repr()"
+    if _numpy_dtype(tensor.dtype) is None:
+        known = ", ".join(map(str, DTYPES))
+        return f"has the unsupported dtype {tensor.dtype}: convert it to one of {known}"
+    if tensor.is_neg():
+        return f"is a lazily negated view: pass {name}.resolve_neg()"
+    if tensor._is_zerotensor():
+        return f"is a tensor of zeros that has no memory: pass {name}.clone()"
+    return (
+        "is a tensor whose storage has been freed or is too short for it: give it room with "
+        "untyped_storage().resize_(), and fill it"
+    )
+
+
+def forbid_resizing(tensor: Any) -> None:
+    """For a tensor whose memory is handed to code that will not ask where it is again."""
+    torch = torch_of(tensor)
+    torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage()).numpy()
