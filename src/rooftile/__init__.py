@@ -1,5 +1,7 @@
 """Write a compute kernel once in Python; run it at the hardware's roofline."""
 
+import os as _os
+import sys as _sys
 from importlib import import_module as _import
 from typing import TYPE_CHECKING
 
@@ -12,7 +14,6 @@ from rooftile.errors import (
     LaunchError,
     TuneError,
 )
-from rooftile.runtime import forking as _forking  # noqa: F401 - before any part loads on demand
 
 if TYPE_CHECKING:
     from rooftile.language.api import *  # noqa: F403
@@ -155,3 +156,22 @@ if not TYPE_CHECKING:  # or a type checker would pass any misspelt name
 
     def __dir__():
         return __all__
+
+    # These hooks must be in place before any part loads. Their modules load when they are called.
+    if hasattr(_os, "register_at_fork"):
+        _os.register_at_fork(
+            before=lambda: _import("rooftile.runtime.forking").before(),
+            after_in_parent=lambda: _import("rooftile.runtime.forking").release(),
+            after_in_child=lambda: _import("rooftile.runtime.forking").in_child(),
+        )
+
+    class _ThreadpoolctlFinder:
+        def find_spec(self, name, path=None, target=None):
+            if name == "threadpoolctl":
+                return _import("rooftile._thread_limits").spec_that_registers(self)
+            return None
+
+    if _sys.modules.get("threadpoolctl"):
+        _import("rooftile._thread_limits").register(_import("threadpoolctl"))
+    else:
+        _sys.meta_path.insert(0, _ThreadpoolctlFinder())

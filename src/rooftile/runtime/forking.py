@@ -4,7 +4,7 @@ A child has only the thread that forked, so nobody would release what the others
 therefore waits for their imports and for every lock given to `hold_across_fork`. In the child, the
 locks of `lock()` and of our cached properties are free.
 
-`import rooftile` loads this module, so it imports nothing that is slow.
+`import rooftile` has every fork call `before`, and then `release` or `in_child`.
 """
 
 from __future__ import annotations
@@ -12,14 +12,13 @@ from __future__ import annotations
 import _imp
 import functools
 import importlib._bootstrap
-import os
 import sys
 import time
 from _thread import RLock, get_ident
 from weakref import WeakSet
 
 # Imports that we may start. A program's own modules are not waited for, as they may never end.
-_PACKAGES = {"rooftile", "numpy", "ml_dtypes", "llvmlite", "platformdirs", "charset_normalizer"}
+_PACKAGES = {"rooftile", "numpy", "ml_dtypes", "llvmlite", "platformdirs", "wgpu", "cuda"}
 _PATIENCE_SECONDS = 20  # the other thread may itself be waiting for the one that forks
 
 _freed: WeakSet[RLock] = WeakSet()
@@ -50,7 +49,7 @@ def _others_are_importing() -> bool:
     return False
 
 
-def _before() -> None:
+def before() -> None:
     """Takes all the locks or none, since their holders may need each other's."""
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while time.monotonic() < deadline:
@@ -60,19 +59,19 @@ def _before() -> None:
             held.extend(guard for guard in _awaited if guard.acquire(timeout=0.05))
             if len(held) == len(_awaited):
                 return
-        _release()
+        release()
         time.sleep(0.002)
 
 
-def _release() -> None:
+def release() -> None:
     if (held := _held.pop(get_ident(), None)) is not None:
         for guard in held:
             guard.release()
         _imp.release_lock()
 
 
-def _in_child() -> None:
-    _release()
+def in_child() -> None:
+    release()
     for guard in (*_freed, *_locks_of_cached_properties()):
         if guard.acquire(blocking=False):  # it is free, or this thread's own
             guard.release()
@@ -93,7 +92,3 @@ def _locks_of_cached_properties() -> list[RLock]:
         for member in vars(cls).values()
         if type(member) is functools.cached_property
     ]
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before, after_in_parent=_release, after_in_child=_in_child)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from rooftile.backends import cpu
-from rooftile.backends.cpu import executable, host, jit, native
+from rooftile.backends.cpu import executable, host, jit, linker, native
 from rooftile.backends.cpu.machine import Machine
 from rooftile.errors import DeviceError, InternalError, KernelError
 from rooftile.ir.builder import Builder
@@ -127,7 +127,7 @@ def test_bad_generated_code_is_an_error_and_not_a_crash():
     unresolved = "declare void @absent()\ndefine void @f() {\ncall void @absent()\nret void }"
     for text in ("nonsense", undominated, unresolved):
         with pytest.raises(InternalError):
-            jit.link(jit.compile_object(text, Machine.host()), ["f"], {})
+            linker.link([jit.compile_object(text, Machine.host())], ["f"], {})
 
 
 @pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="reads /proc")

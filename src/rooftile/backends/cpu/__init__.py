@@ -5,7 +5,10 @@
 | `machine` | the instruction sets that code is generated for |
 | `host` | this computer's cores and caches |
 | `codegen` | a program as LLVM IR |
-| `jit` | LLVM IR as an object, and an object as addresses |
+| `openmp` | the thread count and the cores that OpenMP's variables ask for |
+| `binding`, `room` | LLVM itself, and the memory that it needs |
+| `jit` | LLVM IR as an object |
+| `linker` | objects as addresses, for as long as they are used |
 | `native` | the launch itself and the thread pool, in LLVM IR |
 | `executable` | ties a kernel's code and its messages to that launch |
 | `device` | the device and the target |

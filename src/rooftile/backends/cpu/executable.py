@@ -6,10 +6,11 @@ import ctypes
 import sys
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
-from rooftile.backends.cpu import jit, native
+from rooftile.backends.cpu import jit, linker, native
 from rooftile.backends.cpu.machine import Machine
 from rooftile.ir.messages import Message
 from rooftile.ir.nodes import Program
@@ -17,15 +18,17 @@ from rooftile.ir.printer import fingerprint
 from rooftile.runtime import store
 from rooftile.runtime.device import Executable
 
-_loaded: dict[str, native.Code] = {}
+_LONG_OPS = 1000  # a task with no loop and fewer ops ends soon
+
+_loaded: WeakValueDictionary[str, native.Code] = WeakValueDictionary()
 
 
 def load(program: Program) -> Executable:
     key = fingerprint(program)
-    if key not in _loaded:
+    if (code := _loaded.get(key)) is None:
         stored = store.cached_code(f"{key} {jit.code_key(Machine.host())}", lambda: _build(program))
-        _loaded[key] = link(stored[8:], int.from_bytes(stored[:8], "little"))
-    return bind(_loaded[key], program)
+        code = _loaded[key] = link(stored[8:], int.from_bytes(stored[:8], "little"))
+    return bind(code, program)
 
 
 def _build(program: Program) -> bytes:
@@ -38,8 +41,7 @@ def _build(program: Program) -> bytes:
 
 
 def link(code: bytes, scratch_bytes: int) -> native.Code:
-    addresses = jit.link(code, ("tasks", "run"), {})
-    return native.Code(addresses["tasks"], addresses["run"], scratch_bytes)
+    return native.Code(linker.link([code], ("tasks", "run"), {}), scratch_bytes)
 
 
 def bind(code: native.Code, program: Program) -> Executable:
@@ -58,7 +60,11 @@ def bind(code: native.Code, program: Program) -> Executable:
         with np.errstate(all="ignore"):
             return int.from_bytes(params[position].dtype.dtype.type(number).tobytes(), "little")
 
-    return native.entry(code, program.over_rank or 3, params, on_print, on_fault, to_bits)
+    kinds = [op.kind for op in program.body.walk()]
+    may_run_long = len(kinds) > _LONG_OPS or "for" in kinds or "loop" in kinds
+    return native.entry(
+        code, may_run_long, program.over_rank or 3, params, on_print, on_fault, to_bits
+    )
 
 
 def _fields(message: Message, address: int) -> Sequence[Any]:

@@ -11,6 +11,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from rooftile.backends.cpu import openmp
 from rooftile.runtime.settings import current
 
 MAX_THREADS = 1024
@@ -19,18 +20,26 @@ TYPICAL_CACHES = (32 << 10, 512 << 10, 16 << 20)
 
 def thread_count() -> int:
     """How many threads this thread's launches may use."""
-    return current.threads or usable_cores()
+    wanted, limit = current.threads or default_threads(), current.thread_limit
+    return limit if limit and limit < wanted else wanted
 
 
 @cache
+def default_threads() -> int:
+    return min(usable_cores(), openmp.requested_threads() or MAX_THREADS)
+
+
 def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    if sys.platform == "linux":
+        cores = len(openmp.cores_before_binding() or os.sched_getaffinity(0))
+    else:
+        cores = os.cpu_count() or 1
     quota = cpu_quota(Path("/sys/fs/cgroup"), _read(Path("/proc/self/cgroup")))
     return math.ceil(min(cores, quota, MAX_THREADS))
 
 
 if hasattr(os, "register_at_fork"):  # a pool's worker often narrows its affinity first
-    os.register_at_fork(after_in_child=usable_cores.cache_clear)
+    os.register_at_fork(after_in_child=default_threads.cache_clear)
 
 
 def cpu_quota(root: Path, membership: str) -> float:

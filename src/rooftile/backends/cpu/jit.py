@@ -1,25 +1,20 @@
-"""Everything that calls LLVM: optimising, making objects, and loading them into the process."""
+"""From LLVM IR to an object, or to a listing."""
 
 from __future__ import annotations
 
-import itertools
-import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-import llvmlite.binding as llvm
-
+from rooftile.backends.cpu import room
+from rooftile.backends.cpu.binding import llvm, lock
 from rooftile.backends.cpu.machine import Machine
 from rooftile.errors import InternalError
-from rooftile.runtime import forking
 from rooftile.runtime.device import Listing
 
-# LLVM's target machines serve one thread at a time, and a fork must not catch one in use.
-_lock = forking.hold_across_fork(threading.RLock())
-
-_library_numbers = itertools.count()
+_ROOM_BYTES = 12 << 20
+_ROOM_PER_CHARACTER = 200
 
 
 @cache
@@ -38,29 +33,9 @@ def listing(text: str, machine: Machine) -> Listing:
         return Listing(str(module), _target_machine(machine, True).emit_assembly(module))
 
 
-def link(code: bytes, exports: Iterable[str], imports: Mapping[str, int]) -> dict[str, int]:
-    """Load an object, and give the addresses of its `exports`.
-
-    It is never unloaded, since a daemon thread may still be running it while Python exits.
-    """
-    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-    for name, address in imports.items():
-        builder.import_symbol(name, address)
-    for name in (names := list(exports)):
-        builder.export_symbol(name)
-    with _lock:
-        try:
-            library = builder.link(_linker(), f"rooftile{next(_library_numbers)}")
-        except RuntimeError as error:
-            raise InternalError(f"generated code did not link: {error}") from None
-        library.detach()
-    return {name: library[name] for name in names}
-
-
 @contextmanager
 def _module(text: str, machine: Machine, optimize: bool) -> Iterator[Any]:
-    # A context keeps every type and constant that it has seen, so each module gets its own.
-    with _lock, llvm.create_context() as context:
+    with lock, _context(len(text)) as context:
         target = _target_machine(machine, optimize)
         heading = f'target triple = "{machine.triple}" target datalayout = "{target.target_data}" '
         try:
@@ -77,6 +52,12 @@ def _module(text: str, machine: Machine, optimize: bool) -> Iterator[Any]:
             yield module
 
 
+def _context(characters: int) -> Any:
+    """A context keeps every type and constant that it has seen, so each module gets its own."""
+    room.require(_ROOM_BYTES + _ROOM_PER_CHARACTER * characters, "compiling this kernel")
+    return llvm.create_context()
+
+
 def _optimize(module: Any, target: Any) -> None:
     """LLVM's O2, less its vectorisers and unroller: the code generator has made those choices."""
     with llvm.create_pipeline_tuning_options(speed_level=2) as options:
@@ -86,7 +67,11 @@ def _optimize(module: Any, target: Any) -> None:
             llvm.create_pass_builder(target, options) as builder,
             builder.getModulePassManager() as passes,
         ):
-            passes.run(module, builder)
+            try:
+                passes.run(module, builder)
+            finally:  # llvmlite's own `close` finds another base's `_dispose`, which does nothing
+                llvm.NewPassManager._dispose(passes)
+                passes.detach()
 
 
 @cache
@@ -100,11 +85,3 @@ def _target_machine(machine: Machine, optimize: bool) -> Any:
         reloc="pic",
         codemodel="small",  # a constant is then one operand, and costs no register for its address
     )
-
-
-@cache
-def _linker() -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    # JITLink keeps an object's sections together, as the small code model needs.
-    return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)

@@ -20,7 +20,7 @@ class Machine:
     @staticmethod
     @cache
     def host() -> Machine:
-        import llvmlite.binding as llvm
+        from rooftile.backends.cpu.binding import llvm
 
         triple = llvm.get_process_triple()
         try:

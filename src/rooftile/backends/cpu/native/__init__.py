@@ -8,6 +8,16 @@ It calls a kernel's two generated functions:
 `args` is 8-byte words: the grid, then for a number its bits, and for an array its address, extents
 and strides in bytes. `scratch` is the thread's own, and page-aligned. `context` holds a function
 for `print`, one for a failed check, and the address of an i32 that is set when the launch must end.
+
+| Module | Job |
+|---|---|
+| `call` | reads Python's arguments, and raises its exceptions |
+| `dealing` | who runs which tasks |
+| `pool` | the worker threads |
+| `stints` | calling a kernel's code, and interrupting it |
+| `scratch` | the threads' memory |
+| `system` | the calls to the operating system |
+| `layouts`, `notation` | the records, and the shorthand that the others are written in |
 """
 
 from __future__ import annotations
@@ -15,25 +25,42 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
-import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from string import Template
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from rooftile.backends.cpu import host, jit
+from rooftile.backends.cpu import host, jit, linker, openmp
 from rooftile.backends.cpu.machine import Machine
-from rooftile.backends.cpu.native import call, dealing, layouts, pool
+from rooftile.backends.cpu.native import (
+    call,
+    dealing,
+    layouts,
+    notation,
+    pool,
+    scratch,
+    stints,
+    system,
+)
 from rooftile.errors import DeviceError, LaunchError
 from rooftile.ir.nodes import Buffer, Scalar
 from rooftile.runtime import store
 from rooftile.runtime.device import Executable
 
+
+def _place_workers() -> None:
+    """Workers would otherwise inherit the one core that OpenMP has pinned their caller to."""
+    mask, size = sum(1 << core for core in openmp.cores_before_binding()), system.AFFINITY_BYTES
+    ctypes.memmove(_runtime()["affinity"], mask.to_bytes(size, "little"), size)
+
+
 # The Python objects that the native code names.
 _OBJECTS = {
     "ndarray": np.ndarray,
     "thread_count": host.thread_count,
+    "place_workers": _place_workers,
     "LaunchError": LaunchError,
     "DeviceError": DeviceError,
     "None": None,
@@ -44,23 +71,24 @@ _new_builtin = ctypes.PYFUNCTYPE(
 )(("PyCFunction_NewEx", ctypes.pythonapi))
 
 
-class Code(NamedTuple):
-    """The addresses of a kernel's functions, and the scratch memory that they need."""
+@dataclass(frozen=True)
+class Code:
+    """A kernel's loaded functions, and the scratch memory that they need."""
 
-    tasks: int
-    run: int
+    library: linker.Library
     scratch_bytes: int
 
 
 def entry(
     code: Code,
+    may_run_long: bool,
     grid_rank: int,
     params: Sequence[Buffer | Scalar],
     on_print: Callable[[int, int], None],
     on_fault: Callable[[int, int], None],
     to_bits: Callable[[int, Any], int],
 ) -> Executable:
-    """A builtin function that launches `code`.
+    """A builtin function that launches `code`, and keeps it loaded.
 
     The first two callbacks get a message's index and the address of its words, and what they raise
     ends the launch. `to_bits` converts the argument at a position to its narrow float type.
@@ -68,7 +96,9 @@ def entry(
     kinds = [_kind(param) for param in params]
     callbacks = {"on_print": on_print, "on_fault": on_fault, "to_bits": to_bits}
     fields = {
-        **code._asdict(),
+        **code.library.addresses,
+        "scratch_bytes": code.scratch_bytes,
+        "may_run_long": may_run_long,
         **{name: id(callback) for name, callback in callbacks.items()},
         "grid_rank": grid_rank,
         "params": len(kinds),
@@ -77,7 +107,7 @@ def entry(
     record = np.array([0] * (layouts.KERNEL["kinds"] // 8) + kinds, np.int64)
     for name, value in fields.items():
         record[layouts.KERNEL[name] // 8] = value
-    run: Executable = _new_builtin(_runtime()["method"], (record, callbacks), None)
+    run: Executable = _new_builtin(_runtime()["method"], (record, callbacks, code), None)
     return run
 
 
@@ -90,25 +120,27 @@ def _kind(param: Buffer | Scalar) -> int:
 
 
 def source(machine: Machine) -> str:
-    pause = "@llvm.x86.sse2.pause()" if machine.is_x86 else "@llvm.aarch64.isb(i32 15)"
     constants = {
         **dealing.CONSTANTS,
         **pool.CONSTANTS,
+        **scratch.CONSTANTS,
+        **stints.CONSTANTS,
+        **system.constants(machine),
         **{name: getattr(layouts, name) for name in ("BOOL", "INT", "F32", "F64", "NARROW_FLOAT")},
         "JOB_BYTES": layouts.JOB["size"],
+        "STINT_BYTES": layouts.STINT["size"],
         "SCRATCH_BYTES": layouts.SCRATCH["size"],
         "SEAT_BYTES": layouts.SEAT["size"],
         "HISTORY_SHIFT": 65 - layouts.HISTORY.bit_length(),
         "MAX_THREADS": host.MAX_THREADS,
-        # macOS's monotonic clock counts only microseconds.
-        "CLOCK": getattr(time, "CLOCK_UPTIME_RAW", time.CLOCK_MONOTONIC),
-        "PAUSE": f"call void {pause}" if machine.is_x86 or "neon" in machine.features else "",
     }
-    text = Template(call.TEXT + dealing.TEXT + pool.TEXT).substitute(constants)
-    return layouts.expand_fields(text)
+    parts = call.TEXT, dealing.TEXT, pool.TEXT, scratch.TEXT, stints.TEXT, system.text(machine)
+    return notation.expand(Template("".join(parts)).substitute(constants))
 
 
-_linked: dict[str, dict[str, int]] = {}
+# What a forked child sets to 0, since it has only the thread that forked.
+_OF_OTHER_THREADS = ("workers", "taken", "spares_locked", "main_place")
+_linked: dict[str, linker.Library] = {}
 
 
 def _runtime() -> dict[str, int]:
@@ -121,21 +153,26 @@ def _runtime() -> dict[str, int]:
             lambda: jit.compile_object(source(machine), machine, optimize=False),
         )
         imports = {name: id(value) for name, value in _OBJECTS.items()}
-        addresses = jit.link(code, ("method", "main_thread", "workers", "taken"), imports)
+        exports = ("method", "set_up", "main_thread", "affinity", *_OF_OTHER_THREADS)
+        library = linker.link([code], exports, imports)
+        addresses = library.addresses
+        if failure := ctypes.PYFUNCTYPE(ctypes.c_int)(addresses["set_up"])():
+            raise DeviceError(f"the cpu device could not start: {os.strerror(failure)}")
         _word(addresses["main_thread"]).value = threading.main_thread().ident or 0
-        _linked.setdefault("runtime", addresses)  # if threads raced here, all use the first
-    return _linked["runtime"]
+        _linked.setdefault("runtime", library)  # if threads raced here, all use the first
+    return _linked["runtime"].addresses
 
 
 def _word(address: int) -> ctypes.c_uint64:
     return ctypes.c_uint64.from_address(address)
 
 
-def _forget_workers() -> None:
-    """A forked child has only the thread that forked."""
-    for addresses in _linked.values():
-        _word(addresses["workers"]).value = _word(addresses["taken"]).value = 0
+def _after_fork() -> None:
+    if _linked:
+        addresses = _runtime()
+        for name in _OF_OTHER_THREADS:
+            _word(addresses[name]).value = 0
         _word(addresses["main_thread"]).value = threading.get_ident()
 
 
-os.register_at_fork(after_in_child=_forget_workers)
+os.register_at_fork(after_in_child=_after_fork)

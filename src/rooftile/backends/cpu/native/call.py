@@ -3,12 +3,12 @@
 TEXT = r"""
 @ndarray = external global i8
 @thread_count = external global i8
+@place_workers = external global i8
 @LaunchError = external global i8
 @DeviceError = external global i8
 @None = external global i8
 
 @main_thread = global i64 0
-@spare_scratch = internal global ptr null  ; a list, guarded by the GIL
 
 ; A PyMethodDef, whose flags are METH_FASTCALL.
 @method = global {ptr, ptr, i32, ptr} {ptr @name, ptr @launch, i32 128, ptr null}
@@ -42,7 +42,6 @@ declare i64 @PyThread_get_thread_ident()
 declare ptr @PyTuple_GetItem(ptr, i64)
 declare i64 @PyTuple_Size(ptr)
 declare i32 @PyType_IsSubtype(ptr, ptr)
-declare ptr @calloc(i64, i64)
 declare ptr @memset(ptr, i32, i64)
 
 ; The METH_FASTCALL function `run(grid, *args)`. The first item of `self` holds the kernel's record.
@@ -241,16 +240,18 @@ define internal i1 @start(ptr %job) nounwind {
   %count_tasks = load ptr, ptr %kernel->tasks
   %tasks = call i64 %count_tasks(ptr %args)
   store i64 %tasks, ptr %job->tasks
+  %mode = call i64 @float_mode()
+  store i64 %mode, ptr %job->float_mode
+  %me = call i64 @PyThread_get_thread_ident()
+  %main = load i64, ptr @main_thread
+  %is_main = icmp eq i64 %me, %main
+  store i1 %is_main, ptr %job->on_main_thread
   %single = icmp eq i64 %tasks, 1
   br i1 %single, label %reserve, label %plan
 plan:
   %setting = call ptr @PyObject_CallNoArgs(ptr @thread_count)
   %threads = call i64 @take_int(ptr %setting)
   store i64 %threads, ptr %job->threads
-  %me = call i64 @PyThread_get_thread_ident()
-  %main = load i64, ptr @main_thread
-  %is_main = icmp eq i64 %me, %main
-  store i1 %is_main, ptr %job->on_main_thread
   %raised = icmp eq ptr %setting, null
   br i1 %raised, label %failed, label %reserve
 reserve:
@@ -261,9 +262,8 @@ ready:
   %memory = load ptr, ptr %scratch->memory
   br i1 %single, label %one, label %many
 one:
-  %run = load ptr, ptr %kernel->run
   %state = call ptr @PyEval_SaveThread()
-  call i32 %run(ptr %args, i64 0, i64 1, ptr %memory, ptr %job)
+  call void @run_tasks(ptr %job, i64 0, i64 0, i64 1, ptr %memory)
   call void @PyEval_RestoreThread(ptr %state)
   br label %ended
 many:
@@ -292,40 +292,7 @@ failed:
   ret i1 false
 }
 
-; A caller's scratch comes from a list and not from its thread, since a signal handler or
-; `sys.stdout` may launch in the middle of a launch.
-define internal ptr @borrow_scratch(ptr %kernel) nounwind {
-entry:
-  %spare = load ptr, ptr @spare_scratch
-  %none = icmp eq ptr %spare, null
-  br i1 %none, label %make, label %take
-make:
-  %new = call ptr @calloc(i64 1, i64 $SCRATCH_BYTES)
-  %no_memory = icmp eq ptr %new, null
-  br i1 %no_memory, label %failed, label %take
-take:
-  %scratch = phi ptr [%spare, %entry], [%new, %make]
-  %rest = load ptr, ptr %scratch->next
-  store ptr %rest, ptr @spare_scratch
-  %enough = call i1 @reserve(ptr %scratch, ptr %kernel)
-  br i1 %enough, label %done, label %short
-done:
-  ret ptr %scratch
-short:
-  call void @return_scratch(ptr %scratch)
-  br label %failed
-failed:
-  ret ptr null
-}
-
-define internal void @return_scratch(ptr %scratch) nounwind {
-  %rest = load ptr, ptr @spare_scratch
-  store ptr %rest, ptr %scratch->next
-  store ptr %scratch, ptr @spare_scratch
-  ret void
-}
-
-; The three functions below run without the GIL, and take it.
+; The functions below run without the GIL, and take it.
 define internal void @print(ptr %job, i64 %message, ptr %words) nounwind {
   %kernel = load ptr, ptr %job->kernel
   %handler = load ptr, ptr %kernel->on_print
@@ -354,33 +321,41 @@ define internal void @check_signals(ptr %job) nounwind {
   ret void
 }
 
-define internal void @report(ptr %job, ptr %handler, i64 %message, ptr %words) nounwind {
+define internal void @choose_affinity(ptr %job) nounwind {
   %state = call i32 @PyGILState_Ensure()
-  %result = call ptr (ptr, ptr, ...)
-      @PyObject_CallFunction(ptr %handler, ptr @two_ints, i64 %message, ptr %words)
+  %result = call ptr @PyObject_CallNoArgs(ptr @place_workers)
   call void @Py_DecRef(ptr %result)
   call void @keep_error(ptr %job)
   call void @PyGILState_Release(i32 %state)
   ret void
 }
 
+define internal void @report(ptr %job, ptr %handler, i64 %message, ptr %words) nounwind {
+  %stint = call ptr @leave_stint()
+  %state = call i32 @PyGILState_Ensure()
+  %result = call ptr (ptr, ptr, ...)
+      @PyObject_CallFunction(ptr %handler, ptr @two_ints, i64 %message, ptr %words)
+  call void @Py_DecRef(ptr %result)
+  call void @keep_error(ptr %job)
+  call void @PyGILState_Release(i32 %state)
+  if icmp ne ptr %stint, null {
+    call void @resume_stint(ptr %stint)
+  }
+  ret void
+}
+
 ; An exception on any thread stops the job, and the first one is raised by the caller.
 define internal void @keep_error(ptr %job) nounwind {
   %error = call ptr @PyErr_Occurred()
-  %fine = icmp eq ptr %error, null
-  br i1 %fine, label %done, label %stop
-stop:
+  if icmp eq ptr %error, null {
+    ret void
+  }
   store atomic i32 1, ptr %job->stop monotonic, align 4
-  %earlier = load ptr, ptr %job->error_type
-  %first = icmp eq ptr %earlier, null
-  br i1 %first, label %keep, label %drop
-keep:
-  call void @PyErr_Fetch(ptr %job->error_type, ptr %job->error_value, ptr %job->error_traceback)
-  ret void
-drop:
+  %earlier = atomicrmw xchg ptr %job->has_error, i64 1 monotonic
+  if icmp eq i64 %earlier, 0 {
+    call void @PyErr_Fetch(ptr %job->error_type, ptr %job->error_value, ptr %job->error_traceback)
+  }
   call void @PyErr_Clear()
-  ret void
-done:
   ret void
 }
 """

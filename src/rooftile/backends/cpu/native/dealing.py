@@ -23,13 +23,14 @@ declare i64 @llvm.smin.i64(i64, i64)
 
 ; How the last launch with these sizes and int arguments went. With none to go by, a few long tasks
 ; must not run in turn, so it seems long, unless this kernel's new sizes keep turning out tiny.
+; Callers share these words with no lock: a lost update only makes a guess worse.
 define internal i1 @seems_tiny(ptr %job) nounwind {
   %kernel = load ptr, ptr %job->kernel
   %place = call ptr @history_entry(ptr %job)
-  %entry = load i64, ptr %place
+  %entry = load atomic i64, ptr %place monotonic, align 8
   %known = call i1 @describes(i64 %entry, ptr %job)
   %was_tiny = trunc i64 %entry to i1
-  %streak = load i64, ptr %kernel->streak
+  %streak = load atomic i64, ptr %kernel->streak monotonic, align 8
   %always_tiny = icmp sge i64 %streak, $STREAK
   %tiny = select i1 %known, i1 %was_tiny, i1 %always_tiny
   ret i1 %tiny
@@ -38,18 +39,18 @@ define internal i1 @seems_tiny(ptr %job) nounwind {
 define internal void @remember(ptr %job, i1 %tiny) nounwind {
   %kernel = load ptr, ptr %job->kernel
   %place = call ptr @history_entry(ptr %job)
-  %old = load i64, ptr %place
+  %old = load atomic i64, ptr %place monotonic, align 8
   %known = call i1 @describes(i64 %old, ptr %job)
-  %streak = load i64, ptr %kernel->streak
+  %streak = load atomic i64, ptr %kernel->streak monotonic, align 8
   %step = select i1 %known, i64 0, i64 1
   %longer = add i64 %streak, %step
   %new_streak = select i1 %tiny, i64 %longer, i64 0
-  store i64 %new_streak, ptr %kernel->streak
+  store atomic i64 %new_streak, ptr %kernel->streak monotonic, align 8
   %signature = load i64, ptr %job->signature
   %shifted = shl i64 %signature, 1
   %bit = zext i1 %tiny to i64
   %entry = or i64 %shifted, %bit
-  store i64 %entry, ptr %place
+  store atomic i64 %entry, ptr %place monotonic, align 8
   ret void
 }
 
@@ -186,11 +187,8 @@ done:
 
 ; Runs tasks [begin, end), and gives how many to take next.
 define internal i64 @run_chunk(ptr %job, i64 %me, i64 %begin, i64 %end, ptr %memory) nounwind {
-  %kernel = load ptr, ptr %job->kernel
-  %run = load ptr, ptr %kernel->run
-  %args = load ptr, ptr %job->args
   %started = call i64 @now()
-  call i32 %run(ptr %args, i64 %begin, i64 %end, ptr %memory, ptr %job)
+  call void @run_tasks(ptr %job, i64 %me, i64 %begin, i64 %end, ptr %memory)
   %ended = call i64 @now()
   %elapsed = sub i64 %ended, %started
   %count = sub i64 %end, %begin
@@ -203,7 +201,7 @@ account:
   %ran = load i64, ptr %job->ran
   %total = add i64 %ran, %count
   store i64 %total, ptr %job->ran
-  call void @poll(ptr %job, i64 %elapsed)
+  call void @poll(ptr %job, i64 %ended)
   br label %pace
 pace:
   %fourfold = shl i64 %count, 2
@@ -215,20 +213,25 @@ pace:
   ret i64 %chunk
 }
 
-; Lets Python handle signals now and then, which it does on the main thread alone.
-define internal void @poll(ptr %job, i64 %elapsed) nounwind {
-  %before = load i64, ptr %job->unpolled
-  %unpolled = add i64 %before, %elapsed
-  store i64 %unpolled, ptr %job->unpolled
-  %late = icmp sgt i64 %unpolled, $POLL
-  %is_main = load i1, ptr %job->on_main_thread
-  %due = and i1 %late, %is_main
-  br i1 %due, label %check, label %done
-check:
-  store i64 0, ptr %job->unpolled
-  call void @check_signals(ptr %job)
-  br label %done
-done:
+; Now and then, the caller lets Python handle signals, which it does on the main thread alone, and
+; interrupts the workers if the job has stopped.
+define internal void @poll(ptr %job, i64 %now) nounwind {
+  %last = load i64, ptr %job->polled_at
+  %since = sub i64 %now, %last
+  if icmp slt i64 %since, $POLL {
+    ret void
+  }
+  store i64 %now, ptr %job->polled_at
+  if icmp eq i64 %last, 0 {  ; the launch has only begun
+    ret void
+  }
+  if load i1, ptr %job->on_main_thread {
+    call void @check_signals(ptr %job)
+  }
+  %stop = load atomic i32, ptr %job->stop monotonic, align 4
+  if icmp ne i32 %stop, 0 {
+    call void @interrupt_workers(ptr %job)
+  }
   ret void
 }
 """

@@ -1,13 +1,8 @@
-"""The records that the native code works on, and the shorthand that it names their fields with.
-
-In the LLVM text, `%job->stop` stands for the address of the field `stop` of the record at `%job`.
-A pointer's name says what kind of record it points to.
-"""
+"""The records that the native code works on."""
 
 from __future__ import annotations
 
 import itertools
-import re
 
 HISTORY = 32  # how many launches of different sizes a kernel remembers
 
@@ -23,6 +18,7 @@ KERNEL = _record(
     tasks=1,  # the generated functions
     run=1,
     scratch_bytes=1,
+    may_run_long=1,  # whether a few tasks may take so long that they need interrupting
     grid_rank=1,
     params=1,
     words=1,  # the length of the generated functions' `args`
@@ -46,16 +42,21 @@ JOB = _record(
     tasks=1,
     threads=1,  # how many may work on it
     team=1,  # how many do, the caller included
+    float_mode=1,  # the caller's
+    has_error=1,
     error_type=1,  # the first exception
     error_value=1,
     error_traceback=1,
     padding=16,  # workers read what is above, and only the caller touches what is below
     signature=1,
     on_main_thread=1,
-    unpolled=1,  # nanoseconds since the caller last looked for signals
+    polled_at=1,  # when the caller last looked for signals
     busy=1,  # nanoseconds that the caller has spent on tasks,
     ran=1,  # and how many those were
 )
+
+# One per call of a kernel that may run long, on the stack of the thread that makes it.
+STINT = _record(escape=64, job=1, begin=1, end=1, memory=1, on_main_thread=1)
 
 # A thread's memory for shared and local arrays, which only ever grows.
 SCRATCH = _record(memory=1, bytes=1, next=1)
@@ -68,24 +69,19 @@ SEAT = _record(
     end=15,
     mutex=8,
     wakeup=8,
-    scratch=16,
+    thread=1,
+    scratch=15,
 )
 
 # What NumPy's C interface inlines into every extension, and so cannot move.
 _HEADER = object.__basicsize__ // 8
 ARRAY = _record(counts=_HEADER - 1, type=1, data=1, ndim=1, shape=1, strides=1)
 
-_RECORDS = {"kernel": KERNEL, "job": JOB, "scratch": SCRATCH, "seat": SEAT, "array": ARRAY}
-_FIELD = re.compile(r"%(\w+)->(\w+)")
-
-
-def expand_fields(text: str) -> str:
-    lines = []
-    for number, line in enumerate(text.splitlines()):
-        for record, field in _FIELD.findall(line):
-            offset = _RECORDS[record][field]
-            lines.append(
-                f"  %{record}.{field}.{number} = getelementptr i8, ptr %{record}, i64 {offset}"
-            )
-        lines.append(_FIELD.sub(rf"%\1.\2.{number}", line))
-    return "\n".join(lines)
+RECORDS = {
+    "kernel": KERNEL,
+    "job": JOB,
+    "stint": STINT,
+    "scratch": SCRATCH,
+    "seat": SEAT,
+    "array": ARRAY,
+}

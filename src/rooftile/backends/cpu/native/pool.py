@@ -5,17 +5,12 @@ each chunk. A job is offered through each worker's mailbox, and an offer that is
 the tasks run out is withdrawn: the caller never waits for a worker to wake.
 """
 
-import mmap
-
 # Times are in nanoseconds.
 CONSTANTS = {
     "SPIN": 200_000,  # long enough to bridge the Python between a model's launches
     "POLITE": 50_000,  # from here on, a waiting thread offers its core to others
     "DOZE": 2_000_000,  # from here on, a waiting caller sleeps between looks
     "STACK_BYTES": 16 << 20,
-    "LARGE_SCRATCH": 128 << 10,
-    "HUGE_PAGE": 2 << 20,
-    "ADVICE": getattr(mmap, "MADV_HUGEPAGE", mmap.MADV_NORMAL),
 }
 
 TEXT = r"""
@@ -24,37 +19,9 @@ TEXT = r"""
 @workers = global i64 0  ; how many have been started. They sit from seat 1 on.
 @taken = global i64 0
 
-declare i32 @clock_gettime(i32, ptr)
-declare void @free(ptr)
-declare i32 @madvise(ptr, i64, i32)
-declare i32 @posix_memalign(ptr, i64, i64)
-declare i32 @pthread_attr_destroy(ptr)
-declare i32 @pthread_attr_init(ptr)
-declare i32 @pthread_attr_setstacksize(ptr, i64)
-declare i32 @pthread_cond_init(ptr, ptr)
-declare i32 @pthread_cond_signal(ptr)
-declare i32 @pthread_cond_wait(ptr, ptr)
-declare i32 @pthread_create(ptr, ptr, ptr, ptr)
-declare i32 @pthread_mutex_init(ptr, ptr)
-declare i32 @pthread_mutex_lock(ptr)
-declare i32 @pthread_mutex_unlock(ptr)
-declare i32 @sched_yield()
-declare i32 @usleep(i32)
-
 define internal ptr @seat(i64 %index) nounwind {
   %seat = getelementptr %Seat, ptr @seats, i64 %index
   ret ptr %seat
-}
-
-define internal i64 @now() nounwind {
-  %time = alloca [2 x i64]
-  call i32 @clock_gettime(i32 $CLOCK, ptr %time)
-  %seconds = load i64, ptr %time
-  %second_word = getelementptr i64, ptr %time, i64 1
-  %fraction = load i64, ptr %second_word
-  %whole = mul i64 %seconds, 1000000000
-  %now = add i64 %whole, %fraction
-  ret i64 %now
 }
 
 ; One turn of a wait that began at `since`. Gives how long the wait has lasted.
@@ -65,43 +32,10 @@ define internal i64 @relax(i64 %since) nounwind {
   %long = icmp sgt i64 %waited, $POLITE
   br i1 %long, label %yield, label %done
 yield:
-  call i32 @sched_yield()
+  call void @offer_core()
   br label %done
 done:
   ret i64 %waited
-}
-
-; Whether the scratch memory is, or could be made, large enough for the kernel.
-define internal i1 @reserve(ptr %scratch, ptr %kernel) nounwind {
-  %needed = load i64, ptr %kernel->scratch_bytes
-  %bytes = load i64, ptr %scratch->bytes
-  %enough = icmp ule i64 %needed, %bytes
-  br i1 %enough, label %done, label %grow
-grow:
-  %old = load ptr, ptr %scratch->memory
-  ; In small pages, a panel's rows collide at random in the second cache, and miss the TLB.
-  %large = icmp uge i64 %needed, $LARGE_SCRATCH
-  %page = select i1 %large, i64 $HUGE_PAGE, i64 4096
-  %spare = sub i64 0, %needed
-  %within = sub i64 %page, 1
-  %padding = and i64 %spare, %within
-  %size = add i64 %needed, %padding
-  %failure = call i32 @posix_memalign(ptr %scratch->memory, i64 %page, i64 %size)
-  %grown = icmp eq i32 %failure, 0
-  br i1 %grown, label %replace, label %failed
-replace:
-  call void @free(ptr %old)
-  store i64 %size, ptr %scratch->bytes
-  br i1 %large, label %advise, label %done
-advise:
-  %memory = load ptr, ptr %scratch->memory
-  call i32 @madvise(ptr %memory, i64 %size, i32 $ADVICE)
-  br label %done
-done:
-  ret i1 true
-failed:
-  store ptr %old, ptr %scratch->memory
-  ret i1 false
 }
 
 ; Takes the pool and offers the tasks from `begin` on, unless it is taken or cannot help.
@@ -122,6 +56,7 @@ count:
   %short = icmp slt i64 %present, %wanted
   br i1 %short, label %hire, label %deal
 hire:
+  call void @choose_affinity(ptr %job)
   %hired = call i1 @start_worker(i64 %present)
   br i1 %hired, label %count, label %deal
 deal:
@@ -169,8 +104,9 @@ wait:
   %long = icmp sgt i64 %waited, $DOZE
   br i1 %long, label %doze, label %look
 doze:
-  call i32 @usleep(i32 50)
-  call void @poll(ptr %job, i64 100000)
+  call void @sleep_for(i32 50000)
+  %now = call i64 @now()
+  call void @poll(ptr %job, i64 %now)
   br label %look
 look:
   %mail = load atomic ptr, ptr %seat->mail acquire, align 8
@@ -202,34 +138,45 @@ look:
   %awake = icmp eq i64 %asleep, 0
   br i1 %awake, label %done, label %signal
 signal:
-  call i32 @pthread_mutex_lock(ptr %seat->mutex)
-  store atomic i64 0, ptr %seat->asleep monotonic, align 8
-  call i32 @pthread_mutex_unlock(ptr %seat->mutex)
-  call i32 @pthread_cond_signal(ptr %seat->wakeup)
+  call void @wake_sleeper(ptr %seat)
   br label %done
 done:
   ret void
 }
 
+define internal void @interrupt_workers(ptr %job) nounwind {
+  %next = alloca i64
+  store i64 1, ptr %next
+  %team = load i64, ptr %job->team
+  loop {
+    %index = load i64, ptr %next
+    %following = add i64 %index, 1
+    store i64 %following, ptr %next
+    if icmp sge i64 %index, %team {
+      break
+    }
+    %seat = call ptr @seat(i64 %index)
+    %mail = load atomic ptr, ptr %seat->mail monotonic, align 8
+    if icmp eq ptr %mail, inttoptr (i64 1 to ptr) {
+      %thread = load i64, ptr %seat->thread
+      call void @interrupt(i64 %thread, ptr @on_interrupt)
+    }
+  }
+  ret void
+}
+
 define internal i1 @start_worker(i64 %index) nounwind {
-  %attributes = alloca [16 x i64]
-  %thread = alloca ptr
   %seat = call ptr @seat(i64 %index)
   call ptr @memset(ptr %seat, i32 0, i64 $SEAT_BYTES)  ; a fork leaves the parent's state here
-  call i32 @pthread_mutex_init(ptr %seat->mutex, ptr null)
-  call i32 @pthread_cond_init(ptr %seat->wakeup, ptr null)
-  call i32 @pthread_attr_init(ptr %attributes)
-  call i32 @pthread_attr_setstacksize(ptr %attributes, i64 $STACK_BYTES)
+  call void @prepare_to_sleep(ptr %seat)
   %argument = inttoptr i64 %index to ptr
-  %failure = call i32 @pthread_create(ptr %thread, ptr %attributes, ptr @serve, ptr %argument)
-  call i32 @pthread_attr_destroy(ptr %attributes)
-  %started = icmp eq i32 %failure, 0
-  br i1 %started, label %count, label %done
-count:
+  %thread = call i64 @start_thread(ptr @serve, ptr %argument, i64 $STACK_BYTES)
+  if icmp eq i64 %thread, 0 {
+    ret i1 false
+  }
+  store i64 %thread, ptr %seat->thread
   store i64 %index, ptr @workers
-  br label %done
-done:
-  ret i1 %started
+  ret i1 true
 }
 
 ; A worker's life.
@@ -237,6 +184,7 @@ define internal ptr @serve(ptr %argument) nounwind {
   %me = ptrtoint ptr %argument to i64
   %seat = call ptr @seat(i64 %me)
   %scratch = getelementptr i8, ptr %seat->scratch, i64 0
+  call void @adopt_affinity()
   br label %idle
 idle:
   %since = call i64 @now()
@@ -249,19 +197,8 @@ spin:
   %waited = call i64 @relax(i64 %since)
   %tired = icmp sgt i64 %waited, $SPIN
   br i1 %tired, label %lie_down, label %look
-lie_down:
-  call i32 @pthread_mutex_lock(ptr %seat->mutex)
-  store atomic i64 1, ptr %seat->asleep monotonic, align 8
-  fence seq_cst
-  %late = load atomic ptr, ptr %seat->mail monotonic, align 8
-  %still_empty = icmp eq ptr %late, null
-  br i1 %still_empty, label %sleep, label %get_up
-sleep:  ; whatever ends it, spin again: an offer that was withdrawn means that more are coming
-  call i32 @pthread_cond_wait(ptr %seat->wakeup, ptr %seat->mutex)
-  br label %get_up
-get_up:
-  store atomic i64 0, ptr %seat->asleep monotonic, align 8
-  call i32 @pthread_mutex_unlock(ptr %seat->mutex)
+lie_down:  ; whatever ends it, spin again: an offer that was withdrawn means that more are coming
+  call void @sleep_until_woken(ptr %seat)
   br label %idle
 accept:
   %swap = cmpxchg ptr %seat->mail, ptr %job, ptr inttoptr (i64 1 to ptr) acquire monotonic
@@ -273,6 +210,8 @@ prepare:
   %able = call i1 @reserve(ptr %scratch, ptr %kernel)
   br i1 %able, label %help, label %finish
 help:
+  %mode = load i64, ptr %job->float_mode
+  call void @set_float_mode(i64 %mode)
   %memory = load ptr, ptr %scratch->memory
   call void @work(ptr %job, i64 %me, ptr %memory)
   br label %finish

@@ -1,0 +1,16 @@
+"""LLVM ends the process when an allocation fails, so we ask for its memory first."""
+
+from __future__ import annotations
+
+import mmap
+
+
+def require(size: int, purpose: str) -> None:
+    """A mapping that is never touched costs nothing, and meets the same limits as `malloc`."""
+    try:
+        mmap.mmap(-1, size, access=mmap.ACCESS_COPY).close()
+    except OSError:
+        raise MemoryError(
+            f"{purpose} needs {size >> 20} MiB of memory, which the process cannot get. "
+            "Free some, or raise the process's limit"
+        ) from None
