@@ -43,8 +43,7 @@ def _add_rules() -> None:
     from torch._dynamo import convert_frame, trace_rules
 
     # The functions of `rooftile.torch` only name a custom op, which belongs in the graph.
-    ours = [os.path.join(_FOLDER, "torch", name) for name in ("_library", "_gradients")]
-    ours += [os.path.join(_FOLDER, name) for name in os.listdir(_FOLDER) if name != "torch"]
+    ours = _contents(_FOLDER, "torch") + _contents(os.path.join(_FOLDER, "torch"), "__init__.py")
     trace_rules.SKIP_DIRS.extend(path.replace(os.sep, "/") for path in ours)
     trace_rules._recompile_re()
 
@@ -60,6 +59,10 @@ def _add_rules() -> None:
         return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
 
     convert_frame.CatchErrorsWrapper.__call__ = convert_unless_ours
+
+
+def _contents(folder: str, left_out: str) -> list[str]:
+    return [os.path.join(folder, name) for name in os.listdir(folder) if name != left_out]
 
 
 class _ImportWatcher:

@@ -94,14 +94,14 @@ def _unseen_by_torch(torch: Any, tensor: Any, name: str) -> str | None:
     proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
     if proxies and proxies.get_proxy_mode():
         return f"is being traced by make_fx or export, which would not record it: {_AS_AN_OP}"
+    if _is_transformed(torch, tensor) or tensor.is_nested:
+        return _unreachable(torch, tensor, name)
     kind = type(tensor)
     if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return (
             f"is a {kind.__name__}, whose values only torch can read: pass a plain tensor, "
             f"{_AS_AN_OP}"
         )
-    if _is_transformed(torch, tensor):
-        return _unreachable(torch, tensor, name)
     if tensor.requires_grad and torch.is_grad_enabled():
         remedy = f"pass {name}.detach(), or call under torch.no_grad()"
         return f"requires grad, and no gradient would be recorded: {remedy}"

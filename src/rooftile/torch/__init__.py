@@ -2,51 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
 
-from rooftile.errors import Error
 from rooftile.torch import _library
 
 __all__ = ["attention", "layer_norm", "log_softmax", "matmul", "rms_norm", "softmax"]
 
 
-def _call(op: Callable[..., Tensor], *arguments: Any) -> Tensor:
-    """torch drops a tangent at a custom op, and `torch.func.jvp` then reports zeros."""
-    for x in arguments:
-        if isinstance(x, Tensor) and unpack_dual(x).tangent is not None:
-            raise Error("rooftile.torch has no forward-mode gradients: use a backward pass")
-    return op(*arguments)
-
-
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b`, with 1-D operands and batches that broadcast."""
-    return _call(_library.matmul, a, b)
+    return _library.matmul(a, b)
 
 
 def softmax(x: Tensor, axis: int = -1) -> Tensor:
     """exp(x) / sum(exp(x)) along `axis`."""
-    return _call(_library.softmax, x, axis)
+    return _library.softmax(x, axis)
 
 
 def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
     """x - logsumexp(x) along `axis`."""
-    return _call(_library.log_softmax, x, axis)
+    return _library.log_softmax(x, axis)
 
 
 def layer_norm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
     """(x - mean) / sqrt(var + eps) * weight + bias, along the last axis."""
-    return _call(_library.layer_norm, x, weight, bias, eps)
+    return _library.layer_norm(x, weight, bias, eps)
 
 
 def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
     """x / sqrt(mean(x * x) + eps) * weight, along the last axis."""
-    return _call(_library.rms_norm, x, weight, eps)
+    return _library.rms_norm(x, weight, eps)
 
 
 def attention(
@@ -59,4 +46,4 @@ def attention(
     scale: float | None = None,
 ) -> Tensor:
     """As `rooftile.ops.attention`. It has no gradient: a backward pass through it raises."""
-    return _call(_library.attention, q, k, v, mask, causal, scale)
+    return _library.attention(q, k, v, mask, causal, scale)

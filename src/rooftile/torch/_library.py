@@ -5,7 +5,6 @@ The compiler traces a backward function, so each step of one that reads memory i
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,21 +13,7 @@ import torch
 from rooftile import ops
 from rooftile.errors import Error
 from rooftile.torch import _gradients
-
-
-def _define(
-    signature: str,
-    run: Callable[..., Any],
-    fake: Callable[..., Any],
-    backward: Callable[..., Any] | None = None,
-    setup: Callable[..., None] | None = None,
-) -> Any:
-    name, schema = signature[: signature.index("(")], signature[signature.index("(") :]
-    op = torch.library.custom_op(f"rooftile::{name}", run, mutates_args=(), schema=schema)
-    op.register_fake(fake)
-    if backward:
-        op.register_autograd(backward, setup_context=setup)
-    return op
+from rooftile.torch._registration import define
 
 
 def _like_first(x: Any, *_: Any) -> Any:
@@ -46,7 +31,7 @@ def _keep_shape(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     ctx.shape = inputs[0].shape
 
 
-sum_to = _define(
+sum_to = define(
     "_sum_to(Tensor x, SymInt[] shape) -> Tensor",
     _sum_to,
     lambda x, shape: x.new_empty(shape),
@@ -81,7 +66,7 @@ def _matmul_backward(ctx: Any, grad: Any) -> tuple[Any, Any]:
     )
 
 
-matmul = _define(
+matmul = define(
     "matmul(Tensor a, Tensor b) -> Tensor",
     lambda a, b: ops.matmul(a, b),
     _product_like,
@@ -90,7 +75,7 @@ matmul = _define(
 )
 
 
-softmax_gradient = _define(
+softmax_gradient = define(
     "_softmax_gradient(Tensor y, Tensor grad, int axis, bool log) -> Tensor",
     _gradients.softmax_gradient,
     _like_first,
@@ -107,7 +92,7 @@ def _softmax_backward(log: bool, ctx: Any, grad: Any) -> tuple[Any, None]:
 
 
 softmax, log_softmax = (
-    _define(
+    define(
         f"{op.__name__}(Tensor x, int axis) -> Tensor",
         op,
         _like_first,
@@ -125,7 +110,7 @@ def _norm_gradients_like(
     return [x.new_empty(x.shape, dtype=dtype) for dtype in dtypes[: 1 + shares]]
 
 
-norm_gradient = _define(
+norm_gradient = define(
     "_norm_gradient(Tensor x, Tensor grad, Tensor? weight, float eps, bool centred, bool shares)"
     " -> Tensor[]",
     _gradients.norm_gradient,
@@ -151,14 +136,14 @@ def _norm_backward(centred: bool, ctx: Any, grad: Any) -> tuple[Any, ...]:
     return of_x, of_weight, of_bias, None
 
 
-layer_norm = _define(
+layer_norm = define(
     "layer_norm(Tensor x, Tensor? weight, Tensor? bias, float eps) -> Tensor",
     ops.layer_norm,
     _like_first,
     partial(_norm_backward, True),
     _keep_norm,
 )
-rms_norm = _define(
+rms_norm = define(
     "rms_norm(Tensor x, Tensor? weight, float eps) -> Tensor",
     ops.rms_norm,
     _like_first,
@@ -185,7 +170,7 @@ def _refuse(grad: Any, like: Any) -> Any:
 
 
 # An op, so that it fails when a backward pass runs, and not when the compiler only traces one.
-no_gradient = _define(
+no_gradient = define(
     "_no_attention_gradient(Tensor grad, Tensor like) -> Tensor",
     _refuse,
     lambda grad, like: _like_first(like),
@@ -197,7 +182,7 @@ def _attention_backward(ctx: Any, grad: Any) -> tuple[Any, ...]:
     return *(no_gradient(grad, x) if wanted else None for x, wanted in inputs), None, None
 
 
-attention = _define(
+attention = define(
     "attention(Tensor q, Tensor k, Tensor v, Tensor? mask, bool causal, float? scale) -> Tensor",
     _attention,
     _attention_like,

@@ -1,0 +1,75 @@
+"""Makes a function an op of torch's dispatcher.
+
+`torch.library.custom_op` would drop a forward-mode tangent before any code of ours could see it,
+and `torch.func.jvp` would then report zeros. So the ops have their own step for autograd.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from rooftile.errors import Error
+
+_LIBRARY = torch.library.Library("rooftile", "FRAGMENT")
+
+
+def define(
+    signature: str,
+    run: Callable[..., Any],
+    fake: Callable[..., Any],
+    backward: Callable[..., Any] | None = None,
+    setup: Callable[..., None] | None = None,
+) -> Any:
+    """`setup(ctx, inputs, output)` keeps what `backward(ctx, grad)` needs."""
+    name = _LIBRARY.define(signature, tags=(torch.Tag.pt2_compliant_tag,))
+    op = getattr(torch.ops.rooftile, name).default
+    several = signature.endswith("[]")
+
+    def without_grad(*inputs: Any) -> Any:  # a caller may skip autograd with gradients still on
+        if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs)):
+            return run(*inputs)
+        with torch.no_grad():
+            return run(*inputs)
+
+    def below_autograd(*inputs: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return op(*inputs)
+
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        output = below_autograd(*inputs)
+        if setup:
+            setup(ctx, inputs, output)
+        return tuple(output) if several else output
+
+    def no_backward(ctx: Any, *grads: Any) -> Any:
+        raise RuntimeError(
+            f"{op} has no autograd formula: for a second derivative, use torch's own op"
+        )
+
+    steps = {"forward": staticmethod(forward), "backward": staticmethod(backward or no_backward)}
+    recorded: Any = type(f"rooftile_{name}", (torch.autograd.Function,), steps)
+
+    def autograd(*inputs: Any) -> Any:
+        if any(map(_has_tangent, inputs)):
+            raise Error(
+                f"{op} has no forward-mode gradients: use a backward pass, or torch's own op"
+            )
+        if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs)):
+            return below_autograd(*inputs)
+        output = recorded.apply(*inputs)
+        return list(output) if several else output
+
+    _LIBRARY.impl(name, without_grad, "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, autograd, "Autograd")
+    torch.library.register_fake(op, fake, lib=_LIBRARY)
+    return op
+
+
+def _has_tangent(x: object) -> bool:
+    """Level 0 is the only one. A compiled graph enters it without telling `forward_ad`."""
+    if not isinstance(x, torch.Tensor) or x.layout is not torch.strided:
+        return False
+    return torch._unpack_dual(x, 0).tangent is not None
