@@ -43,7 +43,7 @@ class Operand(NamedTuple):
 def offered(capability: int, specific: bool) -> dict[str, Any]:
     """The fields of `Properties` that say which primitives an architecture has."""
     families = ["mma"] * (capability >= 80) + ["wgmma"] * (capability == 90 and specific)
-    features = ["ldmatrix"] + ["cp.async", "mbarrier"] * (capability >= 80)
+    features = ["plane_ops", "ldmatrix"] + ["cp.async", "mbarrier"] * (capability >= 80)
     features += ["tma"] * (capability >= 90) + ["setmaxnreg"] * (capability >= 90 and specific)
     return {
         "matrix_instructions": tuple(f"{family}.{kind}" for family in families for kind in KINDS),

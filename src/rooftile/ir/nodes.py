@@ -152,6 +152,7 @@ class Program:
     body: Block = field(default_factory=Block)
     cube_dim: tuple[int, int, int] = (1, 1, 1)
     plane_dim: int = 1
+    plane_dim_asked: bool = False  # whether the kernel named it, so that it holds under `over` too
     over_rank: int = 0
     index: DType = i64  # the type of positions, extents, strides and offsets
     fast_math: bool = False

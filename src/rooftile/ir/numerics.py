@@ -62,14 +62,40 @@ def div_trunc(a: Values, b: Values) -> Values:
 def fma(a: Values, b: Values, c: Values) -> Values:
     """`a * b + c` with one rounding."""
     if a.dtype == f64.dtype:
-        return np.asarray(np.frompyfunc(_fma64, 3, 1)(a, b, c), f64.dtype)
-    product = a.astype(f64) * b  # exact
-    total = np.asarray(product + c)
-    late = total - product
-    error = (product - (total - late)) + (c - late)
-    # Round to odd in f64, so that the second rounding, to f32, cannot land on a false tie.
+        return _fma_in_parts(*np.broadcast_arrays(a, b, c))
+    return _sum_to_odd(a.astype(f64) * b, c.astype(f64)).astype(f32)  # the product is exact
+
+
+def _exact_sum(a: Values, b: Values) -> tuple[Values, Values]:
+    """The rounded sum, and what it lacks."""
+    total = np.asarray(a + b)
+    late = total - a
+    return total, (a - (total - late)) + (b - late)
+
+
+def _sum_to_odd(a: Values, b: Values) -> Values:
+    """An inexact sum gets an odd last bit, so that a later rounding cannot land on a false tie."""
+    total, error = _exact_sum(a, b)
     nudge = (error != 0) & np.isfinite(total) & (total.view(np.int64) & 1 == 0)
-    return np.where(nudge, np.nextafter(total, np.copysign(np.inf, error)), total).astype(f32)
+    return np.where(nudge, np.nextafter(total, np.copysign(np.inf, error)), total)
+
+
+def _halves(x: Values) -> tuple[Values, Values]:
+    scaled = x * (2.0**27 + 1)
+    high = scaled - (scaled - x)
+    return high, x - high
+
+
+def _fma_in_parts(a: Values, b: Values, c: Values) -> Values:
+    (a_high, a_low), (b_high, b_low), product = _halves(a), _halves(b), a * b
+    lost = a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
+    total, error = _exact_sum(product, c)
+    rest = _sum_to_odd(error, lost)
+    result = np.where(rest == 0, total, total + rest)
+    # Near either end of the range, the parts would overflow or underflow.
+    extreme = np.any([~(abs(x) < 2.0**400) | (abs(x) < 2.0**-400) & (x != 0) for x in (a, b, c)], 0)
+    result[extreme] = np.frompyfunc(_fma64, 3, 1)(a[extreme], b[extreme], c[extreme])
+    return result
 
 
 def _fma64(a: float, b: float, c: float) -> float:

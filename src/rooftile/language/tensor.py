@@ -15,7 +15,7 @@ from rooftile.language.arithmetic import compare
 from rooftile.language.control import choose
 from rooftile.language.math import cdiv, maximum, minimum, where
 from rooftile.language.position import cooperating
-from rooftile.language.trace import active
+from rooftile.language.trace import active, apparent_class
 from rooftile.language.values import Value, as_dtype, convert, kind_of, known, static_int, to_index
 from rooftile.language.vectors import reduce, vector, vector_width
 
@@ -46,6 +46,8 @@ class Tensor:
     _steps: tuple[Any, ...]  # the strides, in the buffer's steps
     _offset: Any = 0
     _checked: bool = True
+
+    __class__ = apparent_class
 
     @property
     def dtype(self) -> DType:

@@ -12,7 +12,7 @@ from rooftile.ir.builder import cast_number
 from rooftile.ir.nodes import Op
 from rooftile.ir.types import DType, bool_, find_dtype
 from rooftile.language.promotion import Kind
-from rooftile.language.trace import Trace, active, tracing
+from rooftile.language.trace import Trace, active, apparent_class, tracing
 
 FIELD_MARK = "\0"  # around a run-time value's number and description, in a string made from it
 
@@ -21,6 +21,7 @@ class Value:
     """A number or a vector that is only known at run time. `operators.py` adds its operators."""
 
     __slots__ = ("op", "trace", "weak")
+    __class__ = apparent_class
 
     def __init__(self, op: Op, weak: bool = False) -> None:
         self.op = op

@@ -23,6 +23,7 @@ _PLAIN = Properties(
     local_bytes=512 << 10,
     max_units=1024,
     max_cube_count=(2**31 - 1,) * 3,
+    features=frozenset({"plane_ops"}),
 )
 _H100 = replace(
     _PLAIN,
