@@ -65,23 +65,21 @@ def strided(device, layout, values):
     return view(host), view(rt.asarray(host, device))
 
 
+def offered_configs(module, device, *arguments):
+    """Each config that the op in `module` offers `device`, for some layout and `arguments`."""
+    samples = []
+    for length in (4, 1024, 16384):
+        flat = rt.empty(1 << 18, device=device)
+        rows = flat.reshape(-1, length)
+        samples += [rows, rows.T, flat[::2].reshape(-1, length), flat[::2].reshape(length, -1).T]
+    with rt.settings(device="cpu"):
+        return list({repr(c): c for x in samples for c in module._configs(x, *arguments)}.values())
+
+
 def every_config(module, *arguments):
-    """Each config that the op in `module` offers each device, for some layout and `arguments`."""
     cases = []
     for device in DEVICES:
-        samples = []
-        for length in (4, 1024, 16384):
-            flat = rt.empty(1 << 18, device=device)
-            rows = flat.reshape(-1, length)
-            samples += [
-                rows,
-                rows.T,
-                flat[::2].reshape(-1, length),
-                flat[::2].reshape(length, -1).T,
-            ]
-        with rt.settings(device="cpu"):
-            offered = {repr(c): c for x in samples for c in module._configs(x, *arguments)}
-        for config in offered.values():
+        for config in offered_configs(module, device, *arguments):
             fields = vars(config["spread"]) if "spread" in config else config
             label = "-".join([device, *(f"{k}{v:d}" for k, v in fields.items() if v)])
             cases.append(pytest.param(device, config, id=label))

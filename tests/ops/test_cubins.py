@@ -17,12 +17,13 @@ KERNELS = {
     _reduction_kernel: ["reduction"],
     _rows: ["softmax_rows", "norm_rows"],
     _gelu: ["gelu_lines"],
-    _cumsum: ["scan_lines"],
+    _cumsum: ["scan_lines", "total_chunks", "scan_groups"],
     _topk: ["select"],
     _random: ["draw_lines"],
 }
 CALLS = {
     "var": lambda x: ops.var(x, 0),
+    "prod": lambda x: ops.prod(x, 1),
     "argmax": lambda x: ops.argmax(x),
     "reduce": lambda x: ops.reduce(x, rt.minimum, 1e9, 1),
     "softmax": lambda x: ops.softmax(x[:, :1000]),

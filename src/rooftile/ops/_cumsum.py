@@ -1,78 +1,180 @@
-"""Running sums. A long line is cut into chunks, each of which starts from the sum before it."""
+"""Running sums. A long line is cut into chunks, each of which starts from the sum before it.
+
+Every sum here is `before + within`, where `before` is the very float that the part before ended
+on. Rounding keeps order, so a sum of non-negative numbers cannot fall, and none moves at a zero.
+
+A float sum has a spare: the same sum times `SHRINK`, which stands in once the plain one overflows.
+"""
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
 
 from rooftile.language import api as rt
 from rooftile.ops import _axes
-from rooftile.ops._arguments import NUMBERS, Call
-from rooftile.ops._reduction_kernel import reduce_chunks
-from rooftile.ops._reductions import reducer_for, summed_type
+from rooftile.ops._arguments import NUMBERS, Call, scratch
+from rooftile.ops._exponents import SHRINK, is_finite, shrunk
+from rooftile.ops._reducers import require_32_bits
+from rooftile.ops._reductions import summed_type
 from rooftile.ops._spread import Spread, computed_in, configs, spreads, streaming
 from rooftile.ops._walk import State, Walk, lanes, walk
 from rooftile.tune import autotune
 
+Ends = tuple[Any, ...]  # an array of sums along its last axis, and for floats one of their spares
+
 _WIDEST = 8  # a vector's own scan takes log2(width) adds for each element
+_GROUP = 128  # chunks, or groups of them, whose totals one unit adds in order
 
 
 def _scan_lanes(v: Any) -> Any:
+    """The upper half of each run adds the last of the lower half, in ever longer runs."""
     for level in range(len(v).bit_length() - 1):
-        v = v + rt.vector([*[v.dtype(0)] * (1 << level), *v[: -(1 << level)]])
+        half, zero = 1 << level, v.dtype(0)
+        v = v + rt.vector([v[(i & -half) - 1] if i & half else zero for i in range(len(v))])
     return v
 
 
-@rt.function
-def _scan_cube(value: Any) -> tuple[Any, Any]:
-    """The sum over the units before this one, and over all of them."""
-    planes = rt.cdiv(rt.cube_dim(), rt.plane_dim())
-    before, total = rt.plane_exclusive_sum(value), rt.plane_sum(value)
-    if planes > 1:
-        totals = rt.shared(planes, value.dtype)
-        if rt.lane() == 0:
-            totals[rt.plane_pos()] = total
-        rt.sync_cube()
-        total = value.dtype(0)
-        for plane in range(planes):
-            before += rt.where(plane < rt.plane_pos(), totals[plane], 0)
-            total += totals[plane]
-        rt.sync_cube()
-    return before, total
+def _scan_plane(v: Any) -> Any:
+    v = _scan_lanes(v)
+    for level in range(rt.plane_dim().bit_length() - 1):
+        half = 1 << level
+        lower = rt.plane_shuffle(v[-1], rt.lane() & -2 * half | half - 1)
+        v = v + rt.where(rt.lane() & half != 0, lower, 0)
+    return v
+
+
+def _after(starts: Sequence[Any], sums: Any) -> Any:
+    for start in starts:
+        sums = start + sums
+    return sums
+
+
+def _mended(sums: Any, spares: Any) -> Any:
+    return rt.where(is_finite(sums), sums, spares * (1 / SHRINK))
+
+
+def _write(unit: Walk, out: Any, at: Any, sums: Any, values: Any, mask: Any) -> None:
+    if out is None:
+        return
+    if out.dtype in (rt.i32, rt.u32):  # the first sum to wrap does so in its own step
+        before = sums - values
+        require_32_bits(rt.where(values < 0, sums < before, sums >= before), "cumsum")
+    unit.store(out, at, sums, mask)
 
 
 @rt.function
-def _scan_by_unit(unit: Walk, x: Any, out: Any, carry: Any) -> None:
+def _scan_by_unit(unit: Walk, x: Any, out: Any, starts: Any, spare_starts: Any, zero: Any) -> State:
+    across, width = unit.spread.across, unit.spread.width
+
+    def advance(carry: Any, values: Any) -> State:
+        if across:
+            return (carry + values,) * 2
+        within = _scan_lanes(values)
+        return carry + within, carry + rt.vector(within[-1], width)
+
     def step(state: State, at: Any, mask: Any) -> State:
-        values = carry.dtype(unit.load(x, at, mask))
-        sums = state[0] + (values if unit.spread.across else _scan_lanes(values))
-        unit.store(out, at, sums, mask)
-        return (sums if unit.spread.across else sums[-1],)
+        carry, spare = state
+        values = zero.dtype(unit.load(x, at, mask))
+        sums, after = advance(carry, values)
+        sums = after if out is None else _after(starts, sums)
+        if zero.dtype.is_float and not is_finite(sums).all():
+            spares, spare = advance(shrunk(carry, spare), values * SHRINK)
+            sums = _mended(sums, _after(spare_starts, spares))
+        _write(unit, out, at, sums, values, mask)
+        return after, spare
 
-    unit.fold((carry,), step)
+    state = unit.fold((rt.vector(zero, width),) * 2, step)
+    return state if across else (state[0][0], state[1][0])
 
 
 @rt.function
-def _scan_by_cube(unit: Walk, x: Any, out: Any, carry: Any) -> None:
-    width = unit.spread.width
+def _add_planes(totals: Any, carry: Any, within: Any) -> State:
+    before = total = totals.dtype(0)
+    for plane in range(len(totals)):
+        before = rt.where(plane == rt.plane_pos(), total, before)
+        total += totals[plane]
+    return carry + (before + within), carry + total
+
+
+@rt.function
+def _scan_by_cube(unit: Walk, x: Any, out: Any, starts: Any, spare_starts: Any, zero: Any) -> State:
+    width, floats, carry, spare = unit.spread.width, zero.dtype.is_float, zero, zero
+    totals, spare_totals = rt.shared((2, rt.cube_dim() // rt.plane_dim()), zero.dtype)
     for first in range(unit.start, unit.stop, rt.cube_dim() * width):
         at = first + unit.member * width
         mask = lanes(width) < rt.i32(unit.stop - at)
-        sums = _scan_lanes(carry.dtype(unit.load(x, at, mask)))
-        before, total = _scan_cube(sums[-1])
-        unit.store(out, at, sums + (carry + before), mask)
-        carry += total
+        values = zero.dtype(unit.load(x, at, mask))
+        within = spare_within = _scan_plane(values)
+        if floats and rt.plane_any(not is_finite(within).all()):
+            spare_within = _scan_plane(values * SHRINK)
+        if rt.lane() == rt.plane_dim() - 1:
+            totals[rt.plane_pos()] = within[-1]
+            if floats:
+                spare_totals[rt.plane_pos()] = shrunk(within[-1], spare_within[-1])
+        rt.sync_cube()
+        sums, after = _add_planes(totals, carry, within)
+        sums = _after(starts, sums)
+        if floats and not (is_finite(sums).all() and is_finite(after)):
+            smaller = shrunk(carry, spare), shrunk(within, spare_within)
+            spares, spare = _add_planes(spare_totals, *smaller)
+            sums = _mended(sums, _after(spare_starts, spares))
+        rt.sync_cube()
+        _write(unit, out, at, sums, values, mask)
+        carry = after
+    return carry, spare
+
+
+@rt.function
+def _start(unit: Walk, ends: Any, index: Any) -> Any:
+    """The sum of what comes before the part `index` in its group."""
+    start = unit.for_each_line(ends.dtype(0))
+    if index % _GROUP:
+        start = unit.get(ends[..., index - 1])
+    return start
 
 
 @rt.kernel(checked=False)
-def scan_lines(x: rt.Tensor, ends: rt.Tensor, out: rt.Tensor, spread: rt.Const[Spread]) -> None:
-    """`ends` is the running sum at the end of each chunk, or None for lines of one chunk."""
-    unit, zero = walk(x.shape, spread, split=ends is not None), computed_in(out.dtype)(0)
-    carry = rt.vector(zero, spread.width) if spread.across else zero
-    if ends is not None and unit.chunk > 0:
-        carry = unit.get(ends[..., unit.chunk - 1])
-    (_scan_by_unit if spread.team == 1 else _scan_by_cube)(unit, x, out, carry)
+def scan_lines(
+    x: rt.Tensor, levels: tuple[Ends, ...], out: rt.Tensor, spread: rt.Const[Spread]
+) -> None:
+    """`levels` are the running sums of chunks within their groups, then of groups, and so on."""
+    unit = walk(x.shape, spread, split=bool(levels))
+    starts, spare_starts = (
+        [_start(unit, ends[which], unit.chunk // _GROUP**n) for n, ends in enumerate(levels)]
+        for which in (0, -1)
+    )
+    scan = _scan_by_unit if spread.team == 1 else _scan_by_cube
+    scan(unit, x, out, starts, spare_starts, computed_in(out.dtype)(0))
+
+
+@rt.kernel(checked=False)
+def total_chunks(x: rt.Tensor, ends: Ends, spread: rt.Const[Spread]) -> None:
+    """Floats must be added just as `scan_lines` adds them."""
+    unit, dtype = walk(x.shape, spread, split=True), ends[0].dtype
+    if dtype.is_float:
+        scan = _scan_by_unit if spread.team == 1 else _scan_by_cube
+        total, spare = scan(unit, x, None, (), (), dtype(0))
+        unit.put(ends[1][..., unit.chunk], shrunk(total, spare))
+    else:
+        total = unit.total(lambda *at: dtype(unit.load(x, *at)), operator.add, dtype(0), False)
+    unit.put(ends[0][..., unit.chunk], total)
+
+
+@rt.kernel(checked=False)
+def scan_groups(ends: Ends, above: Ends) -> None:
+    """Turn the totals of each group into running sums, and put the last `above`, if that exists."""
+    group, *line = rt.position()
+    for which, sums in enumerate(ends):
+        total = sums.dtype(0)
+        for at in range(group * _GROUP, min((group + 1) * _GROUP, sums.shape[-1])):
+            total += sums[(*line, at)]
+            sums[(*line, at)] = total
+        if above:
+            above[which][(*line, group)] = total
 
 
 @cache
@@ -88,18 +190,30 @@ def _configs(x: Any) -> list[dict[str, Any]]:
     return configs(list(map(_for_scanning, spreads(x))))
 
 
-def _scan(x: Any, out: Any, spread: Spread) -> None:
-    chunks, ends = spread.chunks(x.shape[-1]), None
-    if chunks > 1:
-        adding = reducer_for("sum", x.dtype, out.dtype)
-        ends, _ = reduce_chunks(x, None, x.shape[:-1], adding, spread)
-        _scan(ends, ends, _for_scanning(spreads(ends)[0]))
-    scan_lines[spread.launch(x.shape, chunks)](x, ends, out, spread)
+def _levels(x: Any, out: Any, spread: Spread, count: int) -> tuple[Ends, ...]:
+    dtype, lines = computed_in(out.dtype), x.shape[:-1]
+
+    def new_ends(length: int) -> Ends:
+        shape = (*lines, length)
+        return tuple([scratch(x, shape, dtype, spread.across) for _ in range(1 + dtype.is_float)])
+
+    levels, ends = [], new_ends(count)
+    total_chunks[spread.launch(x.shape, count)](x, ends, spread)
+    while ends:
+        levels.append(ends)
+        count = rt.cdiv(count, _GROUP)
+        ends = new_ends(count) if count > 1 else ()
+        scan_groups.over((count, *lines))(levels[-1], ends)
+    return tuple(levels)
 
 
-@autotune(configs=_configs, work=lambda x, out: streaming(1, x, out), _writes=("out",))
+@autotune(
+    configs=_configs, work=lambda x, out: streaming(1, x, out), name="ops.cumsum", _writes=("out",)
+)
 def tuned_cumsum(x: Any, out: Any, *, spread: Spread) -> None:
-    _scan(x, out, spread)
+    chunks = spread.chunks(x.shape[-1])
+    levels = _levels(x, out, spread, chunks) if chunks > 1 else ()
+    scan_lines[spread.launch(x.shape, chunks)](x, levels, out, spread)
 
 
 def cumsum(x: Any, axis: int, *, out: Any = None) -> Any:

@@ -40,7 +40,9 @@ def _configs(x: Any) -> list[dict[str, Any]]:
     return configs(elementwise_spreads(x))
 
 
-@autotune(configs=_configs, work=lambda x, out: streaming(8, x, out), _writes=("out",))
+@autotune(
+    configs=_configs, work=lambda x, out: streaming(8, x, out), name="ops.gelu", _writes=("out",)
+)
 def tuned_gelu(x: Any, out: Any, approximate: str, *, spread: Spread) -> None:
     shape = x.shape
     gelu_lines[spread.launch(shape, spread.chunks(shape[-1]))](x, out, approximate, spread)

@@ -5,126 +5,123 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache
 from typing import Any, NamedTuple
 
 from rooftile.ir.types import DType
 from rooftile.language import api as rt
-from rooftile.ops._arguments import scratch
+from rooftile.ops._arguments import device_for, scratch
+from rooftile.ops._exponents import any_of, is_finite
 from rooftile.ops._spread import Spread, spreads
-from rooftile.ops._walk import State, Walk, lanes, ravel, walk
+from rooftile.ops._walk import Merge, State, Walk, ravel, walk
 
 
 class Reducer(NamedTuple):
-    """A tuple, so that a launch looks inside it for changes to what a user's function reads."""
+    """A tuple, so that a launch looks inside it for changes to what a user's function reads.
 
-    dtype: DType  # of the running value
+    A total may have a side, such as its position or its exponent, which passes hand on with it.
+    """
+
+    dtype: DType  # of the total
     identity: Any
-    combine: Callable[[Any, Any], Any] | None = None
-    beats: Callable[[Any, Any], Any] | None = None  # in place of `combine`, to find a position
-    rounds: bool = False  # whether the order of combining changes the rounding
-    term: Callable[[Any, Any], Any] | None = None  # of an element and its line's centre
-    finish: Callable[[Any, Any, Any], Any] | None = None  # of the total, the centre and the count
+    method: Callable[..., Any]  # gives a total and its side for each of a list of `Share`
+    combine: Callable[[Any, Any], Any] | None = None  # for the method
+    finish: Callable[..., Any] | None = None  # of the total, its side, the centre and the count
+    side: DType | None = None
+    spare: bool = False  # whether the side is needed only by a total that is not finite
+    along: bool = False  # whether later passes must not take lines side by side
 
 
-@rt.function
-def _position(unit: Walk, x: Any, reducer: Any) -> State:
-    """The best value of a team's share, and its first place there."""
-    width, identity = unit.spread.width, reducer.dtype(reducer.identity)
+@rt.struct
+class Share:
+    """What a team reduces: a line of `x`, or a chunk of one."""
 
-    def step(state: State, at: Any, mask: Any) -> State:
-        values = reducer.dtype(unit.load(x, at, mask))
-        better = reducer.beats(values, state[0])
-        if mask is not None and not unit.spread.across:
-            better = better & mask
-        here = rt.i32(at - unit.start)
-        return rt.where(better, values, state[0]), rt.where(better, here, state[1])
+    unit: Walk
+    x: Any
+    sides: Any  # of the elements of `x`, if those are an earlier pass's totals
+    centres: Any  # one for each result, or None
+    outer: rt.Const[int]  # how many leading axes of `x` are reduced too
+    first_pass: rt.Const[bool]
+    dtype: rt.Const[Any]
 
-    def merge(a: State, b: State) -> State:
-        second = reducer.beats(b[0], a[0]) | (~reducer.beats(a[0], b[0]) & (b[1] < a[1]))
-        return rt.where(second, b[0], a[0]), rt.where(second, b[1], a[1])
+    def values(self, at: Any, mask: Any) -> Any:
+        return self.dtype(self.unit.load(self.x, at, mask))
 
-    best, place = unit.fold((rt.vector(identity, width), rt.vector(rt.i32(0), width)), step)
-    return unit.gather((best, place if unit.spread.across else place + lanes(width)), merge)
+    def centre(self) -> Any:
+        return None if self.centres is None else self.unit.get(self.centres)
 
+    def row(self) -> Any:
+        """Which of the lines that go into one result this is."""
+        return ravel(self.unit.place[: self.outer], self.x.shape)
 
-def _term(unit: Walk, centre: Any, x: Any, reducer: Any) -> Callable[[Any, Any], Any]:
-    def term(at: Any, mask: Any) -> Any:
-        values = reducer.dtype(unit.load(x, at, mask))
-        return reducer.term(values, centre) if reducer.term else values
+    def pairs(self, lift: Callable[[Any], State], merge: Merge, identity: Any) -> State:
+        """The total and its side. `lift` makes such a pair of an element, and `merge` of two."""
+        unit = self.unit
+        start = lift(rt.vector(self.dtype(identity), unit.spread.width))
+        if not self.first_pass:
+            start = start[0], self.sides.dtype(start[1])
 
-    return term
+        def step(state: State, at: Any, mask: Any) -> State:
+            values = unit.or_else(self.values(at, mask), mask, start[0])
+            if self.first_pass:
+                return merge(state, lift(values))
+            sides = unit.or_else(unit.load(self.sides, at, mask), mask, start[1])
+            return merge(state, (values, sides))
+
+        return unit.gather(unit.fold(start, step), merge)
 
 
 @rt.kernel(checked=False)
 def reduction(
     x: rt.Tensor,
-    side: rt.Tensor,
+    sides: rt.Tensor,
+    centres: rt.Tensor,
     out: rt.Tensor,
     parts: rt.Tensor,
     count: int,
+    first_pass: rt.Const[bool],
     reducer: rt.Const[Reducer],
     spread: rt.Const[Spread],
 ) -> None:
-    """Reduce each line of `x` into `out`, or else each chunk of a line into `parts`.
-
-    `side` is each line's centre, or the position of each element of `x`, or None. A search for a
-    position writes those of the parts to `out`.
-    """
-    unit = walk(x.shape, spread, split=parts is not None)
-    if parts is not None:
-        outer = ravel(unit.place[: x.ndim - parts.ndim], x.shape)
-        part = outer * rt.cdiv(x.shape[-1], spread.span) + unit.chunk
-    if reducer.beats:
-        total, place = _position(unit, x, reducer)
-        if side is None:
-            result = out.dtype(place) + unit.start + (0 if parts is None else outer * x.shape[-1])
+    """Reduce each line into `out`, or else each chunk into `parts`, with its side in `out`."""
+    outer = 0 if parts is None else x.ndim - parts.ndim
+    units = [walk(x.shape, spread, parts is not None, nth) for nth in range(spread.lines)]
+    shares = [Share(unit, x, sides, centres, outer, first_pass, reducer.dtype) for unit in units]
+    for share, (total, side) in zip(shares, reducer.method(shares, reducer), strict=True):
+        unit = share.unit
+        if parts is None:
+            finish = reducer.finish
+            unit.put(out, finish(total, side, share.centre(), count) if finish else total)
         else:
-            result = side[(*unit.place, unit.start + place)]
-        unit.put(out if parts is None else out[..., part], result)
-    else:
-        walks = [unit, *[walk(x.shape, spread, nth=nth) for nth in range(1, spread.lines)]]
-        centres = [None if side is None else own.get(side) for own in walks]
-        terms = [_term(*pair, x, reducer) for pair in zip(walks, centres, strict=True)]
-        identity = reducer.dtype(reducer.identity)
-        totals = unit.totals(terms, reducer.combine, identity, reducer.rounds)
-        for own, total, centre in zip(walks, totals, centres, strict=True):
-            if parts is None:
-                own.put(out, reducer.finish(total, centre, count) if reducer.finish else total)
-    if parts is not None:
-        unit.put(parts[..., part], total)
+            part = share.row() * rt.cdiv(x.shape[-1], spread.span) + unit.chunk
+            unit.put(parts[..., part], total)
+            if out is not None and (not reducer.spare or any_of(~is_finite(total))):
+                unit.put(out[..., part], side)
 
 
-@lru_cache(maxsize=256)
-def _of_parts(reducer: Reducer) -> Reducer:
-    return reducer._replace(term=None)
+@cache
+def _in_chunks(spread: Spread) -> Spread:
+    """Chunks differ in length, so they cannot go side by side."""
+    return replace(spread, lines=1, streams=spread.lines) if spread.lines > 1 else spread
 
 
-def reduce_chunks(
-    x: Any, side: Any, kept: tuple[int, ...], reducer: Reducer, spread: Spread, index: Any = None
-) -> tuple[Any, Any]:
-    """The value of each chunk, and with an `index` type its position, as lines of new arrays."""
-    chunks = spread.chunks(x.shape[-1])
-    if spread.lines > 1:  # chunks differ in length, so they cannot go side by side
-        spread = replace(spread, lines=1, streams=spread.lines)
-    shape = (*kept, math.prod(x.shape[: -1 - len(kept)]) * chunks)
-    parts = scratch(x, shape, reducer.dtype, spread.across)
-    places = None if index is None else scratch(x, shape, index, spread.across)
-    reduction[spread.launch(x.shape, chunks)](x, side, places, parts, 0, reducer, spread)
-    return parts, places
-
-
-def reduce_lines(x: Any, centre: Any, out: Any, reducer: Reducer, spread: Spread) -> None:
+def reduce_lines(x: Any, centres: Any, out: Any, reducer: Reducer, spread: Spread) -> None:
     """Reduce every axis of `x` but the `out.ndim` that come before its last.
 
     Chunks are merged by another pass and never by atomics, so every run rounds alike.
     """
-    shape, kept, side = x.shape, out.shape, centre
+    shape, kept, sides, first = x.shape, out.shape, None, True
     count = shape[-1]
     while len(shape) > len(kept) + 1 or shape[-1] > spread.span:
-        count *= math.prod(shape[: -1 - len(kept)])
-        index = out.dtype if reducer.beats else None
-        x, places = reduce_chunks(x, side, kept, reducer, spread, index)
-        shape, side = x.shape, places if reducer.beats else centre
-        reducer, spread = _of_parts(reducer), spreads(x, along=bool(reducer.beats))[0]
-    reduction[spread.launch(shape)](x, side, out, None, count, reducer, spread)
+        rows, chunks = math.prod(shape[: -1 - len(kept)]), spread.chunks(shape[-1])
+        spread, count = _in_chunks(spread), count * rows
+        parts, beside = scratch(x, (*kept, rows * chunks), reducer.dtype, spread.across), None
+        if (side := reducer.side) is not None:
+            if side is rt.i64 and side not in device_for(x).properties.dtypes:
+                side = rt.i32
+            beside = scratch(x, parts.shape, side, spread.across)
+        launch = reduction[spread.launch(shape, chunks)]
+        launch(x, sides, centres, beside, parts, 0, first, reducer, spread)
+        x, shape, sides, first = parts, parts.shape, beside, False
+        spread = spreads(x, reducer.along)[0]
+    reduction[spread.launch(shape)](x, sides, centres, out, None, count, first, reducer, spread)

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable, Hashable
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,102 +13,33 @@ import numpy as np
 from rooftile.ir.types import DType
 from rooftile.language import api as rt
 from rooftile.ops import _axes
-from rooftile.ops._arguments import NUMBERS, Call, scratch
-from rooftile.ops._reduction_kernel import Reducer, reduce_lines
+from rooftile.ops._arguments import NUMBERS, Call, scratch, shown
+from rooftile.ops._reducers import CENTRES, NEED_AN_ELEMENT, POSITIONS, reducer_for
+from rooftile.ops._reduction_kernel import reduce_lines
 from rooftile.ops._spread import Spread, computed_in, configs, spreads, streaming
 from rooftile.tune import autotune
 
 Axes = int | tuple[int, ...] | None
 
-_POSITIONS = ("argmax", "argmin")
-_NEED_AN_ELEMENT = ("max", "min", *_POSITIONS)
-
-
-def above(a: Any, b: Any) -> Any:
-    """Whether `a` comes strictly before `b`, from the greatest down. NaN comes first."""
-    return ~(a <= b) & (b == b)
-
-
-def _below(a: Any, b: Any) -> Any:
-    return ~(a >= b) & (b == b)
-
-
-def ordered_in(dtype: Any) -> DType:
-    """The type that elements of `dtype` are compared in."""
-    return rt.i32 if dtype == rt.bool_ else computed_in(dtype)
-
-
-def _average(total: Any, centre: Any, count: Any) -> Any:
-    return total / count
-
-
-def _squared_distance(values: Any, mean: Any) -> Any:
-    return (values - mean) * (values - mean)
-
-
-def _shift(peak: Any) -> Any:
-    return rt.where(rt.isinf(peak), 0, peak)  # inf - inf would be NaN
-
-
-def _shifted_exp(values: Any, peak: Any) -> Any:
-    return rt.exp(values - _shift(peak))
-
-
-def _shifted_log(total: Any, peak: Any, count: Any) -> Any:
-    return rt.log(total) + _shift(peak)
-
-
-def _by_lane(combine: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
-    """A user's function takes numbers, so that it may branch on them."""
-    return rt.vector([a.dtype(combine(left, right)) for left, right in zip(a, b, strict=True)])
-
-
-@lru_cache(maxsize=256)
-def reducer_for(how: Any, source: Any, result: Any) -> Reducer:
-    """`how` is an op's name, or a user's function and its identity."""
-    if not isinstance(how, str):
-        dtype = computed_in(source)
-        return Reducer(dtype, how[1], partial(_by_lane, how[0]), rounds=dtype.is_float)
-    if how in _NEED_AN_ELEMENT:
-        dtype = ordered_in(source if how in _POSITIONS else result)
-        least, greatest = (-math.inf, math.inf) if dtype.is_float else dtype.bounds
-        return {
-            "max": Reducer(dtype, least, rt.maximum),
-            "min": Reducer(dtype, greatest, rt.minimum),
-            "argmax": Reducer(dtype, least, beats=above),
-            "argmin": Reducer(dtype, greatest, beats=_below),
-        }[how]
-    dtype = computed_in(result)
-    total = Reducer(dtype, 0, operator.add, rounds=dtype.is_float)
-    return {
-        "sum": total,
-        "prod": Reducer(dtype, 1, operator.mul),
-        "mean": total._replace(finish=_average),
-        "var": total._replace(term=_squared_distance, finish=_average),
-        "logsumexp": total._replace(term=_shifted_exp, finish=_shifted_log),
-    }[how]
-
-
-# These two are stable because they measure from a centre, which an earlier reduction finds.
-_CENTRES = {"var": "mean", "logsumexp": "max"}
-
 
 def _configs(x: Any, how: Any) -> list[dict[str, Any]]:
     found = spreads(x)
     first = found[0]
-    if first.units == 1 and not first.across and len(found) > 1 and how not in _POSITIONS:
+    if first.units == 1 and not first.across and len(found) > 1 and how not in POSITIONS:
         # Odd counts, since lines that are a power of two apart would share a cache set.
         found = [*(replace(first, width=first.width // 2, lines=n) for n in (3, 5)), first]
     return configs(found)
 
 
-@autotune(configs=_configs, work=lambda x, out: streaming(1, x, out), _writes=("out",))
+@autotune(
+    configs=_configs, work=lambda x, out: streaming(1, x, out), name="ops.reduce", _writes=("out",)
+)
 def tuned_reduction(x: Any, out: Any, how: rt.Const[Any], *, spread: Spread) -> None:
-    reducer, centre = reducer_for(how, x.dtype, out.dtype), None
-    if reducer.term:
-        centre = scratch(x, out.shape, reducer.dtype)
-        reduce_lines(x, None, centre, reducer_for(_CENTRES[how], x.dtype, out.dtype), spread)
-    reduce_lines(x, centre, out, reducer, spread)
+    reducer, centres = reducer_for(how, x.dtype, out.dtype), None
+    if how in CENTRES:
+        centres = scratch(x, out.shape, reducer.dtype)
+        reduce_lines(x, None, centres, reducer_for(CENTRES[how], x.dtype, out.dtype), spread)
+    reduce_lines(x, centres, out, reducer, spread)
 
 
 def summed_type(call: Call, dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -120,7 +50,7 @@ def summed_type(call: Call, dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def _result_type(call: Call, dtype: np.dtype[Any]) -> np.dtype[Any]:
-    if call.op in _POSITIONS:
+    if call.op in POSITIONS:
         return call.widest(rt.i64)
     if dtype.kind not in "biu" or call.op in ("max", "min", "reduce"):
         return dtype
@@ -130,7 +60,7 @@ def _result_type(call: Call, dtype: np.dtype[Any]) -> np.dtype[Any]:
 def _read_axes(call: Call, axis: Axes, rank: int) -> tuple[int, ...]:
     if axis is None:
         return tuple(range(rank))
-    if not isinstance(axis, tuple) or call.op in _POSITIONS:
+    if not isinstance(axis, tuple) or call.op in POSITIONS:
         return (call.axis(axis, rank),)
     axes = tuple(sorted({call.axis(each, rank) for each in axis}))
     if len(axes) < len(axis):
@@ -148,13 +78,15 @@ def _run(call: Call, source: Any, axis: Axes, keepdims: bool, out: Any, how: Any
     axes = _read_axes(call, axis, len(shape))
     if keepdims is not False and not isinstance(keepdims, int | np.bool_):
         raise call.error(f"keepdims must be True or False, not {type(keepdims).__name__}")
-    if 0 in shape and how in _NEED_AN_ELEMENT and not all(shape[i] for i in axes):
+    if 0 in shape and how in NEED_AN_ELEMENT and not all(shape[i] for i in axes):
         raise call.error(f"there is no element to choose over axis {axis}")
+    if how == "var" and 0 in shape:  # it has no first element to measure from, and both are NaN
+        how = "mean"
     result, target = call.output(out, _result_shape(shape, axes, bool(keepdims)), dtype)
     if 0 not in target.shape:
         sizes = source.dtype.itemsize, dtype.itemsize
         shape, strides, kept, out_strides = _axes.reduced(
-            shape, source.strides, axes, target.strides, sizes, how in _POSITIONS
+            shape, source.strides, axes, target.strides, sizes, how in POSITIONS
         )
         tuned_reduction(
             call.view(source, shape, strides), call.view(target, kept, out_strides), how
@@ -183,6 +115,13 @@ argmin = _reduction("argmin", "The index of the first NaN, or else of the first 
 logsumexp = _reduction("logsumexp", "log(sum(exp(x))) over `axis`, without overflow.")
 
 
+def _holds(dtype: DType, value: Any) -> bool:
+    if not dtype.is_float:
+        return isinstance(value, int) and dtype.holds(value)
+    greatest = float(np.finfo(dtype.dtype).max)
+    return isinstance(value, int | float) and not greatest < abs(value) < math.inf
+
+
 def reduce(
     x: Any,
     combine: Callable[[Any, Any], Any],
@@ -199,11 +138,9 @@ def reduce(
     call = Call("reduce")
     source = call.input("x", x, NUMBERS)
     if not (callable(combine) and isinstance(combine, Hashable)):
-        raise call.error(f"combine must be a function of two numbers, not {combine!r}")
+        raise call.error(f"combine must be a function of two numbers, not {shown(combine)}")
     dtype = computed_in(source.dtype)
     value = identity.item() if isinstance(identity, np.generic) else identity
-    if not isinstance(value, int | float) or not (
-        dtype.is_float or (isinstance(value, int) and dtype.holds(value))
-    ):
-        raise call.error(f"identity must be a number that {dtype} holds, not {identity!r}")
+    if not _holds(dtype, value):
+        raise call.error(f"identity must be a number that {dtype} holds, not {shown(identity)}")
     return _run(call, source, axis, keepdims, out, (combine, value))

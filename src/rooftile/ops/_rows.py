@@ -7,16 +7,13 @@ import operator
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from rooftile.language import api as rt
 from rooftile.ops import _axes
 from rooftile.ops._arguments import Call
+from rooftile.ops._normalising import Eps, measure
 from rooftile.ops._spread import Spread, computed_in, configs, spreads, streaming
-from rooftile.ops._walk import Walk, walk
+from rooftile.ops._walk import walk
 from rooftile.tune import autotune
-
-_REALS = (float, int, np.floating, np.integer)
 
 
 def _greater(a: Any, b: Any) -> Any:
@@ -59,45 +56,31 @@ def softmax_rows(
     unit.each(write)
 
 
-def moments(unit: Walk, x: Any, centred: bool) -> tuple[Any, Any]:
-    """A row's mean, or 0 unless `centred`, and its mean squared distance from that."""
-    dtype, length = computed_in(x.dtype), x.shape[-1]
-
-    def values(at: Any, mask: Any) -> Any:
-        return dtype(unit.load(x, at, mask))
-
-    if not centred:
-        return 0, unit.total(lambda *at: values(*at) ** 2, operator.add, dtype(0)) / length
-    # The first sum rounds. In a nearly constant row that error would be all there is to scale up.
-    rough = unit.total(values, operator.add, dtype(0)) / length
-    terms = [lambda *at: values(*at) - rough, lambda *at: (values(*at) - rough) ** 2]
-    errors, squares = unit.totals(terms, operator.add, dtype(0), rounds=True)
-    error = errors / length
-    return rough + error, rt.maximum(squares / length - error * error, 0)
-
-
 @rt.kernel(checked=False)
 def norm_rows(
     x: rt.Tensor,
     weight: rt.Tensor,
     bias: rt.Tensor,
     out: rt.Tensor,
-    eps: float,
+    eps: Eps,
     centred: rt.Const[bool],
     spread: rt.Const[Spread],
 ) -> None:
     unit, dtype = walk(x.shape, spread), computed_in(x.dtype)
-    mean, variance = moments(unit, x, centred)
-    scale = 1 / rt.sqrt(variance + eps)
+    row = measure(unit, x, eps, centred)
 
     def write(at: Any, mask: Any) -> None:
+        def common(vector: Any) -> Any:
+            return dtype(unit.load_common(vector, at, mask))
+
         unit.prefetch(x, at)
-        values = dtype(unit.load(x, at, mask))
-        result = (values - mean if centred else values) * scale
-        if weight is not None:
-            result = result * dtype(unit.load_common(weight, at, mask))
-        if bias is not None:
-            result = result + dtype(unit.load_common(bias, at, mask))
+        result = row.of(dtype(unit.load(x, at, mask)))
+        if weight is not None and bias is not None:
+            result = rt.fma(result, common(weight), common(bias))
+        elif weight is not None:
+            result = result * common(weight)
+        elif bias is not None:
+            result = result + common(bias)
         unit.store(out, at, result, mask)
 
     unit.each(write)
@@ -111,7 +94,9 @@ def _configs(x: Any) -> list[dict[str, Any]]:
     return configs(found)
 
 
-@autotune(configs=_configs, work=lambda x, out: streaming(4, x, out), _writes=("out",))
+@autotune(
+    configs=_configs, work=lambda x, out: streaming(4, x, out), name="ops.softmax", _writes=("out",)
+)
 def tuned_softmax(x: Any, out: Any, log: bool, *, spread: Spread) -> None:
     softmax_rows[spread.launch(x.shape)](x, out, log, spread)
 
@@ -119,12 +104,13 @@ def tuned_softmax(x: Any, out: Any, log: bool, *, spread: Spread) -> None:
 @autotune(
     configs=_configs,
     work=lambda x, weight, bias, out: streaming(3, x, weight, bias, out),
+    name="ops.norm",
     _writes=("out",),
 )
 def tuned_norm(
     x: Any, weight: Any, bias: Any, out: Any, eps: float, centred: bool, *, spread: Spread
 ) -> None:
-    norm_rows[spread.launch(x.shape)](x, weight, bias, out, eps, centred, spread)
+    norm_rows[spread.launch(x.shape)](x, weight, bias, out, math.frexp(eps), centred, spread)
 
 
 def _softmax(name: str, x: Any, axis: int, out: Any, log: bool) -> Any:
@@ -167,13 +153,13 @@ def _norm(name: str, x: Any, weight: Any, bias: Any, eps: Any, out: Any, centred
         weight = _per_column(call, "weight", weight, shape)
     if bias is not None:
         bias = _per_column(call, "bias", bias, shape)
-    if not isinstance(eps, _REALS) or not 0 <= eps < math.inf:
+    if (eps := call.real("eps", eps)) < 0:
         raise call.error(f"eps must be a number from 0 up, not {eps!r}")
     result, target = call.output(out, shape, source.dtype, in_place="x")
     if 0 not in shape:
         shape, strides, out_strides = _axes.lines(shape, -1, source.strides, target.strides)
         rows, out_rows = call.view(source, shape, strides), call.view(target, shape, out_strides)
-        tuned_norm(rows, weight, bias, out_rows, float(eps), centred)
+        tuned_norm(rows, weight, bias, out_rows, eps, centred)
     return result
 
 

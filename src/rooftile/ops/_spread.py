@@ -51,6 +51,8 @@ def spreads(x: Any, along: bool = False) -> list[Spread]:
     dense = (between if across else within) == x.dtype.itemsize
     if properties.serial_units:
         found = _on_vectors(properties.vector_bytes // max(x.dtype.itemsize, 4), across, dense)
+    elif "plane_ops" not in properties.features:  # a team needs them to merge its totals
+        found = _on_teams(properties.plane_dim, properties.max_units, "short", across, dense)
     else:
         size = "short" if length < _SHORT_LINE else "medium" if length <= _MEDIUM_LINE else "long"
         found = _on_teams(properties.plane_dim, properties.max_units, size, across, dense)

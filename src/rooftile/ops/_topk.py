@@ -8,7 +8,7 @@ from typing import Any
 from rooftile.language import api as rt
 from rooftile.ops import _axes
 from rooftile.ops._arguments import NUMBERS, Call, device_for, scratch
-from rooftile.ops._reductions import above, ordered_in
+from rooftile.ops._reducers import above, ordered_in
 from rooftile.ops._spread import streaming
 from rooftile.ops._walk import unravel
 from rooftile.runtime.operands import overlap
@@ -99,6 +99,7 @@ def _configs(x: Any) -> list[dict[str, Any]]:
 @autotune(
     configs=_configs,
     work=lambda x, values, indices: streaming(1, x, values, indices),
+    name="ops.topk",
     _writes=("values", "indices"),
 )
 def tuned_topk(x: Any, values: Any, indices: Any, *, units: int, width: int, span: int) -> None:

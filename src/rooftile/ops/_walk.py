@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from rooftile.language import api as rt
+from rooftile.ops._exponents import is_finite
 from rooftile.ops._spread import Spread
 
 State = tuple[Any, ...]  # of vectors
@@ -17,6 +20,13 @@ Merge = Callable[[State, State], State]
 # summation does.
 _BLOCK = 16
 _CACHE_LINE = 64
+
+
+class Product(NamedTuple):
+    """A term of a sum, which is fused into it."""
+
+    left: Any
+    right: Any
 
 
 def unravel(flat: Any, extents: Sequence[Any]) -> list[Any]:
@@ -36,6 +46,14 @@ def ravel(index: Sequence[Any], extents: Sequence[Any]) -> Any:
 
 def lanes(width: int) -> Any:
     return rt.i32(rt.vector(range(width)))
+
+
+def _add(a: State, b: State) -> State:
+    return tuple(map(operator.add, a, b))
+
+
+def _rounding_error(larger: Any, smaller: Any, total: Any) -> Any:
+    return rt.where(is_finite(total), smaller - (total - larger), 0)
 
 
 @rt.struct
@@ -84,6 +102,20 @@ class Walk:
             else:
                 x[place] = value
 
+    def for_each_line(self, number: Any) -> Any:
+        """`number`, in the form that `get` and `gather` give."""
+        return rt.vector(number, self.spread.width) if self.spread.across else number
+
+    def or_else(self, values: Any, mask: Any, neutral: Any) -> Any:
+        """`values`, with `neutral` past the end of the line."""
+        return values if mask is None or self.spread.across else rt.where(mask, values, neutral)
+
+    def by_plane(self) -> Walk:
+        """The same share, which each plane walks whole. It has no barrier, so it suits a branch."""
+        team = min(self.spread.team, rt.plane_dim())
+        spread = replace(self.spread, team=team, streams=1)
+        return replace(self, spread=spread, member=self.member % team)
+
     def each(self, visit: Callable[[Any, Any], None]) -> None:
         """Call `visit(at, mask)` for each vector. Every walk gives a unit the same ones."""
 
@@ -93,7 +125,7 @@ class Walk:
 
         self.fold((), step)
 
-    def fold(self, start: State, step: Step, merge: Merge | None = None) -> State:
+    def fold(self, start: State, step: Step, merge: Merge | None = None, levels: int = 2) -> State:
         """The state after this unit's vectors, each stream's in order. `merge` adds up blocks."""
         width = 1 if self.spread.across else self.spread.width
         left, streams = (self.stop - self.start) % width, self.spread.streams
@@ -106,7 +138,7 @@ class Walk:
             return state
 
         end = self.start + part if streams > 1 else whole
-        state = self._blocks(start, by_turns, merge, self.start, end, 2 if merge else 0)
+        state = self._blocks(start, by_turns, merge, self.start, end, levels if merge else 0)
         if streams > 1:
             state = self._blocks(state, step, None, self.start + streams * part, whole, 0)
         if width > 1 and left > 0 and self.member == self.spread.team - 1:
@@ -122,6 +154,13 @@ class Walk:
         if level == 0:
             for at in range(low + self.member * width, high, size):
                 state = step(state, at, self.mask)
+        elif level == 2 and merge is _add and not self.spread.span:
+            # A line that is never split may have any number of blocks. This is Kahan's sum of them.
+            lost = zero
+            for at in range(low, high, size):
+                block = _add(self._blocks(zero, step, merge, at, min(at + size, high), 1), lost)
+                before, state = state, _add(state, block)
+                lost = tuple(map(_rounding_error, before, block, state))
         else:
             for at in range(low, high, size):
                 block = self._blocks(zero, step, merge, at, min(at + size, high), level - 1)
@@ -158,14 +197,18 @@ class Walk:
         def merge(a: State, b: State) -> State:
             return tuple([combine(x, y) for x, y in zip(a, b, strict=True)])
 
+        def include(total: Any, term: Any, mask: Any) -> Any:
+            if isinstance(term, Product):
+                return rt.fma(*[self.or_else(factor, mask, 0) for factor in term], total)
+            return combine(total, self.or_else(term, mask, identity))
+
         def step(state: State, at: Any, mask: Any) -> State:
-            values = tuple([term(at, mask) for term in terms])
-            if mask is not None and not self.spread.across:
-                values = tuple([rt.where(mask, vector, identity) for vector in values])
-            return merge(state, values)
+            pairs = zip(state, [term(at, mask) for term in terms], strict=True)
+            return tuple([include(total, term, mask) for total, term in pairs])
 
         start = (rt.vector(identity, self.spread.width),) * len(terms)
-        return self.gather(self.fold(start, step, merge if rounds else None), merge)
+        of_blocks = (_add if combine is operator.add else merge) if rounds else None
+        return self.gather(self.fold(start, step, of_blocks), merge)
 
 
 @rt.function

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from dataclasses import replace
 from typing import Any
@@ -9,9 +10,9 @@ from typing import Any
 from rooftile.language import api as rt
 from rooftile.ops import _axes
 from rooftile.ops._arguments import Call
-from rooftile.ops._rows import moments
+from rooftile.ops._normalising import Eps, measure
 from rooftile.ops._spread import Spread, computed_in, configs, spreads, streaming
-from rooftile.ops._walk import walk
+from rooftile.ops._walk import Product, walk
 from rooftile.tune import autotune
 
 
@@ -23,15 +24,14 @@ def softmax_gradient_rows(
 
     def terms(at: Any, mask: Any) -> Any:
         given = dtype(unit.load(grad, at, mask))
-        return given if log else given * dtype(unit.load(y, at, mask))
+        return given if log else Product(given, dtype(unit.load(y, at, mask)))
 
     total = unit.total(terms, operator.add, dtype(0))
 
     def write(at: Any, mask: Any) -> None:
         given, result = dtype(unit.load(grad, at, mask)), dtype(unit.load(y, at, mask))
-        unit.store(
-            out, at, given - rt.exp(result) * total if log else result * (given - total), mask
-        )
+        result = rt.fma(rt.exp(result), -total, given) if log else result * (given - total)
+        unit.store(out, at, result, mask)
 
     unit.each(write)
 
@@ -43,7 +43,7 @@ def norm_gradient_rows(
     weight: rt.Tensor,
     out: rt.Tensor,
     shares: rt.Tensor,
-    eps: float,
+    eps: Eps,
     centred: rt.Const[bool],
     spread: rt.Const[Spread],
 ) -> None:
@@ -53,22 +53,21 @@ def norm_gradient_rows(
     def mean(term: Any) -> Any:
         return unit.total(term, operator.add, dtype(0)) / x.shape[-1]
 
-    centre, variance = moments(unit, x, centred)
+    row = measure(unit, x, eps, centred)
 
-    def distances(at: Any, mask: Any) -> Any:
-        return dtype(unit.load(x, at, mask)) - centre
+    def normals(at: Any, mask: Any) -> Any:
+        return row.of(dtype(unit.load(x, at, mask)))
 
     def weighted(at: Any, mask: Any) -> Any:
         given = dtype(unit.load(grad, at, mask))
         return given if weight is None else given * dtype(unit.load_common(weight, at, mask))
 
-    scale = 1 / rt.sqrt(variance + eps)
     offset = mean(weighted) if centred else 0
-    slope = mean(lambda at, mask: weighted(at, mask) * distances(at, mask)) * scale
+    slope = mean(lambda at, mask: Product(weighted(at, mask), normals(at, mask)))
 
     def write(at: Any, mask: Any) -> None:
-        normal = distances(at, mask) * scale
-        unit.store(out, at, (weighted(at, mask) - offset - normal * slope) * scale, mask)
+        normal = normals(at, mask)
+        unit.store(out, at, rt.fma(normal, -slope, weighted(at, mask) - offset) * row.slope, mask)
         if shares is not None:
             unit.store(shares, at, dtype(unit.load(grad, at, mask)) * normal, mask)
 
@@ -100,7 +99,8 @@ def tuned_norm_gradient(
     *,
     spread: Spread,
 ) -> None:
-    norm_gradient_rows[spread.launch(x.shape)](x, grad, weight, out, shares, eps, centred, spread)
+    launch = norm_gradient_rows[spread.launch(x.shape)]
+    launch(x, grad, weight, out, shares, math.frexp(eps), centred, spread)
 
 
 def _inputs(call: Call, x: Any, grad: Any) -> list[Any]:
