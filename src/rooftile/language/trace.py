@@ -45,6 +45,7 @@ class Trace:
         self.entry: FrameType | None = None  # the frame that called the kernel's function
         self.alive = True  # False from an exit until the point where its path merges
         self.exits: list[Any] = []  # one Exit per `break` op, oldest first, until it is closed
+        self.loop: Any = None  # the innermost run-time Loop whose body is being traced
         self.consumer: Any = None  # the Loop that is starting a generator
         self.formatted: list[tuple[Any, str]] = []  # run-time values that went into strings
         self.overrun: dict[int, Any] = {}  # by id: iterators that ran on past a run-time `break`

@@ -60,6 +60,7 @@ def trace_kernel(
         source.function.__name__,
         cube_dim=geometry.cube_dim,
         plane_dim=geometry.plane_dim,
+        plane_dim_asked=options.plane_dim is not None,
         over_rank=0 if shape is None else max(1, shape) if isinstance(shape, int) else 1,
         index=i32 if narrow_ints else i64,
         fast_math=options.fast_math,
