@@ -165,13 +165,18 @@ if not TYPE_CHECKING:  # or a type checker would pass any misspelt name
             after_in_child=lambda: _import("rooftile.runtime.forking").in_child(),
         )
 
-    class _ThreadpoolctlFinder:
-        def find_spec(self, name, path=None, target=None):
-            if name == "threadpoolctl":
-                return _import("rooftile._thread_limits").spec_that_registers(self)
-            return None
+    # What we do once the program has imported one of these.
+    _AFTER_IMPORT = {
+        "threadpoolctl": lambda: _import("rooftile._thread_limits").register(),
+        "torch._dynamo": lambda: _import("rooftile._dynamo")._exclude(),
+    }
 
-    if _sys.modules.get("threadpoolctl"):
-        _import("rooftile._thread_limits").register(_import("threadpoolctl"))
-    else:
-        _sys.meta_path.insert(0, _ThreadpoolctlFinder())
+    class _ImportWatcher:
+        def find_spec(self, name, path=None, target=None):
+            step = _AFTER_IMPORT.get(name)
+            return step and _import("rooftile._after_import").find_spec(self, name, path, step)
+
+    _sys.meta_path.insert(0, _ImportWatcher())
+    for _name in _AFTER_IMPORT:
+        if _sys.modules.get(_name):
+            _AFTER_IMPORT[_name]()

@@ -1,14 +1,10 @@
 """Rooftile as one of the libraries that threadpoolctl reports on and limits.
 
 A limit holds only for the libraries that were registered when it began. So we register as soon as
-both of us are imported, in whichever order, and never import threadpoolctl ourselves.
+both of us are imported, in whichever order, and are never the first to import it.
 """
 
 from __future__ import annotations
-
-import sys
-from importlib.machinery import ModuleSpec
-from types import ModuleType
 
 from rooftile.runtime.settings import current
 
@@ -19,11 +15,13 @@ class _Count(int):
     limit: int | None
 
 
-def register(threadpoolctl: ModuleType) -> None:
+def register() -> None:
+    import threadpoolctl
+
     if not hasattr(threadpoolctl, "register"):  # before version 3.2
         return
 
-    class Controller(threadpoolctl.LibController):  # type: ignore[name-defined, misc]
+    class Controller(threadpoolctl.LibController):  # type: ignore[misc]
         user_api = internal_api = "rooftile"
         # It finds a library by its file. We have none, so we name the one that makes our threads.
         filename_prefixes = ("libc.so", "libc-2", "ld-musl", "libsystem_pthread")
@@ -43,19 +41,3 @@ def register(threadpoolctl: ModuleType) -> None:
             return None
 
     threadpoolctl.register(Controller)
-
-
-def spec_that_registers(asking: object) -> ModuleSpec | None:
-    """threadpoolctl as finders other than `asking` find it, with `register` as its last step."""
-    others = (each for each in sys.meta_path if each is not asking and hasattr(each, "find_spec"))
-    spec = next(filter(None, (each.find_spec("threadpoolctl", None) for each in others)), None)
-    if spec and spec.loader and hasattr(spec.loader, "exec_module"):
-        execute = spec.loader.exec_module
-
-        def execute_and_register(module: ModuleType) -> None:
-            execute(module)
-            if module.__name__ == "threadpoolctl":  # a loader may serve many
-                register(module)
-
-        spec.loader.exec_module = execute_and_register  # type: ignore[method-assign]
-    return spec

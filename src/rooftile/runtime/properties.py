@@ -24,6 +24,7 @@ class Properties:
     matrix_instructions: tuple[str, ...] = ()
     features: frozenset[str] = frozenset()
     max_array_bytes: int | None = None  # of one array, where that is less than the device's memory
+    fma: bool = True  # whether a fused multiply-add is one instruction
 
     @property
     def serial_units(self) -> bool:

@@ -13,8 +13,8 @@ def compiled(program, vector_bytes=0):
     """With `vector_bytes`, the code that such a machine would get, made to run on this one."""
     host = Machine.host()
     module = codegen.emit(program, replace(host, vector_bytes=vector_bytes or host.vector_bytes))
-    code = jit.compile_object(module.text, host)
-    return executable.bind(executable.link(code, module.scratch_bytes), program)
+    code, *pieces = (jit.compile_object(text, host) for text in (module.text, *module.pieces))
+    return executable.bind(executable.link(code, module.scratch_bytes, pieces), program)
 
 
 def agree(program, grid, *args, vector_bytes=0):

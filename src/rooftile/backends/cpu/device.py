@@ -24,7 +24,9 @@ class CpuTarget(Target):
         from rooftile.backends.cpu import codegen, jit
 
         machine = self._machine or Machine.host()
-        return jit.listing(codegen.emit(program, machine).text, machine)
+        module = codegen.emit(program, machine)
+        parts = [jit.listing(text, machine) for text in (module.text, *module.pieces)]
+        return Listing("".join(p.source for p in parts), "".join(p.assembly for p in parts))
 
 
 class CpuDevice(Device):
@@ -56,9 +58,10 @@ def _properties(named: Machine | None, threads: int) -> Properties:
         vector_bytes=machine.vector_bytes,
         vector_registers=machine.vector_registers,
         shared_bytes=16 << 20,  # both live on the heap; a matmul packs its panels in this one
-        local_bytes=1 << 20,
+        local_bytes=2 << 20,
         max_units=1024,
         max_cube_count=(2**31 - 1, 2**31 - 1, 2**31 - 1),
+        fma=machine.has_fma,
         cache_bytes=host.TYPICAL_CACHES if named else host.cache_bytes(),
     )
 

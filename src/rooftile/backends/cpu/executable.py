@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import marshal
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -18,6 +19,7 @@ from rooftile.ir.printer import fingerprint
 from rooftile.runtime import store
 from rooftile.runtime.device import Executable
 
+_MARSHAL_VERSION = 4  # every Python that shares the store reads it
 _LONG_OPS = 1000  # a task with no loop and fewer ops ends soon
 
 _loaded: WeakValueDictionary[str, native.Code] = WeakValueDictionary()
@@ -27,21 +29,22 @@ def load(program: Program) -> Executable:
     key = fingerprint(program)
     if (code := _loaded.get(key)) is None:
         stored = store.cached_code(f"{key} {jit.code_key(Machine.host())}", lambda: _build(program))
-        code = _loaded[key] = link(stored[8:], int.from_bytes(stored[:8], "little"))
+        code = _loaded[key] = link(*marshal.loads(stored))
     return bind(code, program)
 
 
 def _build(program: Program) -> bytes:
-    """The size of a thread's scratch memory, followed by the object."""
+    """The arguments of `link`."""
     from rooftile.backends.cpu import codegen
 
-    module = codegen.emit(program, Machine.host())
-    code = jit.compile_object(module.text, Machine.host())
-    return module.scratch_bytes.to_bytes(8, "little") + code
+    machine = Machine.host()
+    module = codegen.emit(program, machine)
+    code, *pieces = (jit.compile_object(text, machine) for text in (module.text, *module.pieces))
+    return marshal.dumps((code, module.scratch_bytes, pieces), _MARSHAL_VERSION)
 
 
-def link(code: bytes, scratch_bytes: int) -> native.Code:
-    return native.Code(linker.link([code], ("tasks", "run"), {}), scratch_bytes)
+def link(code: bytes, scratch_bytes: int, pieces: Sequence[bytes] = ()) -> native.Code:
+    return native.Code(linker.link([code, *pieces], ("tasks", "run"), {}), scratch_bytes)
 
 
 def bind(code: native.Code, program: Program) -> Executable:

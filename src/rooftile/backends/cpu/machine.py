@@ -46,6 +46,10 @@ class Machine:
         return self.triple.startswith("x86_64")
 
     @property
+    def has_fma(self) -> bool:
+        return bool(self.features & {"fma", "neon"})
+
+    @property
     def feature_string(self) -> str:
         """The features as LLVM takes them."""
         flags = [f"-{name}" for name in sorted(self.disabled)]

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from rooftile.backends.cpu.codegen import atomics, cubes, over
+from rooftile.backends.cpu.codegen import atomics, cubes, over, pieces
 from rooftile.backends.cpu.codegen.facts import Facts
 from rooftile.backends.cpu.codegen.frame import ARGS, CONTEXT, SCRATCH, Frame
 from rooftile.backends.cpu.codegen.grouping import lower_to_lanes
@@ -18,11 +18,15 @@ from rooftile.errors import CompileError
 from rooftile.ir.nodes import Program
 from rooftile.ir.uniformity import divergent_barriers
 
+_MAX_WHOLE_EFFORT = 20_000  # a longer function is cut into pieces
+_PAGE = 4096
+
 
 @dataclass(frozen=True)
 class Module:
     text: str
     scratch_bytes: int  # that each thread needs
+    pieces: tuple[str, ...] = ()  # further modules, which a long kernel's `run` calls
 
 
 def emit(program: Program, machine: Machine) -> Module:
@@ -46,13 +50,18 @@ def emit(program: Program, machine: Machine) -> Module:
     runner.code.start(runner.failed)
     runner.code.do("ret i32 1")
 
-    scratch = f"ptr noalias align 4096 {SCRATCH.name}"
-    parts = [
-        counter.code.function(f"i64 @tasks({ARGS})"),
-        runner.code.function(f"i32 @run({ARGS}, {begin}, {end}, {scratch}, {CONTEXT})"),
-        str(declarations),
-    ]
-    return Module("\n".join(parts), runner.scratch_bytes)
+    parameters = f"{ARGS}, {begin}, {end}, ptr noalias align {_PAGE} {SCRATCH.name}, {CONTEXT}"
+    scratch_bytes = runner.scratch_bytes
+    if runner.code.effort <= _MAX_WHOLE_EFFORT:
+        functions = [runner.code.function(f"i32 @run({parameters})")]
+    else:
+        scratch_bytes += -scratch_bytes % _PAGE
+        kept = f"getelementptr i8, {SCRATCH}, i64 {scratch_bytes}"
+        functions, kept_bytes = pieces.cut(runner.code, "run", parameters, kept)
+        scratch_bytes += kept_bytes
+    functions[0] = counter.code.function(f"i64 @tasks({ARGS})") + functions[0]
+    text, *rest = declarations.modules(functions)
+    return Module(text, scratch_bytes, tuple(rest))
 
 
 def _refuse_divergent_barriers(program: Program) -> None:

@@ -19,7 +19,7 @@ _MAX_UNBRANCHED = 3000  # machine instructions
 
 
 def emit(plane: Plane, ops: Iterable[Op]) -> None:
-    for op in ops:
+    for op in plane.code.in_spans(ops):
         value = _EMITTERS.get(op.kind, expressions.pure)(plane, op)
         if value is not None:
             plane.values[op] = value

@@ -119,7 +119,7 @@ class _Cube:
         return phase
 
     def emit(self, block: Block) -> None:
-        for step in self.steps[block]:
+        for step in self.code.in_spans(self.steps[block]):
             if isinstance(step, Op):
                 self._emit_control(step)
             elif step.ops:
@@ -186,7 +186,7 @@ class _Cube:
         }
         for slot, cell in slots.items():
             plane.write(plane.slot(slot), plane.read(cell))
-        for op in phase.ops:
+        for op in self.code.in_spans(phase.ops):
             for user in _Phase([op]).walk():
                 for arg in user.args:
                     self._fetch(plane, arg)

@@ -115,4 +115,4 @@ class Frame:
         if self.phased or self._stack_bytes + size > _STACK_BYTES:
             return self.reserve(size, per_plane=self.phased, margin=row)
         self._stack_bytes += size
-        return Region(self.code.alloca(f"[{size} x i8], align {_CACHE_LINE}"), "")
+        return Region(self.code.alloca(f"[{size} x i8], align {_CACHE_LINE}", lasting=True), "")

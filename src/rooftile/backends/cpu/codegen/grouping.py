@@ -22,7 +22,7 @@ def lower_to_lanes(program: Program, machine: Machine) -> tuple[Program, int]:
     carries_f64 = any(op.kind == "get" and op.dtype is f64 for op in ops)
     best = machine.vector_bytes // (4 if carries_f64 else 2)
     if program.over_rank:
-        lanes = 1 if has_vectors else best
+        lanes = program.plane_dim if program.plane_dim_asked else 1 if has_vectors else best
     else:
         if not cooperates and program.plane_dim > 1:
             if has_vectors or program.units == 1:
@@ -35,7 +35,7 @@ def lower_to_lanes(program: Program, machine: Machine) -> tuple[Program, int]:
     lowering = Lowering(
         native_casts=native_casts(machine),
         split_vectors=has_vectors and lanes > 1,
-        fma=bool(machine.features & {"fma", "neon"}),
+        fma=machine.has_fma,
     )
     program = lower(program, lowering)
     if lanes > 1:

@@ -203,13 +203,14 @@ class Plane:
             return element_of(type.dtype), type.width
         return self.mask_element if type.dtype.kind == "b" else element_of(type.dtype), self.lanes
 
-    def cell(self, type: Type, stride: Stride) -> Cell:
-        return Cell(self.code.alloca(type_name(*self.layout(type, stride))), type, stride)
+    def cell(self, type: Type, stride: Stride, lasting: bool = False) -> Cell:
+        address = self.code.alloca(type_name(*self.layout(type, stride)), lasting)
+        return Cell(address, type, stride)
 
     def slot(self, slot: Slot) -> Cell:
         stride, variables = self.facts.slot_strides[slot], self.frame.variables
         if slot not in variables:
-            variables[slot] = self.cell(slot.type, stride).address
+            variables[slot] = self.cell(slot.type, stride, lasting=True).address
         return Cell(variables[slot], slot.type, stride)
 
     def read(self, cell: Cell) -> Value:

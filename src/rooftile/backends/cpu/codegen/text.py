@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+import re
 import struct
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from rooftile.ir.types import DType
 
+T = TypeVar("T")
+
 _FLOAT_BITS = {"half": 16, "float": 32, "double": 64}
 _MAX_INLINE = 32  # copies of one division of a vector of 64-bit ints by a constant
+# In units of `Code.effort`.
+_BRANCH_EFFORT = 20
+_PIECE_EFFORT = 3000
+_SYMBOL = re.compile(r'@"[^"]*"|@[\w.]+')
+_NODE = re.compile(r"!(\d+)")
 
 
 class Reg(NamedTuple):
@@ -108,42 +116,75 @@ class Declarations:
         hint = f'count", i32 {unroll}' if unroll > 1 else 'disable"'
         return ", !llvm.loop " + self.node(f'distinct !{{!self, !{{!"llvm.loop.unroll.{hint}}}}}')
 
-    def __str__(self) -> str:
-        return "\n".join([*self.intrinsics.values(), *self.metadata, ""])
+    def modules(self, functions: Iterable[str]) -> Iterator[str]:
+        """Each text, followed by what it refers to."""
+        by_symbol = {
+            symbol[0]: text for text in self.intrinsics.values() if (symbol := _SYMBOL.search(text))
+        }
+        for text in functions:
+            parts, pending = {text: None}, [text]
+            while pending:
+                part = pending.pop()
+                symbols = map(by_symbol.get, _SYMBOL.findall(part))
+                for needed in (*symbols, *(self.metadata[int(n)] for n in _NODE.findall(part))):
+                    if needed and needed not in parts:
+                        parts[needed] = None
+                        pending.append(needed)
+            yield "\n".join([*parts, ""])
+
+
+def function_text(signature: str, prologue: Iterable[str], lines: Iterable[str]) -> str:
+    body = ["entry:", *prologue, "br label %body", "body:", *lines]
+    return "\n".join([f"define {signature} nounwind {{", *body, "}", ""])
 
 
 class Code:
-    """The body of one function."""
+    """The body of one function. It has no `phi`, so that it can be cut between any two lines."""
 
     def __init__(self, declarations: Declarations) -> None:
         self.declarations = declarations
-        self._prologue: list[str] = []
-        self._lines = ["body:"]
-        self._label = "body"
+        self.prologue_lines: list[str] = []
+        self.lines: list[str] = []
+        self.types: dict[str, Reg] = {}  # each value, by its name
+        self.lasting: list[str] = []  # the variables that may be read in a later pass of a loop
+        self.spans: list[range] = []  # of the lines that can be a function of their own
+        self.effort = 0  # roughly, LLVM's work on the function
+        self._effort_in_spans = 0
         self._count = 0
         self._divisions: Counter[tuple[str, str, str]] = Counter()
         self.unbranched = 0  # roughly, the machine instructions since the last branch
 
     def function(self, signature: str) -> str:
-        lines = ["entry:", *self._prologue, "br label %body", *self._lines]
-        return "\n".join([f"define {signature} nounwind {{", *lines, "}", ""])
+        return function_text(signature, self.prologue_lines, self.lines)
 
     @contextmanager
     def prologue(self) -> Iterator[None]:
-        """Add straight-line code to the start of the function."""
-        lines, self._lines = self._lines, self._prologue
+        """Add values to the start of the function. They must have no effect."""
+        lines, self.lines = self.lines, self.prologue_lines
         yield
-        self._lines = lines
+        self.lines = lines
+
+    def in_spans(self, items: Iterable[T]) -> Iterator[T]:
+        """The items, with their code marked off in spans. No jump may enter an item's code."""
+        start, before = len(self.lines), self.effort - self._effort_in_spans
+        for item in items:
+            yield item
+            if (unmarked := self.effort - self._effort_in_spans - before) > _PIECE_EFFORT:
+                self.spans.append(range(start, start := len(self.lines)))
+                self._effort_in_spans += unmarked
 
     def do(self, instruction: str) -> None:
-        self._lines.append(instruction)
+        self.effort += 1
+        self.lines.append(instruction)
 
     def value(self, instruction: str, element: str, width: int = 0) -> Reg:
         self._count += 1
         self.unbranched += 1 + width // 8
         name = f"%v{self._count}"
-        self._lines.append(f"{name} = {instruction}")
-        return Reg(name, element, width)
+        self.effort += 1 + width // 8
+        self.lines.append(f"{name} = {instruction}")
+        made = self.types[name] = Reg(name, element, width)
+        return made
 
     # Values.
 
@@ -155,6 +196,7 @@ class Code:
             if bulky and self._divisions[key] > _MAX_INLINE:
                 return self._shared(opcode, a, other)
             self.unbranched += a.width * a.bits // 4
+            self.effort += a.width * a.bits // 16
         return self.value(f"{opcode} {a}, {other.name}", a.element, a.width)
 
     def _shared(self, opcode: str, a: Reg, fixed: Reg) -> Reg:
@@ -261,9 +303,13 @@ class Code:
 
     # Memory.
 
-    def alloca(self, type: str) -> Reg:
+    def alloca(self, type: str, lasting: bool = False) -> Reg:
+        """Unless it is `lasting`, the op that asks for it must write it before it is read."""
         with self.prologue():
-            return self.value(f"alloca {type}", "ptr")
+            address = self.value(f"alloca {type}", "ptr")
+        if lasting:
+            self.lasting.append(address.name)
+        return address
 
     def variable(self, start: Reg) -> Reg:
         address = self.alloca(start.type)
@@ -293,8 +339,7 @@ class Code:
         return f"b{self._count}"
 
     def start(self, label: str) -> None:
-        self._lines.append(f"{label}:")
-        self._label = label
+        self.lines.append(f"{label}:")
 
     def jump(self, target: str, then: str | None = None, tag: str = "") -> None:
         """End this block, and start `then`, or one that nothing reaches."""
@@ -309,6 +354,7 @@ class Code:
         if likely is not None:
             condition = self.intrinsic("expect", condition, constant(likely, "i1"))
         onward, self.unbranched = self.label(), 0
+        self.effort += _BRANCH_EFFORT
         self.do(f"br {condition}, label %{onward}, label %{otherwise}")
         self.start(onward)
 
@@ -325,28 +371,25 @@ class Code:
         """Run one of two pieces of code, and give its value if it has one."""
         other, done = self.label(), self.label()
         self.require(condition, other, likely=True)
-        yes, after_yes = usual(), self._label
+        yes = usual()
+        chosen = self.variable(yes) if yes and yes.name else None
         self.jump(done, other)
-        no, after_no = rare(), self._label
+        no = rare()
+        if chosen and no:
+            self.store(no, chosen)
         self.enter(done)
-        if not (yes and no and yes.name):
-            return Reg("", "void")
-        arrivals = f"[{yes.name}, %{after_yes}], [{no.name}, %{after_no}]"
-        return self.value(f"phi {yes.type} {arrivals}", yes.element, yes.width)
+        return self.load(chosen, no.element, no.width) if chosen and no else Reg("", "void")
 
     @contextmanager
     def count(self, begin: Reg, end: Reg, step: int = 1, unroll: int = 1) -> Iterator[Reg]:
         """Loop over `range(begin, end, step)`, where `end + step` cannot overflow."""
-        head, latch, done = self.label(), self.label(), self.label()
+        head, done = self.label(), self.label()
         self.require(self.compare("slt", begin, end), done)
-        before = self._label
+        address = self.variable(begin)
         self.enter(head)
-        following = Reg(f"%{latch}.next", begin.element)
-        arrivals = f"[{begin.name}, %{before}], [{following.name}, %{latch}]"
-        counter = self.value(f"phi {begin.type} {arrivals}", begin.element)
+        counter = self.load(address, begin.element)
         yield counter
-        self.enter(latch)
-        self.do(f"{following.name} = add nsw {counter}, {step}")
+        self.store(following := self.binary("add nsw", counter, step), address)
         more = self.compare("slt", following, end)
         self.do(f"br {more}, label %{head}, label %{done}{self.declarations.loop(unroll)}")
         self.start(done)
