@@ -95,7 +95,7 @@ class Device(ABC):
         return np.empty(shape, dtype.dtype)
 
     def _read(self, source: Operand) -> np.ndarray[Any, Any]:
-        """A copy on the host, once earlier launches have ended."""
+        """A copy on the host, once earlier launches have ended. It raises their faults."""
         return np.array(source, order="C")
 
     def _write(self, target: Operand, values: np.ndarray[Any, Any]) -> None:
@@ -106,12 +106,16 @@ class Device(ABC):
     def synchronize(self) -> None:  # noqa: B027 - host launches end before they return
         """Wait for every launch, and raise the first fault among them."""
 
+    def _wait(self) -> None:
+        """As `synchronize`, but the faults of other threads' launches are left to them."""
+        self.synchronize()
+
     def _time(self, work: Callable[[], object]) -> float:
         """The seconds that the launches of `work` take."""
-        self.synchronize()
+        self._wait()
         start = time.perf_counter()
         work()
-        self.synchronize()
+        self._wait()
         return time.perf_counter() - start
 
     def __repr__(self) -> str:

@@ -13,7 +13,7 @@ from tests.backends.cuda.stand_in.process import python_on_stand_in
 
 EVERY = "1" if os.environ.get("ALL_KERNELS") else "11"
 RUNS = {
-    "driver": ["tests/backends/cuda/driver_cases.py", "tests/backends/cuda/primitive_cases.py"],
+    "driver": [f"tests/backends/cuda/{name}_cases.py" for name in ("driver", "primitive", "fault")],
     "kernels": ["tests/backends/cuda/kernel_cases.py"],
     "conformance": ["tests/conformance", "-k", "cuda:0", "--every", EVERY],
 }

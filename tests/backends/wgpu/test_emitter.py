@@ -1,6 +1,7 @@
 """Checks, barriers and floats, where a driver is most apt to change a kernel's meaning."""
 
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -124,8 +125,8 @@ def test_a_barrier_orders_global_memory_only_between_accesses_to_it():
 
     args = rt.asarray(np.arange(64, dtype=np.int32)), rt.zeros(64, rt.i32), 3
     source = rotate[1, 64].compile(*args).source
-    barriers = [line for line in source.splitlines() if "workgroupBarrier" in line]
-    assert ["storageBarrier" in line for line in barriers[-3:]] == [False, True, True]
+    before_each = re.split("workgroupBarrier|workgroupUniformLoad", source)[:-1]
+    assert ["storageBarrier" in text for text in before_each[-3:]] == [False, True, True]
     rotate[1, 64](*args)
     assert np.array_equal(args[1].numpy(), np.roll(np.arange(64)[::-1], -3))
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import atexit
 import math
-import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -19,13 +17,16 @@ from rooftile.backends.cuda.emitter import emit
 from rooftile.backends.cuda.exchange import Exchange
 from rooftile.backends.cuda.launch import Executable
 from rooftile.backends.cuda.pool import Pool
-from rooftile.backends.cuda.reports import Reports
+from rooftile.backends.cuda.report_layout import MAX_LAUNCHES
+from rooftile.backends.cuda.reports import Reports, region_of
 from rooftile.backends.cuda.target import CudaTarget
 from rooftile.errors import DeviceError, Error
 from rooftile.ir.nodes import Program
 from rooftile.ir.types import DType
 from rooftile.runtime import dlpack
 from rooftile.runtime.device import Device, DeviceView, Operand
+from rooftile.runtime.exiting import check_at_exit
+from rooftile.runtime.faults import Ledger
 
 _FIRST_SPECIFIC = 90  # from here on, the fastest instructions need a target such as sm_90a
 
@@ -44,7 +45,7 @@ class CudaDevice(Device):
         self._exchange = Exchange(self, context)
         self._adopt, self._export = self._exchange.adopt, self._exchange.export
         self._copiers: dict[tuple[int, int, int], Executable] = {}
-        atexit.register(self._report_at_exit)
+        check_at_exit(self.name, self._unraised)
 
     @property
     def _identity(self) -> str:
@@ -60,7 +61,7 @@ class CudaDevice(Device):
     def _load(self, program: Program) -> Executable:
         architecture = self._target.architecture
         kernel = emit(program, architecture)
-        return Executable(kernel, program.over_rank, architecture, self._context, self._reports)
+        return Executable(kernel, program, architecture, self._context, self._reports)
 
     def _allocate(self, shape: tuple[int, ...], dtype: DType | np.dtype[Any]) -> DeviceView:
         size = math.prod(shape) * dtype.itemsize
@@ -87,7 +88,7 @@ class CudaDevice(Device):
             with streams.using(self._context, [dense.memory]) as stream:
                 places = host.ctypes.data, dense.memory.address + dense.offset
                 self._context.call("cuMemcpyDtoHAsync", *places, host.nbytes, stream)
-        self.synchronize()
+        self._finish(lambda ledger: ledger.raise_for_read(region_of(source)))
         return host
 
     def _write(self, target: Operand, values: np.ndarray[Any, Any]) -> None:
@@ -107,6 +108,10 @@ class CudaDevice(Device):
             self._scatter(host, target)
         else:
             self._upload(host, target)
+        with self._reports.lock, self._context:
+            if len(self._reports.ledger.notes) >= MAX_LAUNCHES:
+                self._reports.shorten_notes(streams.current(self._context.index))
+            self._reports.ledger.overwritten(region_of(target))
 
     def _upload(self, host: np.ndarray[Any, Any], target: DeviceView) -> None:
         self._refuse_capture("be written from the host")
@@ -130,17 +135,23 @@ class CudaDevice(Device):
         self._copiers[key](source.shape, source, target)
 
     def synchronize(self) -> None:
+        self._finish(Ledger.raise_any)
+
+    def _wait(self) -> None:
+        self._finish(Ledger.raise_own)
+
+    def _finish(self, then: Callable[[Ledger], None]) -> None:
+        """Wait for every launch, and then ask the ledger something."""
         if self._context.driver.forked or not self._context.is_active():
             return  # this process has launched nothing
         self._refuse_capture("be waited for")
         with self._context:
             self._pool.collect()
-            self._context.call("cuCtxSynchronize")
             self._exchange.give_back()
-            self._reports.deliver()
+            self._reports.collect(then)
 
     def _time(self, work: Callable[[], object]) -> float:
-        self.synchronize()
+        self._wait()
         context, stream = self._context, streams.current(self._context.index)
         with context.event(timed=True) as start, context.event(timed=True) as end:
             with context:
@@ -148,7 +159,7 @@ class CudaDevice(Device):
             work()  # with the caller's own context current
             with context:
                 context.call("cuEventRecord", end, stream)
-            self.synchronize()
+            self._wait()
             with context:
                 return float(context.call("cuEventElapsedTime", start, end)) / 1e3
 
@@ -158,11 +169,11 @@ class CudaDevice(Device):
                 f"{self} cannot {what} while a graph is captured: do that before or afterwards"
             )
 
-    def _report_at_exit(self) -> None:
-        try:
-            self.synchronize()
-        except Error as error:
-            print(f"rooftile: a launch on {self} failed: {error}", file=sys.stderr)
+    def _unraised(self) -> list[Error]:
+        errors: list[Error] = []
+        if not self._context.driver.ruined:  # which the program has been told
+            self._finish(lambda ledger: errors.extend(ledger.unraised()))
+        return errors
 
 
 def _target_of(context: Context) -> CudaTarget:

@@ -61,6 +61,7 @@ class Driver:
     def __init__(self) -> None:
         self.api = toolkit.bindings("driver")
         self.forked = False  # whether this is the child of the process that started the driver
+        self.ruined = False  # whether a fatal error has been raised
         try:
             self.version: int = self.call("cuDriverGetVersion")
         except RuntimeError:  # how the bindings say that a library is missing
@@ -79,8 +80,13 @@ class Driver:
             raise DeviceError(_SPAWN)
         result = getattr(self.api, function)(*args)
         if result[0]:
-            raise error(function, result[0])
+            raise self.refusal(function, result[0])
         return result[1:] if len(result) > 2 else result[1] if len(result) == 2 else None
+
+    def refusal(self, function: str, status: Any) -> DriverError:
+        made = error(function, status)
+        self.ruined |= made.fatal
+        return made
 
 
 class Context:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import math
 import struct
-import threading
 from functools import lru_cache, partial
 from typing import Any
 
@@ -15,38 +14,43 @@ from rooftile.backends.cuda import driver, streams, toolkit
 from rooftile.backends.cuda.architectures import Architecture
 from rooftile.backends.cuda.emitter import ENTRY, Kernel
 from rooftile.backends.cuda.primitives import require_aligned
-from rooftile.backends.cuda.reports import Reports
+from rooftile.backends.cuda.report_layout import KERNEL_SHIFT, MAX_LAUNCHES
+from rooftile.backends.cuda.reports import Reports, region_of
 from rooftile.backends.cuda.writer import Parameter
 from rooftile.errors import LaunchError
-from rooftile.ir.nodes import Buffer
+from rooftile.ir.nodes import Buffer, Program
 from rooftile.ir.types import DType
+from rooftile.runtime.faults import Footprint, caller
 
 _SHARED_WITHOUT_OPT_IN = 48 << 10
 _MOST_CUBES = (2**31 - 1, 65535)  # along the first two axes
+_LOW_BITS = (1 << KERNEL_SHIFT) - 1
 _DERIVED_KEPT = 64  # views for which each derived parameter is remembered
 
 
 class Executable:
-    """`over_rank` is that of the program from which `kernel` was emitted."""
+    """`kernel` was emitted from `program`."""
 
     def __init__(
         self,
         kernel: Kernel,
-        over_rank: int,
+        program: Program,
         architecture: Architecture,
         context: driver.Context,
         reports: Reports,
     ) -> None:
         self._context = context
         self._units, self._shared_bytes = kernel.program.units, kernel.shared_bytes
-        self._over_rank, self._groups = over_rank, kernel.groups
+        self._over_rank, self._groups = program.over_rank, kernel.groups
+        self._reports, self._footprint = reports, Footprint.of(program)
         self._arrays = [i for i, p in enumerate(kernel.program.params) if isinstance(p, Buffer)]
         require_aligned(kernel.program)
         code = toolkit.cubin(kernel.source, architecture)
         with context, context.beside_capture():
             self._function = _load(context, code, kernel.shared_bytes)
             self._packer = _Packer(kernel, context, reports)
-        self._lock = threading.Lock()  # the driver reads the packer's memory without the GIL
+            reporting = any(parameter.source == "launch" for parameter in kernel.parameters)
+            self._number = reports.register(kernel.program.messages) if reporting else 0
 
     def __call__(self, grid: tuple[int, ...], *args: Any) -> None:
         if self._over_rank:
@@ -63,15 +67,22 @@ class Executable:
             return self._submit(stream, grid, args)
 
     def _submit(self, stream: int, grid: tuple[int, ...], args: tuple[Any, ...]) -> None:
-        (x, y, z), packer = grid, self._packer
-        with self._lock:
-            packer.pack(*args)
+        (x, y, z), packer, reports = grid, self._packer, self._reports
+        with reports.lock:  # which also guards the packer's memory while the driver reads it
+            launch, ledger = self._number, reports.ledger
+            if launch or ledger.notes or ledger.spoiled:
+                if len(ledger.notes) >= MAX_LAUNCHES:
+                    reports.shorten_notes(stream)
+                launch |= next(reports.launches) & _LOW_BITS
+                regions = [region_of(args[i]) for i in self._footprint.arrays]
+                ledger.notes.append((launch, caller.thread, self._footprint, regions))
+            packer.pack(launch, *args)
             (status,) = self._context.api.cuLaunchKernel(
                 self._function, x, y, z, self._units, 1, 1, self._shared_bytes, stream,
                 packer.pointers, 0,
             )  # fmt: skip
         if status:
-            raise driver.error("cuLaunchKernel", status)
+            raise self._context.driver.refusal("cuLaunchKernel", status)
 
     def _deal(self, shape: tuple[int, ...], args: tuple[Any, ...]) -> tuple[Any, Any]:
         """The grid and the arguments that `widen_over` and `flatten_over` ask for."""
@@ -97,7 +108,7 @@ def _load(context: driver.Context, code: bytes, shared_bytes: int) -> Any:
 
 
 class _Packer:
-    """`pack(*arguments)` is generated, and fills the values that the table `pointers` points to."""
+    """`pack(launch, *arguments)` is generated, and fills the values that `pointers` leads to."""
 
     def __init__(self, kernel: Kernel, context: driver.Context, reports: Reports) -> None:
         self._kernel, self._context, self._reports = kernel, context, reports
@@ -116,7 +127,7 @@ class _Packer:
         arguments = ", ".join(f"a{i}" for i in range(len(kernel.program.params)))
         values = "".join(f", {value}" for _, value in fields)
         call = f"{self._name(layout.pack_into)}({self._name(self._values)}, 0{values})"
-        self.pack = eval(f"lambda {arguments}: {call}", self._names)
+        self.pack = eval(f"lambda launch, {arguments}: {call}", self._names)
 
     def _name(self, value: object) -> str:
         name = f"given{len(self._names)}"
@@ -127,7 +138,7 @@ class _Packer:
         """A parameter's code for `struct`, and the Python expression for its value."""
         program, a = self._kernel.program, f"a{parameter.argument}"
         if parameter.source == "launch":
-            return "Q", f"next({self._name(self._reports.register(program.messages))})"
+            return "Q", "launch"
         if parameter.source == "report":
             return "Q", f"{self._name(self._reports)}.address"
         param, address = program.params[parameter.argument], f"{a}.memory.address + {a}.offset"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import weakref
 from collections import deque
 from contextlib import suppress
 from functools import cached_property
@@ -18,11 +19,12 @@ _ATOMIC_BYTES = 4  # an atomic on a narrower element touches the whole word arou
 class Allocation(streams.Memory):
     """The pool's memory. A finaliser can run at any moment, so it only joins a queue."""
 
-    __slots__ = ("_released", "exported")
+    __slots__ = ("__weakref__", "_released", "exported", "life")
 
     def __init__(self, address: int, stream: int, released: deque[tuple[int, int, bool]]) -> None:
         super().__init__(address, stream)
         self.exported = False  # if so, another library may be using it on a stream of its own
+        self.life = weakref.ref(self)
         self._released = released
 
     def __del__(self) -> None:

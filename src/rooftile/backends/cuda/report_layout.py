@@ -6,11 +6,15 @@ is never 0, and its high bits tell which kernel it ran.
 
 from rooftile.ir.messages import MAX_FIELDS
 
-CLAIMED = 0  # set by the first unit to fail, which then fills in the record at FAULT
-LAST_FAILED = 1  # the number of the launch in which a unit failed most recently
-PRINTED = 2  # how many words of records have been offered to the space at PRINTS
-FAULT = 3
-PRINTS = FAULT + 2 + MAX_FIELDS
+MAX_LAUNCHES = 4096  # that the host keeps notes of
+RECORD_WORDS = 2 + MAX_FIELDS  # of a fault
+FAULT_RECORDS = 64
+
+FAULTS = 0  # how many launches have failed
+PRINTED = 1  # how many words of records have been offered to the space at PRINTS
+FAILED = 2  # the number of each launch that has failed, at that number modulo MAX_LAUNCHES
+RECORDS = FAILED + MAX_LAUNCHES  # of the first launches to fail, from the first unit of each
+PRINTS = RECORDS + FAULT_RECORDS * RECORD_WORDS
 PRINT_WORDS = 1 << 20
 WORDS = PRINTS + PRINT_WORDS
 

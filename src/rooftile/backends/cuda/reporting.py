@@ -15,9 +15,11 @@ from rooftile.ir.nodes import Op
 
 _FAIL = f"""
 template <class... Words> DEVICE void fail(u64* report, u64 launch, Words... words) {{
-  ((volatile u64*)report)[{layout.LAST_FAILED}] = launch;
-  if (atomicExch(report + {layout.CLAIMED}, 1ull)) return;
-  volatile u64* next = report + {layout.FAULT};
+  u64* const failed = report + {layout.FAILED} + launch % {layout.MAX_LAUNCHES};
+  if (atomicExch(failed, launch) == launch) return;
+  const u64 record = atomicAdd(report + {layout.FAULTS}, 1ull);
+  if (record >= {layout.FAULT_RECORDS}) return;
+  volatile u64* next = report + {layout.RECORDS} + record * {layout.RECORD_WORDS};
   *next = launch;
   ((*++next = words), ...);
 }}

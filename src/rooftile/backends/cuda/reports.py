@@ -1,60 +1,103 @@
-"""The host's side of `report_layout`: it prints what kernels printed, and raises their faults."""
+"""The host's side of `report_layout`: it prints what kernels printed, and finds their faults."""
 
 from __future__ import annotations
 
 import itertools
 import sys
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
 from rooftile.backends.cuda import report_layout as layout
+from rooftile.backends.cuda import streams
 from rooftile.backends.cuda.driver import Context
+from rooftile.errors import Error
 from rooftile.ir.messages import Message
+from rooftile.runtime import forking
+from rooftile.runtime.device import DeviceView
+from rooftile.runtime.faults import Ledger, Region, details_lost
 
 _WORD = 8
 
 
+def region_of(view: DeviceView) -> Region:
+    memory = view.memory
+    return memory.life, memory.address + view.offset, view.shape, view.strides, view.dtype
+
+
 class Reports:
-    """Its methods need the context to be current. Memory is taken once a kernel needs it."""
+    """Its methods need the context to be current. Memory is taken once a kernel needs it.
+
+    Every launch holds `lock`, so whoever has it and has waited finds the device idle.
+    """
 
     def __init__(self, context: Context) -> None:
         self.address = 0
+        self.lock = forking.lock()
+        self.ledger = Ledger()
+        self.launches = itertools.count()
         self._context = context
         self._stream = None  # our own, so that no capture records what is done here
         self._kernels: list[Sequence[Message]] = [()]
-        self._lock = threading.Lock()
 
-    def register(self, messages: Sequence[Message]) -> Iterator[int]:
-        """The numbers for the launches of a kernel with these messages."""
-        with self._lock:
+    def register(self, messages: Sequence[Message]) -> int:
+        """The high bits of the number of each launch of a kernel with these messages."""
+        with self.lock:
             if not self.address:
                 flags = self._context.api.CUstream_flags.CU_STREAM_NON_BLOCKING
                 self._stream = self._context.call("cuStreamCreate", flags)
                 self.address = int(self._context.call("cuMemAlloc", layout.WORDS * _WORD))
                 self._clear(layout.WORDS)
             self._kernels.append(messages)
-            return itertools.count((len(self._kernels) - 1) << layout.KERNEL_SHIFT)
+            return (len(self._kernels) - 1) << layout.KERNEL_SHIFT
 
-    def deliver(self) -> None:
-        """Call this once the device is idle."""
-        with self._lock:
-            if not self.address:
-                return
-            head = self._read(0, layout.PRINTS)
-            if head[layout.CLAIMED] and not head[layout.FAULT]:
-                return  # another thread's launch is writing its fault at this very moment
-            if not (head[layout.CLAIMED] or head[layout.PRINTED]):
-                return
-            records = self._read(layout.PRINTS, min(head[layout.PRINTED], layout.PRINT_WORDS))
-            self._clear(layout.PRINTS + len(records))
-        self._print(records)
+    def collect(self, then: Callable[[Ledger], None]) -> None:
+        """Wait for the device, print its lines and settle its faults. `then` may raise one."""
+        notes = self.ledger.notes
+        last = notes[-1:]
+        self._context.call("cuCtxSynchronize")  # the long wait holds up no other thread
+        with self.lock:
+            if notes and not (last and notes[-1] is last[0]):
+                self._context.call("cuCtxSynchronize")
+            self._settle()
+            then(self.ledger)
+
+    def shorten_notes(self, stream: int) -> None:
+        """For a program that waits only through another library. The caller holds `lock`.
+
+        The driver queues far fewer launches than half of the notes, so those have ended.
+        """
+        with self._context.beside_capture():
+            failed = self.address and self._read(layout.FAULTS, 1)[0]
+        if not failed:
+            self.ledger.settle({}, len(self.ledger.notes) // 2)
+        elif not streams.is_capturing(self._context, stream):
+            self.collect(lambda ledger: None)
+
+    def _settle(self) -> None:
+        head = self._read(0, layout.FAILED) if self.address else [0] * layout.FAILED
+        if not any(head):
+            self.ledger.settle({})
+            return
+        words = self._read(0, layout.PRINTS + min(head[layout.PRINTED], layout.PRINT_WORDS))
+        self._clear(len(words))
+        self.ledger.settle(self._faults(words))
+        self._print(words[layout.PRINTS :])
         if head[layout.PRINTED] > layout.PRINT_WORDS:
             print("rooftile: kernels printed too much, and the rest is lost", file=sys.stderr)
-        if head[layout.CLAIMED]:
-            message = self._message(head, layout.FAULT)
-            raise message.fault(message.decode(head[layout.FAULT + 2 :]))
+
+    def _faults(self, words: list[int]) -> dict[int, Callable[[], Error]]:
+        found: dict[int, Callable[[], Error]] = {}
+        for record in range(min(words[layout.FAULTS], layout.FAULT_RECORDS)):
+            at = layout.RECORDS + record * layout.RECORD_WORDS
+            if words[at]:  # or else a graph that another thread replays is writing it now
+                message = self._message(words, at)
+                values = message.decode(words[at + 2 : at + layout.RECORD_WORDS])
+                found[words[at]] = partial(message.fault, values)
+        for launch in filter(None, words[layout.FAILED : layout.RECORDS]):
+            found.setdefault(launch, details_lost)
+        return found
 
     def _print(self, words: list[int]) -> None:
         at = 0

@@ -20,6 +20,7 @@ class Memory:
     """Device memory. If it has an `owner`, it is another library's, and stays on that stream."""
 
     __slots__ = ("address", "owner", "stream")
+    life: object = None  # a weak reference to this, where its end is the memory's
 
     def __init__(self, address: int, stream: int, owner: object = None) -> None:
         self.address = address

@@ -148,7 +148,8 @@ class Writer:
         if not self._may_fail:
             return ""
         self.use_report()
-        return f"if (((volatile u64*)report)[{report_layout.LAST_FAILED}] == launch) return;"
+        place = f"{report_layout.FAILED} + launch % {report_layout.MAX_LAUNCHES}"
+        return f"if (((volatile u64*)report)[{place}] == launch) return;"
 
     def _argument(self, c_type: str, source: str, param: Any, axis: int | None = None) -> str:
         place = self.program.params.index(param)

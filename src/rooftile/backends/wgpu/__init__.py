@@ -5,6 +5,7 @@
 | `adapters`, `abilities` | finding and probing an adapter; what code may assume of it |
 | `lowering` | the order of the passes, among them `cells`, `expansions` and `strict_floats` |
 | `nesting` | refusing control flow that is deeper than a driver can follow |
+| `uniform_flow` | what WGSL's rules about barriers need beyond our own |
 | `emitter` | a `shader`, written with `declarations`, `control` and `expressions` |
 | `executable`, `queue`, `reports` | a launch, its batch, and its faults and printed lines |
 | `device`, `target` | the device with its memory, and the target |

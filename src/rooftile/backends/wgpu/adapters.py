@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import os
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ import numpy as np
 
 from rooftile.backends.wgpu.abilities import Abilities
 from rooftile.errors import DeviceError
+from rooftile.runtime import forking
 from rooftile.runtime.pool import size_class
 
 FEATURES = (
@@ -92,7 +92,7 @@ class Connection:
     software: bool
 
 
-_lock = threading.Lock()
+_lock = forking.lock()
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from rooftile.ir.types import UNSIGNED
 class _Frame:
     """A WGSL loop that is being written, or the function itself."""
 
-    finish: str  # the statement that skips the rest of its body
+    finish: str | None  # the statement that skips the rest of its body, if one may be used
     exits: dict[Label, str] = field(default_factory=dict)  # the statement that leaves each scope
     passing: dict[Label, None] = field(default_factory=dict)  # outer scopes left from inside
 
@@ -31,6 +31,10 @@ class ControlWriter(ABC):
     @abstractmethod
     def name(self, op: Op) -> str:
         """The WGSL for a value."""
+
+    @abstractmethod
+    def steering(self, op: Op) -> list[str]:
+        """The WGSL for the condition of a branch, or for the bounds of a loop."""
 
     @abstractmethod
     def statement(self, op: Op) -> None:
@@ -67,7 +71,7 @@ class ControlWriter(ABC):
                 self.statement(op)
 
     def _branch(self, op: Op, tail: bool) -> None:
-        with self.braces(f"if {self.name(op.args[0])}"):
+        with self.braces(f"if {self.steering(op)[0]}"):
             self.block(op.blocks[0], tail)
         if op.blocks[1].ops:
             with self.braces("else"):
@@ -75,8 +79,8 @@ class ControlWriter(ABC):
 
     def _scope(self, op: Op, tail: bool) -> None:
         body, label, start = op.blocks[0], op.attr, len(self.lines)
-        if tail:
-            self._frames[-1].exits[label] = self._frames[-1].finish
+        if tail and (finish := self._frames[-1].finish):
+            self._frames[-1].exits[label] = finish
             self.block(body, True)
         elif _ends_with_its_loop(op):
             self.block(body, False, label)
@@ -89,14 +93,16 @@ class ControlWriter(ABC):
             self.lines.insert(start, f"{'  ' * self._depth}var {self._flags[label]} = false;")
 
     def _loop(self, op: Op, ending: Label | None) -> None:
-        frame = _Frame("continue;", {ending: "break;"} if ending else {})
+        # By WGSL's rules, units that part at a `continue` do not meet again in the next pass.
+        waits = any(inner.kind == "sync_cube" for inner in op.blocks[0].walk())
+        frame = _Frame(None if waits else "continue;", {ending: "break;"} if ending else {})
         with self._frame(self._counting(op) if op.kind == "for" else "loop", frame):
             self.begin_pass(op)
             self.block(op.blocks[0], True)
 
     def _counting(self, op: Op) -> str:
         """The heading of a `for`, whose counter must not wrap around past its end."""
-        i, (start, stop, step) = self.name(op), map(self.name, op.args)
+        i, (start, stop, step) = self.name(op), self.steering(op)
         end, stride, bits = op.args[1].constant, op.args[2].constant, UNSIGNED[op.dtype.bits]
         if stride is None:
             going = f"select(({i} > {stop}), ({i} < {stop}), ({step} > 0))"

@@ -47,7 +47,7 @@ class Declarations:
         self._starts = lowered.layout.starts
         self._given = given
         self._large = large
-        self._members: dict[Argument, str] = {Argument("serial", 0, 0, "u32"): "serial"}
+        self._members: dict[Argument, str] = {Argument("launch", 0, 0, "u32"): "launch"}
         accesses = [op for op in program.body.walk() if op.kind in ("load", "store")]
         self._arrays: dict[Buffer, _Array] = {}
         for i, cells in enumerate(lowered.layout.arrays):
@@ -122,9 +122,12 @@ class Declarations:
     def local_arrays(self) -> list[str]:
         return [f"  var {array.name}: {array.type};" for array in self._in("local")]
 
-    def shader(self, function: str, reporting: bool, stops: bool, abilities: Abilities) -> Shader:
+    def shader(
+        self, function: str, reporting: bool, words: dict[str, str], abilities: Abilities
+    ) -> Shader:
+        """`words` are the types, by name, of the emitter's own words of shared memory."""
         bound = self._in("global")
-        self._check_shared_size(stops, abilities)
+        self._check_shared_size(len(words), abilities)
         # The widest come first, so that none is padded.
         arguments = sorted(self._members, key=lambda member: not member.type.endswith("64"))
         lines = ["enable f16;"] * any(buffer.dtype is f16 for buffer in self._arrays)
@@ -136,15 +139,15 @@ class Declarations:
         bindings += ["var<storage, read_write> report: Report;"] * reporting
         lines += [f"@group(0) @binding({i}) {text}" for i, text in enumerate(bindings)]
         lines += [f"var<workgroup> {array.name}: {array.type};" for array in self._in("shared")]
-        lines += ["var<workgroup> stop_turn: atomic<u32>;"] * stops
+        lines += [f"var<workgroup> {name}: {type};" for name, type in words.items()]
         source = "\n".join([*lines, "", *[reports.WGSL] * reporting, function])
         arrays = [(a.cells.home, a.cells.writable) for a in bound if a.cells.home is not None]
         return Shader(source, arguments, arrays, reporting)
 
-    def _check_shared_size(self, stops: bool, abilities: Abilities) -> None:
+    def _check_shared_size(self, words: int, abilities: Abilities) -> None:
         name = self._program.name
         buffers = [array.cells.buffer for array in self._in("shared")]
-        size = sum(buffer.shape[0] * buffer.dtype.itemsize for buffer in buffers) + 4 * stops
+        size = sum(buffer.shape[0] * buffer.dtype.itemsize for buffer in buffers) + 4 * words
         if size > abilities.shared_bytes:
             raise CompileError(
                 f"kernel {name} needs {size:,} bytes of shared memory for each cube, but this "

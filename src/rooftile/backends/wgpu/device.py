@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import atexit
 import math
 import os
-import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -14,13 +12,14 @@ import numpy as np
 import wgpu
 
 from rooftile.backends.wgpu.adapters import Connection, refuse_if_forked
-from rooftile.backends.wgpu.executable import Launcher
+from rooftile.backends.wgpu.executable import Launcher, region_of
 from rooftile.backends.wgpu.queue import Queue
 from rooftile.backends.wgpu.target import TYPICAL_CORES, WgpuTarget
-from rooftile.errors import DeviceError, Error, LaunchError
+from rooftile.errors import DeviceError, LaunchError
 from rooftile.ir.nodes import Program
 from rooftile.ir.types import DType
 from rooftile.runtime.device import Device, DeviceView, Executable, Operand
+from rooftile.runtime.exiting import check_at_exit
 from rooftile.runtime.pool import Pool
 
 _IDLE_BYTES = 256 << 20
@@ -29,11 +28,12 @@ _IDLE_BYTES = 256 << 20
 class Memory:
     """A buffer from the pool. No two share a byte, so views overlap only if theirs is the same."""
 
-    __slots__ = ("__weakref__", "buffer", "nbytes")
+    __slots__ = ("__weakref__", "buffer", "life", "nbytes")
 
     def __init__(self, pool: Pool[Any], nbytes: int) -> None:
         self.buffer = pool.take(nbytes)
         self.nbytes = nbytes
+        self.life = weakref.ref(self)
         # Not `__del__`: in a cycle of garbage, the buffer would be finalized too.
         weakref.finalize(self, pool.give, self.buffer, nbytes)
 
@@ -50,7 +50,7 @@ class WgpuDevice(Device):
         self._note = "a software driver, which runs on the CPU" if connection.software else ""
         self._queue = Queue(connection.gpu)
         self._pool = Pool(self._create_buffer, self._destroy_buffer, _IDLE_BYTES)
-        atexit.register(self._finish)
+        check_at_exit(name, lambda: self._queue.finish(self._queue.ledger.unraised) or ())
 
     @property
     def _identity(self) -> str:
@@ -61,16 +61,13 @@ class WgpuDevice(Device):
         return Launcher(program, self._abilities, self._queue)
 
     def synchronize(self) -> None:
-        self._queue.synchronize()
+        self._queue.finish(self._queue.ledger.raise_any)
+
+    def _wait(self) -> None:
+        self._queue.finish(self._queue.ledger.raise_own)
 
     def _time(self, work: Callable[[], object]) -> float:
         return self._queue.time(work) if self._queue.stopwatch else super()._time(work)
-
-    def _finish(self) -> None:
-        try:
-            self.synchronize()
-        except Error as error:
-            print(f"{type(error).__name__} on {self}, at exit: {error}", file=sys.stderr)
 
     def _create_buffer(self, size: int) -> Any:
         try:
@@ -103,7 +100,8 @@ class WgpuDevice(Device):
         assert isinstance(source, DeviceView)
         refuse_if_forked()
         with self._queue.lock:
-            self._queue.deliver_reports()
+            self._queue.collect_reports()
+            self._queue.ledger.raise_for_read(region_of(source))
             if 0 in source.shape:
                 return np.empty(source.shape, source.dtype)
             start, stop = _words_around(source)
@@ -126,6 +124,8 @@ class WgpuDevice(Device):
                 data[:] = self._queue.read(memory.buffer, start, stop - start)
             view[...] = values
             self._queue.write(memory.buffer, start, data)
+            self._queue.make_room_for_a_note()
+            self._queue.ledger.overwritten(region_of(target))
 
 
 def _words_around(view: DeviceView) -> tuple[int, int]:

@@ -2,7 +2,7 @@
 
 A unit whose check fails reports it and is marked `failed`: it writes nothing more, and skips the
 loops that are its own. Its loads go on, since WebGPU makes any load harmless. At the next barrier
-the whole cube is `stopped`, and skips all loops and barriers. Neither is a `return`, since each of
+the whole cube is `stopped`, and skips all loops. Neither is a `return`, since each of
 those would use up a level of `nesting`.
 """
 
@@ -18,10 +18,11 @@ from rooftile.backends.wgpu.declarations import Declarations
 from rooftile.backends.wgpu.expressions import expression, literal, type_name, words
 from rooftile.backends.wgpu.lowering import PLANE_OPS, Lowered, lower
 from rooftile.backends.wgpu.shader import Shader, Variant
+from rooftile.backends.wgpu.uniform_flow import doubted_values, follows_a_check
 from rooftile.ir import uniformity
 from rooftile.ir.nodes import Op, Program, Slot
 from rooftile.ir.ops import OPS, Effect
-from rooftile.ir.types import i32, i64
+from rooftile.ir.types import bool_, i32, i64
 from rooftile.ir.uniformity import Level
 
 
@@ -30,7 +31,7 @@ def emit(program: Program, abilities: Abilities, variant: Variant) -> Shader:
     declarations = Declarations(lowered, len(program.params), variant.large)
     writer = _Writer(lowered, declarations)
     function = writer.function()
-    return declarations.shader(function, writer.reports, writer.must_stay, abilities)
+    return declarations.shader(function, writer.reports, writer.shared_words, abilities)
 
 
 class _Writer(ControlWriter):
@@ -46,24 +47,26 @@ class _Writer(ControlWriter):
         self.uses_planes = not kinds.isdisjoint(PLANE_OPS)
         self.checks = "check" in kinds
         self.reports = self.checks or self.uses_planes or "print" in kinds
-        self.must_stay = self.checks and "sync_cube" in kinds
-        self.levels = uniformity.analyze(self.program) if self.must_stay else None
+        self.meets = "sync_cube" in kinds
+        self.must_stay = self.checks and self.meets
+        self.levels = uniformity.analyze(self.program) if self.meets else None
+        self.doubted = doubted_values(lowered, self.levels) if self.levels else {}
+        self.after_checks = follows_a_check(lowered) if self.must_stay else set()
+        self.shared_words: dict[str, str] = {}
+        self.relayed = 0
 
     def function(self) -> str:
         inputs = {"workgroup_id": "cube: vec3<u32>", "local_invocation_index": "unit: u32"}
         if self.uses_planes:
             inputs |= {"subgroup_size": "lanes: u32", "subgroup_invocation_id": "lane: u32"}
-            size = f"{self.program.plane_dim}u"  # a driver may choose it anew for each shader
-            with self.braces(f"if lanes != {size} || lane != unit % {size}"):
-                self.write(f"begin_fault({reports.WRONG_PLANES}u);")
-                self.write("return;")
+            self.check_planes()
         if self.checks:
             self.write("var failed = false;")
         if self.must_stay:
             self.write("var stopped = false;")
-            self.write("var turn = 1u;")
+            self.shared_words["stop"] = "atomic<u32>"
             # wgpu leaves in shared memory whatever the last cube did, whatever the standard says.
-            self.write("if unit == 0u { atomicStore(&stop_turn, 0u); }")
+            self.write("if unit == 0u { atomicStore(&stop, 0u); }")
             self.write("workgroupBarrier();")
         self.block(self.program.body, True)
         parameters = ", ".join(f"@builtin({kind}) {name}" for kind, name in inputs.items())
@@ -77,6 +80,31 @@ class _Writer(ControlWriter):
                 "}\n",
             ]
         )
+
+    def check_planes(self) -> None:
+        size = f"{self.program.plane_dim}u"  # a driver may choose it anew for each shader
+        report = f"_ = begin_fault({reports.WRONG_PLANES}u);"
+        self.write(f"if lanes != {size} {{ {report} return; }}")
+        # WGSL lets no barrier follow a `return` that only some units may take.
+        self.write(f"if lane != unit % {size} {{ {report}{' return;' * (not self.meets)} }}")
+
+    def steering(self, op: Op) -> list[str]:
+        doubted = self.doubted.get(op, ())
+        return [self.relay(arg) if arg in doubted else self.name(arg) for arg in op.args]
+
+    def relay(self, value: Op) -> str:
+        """The first unit's `value`, in a form that WGSL knows to be the same for all."""
+        self.shared_words["relay"] = "u32"
+        parts = []
+        for word in words(value, self.name(value)):
+            parts.append(f"r{self.relayed}")
+            self.relayed += 1
+            self.write(f"if unit == 0u {{ relay = {word}; }}")
+            self.write(f"let {parts[-1]} = workgroupUniformLoad(&relay);")
+        if value.dtype is bool_:
+            return f"({parts[0]} != 0u)"
+        bits = parts[0] if len(parts) == 1 else f"u64({parts[0]}) | (u64({parts[1]}) << 32u)"
+        return f"bitcast<{type_name(value.type)}>({bits})"
 
     def name(self, op: Op) -> str:
         if op.kind == "const":
@@ -110,7 +138,7 @@ class _Writer(ControlWriter):
             case "sync_plane":
                 self.write("subgroupBarrier();")
             case "check":
-                self.check(op, args[0])
+                self.check(op, self.steering(op)[0])
             case "print":
                 self.print(op)
             case _ if not _widens_index(op):
@@ -135,38 +163,36 @@ class _Writer(ControlWriter):
                 self.write(f"if attempt.exchanged || {old} != {args[1]} {{ break; }}")
 
     def barrier(self, op: Op) -> None:
-        wait = "storageBarrier(); " * (op in self.storage_barriers) + "workgroupBarrier();"
-        if not self.must_stay:
-            self.write(wait)
+        if op in self.storage_barriers:
+            self.write("storageBarrier();")
+        if op not in self.after_checks:
+            self.write("workgroupBarrier();")
             return
-        with self.braces("if !stopped"):
-            # Turns alternate, so that a unit which is already at the next barrier misleads no one.
-            self.write("turn ^= 3u;")
-            self.write("if failed { atomicStore(&stop_turn, turn); }")
-            self.write(wait)
-            self.write("stopped = atomicLoad(&stop_turn) == turn;")
-            self.write("failed |= stopped;")
+        self.write("if failed { atomicStore(&stop, 1u); }")
+        self.write("stopped = workgroupUniformLoad(&stop) != 0u;")  # which is a barrier too
+        self.write("failed |= stopped;")
 
     def fields(self, values: tuple[Op, ...]) -> list[str]:
         return [word for value in values for word in words(value, self.name(value))]
 
     def check(self, op: Op, condition: str) -> None:
         with self.braces(f"if !{condition}"):
-            with self.braces(f"if begin_fault({op.attr}u)"):
-                for at, word in enumerate(self.fields(op.args[1:]), 2):
-                    self.write(f"report.words[{at}] = {word};")
+            self.record(f"begin_fault({op.attr}u)", self.fields(op.args[1:]))
             levels = self.levels
             self.write("failed = true;")
             if levels and max(levels.control[op], levels.values[op.args[0]]) is Level.CUBE:
                 self.write("stopped = true;")
 
     def print(self, op: Op) -> None:
-        fields, at = self.fields(op.args), self.name(op)
-        with self.unless_failed():
-            self.write(f"let {at} = begin_line({op.attr}u, {len(fields)}u);")
-            with self.braces(f"if {at} != 0u"):
-                for offset, word in enumerate(fields):
-                    self.write(f"report.words[{at} + {offset}u] = {word};")
+        fields = self.fields(op.args)
+        with self.unless_failed(), self.braces(""):
+            self.record(f"begin_line({op.attr}u, {len(fields)}u)", fields)
+
+    def record(self, begin: str, fields: list[str]) -> None:
+        self.write(f"let at = {begin};")
+        with self.braces("if at != 0u"):
+            for offset, word in enumerate(fields):
+                self.write(f"report.words[at + {offset}u] = {word};")
 
     def begin_pass(self, loop: Op) -> None:
         body = loop.blocks[0]
@@ -174,7 +200,7 @@ class _Writer(ControlWriter):
         if not self.checks or ends_anyway:
             return
         if loop in self.waits:  # the unit that it waits for may have failed
-            self.write("if atomicLoad(&report.faulted) != 0u { failed = true; }")
+            self.write(f"if {reports.HAS_FAILED} {{ failed = true; }}")
         together = self.levels and (
             self.levels.blocks[body] is Level.CUBE
             or any(op.kind == "sync_cube" for op in body.walk())

@@ -29,12 +29,17 @@ from rooftile.ir.nodes import Program, Scalar
 from rooftile.ir.printer import fingerprint
 from rooftile.ir.types import f32, i64
 from rooftile.runtime import store
+from rooftile.runtime.device import DeviceView
+from rooftile.runtime.faults import Footprint, Region
 
 _FORMATS = {"i32": "i", "u32": "I", "f32": "f", "i64": "q", "u64": "Q", "f64": "d"}
 _MAX_BIND_GROUPS = 4096
 _MAX_OVER = 2**31 - 1
 _NO_ORIGIN = (0, 0, 0)
-_serials = itertools.count()
+
+
+def region_of(view: DeviceView) -> Region:
+    return view.memory.life, view.offset, view.shape, view.strides, view.dtype
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,7 @@ class _Pipeline:
     handle: Any
     layout: Any  # of its bind group
     uniform_bytes: int
-    pack: Callable[..., bytes]  # (grid, cubes, origin, args): the uniform block
+    pack: Callable[..., bytes]  # (grid, cubes, origin, launch, args): the uniform block
 
 
 class Launcher:
@@ -53,7 +58,8 @@ class Launcher:
         self._program = program
         self._abilities = abilities
         self._queue = queue
-        self._serial = next(_serials)
+        self._token = object()  # stands for this kernel in the queue's table of bind groups
+        self._footprint = Footprint.of(program)
         self._key = f"wgsl {fingerprint(program)} {abilities}"
         self._arrays = array_positions(program)
         self._ints = [
@@ -78,20 +84,20 @@ class Launcher:
         for i in self._ints:
             if not -SMALL_INT <= args[i] <= SMALL_INT:
                 large = True
-        key = (self._serial, large, *[args[i].memory.buffer for i in self._arrays])
+        key = (self._token, large, *[args[i].memory.buffer for i in self._arrays])
         with queue.lock:
             pipeline, group = queue.bind_groups.get(key) or self._bind(key, large, args)
-            arguments = pipeline.pack(grid, cubes, _NO_ORIGIN, args)
-            if pipeline.shader.reports:
-                queue.reporting[self._serial] = self._program.messages
+            launch = 0
+            if pipeline.shader.reports or queue.ledger.notes or queue.ledger.spoiled:
+                launch = queue.note(self._footprint, [region_of(args[i]) for i in self._arrays])
             if not large:
+                arguments = pipeline.pack(grid, cubes, _NO_ORIGIN, launch, args)
                 queue.dispatch(pipeline.handle, group, arguments, cubes)
                 return
             for origin in itertools.product(*(range(0, count, most) for count in cubes)):
                 part = [min(most, n - first) for n, first in zip(cubes, origin, strict=True)]
-                queue.dispatch(
-                    pipeline.handle, group, pipeline.pack(grid, cubes, origin, args), part
-                )
+                arguments = pipeline.pack(grid, cubes, origin, launch, args)
+                queue.dispatch(pipeline.handle, group, arguments, part)
 
     def _shader(self, variant: Variant) -> Shader:
         def build() -> bytes:
@@ -160,14 +166,14 @@ class Launcher:
         }
         members = ", ".join(map(self._member, shader.arguments))
         packer: Callable[..., bytes] = eval(
-            f"lambda grid, cubes, origin, a: pack({members})", names
+            f"lambda grid, cubes, origin, launch, a: pack({members})", names
         )
         return packer
 
     def _member(self, argument: Argument) -> str:
         what, i, axis = argument.what, int(argument.position), int(argument.axis)
         of_launch = {"over": f"grid[{axis}]", "cubes": f"cubes[{axis}]", "zero": "0"}
-        of_launch |= {"origin": f"origin[{axis}]", "serial": str(self._serial)}
+        of_launch |= {"origin": f"origin[{axis}]", "launch": "launch"}
         if what in of_launch:
             return of_launch[what]
         dtype = self._program.params[i].dtype

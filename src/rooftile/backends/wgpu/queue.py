@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import wgpu
@@ -12,7 +11,10 @@ import wgpu
 from rooftile.backends.wgpu import reports
 from rooftile.backends.wgpu.adapters import forked, refuse_if_forked
 from rooftile.errors import DeviceError
-from rooftile.ir.messages import Message
+from rooftile.runtime import forking
+from rooftile.runtime.faults import Footprint, Ledger, Region, caller
+
+T = TypeVar("T")
 
 BATCH = 64  # dispatches. A submission costs as much as several of them
 _UNIFORM_BYTES = 1 << 17
@@ -25,11 +27,11 @@ class Queue:
 
     def __init__(self, gpu: Any) -> None:
         self.gpu = gpu
-        self.lock = threading.RLock()
+        self.lock = forking.lock()
         self.uniforms = gpu.create_buffer(size=_UNIFORM_BYTES, usage="UNIFORM|COPY_DST")
         self.report = gpu.create_buffer(size=reports.TOTAL_BYTES, usage="STORAGE|COPY_SRC|COPY_DST")
         self.bind_groups: dict[tuple[Any, ...], Any] = {}  # they go when any buffer does
-        self.reporting: dict[int, Sequence[Message]] = {}  # launched since the report was read
+        self.ledger = Ledger()
         self.stopwatch = _Stopwatch(gpu) if "timestamp-query" in gpu.features else None
         self._alignment: int = gpu.limits["min-uniform-buffer-offset-alignment"]
         self._encoder: Any = None
@@ -40,6 +42,21 @@ class Queue:
         self._dispatches = 0
         self._staged = 0
         self._busy = False
+
+    def note(self, kernel: Footprint, regions: list[Region]) -> int:
+        """A number for a launch. One that repeats the last shares its number, and its uniforms."""
+        notes, thread = self.ledger.notes, caller.thread
+        if notes:
+            number, last_thread, last_kernel, last_regions = notes[-1]
+            if last_kernel is kernel and last_thread is thread and last_regions == regions:
+                return number
+        self.make_room_for_a_note()
+        notes.append((len(notes) + 1, thread, kernel, regions))
+        return len(notes)
+
+    def make_room_for_a_note(self) -> None:
+        if len(self.ledger.notes) >= reports.MAX_LAUNCHES:
+            self.collect_reports()
 
     def dispatch(self, pipeline: Any, group: Any, arguments: bytes, cubes: Sequence[int]) -> None:
         if len(self._arguments) + len(arguments) > _UNIFORM_BYTES:
@@ -105,25 +122,28 @@ class Queue:
             self.gpu.queue.on_submitted_work_done_sync()
             self._busy = False
 
-    def deliver_reports(self) -> None:
-        """Print what kernels have printed, and raise their first fault."""
-        if not self.reporting:
+    def collect_reports(self) -> None:
+        """Print what kernels have printed, and tell the ledger of their faults."""
+        if not self.ledger.notes:
             return
-        words = self.read(self.report, 0, reports.FIXED_BYTES).view(np.uint32).tolist()
-        if (size := reports.used_bytes(words)) > reports.FIXED_BYTES:
-            words = self.read(self.report, 0, size).view(np.uint32).tolist()
-        messages, self.reporting = self.reporting, {}
-        if any(words[: reports.HEADER_WORDS]):
-            self.write(self.report, 0, np.zeros(reports.HEADER_WORDS, np.uint32))
-            if fault := reports.deliver(words, messages):
-                raise fault
+        header = self.read(self.report, 0, 4 * reports.HEADER_WORDS).view(np.uint32).tolist()
+        if not any(header):
+            self.ledger.settle({})
+            return
+        words = self.read(self.report, 0, reports.used_bytes(header)).view(np.uint32).tolist()
+        messages = {number: kernel.messages for number, _, kernel, _ in self.ledger.notes}
+        self.write(self.report, 0, np.zeros(reports.COUNTED_WORDS, np.uint32))
+        self.ledger.settle(reports.faults(words, messages))
+        reports.print_lines(words, messages)
 
-    def synchronize(self) -> None:
+    def finish(self, then: Callable[[], T]) -> T | None:
+        """Wait for every launch, and then ask the ledger something."""
         if forked():  # the launches were the parent's
-            return
+            return None
         with self.lock:
-            self.deliver_reports()
+            self.collect_reports()
             self.wait()
+            return then()
 
     def time(self, work: Callable[[], object]) -> float:
         """The seconds that the device spends on the launches of `work`, by its own clock."""
@@ -131,7 +151,7 @@ class Queue:
         stopwatch = self.stopwatch
         assert stopwatch is not None
         with self.lock:
-            self.synchronize()
+            self.finish(self.ledger.raise_own)
             before = stopwatch.seconds()
             stopwatch.users += 1
         try:
@@ -140,7 +160,7 @@ class Queue:
             with self.lock:
                 stopwatch.users -= 1
         with self.lock:
-            self.synchronize()
+            self.finish(self.ledger.raise_own)
             return stopwatch.seconds() - before
 
 

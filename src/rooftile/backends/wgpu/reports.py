@@ -1,39 +1,50 @@
 """The buffer in which kernels leave their faults and printed lines for the host.
 
-A record is the kernel's serial number, the message's index, and the words of its fields. The first
-fault has the start of `words` to itself, and printed lines follow.
+A record is the launch's number, the message's index, and the words of its fields. Launches are
+numbered from 1 each time the buffer has been read.
 """
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any
 
 from rooftile.errors import DeviceError, Error
 from rooftile.ir.messages import MAX_FIELDS, Message
+from rooftile.runtime.faults import details_lost
 
+MAX_LAUNCHES = 4096  # between two readings
 HEADER_WORDS = 3
 RECORD_WORDS = 2 + 2 * MAX_FIELDS  # at most
+FAULT_RECORDS = 64
 PRINT_WORDS = 1 << 20
-FIXED_BYTES = 4 * (HEADER_WORDS + RECORD_WORDS)
-TOTAL_BYTES = FIXED_BYTES + 4 * (PRINT_WORDS + RECORD_WORDS)
+COUNTED_WORDS = HEADER_WORDS + MAX_LAUNCHES  # those that must start at 0
+_LINES = COUNTED_WORDS + FAULT_RECORDS * RECORD_WORDS
+TOTAL_BYTES = 4 * (_LINES + PRINT_WORDS + RECORD_WORDS)
 WRONG_PLANES = 0xFFFFFFFF  # in place of a message's index
 
+HAS_FAILED = "atomicLoad(&report.failed[args.launch - 1u]) != 0u"
 WGSL = f"""\
 struct Report {{
-  faulted: atomic<u32>,
+  faults: atomic<u32>,
   printed: atomic<u32>,
   dropped: atomic<u32>,
+  failed: array<atomic<u32>, {MAX_LAUNCHES}>,
   words: array<u32>,
 }}
 
-fn begin_fault(message: u32) -> bool {{
-  if atomicExchange(&report.faulted, 1u) != 0u {{ return false; }}
-  report.words[0] = args.serial;
-  report.words[1] = message;
-  return true;
+// Gives the place for the fields, or 0 if this launch has failed before or there is no room.
+fn begin_fault(message: u32) -> u32 {{
+  if atomicExchange(&report.failed[args.launch - 1u], 1u) != 0u {{ return 0u; }}
+  let record = atomicAdd(&report.faults, 1u);
+  if record >= {FAULT_RECORDS}u {{ return 0u; }}
+  let at = record * {RECORD_WORDS}u;
+  report.words[at] = args.launch;
+  report.words[at + 1u] = message;
+  return at + 2u;
 }}
 
 // Gives the place for the fields, or 0 if there is no room.
@@ -44,25 +55,23 @@ fn begin_line(message: u32, size: u32) -> u32 {{
     atomicAdd(&report.dropped, 1u);
     return 0u;
   }}
-  report.words[at + {RECORD_WORDS}u] = args.serial;
-  report.words[at + {RECORD_WORDS + 1}u] = message;
-  return at + {RECORD_WORDS + 2}u;
+  at += {_LINES - COUNTED_WORDS}u;
+  report.words[at] = args.launch;
+  report.words[at + 1u] = message;
+  return at + 2u;
 }}
 """
 
-Messages = Mapping[int, Sequence[Message]]  # by a kernel's serial number
+Messages = Mapping[int, Sequence[Message]]  # by a launch's number
 
 
-def used_bytes(fixed: Sequence[int]) -> int:
-    """How much of the buffer is in use, from the words of its first `FIXED_BYTES`."""
-    return min(TOTAL_BYTES, FIXED_BYTES + 4 * fixed[1])
+def used_bytes(header: Sequence[int]) -> int:
+    return min(TOTAL_BYTES, 4 * (_LINES + header[1]))
 
 
-def deliver(report: Sequence[int], messages: Messages) -> Error | None:
-    """Print the lines in a report's words, and give its fault if it has one."""
-    faulted, printed, dropped = report[:HEADER_WORDS]
-    start, lines = FIXED_BYTES // 4, []
-    at, end = start, start + min(printed, PRINT_WORDS)
+def print_lines(report: Sequence[int], messages: Messages) -> None:
+    _, printed, dropped = report[:HEADER_WORDS]
+    at, end, lines = _LINES, _LINES + min(printed, PRINT_WORDS), []
     while at < end:
         message = messages[report[at]][report[at + 1]]
         size = sum(-(-field.dtype.bits // 32) for field in message.fields)
@@ -72,16 +81,28 @@ def deliver(report: Sequence[int], messages: Messages) -> Error | None:
         lines.append(f"[{dropped:,} more lines were dropped: synchronize more often]\n")
     if lines and sys.stdout is not None:
         sys.stdout.write("".join(lines))
-    if not faulted:
-        return None
-    serial, index, *fields = report[HEADER_WORDS:start]
-    if index == WRONG_PLANES:
-        return DeviceError(
-            "the driver ran a kernel with planes of another size or order than it gave the rest, "
-            "so the kernel was stopped. Use shared memory and sync_cube() on this adapter"
-        )
-    message = messages[serial][index]
-    return message.fault(_values(message, iter(fields)))
+
+
+def faults(report: Sequence[int], messages: Messages) -> dict[int, Callable[[], Error]]:
+    """What makes the error of each launch that failed."""
+    flags = enumerate(report[HEADER_WORDS:COUNTED_WORDS], 1)
+    found: dict[int, Callable[[], Error]] = {n: details_lost for n, failed in flags if failed}
+    for record in range(min(report[0], FAULT_RECORDS)):
+        at = COUNTED_WORDS + record * RECORD_WORDS
+        launch, index, *fields = report[at : at + RECORD_WORDS]
+        if index == WRONG_PLANES:
+            found[launch] = _wrong_planes
+        else:
+            message = messages[launch][index]
+            found[launch] = partial(message.fault, _values(message, iter(fields)))
+    return found
+
+
+def _wrong_planes() -> Error:
+    return DeviceError(
+        "the driver ran a kernel with planes of another size or order than it gave the rest, "
+        "so its results are lost. Use shared memory and sync_cube() on this adapter"
+    )
 
 
 def _values(message: Message, words: Iterator[int]) -> list[Any]:

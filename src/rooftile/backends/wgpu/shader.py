@@ -33,7 +33,7 @@ class Argument(NamedTuple):
     """A member of the shader's uniform block."""
 
     # Of an argument: "value", "start", "extent" or "stride". Of the launch: "over" (an extent),
-    # "cubes" (a count), "origin" (this dispatch's first cube), "serial" (for reports) or "zero".
+    # "cubes" (a count), "origin" (this dispatch's first cube), "launch" (its number) or "zero".
     what: str
     position: int
     axis: int

@@ -10,10 +10,11 @@ import tempfile
 from pathlib import Path
 
 HERE = Path(__file__).parent
+PATH = HERE / "startup", HERE.parents[3], os.environ.get("PYTHONPATH")
 
 with tempfile.TemporaryDirectory(prefix="rooftile-stand-in-") as folder:
     environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(map(str, (HERE / "startup", HERE.parents[3]))),
+        "PYTHONPATH": os.pathsep.join(map(str, filter(None, PATH))),
         "PYTEST_PLUGINS": "tests.backends.cuda.stand_in.plugin",
         "STAND_IN_FOLDER": folder,
     }

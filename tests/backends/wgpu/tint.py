@@ -1,0 +1,57 @@
+"""Has Chrome's WGSL compiler check kernels, since wgpu does not enforce the rules of uniformity.
+
+    npm install --prefix FOLDER webgpu
+    python -m tests.backends.wgpu.tint FOLDER tests/backends/wgpu tests/conformance -k wgpu
+
+It runs pytest with the other arguments, on the adapter opened with no 64-bit types, which Tint
+lacks, and checks each shader that was compiled. Tests that need those types fail, and don't count.
+"""
+
+import json
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+
+from rooftile.backends.wgpu import adapters
+from rooftile.backends.wgpu.executable import Launcher
+
+# The standard wants these lines before plane operations, and wgpu refuses them.
+PLANES = "enable subgroups;\ndiagnostic(off, subgroup_uniformity);\n"
+CHECKER = """
+import { readFileSync } from "node:fs";
+import { create } from "webgpu";
+const gpu = create(["backend=null"]);
+const adapter = await gpu.requestAdapter();
+const device = await adapter.requestDevice({ requiredFeatures: ["subgroups"] });
+const sources = JSON.parse(readFileSync(0, "utf8"));
+let refused = 0;
+for (const [code, name] of Object.entries(sources)) {
+  device.pushErrorScope("validation");
+  device.createShaderModule({ code });
+  const error = await device.popErrorScope();
+  if (error) { refused++; console.log(name, error.message); }
+}
+console.log(`Tint refused ${refused} of ${Object.keys(sources).length} shaders`);
+process.exit(refused ? 1 : 0);
+"""
+
+
+def main(folder, *arguments):
+    sources, compile_shader = {}, Launcher._compile
+
+    def keep_and_compile(self, shader):
+        sources[PLANES * ("subgroup" in shader.source) + shader.source] = self._program.name
+        return compile_shader(self, shader)
+
+    Launcher._compile = keep_and_compile
+    adapters.connect = partial(adapters.connect, features=("subgroup",))
+    pytest.main(["-q", "--tb=no", *arguments])
+    command = ["node", "--input-type=module", "--eval", CHECKER]
+    checked = subprocess.run(command, cwd=folder, input=json.dumps(sources), text=True)
+    return checked.returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
