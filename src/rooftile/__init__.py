@@ -168,7 +168,7 @@ if not TYPE_CHECKING:  # or a type checker would pass any misspelt name
     # What we do once the program has imported one of these.
     _AFTER_IMPORT = {
         "threadpoolctl": lambda: _import("rooftile._thread_limits").register(),
-        "torch._dynamo": lambda: _import("rooftile._dynamo")._exclude(),
+        "torch._dynamo": lambda: _import("rooftile._dynamo").keep_out(),
     }
 
     class _ImportWatcher:

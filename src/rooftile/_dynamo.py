@@ -10,25 +10,14 @@ Importing Dynamo takes seconds, so it is told only once someone else has importe
 from __future__ import annotations
 
 import os
-import sys
 import warnings
-from collections.abc import Sequence
-from importlib.machinery import ModuleSpec
-from types import FrameType, ModuleType
+from types import FrameType
 from typing import Any
 
-_DYNAMO = "torch._dynamo"
 _FOLDER = os.path.dirname(__file__)
 
 
 def keep_out() -> None:
-    if sys.modules.get(_DYNAMO) is None:
-        sys.meta_path.insert(0, _ImportWatcher())
-    else:
-        _exclude()
-
-
-def _exclude() -> None:
     try:
         _add_rules()
     except (ImportError, AttributeError) as error:  # it must not cost the user `import torch`
@@ -63,32 +52,3 @@ def _add_rules() -> None:
 
 def _contents(folder: str, left_out: str) -> list[str]:
     return [os.path.join(folder, name) for name in os.listdir(folder) if name != left_out]
-
-
-class _ImportWatcher:
-    """Finds no module of its own. It adds a last step to the import of Dynamo."""
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if name != _DYNAMO:
-            return None
-        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            if spec := finder.find_spec(name, path, target):
-                loader: Any = _Loader(spec.loader)
-                spec.loader = loader
-                return spec
-        return None
-
-
-class _Loader:
-    def __init__(self, loader: Any) -> None:
-        self._loader = loader
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def exec_module(self, module: Any) -> None:
-        module.__loader__ = module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
-        _exclude()

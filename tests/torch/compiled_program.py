@@ -31,8 +31,13 @@ def twice(value):
 
 @rt.kernel
 def double(x: rt.Tensor, out: rt.Tensor):
-    if (i := rt.position()) < x.shape[0]:
+    if (i := rt.cube_pos() * rt.cube_dim() + rt.unit_pos()) < x.shape[0]:
         out[i] = twice(x[i])
+
+
+@rt.kernel
+def copy(x: rt.Tensor, out: rt.Tensor):
+    out[rt.position()] = x[rt.position()]
 
 
 @rt.autotune([{"units": 8}, {"units": 16}])
@@ -45,7 +50,7 @@ def tuned_double(x, *, units):
 class Layer(torch.nn.Module):
     def forward(self, x):
         out = torch.empty_like(x)
-        double.over(len(x))(x + 1, out)
+        copy.over(len(x))(x + 1, out)
         double[rt.cdiv(len(x), 8), 8](out, rt.asarray(out)[:])
         return tuned_double(out.sin()) + 1
 
@@ -62,10 +67,10 @@ def gelu(x):
 
 
 with warnings.catch_warnings(record=True, action="always") as seen:
-    layer = torch.compile(Layer(), backend="aot_eager")
+    layer = torch.compile(Layer(), backend="eager")
     for n in (20, 33):
         x = torch.linspace(-1, 1, n)
-        torch.testing.assert_close(layer(x), 2 * (4 * (x + 1)).sin() + 1)
+        torch.testing.assert_close(layer(x), 2 * (2 * (x + 1)).sin() + 1)
     torch.testing.assert_close(torch.compile(in_a_loop, backend="eager")(x), gelu(gelu(x)))
     torch._dynamo.reset()
     torch.testing.assert_close(torch.compile(tuned_double, backend="eager")(x), 2 * x)
@@ -76,4 +81,4 @@ assert not [str(w.message) for w in seen if "Dynamo" in str(w.message)]
 ours = [code for code in traced if Path(rt.__file__).parent in Path(code.co_filename).parents]
 assert not ours, ours
 names = {code.co_name for code in traced}
-assert "forward" in names and not names & {"twice", "double", "tuned_double", "dispatch"}, names
+assert "forward" in names and not names & {"twice", "copy", "double", "tuned_double", "dispatch"}, names

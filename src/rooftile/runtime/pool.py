@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Generic, TypeVar
@@ -31,7 +31,7 @@ class Pool(Generic[Block]):
         self._allocate = allocate
         self._free = free
         self._idle_limit = idle_limit
-        self._idle: defaultdict[int, deque[Block]] = defaultdict(deque)
+        self._idle: dict[int, deque[Block]] = {}
 
     @property
     def idle_bytes(self) -> int:
@@ -40,7 +40,7 @@ class Pool(Generic[Block]):
     def take(self, nbytes: int) -> Block:
         """A block of `size_class(nbytes)` bytes, with any contents."""
         size = size_class(nbytes)
-        with suppress(IndexError):
+        with suppress(LookupError):
             return self._idle[size].pop()
         self.trim(self._idle_limit)
         try:
@@ -51,7 +51,7 @@ class Pool(Generic[Block]):
 
     def give(self, block: Block, nbytes: int) -> None:
         """Return what `take(nbytes)` gave. It never calls the driver."""
-        self._idle[size_class(nbytes)].append(block)
+        self._idle.setdefault(size_class(nbytes), deque()).append(block)
 
     def trim(self, limit: int) -> None:
         """Free idle blocks, the largest first, until at most `limit` bytes of them remain."""

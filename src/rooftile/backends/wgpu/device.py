@@ -35,7 +35,7 @@ class Memory:
         self.nbytes = nbytes
         self.life = weakref.ref(self)
         # Not `__del__`: in a cycle of garbage, the buffer would be finalized too.
-        weakref.finalize(self, pool.give, self.buffer, nbytes)
+        weakref.finalize(self, pool.give, self.buffer, nbytes).atexit = False
 
 
 class WgpuDevice(Device):
