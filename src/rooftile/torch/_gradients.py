@@ -78,7 +78,12 @@ def _configs(x: Any) -> list[dict[str, Any]]:
     return configs([replace(spread, span=0) for spread in spreads(x)])  # a row is never split
 
 
-@autotune(_configs, work=lambda x, grad, out: streaming(3, x, grad, out), _writes=("out",))
+@autotune(
+    _configs,
+    work=lambda x, grad, out: streaming(3, x, grad, out),
+    name="ops.softmax.gradient",
+    _writes=("out",),
+)
 def tuned_softmax_gradient(x: Any, grad: Any, out: Any, log: bool, *, spread: Spread) -> None:
     softmax_gradient_rows[spread.launch(x.shape)](x, grad, out, log, spread)
 
@@ -86,6 +91,7 @@ def tuned_softmax_gradient(x: Any, grad: Any, out: Any, log: bool, *, spread: Sp
 @autotune(
     _configs,
     work=lambda x, grad, out, shares: streaming(6, x, grad, out, shares),
+    name="ops.norm.gradient",
     _writes=("out", "shares"),
 )
 def tuned_norm_gradient(
