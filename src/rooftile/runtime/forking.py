@@ -51,6 +51,7 @@ def _others_are_importing() -> bool:
 
 def before() -> None:
     """Takes all the locks or none, since their holders may need each other's."""
+    release()  # a reloaded `rooftile` has registered us twice
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while time.monotonic() < deadline:
         _imp.acquire_lock()  # no import can start while we hold this

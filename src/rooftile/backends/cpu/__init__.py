@@ -28,7 +28,10 @@ _SYSTEMS = ("linux", "darwin")
 
 def open_device(spec: str) -> Device:
     if spec not in ("", "0"):
-        raise DeviceError(f"there is no device 'cpu:{spec}': this machine's processor is 'cpu'")
+        raise DeviceError(
+            f"there is no device 'cpu:{spec}': use 'cpu', which is this machine's processor. "
+            "For another's code, pass its name to a launch's .compile(..., target=)"
+        )
     if not find_devices():
         raise DeviceError(
             f"the cpu device needs Linux or macOS, and this is {sys.platform}: on Windows, use WSL"

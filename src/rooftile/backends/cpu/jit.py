@@ -8,13 +8,15 @@ from functools import cache
 from typing import Any
 
 from rooftile.backends.cpu import room
-from rooftile.backends.cpu.binding import llvm, lock
+from rooftile.backends.cpu.binding import llvm, lock, pass_builder, pass_manager
 from rooftile.backends.cpu.machine import Machine
 from rooftile.errors import InternalError
 from rooftile.runtime.device import Listing
 
-_ROOM_BYTES = 12 << 20
-_ROOM_PER_CHARACTER = 200
+# At least half as much again as LLVM was seen to take, on each of ten kinds of kernel.
+_ROOM_BYTES = 6 << 20
+_ROOM_PER_LINE = 3500
+_ROOM_PER_CHARACTER = 16
 
 
 @cache
@@ -35,7 +37,7 @@ def listing(text: str, machine: Machine) -> Listing:
 
 @contextmanager
 def _module(text: str, machine: Machine, optimize: bool) -> Iterator[Any]:
-    with lock, _context(len(text)) as context:
+    with lock, _context(text) as context:
         target = _target_machine(machine, optimize)
         heading = f'target triple = "{machine.triple}" target datalayout = "{target.target_data}" '
         try:
@@ -52,9 +54,10 @@ def _module(text: str, machine: Machine, optimize: bool) -> Iterator[Any]:
             yield module
 
 
-def _context(characters: int) -> Any:
+def _context(text: str) -> Any:
     """A context keeps every type and constant that it has seen, so each module gets its own."""
-    room.require(_ROOM_BYTES + _ROOM_PER_CHARACTER * characters, "compiling this kernel")
+    size = _ROOM_BYTES + _ROOM_PER_LINE * text.count("\n") + _ROOM_PER_CHARACTER * len(text)
+    room.require(size, "compiling this kernel")
     return llvm.create_context()
 
 
@@ -63,15 +66,8 @@ def _optimize(module: Any, target: Any) -> None:
     with llvm.create_pipeline_tuning_options(speed_level=2) as options:
         options.loop_vectorization = options.slp_vectorization = False
         options.loop_interleaving = options.loop_unrolling = False
-        with (
-            llvm.create_pass_builder(target, options) as builder,
-            builder.getModulePassManager() as passes,
-        ):
-            try:
-                passes.run(module, builder)
-            finally:  # llvmlite's own `close` finds another base's `_dispose`, which does nothing
-                llvm.NewPassManager._dispose(passes)
-                passes.detach()
+        with pass_builder(target, options) as builder, pass_manager(builder) as passes:
+            passes.run(module, builder)
 
 
 @cache

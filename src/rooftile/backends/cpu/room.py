@@ -5,10 +5,10 @@ from __future__ import annotations
 import mmap
 
 
-def require(size: int, purpose: str) -> None:
+def require(size: int, purpose: str, *, read_only: bool = False) -> None:
     """A mapping that is never touched costs nothing, and meets the same limits as `malloc`."""
     try:
-        mmap.mmap(-1, size, access=mmap.ACCESS_COPY).close()
+        mmap.mmap(-1, size, access=mmap.ACCESS_READ if read_only else mmap.ACCESS_COPY).close()
     except OSError:
         raise MemoryError(
             f"{purpose} needs {size >> 20} MiB of memory, which the process cannot get. "

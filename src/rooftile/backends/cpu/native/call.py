@@ -17,8 +17,10 @@ TEXT = r"""
 @two_ints = private constant [3 x i8] c"LL\00"
 @int_and_object = private constant [3 x i8] c"LO\00"
 @mismatch = private constant [42 x i8] c"the arguments do not match the parameters\00"
-@too_many = private constant [47 x i8] c"a launch can have at most 2**62 cubes or units\00"
-@no_room = private constant [55 x i8] c"out of memory for the kernel's shared and local arrays\00"
+@too_many = private constant [63 x i8]
+    c"a launch can have at most 2**62 cubes or units. Split the work\00"
+@no_room = private constant [88 x i8]
+    c"out of memory for the kernel's shared and local arrays. Free some, or make them smaller\00"
 
 declare void @Py_IncRef(ptr)
 declare void @Py_DecRef(ptr)
