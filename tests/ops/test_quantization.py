@@ -85,6 +85,29 @@ def test_quantised_weights_serve_every_batch_of_a_tensor():
     assert_product(result.numpy(), x, round_trip(w, "int8", 32))
 
 
+@rt.kernel
+def pick(q, out: rt.Tensor, column: rt.Const[int]):
+    i = rt.position()
+    out[i] = q[column, i] if q.transposed else q[i, column]
+
+
+@pytest.mark.parametrize("scheme", GREATEST)
+def test_a_negative_index_counts_from_the_end_and_padding_is_out_of_range(scheme):
+    x = np.float32([[1, 2, 3, 4, 7, 90, -50]])
+    q, out = ops.quantize(x, scheme, 4), np.zeros(1, np.float32)
+    want = round_trip(x, scheme, 4)
+    assert [q[-1, j] for j in range(-7, 7)] == 2 * want[0].tolist()
+    with rt.settings(device="sim"):
+        for weights, column in [(q, -1), (q, -4), (q.T, -7)]:
+            pick.over(1)(weights, out, column)
+            assert out[0] == want[0, column]
+        for column in (7, -8):
+            with pytest.raises(IndexError, match=f"index {column} is out of range"):
+                pick.over(1)(q, out, column)
+    with pytest.raises(IndexError, match="takes 2 ints"):
+        q[0]
+
+
 def test_out_is_filled_in_place():
     x = random((4, 40), "f4")
     q, back = ops.quantize(np.zeros_like(x), "int8"), np.empty_like(x)

@@ -221,9 +221,13 @@ def device_for(argument: Any) -> Device:
 
 def scratch(like: Any, shape: tuple[int, ...], dtype: Any, last_slowest: bool = False) -> Any:
     """A dense, uninitialised argument for a launch that also takes `like`."""
+    stored = (shape[-1], *shape[:-1]) if last_slowest else shape
+    if type(like) is np.ndarray:
+        array = empty_like_kind(like, stored, dtype)
+        return array.transpose(*range(1, len(shape)), 0) if last_slowest else array
     device, element = device_for(like), find_dtype(dtype)
     assert element is not None
-    operand = allocate(device, (shape[-1], *shape[:-1]) if last_slowest else shape, element)
+    operand = allocate(device, stored, element)
     if last_slowest:
         operand = as_strided(operand, shape, (*operand.strides[1:], operand.strides[0]))
     return Array(operand, device) if device.simulated else operand

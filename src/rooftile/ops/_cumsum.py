@@ -17,7 +17,7 @@ from typing import Any
 from rooftile.language import api as rt
 from rooftile.ops import _axes
 from rooftile.ops._arguments import NUMBERS, Call, scratch
-from rooftile.ops._exponents import SHRINK, is_finite, shrunk
+from rooftile.ops._exponents import SHRINK, is_finite, may_have_overflowed, mended, shrunk
 from rooftile.ops._reducers import require_32_bits
 from rooftile.ops._reductions import summed_type
 from rooftile.ops._spread import Spread, computed_in, configs, spreads, streaming
@@ -53,10 +53,6 @@ def _after(starts: Sequence[Any], sums: Any) -> Any:
     return sums
 
 
-def _mended(sums: Any, spares: Any) -> Any:
-    return rt.where(is_finite(sums), sums, spares * (1 / SHRINK))
-
-
 def _write(unit: Walk, out: Any, at: Any, sums: Any, values: Any, mask: Any) -> None:
     if out is None:
         return
@@ -66,29 +62,41 @@ def _write(unit: Walk, out: Any, at: Any, sums: Any, values: Any, mask: Any) -> 
     unit.store(out, at, sums, mask)
 
 
+def _advance(unit: Walk, carry: Any, values: Any) -> State:
+    """One unit's running sums over a vector, and the carry after it, in every lane."""
+    if unit.spread.across:
+        return (carry + values,) * 2
+    within = _scan_lanes(values)
+    return carry + within, carry + rt.vector(within[-1], len(within))
+
+
 @rt.function
-def _scan_by_unit(unit: Walk, x: Any, out: Any, starts: Any, spare_starts: Any, zero: Any) -> State:
-    across, width = unit.spread.across, unit.spread.width
-
-    def advance(carry: Any, values: Any) -> State:
-        if across:
-            return (carry + values,) * 2
-        within = _scan_lanes(values)
-        return carry + within, carry + rt.vector(within[-1], width)
-
+def _scan_by_unit(unit: Walk, x: Any, out: Any, starts: Any, spare_starts: Any, zero: Any) -> None:
     def step(state: State, at: Any, mask: Any) -> State:
         carry, spare = state
         values = zero.dtype(unit.load(x, at, mask))
-        sums, after = advance(carry, values)
-        sums = after if out is None else _after(starts, sums)
-        if zero.dtype.is_float and not is_finite(sums).all():
-            spares, spare = advance(shrunk(carry, spare), values * SHRINK)
-            sums = _mended(sums, _after(spare_starts, spares))
+        sums, after = _advance(unit, carry, values)
+        sums = _after(starts, sums)
+        if zero.dtype.is_float and may_have_overflowed(sums):
+            spares, spare = _advance(unit, shrunk(carry, spare), values * SHRINK)
+            sums = mended(sums, _after(spare_starts, spares))
         _write(unit, out, at, sums, values, mask)
         return after, spare
 
-    state = unit.fold((rt.vector(zero, width),) * 2, step)
-    return state if across else (state[0][0], state[1][0])
+    unit.fold((rt.vector(zero, unit.spread.width),) * 2, step)
+
+
+@rt.function
+def _total_by_unit(unit: Walk, x: Any, zero: Any) -> State:
+    def total(factor: float) -> Any:
+        def step(state: State, at: Any, mask: Any) -> State:
+            return _advance(unit, state[0], zero.dtype(unit.load(x, at, mask)) * factor)[1:]
+
+        (carry,) = unit.fold((rt.vector(zero, unit.spread.width),), step)
+        return carry if unit.spread.across else carry[0]
+
+    plain = total(1)
+    return plain, total(SHRINK) if may_have_overflowed(plain) else plain
 
 
 @rt.function
@@ -121,7 +129,7 @@ def _scan_by_cube(unit: Walk, x: Any, out: Any, starts: Any, spare_starts: Any, 
         if floats and not (is_finite(sums).all() and is_finite(after)):
             smaller = shrunk(carry, spare), shrunk(within, spare_within)
             spares, spare = _add_planes(spare_totals, *smaller)
-            sums = _mended(sums, _after(spare_starts, spares))
+            sums = mended(sums, _after(spare_starts, spares))
         rt.sync_cube()
         _write(unit, out, at, sums, values, mask)
         carry = after
@@ -156,8 +164,10 @@ def total_chunks(x: rt.Tensor, ends: Ends, spread: rt.Const[Spread]) -> None:
     """Floats must be added just as `scan_lines` adds them."""
     unit, dtype = walk(x.shape, spread, split=True), ends[0].dtype
     if dtype.is_float:
-        scan = _scan_by_unit if spread.team == 1 else _scan_by_cube
-        total, spare = scan(unit, x, None, (), (), dtype(0))
+        if spread.team == 1:
+            total, spare = _total_by_unit(unit, x, dtype(0))
+        else:
+            total, spare = _scan_by_cube(unit, x, None, (), (), dtype(0))
         unit.put(ends[1][..., unit.chunk], shrunk(total, spare))
     else:
         total = unit.total(lambda *at: dtype(unit.load(x, *at)), operator.add, dtype(0), False)

@@ -28,9 +28,20 @@ def any_of(condition: Any) -> Any:
     return condition.any() if kind_of(condition).width else condition
 
 
+def may_have_overflowed(v: Any) -> Any:
+    """True if any element is not finite, and seldom otherwise. Adding is cheaper than testing."""
+    if (quarter := kind_of(v).width // 4) >= 4:
+        v = (v[:quarter] + v[quarter : 2 * quarter]) + (v[2 * quarter : -quarter] + v[-quarter:])
+    return any_of(~is_finite(v))
+
+
 def shrunk(plain: Any, spare: Any) -> Any:
     """A sum times `SHRINK`. `spare` is that where `plain` has overflowed, and else anything."""
-    return plain * SHRINK if spare is None else rt.where(is_finite(plain), plain * SHRINK, spare)
+    return rt.where(is_finite(plain), plain * SHRINK, spare)
+
+
+def mended(plain: Any, spare: Any) -> Any:
+    return rt.where(is_finite(plain), plain, spare * (1 / SHRINK))
 
 
 def least_normal(dtype: DType) -> float:

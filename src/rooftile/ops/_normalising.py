@@ -16,11 +16,17 @@ from rooftile.ops._exponents import (
     least_normal,
     power_of_two,
     scaled,
+    split,
 )
 from rooftile.ops._spread import computed_in
 from rooftile.ops._walk import Product, State, Walk
 
-Eps = tuple[float, int]  # as `math.frexp` gives it, since it may lie outside the range of f32
+Eps = float | tuple[float, int]
+
+
+def eps_argument(eps: float) -> Eps:
+    """`eps`, or where f32 does not hold it, its fraction and its exponent."""
+    return eps if 1e-37 < eps < 1e38 or not eps else math.frexp(eps)
 
 
 @rt.struct
@@ -79,12 +85,13 @@ def _rescaled(unit: Walk, x: Any, eps: Eps, centred: bool) -> Normaliser:
         unit, lambda *at: values(*at) * factor, dtype(0), x.shape[-1], pivot
     )
     # eps grows with the factor's square, and may overflow. Then it and the variance shrink alike.
-    fraction, exponent = dtype(eps[0]), rt.i32(eps[1]) + 2 * power
+    fraction, own = (dtype(eps[0]), rt.i32(eps[1])) if type(eps) is tuple else split(dtype(eps))
+    exponent = own + 2 * power
     excess = rt.where(fraction > 0, rt.maximum(exponent >> 1, 0), 0)
     square = scaled(variance, -2 * excess) + scaled(fraction, exponent - 2 * excess)
     square = rt.where(fraction > 0, rt.maximum(square, least_normal(dtype)), square)
     scale = scaled(1 / rt.sqrt(square), -excess)
-    flat = scaled(1 / rt.sqrt(fraction * (1 + dtype(eps[1] & 1))), -(rt.i32(eps[1]) >> 1))
+    flat = scaled(1 / rt.sqrt(fraction * (1 + dtype(own & 1))), -(own >> 1))
     slope = rt.where(variance == 0, flat, scaled(1 / rt.sqrt(square), power - excess))
     return Normaliser(centred, factor, mean, rest, scale, slope)
 
@@ -99,12 +106,13 @@ def measure(unit: Walk, x: Any, eps: Eps, centred: bool) -> Normaliser:
 
     pivot = 0 if centred else None
     mean, rest, variance, cancelled = _moments(unit, values, dtype(0), x.shape[-1], pivot)
-    square = variance + scaled(dtype(eps[0]), rt.i32(eps[1]))
+    square = variance + (scaled(dtype(eps[0]), rt.i32(eps[1])) if type(eps) is tuple else eps)
     scale = 1 / rt.sqrt(square)
     row = Normaliser(centred, unit.for_each_line(dtype(1)), mean, rest, scale, scale)
     # Above this, the squares that underflowed are lost in the rounding.
     floor = least_normal(dtype) * 2.0**dtype.bits
-    if any_of(~((floor < square) & (cancelled < square) & (square < math.inf))):
+    sound = (floor < square) & (square < math.inf)
+    if any_of(~(sound & (cancelled < square) if centred else sound)):
         row = _rescaled(unit.by_plane(), x, eps, centred)
     if unit.spread.team > rt.plane_dim():
         rt.sync_cube()  # other planes may still be reading what this one is about to overwrite

@@ -11,15 +11,13 @@ from typing import Any
 from rooftile.ir.types import DType
 from rooftile.language import api as rt
 from rooftile.ops import _products
-from rooftile.ops._exponents import SHRINK, any_of, is_finite, shrunk
+from rooftile.ops._exponents import SHRINK, any_of, is_finite, may_have_overflowed, mended, shrunk
 from rooftile.ops._reduction_kernel import Reducer, Share
 from rooftile.ops._spread import computed_in
 from rooftile.ops._walk import Product, State, lanes
 
 POSITIONS = ("argmax", "argmin")
 NEED_AN_ELEMENT = ("max", "min", *POSITIONS)
-# These two are stable because they measure from a centre, which an earlier reduction finds.
-CENTRES = {"var": "mean from the first", "logsumexp": "max"}
 
 Term = Callable[[Any], Any]  # of a vector of elements
 # Given a share and a factor, its term. With a factor of `SHRINK`, the term is that much smaller.
@@ -42,8 +40,12 @@ def ordered_in(dtype: Any) -> DType:
 
 def _combined(shares: list[Share], reducer: Reducer, rounds: bool = False) -> list[State]:
     terms, identity = [share.values for share in shares], reducer.dtype(reducer.identity)
-    totals = shares[0].unit.totals(terms, reducer.combine, identity, rounds)
+    totals = shares[0].unit.totals(terms, reducer.rule, identity, rounds)
     return [(total, None) for total in totals]
+
+
+def _combined_in_blocks(shares: list[Share], reducer: Reducer) -> list[State]:
+    return _combined(shares, reducer, rounds=True)
 
 
 def _by_lane(combine: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
@@ -52,8 +54,8 @@ def _by_lane(combine: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
 
 
 def _position(shares: list[Share], reducer: Any) -> list[State]:
-    """The best value of a share, and its first place. `combine` says which of two is better."""
-    (share,), beats = shares, reducer.combine
+    """The best value of a share, and its first place. The rule says which of two is better."""
+    (share,), beats = shares, reducer.rule
     unit, width = share.unit, share.unit.spread.width
 
     def step(state: State, at: Any, mask: Any) -> State:
@@ -90,16 +92,22 @@ def _addend(share: Share, terms: Terms, factor: float) -> Callable[[Any, Any], A
 
 
 @rt.function
-def _sums(terms: Terms, shares: list[Share], reducer: Reducer) -> list[State]:
-    """Where a sum is not finite, it is taken again of smaller terms. That spare is its side."""
-    unit, zero = shares[0].unit, reducer.dtype(0)
-    totals = unit.totals([_addend(share, terms, 1) for share in shares], operator.add, zero, True)
+def _again_if_overflowed(terms: Terms, shares: list[Share], totals: State, zero: Any) -> Any:
     spares = totals
+    # One test for all the lines: their sum is not finite if any of them is not.
+    if may_have_overflowed(sum(totals[1:], totals[0])):
+        smaller = [_addend(share, terms, SHRINK) for share in shares]
+        spares = shares[0].unit.by_plane().totals(smaller, operator.add, zero, True)
+        totals = tuple(map(mended, totals, spares))
+    return totals, spares
+
+
+def _sums(shares: list[Share], reducer: Reducer) -> list[State]:
+    """A sum's side is its spare: the sum of smaller terms, taken only where it is not finite."""
+    addends, zero = [_addend(share, reducer.rule, 1) for share in shares], reducer.dtype(0)
+    totals = spares = shares[0].unit.totals(addends, operator.add, zero, True)
     if reducer.spare:
-        # One test for all the lines: their sum is not finite if any of them is not.
-        if any_of(~is_finite(sum(totals[1:], totals[0]))) and unit.member < rt.plane_dim():
-            smaller = [_addend(share, terms, SHRINK) for share in shares]
-            spares = unit.by_plane().totals(smaller, operator.add, zero, True)
+        totals, spares = _again_if_overflowed(reducer.rule, shares, totals, zero)
     return list(zip(totals, spares, strict=True))
 
 
@@ -118,7 +126,7 @@ def _from_the_first(share: Share, factor: float) -> Term:
 
 
 def _squared_distances(share: Share, factor: float) -> Term:
-    first, offset = _first_element(share), share.centre()
+    first, offset = _first_element(share), share.centre
     mean = first + offset
     moved = mean - first
     rest = rt.where(is_finite(mean), (first - (mean - moved)) + (offset - moved), 0)  # of the mean
@@ -130,14 +138,9 @@ def _squared_distances(share: Share, factor: float) -> Term:
     return term
 
 
-def _sum(total: Any, spare: Any, centre: Any, count: Any) -> Any:
-    return rt.where(is_finite(total), total, spare * (1 / SHRINK))
-
-
 def _average(total: Any, spare: Any, centre: Any, count: Any) -> Any:
     fits = is_finite(total)
-    average = rt.where(fits, total, spare) / count
-    return rt.where(fits, average, average * (1 / SHRINK))
+    return rt.where(fits, total, spare) / rt.where(fits, count, total.dtype(count) * SHRINK)
 
 
 def _shift(peak: Any) -> Any:
@@ -145,7 +148,7 @@ def _shift(peak: Any) -> Any:
 
 
 def _exponentials(share: Share, factor: float) -> Term:
-    shift = _shift(share.centre())
+    shift = _shift(share.centre)
     return lambda values: rt.exp(values - shift)
 
 
@@ -191,8 +194,8 @@ def _as_estimated(product: Any, estimate: Any, centre: Any, count: Any) -> Any:
     return product
 
 
-def _in_pairs(lift: Any, merge: Any, shares: list[Share], reducer: Reducer) -> list[State]:
-    return [share.pairs(lift, merge, reducer.identity) for share in shares]
+def _in_pairs(shares: list[Share], reducer: Reducer) -> list[State]:
+    return [share.pairs(reducer.rule[0], reducer.rule[1], reducer.identity) for share in shares]
 
 
 def _of_ints(how: str, dtype: DType) -> Reducer:
@@ -200,10 +203,9 @@ def _of_ints(how: str, dtype: DType) -> Reducer:
         identity, combine = (0, operator.add) if how == "sum" else (1, operator.mul)
         return Reducer(dtype, identity, _combined, combine)
     if how == "sum":
-        method = partial(_in_pairs, _with_high_word, _add_words)
-        return Reducer(dtype, 0, method, finish=_low_word, side=rt.i32)
-    method = partial(_in_pairs, _with_estimate, _multiply_estimated)
-    return Reducer(dtype, 1, method, finish=_as_estimated, side=rt.f32)
+        return Reducer(dtype, 0, _in_pairs, (_with_high_word, _add_words), _low_word, rt.i32)
+    rule = _with_estimate, _multiply_estimated
+    return Reducer(dtype, 1, _in_pairs, rule, _as_estimated, rt.f32)
 
 
 def _choosing(how: str, dtype: DType, result: DType) -> Reducer:
@@ -221,7 +223,7 @@ def reducer_for(how: Any, source: Any, result: Any) -> Reducer:
     """`how` is an op's name, or a user's function and its identity."""
     if not isinstance(how, str):
         dtype = computed_in(source)
-        method = partial(_combined, rounds=dtype.is_float)
+        method = _combined_in_blocks if dtype.is_float else _combined
         return Reducer(dtype, how[1], method, partial(_by_lane, how[0]))
     dtype = computed_in(result)
     if how in NEED_AN_ELEMENT:
@@ -229,9 +231,13 @@ def reducer_for(how: Any, source: Any, result: Any) -> Reducer:
     if not dtype.is_float:
         return _of_ints(how, dtype)
     if how == "prod":
-        return Reducer(dtype, 1, _products.multiply, finish=_products.finish, side=rt.i64)
+        method, finish = _products.multiply, _products.finish
+        return Reducer(dtype, 1, method, finish=finish, side=rt.i32, widens=True)
     if how == "logsumexp":
-        return Reducer(dtype, 0, partial(_sums, _exponentials), finish=_shifted_log)
-    terms = {"var": _squared_distances, CENTRES["var"]: _from_the_first}.get(how, _elements)
-    finish = _sum if how == "sum" else _average
-    return Reducer(dtype, 0, partial(_sums, terms), finish=finish, side=dtype, spare=True)
+        peak = _choosing("max", dtype, dtype)
+        return Reducer(dtype, 0, _sums, _exponentials, _shifted_log, centre=peak)
+    total = Reducer(dtype, 0, _sums, _elements, side=dtype, spare=True)
+    mean = total._replace(finish=_average)
+    if how == "var":
+        return mean._replace(rule=_squared_distances, centre=mean._replace(rule=_from_the_first))
+    return total if how == "sum" else mean

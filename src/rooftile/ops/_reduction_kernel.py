@@ -11,9 +11,13 @@ from typing import Any, NamedTuple
 from rooftile.ir.types import DType
 from rooftile.language import api as rt
 from rooftile.ops._arguments import device_for, scratch
-from rooftile.ops._exponents import any_of, is_finite
+from rooftile.ops._exponents import may_have_overflowed
 from rooftile.ops._spread import Spread, spreads
 from rooftile.ops._walk import Merge, State, Walk, ravel, walk
+
+
+def _the_total(total: Any, side: Any, centre: Any, count: Any) -> Any:
+    return total
 
 
 class Reducer(NamedTuple):
@@ -25,10 +29,12 @@ class Reducer(NamedTuple):
     dtype: DType  # of the total
     identity: Any
     method: Callable[..., Any]  # gives a total and its side for each of a list of `Share`
-    combine: Callable[[Any, Any], Any] | None = None  # for the method
-    finish: Callable[..., Any] | None = None  # of the total, its side, the centre and the count
+    rule: Any = None  # what the method needs to know, such as how two numbers combine
+    finish: Callable[..., Any] = _the_total  # of the total, its side, the centre and the count
     side: DType | None = None
+    widens: bool = False  # whether later passes want a side of 64 bits, where the device has that
     spare: bool = False  # whether the side is needed only by a total that is not finite
+    centre: Reducer | None = None  # finds a number for each result, for the method to measure from
     along: bool = False  # whether later passes must not take lines side by side
 
 
@@ -39,16 +45,14 @@ class Share:
     unit: Walk
     x: Any
     sides: Any  # of the elements of `x`, if those are an earlier pass's totals
-    centres: Any  # one for each result, or None
+    centre: Any
     outer: rt.Const[int]  # how many leading axes of `x` are reduced too
     first_pass: rt.Const[bool]
+    in_chunks: rt.Const[bool]  # whether another pass follows
     dtype: rt.Const[Any]
 
     def values(self, at: Any, mask: Any) -> Any:
         return self.dtype(self.unit.load(self.x, at, mask))
-
-    def centre(self) -> Any:
-        return None if self.centres is None else self.unit.get(self.centres)
 
     def row(self) -> Any:
         """Which of the lines that go into one result this is."""
@@ -58,12 +62,10 @@ class Share:
         """The total and its side. `lift` makes such a pair of an element, and `merge` of two."""
         unit = self.unit
         start = lift(rt.vector(self.dtype(identity), unit.spread.width))
-        if not self.first_pass:
-            start = start[0], self.sides.dtype(start[1])
 
         def step(state: State, at: Any, mask: Any) -> State:
             values = unit.or_else(self.values(at, mask), mask, start[0])
-            if self.first_pass:
+            if self.sides is None:
                 return merge(state, lift(values))
             sides = unit.or_else(unit.load(self.sides, at, mask), mask, start[1])
             return merge(state, (values, sides))
@@ -83,45 +85,59 @@ def reduction(
     reducer: rt.Const[Reducer],
     spread: rt.Const[Spread],
 ) -> None:
-    """Reduce each line into `out`, or else each chunk into `parts`, with its side in `out`."""
+    """Reduce each line into `out`, or else each chunk into `parts`, with its side in `out`.
+
+    `count` is how many elements go into each result.
+    """
     outer = 0 if parts is None else x.ndim - parts.ndim
-    units = [walk(x.shape, spread, parts is not None, nth) for nth in range(spread.lines)]
-    shares = [Share(unit, x, sides, centres, outer, first_pass, reducer.dtype) for unit in units]
+    in_chunks = parts is not None
+    units = [walk(x.shape, spread, in_chunks, nth) for nth in range(spread.lines)]
+    shares = [
+        Share(unit, x, sides, None, outer, first_pass, in_chunks, reducer.dtype) for unit in units
+    ]
+    if centres is not None:
+        shares = [replace(share, centre=share.unit.get(centres)) for share in shares]
+    elif reducer.centre:
+        found = zip(shares, reducer.centre.method(shares, reducer.centre), strict=True)
+        shares = [replace(s, centre=reducer.centre.finish(*pair, None, count)) for s, pair in found]
     for share, (total, side) in zip(shares, reducer.method(shares, reducer), strict=True):
         unit = share.unit
         if parts is None:
-            finish = reducer.finish
-            unit.put(out, finish(total, side, share.centre(), count) if finish else total)
+            unit.put(out, reducer.finish(total, side, share.centre, count))
         else:
             part = share.row() * rt.cdiv(x.shape[-1], spread.span) + unit.chunk
             unit.put(parts[..., part], total)
-            if out is not None and (not reducer.spare or any_of(~is_finite(total))):
+            if out is not None and (not reducer.spare or may_have_overflowed(total)):
                 unit.put(out[..., part], side)
 
 
 @cache
 def _in_chunks(spread: Spread) -> Spread:
     """Chunks differ in length, so they cannot go side by side."""
-    return replace(spread, lines=1, streams=spread.lines) if spread.lines > 1 else spread
+    return replace(spread, lines=1, streams=spread.lines)
 
 
-def reduce_lines(x: Any, centres: Any, out: Any, reducer: Reducer, spread: Spread) -> None:
+def reduce_lines(x: Any, out: Any, reducer: Reducer, spread: Spread) -> None:
     """Reduce every axis of `x` but the `out.ndim` that come before its last.
 
     Chunks are merged by another pass and never by atomics, so every run rounds alike.
     """
-    shape, kept, sides, first = x.shape, out.shape, None, True
-    count = shape[-1]
+    shape, kept = x.shape, out.shape
+    sides, centres, count, first = None, None, shape[-1], True
     while len(shape) > len(kept) + 1 or shape[-1] > spread.span:
+        if reducer.centre and centres is None:  # a team that has a whole line finds it by itself
+            centres = scratch(x, kept, reducer.dtype)
+            reduce_lines(x, centres, reducer.centre, spread)
         rows, chunks = math.prod(shape[: -1 - len(kept)]), spread.chunks(shape[-1])
-        spread, count = _in_chunks(spread), count * rows
         parts, beside = scratch(x, (*kept, rows * chunks), reducer.dtype, spread.across), None
-        if (side := reducer.side) is not None:
-            if side is rt.i64 and side not in device_for(x).properties.dtypes:
-                side = rt.i32
+        if side := reducer.side:
+            if reducer.widens and not first and rt.i64 in device_for(x).properties.dtypes:
+                side = rt.i64
             beside = scratch(x, parts.shape, side, spread.across)
+        if spread.lines > 1:
+            spread = _in_chunks(spread)
         launch = reduction[spread.launch(shape, chunks)]
-        launch(x, sides, centres, beside, parts, 0, first, reducer, spread)
-        x, shape, sides, first = parts, parts.shape, beside, False
-        spread = spreads(x, reducer.along)[0]
+        launch(x, sides, centres, beside, parts, count, first, reducer, spread)
+        count, first = count * rows, False
+        x, shape, sides, spread = parts, parts.shape, beside, spreads(parts, reducer.along)[0]
     reduction[spread.launch(shape)](x, sides, centres, out, None, count, first, reducer, spread)

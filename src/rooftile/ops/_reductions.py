@@ -13,8 +13,8 @@ import numpy as np
 from rooftile.ir.types import DType
 from rooftile.language import api as rt
 from rooftile.ops import _axes
-from rooftile.ops._arguments import NUMBERS, Call, scratch, shown
-from rooftile.ops._reducers import CENTRES, NEED_AN_ELEMENT, POSITIONS, reducer_for
+from rooftile.ops._arguments import NUMBERS, Call, shown
+from rooftile.ops._reducers import NEED_AN_ELEMENT, POSITIONS, reducer_for
 from rooftile.ops._reduction_kernel import reduce_lines
 from rooftile.ops._spread import Spread, computed_in, configs, spreads, streaming
 from rooftile.tune import autotune
@@ -35,11 +35,7 @@ def _configs(x: Any, how: Any) -> list[dict[str, Any]]:
     configs=_configs, work=lambda x, out: streaming(1, x, out), name="ops.reduce", _writes=("out",)
 )
 def tuned_reduction(x: Any, out: Any, how: rt.Const[Any], *, spread: Spread) -> None:
-    reducer, centres = reducer_for(how, x.dtype, out.dtype), None
-    if how in CENTRES:
-        centres = scratch(x, out.shape, reducer.dtype)
-        reduce_lines(x, None, centres, reducer_for(CENTRES[how], x.dtype, out.dtype), spread)
-    reduce_lines(x, centres, out, reducer, spread)
+    reduce_lines(x, out, reducer_for(how, x.dtype, out.dtype), spread)
 
 
 def summed_type(call: Call, dtype: np.dtype[Any]) -> np.dtype[Any]:

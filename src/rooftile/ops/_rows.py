@@ -10,7 +10,7 @@ from typing import Any
 from rooftile.language import api as rt
 from rooftile.ops import _axes
 from rooftile.ops._arguments import Call
-from rooftile.ops._normalising import Eps, measure
+from rooftile.ops._normalising import Eps, eps_argument, measure
 from rooftile.ops._spread import Spread, computed_in, configs, spreads, streaming
 from rooftile.ops._walk import walk
 from rooftile.tune import autotune
@@ -110,7 +110,7 @@ def tuned_softmax(x: Any, out: Any, log: bool, *, spread: Spread) -> None:
 def tuned_norm(
     x: Any, weight: Any, bias: Any, out: Any, eps: float, centred: bool, *, spread: Spread
 ) -> None:
-    norm_rows[spread.launch(x.shape)](x, weight, bias, out, math.frexp(eps), centred, spread)
+    norm_rows[spread.launch(x.shape)](x, weight, bias, out, eps_argument(eps), centred, spread)
 
 
 def _softmax(name: str, x: Any, axis: int, out: Any, log: bool) -> Any:

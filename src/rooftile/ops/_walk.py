@@ -158,9 +158,13 @@ class Walk:
             # A line that is never split may have any number of blocks. This is Kahan's sum of them.
             lost = zero
             for at in range(low, high, size):
-                block = _add(self._blocks(zero, step, merge, at, min(at + size, high), 1), lost)
-                before, state = state, _add(state, block)
-                lost = tuple(map(_rounding_error, before, block, state))
+                block = self._blocks(zero, step, merge, at, min(at + size, high), 1)
+                if at == low:
+                    state = block
+                else:
+                    block = _add(block, lost)
+                    before, state = state, _add(state, block)
+                    lost = tuple(map(_rounding_error, before, block, state))
         else:
             for at in range(low, high, size):
                 block = self._blocks(zero, step, merge, at, min(at + size, high), level - 1)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from dataclasses import replace
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 from rooftile.language import api as rt
 from rooftile.ops import _axes
 from rooftile.ops._arguments import Call
-from rooftile.ops._normalising import Eps, measure
+from rooftile.ops._normalising import Eps, eps_argument, measure
 from rooftile.ops._spread import Spread, computed_in, configs, spreads, streaming
 from rooftile.ops._walk import Product, walk
 from rooftile.tune import autotune
@@ -106,7 +105,7 @@ def tuned_norm_gradient(
     spread: Spread,
 ) -> None:
     launch = norm_gradient_rows[spread.launch(x.shape)]
-    launch(x, grad, weight, out, shares, math.frexp(eps), centred, spread)
+    launch(x, grad, weight, out, shares, eps_argument(eps), centred, spread)
 
 
 def _inputs(call: Call, x: Any, grad: Any) -> list[Any]:
