@@ -1,4 +1,7 @@
+import itertools
+import operator
 import pickle
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -157,3 +160,48 @@ def test_misuse_is_an_error_that_changes_nothing(device, misuse, reason):
 def test_running_out_of_memory_is_a_device_error(shape):
     with pytest.raises(DeviceError, match="out of memory"):
         empty(shape)
+
+
+COMPARISONS = operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge
+
+
+@pytest.mark.parametrize("compare", COMPARISONS)
+@pytest.mark.parametrize("dtype", [f32, bf16, u8], ids=str)
+def test_a_0d_array_compares_as_its_number(device, compare, dtype):
+    two = asarray([1, 2], device, dtype=dtype)[1]
+    kinds = int, float, np.float32, np.array, torch.tensor, lambda n: asarray(n, device)
+    for n, kind in itertools.product((1, 2, 3), kinds):
+        assert compare(two, kind(n)) is compare(2, n)
+        assert bool(compare(kind(n), two)) is compare(n, 2)
+
+
+def test_a_0d_array_formats_as_its_number(device):
+    tenth, seven = asarray(0.1, device, dtype=f32), asarray(7, device)
+    assert f"{tenth} {tenth!s} {tenth:.2f} {seven:03d}" == "0.1 0.1 0.10 007"
+    assert tenth == 0.1 == pytest.approx(tenth.numpy()) and tenth == pytest.approx(0.1)
+    assert f"{asarray(0.5, device, dtype=bf16):.1%}" == "50.0%"
+    assert range(9)[seven] == asarray(np.arange(9), device)[seven] == 7
+    assert seven in [None, "seven", 7] and asarray(np.nan, device) != np.nan
+    for misuse in (lambda: seven in {7}, lambda: range(tenth), lambda: seven < None):
+        with pytest.raises(TypeError):
+            misuse()
+
+
+@pytest.mark.parametrize("compare", COMPARISONS)
+def test_other_arrays_compare_by_value_or_not_at_all(device, compare):
+    values, others = np.arange(6).reshape(2, 3), np.array([3, 1, 0])
+    a = asarray(values, device)
+    for other in (others, others.tolist(), asarray(others, device), torch.tensor(others)):
+        assert np.array_equal(compare(a, other), compare(values, others))
+    with nullcontext() if device.on_host else pytest.raises(TypeError, match=r"\.numpy\(\)"):
+        assert np.array_equal(compare(others, a), compare(others, values))
+    assert 4 in a and 6 not in a
+
+
+def test_an_array_of_many_is_no_truth_and_no_number(device):
+    a = zeros(3, device=device)
+    with pytest.raises(ValueError, match=r"a\.numpy\(\)\.any\(\)"):
+        bool(a)
+    for convert in (int, float, lambda a: f"{a:.2f}"):
+        with pytest.raises(TypeError, match=r"a\.numpy\(\)"):
+            convert(a)

@@ -166,3 +166,13 @@ def test_a_result_is_of_the_kind_of_the_argument(like, kind):
     for shape in [(2**58,), (2**58, 2**58)]:
         with pytest.raises(DeviceError, match="out of memory"):
             operands.empty_like_kind(like, shape, f32)
+
+
+def test_the_remedy_for_what_is_no_array_works():
+    sparse = pytest.importorskip("scipy.sparse")
+    for x in (sparse.eye(2, format="csr"), sparse.eye_array(2), [1, 1], 2, np.ma.ones(2)):
+        with pytest.raises(LaunchError) as refusal:
+            to_operand(x, "x")
+        assert to_operand(eval(str(refusal.value).split()[-1]), "x").sum() == 2
+    with pytest.raises(LaunchError, match="pass a NumPy array"):
+        to_operand({"a": 1}, "x")
