@@ -132,11 +132,11 @@ class Accumulator(View):
     @rt.function
     def _revise(self, revision: Revision) -> None:
         held = self._blocks
-        sizes = [width or 1 for _, width in pieces(held.shape)]
         for block in blocks(self._bound, held.shape):
             index = held.index(block)
-            tile, offsets = held.read(index), itertools.accumulate([index * sum(sizes), *sizes])
-            held.write(index, replace(tile, _vectors=tuple(map(revision, tile._vectors, offsets))))
+            tile = held.read(index)
+            vectors = revision(tile._vectors, index * math.prod(tile.shape))
+            held.write(index, replace(tile, _vectors=tuple(vectors)))
 
     def _line_up(self, lhs: View, rhs: View) -> tuple[Region, View, View, str]:
         """A product's region, its operands there, and the axis that it sums over."""

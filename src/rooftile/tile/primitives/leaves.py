@@ -96,9 +96,10 @@ class PlaneSums:
         return held[index % 4]
 
     def revise(self, revision: Revision) -> None:
-        b = active().builder
-        for i, slot in enumerate(slot for row in self.blocks for slot in row):
-            b.set(slot, op_of(revision(Value(b.get(slot)), 4 * i)))
+        b, slots = active().builder, [slot for row in self.blocks for slot in row]
+        revised = revision([Value(b.get(slot)) for slot in slots], 0)
+        for slot, vector in zip(slots, revised, strict=True):
+            b.set(slot, op_of(vector))
 
     def settle(self) -> None:
         """Make the sums readable."""
@@ -133,14 +134,16 @@ class GroupSums:
     def revise(self, revision: Revision) -> None:
         self.settle()
         for i, band in enumerate(self.bands):
-            for at in range(0, len(band), 4):
-                band.store(at, revision(band.load(at, 4), i * len(band) + at))
+            starts = range(0, len(band), 4)
+            revised = revision([band.load(at, 4) for at in starts], i * len(band))
+            for at, vector in zip(starts, revised, strict=True):
+                band.store(at, vector)
 
     def settle(self) -> None:
         """A staged walk waits for its products as it ends, so only a store inside one must."""
-        ops = list(self.home.walk())
+        loops = [op.blocks[0] for op in self.home.walk() if op.kind == "for" and op.blocks[0].open]
+        ops = list((loops[-1] if loops else self.home).walk())
         since = itertools.takewhile(lambda op: op.kind != "group_mma", reversed(ops))
-        waited = any((op.kind, op.attr) == ("group_wait", 0) for op in since)
-        if not waited or any(op.kind == "for" and op.blocks[0].open for op in ops):
+        if not any((op.kind, op.attr) == ("group_wait", 0) for op in since):
             matrices.group_commit()
             matrices.group_wait(0)
