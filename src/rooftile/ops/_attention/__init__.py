@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 
 from rooftile.ir.types import bool_, f32, find_dtype
-from rooftile.ops._arguments import FLOATS, Call
+from rooftile.ops._arguments import FLOATS, Call, shown
 from rooftile.ops._attention import tuned
 from rooftile.ops._attention.plans import Runs
 from rooftile.runtime.device import Operand
 
-_REALS = (float, int, np.floating, np.integer)
 _SHORT_CACHE = 1024  # keys
 
 
@@ -46,11 +45,8 @@ def attention(
     if mask is not None:
         mask = _mask(call, mask, dtype, (*shape[:-1], count))
     if not isinstance(causal, bool | np.bool_):
-        raise call.error(f"causal must be True or False, not {causal!r}")
-    if scale is None:
-        scale = 1 / math.sqrt(d or 1)
-    elif isinstance(scale, bool) or not isinstance(scale, _REALS) or not math.isfinite(scale):
-        raise call.error(f"scale must be a finite number, not {scale!r}")
+        raise call.error(f"causal must be True or False, not {shown(causal)}")
+    scale = 1 / math.sqrt(d or 1) if scale is None else call.real("scale", scale)
     result, target = call.output(out, shape, dtype)
     if 0 in shape:
         return result
@@ -61,7 +57,7 @@ def attention(
     elif shape[-2] == 1 and count <= _SHORT_CACHE:
         # Each length is new to the tuner, whose look-up would take longer than the kernel.
         pinned["plan"] = tuned.plans_for(operands[1], operands[4])[0]
-    tuned.attention(*operands, float(scale), bool(causal), **pinned)
+    tuned.attention(*operands, scale, bool(causal), **pinned)
     return result
 
 

@@ -16,15 +16,18 @@ from typing import Any
 from rooftile import tile
 from rooftile.language import api as rt
 from rooftile.language.loops import Range
-from rooftile.ops._attention import scores
+from rooftile.ops._attention import overflow, scores
 from rooftile.ops._attention.scores import HIDDEN
 from rooftile.ops._spread import computed_in
 from rooftile.tile import Region, Tile, View
+from rooftile.tile.long_sums import carry
 from rooftile.tile.regions import cut_box
-from rooftile.tile.tiles import lanes, pieces, tabulate
+from rooftile.tile.tiles import lanes, multiply_add, pieces, tabulate
 
 _UNROLL = 4
 _PEAK, _TOTAL, _FACTOR = range(3)
+_STEPS_IN_A_RUN = 32
+_FEATURES_IN_A_RUN = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +70,7 @@ class _Strip:
     running: _Rows  # the greatest score, the weights' total, and what to multiply `sums` by next
     scores: _Rows  # by `n`
     weights: _Rows  # by `n`
+    earlier: tuple[_Rows, ...]  # if the keys are many: `sums` and `running` of the runs before
 
     @property
     def width(self) -> int:
@@ -86,11 +90,13 @@ def flash(
     scale: float,
     causal: rt.Const[bool],
     rows: rt.Const[int],
+    long: rt.Const[bool],
 ) -> None:
+    """With `long`, the sums of each run of steps are carried into totals."""
     dtype, unit, hides = computed_in(q.dtype), scores.score_unit(mask), causal or mask is not None
     width, depth, d, e = (dict(p.levels._leaf)[axis] for axis in "mnde")
     strips = p.walks()[-1].counts["m"] if rt.cube_dim() == 1 else 1
-    kept = [rt.local((strips, _padded(size), width), dtype) for size in (d, e, 3)]
+    kept = [rt.local((strips, _padded(size), width), dtype) for size in (d, *(e, 3) * (1 + long))]
     scored = _Rows(rt.local((_padded(depth), width), dtype))
     weights = _Rows(rt.local((depth, width), dtype)) if hides else scored
     for cube in p:
@@ -103,10 +109,8 @@ def flash(
             for region in _leaves(step):
                 own = (region.origin("m") - cube.origin("m")) // width if strips > 1 else 0
                 left = _keys_seen(region, k, causal) - start
-                queries, sums, running = [_Rows(memory[own]) for memory in kept]
-                strip = _Strip(
-                    region, rt.minimum(left, depth), rows, queries, sums, running, scored, weights
-                )
+                held, count = [_Rows(memory[own]) for memory in kept], rt.minimum(left, depth)
+                strip = _Strip(region, count, rows, *held[:3], scored, weights, tuple(held[3:]))
                 if (left > 0) & (region.size("m") > 0):
                     if start == 0:
                         _begin(strip, scores.head(q, index, out), dtype(scale * unit))
@@ -117,8 +121,11 @@ def flash(
                         _hide_later_keys(strip)
                     _weigh(strip, unit)
                     _add_values(strip, stages[1], hides)
+                    if long and (left <= depth) | ((start // depth + 1) % _STEPS_IN_A_RUN == 0):
+                        _carry(strip, unit, left <= depth)
                     if left <= depth:
-                        _finish(strip, out[index])
+                        given = [scores.head(x, index, out) for x in (q, k, v, mask)]
+                        _finish(strip, given, out[index], causal, scale)
             if causal and start + depth >= end:
                 break
 
@@ -154,17 +161,18 @@ def _squares(strip: _Strip, axis: str, length: Any) -> Iterator[tuple[Any, Any, 
 @rt.function
 def _begin(strip: _Strip, q: rt.Tensor, scale: Any) -> None:
     for at, first, square in _squares(strip, "d", q.shape[1]):
-        queries = tile.view(q, "m", "d").at(square).load().astype(scale.dtype) * scale
+        queries = tile.view(q, "m", "d").at(square).load(0).astype(scale.dtype) * scale
         strip.queries.store(at, queries.transpose("d", "m"), first)
-    strip.sums.memory[:] = 0
-    strip.running.store(_PEAK, strip.full(scores.lowest(scale.dtype)))
-    strip.running.store(_TOTAL, strip.full(0))
+    for sums, running in filter(None, [(strip.sums, strip.running), strip.earlier]):
+        sums.memory[:] = 0
+        running.store(_PEAK, strip.full(scores.lowest(scale.dtype)))
+        running.store(_TOTAL, strip.full(0))
 
 
 @rt.function
 def _load_mask(strip: _Strip, mask: rt.Tensor) -> None:
     for at, first, square in _squares(strip, "n", rt.cdiv(strip.count, strip.rows) * strip.rows):
-        added = scores.bias(tile.view(mask, "m", "n").at(square).load(), strip.sums.memory.dtype)
+        added = scores.bias(tile.view(mask, "m", "n").at(square).load(0), strip.sums.memory.dtype)
         strip.scores.store(at, added.transpose("n", "m"), first)
 
 
@@ -179,20 +187,34 @@ def _plus_outer(total: Tile, column: Callable[[int], Any], row: Tile) -> Tile:
     element, axis = cache(column), total.axes[0]
 
     def piece(at: dict[str, int], width: int) -> Any:  # each element is read just before its use
-        return total._piece(at, "m", width) + element(at[axis]) * row._piece(at, "m", width)
+        return multiply_add(
+            element(at[axis]), row._piece(at, "m", width), total._piece(at, "m", width)
+        )
 
     return tabulate(total._sizes, piece)
 
 
 @rt.function
 def _score(strip: _Strip, keys: View, masked: bool) -> None:
+    size = strip.region.size("d")
     for at in range(0, strip.count, strip.rows):
-        total = strip.full(0, n=strip.rows)
-        for d in Range(0, strip.region.size("d"), 1, _UNROLL):
-            total = _plus_outer(total, _key_column(keys, at, d), strip.queries.load(d))
+        if size <= 2 * _FEATURES_IN_A_RUN:
+            total = _partial_score(strip, keys, at, 0, size)
+        else:
+            total = strip.full(0, n=strip.rows)
+            for d in Range(0, size, _FEATURES_IN_A_RUN, 1):
+                total += _partial_score(strip, keys, at, d, min(d + _FEATURES_IN_A_RUN, size))
         if masked:
             total = scores.biased(total, strip.scores.load(at, n=strip.rows))
         strip.scores.store(at, total)
+
+
+@rt.function
+def _partial_score(strip: _Strip, keys: View, at: Any, start: Any, stop: Any) -> Tile:
+    total = strip.full(0, n=strip.rows)
+    for d in Range(start, stop, 1, _UNROLL):
+        total = _plus_outer(total, _key_column(keys, at, d), strip.queries.load(d))
+    return total
 
 
 def _key_column(keys: View, at: Any, d: Any) -> Callable[[int], Any]:
@@ -258,12 +280,45 @@ def _value_row(values: View, n: Any, at: Any) -> Callable[[int], Any]:
 
 
 @rt.function
-def _finish(strip: _Strip, out: rt.Tensor) -> None:
-    strip.running.store(_FACTOR, scores.reciprocal(strip.running.load(_TOTAL)))
+def _carry(strip: _Strip, unit: float, last: Any) -> None:
+    """Move this run's sums to the totals. After the last run, they come back whole."""
+    sums, running = strip.earlier
+    peak = strip.running.load(_PEAK)
+    shrink = scores.weight(running.load(_PEAK) - peak, unit)
+    running.store(_PEAK, peak)
+
+    def move(totals: _Rows, own: _Rows, at: Any) -> None:
+        total, rest = carry(totals.load(at) * shrink, own.load(at))
+        totals.store(at, total)
+        own.store(at, rt.where(last, total, rest))
+
+    move(running, strip.running, _TOTAL)
+    for e in Range(0, strip.region.size("e"), unroll=1):
+        move(sums, strip.sums, e)
+
+
+@rt.function
+def _finish(strip: _Strip, given: list[Any], out: rt.Tensor, causal: bool, scale: Any) -> None:
+    """`given` has the head's q, k, v and mask."""
+    running, sizes = strip.running, strip.scores  # which have served
+    running.store(_FACTOR, scores.reciprocal(running.load(_TOTAL)))
+    sizes.store(0, strip.full(0))
     for at, first, square in _squares(strip, "e", out.shape[1]):
         m, e = square._static_size("m"), square._static_size("e")
-        result = strip.sums.load(at, first, e=e, m=m) * strip.running.load(_FACTOR, first, m=m)
+        result = strip.sums.load(at, first, e=e, m=m) * running.load(_FACTOR, first, m=m)
+        sizes.store(0, sizes.load(0, first, m=m) + abs(result).sum("e"), first)
         tile.view(out, "m", "e").at(square).store(result.transpose("m", "e"), combine="separate")
+    unit = scores.score_unit(given[3])
+    doubted = overflow.doubts_scores(running.load(_PEAK), running.load(_TOTAL), scale, unit)
+    if (doubted | overflow.is_lost(sizes.load(0))).max("m"):
+        for i in Range(0, strip.region.size("m"), unroll=1):
+            peak, total = running.memory[_PEAK, i], running.memory[_TOTAL, i]
+            doubts = overflow.doubts_scores(peak, total, scale, unit)
+            if doubts | overflow.is_lost(sizes.memory[0, i]):
+                m = strip.region.origin("m") + i
+                query = overflow.query_of(*given, m, causal, scale)
+                for at in Range(0, out.shape[1], lanes(), unroll=1):
+                    overflow.redo(query, doubts, out[m], at, lanes())
 
 
 # Shapes are checked on the host. The first is for a device where one unit fills a core.

@@ -10,6 +10,7 @@ from rooftile.runtime.properties import Properties
 from rooftile.tile import Levels
 
 _FEW_QUERIES = 4  # up to here, a strip of queries would be mostly padding
+_FEW_STEPS = 64
 _SMALL = 1 << 22  # multiply-adds; below this a second candidate cannot repay its compile
 
 
@@ -21,6 +22,10 @@ class Blocks:
     rows: int  # of a register tile, which is a strip wide
     keys: int  # in a step: a multiple of `rows`
     strips: int  # in a cube: one unit's, or else one each for this many units
+
+    def is_long(self, keys: int) -> bool:
+        """Whether adding up the steps of this many keys one by one would lose digits."""
+        return keys > _FEW_STEPS * self.keys
 
     def levels(self, d: int, e: int, properties: Properties) -> Levels:
         levels = Levels.leaf(m=self.width, n=self.keys, d=d, e=e)
@@ -76,7 +81,8 @@ def _fits(plan: Blocks, problem: Problem) -> bool:
     properties, sizes = problem.properties, problem.d + problem.e
     strips = plan.strips if properties.serial_units else 1
     padding = properties.vector_bytes  # more than rounding each array up to whole vectors adds
-    local = (strips * (sizes + padding) + 2 * plan.keys) * plan.width * problem.itemsize
+    kept = sizes + padding + (problem.e + padding) * plan.is_long(problem.keys)
+    local = (strips * kept + 2 * plan.keys) * plan.width * problem.itemsize
     shared = plan.keys * sizes * problem.itemsize
     return local <= properties.local_bytes and shared <= properties.shared_bytes
 

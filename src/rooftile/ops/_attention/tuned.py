@@ -11,7 +11,6 @@ from rooftile.ops._arguments import device_for, scratch
 from rooftile.ops._attention.decoding import DECODE, MERGE
 from rooftile.ops._attention.flash import FLASH
 from rooftile.ops._attention.plans import Blocks, Problem, Runs, plans
-from rooftile.ops._attention.scores import score_unit
 from rooftile.ops._spread import computed_in, streaming
 from rooftile.runtime.device import Device
 from rooftile.tile import Partitioning, Space
@@ -61,14 +60,15 @@ def _flash(plan: Blocks, shape: tuple[int, ...], keys: int, d: int, device: Devi
     return FLASH[device.properties.serial_units][p]
 
 
-@autotune(_configs, work=_work, _writes=("out",))
+@autotune(_configs, name="ops.attention", work=_work, _writes=("out",))
 def attention(
     q: Any, k: Any, v: Any, mask: Any, out: Any, scale: float, causal: bool, *, plan: Blocks | Runs
 ) -> None:
     """The last two axes of `mask` are whole. Others may be missing, or divide those of `out`."""
     device, shape, (keys, d) = device_for(out), out.shape, k.shape[-2:]
     if isinstance(plan, Blocks):
-        _flash(plan, shape, keys, d, device)(q, k, v, mask, out, scale, causal, plan.rows)
+        launcher = _flash(plan, shape, keys, d, device)
+        launcher(q, k, v, mask, out, scale, causal, plan.rows, plan.is_long(keys))
         return
     alone, rows, e = device.properties.serial_units, math.prod(shape[:-1]), shape[-1]
     units = 1 if alone else device.properties.plane_dim
@@ -77,4 +77,4 @@ def attention(
         return
     partials = scratch(out, (rows, plan.parts, e + 2), computed_in(q.dtype))
     DECODE[alone][(rows, plan.parts), units](q, k, v, mask, out, partials, scale, causal, d, e)
-    MERGE[alone][rows, units](partials, out, score_unit(mask), e)
+    MERGE[alone][rows, units](q, k, v, mask, out, partials, scale, causal, e)

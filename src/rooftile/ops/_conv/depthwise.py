@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from rooftile.language import api as rt
 from rooftile.ops._conv.window import Window, inside
 from rooftile.ops._spread import computed_in
+from rooftile.tile.long_sums import carry
 from rooftile.tile.regions import nest
+from rooftile.tile.tiles import multiply_add
 from rooftile.tune import Work, autotune
+
+_TAPS_IN_A_RUN = 128
 
 
 @rt.kernel(checked=False)
@@ -34,10 +39,20 @@ def depthwise_runs(
         return wide(source[tuple(place)]) if inside(place, source.shape) else wide(0)
 
     sums = (wide(0 if bias is None else bias[channel]),) * run
-    for tap in nest([(0, count, 1) for count in window.taps]):
-        factor = wide(weight[(channel, 0, *tap)])
-        under = [read(window.source(pixel, tap)) for pixel in pixels]
-        sums = tuple([rt.fma(factor, v, so_far) for v, so_far in zip(under, sums, strict=True)])
+    *rows, columns = window.taps
+    long = math.prod(window.taps) > 2 * _TAPS_IN_A_RUN
+    piece = min(columns, _TAPS_IN_A_RUN) if long else columns  # of a row of taps
+    earlier, pieces = (wide(0),) * run, 0
+    for *row, start in nest([*[(0, count, 1) for count in rows], (0, columns, piece)]):
+        for (column,) in nest([(start, min(start + piece, columns), 1)]):
+            tap = *row, column
+            factor = wide(weight[(channel, 0, *tap)])
+            under = [read(window.source(pixel, tap)) for pixel in pixels]
+            sums = tuple([multiply_add(factor, *pair) for pair in zip(under, sums, strict=True)])
+        if long and (pieces := pieces + 1) % (_TAPS_IN_A_RUN // piece) == 0:
+            earlier, sums = zip(*map(carry, earlier, sums), strict=True)
+    if long:
+        sums = tuple([total + rest for total, rest in zip(earlier, sums, strict=True)])
     for pixel, total in zip(pixels, sums, strict=True):
         if run == 1 or pixel[0] < out.shape[2]:
             out[(image, channel, *pixel)] = total
@@ -52,7 +67,7 @@ def _work(x: Any, weight: Any, out: Any, window: Window) -> Work:
     return window.work(x, weight.size, out, 1)
 
 
-@autotune(_configs, work=_work, _writes=("out",))
+@autotune(_configs, name="ops.conv.depthwise", work=_work, _writes=("out",))
 def depthwise_conv(
     x: Any,
     weight: Any,

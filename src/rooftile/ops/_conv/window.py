@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from rooftile.ops._arguments import Call
+from rooftile.ops._arguments import Call, shown
 from rooftile.tune import Work
 
 _LIMIT = 2**31  # indices have 32 bits on some devices
@@ -69,9 +69,9 @@ def window_of(
     if not isinstance(padding, str):
         pads = [2 * n for n in _per_axis(call, "padding", padding, len(taps), 0)]
     elif padding not in ("same", "valid"):
-        raise call.error(f'padding must be "same", "valid" or ints, not {padding!r}')
+        raise call.error(f'padding must be "same", "valid" or ints, not {shown(padding)}')
     elif padding == "same" and max(strides) > 1:
-        raise call.error(f'padding="same" needs a stride of 1, not {stride!r}')
+        raise call.error(f'padding="same" needs a stride of 1, not {shown(stride)}')
     else:
         pads = [span - 1 if padding == "same" else 0 for span in spans]
     padded = tuple([n + pad for n, pad in zip(image, pads, strict=True)])
@@ -85,9 +85,9 @@ def _per_axis(call: Call, name: str, given: Any, rank: int, least: int) -> tuple
     items = given if isinstance(given, tuple | list) else (given,)
     if len(items) not in (1, rank):
         raise call.error(
-            f"{name} is {given!r}, but must be one int, or one for each of {rank} axes"
+            f"{name} is {shown(given)}, but must be one int, or one for each of {rank} axes"
         )
     values = tuple([call.integer(name, item) for item in items])
     if min(values) < least or max(values) >= _LIMIT:
-        raise call.error(f"{name} is {given!r}, but must be at least {least}, and below 2**31")
+        raise call.error(f"{name} is {shown(given)}, but must be at least {least}, and below 2**31")
     return values * (rank // len(values))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rooftile.ir.types import f32, find_dtype, i8, i32
-from rooftile.ops._arguments import FLOATS, Call
+from rooftile.ops._arguments import FLOATS, Call, shown
 from rooftile.ops._matmul import layouts, tuned
 from rooftile.ops._quantization import Quantized, checked_input
 from rooftile.runtime.device import Operand
@@ -46,7 +46,7 @@ def matmul(
     instructions multiply f32 operands with only the first 10 bits of their fractions.
     """
     if tf32 is not False and tf32 is not True:
-        raise Call("matmul").error(f"tf32 must be True or False, not {tf32!r}")
+        raise Call("matmul").error(f"tf32 must be True or False, not {shown(tf32)}")
     if type(a) is type(b) is np.ndarray and out is out_dtype is bias is epilogue is None:
         result, arguments = _prepare_plain(a, b)
     else:
@@ -116,7 +116,7 @@ def _prepare(
     swapped = isinstance(a, Quantized)  # the kernel takes weights on the right
     dtype = rhs.dtype if swapped else lhs.dtype
     if epilogue is not None and not callable(epilogue):
-        raise call.error(f"epilogue must be an @rt.function of one element, not {epilogue!r}")
+        raise call.error(f"epilogue must be an @rt.function of one element, not {shown(epilogue)}")
     shape = _result_shape(call, lhs.shape, rhs.shape)
     extra = None if bias is None else _bias(call, bias, dtype, shape)
     result, target = call.output(out, shape, _result_type(call, dtype, out_dtype))
@@ -165,7 +165,7 @@ def _result_type(call: Call, given: np.dtype[Any], out_dtype: Any) -> np.dtype[A
         return i32.dtype if given == i8.dtype else given
     dtype = find_dtype(out_dtype)
     if dtype is None or dtype.dtype not in _OUTPUTS:
-        raise call.error(f"out_dtype is {out_dtype!r}, but must be f16, bf16, f32, f64, i8 or i32")
+        raise call.error(f"out_dtype is {shown(out_dtype)}, but must be f16, bf16, f32, f64, i8 or i32")
     return dtype.dtype
 
 
