@@ -111,3 +111,8 @@ def test_a_picture_names_each_tiles_owner_and_axis_names_stay_text():
     svg = ElementTree.fromstring(p.picture("<b>", "n")._repr_svg_())
     assert ["".join(cell.itertext()) for cell in svg.findall("{*}g")] == ["c0p0", "c0p1", "c1p0"]
     assert "<b>" not in p.table()._repr_html_()
+
+
+def test_the_count_of_launch_units_belongs_to_unit_cube():
+    p = Partitioning(Space(m=100), Levels.leaf(m=1).launch_units("m", plane_dim=32, planes=4))
+    assert (p.units(), p.unit_cube(), p.cube_dim(8)) == (1, (32, 4), (32, 4, 1))

@@ -127,3 +127,17 @@ def test_a_mistake_with_a_tile_is_named(mistake, message):
 
     with pytest.raises((rt.CompileError, rt.InvalidConfig), match=message):
         run(kernel, WHOLE, X)
+
+
+@pytest.mark.parametrize("device", DEVICES[:3])
+def test_print_shows_a_tiles_values(device, capsys):
+    def kernel(p, x: rt.Tensor):
+        for cube in p:
+            for leaf in cube:
+                rows = tile.view(x, "m", "n").at(leaf).load()
+                print(rows.astype(rt.i32))
+                print(f"first {rows[0, :2]:.1f}")
+
+    run(kernel, WHOLE, X, device=device)
+    rows = "\n ".join(f"[{' '.join(str(int(v)) for v in row)}]" for row in X)
+    assert capsys.readouterr().out == f"[{rows}]\nfirst [{X[0, 0]:.1f} {X[0, 1]:.1f}]\n"

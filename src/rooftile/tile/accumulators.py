@@ -28,7 +28,7 @@ from rooftile.tile.sharing import (
     splitting,
 )
 from rooftile.tile.sources import FunctionSource, fill_edge, restrict
-from rooftile.tile.tiles import Place, Tile, full, pieces, tabulate
+from rooftile.tile.tiles import Place, Tile, full, of_vectors, pieces, tabulate
 from rooftile.tile.views import Through, View, together
 
 
@@ -69,8 +69,7 @@ class _Blocks:
     def read(self, index: Int) -> Tile:
         if self.memory is not None:
             return load_flat(self.memory[index], self.shape)
-        vectors = tuple(Value(active().builder.get(slot)) for slot in self.slots)
-        return Tile(tuple(self.shape), tuple(self.shape.values()), vectors)
+        return of_vectors(self.shape, [Value(active().builder.get(slot)) for slot in self.slots])
 
     def write(self, index: Int, tile: Tile) -> None:
         if self.memory is not None:
@@ -85,7 +84,7 @@ def load_flat(row: Tensor, shape: dict[str, int]) -> Tile:
     for _, width in pieces(shape):
         vectors.append(row.load(at, width) if width else row[at])
         at += width or 1
-    return Tile(tuple(shape), tuple(shape.values()), tuple(vectors))
+    return of_vectors(shape, vectors)
 
 
 def store_flat(row: Tensor, tile: Tile) -> None:
@@ -152,13 +151,15 @@ class Accumulator(View):
         return into._bound, lhs, rhs, summed
 
     @rt.function
-    def load(self, fill: Any = 0) -> Tile:
+    def load(self, fill: Any = None) -> Tile:
         """This unit's tile, at a leaf that it holds whole."""
         region, held, parts = self._bound, self._blocks, self._parts()
         for box in by_edge(restrict(region._box, self.axes)):
             tiles = [self._read_inside(part, box) for part in parts]
-            tile = fill_edge(_joined(tiles, held.shape, self._shape(region)), box, fill)
-        return tile
+            tile = fill_edge(
+                _joined(tiles, held.shape, self._shape(region)), box, 0 if fill is None else fill
+            )
+        return region._place(tile, filled=fill is not None)
 
     @rt.function
     def _read_inside(self, block: Region, box: Box) -> Tile:

@@ -24,7 +24,9 @@ from rooftile.tile.boxes import (
 from rooftile.tile.level import Level, Scope
 from rooftile.tile.levels import Levels
 from rooftile.tile.masking import only_if
-from rooftile.tile.placement import Loop, Placement, place, place_walk
+from rooftile.tile.partial_results import Audit
+from rooftile.tile.placement import Loop, Placement, place, place_walk, split_axes
+from rooftile.tile.presence import Edge
 from rooftile.tile.roles import PlaneRoles
 from rooftile.tile.signature import Signature
 from rooftile.tile.space import Space, require_axes
@@ -87,12 +89,13 @@ class Region:
     def indices(self, axis: str) -> Tile:
         """The coordinates along this axis, as a 1-D tile."""
         origin = self.origin(axis)
-        return tabulate(
+        coordinates = tabulate(
             {axis: self._static_size(axis)},
             lambda at, width: (
                 origin + (rt.vector(range(at[axis], at[axis] + width)) if width else at[axis])
             ),
         )
+        return self._place(coordinates)
 
     def share(self, *reduced: str) -> tuple[Int, Int]:
         """This cube's index among those that split these axes of its tile, and their count."""
@@ -126,6 +129,19 @@ class Region:
     def _span(self, axis: str) -> Span:
         require_axes((axis,), tuple(self._box), "the space")
         return self._box[axis]
+
+    def _place(self, tile: Tile, filled: bool = False) -> Tile:
+        """The tile as this region's: it knows what overhangs, and which axes others share."""
+        audit, signature, edges = Audit.current(), self._launch.signature, {}
+        for axis, size in tile._sizes.items():
+            span, inside = self._box[axis], size
+            if span.ragged and not filled:
+                inside = rt.i32(rt.minimum(rt.maximum(span.length, 0), size))
+            above = [scope for scope in Scope if scope in self._scopes]
+            splitting = [scope for scope in above if axis in split_axes(signature, scope)]
+            bits = sum(audit.bit_of(self._levels._distributed[scope]) for scope in splitting)
+            edges[axis] = Edge(0, inside, placed=not filled, split=bits)
+        return replace(tile, _presence=tile._presence.with_edges(edges))
 
     def _lies_in(self, outer: Region) -> bool:
         return self._path[: len(outer._path)] == outer._path

@@ -3,24 +3,40 @@
 from __future__ import annotations
 
 import itertools
+import math
 import operator
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any, ClassVar
 
 from rooftile.errors import CompileError
+from rooftile.ir.messages import MAX_FIELDS
 from rooftile.ir.types import DType
 from rooftile.language import api as rt
-from rooftile.language.trace import active
+from rooftile.language.arithmetic import common_kind
+from rooftile.language.trace import active, tracing
 from rooftile.language.values import Value, as_dtype, is_number, kind_of, static_int
 from rooftile.language.vectors import permute
+from rooftile.tile.partial_results import Audit
+from rooftile.tile.presence import NUMBER, Edge, Presence, both, chosen, either, meet, where_apart
 from rooftile.tile.space import require_axes
 from rooftile.tile.widening import map_elements
 
 MAX_ELEMENTS = 4096
 
 Place = dict[str, int]
+
+_REDUCTIONS: dict[str, Callable[..., Any]] = {
+    "sum": operator.add,
+    "max": rt.maximum,
+    "min": rt.minimum,
+}
+# What a walk gathers its steps with. A missing element leaves the other operand as it is.
+_ADDING = (
+    *(*_REDUCTIONS.values(), operator.or_, operator.xor, rt.fma, rt.where),
+    *(operator.isub, operator.imul, operator.itruediv, operator.iand),
+)
 
 
 def lanes() -> int:
@@ -53,8 +69,12 @@ def tabulate(shape: Mapping[str, int], piece: Callable[[Place, int], Any]) -> Ti
             f"a tile lives in registers, and has 1 to {MAX_ELEMENTS} elements, but this one is "
             f"{dict(shape)}. Go down to a smaller region"
         )
-    made = tuple(_spread(piece(place, width), width) for place, width in pieces(shape))
-    return Tile(tuple(shape), tuple(shape.values()), made)
+    return of_vectors(shape, [_spread(piece(place, n), n) for place, n in pieces(shape)])
+
+
+def of_vectors(shape: Mapping[str, int], vectors: Iterable[Any]) -> Tile:
+    """The tile of these vectors, in the order of `pieces`."""
+    return Tile(tuple(shape), tuple(shape.values()), tuple(vectors), Presence.whole(shape))
 
 
 def _spread(x: Any, width: int) -> Any:
@@ -68,6 +88,7 @@ class Tile:
     axes: tuple[str, ...]
     shape: tuple[int, ...]
     _vectors: tuple[Any, ...]  # along the last axis, in the order of `pieces`
+    _presence: Presence
 
     __array_ufunc__ = None  # so that a NumPy scalar on the left defers to us
     __add__: ClassVar[Callable[[Tile, Any], Tile]]  # the operators are set below
@@ -105,14 +126,13 @@ class Tile:
         for axis, size in (pair for tile in tiles for pair in tile._sizes.items()):
             if sizes.setdefault(axis, size) != size:
                 raise CompileError(f"tiles of {sizes[axis]} and {size} along {axis!r} differ")
-        last = list(sizes)[-1]
+        last, (presence, prepare) = list(sizes)[-1], _meeting(function, operands, sizes)
 
         def piece(place: Place, width: int) -> Any:
-            return function(
-                *(x._piece(place, last, width) if isinstance(x, Tile) else x for x in operands)
-            )
+            given = [x._piece(place, last, width) if isinstance(x, Tile) else x for x in operands]
+            return function(*prepare(given, place, width))
 
-        return tabulate(sizes, piece)
+        return replace(tabulate(sizes, piece), _presence=presence.over(sizes))
 
     def map(self, function: Callable[..., Any], *others: Any) -> Tile:
         """Apply a function of single elements. It may branch, and stays vectorised if it can."""
@@ -142,10 +162,28 @@ class Tile:
                 squares[key] = _transposed(rows)
             return squares[key][place[old] - start]
 
-        return tabulate({axis: self._sizes[axis] for axis in axes}, piece)
+        sizes = {axis: self._sizes[axis] for axis in axes}
+        return replace(tabulate(sizes, piece), _presence=self._presence.over(sizes))
 
-    def _reduce(self, axis: str, combine: Callable[[Any, Any], Any], method: str) -> Any:
+    def _filled(self, axis: str, edge: Edge, fill: Any) -> Tile:
+        """With `fill` for the elements that this edge leaves out, which are then present."""
+        sizes, only = self._sizes, NUMBER.with_edges({axis: edge})
+        vectors = [
+            _or_else(_mask(only, sizes, place, width), vector, fill)
+            for (place, width), vector in zip(pieces(sizes), self._vectors, strict=True)
+        ]
+        self._presence.require_intact()
+        others = self._presence.by_axis | {axis: Edge(0, sizes[axis])}
+        presence = self._presence.with_edges(others)._replace(stale=False)
+        return replace(self, _vectors=tuple(vectors), _presence=presence)
+
+    def _reduce(self, axis: str, method: str, partial: bool) -> Any:
         require_axes((axis,), self.axes, "the tile")
+        edge, combine = self._presence.by_axis[axis], _REDUCTIONS[method]
+        filled = self._filled(axis, edge, _neutral(combine, self.dtype))
+        return _audited(filled._fold(axis, combine, method), axis, edge, partial)
+
+    def _fold(self, axis: str, combine: Callable[[Any, Any], Any], method: str) -> Any:
         rest = {name: size for name, size in self._sizes.items() if name != axis}
 
         def across(place: Place) -> Any:
@@ -166,21 +204,27 @@ class Tile:
             totals = [across({**place, last: place[last] + i}) for i in range(width or 1)]
             return rt.vector(totals) if width else totals[0]
 
-        return tabulate(rest, piece).astype(self.dtype) if rest else self.dtype(across({}))
+        if not rest:
+            return self.dtype(across({}))
+        folded = tabulate(rest, piece).astype(self.dtype)
+        return replace(folded, _presence=self._presence.over(rest))
 
-    def sum(self, axis: str) -> Any:
-        """Reduce one axis away. Narrow floats are summed in f32, and narrow ints in i32."""
-        return self._widened()._reduce(axis, operator.add, "sum")
+    def sum(self, axis: str, *, partial: bool = False) -> Any:
+        """Reduce one axis away. Narrow floats are summed in f32, and narrow ints in i32.
+
+        `partial` allows it where other units, planes or cubes hold the rest of the axis.
+        """
+        return self._widened()._reduce(axis, "sum", partial)
 
     def _widened(self) -> Tile:
         narrow = self.dtype.bits < 32
         return self.astype(rt.f32 if self.dtype.is_float else rt.i32) if narrow else self
 
-    def max(self, axis: str) -> Any:
-        return self._reduce(axis, rt.maximum, "max")
+    def max(self, axis: str, *, partial: bool = False) -> Any:
+        return self._reduce(axis, "max", partial)
 
-    def min(self, axis: str) -> Any:
-        return self._reduce(axis, rt.minimum, "min")
+    def min(self, axis: str, *, partial: bool = False) -> Any:
+        return self._reduce(axis, "min", partial)
 
     def __getitem__(self, index: Any) -> Any:
         """An element or a sub-tile, by compile-time ints and slices."""
@@ -191,7 +235,7 @@ class Tile:
         for axis, item in zip(self.axes, items, strict=False):
             at = _static_index(item)
             if isinstance(at, int) and not -len(chosen[axis]) <= at < len(chosen[axis]):
-                raise CompileError(f"{self} has no element {at} along {axis!r}")
+                raise CompileError(f"{self!r} has no element {at} along {axis!r}")
             chosen[axis] = chosen[axis][at]
         kept = {axis: len(taken) for axis, taken in chosen.items() if isinstance(taken, range)}
 
@@ -203,7 +247,9 @@ class Tile:
             run = chosen[last][place[last] :][:width]
             return rt.vector([self._piece(source | {last: at}, last, 0) for at in run])
 
-        return tabulate(kept, piece) if kept else self._piece(chosen, "", 0)
+        if not kept:
+            return self._piece(chosen, "", 0)
+        return replace(tabulate(kept, piece), _presence=self._presence.part(chosen, self._sizes))
 
     def __iter__(self) -> Iterator[Any]:
         return (self[i] for i in range(self.shape[0]))
@@ -213,6 +259,94 @@ class Tile:
 
     def __repr__(self) -> str:
         return f"a tile of {self._sizes}"
+
+    def __str__(self) -> str:
+        return format(self)
+
+    def __format__(self, spec: str) -> str:
+        """The elements in brackets, a row to a line, as NumPy shows them."""
+
+        def text(place: Place, depth: int) -> str:
+            axis, indent = self.axes[depth], "\n" + " " * (depth + 1)
+            places = [place | {axis: i} for i in range(self.shape[depth])]
+            if axis != self.axes[-1]:
+                return f"[{indent.join([text(inner, depth + 1) for inner in places])}]"
+            fields = [format(self._piece(inner, "", 0), spec) for inner in places]
+            lines = [fields[i : i + MAX_FIELDS] for i in range(0, len(fields), MAX_FIELDS)]
+            return f"[{indent.join(map(' '.join, lines))}]"
+
+        return text({}, 0) if tracing.trace else repr(self)
+
+
+def _mask(presence: Presence, sizes: Mapping[str, int], place: Place, width: int) -> Any:
+    last = list(sizes)[-1]
+    return both(
+        *(
+            edge.has(place[axis], width if axis == last else 0, sizes[axis])
+            for axis, edge in presence.by_axis.items()
+        )
+    )
+
+
+def _or_else(mask: Any, value: Any, fill: Any) -> Any:
+    return value if mask is True else rt.where(mask, value, fill)
+
+
+def _neutral(function: Callable[..., Any], dtype: DType) -> Any:
+    """The operand that leaves the other as it is."""
+    if function in (rt.maximum, rt.minimum):
+        bounds = (
+            (-math.inf, math.inf) if dtype.is_float else dtype.bounds if dtype.is_int else (0, 1)
+        )
+        number = bounds[function is rt.minimum]
+    elif function is operator.iand:
+        number = -1 if dtype.kind == "i" else dtype.bounds[1] if dtype.is_int else 1
+    else:
+        number = int(function in (operator.imul, operator.itruediv))
+    return bool(number) if dtype is rt.bool_ else number
+
+
+Prepare = Callable[[list[Any], Place, int], list[Any]]
+
+
+def _meeting(
+    function: Callable[..., Any], operands: tuple[Any, ...], sizes: Mapping[str, int]
+) -> tuple[Presence, Prepare]:
+    """The presence of an element-wise result, and what to do to its operands' vectors first."""
+    given = [x._presence if isinstance(x, Tile) else NUMBER for x in operands]
+
+    def common(presences: list[Presence]) -> Presence:
+        return reduce(lambda a, b: meet(a, b, sizes)[0], presences)
+
+    if function not in _ADDING:
+        return common(given), lambda vectors, *_: vectors
+    sides = given[1:] if function is rt.where else [common(given[:-1]), given[-1]]
+    presence, apart = meet(sides[0], sides[1], sizes, adding=True)
+    own = [where_apart(side, apart, sizes) for side in sides]
+    if function is rt.where:
+        guarded = common([given[0], presence]).over(sizes)
+        presence = chosen(either(*apart.values()), presence.over(sizes), guarded)
+
+    def prepare(vectors: list[Any], place: Place, width: int) -> list[Any]:
+        left, right = (_mask(side, sizes, place, width) for side in own)
+        if left is True and right is True:
+            return vectors
+        if function is rt.where:
+            return [rt.where(left ^ right, left, vectors[0] != 0), *vectors[1:]]
+        kind = common_kind(*vectors)
+        neutral = _neutral(function, kind.dtype)
+        fill = neutral if kind.weak else kind.dtype(neutral)
+        masks = [left] * (len(vectors) - 1) + [right]
+        return [_or_else(mask, x, fill) for mask, x in zip(masks, vectors, strict=True)]
+
+    return presence, prepare
+
+
+def _audited(result: Any, axis: str, edge: Edge, partial: bool) -> Any:
+    """The result of reducing along an edge."""
+    vectors = result._vectors if isinstance(result, Tile) else [result]
+    noted = Audit.current().reduced(axis, edge.split, vectors, partial)
+    return replace(result, _vectors=tuple(noted)) if isinstance(result, Tile) else noted[0]
 
 
 def _static_index(item: Any) -> int | slice:
@@ -250,27 +384,47 @@ def multiply_add(x: Any, y: Any, total: Any) -> Any:
     return rt.fma(x, y, total) if total.dtype.is_float else total + x * y
 
 
-def dot(a: Tile, b: Tile, axis: str) -> Any:
+def dot(a: Tile, b: Tile, axis: str, *, partial: bool = False) -> Any:
     """The product of two tiles, summed over `axis`. Narrow types are widened, as by `Tile.sum`."""
     for side in (a, b):
         if not isinstance(side, Tile):
             raise CompileError(f"dot multiplies tiles, not {side!r}. For views, use an accumulator")
         require_axes((axis,), side.axes, "the tile")
-    a, b = a._widened(), b._widened()
-    if axis == b.axes[-1] == a.axes[-1]:
-        sizes = {name: n for name, n in (a._sizes | b._sizes).items() if name != axis}
-        frame = full(True, rt.bool_, **sizes, **{axis: a.shape[-1]})  # orders the product's axes
-        return Tile._elementwise(lambda _, x, y: x * y, frame, a, b).sum(axis)
-
-    def at(tile: Tile, i: int) -> Any:
-        return tile[tuple(i if name == axis else slice(None) for name in tile.axes)]
-
     if a._sizes[axis] != b._sizes[axis]:
         raise CompileError(f"tiles of {a._sizes[axis]} and {b._sizes[axis]} along {axis!r} differ")
-    total = at(a, 0) * at(b, 0)
-    for i in range(1, a._sizes[axis]):
-        total = multiply_add(at(a, i), at(b, i), total)
-    return total
+    edge = meet(a._presence, b._presence, a._sizes)[0].by_axis[axis]
+    a, b = (side._widened()._filled(axis, edge, 0) for side in (a, b))
+    return _audited(_sum_of_products(a, b, axis), axis, edge, partial)
+
+
+def _sum_of_products(a: Tile, b: Tile, axis: str) -> Any:
+    size = a._sizes[axis]
+
+    def total(indices: Sequence[int | slice], start: Callable[[Any, Any], Any]) -> Any:
+        first, *rest = (
+            [
+                side[tuple(i if name == axis else slice(None) for name in side.axes)]
+                for side in (a, b)
+            ]
+            for i in indices
+        )
+        return reduce(
+            lambda so_far, pair: multiply_add(pair[0], pair[1], so_far), rest, start(*first)
+        )
+
+    if not axis == b.axes[-1] == a.axes[-1]:
+        return total(range(size), operator.mul)
+
+    def framed(x: Tile, y: Tile) -> Tile:
+        sizes = {name: n for name, n in (x._sizes | y._sizes).items() if name != axis}
+        frame = full(True, rt.bool_, **sizes, **{axis: x.shape[-1]})  # orders the product's axes
+        return Tile._elementwise(lambda _, u, v: u * v, frame, x, y)
+
+    whole = size - size % lanes()
+    runs = [slice(at, at + lanes()) for at in range(0, whole, lanes())]
+    groups = filter(None, [runs, [slice(whole, size)] * (whole < size)])
+    parts = [total(group, framed)._fold(axis, operator.add, "sum") for group in groups]
+    return reduce(operator.add, parts)
 
 
 def _operator(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
@@ -285,5 +439,5 @@ def _operator(function: Callable[..., Any], reflected: bool = False) -> Callable
 for _name in "add sub mul truediv floordiv mod pow and or xor lshift rshift".split():
     setattr(Tile, f"__r{_name}__", _operator(getattr(operator, f"__{_name}__"), reflected=True))
     setattr(Tile, f"__{_name}__", _operator(getattr(operator, f"__{_name}__")))
-for _name in "eq ne lt le gt ge neg abs invert".split():
+for _name in "eq ne lt le gt ge neg abs invert isub imul itruediv iand".split():
     setattr(Tile, f"__{_name}__", _operator(getattr(operator, f"__{_name}__")))

@@ -12,6 +12,7 @@ from rooftile.language import api as rt
 from rooftile.language.tensor import Tensor
 from rooftile.language.values import as_dtype, is_number
 from rooftile.tile.blocks import block_shape, blocks
+from rooftile.tile.partial_results import Audit
 from rooftile.tile.regions import Region, by_edge
 from rooftile.tile.sharing import Combine, check_combine, first_below
 from rooftile.tile.sources import (
@@ -58,9 +59,16 @@ class View:
             )
         return replace(self, _region=region)
 
-    def load(self, fill: Any = 0) -> Tile:
-        """The whole region as this unit's tile. Elements past the space's edge are `fill`."""
-        return _load(self._source_for(self._bound), self._bound, self._shape(self._bound), fill)
+    def load(self, fill: Any = None) -> Tile:
+        """The whole region as this unit's tile.
+
+        Elements past the space's edge are `fill`. With none they are 0, and they and whatever is
+        made from them take no part in a reduction or a `dot`.
+        """
+        region = self._bound
+        padding = 0 if fill is None else fill
+        tile = _load(self._source_for(region), region, self._shape(region), padding)
+        return region._place(tile, filled=fill is not None)
 
     def store(
         self, value: Any, *, combine: Combine | None = None, through: Through | None = None
@@ -74,6 +82,11 @@ class View:
         """
         if combine not in (None, "sum", "add", "separate"):
             raise CompileError(f'combine is "sum", "add" or "separate", not {combine!r}')
+        audit = Audit.current()
+        with audit.storing(combines=combine is not None):
+            self._store(value, combine, through and audit.through(through))
+
+    def _store(self, value: Any, combine: Combine | None, through: Through | None) -> None:
         if isinstance(value, Tile):
             self._store_tile(through(value, self._bound) if through else value, combine)
             return
@@ -115,7 +128,7 @@ class View:
         if not isinstance(tile, Tile):
             raise CompileError(f"through= must give a tile, not {tile!r}")
         if not tile._sizes.items() <= shape.items():
-            raise CompileError(f"{tile} cannot be stored in a region of {shape}")
+            raise CompileError(f"{tile!r} cannot be stored in a region of {shape}")
         return Tile._elementwise(lambda _, x: x, full(0, self.dtype, **shape), tile)
 
     def _put(self, block: Region, tile: Tile, atomic: bool = False) -> None:

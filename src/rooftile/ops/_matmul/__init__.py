@@ -165,7 +165,9 @@ def _result_type(call: Call, given: np.dtype[Any], out_dtype: Any) -> np.dtype[A
         return i32.dtype if given == i8.dtype else given
     dtype = find_dtype(out_dtype)
     if dtype is None or dtype.dtype not in _OUTPUTS:
-        raise call.error(f"out_dtype is {shown(out_dtype)}, but must be f16, bf16, f32, f64, i8 or i32")
+        raise call.error(
+            f"out_dtype is {shown(out_dtype)}, but must be f16, bf16, f32, f64, i8 or i32"
+        )
     return dtype.dtype
 
 

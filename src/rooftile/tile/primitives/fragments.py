@@ -92,7 +92,7 @@ class Fragments(View):
     def store(self, value: Any, **how: Any) -> None:
         _only_stored()
 
-    def load(self, fill: Any = 0) -> Tile:
+    def load(self, fill: Any = None) -> Tile:
         _only_stored()
 
     @rt.function
