@@ -5,36 +5,37 @@ Signatures are interned, so a launch hashes and compares them by identity.
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from functools import cache
+from functools import cache, lru_cache
+from types import FunctionType
 from typing import Any, NoReturn
 
 import numpy as np
 
-from rooftile.errors import LaunchError
+from rooftile.errors import CompileError, LaunchError
 from rooftile.ir.nodes import Buffer, Scalar
 from rooftile.ir.types import DType, bool_, f64, find_dtype, i64
 from rooftile.language import tensor
-from rooftile.language.annotations import Role, role_of
+from rooftile.language.annotations import ANY, Role
 from rooftile.language.constants import (
+    MISSING,
     constant_key,
     is_frozen_dataclass,
     is_immutable,
     snapshot,
     undeclared,
 )
+from rooftile.language.functions import fields_of
 from rooftile.language.merging import with_parts
 from rooftile.language.trace import active
 from rooftile.language.values import Value
 from rooftile.runtime.device import Device
 from rooftile.runtime.operands import is_array, pinned_device, to_operand
 
-MISSING = object()
 _WIDEST_ACCESS = 16  # bytes; a greater alignment helps no device
 _TABLE_LIMIT = 4096
 
@@ -55,9 +56,26 @@ class Number:
     weak: bool
 
 
-@dataclass(frozen=True, eq=False)
 class Constant:
-    value: Any
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+class Inline(Constant):
+    """A constant with a lambda or its like in it. It is a new object each time, so not interned."""
+
+    __slots__ = ("key",)
+
+    def __init__(self, value: Any, key: Hashable) -> None:
+        self.value, self.key = value, key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Inline and self.key == other.key
 
 
 # One of the above; (class, *parts) for a tuple or struct; or (Launched, class, static part, count).
@@ -98,15 +116,18 @@ def describe_constant(x: Any, name: str, values: list[Any], owners: Owners) -> S
         return known[1]
     if x is MISSING:
         _fail(name, "is missing")
-    if not isinstance(x, bytes | np.generic) and is_array(x):
-        _fail(name, "is a Const, so it cannot be an array")
+    if not isinstance(x, FunctionType | bytes | np.generic) and is_array(x):
+        _fail(name, "is a Const, so it cannot be an array. Annotate it as rt.Tensor")
+    inline: list[Any] = []
     try:
-        key = constant_key(x)
+        key = constant_key(x, inline)
     except TypeError as reason:
         raise LaunchError(
             f"argument {name} is a compile-time value, so it must be hashable ({reason}). "
-            "Pass arrays as tensors, or in an @rt.struct"
+            "Pass arrays as tensors, or in an @rt.struct, and make other objects frozen dataclasses"
         ) from None
+    if inline:
+        return Inline(x if x is inline[0] else snapshot(x), key)
     if (constant := _constants.get(key)) is None:
         constant = Constant(snapshot(x))
         _remember(_constants, key, constant)
@@ -168,14 +189,19 @@ def describe(x: Any, name: str, values: list[Any], owners: Owners) -> Signature:
     if isinstance(x, np.generic) and (dtype := find_dtype(x.dtype)):
         values.append(x)
         return _number(dtype, False)
+    if cls is FunctionType:
+        return describe_constant(x, name, values, owners)
     if isinstance(x, tuple):
+        if cls is not tuple and (describers := _named_tuple_describers(cls)):
+            return _describe_tuple(x, describers, name, values, owners)
         return cls, *[describe(item, f"{name}[{i}]", values, owners) for i, item in enumerate(x)]
     if hasattr(cls, "_rooftile_struct"):
-        if len(getattr(x, "__dict__", ())) > len(_struct_fields(cls)) and (extra := undeclared(x)):
+        fields = _struct_fields(cls)
+        if len(getattr(x, "__dict__", ())) > len(fields) and (extra := undeclared(x)):
             _fail(name, f"holds {', '.join(extra)}, which is not a field. Declare it as one")
         return cls, *[
             describer(getattr(x, field), f"{name}.{field}", values, owners)
-            for field, describer in _struct_fields(cls)
+            for field, describer in fields
         ]
     plain = x is None or isinstance(x, str | Enum | np.dtype) or is_frozen_dataclass(x)
     if plain or (not is_array(x) and (callable(x) or find_dtype(x) or hasattr(x, "cube_dim"))):
@@ -194,26 +220,95 @@ class Launched:
 Describer = Callable[[Any, str, list[Any], Owners], Signature]
 
 
+def _is_number(x: Any) -> bool:
+    return isinstance(x, int | float) or (isinstance(x, np.generic) and bool(find_dtype(x.dtype)))
+
+
+def _typed(x: Any, dtype: DType, name: str) -> Any:
+    if x is MISSING:
+        _fail(name, "is missing")
+    if not _is_number(x):
+        one = ". Pass its .item()" if getattr(x, "shape", None) == () else ""
+        _fail(name, f"must be a number, for {dtype}{one}")
+    whole = isinstance(x, int | np.integer | np.bool_)
+    past_floats = isinstance(x, int) and abs(x) > sys.float_info.max
+    if past_floats or (dtype.is_int and not (whole and dtype.holds(int(x)))):
+        _fail(name, f"is a number that {dtype} cannot hold. Annotate it with a type that can")
+    return dtype(x)
+
+
+def _describe_tuple(
+    x: Any, describers: Sequence[Describer], name: str, values: list[Any], owners: Owners
+) -> Signature:
+    if len(x) != len(describers):
+        _fail(name, f"has {len(x)} items, but its annotation lists {len(describers)}")
+    pairs = enumerate(zip(describers, x, strict=True))
+    return type(x), *[each(item, f"{name}[{i}]", values, owners) for i, (each, item) in pairs]
+
+
+def _holds_python_numbers(x: Any) -> bool:
+    return type(x) in (int, float) or (type(x) is tuple and any(map(_holds_python_numbers, x)))
+
+
 def describer_for(role: Role) -> Describer:
-    if not isinstance(role, DType):
-        return {"const": describe_constant, "tensor": describe_tensor, "any": describe}[role]
+    plain = {"any": describe, "const": describe_constant, "tensor": describe_tensor}
+    dtype, parts = role.dtype, [describer_for(part) for part in role.parts]
+    if role.kind in plain and dtype is None:
+        return plain[role.kind]
 
-    def describe_typed(x: Any, name: str, values: list[Any], owners: Owners) -> Signature:
-        if not isinstance(x, int | float | np.generic) or isinstance(x, str | bytes):
-            _fail(name, "is missing" if x is MISSING else f"must be a number, for {role}")
-        whole = isinstance(x, int | np.integer)
-        past_floats = isinstance(x, int) and abs(x) > sys.float_info.max
-        if past_floats or (role.is_int and not (whole and role.holds(int(x)))):
-            _fail(name, f"is a number that {role} cannot hold")
-        values.append(role(x))
-        return _number(role, False)
+    def number(x: Any, name: str, values: list[Any], owners: Owners) -> Signature:
+        assert dtype is not None
+        if not role.alone and not _is_number(x):
+            return describe(x, name, values, owners)
+        values.append(_typed(x, dtype, name))
+        return _number(dtype, False)
 
-    return describe_typed
+    def constant(x: Any, name: str, values: list[Any], owners: Owners) -> Signature:
+        typed = _typed(x, dtype, name) if dtype and _is_number(x) else x
+        return describe_constant(typed, name, values, owners)
+
+    def array(x: Any, name: str, values: list[Any], owners: Owners) -> Signature:
+        found = describe_tensor(x, name, values, owners)
+        if isinstance(found, Layout) and found.dtype is not dtype:
+            _fail(name, f"is {found.dtype}, but is annotated as {dtype}. Convert it")
+        return found
+
+    def items(x: Any, name: str, values: list[Any], owners: Owners) -> Signature:
+        if not isinstance(x, tuple):
+            if role.alone and not role.repeats and x is not MISSING:
+                _fail(name, "must be a tuple, as it is annotated")
+            return describe(x, name, values, owners)
+        return _describe_tuple(x, parts * len(x) if role.repeats else parts, name, values, owners)
+
+    def unclear(x: Any, name: str, values: list[Any], owners: Owners) -> Signature:
+        if role.kind == "refused" or _holds_python_numbers(x):
+            raise CompileError(f"the annotation of {name} cannot be applied: {role.problem}")
+        return describe(x, name, values, owners)
+
+    typed = {"number": number, "const": constant, "tensor": array, "tuple": items}
+    return typed.get(role.kind, unclear)
 
 
-@cache
 def _struct_fields(cls: Any) -> list[tuple[str, Describer]]:
-    return [(f.name, describer_for(role_of(f.type))) for f in dataclasses.fields(cls)]
+    fields = fields_of(cls)
+    if fields.describers is None:
+        fields.describers = [(name, describer_for(role)) for name, role in fields.roles.items()]
+    found: list[tuple[str, Describer]] = fields.describers
+    return found
+
+
+@lru_cache(maxsize=256)
+def _named_tuple_describers(cls: Any) -> list[Describer]:
+    """Empty unless a field's annotation asks for something."""
+    roles = fields_of(cls).roles.values() if hasattr(cls, "_fields") else ()
+    return [] if set(roles) <= {ANY} else [describer_for(role) for role in roles]
+
+
+def as_it_is_now(signature: Signature) -> Signature:
+    """The signature, had it been taken after a trace that changed what its functions hold."""
+    if isinstance(signature, Inline):
+        return Inline(signature.value, constant_key(signature.value, []))
+    return tuple(map(as_it_is_now, signature)) if type(signature) is tuple else signature
 
 
 def _named_parts(signature: Signature, name: str) -> list[tuple[Signature, str]]:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 from rooftile.errors import CompileError
-from rooftile.language.annotations import role_of
-from rooftile.language.arguments import MISSING, describer_for
+from rooftile.language.annotations import Annotations
+from rooftile.language.arguments import describer_for
+from rooftile.language.constants import MISSING
+from rooftile.language.origins import in_library
 from rooftile.runtime.observe import observing
 from rooftile.runtime.settings import current
 
@@ -19,11 +21,13 @@ def bind({parameters}):
     return _rt_key, _rt_values
 
 def launch({parameters}):
+    if {redefined}:
+        return _rt_self._launch_redefined({{{given}}}, _rt_extra, _rt_unknown)
     {describe}
     try:
         _rt_found = _rt_table[_rt_key]
         _rt_fresh = _rt_found.fresh()
-    except Exception:  # a new signature, or something that tracing read is gone
+    except _rt_Exception:  # a new signature, or something that tracing read is gone
         _rt_fresh = False
     if not _rt_fresh or _rt_found.narrow:
         _rt_found = _rt_self._specialise(_rt_key, _rt_values)
@@ -34,28 +38,58 @@ def launch({parameters}):
 """
 _DESCRIBE = """\
 if _rt_extra or _rt_unknown:
-        _rt_self._refuse(_rt_extra, _rt_unknown)
+        _rt_self._refuse(_rt_extra, _rt_unknown){defaults}
     _rt_values, _rt_owners = [], []
     _rt_key = (_rt_self._shape, _rt_current.device, {signatures})"""
+_REDEFINED = (
+    "_rt_function.__code__ is not _rt_code or _rt_function.__defaults__ is not _rt_defaults"
+)
 
 
-def generate(function: FunctionType, table: dict[Any, Any]) -> list[Callable[..., Any]]:
+def parameter_names(code: CodeType) -> tuple[str, ...]:
+    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+
+
+def generate(
+    function: FunctionType, annotations: Annotations, table: dict[Any, Any]
+) -> list[Callable[..., Any]]:
     """The methods `bind`, which gives a launch's key and run-time values, and `launch`."""
-    names: dict[str, Any] = {"_rt_table": table, "_rt_current": current, "_rt_observing": observing}
-    groups: dict[Any, list[str]] = {kind: [] for kind in range(5)}  # by Parameter.kind
-    signatures = []
-    for i, p in enumerate(inspect.signature(function, follow_wrapped=False).parameters.values()):
-        if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD):
-            raise CompileError(f"kernel {function.__name__} cannot take {p}. Pass a tuple instead")
-        names[f"_rt_default{i}"] = MISSING if p.default is p.empty else p.default
-        names[f"_rt_describe{i}"] = describer_for(role_of(p.annotation))
-        groups[p.kind].append(f"{p.name}=_rt_default{i}")
-        signatures.append(f"_rt_describe{i}({p.name}, {p.name!r}, _rt_values, _rt_owners)")
-    by_position, by_either, _, by_keyword, _ = groups.values()
-    parameters = ["_rt_self", *by_position, "/", *by_either, "*_rt_extra", *by_keyword]
+    code, defaults = function.__code__, function.__defaults__
+    if code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS):
+        raise CompileError(
+            f"kernel {function.__name__} cannot take *args or **kwargs. Pass a tuple instead, and "
+            "put any decorator that adds them around the launch"
+        )
+    scope = {
+        "table": table,
+        "current": current,
+        "observing": observing,
+        "missing": MISSING,
+        "Exception": Exception,
+        "function": function,
+        "code": code,
+        "defaults": defaults,
+    }
+    names, filling, signatures = parameter_names(code), [], []
+    for i, name in enumerate(names):
+        scope[f"describe{i}"] = describer_for(annotations.role(name))
+        signatures.append(f"_rt_describe{i}({name}, {name!r}, _rt_values, _rt_owners)")
+        if i >= code.co_argcount:  # this dict can change in place
+            default = f"(_rt_function.__kwdefaults__ or {{}}).get({name!r}, _rt_missing)"
+        elif code.co_argcount - i <= len(defaults or ()):
+            default = f"_rt_defaults[{i - code.co_argcount}]"
+        else:
+            continue
+        filling.append(f"\n    if {name} is _rt_missing: {name} = {default}")
+    parameters = [f"{name}=_rt_missing" for name in names]
+    parameters.insert(code.co_argcount, "*_rt_extra")
+    parameters.insert(code.co_posonlyargcount, "/")
     text = _TEMPLATE.format(
-        parameters=", ".join([*parameters, "**_rt_unknown"]),
-        describe=_DESCRIBE.format(signatures=", ".join(signatures)),
+        parameters=", ".join(["_rt_self", *parameters, "**_rt_unknown"]),
+        redefined=not in_library(function.__globals__.get("__name__")) and _REDEFINED,
+        given=", ".join(f"{name!r}: {name}" for name in names),
+        describe=_DESCRIBE.format(defaults="".join(filling), signatures=", ".join(signatures)),
     )
-    exec(compile(text, f"{__file__}:{function.__name__}", "exec"), names)
-    return [names["bind"], names["launch"]]
+    scope = {f"_rt_{name}": value for name, value in scope.items()}
+    exec(compile(text, f"{__file__}:{function.__name__}", "exec"), scope)
+    return [scope["bind"], scope["launch"]]  # type: ignore[list-item]

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import os
-import sys
-from functools import cached_property, lru_cache
-from types import FunctionType, MemberDescriptorType
+from functools import cached_property, lru_cache, partial
+from types import CellType, FunctionType, MemberDescriptorType
 from typing import Any
 
 import numpy as np
 
+from rooftile.language.origins import in_library
+from rooftile.language.twins import is_decorated, source_behind
 from rooftile.language.values import Value
+
+MISSING = object()
 
 
 def is_frozen_dataclass(x: Any) -> bool:
@@ -58,37 +60,82 @@ def _slots(cls: type) -> list[str]:
     return [n for found in slotted for n, v in found.items() if isinstance(v, MemberDescriptorType)]
 
 
-@lru_cache(maxsize=1024)
-def in_library(module: str | None) -> bool:
-    """Whether a module is one whose globals stay as they are."""
-    package = (module or "").partition(".")[0]
-    if package not in sys.stdlib_module_names:
-        return package in ("rooftile", "numpy", "torch", "ml_dtypes")
-    path = getattr(sys.modules.get(package), "__file__", None)  # a user's file may take its name
-    return path is None or path.startswith(os.path.dirname(os.__file__))
+def constant_key(x: Any, inline: list[Any] | None = None) -> tuple[Any, ...]:
+    """Equal for values that no kernel can tell apart. A TypeError if `x` has no hash.
 
-
-def constant_key(x: Any) -> tuple[Any, ...]:
-    """Equal for values that no kernel can tell apart. A TypeError if `x` has no hash."""
+    With `inline`, a function that is made anew at each call, such as a lambda or a partial, counts
+    by its code and what it holds now, and is added to that list. Otherwise it counts by identity.
+    """
     cls = type(x)
     if cls is int or cls is str:
         return cls, x
     if cls is Value:
         raise TypeError("it holds a run-time value")
+    if inline is not None and is_inline(x):
+        return _inline_key(x, inline)
     if isinstance(x, np.generic):
         return cls, x.tobytes()
     if isinstance(x, float | complex):
         return cls, repr(x)
     if isinstance(x, tuple | list | set | frozenset):
-        return cls, *map(constant_key, x)
+        return cls, *[constant_key(item, inline) for item in x]
     if isinstance(x, dict):
-        return cls, *map(constant_key, x.items())
+        return cls, *[constant_key(item, inline) for item in x.items()]
     if isinstance(x, range):
         return cls, x.start, x.stop, x.step
     if (attributes := _attributes(x)) is not None:
-        return cls, *attributes, *map(constant_key, attributes.values())
+        return cls, *attributes, *[constant_key(item, inline) for item in attributes.values()]
     hash(x)
     return cls, x
+
+
+def is_inline(x: Any) -> bool:
+    if type(x) is FunctionType:
+        return "<" in x.__qualname__ and not in_library(x.__module__)
+    return type(x) is partial
+
+
+def _inline_key(f: Any, inline: list[Any]) -> tuple[Any, ...]:
+    for place, earlier in enumerate(inline):
+        if earlier is f:
+            return FunctionType, place
+    inline.append(f)
+    key: list[Any]
+    if type(f) is partial:
+        key, held = [partial], [f.func, *f.args, *f.keywords.items()]
+    elif is_decorated(f):
+        key, held = [FunctionType], [source_behind(f).function]
+    else:
+        key, held = [f.__code__, id(f.__globals__), f.__name__], [*(f.__defaults__ or ())]
+        if f.__kwdefaults__:
+            held += f.__kwdefaults__.items()
+        held += map(cell_value, f.__closure__ or ())
+    if f.__dict__:
+        held += [item for item in f.__dict__.items() if item[0] != "_rooftile_source"]
+    for item in held:
+        try:
+            key.append(constant_key(item, inline))
+        except (TypeError, RecursionError):  # an array, say, or a list that holds itself
+            key.append(_Identity(item))
+    return tuple(key)
+
+
+class _Identity:
+    def __init__(self, x: Any) -> None:
+        self.parts = x if type(x) is tuple else (x,)
+
+    def __hash__(self) -> int:
+        return hash(tuple(map(id, self.parts)))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and [*map(id, self.parts)] == [*map(id, other.parts)]
+
+
+def cell_value(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return MISSING
 
 
 def is_immutable(x: Any) -> bool:

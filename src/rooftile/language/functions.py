@@ -6,82 +6,95 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
-from types import CellType, CodeType, FunctionType
+from types import FunctionType
 from typing import Any, TypeVar, cast, dataclass_transform
 
 from rooftile.errors import CompileError
-from rooftile.language.source import source_lines, syntax_tree
+from rooftile.language.annotations import Annotations, Fields
 from rooftile.language.trace import tracing
+from rooftile.language.twins import Source, decorated, is_decorated, source_behind
+from rooftile.language.values import Value, is_number
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _C = TypeVar("_C", bound=type)
 
-_rewritten: dict[tuple[str, CodeType], CodeType] = {}
 
-
-class Source:
-    """A Python function, and its rewritten twin once a kernel needs that."""
-
-    def __init__(self, function: Any, decorator: str) -> None:
-        if not isinstance(function, FunctionType) or inspect.iscoroutinefunction(function):
-            raise CompileError(f"@rt.{decorator} takes a plain Python function, not {function!r}")
-        self.function = function
-        self.lines = source_lines(function)
-
-    @functools.cached_property
-    def traced(self) -> FunctionType:
-        from rooftile.language import hooks, rewrite
-        from rooftile.language.rewrite_expressions import HOOKS
-
-        function, code = self.function, self.function.__code__
-        if HOOKS in code.co_freevars:  # defined inside a function that is rewritten
-            return function
-        key = code.co_filename, code
-        if key not in _rewritten:
-            _rewritten[key] = rewrite.rewritten(syntax_tree(code, self.lines), code)
-        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-        cells[HOOKS] = CellType(hooks)
-        closure = tuple(cells[name] for name in _rewritten[key].co_freevars)
-        twin = FunctionType(
-            _rewritten[key], function.__globals__, None, function.__defaults__, closure
+def source_of(given: Any, decorator: str) -> Source:
+    """The source of a function, which `@function` may have decorated."""
+    if is_decorated(given):
+        return source_behind(given)
+    waits = inspect.iscoroutinefunction(given) or inspect.isasyncgenfunction(given)
+    if waits or not isinstance(given, FunctionType):
+        raise CompileError(
+            f"@rt.{decorator} takes a plain Python function, not {given!r}. "
+            "Put it directly above a `def`, below any other decorator"
         )
-        twin.__kwdefaults__ = function.__kwdefaults__
-        return twin
-
-
-def undecorated(f: Any) -> Any:
-    """What `@function` was given, if it made `f`. Otherwise `f`."""
-    return f.__wrapped__ if getattr(f, "__globals__", None) is globals() else f
+    return Source(given)
 
 
 def function(python_function: _F) -> _F:
     """Let kernels call this function, which is inlined. On the host it stays plain Python."""
-    if undecorated(python_function) is not python_function:
+    if is_decorated(python_function):
         return python_function
-    source = Source(python_function, "function")
+    return cast(_F, decorated(source_of(python_function, "function")))
 
-    @functools.wraps(python_function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return (source.traced if tracing.trace else python_function)(*args, **kwargs)
 
-    return cast(_F, call)
+def _cast_fields(made: Any) -> None:
+    """Apply the fields' types to a struct that a kernel makes, as a launch does to its own."""
+    if tracing.trace is None:
+        return
+    for name, role in fields_of(type(made)).roles.items():
+        value = getattr(made, name, None)
+        if role.kind in ("number", "const") and role.dtype and is_number(value):
+            stays_known = role.kind == "const" and not isinstance(value, Value)
+            convert = role.dtype.dtype.type if stays_known else role.dtype
+            object.__setattr__(made, name, convert(value))
+
+
+def _casting(init: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(init)
+    def __init__(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        init(self, *args, **kwargs)
+        _cast_fields(self)
+
+    return __init__
+
+
+def fields_of(cls: Any) -> Fields:
+    """The fields of a struct or a named tuple, whose class may have been derived or reloaded."""
+    fields: Fields | None = getattr(cls, "_rooftile_struct", None)
+    if fields is None or not fields.are_of(cls):
+        fields = Fields(cls)
+        if dataclasses.is_dataclass(cls):
+            cls._rooftile_struct = fields  # type: ignore[union-attr]
+    return fields
 
 
 @dataclass_transform(frozen_default=True)
 def struct(cls: _C) -> _C:
     """An immutable dataclass of tensors, numbers and `Const`s, whose methods kernels can call."""
     if not isinstance(cls, type):
-        raise CompileError(f"@rt.struct takes a class, not {cls!r}")
+        raise CompileError(f"@rt.struct takes a class, not {cls!r}. Put it above a `class`")
+    declared = Annotations(cls)
     for name, member in list(vars(cls).items()):
-        if name in vars(cls).get("__annotations__", ()):
-            continue  # a field's default
+        if name in declared.names or name.startswith("__annotate"):
+            continue  # a field's default, or the function that 3.14 keeps annotations in
         if isinstance(member, staticmethod | classmethod):
             setattr(cls, name, type(member)(function(member.__func__)))
         elif isinstance(member, property) and member.fget:
             setattr(cls, name, member.getter(function(member.fget)))
-        elif isinstance(member, FunctionType) and member.__code__.co_filename != "<string>":
+        elif isinstance(member, FunctionType) and not _is_generated(member):
             setattr(cls, name, function(member))
-    cls._rooftile_struct = True  # type: ignore[attr-defined]
     if "__dataclass_params__" not in vars(cls):
         dataclasses.dataclass(frozen=True)(cls)
+    cls._rooftile_annotations = declared  # type: ignore[attr-defined]
+    cls._rooftile_struct = Fields(cls)  # type: ignore[attr-defined]
+    if cls._rooftile_struct.have_dtypes():  # type: ignore[attr-defined]
+        cls.__init__ = _casting(cls.__init__)  # type: ignore[misc]
     return cls
+
+
+def _is_generated(method: FunctionType) -> bool:
+    """Whether `dataclass` wrote it."""
+    code = getattr(inspect.unwrap(method), "__code__", method.__code__)
+    return code.co_qualname.startswith("__create_fn__") or method.__globals__ is vars(dataclasses)

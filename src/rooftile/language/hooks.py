@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from rooftile.errors import CompileError
+from rooftile.language import conditions
 from rooftile.language.arithmetic import truth
-from rooftile.language.conditions import and_, chain, choose_among, not_, or_
+from rooftile.language.conditions import and_, choose_among, not_, or_
 from rooftile.language.control import Branch, Frame, choose
 from rooftile.language.loops import Loop
 from rooftile.language.merging import UNSET, MergedList, Unset
 from rooftile.language.python_builtins import callee
+from rooftile.language.reach import MAX_ARRAY_BYTES
 from rooftile.language.reporting import assert_
+from rooftile.language.run_time_text import require_plain
 from rooftile.language.tensor import Tensor
 from rooftile.language.trace import active
 from rooftile.language.values import Value, plain_text
 from rooftile.language.vectors import pick
-from rooftile.language.watch import MAX_ARRAY_BYTES
 from rooftile.runtime.operands import is_array
 
 __all__ = [
@@ -31,7 +33,6 @@ __all__ = [
     "and_",
     "assert_",
     "callee",
-    "chain",
     "choose",
     "choose_among",
     "not_",
@@ -74,13 +75,19 @@ def refuse(problem: str) -> None:
     raise CompileError(problem)
 
 
+def chain(left: Any, name: str, right: Any, *rest: Any) -> Any:
+    if name not in ("Is", "IsNot"):
+        require_plain(left, right)
+    return conditions.chain(left, name, right, *rest)
+
+
 def subject(x: Any) -> Any:
     """What a `match` tests. Patterns test identity and class, which no operator sees."""
     if isinstance(x, Value):
         raise CompileError("`match` cannot test a run-time value. Use `if` and `elif`")
     for item in x if isinstance(x, tuple | list) else ():
         subject(item)
-    return x
+    return plain_text(x)
 
 
 def divide(name: str, x: Any, y: Any) -> Any:
@@ -106,12 +113,23 @@ class _Table:
         return pick(self.items, index) if runtime else self.items[index]
 
 
+class _Lookup:
+    def __init__(self, mapping: Mapping[Any, Any]) -> None:
+        self.mapping = mapping
+
+    def __getitem__(self, key: Any) -> Any:
+        require_plain(self.mapping, key)
+        return self.mapping[key]
+
+
 def indexable(x: Any) -> Any:
     """Let a run-time index pick from a tuple or list of numbers."""
     if isinstance(x, MergedList):
         x.verify()
     elif isinstance(x, np.ndarray) and x.nbytes > MAX_ARRAY_BYTES:
         raise CompileError("this array is too large to be a constant. Pass it as an argument")
+    elif isinstance(x, dict):
+        return _Lookup(x)
     return _Table(x) if isinstance(x, tuple | list) else plain_text(x)
 
 

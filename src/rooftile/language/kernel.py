@@ -3,29 +3,34 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import math
 import operator
+import sys
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, ClassVar, overload
+from itertools import takewhile
+from typing import Any, ClassVar, SupportsIndex, overload
 
 from rooftile.errors import CompileError, InvalidConfig, LaunchError
-from rooftile.ir.nodes import Program
 from rooftile.ir.printer import to_text
 from rooftile.ir.types import i64
-from rooftile.language import binder
-from rooftile.language.arguments import Constant, leaves
-from rooftile.language.functions import Source, undecorated
+from rooftile.language import binder, sending
+from rooftile.language.annotations import Annotations
+from rooftile.language.arguments import Constant, as_it_is_now, leaves
+from rooftile.language.constants import MISSING
+from rooftile.language.functions import source_of
 from rooftile.language.specialisation import Specialisation, fits_32_bits, launch_device
 from rooftile.language.trace import tracing
-from rooftile.language.tracer import Geometry, Options, trace_kernel
-from rooftile.language.watch import guard
-from rooftile.runtime import registry
+from rooftile.language.tracer import Geometry, Options, Traced, trace_kernel
+from rooftile.language.twins import Source
+from rooftile.runtime import forking, registry
 from rooftile.runtime.properties import Properties
 
 MAX_SPECIALISATIONS = 1024  # kept per kernel; the oldest is dropped first
 MAX_OVER_RANK = 16
+_NAMES = ("__module__", "__name__", "__qualname__", "__doc__")
+
+_changing = forking.lock()
 
 
 @dataclass(frozen=True)
@@ -76,11 +81,32 @@ class Launcher:
 
     def compile(self, *args: Any, target: str | None = None, **kwargs: Any) -> Compiled:
         """The code for these arguments, on their device or for a `target` such as "cpu:neon"."""
+        self._kernel._refresh()
         key, values = self._bind(*([] if self._plan is None else [self._plan]), *args, **kwargs)
         chosen = registry.target(target) if target else launch_device(self._leaves(key))._target
-        program = self._trace(key, chosen.properties, fits_32_bits(self._grid, 1024, values))
+        program, _ = self._trace(key, chosen.properties, fits_32_bits(self._grid, 1024, values))
         listing = chosen.listing(program)
         return Compiled(to_text(program), listing.source, listing.assembly)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _launcher_of, (self._kernel, self._shape, self._grid, self._size, self._plan)
+
+    def _launch_redefined(
+        self, given: dict[str, Any], extra: tuple[Any, ...], unknown: dict[str, Any]
+    ) -> None:
+        """Launch with arguments that were bound to the parameters of the function's old code."""
+        kernel = self._kernel
+        by_position = list(given)[: kernel._bound[0].co_argcount]
+        kernel._refresh()
+        names = kernel._names
+        if any(name in names and names.index(name) != i for i, name in enumerate(by_position)):
+            raise LaunchError(
+                f"the parameters of {kernel.__name__} changed places when its code was replaced. "
+                f"It now takes ({', '.join(names)}): launch it again"
+            )
+        first = list(takewhile(lambda name: given[name] is not MISSING, by_position))
+        rest = {name: x for name, x in given.items() if name not in first and x is not MISSING}
+        kernel._launcher.__call__(self, *[given[name] for name in first], *extra, **rest, **unknown)
 
     def _refuse(self, extra: tuple[Any, ...], unknown: dict[str, Any]) -> None:
         given = f"no argument {next(iter(unknown))}" if unknown else f"{len(extra)} too many"
@@ -96,6 +122,11 @@ class Launcher:
         plane_dim = self._kernel._options.plane_dim or properties.plane_dim
         if kind == "plan":
             unit_cube = getattr(self._plan, "unit_cube", lambda: None)()
+            if unit_cube and self._kernel._options.plane_dim not in (None, unit_cube[0]):
+                raise UnfitCube(
+                    f"{self._kernel.__name__} asks for plane_dim={plane_dim}, and its partitioning "
+                    f"launches planes of {unit_cube[0]}. Make them agree, or drop the option"
+                )
             plane_dim = unit_cube[0] if unit_cube else plane_dim
         if plane_dim not in properties.plane_dims:
             raise UnfitCube(
@@ -112,7 +143,7 @@ class Launcher:
             )
         return Geometry((dims[0], dims[1], dims[2]), plane_dim, any(one_axis))
 
-    def _trace(self, key: tuple[Any, ...], properties: Properties, small: bool) -> Program:
+    def _trace(self, key: tuple[Any, ...], properties: Properties, small: bool) -> Traced:
         kernel, geometry = self._kernel, self._geometry(properties)
         return trace_kernel(kernel._source, kernel._options, geometry, key[2:], properties, small)
 
@@ -136,13 +167,13 @@ class Launcher:
             pass
         found = self._leaves(key)
         device = launch_device(found)
-        program = self._trace(key, device.properties, small)
-        constants = [leaf.value for leaf, _ in found if isinstance(leaf, Constant)]
+        program, fresh = self._trace(key, device.properties, small)
         parameters = [pair for pair in found if not isinstance(pair[0], Constant)]
-        fresh = guard([self._kernel._source.function, *constants])
-        made = table[entry] = Specialisation(program, device, parameters, fresh)
-        if len(table) > MAX_SPECIALISATIONS:
-            table.pop(next(iter(table)), None)
+        made = Specialisation(program, device, parameters, fresh)
+        with _changing:
+            table[entry] = table[as_it_is_now(entry)] = made
+            while len(table) > MAX_SPECIALISATIONS:
+                del table[next(iter(table))]
         return made
 
 
@@ -152,29 +183,64 @@ class Kernel:
     __name__: str
 
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
-        self._source = Source(undecorated(function), "kernel")
-        self._options = options
-        self._table: dict[Hashable, Specialisation] = {}
-        functools.update_wrapper(self, function)
+        source = source_of(function, "kernel")
+        names = {name: getattr(function, name) for name in _NAMES}
+        self._define(source, options, Annotations(source.function), {**vars(function), **names})
+        _follow_autoreload()
 
-    @functools.cached_property
-    def _names(self) -> list[str]:
-        return list(inspect.signature(self._source.function, follow_wrapped=False).parameters)
+    def _define(
+        self, source: Source, options: Options, annotations: Annotations, names: dict[str, Any]
+    ) -> None:
+        vars(self).update(names, __wrapped__=source.function)
+        self._source, self._options, self._annotations = source, options, annotations
+        sending.equip(self, (source, options, annotations, names))
+        self._table: dict[Hashable, Specialisation] = {}
+        if "_launcher" in vars(self):
+            self._generate(self._launcher)
+
+    def _generate(self, launcher: type[Launcher]) -> None:
+        """Give launchers, those that the user holds included, the function as it is now."""
+        function, table = self._source.function, {}  # type: ignore[var-annotated]
+        bind, launch = binder.generate(function, self._annotations, table)
+        self._table, self._bound = table, (function.__code__, function.__defaults__)
+        self._names = binder.parameter_names(function.__code__)
+        launcher._bind, launcher.__call__ = bind, launch
+
+    def _refresh(self) -> None:
+        function, (code, defaults) = self._source.function, self._bound
+        if function.__code__ is not code or function.__defaults__ is not defaults:
+            self._generate(self._launcher)
 
     @functools.cached_property
     def _launcher(self) -> type[Launcher]:
-        bind, launch = binder.generate(self._source.function, self._table)
-        members = {"__slots__": (), "_kernel": self, "_bind": bind, "__call__": launch}
-        return type("Launcher", (Launcher,), members)
+        with _changing:  # from 3.12, a cached property takes no lock
+            if "_launcher" not in vars(self):
+                launcher = type("Launcher", (Launcher,), {"__slots__": (), "_kernel": self})
+                self._generate(launcher)
+                vars(self)["_launcher"] = launcher
+            made: type[Launcher] = vars(self)["_launcher"]
+            return made
 
     @functools.cached_property
     def _planned_launcher(self) -> type[Launcher]:
-        launch = self._launcher.__call__
+        plain = self._launcher
 
         def call(launcher: Launcher, *args: Any, **kwargs: Any) -> None:
-            launch(launcher, launcher._plan, *args, **kwargs)
+            plain.__call__(launcher, launcher._plan, *args, **kwargs)
 
-        return type("Launcher", (self._launcher,), {"__slots__": (), "__call__": call})
+        return type("Launcher", (plain,), {"__slots__": (), "__call__": call})
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_the_functions = name in ("__code__", "__defaults__", "__kwdefaults__")
+        object.__setattr__(self._source.function if is_the_functions else self, name, value)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        return sending.reduce(self, operator.index(protocol))
+
+    def __deepcopy__(self, _: object = None) -> Kernel:
+        return self  # as a function is
+
+    __copy__ = __deepcopy__
 
     def over(self, shape: Any) -> Launcher:
         """Launch one independent unit for each element of `shape`."""
@@ -216,6 +282,25 @@ class Kernel:
         return f"<kernel {self.__name__}>"
 
 
+def _are_kernels(old: object, new: object) -> bool:
+    return isinstance(old, Kernel) and isinstance(new, Kernel)
+
+
+def _update(old: Any, new: Any) -> None:
+    old._define(*new._parcel.state)
+
+
+def _follow_autoreload() -> None:
+    """Have `%autoreload` update the kernels that a notebook has imported, as it does functions."""
+    rules = getattr(sys.modules.get("IPython.extensions.autoreload"), "UPDATE_RULES", None)
+    if rules is not None and (_are_kernels, _update) not in rules:
+        rules.append((_are_kernels, _update))
+
+
+def _launcher_of(kernel: Kernel, shape: Any, grid: Any, size: int, plan: Any) -> Launcher:
+    return (kernel._launcher if plan is None else kernel._planned_launcher)(shape, grid, size, plan)
+
+
 @overload
 def kernel(function: Callable[..., Any], /) -> Kernel: ...
 @overload
@@ -238,6 +323,11 @@ def kernel(
     """Make a kernel of a Python function, which says what one unit does."""
     if plane_dim is not None and (type(plane_dim) is not int or plane_dim < 1):
         raise CompileError(f"plane_dim must be a positive int, not {plane_dim!r}")
+    flags = {"checked": checked, "fast_math": fast_math, "narrow_weak": narrow_weak}
+    for name, flag in flags.items():
+        if flag not in (True, False):
+            raise CompileError(f"{name} must be True or False, not {flag!r}")
+    checked, fast_math, narrow_weak = map(bool, flags.values())
     options = Options(plane_dim, checked, fast_math, narrow_weak)
     return (
         functools.partial(Kernel, options=options)

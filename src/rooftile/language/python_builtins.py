@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import operator
-import time
+import sys
 from collections.abc import Callable
-from types import BuiltinFunctionType, MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -19,11 +19,16 @@ from rooftile.language.arithmetic import common_kind, select, truth
 from rooftile.language.conditions import all_of, any_of, chain
 from rooftile.language.control import choose
 from rooftile.language.loops import Range
+from rooftile.language.monitor import Impure
 from rooftile.language.operators import to_int
+from rooftile.language.origins import Origin, origin_of
 from rooftile.language.promotion import Kind, merged
 from rooftile.language.reporting import print_
+from rooftile.language.run_time_text import call_with_plain, only_carries, require_plain
+from rooftile.language.stand_ins import has_attribute, is_instance, stood_for
 from rooftile.language.tensor import Tensor
 from rooftile.language.trace import active
+from rooftile.language.twins import is_decorated, is_rewritten
 from rooftile.language.values import (
     Value,
     convert,
@@ -32,7 +37,6 @@ from rooftile.language.values import (
     is_number,
     kind_of,
     known,
-    plain_text,
 )
 
 
@@ -40,6 +44,12 @@ def _range(*bounds: Any) -> Any:
     if all(known(bound) is not None for bound in bounds) or not 1 <= len(bounds) <= 3:
         return range(*bounds)
     return Range(0, bounds[0]) if len(bounds) == 1 else Range(*bounds)
+
+
+def _len(x: Any) -> Any:
+    if isinstance(x, str | set | frozenset | dict):
+        require_plain(x)
+    return x.shape[0] if isinstance(x, Tensor) and x.ndim else len(x)
 
 
 def _float(x: Any) -> Value:
@@ -51,8 +61,9 @@ def _extreme(builtin: Callable[..., Any]) -> Callable[..., Any]:
 
     def extreme(*args: Any, **options: Any) -> Any:
         items = list(args[0]) if len(args) == 1 else list(args)
-        key = options.get("key") or (lambda item: item)
+        key = callee(options["key"]) if options.get("key") else lambda item: item
         keys = [key(item) for item in items]
+        require_plain(keys)
         if not has_values(keys) and not any(isinstance(k, tuple) and has_values(k) for k in keys):
             return items[keys.index(builtin(keys))] if items else builtin(items, **options)
         best, best_key = items[0], keys[0]
@@ -80,17 +91,25 @@ def _either(condition: Any, yes: Any, no: Any) -> Any:
 
 
 def _isinstance(x: Any, classes: Any) -> bool:
-    if not isinstance(x, Value):
-        return isinstance(x, classes) or (isinstance(x, Range) and issubclass(range, classes))
-    return isinstance(x, classes) or issubclass(_type(x), classes)
+    if isinstance(x, Value | Tensor):
+        return is_instance(x, classes)
+    return isinstance(x, classes) or (isinstance(x, Range) and issubclass(range, classes))
+
+
+def _type(*args: Any, **options: Any) -> Any:
+    if len(args) != 1:
+        return type(*args, **options)
+    return range if isinstance(args[0], Range) else stood_for(args[0])
+
+
+def _getattr(x: Any, name: str, *default: Any) -> Any:
+    if not isinstance(x, Value | Tensor):
+        return getattr(x, name, *default)
+    return default[0] if default and not has_attribute(x, name) else getattr(x, name)
 
 
 def _with_values(original: Callable[..., Any], stand_in: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args, **options: (stand_in if has_values(args) else original)(*args, **options)
-
-
-def _type(x: Value) -> type:
-    return {"b": bool, "i": int, "f": float}[x.dtype.kind] if x.weak else x.dtype.dtype.type
 
 
 def _applying(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -102,11 +121,13 @@ _STAND_INS: dict[Any, Callable[..., Any]] = {
     **python_math.STAND_INS,
     **{dtype.dtype.type: _with_values(dtype.dtype.type, dtype) for dtype in DTYPES},
     range: _range,
-    len: lambda x: x.shape[0] if isinstance(x, Tensor) and x.ndim else len(plain_text(x)),
+    len: _len,
     int: _with_values(int, to_int),
     float: _with_values(float, _float),
     bool: _with_values(bool, truth),
-    type: _with_values(type, _type),
+    type: _type,
+    hasattr: has_attribute,
+    getattr: _getattr,
     min: _extreme(min),
     max: _extreme(max),
     any: any_of,
@@ -124,22 +145,46 @@ _BY_IDENTITY = {id(original): stand_in for original, stand_in in _STAND_INS.item
 
 
 _BY_NAME = {id(f) for f in (eval, exec, globals, locals)}
-_CLOCKS = {
-    id(getattr(time, n + s)) for n in ("time", "perf_counter", "monotonic") for s in ("", "_ns")
-}
+_READ_TEXT = {id(f) for f in (hasattr, getattr, int, float)}
+_READ_THEIR_CALLER = {id(f) for f in (vars, dir, breakpoint)}
+
+
+def _random_state(seed: Any = None) -> Any:
+    """`np.random.RandomState` asks the system for a seed even when it is given one."""
+    if seed is None:
+        raise Impure.of("a generator's seeding from the system")
+    with active().monitor.ignoring():
+        return np.random.RandomState(seed)
 
 
 def callee(function: Any) -> Any:
     """What a call of `function` in rewritten code calls."""
+    inner = function.__func__ if type(function) is MethodType else function
+    if type(inner) is FunctionType:
+        module = inner.__globals__.get("__name__")
+        if origin_of(module) is Origin.OURS or is_rewritten(inner.__code__) or is_decorated(inner):
+            return function
+    elif stand_in := _BY_IDENTITY.get(id(function)):
+        reads_text = id(function) in _READ_TEXT
+        return functools.partial(call_with_plain, stand_in) if reads_text else stand_in
+    elif origin_of(getattr(function, "__module__", None)) is Origin.OURS:
+        return function
     if id(function) in _BY_NAME:
         raise CompileError(f"{function.__name__}() cannot run in a kernel. Name the variables")
-    bound = isinstance(function, MethodType | BuiltinFunctionType)
-    if isinstance(function, BuiltinFunctionType) and function.__name__ not in ("join", "format"):
-        plain_text(function.__self__)
-    owner = f"{type(function.__self__).__module__}." if bound else ""
-    if id(function) in _CLOCKS or owner.startswith(("random.", "numpy.random.")):
-        raise CompileError(
-            f"{function.__name__}() would run once, at compile time, and not once for each unit. "
-            "Call it before the launch, and pass the result"
-        )
-    return _BY_IDENTITY.get(id(function), function)
+    trace = active()
+    if trace.monitor:
+        if getattr(function, "__self__", None) in trace.monitor.draws:
+            raise Impure.of(f"{function.__name__}()")
+        if function is getattr(sys.modules.get("numpy.random"), "RandomState", _random_state):
+            return _random_state
+    if type(function) is functools.partial:
+        return functools.partial(callee(function.func), *function.args, **function.keywords)
+    version = trace.helpers.version_of(function)
+    as_it_is = only_carries(function) or id(function) in _READ_THEIR_CALLER
+    if version is not function or as_it_is or _is_struct(function):
+        return version
+    return functools.partial(call_with_plain, function)
+
+
+def _is_struct(function: Any) -> bool:
+    return isinstance(function, type) and hasattr(function, "_rooftile_struct")

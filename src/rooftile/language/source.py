@@ -1,40 +1,29 @@
-"""Finds a function's syntax tree."""
+"""Finds a function's syntax tree, in a text that is shown to compile to the function's code."""
 
 from __future__ import annotations
+import __future__
 
 import ast
 import inspect
-import linecache
-import os
-import sys
-import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from types import CodeType, FunctionType
+from types import CodeType
 from typing import Any
 
-from rooftile.errors import CompileError
+from rooftile.language.texts import Text
 
-_IMPORTED_AT = time.time()
+Definition = ast.FunctionDef | ast.Lambda
+
 _VARIADIC = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 
 
-def source_lines(function: FunctionType) -> list[str]:
-    """The lines of the function's file or notebook cell, as they are now."""
-    filename = function.__code__.co_filename
-    if filename == "<string>" and sys.argv[:1] == ["-c"]:
-        return sys.orig_argv[-len(sys.argv)].splitlines(keepends=True)
-    linecache.checkcache(filename)
-    return linecache.getlines(filename, function.__globals__)
-
-
 @lru_cache(maxsize=32)
-def _definitions(text: str) -> list[ast.FunctionDef | ast.Lambda]:
+def _definitions(text: str) -> list[Definition]:
     try:
         tree = ast.parse(text)
-    except SyntaxError:
+    except (SyntaxError, ValueError):
         return []
-    return [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.Lambda)]
+    return [node for node in ast.walk(tree) if isinstance(node, Definition)]
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:
@@ -44,36 +33,75 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
             yield from nested_code(constant)
 
 
-def _defines(node: ast.FunctionDef | ast.Lambda, code: CodeType) -> bool:
+def _heading(node: Definition) -> tuple[str, int]:
+    """The name and the first line of the code that a definition compiles to."""
+    if isinstance(node, ast.Lambda):
+        return "<lambda>", node.lineno
+    return node.name, min([node.lineno, *(part.lineno for part in node.decorator_list)])
+
+
+def _stands_at(node: Definition, code: CodeType) -> bool:
+    if _heading(node) != (code.co_name, code.co_firstlineno):
+        return False
     if isinstance(node, ast.FunctionDef):
-        first_line = min([node.lineno, *(part.lineno for part in node.decorator_list)])
-        return node.name == code.co_name and first_line == code.co_firstlineno
+        return True
     body = node.body
     begin, end = (body.lineno, body.col_offset), (body.end_lineno or 0, body.end_col_offset or 0)
-    return (code.co_name, code.co_firstlineno) == ("<lambda>", node.lineno) and all(
+    return all(
         begin <= (line, left) and (last, right) <= end
         for line, last, left, right in code.co_positions()
         if line and last and left and right
     )
 
 
-def _may_differ(code: CodeType) -> bool:
-    """Whether the text may not be what Python compiled."""
-    try:
-        return os.stat(code.co_filename).st_mtime > _IMPORTED_AT
-    except OSError:
-        return code.co_filename == "<string>"
+def _meaning(code: CodeType) -> tuple[Any, ...]:
+    """All of a function's code but its name and its place."""
+    constants = [
+        _meaning(c) if isinstance(c, CodeType) else (type(c), c, repr(c) if c == 0 else None)
+        for c in code.co_consts
+    ]
+    counts = code.co_argcount, code.co_kwonlyargcount, code.co_flags & _VARIADIC
+    names = code.co_names, code.co_varnames, code.co_freevars
+    return code.co_code, code.co_exceptiontable, counts, names, constants
 
 
-def _compiles_to(text: str, code: CodeType) -> bool:
-    fresh = nested_code(compile(text, code.co_filename, "exec", dont_inherit=True))
+def _compiled(source: str | ast.Module, like: CodeType) -> Iterator[CodeType]:
     # A notebook may compile with `__future__` flags that the cell's text does not show.
-    alike = (other for other in fresh if not (other.co_flags ^ code.co_flags) & _VARIADIC)
-    return any(other.replace(co_flags=code.co_flags) == code for other in alike)
+    flags = like.co_flags & __future__.annotations.compiler_flag | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+    try:
+        return nested_code(compile(source, like.co_filename, "exec", flags, dont_inherit=True))
+    except SyntaxError:
+        return iter(())
 
 
-def _copied(tree: ast.FunctionDef | ast.Lambda) -> ast.FunctionDef | ast.Lambda:
-    """A deep copy, made without recursion since an `elif` chain is as deep as it is long."""
+def _compiled_alone(node: Definition, like: CodeType) -> Iterator[CodeType]:
+    """As IPython compiles a statement, with no sight of the imports around it."""
+    module = ast.parse(f"def _rt_outer({', '.join(like.co_freevars)}): pass")
+    if isinstance(node, ast.FunctionDef):
+        node.name, node.decorator_list = "_rt_inner", []
+    statement = node if isinstance(node, ast.FunctionDef) else ast.Expr(node)
+    module.body[0].body = [ast.copy_location(statement, node)]  # type: ignore[attr-defined]
+    for source in (lambda: module, lambda: ast.unparse(module)):  # `%autoreload` prints it anew
+        inner = [c for c in _compiled(source(), like) if c.co_name in ("_rt_inner", "<lambda>")]
+        yield from [c for c in inner if c.co_name == "_rt_inner"] or inner[:1]
+
+
+def _compiles_to(node: Definition, text: str, code: CodeType) -> bool:
+    meaning = _meaning(code)
+    if isinstance(node, ast.FunctionDef) or _stands_at(node, code):
+        place = _heading(node)
+        there = (c for c in _compiled(text, code) if (c.co_name, c.co_firstlineno) == place)
+        if meaning in map(_meaning, there):
+            return True
+    return meaning in map(_meaning, _compiled_alone(_copied(node), code))
+
+
+def _copied(tree: Definition) -> Definition:
+    """A deep copy, made without recursion since an `elif` chain is as deep as it is long.
+
+    It takes only the syntax: tools such as IPython's tracebacks hang more on nodes that all trees
+    share.
+    """
     twins: dict[ast.AST, Any] = {node: type(node).__new__(type(node)) for node in ast.walk(tree)}
 
     def twin(x: Any) -> Any:
@@ -82,18 +110,22 @@ def _copied(tree: ast.FunctionDef | ast.Lambda) -> ast.FunctionDef | ast.Lambda:
         return twins[x] if isinstance(x, ast.AST) else x
 
     for node, copy in twins.items():
-        vars(copy).update({name: twin(value) for name, value in vars(node).items()})
-    result: ast.FunctionDef | ast.Lambda = twins[tree]
+        syntax = (*node._fields, *node._attributes)
+        vars(copy).update({name: twin(v) for name, v in vars(node).items() if name in syntax})
+    result: Definition = twins[tree]
     return result
 
 
-def syntax_tree(code: CodeType, lines: list[str]) -> ast.FunctionDef | ast.Lambda:
-    text = "".join(lines)
-    found = [node for node in _definitions(text) if _defines(node, code)]
-    if found and not (_may_differ(code) and not _compiles_to(text, code)):
-        return _copied(found[-1])  # of nested lambdas, the innermost that fits
-    raise CompileError(
-        f"the source of {code.co_name}, a plain `def` in {code.co_filename}, is missing or has "
-        "changed since Python read it. Define it in a file or a notebook cell; for generated "
-        "code, write a file and import it"
-    )
+def find_definition(code: CodeType, texts: Iterable[Text]) -> tuple[Definition, Text] | None:
+    """A copy of the tree that `code` was compiled from, and the text that holds it."""
+    for found in texts:
+        text = "".join(found.lines)
+        named = [node for node in _definitions(text) if _heading(node)[0] == code.co_name]
+        # Of nested lambdas, the innermost that fits.
+        placed = [node for node in named if _stands_at(node, code)][-1:]
+        if placed and found.certain:
+            return _copied(placed[0]), found
+        for node in dict.fromkeys([*placed, *named]):
+            if _compiles_to(node, text, code):
+                return _copied(node), found
+    return None

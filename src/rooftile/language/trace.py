@@ -21,12 +21,17 @@ MAX_UNROLL = 100_000  # compile-time iterations in one kernel
 MAX_CALL_DEPTH = 64
 MAX_NESTED_ARMS = 16  # a longer chain of choices is laid out flat, since passes recurse on nests
 
+FORWARDER = "_rt_forward"  # the name of every decorated function's own code
 _OWN_FOLDER = os.path.dirname(__file__) + os.sep
 
 
 def is_user_code(code: CodeType) -> bool:
     """Whether a frame belongs in a call chain: the tracer's own frames would only be noise."""
-    return not code.co_filename.startswith(_OWN_FOLDER)
+    return not code.co_filename.startswith(_OWN_FOLDER) and code.co_name != FORWARDER
+
+
+class TooLong(CompileError):
+    """A kernel is past a limit on its size."""
 
 
 class Trace:
@@ -51,7 +56,9 @@ class Trace:
         self.overrun: dict[int, Any] = {}  # by id: iterators that ran on past a run-time `break`
         self.chosen: dict[int, Any] = {}  # by id: tuples, structs and views that a merge rebuilt
         self.audits: dict[type, Callable[[], None]] = {}  # libraries' checks of the whole program
+        self.helpers: Any = None  # the Helpers of this kernel's traces
         self.monitor: Any = None  # a Monitor, if undecorated code may run
+        self.ran: dict[int, CodeType] = {}  # by id: the users' and libraries' code that has run
         self.refusal: tuple[CompileError, Site] | None = None
         self.unrolled = 0
         self.depth = 0
@@ -59,6 +66,9 @@ class Trace:
     @property
     def under_runtime_flow(self) -> bool:
         return self.builder.block is not self.program.body or bool(self.exits)
+
+    def note_run(self, code: CodeType) -> None:
+        self.ran[id(code)] = code
 
     def having(self, dtype: DType) -> Trace:
         """This trace, if its device has the type."""
@@ -69,9 +79,9 @@ class Trace:
             )
         return self
 
-    def site(self) -> Site:
+    def site(self, innermost: FrameType | None = None) -> Site:
         frames = []
-        frame: FrameType | None = sys._getframe(1)
+        frame: FrameType | None = innermost or sys._getframe(1)
         while frame is not None and frame is not self.entry:
             if is_user_code(frame.f_code):
                 frames.append((frame.f_code, frame.f_lasti))
@@ -106,7 +116,7 @@ class Trace:
     def count_iteration(self) -> None:
         self.unrolled += 1
         if self.unrolled > MAX_UNROLL:
-            raise CompileError(
+            raise TooLong(
                 f"more than {MAX_UNROLL:,} iterations ran at compile time. "
                 "Use `for` over a plain `range`, which is a run-time loop"
             )
@@ -114,7 +124,7 @@ class Trace:
 
     def limit_size(self) -> None:
         if self.builder.count > MAX_OPS:
-            raise CompileError(
+            raise TooLong(
                 f"the kernel grew past {MAX_OPS:,} operations. "
                 "Unroll less: `for` over a plain `range` is a run-time loop"
             )

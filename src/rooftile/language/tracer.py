@@ -1,29 +1,39 @@
-"""Runs a kernel's function once, on stand-ins for its arguments, to get its IR."""
+"""Runs a kernel's function on stand-ins for its arguments, to get its IR."""
 
 from __future__ import annotations
 
-import inspect
 import re
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from types import CodeType
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rooftile.errors import CompileError, InvalidConfig, LaunchError
 from rooftile.ir.messages import Site
 from rooftile.ir.nodes import Program
+from rooftile.ir.printer import fingerprint
 from rooftile.ir.types import f32, f64, i32, i64
 from rooftile.ir.verifier import verify
-from rooftile.language.arguments import Signature, in_kernel
-from rooftile.language.functions import Source
+from rooftile.language import monitor
+from rooftile.language.arguments import Constant, Signature, in_kernel, leaves
+from rooftile.language.binder import parameter_names
+from rooftile.language.draws import Draws
+from rooftile.language.guard import Dependencies
+from rooftile.language.helpers import Helpers
+from rooftile.language.monitor import Impure
 from rooftile.language.tensor import TooMuchMemory, require_room
-from rooftile.language.trace import Trace, is_user_code, tracing
+from rooftile.language.trace import TooLong, Trace, is_user_code, tracing
+from rooftile.language.twins import Source
 from rooftile.language.values import FIELD_MARK
 from rooftile.runtime.observe import counters
 from rooftile.runtime.properties import Properties
+
+_MAX_REPEATS = 3  # to find a generator, see it change, and see it change again
 
 
 @dataclass(frozen=True)
@@ -44,6 +54,11 @@ class Geometry:
     over_shape: int | str | None = None  # as `Trace.over_shape`
 
 
+class Traced(NamedTuple):
+    program: Program
+    fresh: Callable[[], bool]  # whether all that tracing read is still the same
+
+
 def trace_kernel(
     source: Source,
     options: Options,
@@ -51,8 +66,43 @@ def trace_kernel(
     signatures: Sequence[Signature],
     properties: Properties,
     small: bool,
-) -> Program:
+) -> Traced:
     """`small` says that every offset and int argument fits 32 bits."""
+    if tracing.trace is not None:
+        raise CompileError("a kernel cannot launch another. Make that one an @rt.function")
+    counters["traced"] += 1
+    found = [leaf for signature in signatures for leaf, _ in leaves(signature, "")]
+    roots = [source.function, *(leaf.value for leaf in found if isinstance(leaf, Constant))]
+    helpers = Helpers(source.function)
+    draws = Draws() if monitor.is_needed(roots) else None
+    earlier: Trace | None = None  # one that was in doubt
+    impurity: CompileError | None = None
+    repeats = 0
+    while True:
+        trace = _blank_trace(source, options, geometry, properties, small)
+        trace.helpers = helpers
+        try:
+            _run(source, trace, signatures, draws)
+            dependencies, in_doubt = _examine(roots, trace, earlier, draws)
+        except Exception as error:
+            passes = isinstance(error, InvalidConfig | LaunchError)
+            if passes and not isinstance(error, CompileError):
+                raise
+            located = _located(error, source, trace)
+            impurity = located if isinstance(error, Impure) else impurity
+            if _rewriting_may_help(error) and helpers.blame([c for c, _ in _frames(error, trace)]):
+                continue
+            raise impurity or located from error
+        impurity = None
+        if not in_doubt or repeats == _MAX_REPEATS:
+            verify(trace.program)
+            return Traced(trace.program, dependencies.test())
+        earlier, repeats = trace, repeats + 1
+
+
+def _blank_trace(
+    source: Source, options: Options, geometry: Geometry, properties: Properties, small: bool
+) -> Trace:
     narrow_ints = i64 not in properties.dtypes or (options.narrow_weak and small)
     narrow_floats = f64 not in properties.dtypes or options.narrow_weak
     shape = geometry.over_shape
@@ -67,30 +117,69 @@ def trace_kernel(
     )
     trace = Trace(program, properties, f32 if narrow_floats else f64, options.checked)
     trace.over_shape, trace.one_axis = shape, geometry.one_axis
-    counters["traced"] += 1
-    if tracing.trace is not None:
-        raise CompileError("a kernel cannot launch another. Make that one an @rt.function")
+    return trace
+
+
+def _rewriting_may_help(error: Exception) -> bool:
+    is_size = isinstance(error, TooLong | TooMuchMemory)
+    return isinstance(error, CompileError | TypeError) and not is_size
+
+
+def _examine(
+    roots: Sequence[Any], trace: Trace, earlier: Trace | None, draws: Draws | None
+) -> tuple[Dependencies, bool]:
+    """What the trace read, and whether it takes another to show that it is the same each time."""
+    if draws and draws.recurred():
+        trace.refusal = Impure.of("a random draw"), draws.site
+        raise trace.refusal[0]
+    dependencies = Dependencies(roots, trace)
+    state = dependencies.hidden_state()
+    if earlier and fingerprint(earlier.program) != fingerprint(trace.program):
+        problem = "code that gives another result each time, as a counter or a generator does,"
+        site = draws.site if draws and draws.site.frames else state
+        trace.refusal = Impure.of(problem), site or Site(())
+        raise trace.refusal[0]
+    unseen = draws and (draws.add(x for _, x in dependencies.walk.streams) or draws.suspects)
+    return dependencies, bool(unseen) or (state is not None and earlier is None)
+
+
+def _run(
+    source: Source, trace: Trace, signatures: Sequence[Signature], draws: Draws | None
+) -> None:
+    watching: AbstractContextManager[None] = nullcontext()
+    if draws:
+        draws.start()
+        trace.monitor = monitor.Monitor(trace, draws)
+        watching = trace.monitor.running()
     tracing.trace = trace
     try:
         with np.errstate(all="ignore"):
-            _run(source, trace, signatures)
-    except Exception as error:
-        if isinstance(error, InvalidConfig | LaunchError) and not isinstance(error, CompileError):
-            raise
-        raise _located(error, source, trace) from error
+            _call(source, trace, signatures, watching)
     finally:
         tracing.trace = None
-    verify(program)
-    return program
 
 
-def _run(source: Source, trace: Trace, signatures: Sequence[Signature]) -> None:
-    signature = inspect.signature(source.function, follow_wrapped=False)
-    pairs = zip(signature.parameters, signatures, strict=True)
-    bound = signature.bind_partial()
-    bound.arguments.update({name: in_kernel(given, name) for name, given in pairs})
-    trace.entry = sys._getframe()
-    if source.traced(*bound.args, **bound.kwargs) is not None:
+def _call(
+    source: Source,
+    trace: Trace,
+    signatures: Sequence[Signature],
+    watching: AbstractContextManager[None],
+) -> None:
+    code = source.function.__code__
+    pairs = zip(parameter_names(code), signatures, strict=True)
+    named = {name: in_kernel(given, name) for name, given in pairs}
+    first = [named.pop(name) for name in code.co_varnames[: code.co_argcount]]
+    trace.entry, twin = sys._getframe(), source.twin()
+    trace.note_run(code)
+    with watching:
+        try:
+            result = twin(*first, **named)
+        except Exception as error:
+            # What the monitor refused came first, and may be why the rest went wrong.
+            if trace.refusal and not isinstance(error, CompileError):
+                raise trace.refusal[0] from error
+            raise
+    if result is not None:
         raise CompileError("a kernel cannot yield. Store its results in a tensor")
     for audit in trace.audits.values():
         audit()
@@ -118,8 +207,7 @@ def _problem(error: Exception, trace: Trace) -> str:
     return problem
 
 
-def _located(error: Exception, source: Source, trace: Trace) -> CompileError:
-    """The error with the user's lines, carets and call chain."""
+def _frames(error: Exception, trace: Trace) -> list[tuple[CodeType, int]]:
     frames = []
     step: Any = error.__traceback__
     while step is not None:
@@ -134,6 +222,12 @@ def _located(error: Exception, source: Source, trace: Trace) -> CompileError:
         frames[-1:] = [
             (code.replace(co_name=frames[-1][0].co_name), at) for code, at in place.frames
         ]
+    return frames
+
+
+def _located(error: Exception, source: Source, trace: Trace) -> CompileError:
+    """The error with the user's lines, carets and call chain."""
+    frames = _frames(error, trace)
     problem = re.sub(f"{FIELD_MARK}(\\d+(?=<))?", "", _problem(error, trace))
     chain = Site(tuple(dict.fromkeys(frames)))  # a recursive call shows once
     if not frames:  # the fault is the whole kernel's

@@ -1,0 +1,155 @@
+"""Makes the test that each launch runs: whether anything that tracing read has changed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from types import CodeType, FunctionType
+from typing import Any
+
+import numpy as np
+
+from rooftile.errors import CompileError, Error
+from rooftile.ir.messages import Site
+from rooftile.language.bytecode import fed_back, named_contents, reads
+from rooftile.language.constants import MISSING, same_constant
+from rooftile.language.draws import is_generator
+from rooftile.language.monitor import Monitor
+from rooftile.language.reach import MAX_ARRAY_BYTES, Path, Walk, elements
+from rooftile.language.trace import Trace
+from rooftile.runtime.operands import to_operand
+
+
+class _Everything(dict[str, Any]):
+    def __contains__(self, _: object) -> bool:
+        return True
+
+
+class Dependencies:
+    """What a finished trace could read. `roots` are the kernel's function and its constants."""
+
+    def __init__(self, roots: Sequence[Any], trace: Trace) -> None:
+        self.roots, self.trace = roots, trace
+        self.walk = self._walked(Walk(trace.ran))
+        if self.walk.arrays:
+            for name, array in self._walked(Walk(trace.ran, self._names)).arrays:
+                self._hold_elements(array, name)
+
+    def _walked(self, walk: Walk) -> Walk:
+        for root in self.roots:
+            walk.visit(root)
+        monitor: Monitor | None = self.trace.monitor
+        if monitor is None:
+            return walk
+        for found in monitor.objects:
+            walk.visit(found)
+        for read in monitor.settings.values():
+            walk.hold_equal(read)
+        # Code may be reached in ways that no walk sees, as through `importlib` or a registry.
+        reached = {id(f.__code__) for f in walk.functions}
+        for code, namespace in monitor.namespaces:
+            if id(code) not in reached and "<locals>" not in code.co_qualname:
+                for use in reads(code):
+                    if use.source != "cell":
+                        name, value = walk.resolve(namespace, {}, use)
+                        if walk.names is None or name is None or name in walk.names:
+                            walk.visit(value, name)
+        return walk
+
+    @cached_property
+    def _names(self) -> dict[str, tuple[CodeType, int]]:
+        """Each variable and attribute whose contents the code that ran may use, and where."""
+        names: dict[str, tuple[CodeType, int]] = {}
+        users = {id(f.__code__) for f in self.walk.functions}
+        by_text = False
+        for code in sorted(self.trace.ran.values(), key=lambda code: id(code) in users):
+            found = named_contents(code)
+            names.update({name: (code, offset) for name, offset in found.items()})
+            by_text |= id(code) in users and not found.keys().isdisjoint(("getattr", "vars"))
+        return _Everything(names) if by_text else names
+
+    def site_of(self, name: str | None) -> Site:
+        place = self._names.get(name or "")
+        return Site((place,) if place else ())
+
+    def hidden_state(self) -> Site | None:
+        """Where the trace may have used state that it also advanced, and that no test can see."""
+        monitor: Monitor | None = self.trace.monitor
+        ran = [f.__code__ for f in self.walk.functions if id(f.__code__) in self.trace.ran]
+        if monitor and monitor.installed:
+            return monitor.installed
+        for code in ran + [code for code, _ in monitor.namespaces] if monitor else ran:
+            if offsets := fed_back(code):
+                return Site(((code, offsets[0]),))
+        streams = [name for name, x in self.walk.streams if not is_generator(x)]
+        return next((self.site_of(name) for name in [*streams, *self.walk.natives]), None)
+
+    def _hold_elements(self, array: Any, name: str | None) -> None:
+        def view() -> Any:
+            if isinstance(array, np.ndarray):
+                return array
+            if getattr(array, "requires_grad", False):
+                return to_operand(array.detach(), "")
+            return (
+                to_operand(array, "")
+                if hasattr(array, "__dlpack__")
+                else np.asarray(memoryview(array))
+            )
+
+        try:
+            comparable = isinstance(view(), np.ndarray) and view().nbytes <= MAX_ARRAY_BYTES
+        except (Error, TypeError, ValueError, BufferError):
+            comparable = False
+        if comparable:
+            self.walk.hold_equal(lambda: elements(view()))
+            return
+        error = CompileError(
+            f"{f'`{name}`' if name else 'a compile-time argument'} is or holds an array that is "
+            "over 1 MiB or not in host memory, so a launch could not notice a change to it. Pass "
+            "the array as an argument, or read it before the launch and pass the numbers"
+        )
+        self.trace.refusal = error, self.site_of(name)
+        raise error
+
+    def test(self) -> Callable[[], bool]:
+        """A quick test that none of it has changed. It may raise if something has."""
+        scope: dict[str, Any] = {"same": same_constant, "missing": MISSING}
+        names: dict[int, str] = {}
+
+        def name(x: Any) -> str:
+            scope[names.setdefault(id(x), f"v{len(names)}")] = x
+            return names[id(x)]
+
+        tests = [_path_test(path, name) for path in self.walk.paths]
+        for f in self.walk.functions:
+            if f is not self.roots[0]:  # its launcher looks at the kernel's own
+                tests += _function_tests(f, name)
+        tests += [f"{name(test)}()" for test in self.walk.held]
+        text = " and ".join(dict.fromkeys(filter(None, tests)))
+        fresh: Callable[[], bool] = eval(f"lambda: {text or True}", scope)
+        return fresh
+
+
+def _path_test(path: Path, name: Callable[[Any], str]) -> str:
+    home, read, value = path
+    if value is MISSING:
+        return "" if read.source == "cell" else f"{read.name!r} not in {name(home)}"
+    text = (
+        f"{name(home)}.cell_contents" if read.source == "cell" else f"{name(home)}[{read.name!r}]"
+    )
+    for how, key in read.steps:
+        text = {"attribute": f"{text}.{key}", "item": f"{text}[{key!r}]"}.get(how, f"len({text})")
+    if callable(value) or type(value) is type(np):
+        return f"{text} is {name(value)}"
+    return f"((now := {text}) is {name(value)} or same(now, {name(value)}))"
+
+
+def _function_tests(f: FunctionType, name: Callable[[Any], str]) -> list[str]:
+    """A function can be changed in place, as `%autoreload` does."""
+    if f.__code__.co_qualname.startswith("__create_fn__"):
+        return []  # `dataclass` wrote it, and a reload changes the class too
+    parts = ["__code__", *(p for p in ("__defaults__", "__closure__") if getattr(f, p))]
+    tests = [f"{name(f)}.{part} is {name(getattr(f, part))}" for part in parts]
+    for key, default in (f.__kwdefaults__ or {}).items():
+        tests.append(f"{name(f)}.__kwdefaults__[{key!r}] is {name(default)}")
+    return tests

@@ -1,0 +1,132 @@
+"""A user's function and its twin: the rewritten function that runs in its place in a trace."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from functools import update_wrapper
+from itertools import chain
+from types import CellType, CodeType, FunctionType
+from typing import Any
+from weakref import WeakKeyDictionary, ref
+
+from rooftile.errors import CompileError
+from rooftile.language import texts
+from rooftile.language.rewrite_expressions import HOOKS
+from rooftile.language.source import Definition, find_definition, nested_code
+from rooftile.language.trace import FORWARDER, tracing
+
+# By the original code, and then by its file, which code does not compare.
+_rewritten: WeakKeyDictionary[CodeType, dict[str, CodeType]] = WeakKeyDictionary()
+
+
+def is_rewritten(code: CodeType) -> bool:
+    """Whether this is a twin's code, or is defined inside it."""
+    return HOOKS in code.co_freevars
+
+
+class Source:
+    """A function, and its text. It follows the function when that is given new code."""
+
+    def __init__(self, function: FunctionType) -> None:
+        self.function = function
+        self._read = function.__code__, texts.at_definition(function)
+        self._made: tuple[CodeType, object, FunctionType] | None = None
+
+    def definition(self) -> tuple[Definition, texts.Text] | None:
+        function = self.function
+        if self._read[0] is not function.__code__:
+            self._read = function.__code__, texts.at_definition(function)
+        code, kept = self._read
+        return find_definition(code, chain(kept, texts.lasting(function)))
+
+    def twin(self) -> FunctionType:
+        function, made = self.function, self._made
+        code, closure = function.__code__, function.__closure__
+        if made is None or made[0] is not code or made[1] is not closure:
+            if is_rewritten(code):
+                return function
+            from rooftile.language import hooks
+
+            new = self._rewrite(code)
+            cells = dict(zip(code.co_freevars, closure or (), strict=True))
+            cells[HOOKS] = CellType(hooks)
+            ordered = tuple(cells[name] for name in new.co_freevars)
+            twin = FunctionType(new, function.__globals__, None, None, ordered)
+            made = self._made = code, closure, twin
+        twin = made[2]
+        twin.__defaults__, twin.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
+        return twin
+
+    def _rewrite(self, code: CodeType) -> CodeType:
+        from rooftile.language.rewrite import rewritten
+
+        by_file = _rewritten.setdefault(code, {})
+        if code.co_filename not in by_file:
+            if (found := self.definition()) is None:
+                raise CompileError(
+                    f"the source of {code.co_name}, in {code.co_filename}, is missing or has "
+                    "changed since Python read it. Define it in a file or a notebook cell, and "
+                    "reload a file that you have edited. For generated code, write a file and "
+                    "import it"
+                )
+            tree, text = found
+            by_file[code.co_filename] = rewritten(tree, code.replace(co_filename=text.shown_name()))
+        return by_file[code.co_filename]
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        """The text travels too, since a notebook's cells are not where the function goes."""
+        found = self.definition()
+        return self.function, [found[1]] if found else []
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.function, kept = state
+        self._read, self._made = (self.function.__code__, kept), None
+
+
+class _Link:
+    """Leads from a decorated function's code to its source.
+
+    The link is weak since the collector does not look inside code. The function keeps the source.
+    """
+
+    def __init__(self, source: Source) -> None:
+        self.source: Callable[[], Any] = ref(source)
+
+    def version(self) -> Any:
+        source = self.source()
+        if (trace := tracing.trace) is None:
+            return source.function
+        trace.note_run(source.function.__code__)
+        return source.twin()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Link, (self.source(),)
+
+
+_TEMPLATE = f"def {FORWARDER}(*args, **kwargs): return 'link'.version()(*args, **kwargs)"
+# The file's name is ours to Dynamo. But `%autoreload` gives it to the user's edited code as well,
+# so it lies outside the folder whose frames errors leave out.
+_FORWARDING = next(nested_code(compile(_TEMPLATE, f"{os.path.dirname(__file__)}.function", "exec")))
+
+
+def decorated(source: Source) -> FunctionType:
+    """A function that runs the twin in a trace, and the original elsewhere.
+
+    It has no closure, and the original's globals. So its code can be exchanged for that of any
+    other version of the function, decorated or not, which is how `%autoreload` works.
+    """
+    constants = tuple(_Link(source) if c == "link" else c for c in _FORWARDING.co_consts)
+    made = FunctionType(_FORWARDING.replace(co_consts=constants), source.function.__globals__)
+    update_wrapper(made, source.function)
+    made._rooftile_source = source  # type: ignore[attr-defined]
+    return made
+
+
+def is_decorated(f: Any) -> bool:
+    return type(f) is FunctionType and f.__code__.co_name == FORWARDER
+
+
+def source_behind(f: FunctionType) -> Source:
+    source: Source = next(c for c in f.__code__.co_consts if type(c) is _Link).source()
+    return source
