@@ -306,3 +306,34 @@ def test_bad_input_is_named_and_nothing_is_written(message):
     with pytest.raises(rt.Error, match=f"attention: .*{message}"):
         ops.attention(**arguments)
     assert np.array_equal(arguments["out"], before)
+
+
+# Powers of two for q, k, v and the scale. Scores, sums or the scale leave f32, and results do not.
+EXTREMES = [(0, 0, 127, 0), (70, 70, 0, 0), (127, 127, 127, 0), (63, 63, 0, 0), (64, 64, 0, -126)]
+EXTREMES += [(0, 0, 0, 127), (-100, 100, 100, 0), (127, -110, 0, 4), (80, 80, -100, -160)]
+EXTREMES += [(-80, -80, 0, 160), (0, 0, -120, 0)]
+
+
+@pytest.mark.parametrize(
+    ("device", "kind", "masked"),
+    [("cpu", "flash", False), ("cpu", "flash", True), ("cpu", 1, True), ("sim", 3, False)],
+)
+def test_a_result_that_fits_is_right_whatever_overflows_on_the_way(device, kind, masked):
+    draw, mask = np.random.default_rng(0), None
+    for *powers, scale in EXTREMES if device == "cpu" else EXTREMES[2:3]:
+        shapes, lows = [(9, 12), (20, 12), (20, 10)], (-1, -1, 0)
+        q, k, v = (
+            np.ldexp(draw.uniform(low, 1, shape), power).astype("f4")
+            for shape, low, power in zip(shapes, lows, powers, strict=True)
+        )
+        if masked:
+            mask = np.where(coins(9, 20), noise((9, 20)), np.float32(-np.inf))
+            mask[3] = mask[:, 7] = -np.inf
+        want = definition(q, k, v, mask, masked, 2.0**scale)
+        if masked:
+            k[7] = v[7] = np.nan
+        given = [x if x is None else rt.asarray(x, device) for x in (q, k, v, mask)]
+        out = rt.zeros((9, 10), rt.f32, device)
+        plan = tuned.plans_for(given[1], out)[0] if kind == "flash" else Runs(kind)
+        tuned.attention(*given, out, 2.0**scale, masked, plan=plan)
+        assert abs(out.numpy() - want).max() <= 8 * np.finfo("f4").eps * 2.0 ** powers[2], powers

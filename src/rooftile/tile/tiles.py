@@ -380,8 +380,9 @@ def full(value: Any, dtype: Any, /, **sizes: int) -> Tile:
 
 
 def multiply_add(x: Any, y: Any, total: Any) -> Any:
-    """`x * y + total`, which is rounded once if they are floats."""
-    return rt.fma(x, y, total) if total.dtype.is_float else total + x * y
+    """`x * y + total`, which is rounded once if they are floats and the device can."""
+    fused = total.dtype.is_float and active().properties.fma
+    return rt.fma(x, y, total) if fused else total + x * y
 
 
 def dot(a: Tile, b: Tile, axis: str, *, partial: bool = False) -> Any:

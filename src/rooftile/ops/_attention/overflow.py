@@ -19,7 +19,7 @@ from rooftile.ops._attention import scores
 from rooftile.ops._attention.scores import HIDDEN
 from rooftile.ops._spread import computed_in
 from rooftile.tile.long_sums import carry
-from rooftile.tile.tiles import lanes
+from rooftile.tile.tiles import lanes, multiply_add
 
 _HEADROOM = 14  # bits that each side of a product leaves for the sum
 
@@ -118,7 +118,7 @@ def _mean(query: Query, q_factor: Any, k_factor: Any, at: Any, width: int) -> An
             terms = rt.vector(dtype(0), lanes())
             for i in Range(0, query.q.shape[0], lanes(), unroll=1):
                 x, y = (query.vector(row, i, lanes()) for row in (query.q, query.k[n]))
-                terms = rt.fma(x * q_factor, y * k_factor, terms)
+                terms = multiply_add(x * q_factor, y * k_factor, terms)
             product = terms.sum()
             apart = rt.where(product == best, 0, wide(product - best) * scale / wide(k_factor))
             lead = rt.where(total == 0, math.inf, dtype(apart + wide(bias - best_bias)))
