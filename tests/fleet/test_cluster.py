@@ -91,6 +91,19 @@ def test_nodes_are_grouped_by_device_and_a_task_holds_a_whole_one(device, expect
     ]
 
 
+def test_ray_is_never_asked_to_ship_the_working_folder(monkeypatch):
+    constants, seen = SimpleNamespace(RAY_ENABLE_UV_RUN_RUNTIME_ENV=True), []
+
+    def init(*args, **options):
+        seen.extend([os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"], *vars(constants).values()])
+
+    ray = SimpleNamespace(_private=SimpleNamespace(ray_constants=constants), init=init)
+    monkeypatch.setitem(sys.modules, "ray", ray)
+    monkeypatch.setenv("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "1")
+    cluster._join("auto")
+    assert seen == ["0", False]
+
+
 @pytest.mark.parametrize("fault", ["no hook", "hook unused", "no setting", "imported too early"])
 def test_a_ray_that_cannot_be_kept_on_loopback_is_not_started(fault, monkeypatch):
     class Node:

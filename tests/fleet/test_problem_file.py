@@ -7,10 +7,10 @@ EXPECTED = ["matmul f32 1024x3072x768", "matmul f64 8x16x32 batch 4 transpose_b"
 PLAIN = "op,dtype,m,n,k,batch,transpose_b\nmatmul,f32,1024,3072,768,,\nmatmul,f64,8,16,32,4,yes\n"
 
 
-def read(tmp_path, data):
+def read(tmp_path, data, *note):
     path = tmp_path / "problems.csv"
     path.write_bytes(data if isinstance(data, bytes) else data.encode())
-    return read_problems(path)
+    return read_problems(path, *note)
 
 
 @pytest.mark.parametrize(
@@ -23,6 +23,10 @@ def read(tmp_path, data):
         PLAIN.replace(",", "\t").replace("3072", "3\u202f072"),
         PLAIN.replace("1024", '"1,024"').replace("768", "768.0").replace(",", ", ", 8),
         ("Größen für Q3,,\n,,\n" + PLAIN + ",,,,\n\n").encode("cp1252"),
+        *(PLAIN.encode(name) for name in ("utf-16", "utf-16-le", "utf-16-be")),
+        PLAIN.replace("3072", "3\xa0072").encode("cp1252"),
+        "id," + PLAIN.replace("\nm", "\n#1,m") + "# the end, at last\n",
+        PLAIN.replace("batch", "Batch size") + "#matmul,f32,1,1,1\n",
         PLAIN + PLAIN,
         ',K,N,M,Dtype,Op,Notes,Transpose B,Batch\n,768,3072,1024,FP32,MatMul,"two\nlines",FALSE\n'
         ",32,16,8,torch.float64,matmul,,TRUE,4\n",
@@ -78,7 +82,12 @@ def test_every_bad_row_is_reported_at_once(tmp_path):
     ("data", "cause"),
     [
         ("", "no header row"),
-        (PLAIN.encode("utf-16"), r"CSV \(UTF-8\)"),
+        (b"\x81\x8d\xff", r"CSV \(UTF-8\)"),
+        ("matmul,f32,1,1,1\n" + PLAIN, "line 1: this row is above the header"),
+        ("id,op,dtype,sizes\n#1,sofmax,f32,4x4\n", "line 2: op is 'sofmax'"),
+        (PLAIN.replace("transpose_b", "tb"), "unknown column 'tb'. Name it transpose_b"),
+        (PLAIN.replace("batch", "batch (optional)"), "Name it batch"),
+        ("op,dtype,sizes,dil\nconv,f32,3x32x32x8x3,2\n", "Name it dilation"),
         ("op,dtype,m,n,k\n", "no problems"),
         (PLAIN.replace("batch", "batches"), "line 1: unknown column 'batches'"),
         (PLAIN.replace("batch", "m"), "two columns named m"),
@@ -88,6 +97,25 @@ def test_every_bad_row_is_reported_at_once(tmp_path):
 def test_a_file_that_is_no_table_of_problems_is_refused(tmp_path, data, cause):
     with pytest.raises(Error, match=cause):
         read(tmp_path, data)
+
+
+def test_a_space_between_thousands_is_no_times_sign(tmp_path):
+    (problem,) = read(tmp_path, "op;dtype;sizes\r\nsum;f32;12\xa0800×768\r\n".encode("cp1252"))
+    assert problem.sizes == (12800, 768)
+
+
+def test_whatever_is_not_used_is_noted(tmp_path):
+    row, notes = "conv,f32,3x32x32x8x3,2,41,x\n", []
+    text = f"Layers\nop,dtype,sizes,pad,calls,,unfilled\n{row}#{row}{row}"
+    (problem,) = read(tmp_path, text, notes.append)
+    assert problem.options == (("padding", 2),)
+    assert [note.partition(".csv, ")[2] for note in notes] == [
+        "line 1: skipped, as it is above the header",
+        "line 4: skipped, as it starts with #",
+        "line 2: column 'calls' is not used",
+        "line 2: column 6 is not used",
+        "line 5: skipped, as it repeats line 3",
+    ]
 
 
 def test_a_missing_file_is_named(tmp_path):

@@ -53,7 +53,7 @@ def tune(
     effort = current.tune_effort if effort is None else effort.strip().lower()
     if effort not in _MEASURING:
         raise Error(f"the effort is {effort!r}, but must be one of {', '.join(_MEASURING)}")
-    problems = read_problems(file)
+    problems = read_problems(file, lambda text: errors.print(f"note: {text}"))
     with chosen(device=device, cache_dir=cache_dir):
         if ray is None and registry.device().simulated:
             raise Error(f"{current.device} is a simulator, whose timings tell nothing")

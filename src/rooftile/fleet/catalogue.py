@@ -27,9 +27,9 @@ class Operands:
 
     def shared(self, *shape: int) -> Any:
         values = np.random.default_rng(shape).standard_normal(shape, np.float32)
-        array = (values if self.dtype.is_float else 16 * values).astype(
-            self.dtype.dtype, copy=False
-        )
+        if not self.dtype.is_float:
+            values *= 16
+        array = values.astype(self.dtype.dtype, copy=False)
         return array if registry.device().on_host else asarray(array)
 
     def batched(self, *shape: int, first_axis_last: bool = False) -> Any:

@@ -8,7 +8,7 @@ import secrets
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -27,8 +27,14 @@ _RESULTS = ("tuning", "ceiling")
 _learnt: list[Entry] = []
 
 
+def _on_worker(**choices: Any) -> AbstractContextManager[None]:
+    # Ray sets this to a task's share of the cores, but results must serve a program that has all.
+    os.environ.pop("OMP_NUM_THREADS", None)
+    return settings(**choices)
+
+
 def _identify(choices: dict[str, Any]) -> str:
-    with settings(**choices):
+    with _on_worker(**choices):
         return registry.device()._identity
 
 
@@ -36,7 +42,7 @@ def _solve_problem(
     problem: Problem, effort: str, choices: dict[str, Any], known: list[Entry]
 ) -> tuple[Outcome, list[Entry]]:
     """Runs on a worker, in a scratch store, and gives back what that store gained."""
-    with tempfile.TemporaryDirectory() as scratch, settings(cache_dir=scratch, **choices):
+    with tempfile.TemporaryDirectory() as scratch, _on_worker(cache_dir=scratch, **choices):
         store_upkeep.merge([*_learnt, *known])
         before = {entry.checksum for entry in store_upkeep.entries()}
         outcome = solve(problem, effort)
@@ -46,10 +52,14 @@ def _solve_problem(
 
 
 def _import_ray() -> Any:
+    # Under `uv run`, Ray would copy the working folder to every node. It reads this on import.
+    os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
     try:
         import ray
     except ImportError:
         raise Error("--ray needs Ray: pip install 'rooftile[ray]'") from None
+    with suppress(AttributeError):  # for a Ray that was imported before
+        ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
     return ray
 
 
@@ -116,7 +126,9 @@ def ray_solver(address: str) -> Iterator[Solver]:
     ray = _import_ray()
     try:
         choices: dict[str, Any] = {"device": current.device}
-        if current.threads:
+        if address == LOCAL:  # as many as a program that is started here would take
+            choices["threads"] = registry.device("cpu").properties.cores
+        elif current.threads:
             choices["threads"] = current.threads
         yield partial(_solve_all, ray, _placements(ray, choices), choices)
     finally:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from rooftile.errors import DeviceError, Error
 from rooftile.fleet.catalogue import OPS, Operands
 from rooftile.ir.types import DType
 from rooftile.runtime import registry
+from rooftile.runtime.free_memory import free_memory
 from rooftile.runtime.observe import counters
 from rooftile.runtime.settings import settings
 
@@ -54,12 +54,13 @@ class Outcome:
 
 def _require_memory(problem: Problem) -> None:
     """The system would kill a process that outgrows its memory, with no word of why."""
-    if hasattr(os, "sysconf"):
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        if (needed := 3 * problem.nbytes) > memory:  # the tuner keeps up to two copies
-            raise DeviceError(
-                f"tuning needs {needed / 2**30:.1f} GiB, and the machine has {memory / 2**30:.1f}"
-            )
+    # The tuner keeps up to two copies, and operands are drawn as f32 before they are converted.
+    needed = problem.nbytes * max(3, 1 + 4 // problem.dtype.itemsize)
+    if needed > (free := free_memory()):
+        raise DeviceError(
+            f"tuning needs {needed / 2**30:.1f} GiB, and this process can take {free / 2**30:.1f} "
+            "more. Raise its memory limit, or tune a smaller problem"
+        )
 
 
 def solve(problem: Problem, effort: str) -> Outcome:
