@@ -81,4 +81,6 @@ assert not [str(w.message) for w in seen if "Dynamo" in str(w.message)]
 ours = [code for code in traced if Path(rt.__file__).parent in Path(code.co_filename).parents]
 assert not ours, ours
 names = {code.co_name for code in traced}
-assert "forward" in names and not names & {"twice", "copy", "double", "tuned_double", "dispatch"}, names
+assert "forward" in names and not names & {"twice", "copy", "double", "tuned_double", "dispatch"}, (
+    names
+)

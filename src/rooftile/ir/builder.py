@@ -14,6 +14,7 @@ from rooftile.ir.identities import IDENTITIES
 from rooftile.ir.messages import Site
 from rooftile.ir.nodes import VOID, Block, Buffer, Op, Program, Slot
 from rooftile.ir.ops import OPS
+from rooftile.ir.spans import Spans
 from rooftile.ir.types import DType, Type, bool_, f64, i64, u64
 
 
@@ -28,6 +29,8 @@ class Builder:
         self.block = program.body
         self.block.open = True
         self.count = 0  # ops appended so far
+        self.spans = Spans(program)
+        self.merging = False  # whether ops go at the end of a path whose blocks have closed
         self._known: dict[tuple[Any, ...], Op] = {}
 
     def append(self, op: Op) -> Op:

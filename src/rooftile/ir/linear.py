@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
+from rooftile.ir.intervals import Range
 from rooftile.ir.nodes import Op
 
 
@@ -27,6 +29,15 @@ class Linear(NamedTuple):
 
     def shifted(self, amount: int) -> Linear:
         return Linear(self.terms, self.constant + amount)
+
+    def span(self, bounds: Mapping[Op, Range]) -> Range:
+        """Its least and greatest value, given those of its atoms."""
+        low = high = self.constant
+        for atom, coefficient in self.terms.items():
+            ends = bounds[atom]
+            low += coefficient * ends[coefficient < 0]
+            high += coefficient * ends[coefficient > 0]
+        return low, high
 
     def reduced(self) -> Linear:
         """The sum with the least coefficients that is negative just where this one is."""

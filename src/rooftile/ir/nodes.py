@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
+
+import numpy as np
 
 from rooftile.ir.messages import Message, Site
 from rooftile.ir.types import DType, Type, i64
@@ -56,6 +59,20 @@ class Scalar:
 
     name: str
     dtype: DType
+
+
+@dataclass(frozen=True)
+class Table:
+    """Constant data: 32-bit words."""
+
+    data: bytes
+
+    @property
+    def words(self) -> np.ndarray[Any, np.dtype[np.uint32]]:
+        return np.frombuffer(self.data, np.uint32)
+
+    def __str__(self) -> str:
+        return f"table_{hashlib.sha256(self.data).hexdigest()[:32]}"
 
 
 @dataclass(eq=False)
@@ -156,6 +173,7 @@ class Program:
     over_rank: int = 0
     index: DType = i64  # the type of positions, extents, strides and offsets
     fast_math: bool = False
+    updates: set[Site | None] = field(default_factory=set)  # the stores of `+=` and its like
     messages: list[Message] = field(default_factory=list)  # no pass reorders or changes these
 
     @property

@@ -50,6 +50,23 @@ def mul_hi(a: Values, b: Values) -> Values:
     return np.asarray((a.astype(wide) * b.astype(wide)) >> (8 * a.itemsize)).astype(a.dtype)
 
 
+def add_fits(a: Values, b: Values) -> Values:
+    return np.asarray((a ^ (a + b)) & (b ^ (a + b)) >= 0)
+
+
+def sub_fits(a: Values, b: Values) -> Values:
+    return np.asarray((a ^ (a - b)) & (a ^ b) >= 0)
+
+
+def mul_fits(a: Values, b: Values) -> Values:
+    """A product that wrapped is off by far more than the same product in floats is."""
+    return np.asarray(abs(a.astype(f64) * b - a * b) < 2.0 ** (8 * a.itemsize - 1))
+
+
+def shl_fits(a: Values, b: Values) -> Values:
+    return np.asarray(a << b >> b == a)
+
+
 def dot2(a: Values, b: Values) -> Values:
     half = 4 * a.itemsize
     return np.asarray((a << half >> half) * (b << half >> half) + (a >> half) * (b >> half))

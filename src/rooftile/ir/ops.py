@@ -80,9 +80,13 @@ OPS: dict[str, Spec] = {
     **_comparison("biuf", eq=np.equal, ne=np.not_equal),
     **_comparison("iuf", lt=np.less, le=np.less_equal),
     **_comparison("i", in_range=numerics.in_range),  # (i, n) with n >= 0: whether 0 <= i < n
+    # Whether the type holds the exact result. A shift count is not negative.
+    **_comparison("i", add_fits=numerics.add_fits, sub_fits=numerics.sub_fits),
+    **_comparison("i", mul_fits=numerics.mul_fits, shl_fits=numerics.shl_fits),
     "select": Spec(Effect.PURE, 3),  # (bool of the result's width, if true, if false)
     "cast": Spec(Effect.PURE, 1),  # as `numerics.cast`
     "bitcast": Spec(Effect.PURE, 1),  # between types of one size, neither of them bool
+    "lookup": Spec(Effect.PURE, 1),  # attr: a Table. (an i32) -> u32: any word, if out of range
     # Vectors.
     "splat": Spec(Effect.PURE, 1),
     "pack": Spec(Effect.PURE),  # one scalar per element
@@ -99,6 +103,7 @@ OPS: dict[str, Spec] = {
     "prefetch": Spec(Effect.WRITE, 1),  # (offset): a hint, harmless at any offset
     # attr: (Buffer, one of ATOMICS). (offset, value), or for cas (offset, expected, value), which
     # compares bits. Relaxed, on a scalar; gives the old value. `min` and `max` are as above.
+    # A value of another type than the buffer's is combined in its own type, and cast back.
     "atomic": Spec(Effect.WRITE),
     # Cooperation, on scalars, among the units of the plane that reach the op together.
     "plane_reduce": Spec(Effect.READ, 1),  # attr: as for `reduce`
@@ -142,6 +147,7 @@ OPS: dict[str, Spec] = {
     "break": Spec(Effect.CONTROL, 0),  # attr: the Label of any enclosing scope, to go on after it
 }
 
+FITS = {f"{kind}_fits": kind for kind in ("add", "sub", "mul", "shl")}
 FRAGMENTS = ("load_matrices", "mma")  # they give a vector, which no pass may split
-ATOMICS = ("add", "min", "max", "and", "or", "xor", "exchange", "cas")
+ATOMICS = ("add", "mul", "min", "max", "and", "or", "xor", "exchange", "cas")
 REDUCTIONS = ("add", "mul", "min", "max", "and", "or")

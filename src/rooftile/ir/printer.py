@@ -68,7 +68,8 @@ def to_text(program: Program) -> str:
     geometry = f"over {program.over_rank}" if program.over_rank else f"cube_dim {program.cube_dim}"
     heading = (
         f"kernel {program.name!r}({params}) {geometry} plane_dim {program.plane_dim}"
-        f"{' asked' * program.plane_dim_asked} index {program.index}{' fast_math' * program.fast_math}"
+        f"{' asked' * program.plane_dim_asked} index {program.index}"
+        f"{' fast_math' * program.fast_math}"
     )
     return "\n".join([heading, *printer.declarations, *printer.lines, ""])
 

@@ -15,9 +15,9 @@ from functools import partial
 from rooftile.ir.intervals import INTERVALS, Range, hull
 from rooftile.ir.linear import ZERO, Linear
 from rooftile.ir.nodes import Block, Op, Program, Slot
+from rooftile.ir.ops import FITS
+from rooftile.ir.spans import leaf_bounds, within
 from rooftile.ir.types import bool_
-
-SIZE_LIMIT = (1 << 48) - 1  # no extent, stride or grid size is greater: no address space is
 
 # These bound the work for one question, which keeps the analysis linear in the program's size.
 _MAX_TERMS = 8
@@ -125,25 +125,15 @@ class Ranges:
             return
         twin = self._leaves.setdefault((op.kind, op.attr), op)
         if twin is not op:
-            self._bounds[op], self._sums[op] = self._leaf_bounds(op), self._sums[twin]
+            self._bounds[op], self._sums[op] = leaf_bounds(self._program, op), self._sums[twin]
         elif op.kind in ("position", "cube"):
             grid = self._sum(Op("grid", op.type, attr=op.attr))
-            below_grid = grid.plus(self._define_atom(op, self._leaf_bounds(op)), -1).shifted(-1)
+            below_grid = grid.plus(
+                self._define_atom(op, leaf_bounds(self._program, op)), -1
+            ).shifted(-1)
             self._facts[op, False].append(below_grid)  # true everywhere, so never forgotten
         else:
-            self._define_atom(op, self._leaf_bounds(op))
-
-    def _leaf_bounds(self, op: Op) -> Range:
-        program, limit = self._program, min(SIZE_LIMIT, op.dtype.bounds[1])
-        return {
-            "extent": (0, limit),
-            "stride": (-limit - 1, limit),
-            "grid": (1, limit),
-            "position": (0, limit - 1),
-            "cube": (0, limit - 1),
-            "plane": (0, limit if program.over_rank else program.planes - 1),
-            "lane": (0, limit if program.over_rank else program.plane_dim - 1),
-        }.get(op.kind, op.dtype.bounds)
+            self._define_atom(op, leaf_bounds(self._program, op))
 
     def _define_int(self, op: Op) -> None:
         bounds, total = self._slots.get(op.attr) if op.kind == "get" else None, None
@@ -216,11 +206,20 @@ class Ranges:
             self._learn(counter.plus(start, -1).times(sign))
         self._learn(stop.plus(counter, -1).times(sign).shifted(-1))
 
+    def _fits(self, op: Op) -> bool:
+        """Whether an op that is not in the program would be sure not to wrap."""
+        bounds, total = INTERVALS[op.kind](*map(self.of, op.args)), self._linear(op)
+        if bounds and total:
+            bounds = _meet(bounds, self._span(total))
+        return bounds is not None and within(bounds, op.dtype.bounds)
+
     def _truth(self, op: Op) -> bool | None:
         if op.kind in ("and", "or", "not", "splat"):
             values = [self.of(arg) for arg in op.args]
             low, high = map(min if op.kind == "and" else max, values[0], values[-1])
             return bool(low) != (op.kind == "not") if low == high else None
+        if op.kind in FITS:
+            return self._fits(Op(FITS[op.kind], op.args[0].type, op.args)) or None
         if op.kind not in _COMPARISONS or not op.args[0].dtype.is_int:
             return None
         x, y = op.args
@@ -290,12 +289,7 @@ class Ranges:
                 self._undo.append(facts.pop)
 
     def _span(self, total: Linear) -> Range:
-        low = high = total.constant
-        for atom, coefficient in total.terms.items():
-            bounds = self._bounds[atom]
-            low += coefficient * bounds[coefficient < 0]
-            high += coefficient * bounds[coefficient > 0]
-        return low, high
+        return total.span(self._bounds)
 
     def _proves(self, goal: Linear) -> bool:
         """Whether `goal` is certainly not negative."""

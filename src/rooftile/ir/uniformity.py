@@ -31,13 +31,14 @@ class Uniformity:
     partial: dict[Op, Level] = field(default_factory=dict)
 
 
-def analyze(program: Program, over_lanes: int = 0) -> Uniformity:
+def analyze(program: Program, over_lanes: int = 0, along: int | None = None) -> Uniformity:
     """Classify a program.
 
     Under `over`, every position varies, unless the back end passes `over_lanes` to say that a
-    plane is that many neighbours along the last axis.
+    plane is that many neighbours along the last axis. With `along`, only the units of one line
+    along that axis are compared.
     """
-    analysis = _Analysis(program, over_lanes)
+    analysis = _Analysis(program, over_lanes, along)
     while analysis.unsettled:
         analysis.unsettled = False
         analysis.visit(program.body, Level.CUBE)
@@ -114,12 +115,13 @@ class _Tree:
 
 
 class _Analysis:
-    def __init__(self, program: Program, over_lanes: int) -> None:
+    def __init__(self, program: Program, over_lanes: int, along: int | None) -> None:
         self.program = program
         self.result = Uniformity()
         self.unsettled = True
         self.horizons = _Tree(program).horizons()
         self.over_lanes = over_lanes
+        self.along = along
         # A plane of one unit cannot disagree with itself, nor can a cube of one plane.
         one_plane = program.planes == 1 and not program.over_rank
         one_lane = (over_lanes if program.over_rank else program.plane_dim) == 1
@@ -150,7 +152,7 @@ class _Analysis:
         self.parted.pop()
 
     def leaf(self, op: Op) -> Level:
-        if op.kind == "position":
+        if op.kind == "position" and self.along in (None, op.attr):
             shared = self.over_lanes and op.attr < self.program.over_rank - 1
             return self.per_plane if shared else self.per_unit
         return {"lane": self.per_unit, "plane": self.per_plane}.get(op.kind, Level.CUBE)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from rooftile.errors import InternalError
 from rooftile.ir.nodes import TOUCHES, Block, Buffer, Label, Op, Program
 from rooftile.ir.ops import ATOMICS, OPS, REDUCTIONS, Effect
-from rooftile.ir.types import Type, bool_, u32, u64
+from rooftile.ir.types import Type, bool_, i32, u32, u64
 
 
 def verify(program: Program) -> None:
@@ -91,7 +91,10 @@ def _well_typed(program: Program, op: Op, types: list[Type]) -> bool:
         case "atomic":
             buffer, how = op.attr
             fits = _declared(program, buffer) and op.type == buffer.dtype.scalar and how in ATOMICS
-            return fits and types == [index] + [op.type] * (1 + (how == "cas"))
+            operand = op.type if how in ("exchange", "cas") else types[-1].dtype.scalar
+            return fits and types == [index] + [operand] * (1 + (how == "cas"))
+        case "lookup":
+            return types == [op.type.of(i32)] and op.dtype is u32
         case "plane_scan":
             return types == [op.dtype.scalar]
         case "plane_ballot":

@@ -5,12 +5,16 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
+
 from rooftile.errors import CompileError
 from rooftile.ir.nodes import Op, Slot
+from rooftile.ir.spans import within
 from rooftile.ir.types import UNSIGNED, DType, bool_, f32, i8
+from rooftile.language import python_ints
 from rooftile.language.promotion import Kind, computable, floating, promote, promote_typed
 from rooftile.language.trace import active
-from rooftile.language.values import Value, convert, fits, kind_of, known, to_op
+from rooftile.language.values import Value, convert, fits, kind_of, known, loaded, to_op
 
 _BITWISE = ("and", "or", "xor")
 _ON_BOOLS = {"add": "or", "mul": "and", "min": "and", "max": "or"}
@@ -40,6 +44,10 @@ def _without_bool(kind: Kind) -> Kind:
     return kind._replace(dtype=active().weak_int if kind.weak else i8)
 
 
+def _is_python_int(kind: Kind) -> bool:
+    return kind.weak and kind.dtype.is_int and not kind.width
+
+
 def binary(name: str, x: Any, y: Any) -> Value:
     kind = common_kind(x, y)
     if kind.dtype.is_float:
@@ -48,6 +56,8 @@ def binary(name: str, x: Any, y: Any) -> Value:
                 f"a bit operation needs ints, not {kind}. Cast it, or use rt.bitcast"
             )
     elif name == "div":
+        if kind.weak and not kind.width:
+            python_ints.require_divisor(y)
         kind = kind._replace(dtype=active().weak_float)
     elif kind.dtype is bool_ and name not in _BITWISE:
         if name == "sub" and not kind.weak:
@@ -56,6 +66,8 @@ def binary(name: str, x: Any, y: Any) -> Value:
             name = _ON_BOOLS[name]
         else:
             kind = _without_bool(kind)
+    if _is_python_int(kind) and name not in ("min", "max", "mul_hi"):
+        return python_ints.binary(name, x, y)
     return compute(name, kind, x, y)
 
 
@@ -70,7 +82,7 @@ def unary(name: str, x: Any) -> Value:
         raise CompileError(f"~ needs an int or a bool, not {kind}")
     if name == "pos" or (name == "abs" and kind.dtype.kind in "bu"):
         return Value(convert(x, kind.dtype, kind.width), kind.weak)
-    return compute(name, kind, x)
+    return python_ints.unary(name, x) if _is_python_int(kind) else compute(name, kind, x)
 
 
 def compare(name: str, x: Any, y: Any) -> Value:
@@ -79,10 +91,31 @@ def compare(name: str, x: Any, y: Any) -> Value:
     kind = common_kind(x, y)
     kinds = kind_of(x), kind_of(y)
     if not any(k.dtype.is_float for k in kinds):
-        result = _compare_ints(name, x, y, kind.width)
+        result = _compare_ints(
+            name, python_ints.comparable(x), python_ints.comparable(y), kind.width
+        )
     else:
         result = b.apply(name, widened(x, kind), widened(y, kind))
+        if kind.weak and any(map(_is_python_int, kinds)) and not kind.width:
+            result = _settle_tie(name, x, y, kind.dtype, result)
     return Value(result, kind.weak)
+
+
+def _settle_tie(name: str, x: Any, y: Any, dtype: DType, rounded: Op) -> Op:
+    """Python compares an int with a float exactly, even one that would round to that float."""
+    trace = active()
+    b, (whole, other) = trace.builder, (y, x) if kind_of(x).dtype.is_float else (x, y)
+    exact = 1 << np.finfo(dtype.dtype).nmant + 1
+    small = abs(known(other) or 0) < exact and known(other) is not None
+    if small or within(python_ints.bounds_of(whole), (-exact, exact)) or known(whole) is not None:
+        return rounded
+    as_float, beyond = convert(other, dtype), b.const(float(trace.weak_int.bounds[1] + 1), dtype)
+    among_ints = b.select(
+        b.apply("lt", as_float, beyond),
+        b.apply(name, convert(x, trace.weak_int), convert(y, trace.weak_int)),
+        b.const(name == "ne" or (name != "eq" and whole is x), bool_),
+    )
+    return b.select(b.apply("eq", convert(whole, dtype), as_float), among_ints, rounded)
 
 
 def _compare_ints(name: str, x: Any, y: Any, width: int) -> Op:
@@ -105,13 +138,14 @@ def _compare_ints(name: str, x: Any, y: Any, width: int) -> Op:
     side = int(types[1].kind == "i")
     signed, dtype = convert((x, y)[side], types[side], width), UNSIGNED[types[1 - side].bits]
     negative = b.apply("lt", signed, b.const(0, signed.type))
-    unsigned = b.apply(name, convert(x, dtype, width), convert(y, dtype, width))
+    sides = (b.cast(convert(n, t, width), dtype) for n, t in zip((x, y), types, strict=True))
+    unsigned = b.apply(name, *sides)
     return b.select(negative, settled(side == 0), unsigned)
 
 
 def truth(x: Any) -> Any:
     """`bool(x)`: a Python bool where that is known, and else a weak run-time one."""
-    if not isinstance(x, Value):
+    if not isinstance(x := loaded(x), Value):
         return bool(x)
     if x.shape:
         raise CompileError("a vector has no single truth. Use .any(), .all() or rt.where")
@@ -131,11 +165,16 @@ def power(x: Any, y: Any) -> Value:
     if kind.dtype.is_float:
         return _float_power(x, y, exponent, kind)
     if exponent is None:
-        return Value(_int_power(convert(x, kind.dtype, kind.width), y), kind.weak)
+        op, fits = _int_power(convert(x, kind.dtype, kind.width), y, _is_python_int(kind))
+        return python_ints.wrapped(op, fits) if fits else Value(op, kind.weak)
+    if exponent >= 0 and _is_python_int(kind):
+        return python_ints.power(x, exponent)
     if exponent >= 0:
         return Value(_repeated_product(convert(x, kind.dtype, kind.width), exponent), kind.weak)
     if not kind.weak:
         raise CompileError(f"{kind} cannot have a negative power. Cast it to a float first")
+    if not kind.width:
+        python_ints.require_divisor(x)
     return _float_power(x, y, exponent, floating(kind))
 
 
@@ -164,23 +203,28 @@ def _float_power(x: Any, y: Any, exponent: Any, kind: Kind) -> Value:
     return Value(b.cast(result, kind.dtype), kind.weak)
 
 
-def _int_power(base: Op, y: Any) -> Op:
+def _int_power(base: Op, y: Any, watched: bool = False) -> tuple[Op, Op | None]:
+    """The power, and if it is `watched`, whether the type holds it."""
     trace = active()
     b = trace.builder
     if base.type.width:
         exponents = list(y) if y.shape else [y] * base.type.width
-        return b.pack([_int_power(b.extract(base, i), e) for i, e in enumerate(exponents)])
+        return b.pack([_int_power(b.extract(base, i), e)[0] for i, e in enumerate(exponents)]), None
     dtype: DType = _without_bool(kind_of(y)).dtype
     exponent, zero, one = convert(y, dtype), b.const(0, dtype), b.const(1, dtype)
     trace.check(b.apply("le", zero, exponent), "an int cannot have the negative power ", to_op(y))
-    result, square = Slot(base.type), Slot(base.type)
+    result, fits = Slot(base.type), Slot(bool_.scalar)
     b.set(result, b.const(1, base.type))
-    b.set(square, base)
+    b.set(fits, b.const(True, bool_))
     bits = b.apply("sub", b.const(dtype.bits, dtype), b.apply("clz", exponent))
-    loop = b.control("for", b.index(0), b.cast(bits, trace.weak_int), b.index(1))
+    first = b.apply("sub", b.cast(bits, trace.weak_int), b.index(1))
+    loop = b.control("for", first, b.index(-1), b.index(-1))
     with b.inside(loop.blocks[0]):
         bit = b.apply("and", b.apply("shr", exponent, b.cast(loop, dtype)), one)
-        so_far, factor = b.get(result), b.get(square)
-        b.set(result, b.select(b.apply("ne", bit, zero), b.apply("mul", so_far, factor), so_far))
-        b.set(square, b.apply("mul", factor, factor))
-    return b.get(result)
+        so_far = b.get(result)
+        for factor in (so_far, b.select(b.apply("ne", bit, zero), base, b.const(1, base.type))):
+            if watched:
+                b.set(fits, b.apply("and", b.get(fits), b.apply("mul_fits", so_far, factor)))
+            so_far = b.apply("mul", so_far, factor)
+        b.set(result, so_far)
+    return b.get(result), b.get(fits) if watched else None

@@ -7,13 +7,24 @@ from typing import Any
 
 from rooftile.errors import CompileError, KernelIndexError
 from rooftile.ir.nodes import Op
-from rooftile.ir.types import bool_, u64
+from rooftile.ir.types import DType, bool_, u64
 from rooftile.language.arithmetic import common_kind, widened
+from rooftile.language.fitting import require_fit
 from rooftile.language.math import where
 from rooftile.language.position import cooperating, lane, plane_dim
 from rooftile.language.tensor import Tensor
 from rooftile.language.trace import active
-from rooftile.language.values import Value, convert, kind_of, to_index, to_op
+from rooftile.language.values import (
+    Value,
+    assigned,
+    cast_op,
+    convert,
+    kind_of,
+    known,
+    loaded,
+    to_index,
+    to_op,
+)
 from rooftile.language.vectors import vector
 
 
@@ -120,6 +131,25 @@ def plane_shuffle_down(x: Any, delta: Any) -> Any:
     return _shuffle_or_keep(x, lane() + _distance(delta))
 
 
+def _operands(how: str, dtype: DType, *values: Any) -> list[Op]:
+    """As elements. An int is compared with the element as it is, and not once it has wrapped."""
+    b, first = active().builder, values[0]
+    if dtype.is_int and kind_of(first).dtype.is_int and not kind_of(first).width:
+        least, greatest = dtype.bounds
+        if how in ("min", "max"):
+            loses = first > greatest if how == "min" else first < least
+            neutral = b.const(greatest if how == "min" else least, dtype)
+            if isinstance(first, Value):
+                require_fit(to_op(first), dtype, only=convert(loses ^ True, bool_))
+            elif not loses:
+                return [convert(known(first), dtype)]
+            return [b.select(convert(loses, bool_), neutral, cast_op(first, dtype))]
+        if how == "cas" and known(first) is None and first.dtype.bits > dtype.bits:
+            expected, possible = cast_op(first, dtype), (first >= least) & (first <= greatest)
+            return [expected, b.select(to_op(possible), assigned(values[1], dtype), expected)]
+    return [assigned(value, dtype) for value in values]
+
+
 def _atomic(how: str, x: Tensor, index: Any, *values: Any) -> Any:
     trace = active(f"rt.atomic_{how}")
     if not isinstance(x, Tensor):
@@ -129,7 +159,7 @@ def _atomic(how: str, x: Tensor, index: Any, *values: Any) -> Any:
         raise CompileError(f"rt.atomic_{how} does not work on {x.dtype}. Use an int tensor")
     if x._buffer.step != x.dtype.itemsize:
         raise CompileError(f"atomics need aligned elements, and {x} has none. Pass a copy")
-    operands = [x._element(index), *(convert(value, x.dtype) for value in values)]
+    operands = [x._element(index), *_operands(how, x.dtype, *map(loaded, values))]
     attr, type = (x._buffer, how), x.dtype.scalar
     return Value(trace.builder.effect("atomic", *operands, type=type, attr=attr, site=trace.site()))
 

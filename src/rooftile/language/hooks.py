@@ -16,6 +16,7 @@ from rooftile.language.control import Branch, Frame, choose
 from rooftile.language.loops import Loop
 from rooftile.language.merging import UNSET, MergedList, Unset
 from rooftile.language.python_builtins import callee
+from rooftile.language.python_ints import require_divisor
 from rooftile.language.reach import MAX_ARRAY_BYTES
 from rooftile.language.reporting import assert_
 from rooftile.language.run_time_text import require_plain
@@ -91,7 +92,7 @@ def subject(x: Any) -> Any:
 
 
 def divide(name: str, x: Any, y: Any) -> Any:
-    """An operator that Python's numbers raise from, where a kernel's give IEEE values or 0."""
+    """An operator that Python's numbers raise from, where a kernel's floats give IEEE values."""
     try:
         result = getattr(operator, name)(x, y)
         if not isinstance(result, complex) or isinstance(x, complex) or isinstance(y, complex):
@@ -99,8 +100,10 @@ def divide(name: str, x: Any, y: Any) -> Any:
     except (ZeroDivisionError, OverflowError):
         if not (isinstance(x, int | float) and isinstance(y, int | float)):
             raise
-        if isinstance(x + y, int) and name.endswith(("floordiv", "mod")):
-            return 0
+        if isinstance(x, int) and isinstance(y, int):
+            require_divisor(x if name.endswith("pow") else y)  # a fault only if a unit gets here
+            if name.endswith(("floordiv", "mod")):
+                return 0
     return float(getattr(operator, name)(np.float64(x), np.float64(y)))
 
 

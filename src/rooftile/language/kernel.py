@@ -19,6 +19,7 @@ from rooftile.language.annotations import Annotations
 from rooftile.language.arguments import Constant, as_it_is_now, leaves
 from rooftile.language.constants import MISSING
 from rooftile.language.functions import source_of
+from rooftile.language.sharing import Sharing
 from rooftile.language.specialisation import Specialisation, fits_32_bits, launch_device
 from rooftile.language.trace import tracing
 from rooftile.language.tracer import Geometry, Options, Traced, trace_kernel
@@ -85,6 +86,7 @@ class Launcher:
         key, values = self._bind(*([] if self._plan is None else [self._plan]), *args, **kwargs)
         chosen = registry.target(target) if target else launch_device(self._leaves(key))._target
         program, _ = self._trace(key, chosen.properties, fits_32_bits(self._grid, 1024, values))
+        program = Sharing(program).program(self._grid, values)
         listing = chosen.listing(program)
         return Compiled(to_text(program), listing.source, listing.assembly)
 

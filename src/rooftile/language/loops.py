@@ -5,14 +5,24 @@ from __future__ import annotations
 import gc
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from types import GeneratorType
+from types import CodeType, GeneratorType
 from typing import Any
 
 from rooftile.errors import CompileError
 from rooftile.ir.nodes import Block, Op
 from rooftile.language.arithmetic import truth
 from rooftile.language.control import Exit, Frame, Values, Variables, leave_if
-from rooftile.language.merging import Form, Unset, load, store, store_at, unify
+from rooftile.language.merging import (
+    Form,
+    Unset,
+    after_a_pass,
+    as_started,
+    load,
+    refitted,
+    store,
+    store_at,
+    unify,
+)
 from rooftile.language.trace import active
 from rooftile.language.values import Value, known, plain_text, to_index
 from rooftile.language.watch import Watch
@@ -60,6 +70,16 @@ def unroll(iterable: Iterable[Any]) -> Iterator[Any]:
     return iter(iterable)
 
 
+@dataclass(frozen=True)
+class _Traced:
+    """How the tracing of a run-time loop ended."""
+
+    statement: CodeType
+    forms: list[Form]
+    end: Values
+    inner: list[_Traced]
+
+
 class Loop:
     """One loop statement. Iterating it gives the item for each run of the body.
 
@@ -73,6 +93,8 @@ class Loop:
         self.variables = Variables(variables)
         self.uses = uses
         self.hosted = False  # whether a rewritten generator runs the body, at its `yield`s
+        self.inner: list[_Traced] = []  # the run-time loops in its body, as far as it is traced
+        self.inner_before: list[_Traced] = []  # and those of the last trace of it
         start = self.variables.get()
         self.start_watch: Callable[[], Watch] = lambda: Watch(uses, start)
         self.broken = Exit(self.trace, self.start_watch)
@@ -141,6 +163,18 @@ class Loop:
         if any(block is not self.broken.home for block, _ in self.broken.edges):
             trace.overrun.update({id(source): source for source in _sources(items)})
 
+    def _first_forms(self, start: Values, outer: Loop | None) -> list[Form]:
+        """Where the loop around is being traced again, this one starts from what it settled on.
+
+        Otherwise each level of a nest would double the traces of the innermost.
+        """
+        earlier = outer.inner_before[len(outer.inner) : len(outer.inner) + 1] if outer else []
+        for traced in earlier:
+            if traced.statement is self.uses.__code__ and len(traced.forms) == len(start):
+                self.inner_before = traced.inner
+                return list(map(refitted, traced.forms, start, traced.end))
+        return [unify([value], eager=True) for value in start]
+
     def _run_time(self, counted: Range | None) -> Iterator[Any]:
         """Trace the body until the forms of the carried variables settle."""
         trace, b = self.trace, self.trace.builder
@@ -152,36 +186,41 @@ class Loop:
             return
         start, home, exits = self.state(), b.block, len(trace.exits)
         first_op, watch = len(home.ops), self.start_watch()
-        forms = [unify([value], eager=True) for value in start]
+        outer, sizes = trace.loop, (b.count, trace.unrolled)
+        forms = self._first_forms(start, outer)
         for _ in range(MAX_TRACES):
             for form, value in zip(forms, start, strict=True):
                 store(form, value)
             loop = b.control("for" if bounds else "loop", *bounds, attr=hint)
             body = loop.blocks[0]
             b.block, body.open = body, True
-            self.adopt([load(form) for form in forms])
+            self.adopt(entering := [load(form) for form in forms])
             self._start_body()
+            trace.loop, self.inner = self, []
             yield Value(loop, True) if bounds else None
+            trace.loop, self.inner_before = outer, self.inner
             b.block, body.open = home, False
             watch.verify()
             trace.limit_size()
             end = self.state() if trace.alive else None
-            settled = forms if end is None else _next_forms(forms, start, end)
+            last = end and list(map(as_started, start, entering, end))
+            settled = _next_forms(forms, start, last) if last else forms
             if settled == forms:
                 break
+            b.count, trace.unrolled = sizes
             forms, trace.alive = settled, True
             _discard(home, first_op)
             while len(trace.exits) > exits:
                 trace.exits.pop().edges.pop()
         else:
             raise CompileError("this loop's variables keep changing type. Cast them to one type")
+        if outer:
+            outer.inner.append(_Traced(self.uses.__code__, forms, end or start, self.inner))
         if end is not None:
-            if static:  # the body has surely run, so what it set last can be read after it
-                forms = [
-                    unify([last]) if isinstance(form, Unset) else form
-                    for form, last in zip(forms, end, strict=True)
-                ]
-            store_at((body, end), forms)
+            after = list(map(after_a_pass, forms, end)) if static else forms
+            pairs = zip(forms, after, strict=True)
+            store_at((body, end), [new if isinstance(old, Unset) else old for old, new in pairs])
+            forms = after
         trace.alive = counted is not None and (end is not None or not static)
         if trace.alive:
             self.adopt([load(form) for form in forms])

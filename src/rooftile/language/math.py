@@ -13,9 +13,19 @@ from rooftile.ir.ops import OPS
 from rooftile.ir.types import bool_, f32, f64, find_dtype
 from rooftile.language import arithmetic
 from rooftile.language.arithmetic import common_kind, compute
+from rooftile.language.merging import either
 from rooftile.language.promotion import floating, promote_typed
 from rooftile.language.trace import active, tracing
-from rooftile.language.values import Value, as_dtype, elementwise, kind_of, to_op
+from rooftile.language.values import (
+    Value,
+    as_dtype,
+    convert,
+    elementwise,
+    has_values,
+    kind_of,
+    loaded,
+    to_op,
+)
 
 
 def _is_python(x: Any) -> bool:
@@ -49,6 +59,7 @@ def _builtin(
     def builtin(*numbers: Any) -> Any:
         if len(numbers) != OPS[op].arity:
             raise TypeError(f"rt.{name} takes {OPS[op].arity} arguments, not {len(numbers)}")
+        numbers = tuple(map(loaded, numbers))
         if each := elementwise(*numbers):
             return each(builtin, *numbers)
         return _evaluate(op, numbers, floats) if _on_host(*numbers) else on_values(op, *numbers)
@@ -113,7 +124,16 @@ def where(condition: Any, yes: Any, no: Any) -> Any:
         return type(yes + no if type(yes) is not type(no) else yes)(yes if condition else no)
     if tracing.trace is None:
         return np.where(condition, yes, no)[()]
-    same = kind_of(yes) == kind_of(no)  # then storage types can be selected too
+    kinds = kind_of(yes), kind_of(no)
+    ints = all(kind.dtype.is_int and not kind.width for kind in kinds)
+    if (
+        ints
+        and has_values([x for x in (yes, no) if kind_of(x).weak])
+        and not all(k.weak for k in kinds)
+    ):
+        if not kind_of(condition).width:  # the Python int need fit only if it is chosen
+            return either(convert(condition, bool_), lambda: yes, lambda: no)
+    same = kinds[0] == kinds[1]  # then storage types can be selected too
     return arithmetic.select(condition, yes, no, kind_of(yes) if same else common_kind(yes, no))
 
 

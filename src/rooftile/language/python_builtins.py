@@ -15,14 +15,15 @@ from rooftile.errors import CompileError
 from rooftile.ir.types import DTYPES
 from rooftile.language import math as rt_math
 from rooftile.language import python_math
-from rooftile.language.arithmetic import common_kind, select, truth
+from rooftile.language.arithmetic import truth
 from rooftile.language.conditions import all_of, any_of, chain
 from rooftile.language.control import choose
 from rooftile.language.loops import Range
+from rooftile.language.loose_floats import is_loose
 from rooftile.language.monitor import Impure
-from rooftile.language.operators import to_int
+from rooftile.language.operators import numpy_scalar
 from rooftile.language.origins import Origin, origin_of
-from rooftile.language.promotion import Kind, merged
+from rooftile.language.python_ints import to_int
 from rooftile.language.reporting import print_
 from rooftile.language.run_time_text import call_with_plain, only_carries, require_plain
 from rooftile.language.stand_ins import has_attribute, is_instance, stood_for
@@ -32,12 +33,12 @@ from rooftile.language.twins import is_decorated, is_rewritten
 from rooftile.language.values import (
     Value,
     convert,
-    fits,
     has_values,
     is_number,
-    kind_of,
     known,
+    loaded,
 )
+from rooftile.language.vectors import choice
 
 
 def _range(*bounds: Any) -> Any:
@@ -53,14 +54,14 @@ def _len(x: Any) -> Any:
 
 
 def _float(x: Any) -> Value:
-    return Value(convert(x, active().weak_float), True)
+    return x if is_loose(x) else Value(convert(x, active().weak_float), True)
 
 
 def _extreme(builtin: Callable[..., Any]) -> Callable[..., Any]:
     """Python's `min` or `max`: a later item wins only by a true comparison, so NaN rarely does."""
 
     def extreme(*args: Any, **options: Any) -> Any:
-        items = list(args[0]) if len(args) == 1 else list(args)
+        items = list(map(loaded, args[0] if len(args) == 1 else args))
         key = callee(options["key"]) if options.get("key") else lambda item: item
         keys = [key(item) for item in items]
         require_plain(keys)
@@ -75,19 +76,10 @@ def _extreme(builtin: Callable[..., Any]) -> Callable[..., Any]:
     return extreme
 
 
-def _is_python_int(x: Any) -> bool:
-    return isinstance(x, Value) and x.weak and x.dtype.is_int
-
-
 def _either(condition: Any, yes: Any, no: Any) -> Any:
     if not (is_number(yes) and is_number(no)):
         return choose(condition, lambda: yes, lambda: no)
-    kind = merged(kind_of(yes), kind_of(no)) or common_kind(yes, no)
-    # `max(pixel, n)` must be n, and not n wrapped to the pixel's type.
-    wraps = kind.dtype.is_int and kind.dtype.bits < 32 and any(map(_is_python_int, (yes, no)))
-    if wraps or not (fits(yes, kind.dtype) and fits(no, kind.dtype)):
-        kind = Kind(active().weak_int, True)
-    return select(truth(condition), yes, no, kind)
+    return choice(truth(condition), yes, no)
 
 
 def _isinstance(x: Any, classes: Any) -> bool:
@@ -119,7 +111,10 @@ def _applying(original: Callable[..., Any]) -> Callable[..., Any]:
 
 _STAND_INS: dict[Any, Callable[..., Any]] = {
     **python_math.STAND_INS,
-    **{dtype.dtype.type: _with_values(dtype.dtype.type, dtype) for dtype in DTYPES},
+    **{
+        dtype.dtype.type: _with_values(dtype.dtype.type, functools.partial(numpy_scalar, dtype))
+        for dtype in DTYPES
+    },
     range: _range,
     len: _len,
     int: _with_values(int, to_int),

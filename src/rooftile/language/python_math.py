@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -11,8 +11,9 @@ import numpy as np
 
 from rooftile.errors import CompileError
 from rooftile.ir.types import f64
+from rooftile.language import loose_floats
 from rooftile.language import math as rt_math
-from rooftile.language.arithmetic import common_kind, power, truth
+from rooftile.language.arithmetic import common_kind, power, truth, widened
 from rooftile.language.math import (
     atan2,
     copysign,
@@ -28,9 +29,10 @@ from rooftile.language.math import (
     trunc,
     where,
 )
+from rooftile.language.mixed import mixed_of
 from rooftile.language.promotion import floating
 from rooftile.language.trace import active
-from rooftile.language.values import Value, convert, has_values, kind_of
+from rooftile.language.values import Value, convert, elementwise, has_values, kind_of, loaded
 
 _AS_THEY_ARE = ("floor", "ceil", "trunc", "prod")  # they only call a number's own methods
 _LARGE = 1e8  # past this, 1 is lost beside its square
@@ -140,12 +142,47 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
 
 
 def _as_float(x: Any) -> Any:
-    """An int becomes a Python float, as in CPython. NumPy's rule would make f16 of a u8."""
-    if not isinstance(x, Value | np.generic) or kind_of(x).dtype.is_float:
-        return x
+    """A Python float, as in CPython. A vector of floats keeps its type."""
     if isinstance(x, np.generic):
         return float(x.item())
+    if not isinstance(x := loaded(x), Value) or (x.dtype.is_float and (x.weak or x.shape)):
+        return x
     return Value(convert(x, active().weak_float, kind_of(x).width), True)
+
+
+def _is_narrow(x: Any) -> bool:
+    """Whether `x` is a float of at most 32 bits, on every path."""
+    if not isinstance(x, Value) or x.weak or x.shape or not x.dtype.is_float or x.dtype.bits > 32:
+        return False
+    return (number := mixed_of(x)) is None or number.is_exact(x.dtype)
+
+
+def _on_values(name: str, given: Sequence[Any], options: dict[str, Any]) -> Any:
+    formula = _FORMULAS[name]
+    numbers = [x if _is_narrow(x) else _as_float(x) for x in map(loaded, given)]
+    rough = any(_is_narrow(x) or loose_floats.is_loose(x) for x in numbers)
+    scalars = not any(kind_of(x).width for x in numbers)
+    if rough and scalars and name in loose_floats.FUNCTIONS and active().weak_float is f64:
+        if len(numbers) == 2 and name in ("pow", "log") and not has_values(numbers[1:]):
+            return loose_floats.call("pow", lambda x: formula(x, numbers[1]), numbers[:1])
+        return loose_floats.call("pow" if name == "log" and numbers[1:] else name, formula, numbers)
+    # These are exact in their arguments' own type, which is the quicker one.
+    exact = name in ("isnan", "isinf", "isfinite", "modf", "fmod") and all(map(_is_narrow, numbers))
+    result = formula(*(numbers if exact or not scalars else map(_as_float, numbers)), **options)
+    if name.startswith("is"):
+        return truth(result)
+    return tuple(map(_as_float, result)) if isinstance(result, tuple) else _as_float(result)
+
+
+def keeping_type(name: str) -> Callable[..., Any]:
+    """NumPy's twin of a function of `math`."""
+
+    def function(*numbers: Any) -> Any:
+        kind = floating(common_kind(*numbers))
+        result = _FORMULAS[name](*(Value(widened(x, kind)) for x in numbers))
+        return Value(convert(result, kind.dtype, kind.width))
+
+    return function
 
 
 def _stand_in(name: str) -> Callable[..., Any]:
@@ -159,14 +196,14 @@ def _stand_in(name: str) -> Callable[..., Any]:
             raise CompileError(
                 f"{name}() cannot take a run-time value. These of `math` can: {known}"
             )
-        numbers = list(map(_as_float, given))
-        if not any(isinstance(x, Value | np.generic) for x in (*numbers, *options.values())):
-            try:
-                return original(*numbers, **options)
-            except (ValueError, OverflowError):
-                pass  # a kernel gives the IEEE value, as the formula does
-        result = _FORMULAS[name](*numbers, **options)
-        return truth(result) if name.startswith("is") else result
+        if elementwise(*given):
+            return _FORMULAS[name](*given, **options)
+        if has_values((*given, *options.values())):
+            return _on_values(name, given, options)
+        try:
+            return original(*given, **options)
+        except (ValueError, OverflowError):  # a kernel gives the IEEE value, as the formula does
+            return _FORMULAS[name](*map(_as_float, given), **options)
 
     return function
 

@@ -8,12 +8,13 @@ from functools import partial
 from typing import Any
 
 from rooftile.errors import LaunchError
-from rooftile.ir.nodes import Program
+from rooftile.ir.nodes import Buffer, Program
 from rooftile.ir.printer import fingerprint
 from rooftile.ir.types import i32
 from rooftile.language.arguments import Layout, Owners
+from rooftile.language.sharing import Sharing
 from rooftile.runtime import registry
-from rooftile.runtime.device import Device
+from rooftile.runtime.device import Device, Executable
 from rooftile.runtime.observe import Launch, observing, run_observed
 from rooftile.runtime.operands import note_written, overlaps_itself
 
@@ -74,9 +75,23 @@ class Specialisation:
                 raise LaunchError(f"{self.name} writes to {name}, which is read-only. Pass a copy")
         self.doubtful = [(i, parameters[i][1]) for i in self.writes if parameters[i][0].may_overlap]
         self.max_grid = () if program.over_rank else device.properties.max_cube_count
+        self.sharing = Sharing(program)
+        self.variants: dict[frozenset[Buffer], Executable] = {}  # by the arrays that units share
+        self.safe_size = min(self.max_grid or [_MAX_UNITS])
         # A launch whose grid has no more cubes than this can skip `launch` and call `run`.
-        self.plain_size = 0 if self.narrow or self.doubtful else min(self.max_grid or [_MAX_UNITS])
-        self.run = device._load(program)
+        self.plain_size = (
+            0 if self.narrow or self.doubtful or self.sharing.varies else self.safe_size
+        )
+        if not self.sharing.varies:
+            self.run = device._load(program)
+
+    def _executable(self, grid: tuple[int, ...], values: list[Any]) -> Executable:
+        if not self.sharing.varies:
+            return self.run
+        shared = self.sharing.arrays(grid, values)
+        if shared not in self.variants:
+            self.variants[shared] = self.device._load(self.sharing.updates.sharing(shared))
+        return self.variants[shared]
 
     def launch(self, grid: tuple[int, ...], values: list[Any], owners: Owners) -> None:
         for i, name in self.doubtful:
@@ -86,20 +101,21 @@ class Specialisation:
                     "array's do. Pass a copy"
                 )
         size = math.prod(grid)
-        if size > self.plain_size:
+        if size > self.safe_size:
             too_many = any(n > limit for n, limit in zip(grid, self.max_grid, strict=False))
             if too_many or size * self.units > _MAX_UNITS:
                 limit = f"{self.max_grid} cubes" if too_many else "2**62 units"
                 raise LaunchError(f"a launch of {grid} is past the {limit} of {self.device}")
         if not size:
             return
+        run = self._executable(grid, values)
         for i, owner in owners:
             if i in self.writes:
                 note_written(owner)
         if not observing.observers:
-            self.run(grid, *values)
+            run(grid, *values)
             return
         launch = Launch(
             self.name, self.fingerprint, self.device, grid, tuple(values), self.reads, self.writes
         )
-        run_observed(launch, partial(self.run, grid, *values))
+        run_observed(launch, partial(run, grid, *values))

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from rooftile.errors import CompileError, InvalidConfig, KernelIndexError
 from rooftile.ir.messages import MAX_FIELDS
 from rooftile.ir.nodes import Buffer, Op, Space
@@ -15,8 +17,20 @@ from rooftile.language.arithmetic import compare
 from rooftile.language.control import choose
 from rooftile.language.math import cdiv, maximum, minimum, where
 from rooftile.language.position import cooperating
-from rooftile.language.trace import active, apparent_class
-from rooftile.language.values import Value, as_dtype, convert, kind_of, known, static_int, to_index
+from rooftile.language.python_ints import ADDRESS
+from rooftile.language.trace import active, apparent_class, tracing
+from rooftile.language.values import (
+    InMemory,
+    Value,
+    as_dtype,
+    assigned,
+    convert,
+    kind_of,
+    known,
+    loaded,
+    static_int,
+    to_index,
+)
 from rooftile.language.vectors import reduce, vector, vector_width
 
 _NAMELESS = {"shared": "a shared array", "local": "a local array"}
@@ -24,7 +38,7 @@ _NAMELESS = {"shared": "a shared array", "local": "a local array"}
 
 def _weak(x: Any) -> Any:
     """An index as a Python int, or as a weak run-time one."""
-    op = to_index(x, "an index")
+    op = to_index(x := loaded(x), "an index")
     if not isinstance(x, Value):
         return op.attr
     if x.dtype.bits > op.dtype.bits:  # keep an index that is out of range from wrapping into it
@@ -38,7 +52,7 @@ def _op(x: Any) -> Op:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Tensor:
+class Tensor(InMemory):
     """An array in a kernel. As an annotation, it says that the argument is one."""
 
     _buffer: Buffer
@@ -73,22 +87,33 @@ class Tensor:
     def __repr__(self) -> str:
         return f"the tensor {self._buffer.name}"
 
+    def __format__(self, spec: str) -> str:
+        return repr(self) if self.shape or not tracing.trace else format(self[()], spec)
+
+    def __str__(self) -> str:
+        return format(self)
+
     def __len__(self) -> int:
         if not self.shape:
-            raise CompileError(f"{self} has no axes, so no length. Read it with [()]")
+            raise CompileError(f"{self!r} has no axes, so no length. Read it with [()]")
         return self.shape[0].__index__()  # type: ignore[no-any-return]
 
     def __iter__(self) -> Any:
         if not self.shape or known(self.shape[0]) is None:
-            raise CompileError(f"{self} cannot be iterated. Use `for i in range(len(x))`")
+            raise CompileError(f"{self!r} cannot be iterated. Use `for i in range(len(x))`")
         return (self[i] for i in range(len(self)))
 
     def __bool__(self) -> bool:
-        raise CompileError(f"{self} has no single truth. Test an element, or use `is None`")
+        raise CompileError(f"{self!r} has no single truth. Test an element, or use `is None`")
 
-    def __eq__(self, other: object) -> bool:
-        if isinstance(other, Tensor | Value | int | float):
-            raise CompileError(f"{self} cannot be compared as a whole. Compare its elements")
+    def __ne__(self, other: object) -> Any:
+        return (self == other) ^ True
+
+    def __eq__(self, other: object) -> Any:
+        if isinstance(other, Tensor | Value | int | float | np.number):
+            if not self.shape:
+                return self[()] == other
+            raise CompileError(f"{self!r} cannot be compared as a whole. Compare its elements")
         return False
 
     def __getitem__(self, index: Any) -> Any:
@@ -99,7 +124,10 @@ class Tensor:
         return Value(trace.builder.load(self._buffer, _op(view._offset), site=trace.site()))
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        self._view(index)._fill(convert(value, self.dtype))
+        view, trace = self._view(index), active()
+        view._fill(assigned(value, self.dtype))
+        if isinstance(value, Value) and value.in_place and not view.shape:
+            trace.program.updates.add(trace.builder.block.ops[-1].site)
 
     def _fill(self, value: Op) -> None:
         trace = active()
@@ -148,7 +176,7 @@ class Tensor:
         """The checked offset of one element."""
         view = self._view(index)
         if view.shape:
-            raise CompileError(f"{self} has {self.ndim} axes: give an int index for each")
+            raise CompileError(f"{self!r} has {self.ndim} axes: give an int index for each")
         return _op(view._offset)
 
     def _require(
@@ -184,7 +212,7 @@ class Tensor:
         items = list(index) if isinstance(index, tuple) else [index]
         named = sum(item is not None and item is not ... for item in items)
         if named > self.ndim:
-            raise CompileError(f"{self} has {self.ndim} axes, but {named} indices were given")
+            raise CompileError(f"{self!r} has {self.ndim} axes, but {named} indices were given")
         gap = next((i for i, item in enumerate(items) if item is ...), len(items))
         items[gap : gap + 1] = [slice(None)] * (self.ndim - named)
         offset, shape, steps, axis = self._offset, [], [], 0
@@ -237,7 +265,7 @@ class Tensor:
         """The checked offset and the mask of a vector access."""
         items = index if isinstance(index, tuple) else (index,)
         if len(items) != self.ndim or not items:
-            raise CompileError(f"{self} has {self.ndim} axes: give an int index for each")
+            raise CompileError(f"{self!r} has {self.ndim} axes: give an int index for each")
         places = [self._place(axis, item) for axis, item in enumerate(items)]
         last, extent = self.ndim - 1, self.shape[-1]
         offset = sum((p * s for p, s in zip(places, self._steps, strict=True)), self._offset)
@@ -273,7 +301,9 @@ def argument(buffer: Buffer) -> Tensor:
     axes = range(buffer.ndim)
     unit = buffer.dtype.itemsize // buffer.step
     steps = [
-        unit if buffer.unit_strides[axis] else Value(b.leaf("stride", (buffer, axis)), True)
+        unit
+        if buffer.unit_strides[axis]
+        else Value(b.leaf("stride", (buffer, axis)), True, ADDRESS)
         for axis in axes
     ]
     shape = tuple(Value(b.leaf("extent", (buffer, axis)), True) for axis in axes)

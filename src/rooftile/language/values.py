@@ -11,21 +11,47 @@ from rooftile.errors import CompileError
 from rooftile.ir.builder import cast_number
 from rooftile.ir.nodes import Op
 from rooftile.ir.types import DType, bool_, find_dtype
+from rooftile.language.fitting import require_fit, require_whole_part_fits
 from rooftile.language.promotion import Kind
 from rooftile.language.trace import Trace, active, apparent_class, tracing
 
 FIELD_MARK = "\0"  # around a run-time value's number and description, in a string made from it
 
 
+class Beyond:
+    """What a number is beyond the bits of its op, where it is a Python number or may be one."""
+
+    def use(self, x: Value) -> None:
+        """The op of `x` is about to be taken for the number itself."""
+
+    def cast(self, x: Value, dtype: DType) -> Op:
+        return active().builder.cast(op_of(x), dtype)
+
+    def convert(self, x: Value, dtype: DType) -> Op:
+        return self.cast(x, dtype)
+
+    def shown(self, x: Value) -> Value:
+        """What to print for `x`."""
+        return x
+
+
+class InMemory:
+    """A tensor. One with no axes is loaded wherever a number is needed."""
+
+    shape: tuple[Any, ...]
+
+
 class Value:
     """A number or a vector that is only known at run time. `operators.py` adds its operators."""
 
-    __slots__ = ("op", "trace", "weak")
+    __slots__ = ("beyond", "in_place", "op", "trace", "weak")
     __class__ = apparent_class
 
-    def __init__(self, op: Op, weak: bool = False) -> None:
+    def __init__(self, op: Op, weak: bool = False, beyond: Beyond | None = None) -> None:
         self.op = op
         self.weak = weak
+        self.beyond = beyond
+        self.in_place = False  # whether `+=` or its like gave it
         self.trace: Trace = active()
 
     @property
@@ -94,7 +120,7 @@ class Value:
         text = f"<run-time {kind_of(self)}>"
         if tracing.trace is not self.trace:
             return text
-        self.trace.formatted.append((self, spec))
+        self.trace.formatted.append((self.beyond.shown(self) if self.beyond else self, spec))
         return f"{FIELD_MARK}{len(self.trace.formatted) - 1}{text}{FIELD_MARK}"
 
     def __repr__(self) -> str:
@@ -123,14 +149,25 @@ def is_number(x: Any) -> bool:
     return isinstance(x, np.generic) and find_dtype(x.dtype) is not None
 
 
+def holds_one_number(x: Any) -> bool:
+    return isinstance(x, InMemory) and not x.shape
+
+
+def loaded(x: Any) -> Any:
+    """`x`, or its element if it is a tensor with no axes."""
+    return x[()] if holds_one_number(x) else x
+
+
 def has_values(items: Iterable[Any]) -> bool:
-    return any(isinstance(item, Value) for item in items)
+    return any(isinstance(item, Value) or holds_one_number(item) for item in items)
 
 
 def known(x: Any) -> Any:
     """The Python number that the scalar `x` is at compile time, or None."""
     if isinstance(x, Value):
         return x.op.attr if x.op.kind == "const" else None
+    if isinstance(x, InMemory):
+        return None
     return x.item() if isinstance(x, np.generic) else x
 
 
@@ -143,19 +180,29 @@ def kind_of(x: Any) -> Kind:
         return Kind(bool_, True)
     if isinstance(x, int | float):
         return Kind(active().weak_int if isinstance(x, int) else active().weak_float, True)
+    if holds_one_number(x):
+        return Kind(x.dtype)
     hint = ". Index it to get an element" if hasattr(x, "ndim") else ""
     raise CompileError(f"a number is needed here, not a {type(x).__name__}{hint}")
 
 
-def op_of(x: Value) -> Op:
+def bits_of(x: Value) -> Op:
+    """The op of `x`, which may hold less than the whole number."""
     if x.trace is not tracing.trace:
         raise CompileError("this value belongs to another kernel. Pass data through a tensor")
-    if not x.visible:
+    if not (x.visible or x.trace.builder.merging):
         raise CompileError(
             "this value was made under run-time control flow that has ended. "
             "Carry it out in a plain variable, a tuple or an rt.struct"
         )
     return x.op
+
+
+def op_of(x: Value) -> Op:
+    op = bits_of(x)
+    if x.beyond:
+        x.beyond.use(x)
+    return op
 
 
 def fits(x: Any, dtype: DType) -> bool:
@@ -164,10 +211,14 @@ def fits(x: Any, dtype: DType) -> bool:
 
 
 def convert(x: Any, dtype: DType, width: int = 0) -> Op:
-    """`x` as IR of this type. A scalar fills a vector."""
+    """`x` as IR of this type, which a Python int must fit. A scalar fills a vector."""
     b = active().having(dtype).builder
     if isinstance(x, Value):
-        op = b.cast(op_of(x), dtype)
+        if x.weak and not x.beyond and x.op.dtype is not dtype:
+            require_fit(bits_of(x), dtype)
+        op = x.beyond.convert(x, dtype) if x.beyond else b.cast(bits_of(x), dtype)
+    elif holds_one_number(x):
+        return convert(x[()], dtype, width)
     elif not fits(x, dtype):
         raise CompileError(
             f"{x} does not fit {dtype}. Use a wider type, or wrap it with rt.{dtype}({x})"
@@ -213,15 +264,30 @@ def elementwise(*operands: Any) -> Callable[..., Any] | None:
     return None
 
 
+def cast_op(x: Any, dtype: DType) -> Op:
+    """`x` as IR of this type: an int wraps around, and a float is clamped to an int's range."""
+    b, x = active().having(dtype).builder, loaded(x)
+    if not isinstance(x, Value):
+        kind_of(x)
+        return b.const(x, dtype)
+    return x.beyond.cast(x, dtype) if x.beyond else b.cast(bits_of(x), dtype)
+
+
+def assigned(x: Any, dtype: DType, width: int = 0) -> Op:
+    """`x` as an element of an array. NumPy casts its own numbers, but a Python number must fit."""
+    kind = kind_of(x)
+    if kind.weak and kind.dtype.is_float and dtype.is_int and not kind.width:
+        require_whole_part_fits(to_op(x), dtype, f"an element of {dtype}")
+    return convert(x, dtype, width)
+
+
 def cast(x: Any, dtype: DType) -> Any:
     """What calling a dtype does. On the host it gives a NumPy scalar or array."""
     if each := elementwise(x):
         return each(dtype, x)
     if tracing.trace is None:
         return cast_number(x, dtype)[()]
-    b = tracing.trace.having(dtype).builder
-    kind_of(x)
-    return Value(b.cast(op_of(x), dtype) if isinstance(x, Value) else b.const(x, dtype))
+    return Value(cast_op(x, dtype))
 
 
 DType.cast = cast

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import Any
@@ -9,13 +10,26 @@ from typing import Any
 import numpy as np
 
 from rooftile.errors import CompileError, KernelIndexError
-from rooftile.ir.types import SIGNED, UNSIGNED, bool_
+from rooftile.ir.nodes import Table
+from rooftile.ir.types import SIGNED, UNSIGNED, bool_, i8, i16, i32, u8, u16, u32, u64
 from rooftile.language.arithmetic import common_kind, compare, select, widened
+from rooftile.language.merging import either
+from rooftile.language.mixed import may_be_python
 from rooftile.language.promotion import Kind, merged
 from rooftile.language.trace import active, tracing
-from rooftile.language.values import Value, convert, kind_of, op_of, static_int, to_index
+from rooftile.language.values import (
+    Value,
+    convert,
+    fits,
+    has_values,
+    kind_of,
+    op_of,
+    static_int,
+    to_index,
+)
 
 MAX_WIDTH = 256
+_MAX_SELECTED = 8  # more constants than this are looked up in memory
 
 
 def vector_width(width: Any) -> int:
@@ -73,17 +87,61 @@ def pick(items: Sequence[Any], index: Value) -> Any:
 
 def _picked(items: Sequence[Any], index: Value) -> Any:
     result = items[0]
-    if type(result) is tuple and all(type(t) is tuple and len(t) == len(result) for t in items):
+    rows = type(result) in (tuple, list)
+    if rows and all(type(row) in (tuple, list) and len(row) == len(result) for row in items):
         return tuple(_picked(column, index) for column in zip(*items, strict=True))
+    constants = len(items) > _MAX_SELECTED and not has_values(items)
+    kinds = map(kind_of, {type(item): item for item in items}.values() if constants else items)
+    kind = functools.reduce(_one_kind, sorted(kinds, key=lambda kind: kind.weak))
+    if constants:
+        return _looked_up(items, kind, index)
     for i, item in enumerate(items[1:], 1):
         active().count_iteration()
-        if (kind := merged(kind_of(result), kind_of(item))) is None:
-            raise CompileError(
-                f"a run-time index needs elements of one type, not {kind_of(result)} and "
-                f"{kind_of(item)}. Cast them"
-            )
-        result = select(compare("eq", index, i), item, result, kind)
+        result = choice(compare("eq", index, i), item, result)
     return result
+
+
+def _one_kind(a: Kind, b: Kind) -> Kind:
+    if (kind := merged(a, b)) is None:
+        raise CompileError(
+            f"a run-time index needs elements of one type, not {a} and {b}. Cast them"
+        )
+    return kind
+
+
+def _looked_up(items: Sequence[Any], kind: Kind, index: Value) -> Value:
+    b, dtype = active().having(kind.dtype).builder, kind.dtype
+    if dtype.is_int:
+        ends = min(items), max(items)
+        for end in ends:
+            convert(end, dtype)  # refuses one that does not fit
+        # The narrowest type tells the ranges the most.
+        dtype = next(
+            t for t in (u8, i8, u16, i16, u32, i32, dtype) if all(t.holds(int(n)) for n in ends)
+        )
+    values = np.array(items, dtype.dtype).view(UNSIGNED[dtype.bits].dtype)
+    at = b.cast(to_index(index, "an index"), i32)
+    words = [
+        b.pure("lookup", u32.scalar, at, attr=Table((values >> shift).astype(np.uint32).tobytes()))
+        for shift in range(0, dtype.bits, 32)
+    ]
+    bits = b.cast(words[0], UNSIGNED[dtype.bits])
+    if dtype.bits == 64:
+        bits = b.apply("or", bits, b.apply("shl", b.cast(words[1], u64), b.const(32, u64)))
+    return Value(b.cast(bits if dtype is bool_ else b.bitcast(bits, dtype), kind.dtype), kind.weak)
+
+
+def choice(condition: Any, yes: Any, no: Any) -> Any:
+    """`yes if condition else no`, for numbers that are already there, of any two types."""
+    kinds = kind_of(yes), kind_of(no)
+    kind = merged(*kinds)
+    if kind is None:
+        return select(condition, yes, no, common_kind(yes, no))
+    if not (fits(yes, kind.dtype) and fits(no, kind.dtype)):
+        return select(condition, yes, no, Kind(active().weak_int, True, kind.width))
+    if kind.width or kind.weak or not (may_be_python(yes) or may_be_python(no)):
+        return select(condition, yes, no, kind)
+    return either(convert(condition, bool_), lambda: yes, lambda: no)
 
 
 def reduce(v: Value, how: str) -> Value:

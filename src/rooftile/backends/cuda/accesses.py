@@ -75,38 +75,55 @@ def _words(elements: list[str], dtype: DType) -> list[str]:
 def _atomic(w: Writer, op: Op) -> str:
     (buffer, how), dtype = op.attr, op.dtype
     at, operands = w.address(buffer, op.args[0]), [w.name(arg) for arg in op.args[1:]]
-    element = f"({c_type(dtype)}*){at}"
+    element, given = f"({c_type(dtype)}*){at}", op.args[1].dtype
     if buffer.space == "local":  # no other unit sees it, and the instructions cannot reach it
         old = w.define(dtype, f"*{element}")
-        w.line(f"*{element} = {_updated(how, dtype, old, operands)};")
+        w.line(f"*{element} = {_updated(how, dtype, given, old, operands)};")
         return old
     w.require(prelude.ATOMICS)
-    if how == "add" and dtype in (f32, f64):
+    has_instruction = given is dtype and how in _NATIVE
+    if has_instruction and how == "add" and dtype in (f32, f64):
         return f"{'atomic_add_f32' if dtype is f32 else 'atomicAdd'}({element}, {operands[0]})"
-    if dtype.bits >= 32 and (dtype.is_int or how in ("exchange", "cas")):
+    if has_instruction and dtype.bits >= 32 and (dtype.is_int or how in ("exchange", "cas")):
         native = dtype if how in ("min", "max") else UNSIGNED[dtype.bits]
         values = ", ".join(bitcast(x, dtype, native) for x in operands)
         return bitcast(f"atomic{_NATIVE[how]}(({native.name}*){at}, {values})", native, dtype)
-    update = f"[&]({c_type(dtype)} old) {{ return {_updated(how, dtype, 'old', operands)}; }}"
+    new = _updated(how, dtype, given, "old", operands)
+    update = f"[&]({c_type(dtype)} old) {{ return {new}; }}"
     return f"atomic_update<{word_type(dtype)}>({element}, {update})"
 
 
-def _updated(how: str, dtype: DType, old: str, operands: list[str]) -> str:
+def _updated(how: str, dtype: DType, given: DType, old: str, operands: list[str]) -> str:
     value = operands[-1]
     if how == "exchange":
         return value
     if how == "cas":
         found, expected = (to_word(x, dtype, "u64") for x in (old, operands[0]))
         return f"{found} == {expected} ? {value} : {old}"
-    if dtype.is_narrow_float:
-        wide = elementwise(how, f32, cast(old, dtype, f32), cast(value, dtype, f32))
-        return cast(wide, f32, dtype)
-    return elementwise(how, dtype, old, value)
+    wide = f32 if given.is_narrow_float else given
+    combined = elementwise(how, wide, _as(old, dtype, wide), _as(value, given, wide))
+    return _as(f"({combined})", wide, dtype)
+
+
+def _as(x: str, source: DType, to: DType) -> str:
+    if source is to:
+        return x
+    if f32 not in (source, to) and (source.is_narrow_float or to.is_narrow_float):
+        return _as(_as(x, source, f32), f32, to)
+    return f"({cast(x, source, to)})"
+
+
+def _lookup(w: Writer, op: Op) -> str:
+    table, index = op.attr, w.name(op.args[0])
+    words = ",".join(map(str, table.words.tolist()))
+    w.require(f"static __device__ const u32 {table}[] = {{{words}}};\n")
+    return f"(u32){index} < {len(table.words)} ? {table}[{index}] : 0"
 
 
 HANDLERS: dict[str, Handler] = {
     "load": _load,
     "store": _store,
     "atomic": _atomic,
+    "lookup": _lookup,
     "prefetch": lambda w, op: None,  # other planes hide a load's latency
 }

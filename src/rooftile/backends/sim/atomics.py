@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from rooftile.ir.numerics import Values
+from rooftile.ir.numerics import Values, cast
 from rooftile.ir.ops import OPS
+from rooftile.ir.types import find_dtype
 
 _CROWD = 32  # more units than this on one element are quicker as one running total
 
@@ -19,9 +22,11 @@ def apply(how: str, data: Values, at: Values, operands: list[Values]) -> Values:
         return _swap(data.view(raw), at, *[x.view(raw) for x in operands[::-1]]).view(data.dtype)
     function: Any = OPS[how].evaluate
     (values,), old = operands, np.empty(len(at), data.dtype)
+    if values.dtype != data.dtype:
+        function = partial(_in_type_of_value, function)
     order = np.argsort(at, kind="stable")
     places, starts, counts = np.unique(at[order], return_index=True, return_counts=True)
-    crowded = counts > _CROWD
+    crowded = (counts > _CROWD) & (values.dtype == data.dtype)
     for place, start, count in zip(places[crowded], starts[crowded], counts[crowded], strict=True):
         units = order[start : start + count]
         terms = np.concatenate([data[place : place + 1], values[units]])
@@ -33,6 +38,12 @@ def apply(how: str, data: Values, at: Values, operands: list[Values]) -> Values:
         old[units] = data[at[units]]
         data[at[units]] = function(old[units], values[units])
     return old
+
+
+def _in_type_of_value(function: Callable[..., Values], old: Values, value: Values) -> Values:
+    own, wide = find_dtype(old.dtype), find_dtype(value.dtype)
+    assert own and wide
+    return cast(function(cast(old, wide), value), own)
 
 
 def _swap(data: Values, at: Values, values: Values, expected: Values | None = None) -> Values:

@@ -154,6 +154,7 @@ HANDLERS: dict[str, Handler] = {
     "select": _elementwise(np.where),
     "cast": _pure(lambda op, x: numerics.cast(x, op.dtype)),
     "bitcast": _pure(lambda op, x: x.view(op.dtype.dtype)),
+    "lookup": _pure(lambda op, index: op.attr.words.take(index, mode="clip")),
     "splat": _elementwise(lambda x: x),
     "pack": _elementwise(lambda *items: _concatenate(items, 1)),
     "extract": _pure(_extract),

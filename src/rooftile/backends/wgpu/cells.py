@@ -118,7 +118,11 @@ def _choose(
     atomic = space != "local" and (bool(atomics) or exchanged)
 
     if dtype.bits >= 32:
-        sums = space == "global" and dtype is f32 and all(op.attr[1] == "add" for op in atomics)
+        sums = (
+            space == "global"
+            and dtype is f32
+            and all(op.attr[1] == "add" and op.args[1].dtype is f32 for op in atomics)
+        )
         if atomic and dtype.is_float and not (sums and abilities.float_atomics):
             dtype = UNSIGNED[dtype.bits]
     elif space == "local" or (space == "shared" and roomy):
@@ -213,7 +217,8 @@ class _Access:
             self.store(at, _updated(how, old, values).op)
             return old
         moves_bits = self.dtype.bits >= 32 and how in ("exchange", "cas")
-        if self.dtype is self.buffer.dtype or moves_bits:
+        native = self.dtype is self.buffer.dtype is values[0].op.dtype and how != "mul"
+        if native or moves_bits:
             return self.decode(self.update(how, cell, *map(self.encode, values)))
 
         seen, done = Slot(self.buffer.dtype.scalar), Label()
@@ -238,6 +243,5 @@ def _updated(how: str, old: Value, values: list[Value]) -> Value:
         return values[0]
     if how == "cas":
         return where(old.bits.eq(values[0].bits), values[1], old)
-    if old.op.dtype.is_narrow_float:
-        return old.cast(f32).apply(how, values[0].cast(f32)).cast(old.op.dtype)
-    return old.apply(how, values[0])
+    wide = f32 if values[0].op.dtype.is_narrow_float else values[0].op.dtype
+    return old.cast(wide).apply(how, values[0].cast(wide)).cast(old.op.dtype)

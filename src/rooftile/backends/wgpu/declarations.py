@@ -140,6 +140,8 @@ class Declarations:
         lines += [f"@group(0) @binding({i}) {text}" for i, text in enumerate(bindings)]
         lines += [f"var<workgroup> {array.name}: {array.type};" for array in self._in("shared")]
         lines += [f"var<workgroup> {name}: {type};" for name, type in words.items()]
+        for table in dict.fromkeys(o.attr for o in self._program.body.walk() if o.kind == "lookup"):
+            lines.append(f"const {table} = array({', '.join(f'{w}u' for w in table.words)});")
         source = "\n".join([*lines, "", *[reports.WGSL] * reporting, function])
         arrays = [(a.cells.home, a.cells.writable) for a in bound if a.cells.home is not None]
         return Shader(source, arguments, arrays, reporting)

@@ -58,6 +58,7 @@ def lower(program: Program, abilities: Abilities, variant: Variant) -> Lowered:
         split_vectors=True,
         wide_access_bytes=16,
         flatten_over=OVER_UNITS,
+        atomic_bits=64 if abilities.int64_atomics else 32,
         fma=False,  # WGSL's may round twice
     )
     program = pipeline.lower(program, lowering)

@@ -8,7 +8,9 @@ from rooftile.ir.nodes import Op, Program
 from rooftile.ir.passes.dead_code import remove_dead_code
 from rooftile.ir.passes.integers import lower_integers
 from rooftile.ir.passes.over import flatten_over
+from rooftile.ir.passes.overflow import lower_overflow_tests
 from rooftile.ir.passes.proofs import apply_ranges
+from rooftile.ir.passes.serial import avoid_missing_atomics
 from rooftile.ir.passes.simplify import simplify
 from rooftile.ir.passes.vectors import split_vectors
 from rooftile.ir.rewriting import clone
@@ -34,6 +36,7 @@ class Lowering:
     # each shared buffer that states no alignment to this many bytes.
     wide_access_bytes: int = 0
     flatten_over: int = 0  # units per cube for an `over` program, or 0 to leave it one
+    atomic_bits: int = 64  # of the widest element that it updates atomically
     fma: bool = True  # whether the target has a fused multiply-add
 
 
@@ -44,6 +47,8 @@ def lower(program: Program, lowering: Lowering) -> Program:
     if apply_ranges(program):
         simplify(program)
 
+    lower_overflow_tests(program)
+    avoid_missing_atomics(program, lowering.atomic_bits)
     # These two are imported on demand: many kernels need neither, and a first call is timed.
     missing = _MATH - lowering.native_math
     if any(op.kind in missing and op.dtype.is_float for op in program.body.walk()):

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from rooftile.ir.builder import Builder
 from rooftile.ir.nodes import Block, Label, Op, Program, Slot
-from rooftile.ir.ops import OPS, Effect
+from rooftile.ir.ops import FITS, OPS, Effect
 from rooftile.ir.passes.dead_code import remove_dead_code
 from rooftile.ir.passes.slots import Contents, SlotValues, is_visible
 from rooftile.ir.rewriting import rebuild
@@ -17,6 +17,7 @@ from rooftile.ir.rewriting import rebuild
 _CHEAP = frozenset(
     {"add", "sub", "mul", "fma", "neg", "abs", "min", "max", "copysign", "and", "or", "xor", "not"}
     | {"shl", "shr", "eq", "ne", "lt", "le", "in_range", "select", "cast", "bitcast", "get", "set"}
+    | FITS.keys()
 )
 _MAX_SPECULATED = 20
 _MAX_NESTED_EXITS = 4  # each break that becomes an `else` nests the rest of its scope once more

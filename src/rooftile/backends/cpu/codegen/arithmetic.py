@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from rooftile.backends.cpu.codegen.text import Code, Reg, constant, element_of
 from rooftile.backends.cpu.machine import Machine
 from rooftile.errors import InternalError
-from rooftile.ir.nodes import Op
+from rooftile.ir.nodes import Op, Table
 from rooftile.ir.types import DType, bf16, f16, f32, f64, i32
 
 # Each has the signed form, then the unsigned one.
@@ -59,6 +59,8 @@ class Arithmetic:
                 return self.cast(args[0], source, op.dtype)
             case "bitcast":
                 return code.convert("bitcast", args[0], element_of(op.dtype))
+            case "lookup":
+                return self._lookup(op.attr, args[0])
             case "splat":
                 return code.splat(args[0], op.type.width)
             case "pack":
@@ -70,6 +72,19 @@ class Arithmetic:
             case "reduce":
                 return self.reduce(op.attr, source, args[0])
         return self.apply(op.kind, source, *args)
+
+    def _lookup(self, table: Table, index: Reg) -> Reg:
+        code, words = self.code, table.words
+        if str(table) not in code.declarations.intrinsics:
+            items = ", ".join(f"i32 {word}" for word in words.view("i4").tolist())
+            definition = f"@{table} = private constant [{len(words)} x i32] [{items}]"
+            code.declarations.intrinsics[str(table)] = definition
+        index = code.intrinsic("umin", index, index.like(len(words) - 1))  # a lane may be off
+        at = code.offset(Reg(f"@{table}", "ptr"), index, "i32")
+        if not index.width:
+            return code.load(at, "i32")
+        name, every = f"masked.gather.{index.suffix}.{at.suffix}", constant(True, "i1", index.width)
+        return code.call(name, index, at, every, index.like(0))
 
     def apply(self, kind: str, dtype: DType, *args: Reg) -> Reg:
         if kind in _PREDICATES:

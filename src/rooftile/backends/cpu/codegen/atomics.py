@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from rooftile.backends.cpu.codegen import memory
 from rooftile.backends.cpu.codegen.arithmetic import native_casts
 from rooftile.backends.cpu.codegen.frame import Frame, Tally
 from rooftile.backends.cpu.codegen.plane import Linear, Plane, Value
-from rooftile.backends.cpu.codegen.text import Reg, constant, type_name
+from rooftile.backends.cpu.codegen.text import Reg, constant, element_of, type_name
 from rooftile.errors import CompileError
 from rooftile.ir.nodes import Buffer, Op
-from rooftile.ir.types import UNSIGNED, DType, bf16, f32
+from rooftile.ir.types import DType, bf16, f32, u8
 
 _TALLY_ELEMENTS = 4096
+
+
+class _Update(NamedTuple):
+    how: str
+    dtype: DType
+    given: DType  # the type of its operand
 
 
 def atomic(plane: Plane, op: Op) -> Value:
@@ -23,18 +30,20 @@ def atomic(plane: Plane, op: Op) -> Value:
     offsets = memory.offsets_of(plane, buffer, op.args[0])
     values = [plane[arg] for arg in op.args[1:]]
     values = [value if isinstance(value, Linear) else plane.vector(value) for value in values]
+    update = _Update(how, op.dtype, op.args[1].dtype)
     results = code.alloca(type_name(element, width))
 
     def apply(lane: Reg | int, locked: bool, tally: Tally | None) -> None:
         offset = plane.lane_of(offsets, lane)
-        operands = [code.convert("zext", plane.lane_of(value, lane), element) for value in values]
+        operands = [plane.lane_of(value, lane) for value in values]
+        operands = [code.resize(x, "i8") if x.element == "i1" else x for x in operands]
         region = tally.region if tally else frame.region(buffer)
         at = code.offset(plane.own(region), offset, element)
         if locked:
-            old = _locked(frame, how, op.dtype, at, operands)
+            old = _locked(frame, update, at, operands)
         else:
             old = code.load(at, element, 0, region.tag)
-            code.store(_updated(frame, how, op.dtype, old, operands), at, region.tag)
+            code.store(_updated(frame, update, old, operands), at, region.tag)
         if op in plane.facts.used:
             code.store(
                 code.insert(code.load(results, element, width), old, lane) if width else old,
@@ -62,25 +71,27 @@ def _refuse_unsupported(frame: Frame, op: Op) -> None:
             f"Pass a copy of the array.{where}"
         )
     convertible = op.dtype in {bf16, *native_casts(frame.machine)}
-    if op.dtype.is_narrow_float and how in ("add", "min", "max") and not convertible:
+    if op.dtype.is_narrow_float and how not in ("exchange", "cas") and not convertible:
         raise CompileError(f"this CPU has no atomic {how} of {op.dtype}. Use an f32 array.{where}")
 
 
-def _updated(frame: Frame, how: str, dtype: DType, old: Reg, operands: list[Reg]) -> Reg:
-    code, arithmetic = frame.code, frame.arithmetic
+def _updated(frame: Frame, update: _Update, old: Reg, operands: list[Reg]) -> Reg:
+    code, arithmetic, (how, dtype, given) = frame.code, frame.arithmetic, update
     if how == "exchange":
         return operands[0]
     if how == "cas":
         same = code.compare("eq", code.as_int(old), code.as_int(operands[0]))
         return code.select(same, operands[1], old)
-    if dtype.is_narrow_float:
-        wide = (arithmetic.cast(side, dtype, f32) for side in (old, operands[0]))
-        return arithmetic.cast(arithmetic.apply(how, f32, *wide), f32, dtype)
-    return arithmetic.apply(how, UNSIGNED[8] if dtype.kind == "b" else dtype, old, operands[0])
+    held, given = (u8 if type.kind == "b" else type for type in (dtype, given))
+    wide = f32 if given.is_narrow_float else given
+    sides = arithmetic.cast(old, held, wide), arithmetic.cast(operands[0], given, wide)
+    new = arithmetic.cast(arithmetic.apply(how, wide, *sides), wide, dtype)
+    return code.resize(new, "i8") if dtype.kind == "b" else new
 
 
-def _locked(frame: Frame, how: str, dtype: DType, at: Reg, operands: list[Reg]) -> Reg:
-    code, element, bits = frame.code, operands[0].element, f"i{dtype.bits}"
+def _locked(frame: Frame, update: _Update, at: Reg, operands: list[Reg]) -> Reg:
+    code, (how, dtype, given) = frame.code, update
+    element, bits = "i8" if dtype.kind == "b" else element_of(dtype), f"i{dtype.bits}"
 
     def swap(expected: Reg, new: Reg) -> Reg:
         both = f"{code.as_int(expected)}, {code.as_int(new)}"
@@ -89,7 +100,7 @@ def _locked(frame: Frame, how: str, dtype: DType, at: Reg, operands: list[Reg]) 
 
     if how == "cas":
         found = swap(*operands)
-    elif how == "exchange" or not dtype.is_float:
+    elif how == "exchange" or (given is dtype and how != "mul" and not dtype.is_float):
         unsigned = "u" if how in ("min", "max") and dtype.kind != "i" else ""
         opcode = "xchg" if how == "exchange" else unsigned + how
         found = code.value(f"atomicrmw {opcode} {at}, {code.as_int(operands[0])} monotonic", bits)
@@ -100,7 +111,7 @@ def _locked(frame: Frame, how: str, dtype: DType, at: Reg, operands: list[Reg]) 
         code.enter(retry)
         seen = code.load(guess, bits)
         found = swap(
-            seen, _updated(frame, how, dtype, code.convert("bitcast", seen, element), operands)
+            seen, _updated(frame, update, code.convert("bitcast", seen, element), operands)
         )
         code.store(found, guess)
         code.require(code.compare("eq", found, seen), retry)
@@ -115,7 +126,8 @@ def tallied_buffers(frame: Frame) -> list[Buffer]:
     only_added: dict[Buffer, bool] = {}
     for op in frame.program.body.walk():
         if op.kind == "atomic":
-            blind = op.attr[1] == "add" and op not in frame.facts.used
+            adds = op.attr[1] == "add" and op.args[1].dtype is op.dtype
+            blind = adds and op not in frame.facts.used
             only_added[op.attr[0]] = blind and only_added.get(op.attr[0], True)
         elif op.kind in ("load", "store"):
             only_added[op.attr] = False
@@ -154,7 +166,7 @@ def flush_tallies(frame: Frame) -> None:
             total = code.load(code.offset(tally.region.address, index, element), element)
             with code.when(code.compare("ne", total, 0)):
                 at = code.offset(frame.region(buffer).address, index, element)
-                _locked(frame, "add", buffer.dtype, at, [total])
+                _locked(frame, _Update("add", buffer.dtype, buffer.dtype), at, [total])
 
 
 def _length(frame: Frame, buffer: Buffer) -> Reg:

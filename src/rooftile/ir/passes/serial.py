@@ -1,0 +1,50 @@
+"""Runs all of an `over` program's units in one, where the device lacks an atomic that they need."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+
+from rooftile.ir.builder import Builder
+from rooftile.ir.nodes import Block, Op, Program
+from rooftile.ir.rewriting import rewrite
+from rooftile.ir.types import UNSIGNED, f32
+
+
+def avoid_missing_atomics(program: Program, most_bits: int) -> None:
+    """No device has atomics of misaligned elements, and this one none of over `most_bits`."""
+    atomics = [op.attr[0] for op in program.body.walk() if op.kind == "atomic"]
+    missing = any(
+        buffer.space == "global"
+        and (buffer.dtype.bits > most_bits or buffer.step < buffer.dtype.itemsize)
+        for buffer in atomics
+    )
+    if not (program.over_rank and missing):
+        return
+    rewrite(program, lambda b, op: _plain_update(b, op) if op.kind == "atomic" else op)
+    body, program.body = program.body, Block()
+    b, axes = Builder(program), range(program.over_rank)
+    with ExitStack() as nest:
+        for axis in axes:
+            first = b.control("if", b.apply("eq", b.leaf("position", axis), b.index(0)))
+            nest.enter_context(b.inside(first.blocks[0]))
+        counters = []
+        for axis in axes:
+            counters.append(b.control("for", b.index(0), b.leaf("grid", axis), b.index(1)))
+            nest.enter_context(b.inside(counters[-1].blocks[0]))
+        for op in body.walk():
+            op.args = tuple(counters[x.attr] if x.kind == "position" else x for x in op.args)
+        for op in body.ops:
+            b.append(op)
+
+
+def _plain_update(b: Builder, op: Op) -> Op:
+    (buffer, how), new = op.attr, op.args[-1]
+    old = b.load(buffer, op.args[0], site=op.site)
+    if how == "cas":
+        found, expected = (b.bitcast(x, UNSIGNED[op.dtype.bits]) for x in (old, op.args[1]))
+        new = b.select(b.apply("eq", found, expected), new, old)
+    elif how != "exchange":
+        dtype = f32 if new.dtype.is_narrow_float else new.dtype
+        new = b.cast(b.apply(how, b.cast(old, dtype), b.cast(new, dtype)), op.dtype)
+    b.store(buffer, op.args[0], new, site=op.site)
+    return old

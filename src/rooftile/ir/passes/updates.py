@@ -1,0 +1,288 @@
+"""Under `over`, makes each unit's part count where several units update one element.
+
+A store that follows a load of the same element stays as it is where the element is the unit's own.
+Elsewhere `+=` and its like become atomics, and what no atomic can do fails a check.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import reduce
+
+from rooftile.ir.builder import Builder
+from rooftile.ir.messages import Message, Site
+from rooftile.ir.nodes import Buffer, Op, Program, Slot
+from rooftile.ir.ownership import Ownership, Structure
+from rooftile.ir.passes.dead_code import remove_dead_code
+from rooftile.ir.passes.simplify import simplify
+from rooftile.ir.rewriting import clone, rewrite
+from rooftile.ir.types import UNSIGNED, bool_
+from rooftile.ir.uniformity import Level, Uniformity, analyze
+
+_COMBINING = ("add", "sub", "mul", "and", "or", "xor", "min", "max")
+_SHARED = (
+    "this writes an element of {} that it has read, and other units read that element too. Under "
+    "`over` they run at once, so changes would be lost. Update it with one of += -= *= &= |= ^=, "
+    "or with rt.atomic_add, rt.atomic_max and their like, which give the old element"
+)
+
+
+def _rewrites(structure: Structure) -> dict[Op, list[Op]]:
+    """The stores that may undo another unit's update, each with the loads of its element so far."""
+    loads: defaultdict[tuple[Buffer, Op], list[Op]] = defaultdict(list)
+    found = {}
+    for op in structure.program.body.walk():
+        if op.kind in ("load", "store") and op.attr.space == "global" and _is_scalar(op):
+            element = op.attr, structure.same(op.args[0])
+            if op.kind == "load":
+                loads[element].append(op)
+            elif loads[element] or op.site in structure.program.updates:
+                found[op] = loads[element][-8:]
+    return found
+
+
+def _is_scalar(access: Op) -> bool:
+    stores = access.kind == "store"
+    return not (access.args[2] if stores else access).type.width and len(access.args) == 2 + stores
+
+
+def _accesses(structure: Structure) -> dict[Buffer, list[Op]]:
+    """For each array that is read and then written, the accesses that no two units may share."""
+    accesses: dict[Buffer, dict[Op, None]] = {}
+    for store, loads in _rewrites(structure).items():
+        accesses.setdefault(store.attr, {}).update(dict.fromkeys(loads or [store]))
+    for op in structure.program.body.walk():
+        if op.kind == "atomic" and op.attr[0] in accesses:
+            accesses[op.attr[0]][op] = None
+    return {buffer: list(ops) for buffer, ops in accesses.items()}
+
+
+class Updates:
+    """The arrays that a program reads and then writes, and which of them its units share."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.sizes: list[Op] = []  # the leaves on which it depends whether units share an array
+        self.combined: list[Buffer] = []  # the arrays that `+=` and atomics change
+        self._doubtful: dict[Buffer, list[Op]] = {}
+        stored = set(program.buffers("store")) if program.over_rank else set()
+        if not any(buffer in stored for buffer in program.buffers("load")):
+            return
+        marked = (
+            op.attr
+            for op in program.body.walk()
+            if op.kind == "store" and op.site in program.updates
+        )
+        self.combined = [
+            buffer
+            for buffer in dict.fromkeys([*marked, *program.buffers("atomic")])
+            if buffer.space == "global" and program.updates
+        ]
+        if self._find_doubtful(program):  # most are plain to see, with no need to simplify
+            self._find_doubtful(_simplified(program))
+
+    def _find_doubtful(self, program: Program) -> bool:
+        sizes: dict[tuple[str, object], Op] = {}
+
+        def unknown(leaf: Op) -> None:
+            sizes[leaf.kind, leaf.attr] = leaf
+
+        self._structure = Structure(program)
+        self._doubtful = {
+            buffer: ops
+            for buffer, ops in _accesses(self._structure).items()
+            if not Ownership(self._structure, lambda leaf: None).owned(ops)
+        }
+        for ops in self._doubtful.values():
+            for op in ops:
+                Ownership(self._structure, unknown).owned([op])
+        grid = [Op("grid", program.index.scalar, attr=axis) for axis in range(program.over_rank)]
+        for leaf in grid * bool(self._doubtful):
+            unknown(leaf)
+        self.sizes = list(sizes.values())
+        return bool(self._doubtful)
+
+    def shared(self, sizes: tuple[int, ...]) -> frozenset[Buffer]:
+        """The arrays that units may share on a launch, given its value for each of `sizes`."""
+        given = {(leaf.kind, leaf.attr): n for leaf, n in zip(self.sizes, sizes, strict=True)}
+        ownership = Ownership(self._structure, lambda leaf: given.get((leaf.kind, leaf.attr)))
+        return frozenset(b for b, ops in self._doubtful.items() if not ownership.owned(ops))
+
+    def sharing(self, shared: Collection[Buffer]) -> Program:
+        """The program for a launch whose units share these arrays."""
+        if not shared:
+            return self.program
+        program = _simplified(self.program)
+        program.messages = list(program.messages)
+        rewrite(program, _Sharing(program, shared).rule)
+        remove_dead_code(program)
+        return program
+
+
+def _simplified(original: Program) -> Program:
+    simplify(program := clone(original))
+    return program
+
+
+@dataclass(frozen=True)
+class _Combination:
+    """A store of `how(load, operand)`, which one atomic can do."""
+
+    load: Op
+    how: str
+    place: int  # of the operand, among those of the op that combines
+    keeps_nan: bool = True  # not Python's `max(old, new)` or `min`, which pass a new NaN by
+
+
+@dataclass(frozen=True)
+class _LastRead:
+    """Slots for what a unit last read of an array, if it has not written that element since."""
+
+    valid: Slot
+    offset: Slot
+    value: Slot
+
+
+class _Sharing:
+    def __init__(self, program: Program, shared: Collection[Buffer]) -> None:
+        self.program = program
+        self.structure = structure = Structure(program)
+        self.uses = Counter(arg for op in program.body.walk() for arg in op.args)
+        self.order = {op: place for place, op in enumerate(program.body.walk())}
+        self.along: list[Uniformity] = [analyze(program, along=a) for a in range(program.over_rank)]
+        self.atomics: dict[Op, _Combination] = {}
+        self.refused: dict[Op, list[int]] = {}  # unless the launch has one unit along these axes
+        self.exchanged: set[Op] = set()
+        self.watched: set[Op] = set()  # loads, and the stores that must find what they read
+        self.last_reads: dict[Buffer, _LastRead] = {}
+        rewrites = {op: loads for op, loads in _rewrites(structure).items() if op.attr in shared}
+        self.written: dict[tuple[Buffer, Op], int] = {}
+        taken: set[Op] = set()
+        for store, loads in rewrites.items():
+            loads = [load for load in loads if load not in taken]
+            self._plan(store, loads)
+            self.written[store.attr, structure.same(store.args[0])] = self.order[store]
+            if store in self.atomics:
+                taken.add(self.atomics[store].load)
+        self._clear_reads()
+
+    def _plan(self, store: Op, loads: list[Op]) -> None:
+        marked, combination = store.site in self.program.updates, self._combination(store, loads)
+        if combination and (marked or not self._read_by_all([combination.load])):
+            self.atomics[store] = combination
+            loads = [load for load in loads if load is not combination.load]
+        elif marked and store.args[2].constant is not None:  # as `&= 0` leaves it
+            self.exchanged.add(store)
+        if axes := self._read_by_all(loads):
+            self.refused[store] = axes
+        elif loads and any(levels.values[store.args[0]] is Level.CUBE for levels in self.along):
+            self.watched.update([store, *loads])
+
+    def _read_by_all(self, loads: list[Op]) -> list[int]:
+        """The axes along which every unit makes one of these loads, of the same element."""
+        return [
+            axis
+            for axis, levels in enumerate(self.along)
+            if any(max(levels.control[op], levels.values[op.args[0]]) is Level.CUBE for op in loads)
+        ]
+
+    def _combination(self, store: Op, loads: list[Op]) -> _Combination | None:
+        value = store.args[2]
+        written = self.written.get((store.attr, self.structure.same(store.args[0])), -1)
+
+        def fresh_load(op: Op, uses: int = 1) -> Op | None:
+            if op.kind == "cast" and self.uses[op] == uses:
+                op, uses = op.args[0], 1
+            return (
+                op if op in loads and self.uses[op] == uses and self.order[op] > written else None
+            )
+
+        if load := fresh_load(value):  # as `+= 0` leaves it
+            return _Combination(load, "", 0) if load is value else None
+        value = value.args[0] if value.kind == "cast" and self.uses[value] == 1 else value
+        if self.uses[value] > 1:
+            return None
+        if value.kind == "select" and value.args[0].kind == "lt" and self.uses[value.args[0]] == 1:
+            test, new, old = value.args
+            if {*test.args} == {new, old} and (load := fresh_load(old, 2)) and new.dtype.is_float:
+                return _Combination(load, "max" if test.args[0] is old else "min", 1, False)
+        for place in (1, 0) if value.kind in _COMBINING else ():
+            if (load := fresh_load(value.args[1 - place])) and (place or value.kind != "sub"):
+                return _Combination(load, value.kind, place)
+        return None
+
+    def _clear_reads(self) -> None:
+        body, b = self.program.body, Builder(self.program)
+        ops, body.ops = body.ops, []
+        for op in self.order:
+            if op in self.watched and op.attr not in self.last_reads:
+                types = bool_.scalar, self.program.index.scalar, op.attr.dtype.scalar
+                slots = [Slot(type) for type in types]
+                self.last_reads[op.attr] = _LastRead(*slots)
+                for slot in slots:
+                    b.set(slot, b.const(0, slot.type))
+        body.ops += ops
+
+    def rule(self, b: Builder, op: Op) -> Op | None:
+        if op.kind not in ("load", "store", "atomic"):
+            return op
+        last = self.last_reads.get(op.attr[0] if op.kind == "atomic" else op.attr)
+        if op.kind == "load":
+            if last is None or op not in self.watched:
+                return op
+            value = b.load(op.attr, op.args[0], site=op.site)
+            b.set(last.valid, b.const(True, bool_))
+            b.set(last.offset, op.args[0])
+            b.set(last.value, value)
+            return value
+        if op in self.refused:
+            alone = (b.apply("eq", b.leaf("grid", axis), b.index(1)) for axis in self.refused[op])
+            self._check(b, op, reduce(lambda x, y: b.apply("and", x, y), alone))
+        old = (
+            self._atomic(b, op)
+            if op in self.atomics or op in self.exchanged or op in self.watched
+            else None
+        )
+        if last:
+            valid, elsewhere = b.get(last.valid), b.apply("ne", b.get(last.offset), op.args[0])
+            if old and op in self.watched:
+                stale = b.apply("ne", _bits(b, old), _bits(b, b.get(last.value)))
+                unchanged = b.apply("not", b.apply("and", valid, stale))
+                self._check(b, op, b.apply("or", elsewhere, unchanged))
+            b.set(last.valid, b.apply("and", valid, elsewhere))
+        return None if old else op
+
+    def _atomic(self, b: Builder, store: Op) -> Op:
+        buffer, how, operand = store.attr, "exchange", store.args[2]
+        if combination := self.atomics.get(store):
+            how, operand = _operands(b, combination, store)
+        attr, type = (buffer, how), buffer.dtype.scalar
+        return b.effect("atomic", store.args[0], operand, type=type, attr=attr, site=store.site)
+
+    def _check(self, b: Builder, store: Op, condition: Op) -> None:
+        b.effect("check", condition, attr=len(self.program.messages))
+        text = _SHARED.format(store.attr.name)
+        self.program.messages.append(Message((text,), store.site or Site(())))
+
+
+def _operands(b: Builder, combination: _Combination, store: Op) -> tuple[str, Op]:
+    """The atomic's kind and operand."""
+    how, dtype, value = combination.how, store.attr.dtype, store.args[2]
+    if not how:
+        return "mul" if dtype.is_float else "or", b.const(dtype.is_float, dtype)
+    operand = (value.args[0] if value.kind == "cast" else value).args[combination.place]
+    if not combination.keeps_nan:
+        neutral = b.const(-math.inf if how == "max" else math.inf, operand.type)
+        operand = b.select(b.apply("ne", operand, operand), neutral, operand)
+    if how == "sub":
+        how, operand = "add", b.apply("neg", operand)
+    if dtype.is_int and operand.dtype.is_int and how not in ("min", "max"):
+        operand = b.cast(operand, dtype)  # only its low bits reach the element
+    return how, operand
+
+
+def _bits(b: Builder, value: Op) -> Op:
+    return b.bitcast(value, UNSIGNED[value.dtype.bits]) if value.dtype.is_float else value

@@ -1,0 +1,228 @@
+"""Under `over`, updates of an element count every unit's part."""
+
+import itertools
+import operator
+
+import numpy as np
+import pytest
+
+import rooftile as rt
+
+RANDOM = np.random.default_rng(0)
+LABELS = RANDOM.integers(0, 5, 300, np.int32)
+
+
+@rt.kernel
+def scatter(update, labels, values, total, bins):
+    i = rt.position()
+    total[0] = update(total[0], values[i])
+    bins[labels[i]] = update(bins[labels[i]], values[i])
+
+
+@pytest.mark.parametrize(
+    ("update", "dtype", "given"),
+    [
+        ("iadd", "i4", "i4"),
+        ("isub", "f4", "f4"),
+        ("imul", "u4", "u4"),
+        ("imul", "f4", "f4"),
+        ("iand", "u1", "u1"),
+        ("ior", "?", "?"),
+        ("ixor", "i2", "i4"),
+        ("iadd", "i8", "i4"),
+        ("iadd", "f8", "f4"),
+        ("iadd", "f4", "f8"),
+        ("iadd", "f2", "f2"),
+        ("iadd", "i4", "f4"),
+    ],
+)
+def test_every_units_part_counts(on, update, dtype, given):
+    on.needs(np.dtype(dtype), np.dtype(given))
+    if "f" in given:  # exact in any order
+        values = np.tile([2, 0.5, -1] if update == "imul" else [1, 2, 3], 100).astype(given)
+    else:
+        values = RANDOM.integers(0, 128, 300) | (update == "imul") | 0x41 * (update == "iand")
+        values = (values > 125 if given == "?" else values).astype(given)
+    start = {"imul": 1, "iand": 255}.get(update, 0)
+    total, bins = np.full(1, start, dtype), np.full(5, start, dtype)
+    expected = np.full(6, start, dtype)
+    with np.errstate(all="ignore"):
+        for label, value in zip(LABELS, values, strict=True):
+            for at in (5, label):
+                expected[at] = np.array(getattr(operator, update)(expected[at], value)).astype(
+                    dtype
+                )
+    on.run(scatter.over(300), getattr(operator, update), LABELS, values, total, bins)
+    assert [*bins, *total] == [*expected]
+
+
+def test_updates_of_rows_neighbours_and_an_array_with_no_axes(on):
+    @rt.kernel
+    def spread(x, rows, near, total):
+        i, j = rt.position()
+        rows[i] += x[i, j]
+        near[i, j] += x[i, j]
+        near[i, j + 1] -= 2 * x[i, j]
+        if x[i, j] > 4:
+            total += x[i, j]
+
+    x = RANDOM.integers(0, 9, (7, 70), np.int32)
+    rows, near, total = np.zeros(7, np.int32), np.zeros((7, 71), np.int32), np.zeros((), np.int32)
+    on.run(spread.over(x.shape), x, rows, near, total)
+    assert (rows == x.sum(1)).all() and total == x[x > 4].sum()
+    assert (near == np.pad(x, [(0, 0), (0, 1)]) - 2 * np.pad(x, [(0, 0), (1, 0)])).all()
+
+
+def test_an_update_that_is_spelled_out_counts_where_only_the_data_shares_it(on):
+    @rt.kernel
+    def gather(labels, x, counts, peaks):
+        label, value = labels[rt.position()], x[rt.position()]
+        counts[label] = counts[label] + 1
+        peaks[label] = max(peaks[label], value)
+
+    x = RANDOM.standard_normal(300, np.float32)
+    x[::7] = np.nan
+    counts, peaks = np.zeros(5, np.int32), np.full(5, -9, np.float32)
+    on.run(gather.over(300), LABELS, x, counts, peaks)
+    assert (counts == np.bincount(LABELS)).all()
+    assert [*peaks] == [np.nanmax(x[LABELS == label]) for label in range(5)]
+
+
+@rt.function
+def spelled_out(x, i, out):
+    out[0] = out[0] + x[i]
+
+
+@rt.function
+def keeps_the_best(x, i, out):
+    if x[i] > out[0]:
+        out[0] = x[i]
+
+
+@rt.function
+def divides(x, i, out):
+    out[0] //= x[i]
+
+
+@rt.function
+def hands_out_places(x, i, out):
+    if x[i] > 0:
+        out[1 + out[0]] = x[i]
+        out[0] += 1
+
+
+@rt.kernel
+def calls(function, x, out):
+    function(x, rt.position(), out)
+
+
+@pytest.mark.parametrize("function", [spelled_out, keeps_the_best, divides, hands_out_places])
+def test_any_other_read_and_write_of_a_shared_element_is_a_fault(on, function):
+    x, expected = np.arange(1, 65, dtype=np.int32), np.zeros(70, np.int32)
+    function(x, 0, expected)
+    assert (on.result(calls.over(1), function, x, shape=70) == expected).all()
+    with pytest.raises(rt.KernelError, match=r"other units read that element|race"):
+        on.result(calls.over(64), function, x, shape=70)
+
+
+def test_one_unit_may_rewrite_an_element_that_only_it_reads(on):
+    @rt.kernel
+    def one_of_them(x, out):
+        if x[rt.position()] == 7:
+            out[0] = out[0] * 2 + 1
+            out[0] = out[0] // 3 + out[0]
+
+    on.run(one_of_them.over(64), np.arange(64, dtype=np.int32), out := np.int32([10]))
+    assert out[0] == 28
+
+
+def test_two_views_of_one_array_share_its_elements():
+    @rt.kernel
+    def flow(left, right, flux):
+        i = rt.position()
+        left[i] -= flux[i]
+        right[i] += flux[i]
+
+    flux, level = RANDOM.integers(0, 9, 99_999), np.zeros(100_000, np.int64)
+    flow.over(len(flux))(level[:-1], level[1:], flux)
+    assert (level == -np.diff(flux, prepend=0, append=0)).all()
+    assert "atomic" not in flow.over(9).compile(level[:9], level[9:], flux).ir
+
+
+def test_misaligned_elements_are_updated_too():
+    records = np.zeros(5, [("flag", "u1"), ("count", "i4")])
+    scatter.over(300)(operator.iadd, LABELS, LABELS, np.zeros(1, np.int32), records["count"])
+    assert (records["count"] == np.bincount(LABELS, LABELS)).all()
+
+
+@rt.kernel
+def counts(places, out, a: int, b: int):
+    for place in places(*rt.position(), a, b):
+        out[place] += 1
+
+
+def grid_stride(i, j, a, b):
+    for k in range(4 * i + j, 40, a):
+        yield k, 0
+
+
+def chunk(i, j, a, b):
+    for k in range(i * a, min((i + 1) * a, 40)):
+        yield k, j
+
+
+OWN = [
+    (lambda i, j, a, b: [(i, j), (i, j + 4)], 0, 0),
+    (lambda i, j, a, b: [(j, 2 * i), (j, 2 * i + 1)], 0, 0),
+    (lambda i, j, a, b: [(i * a + j, b)], 4, 1),
+    (lambda i, j, a, b: [divmod(4 * i + j, a)], 5, 0),
+    (lambda i, j, a, b: [((i + b) % a, j)], 3, 2),
+    (lambda i, j, a, b: [(i, 2 * j + (i + a) % 2)], 1, 0),
+    (lambda i, j, a, b: [(a - i, rt.i32(j))], 2, 0),
+    (grid_stride, 12, 0),
+    (chunk, 7, 0),
+]
+
+
+@pytest.mark.parametrize(("places", "a", "b"), OWN)
+def test_an_element_that_is_the_units_own_needs_no_atomic(places, a, b):
+    out = np.zeros((40, 40), np.int32)
+    assert "atomic" not in counts.over((3, 4)).compile(rt.function(places), out, a, b).ir
+
+
+@pytest.mark.parametrize("places", [places for places, _, _ in OWN[2:]])
+def test_the_check_at_launch_never_takes_a_shared_element_for_an_own_one(places):
+    """The simulator would find the race."""
+    for shape, a, b in itertools.product([(1, 1), (3, 1), (3, 4), (2, 5)], [2, 3, 4, 12], [0, 2]):
+        expected, out = np.zeros((40, 40), np.int32), rt.zeros((40, 40), rt.i32, "sim")
+        for unit in np.ndindex(shape):
+            for place in places(*unit, a, b):
+                expected[place] += 1
+        counts.over(shape)(rt.function(places), out, a, b)
+        assert (out.numpy() == expected).all()
+
+
+@rt.kernel
+def counts_affine(out, factors: rt.Const):
+    i, j = rt.position()
+    for a, b, c, count, start, modulus in factors:
+        for k in range(count):
+            out[(a * i + b * j + c * k + start) % modulus] += 1
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_affine_updates_all_count(seed):
+    random = np.random.default_rng(seed)
+    for _ in range(25):
+        a, b, c = random.choice([0, 1, 1, 2, 3, 4, 6, 12, -1, -4], 3).tolist()
+        modulus = int(random.choice([7, 12, 200]))
+        factors = [(a, b, c, int(random.integers(1, 4)), 60, modulus)]
+        factors += [(a, b, c, 1, int(random.integers(50, 70)), modulus)] * int(random.integers(2))
+        shape = tuple(random.integers(1, 5, 2).tolist())
+        expected, out = np.zeros(200, np.int32), rt.zeros(200, rt.i32, "sim")
+        for (i, j), (a, b, c, count, start, modulus) in itertools.product(
+            np.ndindex(shape), factors
+        ):
+            np.add.at(expected, (a * i + b * j + c * np.arange(count) + start) % modulus, 1)
+        counts_affine.over(shape)(out, factors)
+        assert (out.numpy() == expected).all(), (factors, shape)
