@@ -34,12 +34,10 @@ def test_the_sample_is_as_the_format_is_documented(rows):
 
 
 @pytest.mark.filterwarnings("error")
-def test_every_entry_of_the_sample_opens(rows):
-    assert {entry.value for entry in store_upkeep.entries()} == {row["value"] for row in rows}
+def test_every_result_and_ceiling_of_the_sample_opens(rows):
     for row in rows:
         if row["kind"] == "ceiling":
-            assert store.get("ceiling", row["key"])["rate"] > 0
-        elif row["kind"] == "tuning":
-            result = store.get("tuning", row["key"])
-            assert result in store.scan("tuning", device=row["device"], group=row["family"])
-            assert Record._from_data(result["record"]).best > 0
+            assert store.get("ceiling", row["key"]) == json.loads(row["value"])
+    old = [json.loads(row["value"])["record"] for row in rows if row["kind"] == "tuning"]
+    new = [json.loads(entry.value)["record"] for entry in store_upkeep.entries(["tuning"])]
+    assert [Record._from_data(record).best for record in new] == [each["best"] for each in old]

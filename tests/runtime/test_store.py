@@ -82,18 +82,17 @@ def test_an_edit_to_a_code_generator_is_a_miss_and_a_move_is_not(tmp_path, monke
     assert builds("a")
 
 
-def test_results_are_found_by_key_and_by_device_and_group():
+def test_results_are_found_by_key_by_prefix_and_by_neighbour():
     odd = "f'); DROP TABLE entries; --\udcff"
-    store.put("tuning", "k1", {"n": 1}, device="d1", group=odd, label=odd)
-    store.put("tuning", "k2", {"n": 2}, device="d1", group=odd)
-    store.put("tuning", "k3", {"n": 3}, device="d2", group=odd)
-    store.put("ceiling", "k1", {"n": 4}, device="d1", group=odd)
-    store.put("tuning", "k2", {"n": 5}, device="d1", group=odd)
-    assert store.get("ceiling", "k1") == {"n": 4}
-    assert store.scan("tuning", device="d1", group=odd) == [{"n": 1}, {"n": 5}]
-    store.delete("tuning", "k1")
-    assert store.get("tuning", "k1") is None
-    assert store.get("ceiling", "k1") == {"n": 4}
+    for n, key in enumerate(["b 2", "a 1", "b 1", "c 1", "d 1"]):
+        store.put("tuning", key, {"n": n}, device="d", group=odd, label=odd)
+    store.put("ceiling", "b 1", {"n": 9}, device="d", group=odd)
+    assert store.get("ceiling", "b 1") == {"n": 9}
+    assert list(store.starting_with("tuning", "b ", 5).values()) == [{"n": 2}, {"n": 0}]
+    assert set(store.around("tuning", "b 9", 1)) == {"b 2", "c 1"}
+    store.delete("tuning", "b 1")
+    assert store.get("tuning", "b 1") is None
+    assert store.get("ceiling", "b 1") == {"n": 9}
 
 
 def test_reading_creates_nothing(empty_store):
@@ -191,7 +190,7 @@ def test_scrambled_bytes_never_give_a_wrong_answer(tmp_path):
             for key in keys:
                 builds(key, 40)
                 assert store.get("tuning", key) in (None, {"key": key})
-            assert all(v["key"] in keys for v in store.scan("tuning", device="d", group="g"))
+            assert all(v == {"key": k} for k, v in store.around("tuning", "2", 4).items())
         assert len(seen) <= 1
 
 
@@ -252,7 +251,7 @@ def test_a_read_only_store_serves_hits_in_silence_and_never_changes(empty_store)
 
 @pytest.mark.parametrize(
     ("change", "cause"),
-    [("user_version = 2", "newer Rooftile"), ("application_id = 0", "another program")],
+    [("user_version = 3", "newer Rooftile"), ("application_id = 0", "another program")],
 )
 def test_a_store_that_is_not_ours_to_change_is_left_untouched(empty_store, change, cause):
     builds("a")

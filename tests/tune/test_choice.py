@@ -199,8 +199,15 @@ def test_off_takes_the_first_valid_config_and_frozen_refuses():
         race.call(effort="frozen")
     race.call()
     assert race.call(effort="off") == race.call(7, "frozen") == [2]
+
+
+def test_a_winner_whose_config_is_gone_gives_way_to_the_first_valid_one():
+    Simulated([None, 4, 3, 2]).call()
+    fewer = Simulated([None, 4, 3], configs=[{"n": n} for n in range(3)])
+    assert fewer.call(effort="frozen") == fewer.call(effort="off") == [1]
+    assert "gone" in fewer.explain(effort="frozen").note
     with pytest.raises(TuneError, match="frozen"):
-        Simulated([None, 3, 2], configs=TWO).call(effort="frozen")
+        fewer.call(99, "frozen")
 
 
 def test_frozen_tries_the_exact_key_before_a_coarser_one():

@@ -278,7 +278,7 @@ def test_code_that_the_tuned_shape_did_not_launch_is_checked_before_it_is_used()
         x = np.zeros(7, np.float32)
         assert not tunes(fresh, x) and (x == 1).all()
     with_edges(runs := [])(np.zeros(6, np.float32))
-    assert runs == [1]  # the code that was checked
+    assert runs == [0]  # wrong once, it is out for the whole key
 
 
 def test_a_kernel_that_turned_wrong_is_caught_at_any_length_of_the_bucket(monkeypatch):

@@ -5,6 +5,7 @@ It only ever saves work. Whatever goes wrong with it, a lookup misses and a writ
 
 from __future__ import annotations
 
+import atexit
 import hashlib
 import json
 import time
@@ -12,10 +13,11 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from rooftile.runtime.observe import counters
 from rooftile.runtime.settings import current, log
+from rooftile.runtime.store_entry import COLUMNS, INSERT, Entry
 
 if TYPE_CHECKING:
     from sqlite3 import Connection
@@ -25,29 +27,10 @@ KINDS = ("code", "tuning", "ceiling")
 SIZE_LIMIT = 512 * 2**20
 # Eviction needs only a rough time of last use, so most hits write nothing.
 _TOUCH_SECONDS = 3600
-COLUMNS = "kind, key, device, family, label, used, checksum, value"
+_MOST_DEFERRED = 256
 
-
-class Entry(NamedTuple):
-    """A row of the store."""
-
-    kind: str
-    key: str
-    device: str
-    group: str
-    label: str
-    used: int  # Unix time
-    checksum: bytes
-    value: bytes
-
-    def digest(self) -> bytes:
-        """Covers where the value is filed too, so that damage can't serve it for another key."""
-        place = json.dumps([self.kind, self.key, self.device, self.group], default=repr)
-        return hashlib.sha256(place.encode() + self.value).digest()
-
-    def is_intact(self) -> bool:
-        typed = isinstance(self.value, bytes) and isinstance(self.used, int)
-        return typed and self.checksum == self.digest()
+# Entries that met a locked store. They go with the next write, or when the process ends.
+_deferred: dict[Path, list[Entry]] = {}
 
 
 @cache
@@ -68,8 +51,17 @@ def file_path() -> Path:
 
 def cached_code(key: str, build: Callable[[], bytes]) -> bytes:
     """The code stored under `key`, or else that of `build()`, which is then stored."""
+    from rooftile.runtime import store_file
+
     key = hashlib.sha256(_generators_digest() + _text(key).encode()).hexdigest()
-    for entry in _select("kind = 'code' AND key = ?", key):
+    exposed = store_file.open_to_all(file_path())
+    if exposed:
+        store_file.warn_once(
+            file_path(),
+            f"keeps no code, since every user can write {exposed}. Run `chmod o-w` on that, and "
+            "then `rooftile cache clear`",
+        )
+    for entry in () if exposed else _select("kind = 'code' AND key = ?", key):
         if entry.key == key:
             _touch(entry)
             return entry.value
@@ -77,7 +69,8 @@ def cached_code(key: str, build: Callable[[], bytes]) -> bytes:
     code = build()
     counters["compiled"] += 1
     log(f"compiled {key[:12]} in {(time.perf_counter() - start) * 1e3:.0f} ms")
-    _save("code", key, code, "", "", "")
+    if not exposed:
+        _save("code", key, code, "", "", "")
     return code
 
 
@@ -93,27 +86,36 @@ def get(kind: str, key: str) -> dict[str, Any] | None:
 def put(
     kind: str, key: str, value: dict[str, Any], *, device: str, group: str = "", label: str = ""
 ) -> None:
-    """File `value` under `key`, which must tell devices apart: `device` only serves `scan`."""
+    """File `value` under `key`, which must tell devices apart: `device` only serves listings."""
     _save(kind, key, json.dumps(value).encode(), device, group, label)
 
 
-def scan(kind: str, *, device: str, group: str) -> list[dict[str, Any]]:
-    """The values of one group on one device, oldest first."""
-    place = (kind, _text(device), _text(group))
-    found = _select("kind = ? AND device = ? AND family = ? ORDER BY rowid", *place)
-    return [json.loads(e.value) for e in found if (e.kind, e.device, e.group) == place]
+def starting_with(kind: str, prefix: str, limit: int) -> dict[str, dict[str, Any]]:
+    """The values whose keys start with `prefix`: up to `limit` of them, the newest first."""
+    within = "kind = ? AND key >= ? AND key < ?"
+    some = f"rowid IN (SELECT rowid FROM entries WHERE {within} LIMIT 256) ORDER BY rowid DESC"
+    found = _select(f"{some} LIMIT {limit}", kind, prefix, f"{prefix}\x7f")
+    return {e.key: json.loads(e.value) for e in found if e.key.startswith(prefix)}
+
+
+def around(kind: str, key: str, count: int) -> dict[str, dict[str, Any]]:
+    """The values of the `count` keys on either side of `key`."""
+    side = "rowid IN (SELECT rowid FROM entries WHERE kind = ?1 AND key {} ?2 ORDER BY {} LIMIT {})"
+    sides = side.format("<", "key DESC", count), side.format(">=", "key", count)
+    return {e.key: json.loads(e.value) for e in _select(" OR ".join(sides), kind, key)}
 
 
 def delete(kind: str, key: str) -> None:
     from rooftile.runtime import store_file
 
     sql = "DELETE FROM entries WHERE kind = ? AND key = ?"
-    store_file.attempt(file_path(), lambda db: db.execute(sql, (kind, _text(key))), write=True)
+    with suppress(store_file.Locked):
+        store_file.attempt(file_path(), lambda db: db.execute(sql, (kind, _text(key))), write=True)
 
 
 def insert(db: Connection, entries: Iterable[Entry]) -> None:
     """Add or replace entries, within the size limit."""
-    db.executemany(f"INSERT OR REPLACE INTO entries ({COLUMNS}) VALUES (?,?,?,?,?,?,?,?)", entries)
+    db.executemany(INSERT, entries)
     if _size(db) > SIZE_LIMIT:
         evict(db, SIZE_LIMIT * 9 // 10)  # with room to spare, so that the next write is cheap
 
@@ -163,12 +165,29 @@ def _select(condition: str, *values: str) -> list[Entry]:
 
 
 def _save(kind: str, key: str, value: bytes, device: str, group: str, label: str) -> None:
+    names = (_text(key), _text(device), _text(group), _text(label))
+    _write(file_path(), Entry(kind, *names, int(time.time()), b"", value).signed())
+
+
+def _write(path: Path, *new: Entry) -> None:
     from rooftile.runtime import store_file
 
-    names = (_text(key), _text(device), _text(group), _text(label))
-    entry = Entry(kind, *names, int(time.time()), b"", value)
-    entry = entry._replace(checksum=entry.digest())
-    store_file.attempt(file_path(), lambda db: insert(db, [entry]), write=True)
+    entries = [*_deferred.pop(path, ()), *new]
+    try:
+        store_file.attempt(path, lambda db: insert(db, entries), write=True)
+    except store_file.Locked:
+        _deferred.setdefault(path, []).extend(entries[-_MOST_DEFERRED:])
+
+
+@atexit.register
+def _write_deferred() -> None:
+    for path in _deferred.copy():
+        from rooftile.runtime import store_file
+
+        store_file.renew_patience(path)
+        _write(path)
+        if _deferred.pop(path, None):
+            store_file.warn_once(path, "is locked by another process, so new work was not kept")
 
 
 def _touch(entry: Entry) -> None:

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from rooftile.errors import Error
 from rooftile.runtime import store, store_file
-from rooftile.runtime.store import Entry
+from rooftile.runtime.store_entry import COLUMNS, Entry
 
 T = TypeVar("T")
 
@@ -17,10 +17,10 @@ T = TypeVar("T")
 def _transact(action: Callable[[Connection], T], *, write: bool) -> T | None:
     path = store.file_path()
     try:
-        return store_file.transact(path, action, write=write)
+        return store_file.transact(path, action, write=write, patient=True)
     except store_file.Damaged as problem:
         raise Error(
-            f"the store {path} is damaged ({problem}): `rooftile cache clear` removes it"
+            f"the store {path} is damaged ({problem}): `rooftile cache clear` starts it afresh"
         ) from None
     except store_file.Unusable as problem:
         raise Error(f"the store {path} can't be used: {problem}") from None
@@ -28,14 +28,15 @@ def _transact(action: Callable[[Connection], T], *, write: bool) -> T | None:
 
 def entries(kinds: Iterable[str] = store.KINDS) -> list[Entry]:
     """The intact entries of these kinds."""
-    sql = f"SELECT {store.COLUMNS} FROM entries WHERE kind = ? ORDER BY rowid"
+    sql = f"SELECT {COLUMNS} FROM entries WHERE kind = ? ORDER BY rowid"
     rows = _transact(lambda db: [r for kind in kinds for r in db.execute(sql, [kind])], write=False)
     return [entry for entry in map(Entry._make, rows or ()) if entry.is_intact()]
 
 
 def merge(incoming: Iterable[Entry]) -> None:
     """Add another store's entries. Keys name their device, so only like results are replaced."""
-    _transact(lambda db: store.insert(db, filter(Entry.is_intact, incoming)), write=True)
+    intact = list(filter(Entry.is_intact, incoming))
+    _transact(lambda db: store.insert(db, intact), write=True)
 
 
 def require_writable() -> None:
@@ -48,11 +49,12 @@ def prune(*, unused_seconds: float | None = None, size: int | None = None) -> in
     """Drop entries unused for so long, then shrink to `size` bytes. Gives how many went."""
 
     def drop(db: Connection) -> int:
+        before = db.total_changes  # a migration's
         if unused_seconds is not None:
             db.execute("DELETE FROM entries WHERE used < ?", [time.time() - unused_seconds])
         if size is not None:
             store.evict(db, size)
-        return db.total_changes
+        return db.total_changes - before
 
     return (_transact(drop, write=True) or 0) if store.file_path().exists() else 0
 
@@ -63,8 +65,10 @@ def clear() -> None:
     if not path.exists():
         return
     try:
-        store_file.transact(path, lambda db: db.execute("DELETE FROM entries"), write=True)
+        store_file.transact(
+            path, lambda db: db.execute("DELETE FROM entries"), write=True, patient=True
+        )
     except store_file.Unusable as problem:
         if not (isinstance(problem, store_file.Damaged) and store_file.is_writable(path)):
             raise Error(f"the store {path} can't be cleared: {problem}") from None
-        store_file.remove(path)
+        store_file.discard(path, problem)

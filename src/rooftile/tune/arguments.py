@@ -5,23 +5,23 @@ from __future__ import annotations
 import dataclasses
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import suppress
 from enum import Enum
-from functools import lru_cache
+from functools import lru_cache, partial
 from numbers import Number
-from types import FunctionType, ModuleType
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
 
-from rooftile.errors import Error
+from rooftile.ir.types import find_dtype
 from rooftile.language.annotations import is_const
-from rooftile.language.constants import attributes_of
+from rooftile.language.twins import is_decorated, source_behind
 from rooftile.runtime.device import DeviceView, Operand
 from rooftile.runtime.operands import Pinned, is_array, to_operand
-from rooftile.tune.naming import describe
+from rooftile.tune.naming import captured, describe
 
-_MOST_HELD = 4096  # a longer container is data, such as a vocabulary: too slow to search each time
+_BY_VALUE = frozenset((int, bool, str, bytes, type, type(None)))
+_DEEPEST = 8  # closures within closures, where one may hold itself
 
 
 def is_number(value: Any) -> bool:
@@ -41,6 +41,9 @@ def leaves(
     """Each part of `value` that holds no other: its path, itself, and whether it is constant."""
     parts: list[tuple[str, Any, bool]]
     if id(value) in inside:
+        return
+    if isinstance(value, np.ndarray | DeviceView):  # which is a dataclass
+        yield path, value, constant
         return
     if isinstance(value, tuple | list):
         parts = [(f"{path}[{n}]", item, constant) for n, item in enumerate(value)]
@@ -62,21 +65,6 @@ def leaves(
         yield from found
 
 
-def held_arrays(value: Any, path: str) -> Iterator[tuple[str, Any]]:
-    """The arrays among the attributes of a leaf that is a plain object, such as `self`."""
-    if isinstance(value, type | ModuleType | FunctionType) or is_array(value):
-        return
-    for name, attribute in attributes_of(value).items():
-        if isinstance(attribute, tuple | list | dict) and len(attribute) > _MOST_HELD:
-            continue
-        for where, leaf, _ in leaves(attribute, f"{path}.{name}"):
-            if is_array(leaf):
-                leaf = leaf.detach() if getattr(leaf, "requires_grad", False) else leaf
-                with suppress(Error):  # one that cannot be read is not ours to refuse
-                    operand_of(leaf, where)
-                    yield where, leaf
-
-
 def _is_compile_time(value: Any) -> bool:
     """A frozen dataclass is, as in a kernel, unless it is a struct."""
     frozen = getattr(getattr(value, "__dataclass_params__", None), "frozen", False)
@@ -94,20 +82,42 @@ def counts_by_value(value: Any, constant: bool) -> bool:
 # apart whatever the stored key tells apart.
 
 
-def exact(value: Any) -> Any:
+def exact(value: Any, depth: int = 0) -> Any:
     """For a constant: 1, 1.0 and True differ, as do 0.0 and -0.0."""
     kind = type(value)
     if kind is float:
         return value.hex()
     if kind is tuple:
-        return tuple(map(exact, value))
+        return tuple([exact(item, depth) for item in value])
+    if kind in _BY_VALUE:
+        return kind, value
+    # A lambda, a partial or a bound method that is written in the call is a new object each time.
+    if kind is FunctionType and is_decorated(value):
+        return kind, exact(source_behind(value).function, depth)
     if kind is FunctionType and not value.__closure__:
-        return value.__code__  # a lambda at the call is a new object each time
+        return value.__code__
+    if kind is FunctionType:
+        held = captured(value) if depth < _DEEPEST else ()
+        return value.__code__, *[exact(x, depth + 1) for _, x in held if x is not value]
+    if kind is partial:
+        return kind, exact((value.func, value.args, tuple(value.keywords.items())), depth)
+    if kind is MethodType:
+        return kind, exact((value.__func__, value.__self__), depth)
+    if is_array(value):
+        return raw(value)
+    if kind.__hash__ is object.__hash__ and not _has_name(value):
+        return kind  # as in the stored key, and so that the memo does not keep it alive
     try:
         hash(value)
     except TypeError:
-        return raw(value) if is_array(value) else describe(value)
+        return describe(value)
     return kind, value
+
+
+def _has_name(value: Any) -> bool:
+    """Whether `describe` says more of an object than its type, though it has no hash of its own."""
+    named = hasattr(value, "__name__") or hasattr(value, "__wrapped__")
+    return named or dataclasses.is_dataclass(value) or find_dtype(value) is not None
 
 
 def raw(value: Any) -> Hashable:
@@ -124,7 +134,7 @@ def _raw_view(view: Any) -> Hashable:
 
 
 def _raw_pinned(array: Pinned) -> Hashable:
-    operand = array._operand
+    operand = array._known
     return operand.shape, operand.strides, operand.dtype, array._device
 
 

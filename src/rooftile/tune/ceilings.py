@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import threading
 import time
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from typing import Any
 
 from rooftile.errors import TuneError
 from rooftile.ir.types import DType, f32, f64, find_dtype, i16, i32, i64
-from rooftile.runtime import registry, store
+from rooftile.runtime import forking, registry, store
 from rooftile.runtime.device import Device
 from rooftile.runtime.settings import log
 from rooftile.tune.work import Work
@@ -45,6 +44,11 @@ class Ceilings:
 
     def launch_overhead(self) -> float:
         return self._overhead
+
+    @property
+    def _loaded(self) -> bool:
+        """Whether some figure so far could only be measured under load, and so is too low."""
+        return False
 
     def _terms(self, work: Work) -> tuple[float, float]:
         """The least seconds that the arithmetic takes, and that the memory traffic takes."""
@@ -105,6 +109,10 @@ class MeasuredCeilings(Ceilings):
     def launch_overhead(self) -> float:
         return 1 / self._rate(Probe("launches"))
 
+    @property
+    def _loaded(self) -> bool:
+        return any(not each.sound and each.rate for each in self._known.copy().values())
+
     def _compute_probe(self, dtype: DType) -> Probe | None:
         properties = self._device.properties
         if f"mma.{dtype}" in properties.matrix_instructions:
@@ -144,7 +152,8 @@ class MeasuredCeilings(Ceilings):
         if probe not in self._known:
             rate = (store.get("ceiling", self._key(probe)) or {}).get("rate")
             stored = isinstance(rate, float) and 0 < rate < math.inf
-            self._known[probe] = _Ceiling(rate or 0.0, sound=True) if stored else _Ceiling()
+            found = _Ceiling(rate or 0.0, sound=True) if stored else _Ceiling()
+            self._known.setdefault(probe, found)
         ceiling = self._known[probe]
         if not ceiling.sound:
             self._refresh(probe)
@@ -198,12 +207,12 @@ class MeasuredCeilings(Ceilings):
 
 
 _measured: dict[tuple[str, str], MeasuredCeilings] = {}
-_locks: dict[tuple[int, str], threading.RLock] = {}
+_locks: dict[str, threading.RLock] = {}
 
 
 def _lock_of(device: Device) -> threading.RLock:
-    """Two probes at once would slow each other. A forked child gets locks of its own."""
-    return _locks.setdefault((os.getpid(), device.name), threading.RLock())
+    """Two probes at once would slow each other."""
+    return _locks.setdefault(device.name, forking.lock())
 
 
 def ceilings_for(device: str | Device | None = None) -> Ceilings:

@@ -2,62 +2,47 @@
 
 from __future__ import annotations
 
-import os
 import threading
+import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass, replace
-from functools import partial
+from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
+from weakref import WeakValueDictionary
 
-from rooftile.errors import CompileError, InvalidConfig, TuneError
-from rooftile.runtime import store
-from rooftile.runtime.operands import overlap
-from rooftile.runtime.settings import current
+from rooftile.errors import TuneError
+from rooftile.runtime import forking, store
+from rooftile.runtime.settings import current, log
+from rooftile.tune import checking
+from rooftile.tune.attempt import Attempt, Choice, Outdated, Unchecked
 from rooftile.tune.configs import Config, configs_digest
+from rooftile.tune.copies import NoCopy
+from rooftile.tune.coverage import Inputs, Watch
 from rooftile.tune.definition import Definition
 from rooftile.tune.effort import Effort
+from rooftile.tune.failures import Interrupted, is_shortage
 from rooftile.tune.problem import Problem
 from rooftile.tune.race import Rejected
-from rooftile.tune.record import Record, show_config
+from rooftile.tune.record import Record, plain_config, show_config
 from rooftile.tune.results import Result, Results
-from rooftile.tune.sandbox import Sandbox, is_fatal
-from rooftile.tune.search import Search, full_sandbox, no_winner
-from rooftile.tune.trial import Trial
+from rooftile.tune.search import Search, no_winner
 
-_locks: dict[tuple[int, str, str], threading.Lock] = {}  # by process: a child inherits held ones
+_locks: WeakValueDictionary[tuple[str, str], threading.RLock] = WeakValueDictionary()
+_locks_guard = forking.lock()
 
 
 class _Tuning(threading.local):
-    """The keys that this thread is in the middle of tuning."""
+    """The keys that this thread is in the middle of tuning or checking."""
 
-    addresses: tuple[str, ...] = ()
+    keys: tuple[tuple[str, object], ...] = ()
 
 
 _tuning = _Tuning()
 
 
-@dataclass(frozen=True)
-class Choice:
-    config: Config
-    returned: Any
-    launches: int  # how many a call makes
-    repeatable: bool  # whether it only overwrites its outputs
-    tuned: bool  # whether this call did the tuning
-    lasting: bool  # whether later calls like this one may skip the choosing
-    record: Record
-
-
-class _Outdated(Exception):
-    """The stored winner no longer launches the kernels that were timed and checked."""
-
-
-class _Unchecked(Exception):
-    """For this call a config launches code that no check has seen: an edge mask, or an edit."""
-
-
 class Chooser:
-    """For one call. With no `running`, it only explains: the arrays end as they began."""
+    """For one call. With no `running`, it only explains, and the arguments stay as they are."""
 
     def __init__(
         self,
@@ -66,76 +51,103 @@ class Chooser:
         values: tuple[Any, ...],
         running: Callable[[], AbstractContextManager[Any]] | None,
     ) -> None:
-        self._definition, self._results, self._values = definition, results, values
-        self._running = running
+        self._definition, self._results, self._running = definition, results, running
         mode = current.tune_effort
-        names = (parameter.name for parameter in definition.parameters.arguments)
-        own_key = (definition.key(*values),) if definition.key else None
-        self._problem = Problem(zip(names, values, definition.constants, strict=True), own_key)
+        self._problem = Problem(definition, values)
         self._device = device = self._problem.device
         self._configs = definition.configs(values)
         self._capturing = bool(getattr(device, "_capturing", False))
         self._frozen = mode == "frozen" and not device.simulated
         self._effort = None if mode in ("off", "frozen") or device.simulated else Effort(mode)
         self._key = self._problem.key(self._effort or Effort.BALANCED)
-        self._address = results.address(device, self._key)
         # A function that calls itself on the key that it is tuning has no winner to wait for.
-        self._lasting = not self._capturing and self._address not in _tuning.addresses
-        if not self._lasting:
+        nested = (definition.group, self._key) in _tuning.keys
+        self.lasting = not self._capturing and not nested  # whether like calls may skip all this
+        self.tuned = False
+        self.displaced = False  # whether a winner that other shapes may be using has gone
+        self.watch: Watch | None = None  # tells which of those calls may not skip it after all
+        self._why_untuned = ""
+        if not self.lasting:
             self._effort = None
 
     def choose(self) -> Choice:
-        while True:
-            result = self._stored()
-            if result is None and self._effort:
-                key = (os.getpid(), store.location(), self._address)
-                with _locks.setdefault(key, threading.Lock()):
-                    result = self._stored()
-                    tuned = None if result else self._tune(self._effort)
-                if tuned:
-                    return self._use_fresh(tuned)
-            if result is None and self._frozen:
-                raise TuneError(
-                    f"tune_effort is frozen, and {store.location()} has no usable winner for "
-                    f"{self._definition.name}({self._key.text}) on {self._device._identity}: "
-                    "tune it at another effort, or point cache_dir at a store that has it"
-                )
-            try:
-                return self._use_stored(result)
-            except _Outdated:
-                assert result is not None
-                self._results.outdate(self._device, result)
+        try:
+            while True:
+                with suppress(Outdated):
+                    return self._choose()
+        except Interrupted as interruption:
+            error = interruption.error
+        raise error
+
+    def _choose(self) -> Choice:
+        result = self._stored()
+        if self._effort and (result is None or self._results.is_due(self._device, result)):
+            with self._lock():
+                if (newer := self._stored()) is not result and newer:
+                    result = newer
+                elif fresh := self._tune(self._effort):
+                    self.displaced, self.tuned = result is not None, True
+                    return self._run_plainly(self._in_order(fresh)[0], fresh)
+        if result is None and self._frozen:
+            key = self._problem.key(Effort.BALANCED, shown=True).text
+            raise TuneError(
+                f"tune_effort is frozen, and {store.location()} has no winner for "
+                f"{self._definition.name}({key}) on {self._device._identity}: make this call once "
+                "with ROOFTILE_TUNE_EFFORT=balanced where the store can be written, or set "
+                "ROOFTILE_TUNE_EFFORT=off to run the first valid config"
+            )
+        try:
+            return self._use_stored(result)
+        except Outdated:
+            assert result is not None
+            self._results.outdate(self._device, result)
+            self.displaced = True
+            raise
+
+    def _lock(self) -> threading.RLock:
+        place = store.location(), self._results.row_key(self._device, self._key)
+        with _locks_guard:
+            return _locks.setdefault(place, forking.lock())
 
     def _stored(self) -> Result | None:
-        names = {config.name for config in self._configs}
+        """Where nothing may be measured, even one whose winner is gone answers for its key."""
+        names, orphaned = {config.name for config in self._configs}, None
         for result in self._results.find(self._problem, self._effort):
             current = result.fingerprint == self._definition.fingerprint
-            if current and self._is_witness(result):
+            if current and result.witness == self._problem.exact:
                 current = result.configs == configs_digest(self._configs)
-            if current or (self._effort is None and result.ranking[0] in names):
+            if current or (self._effort is None and names.intersection(result.ranking[:1])):
                 return result
+            orphaned = orphaned or replace(result, fingerprint="", ranking=[], barred=[])
+        return None if self._effort else orphaned
+
+    def _on_copies(self, work: Callable[[], Result]) -> Result | None:
+        """None if the arguments can't be copied, or not now."""
+        before = _tuning.keys
+        _tuning.keys = (*before, (self._definition.group, self._key))
+        try:
+            return work()
+        except NoCopy as reason:
+            self._why_untuned = f"candidates can't run on copies of the arguments: {reason}"
+        except Exception as error:
+            if not is_shortage(error) and getattr(error, "cause", None) is not MemoryError:
+                raise
+            self._why_untuned, self.lasting = "there was no memory for copies of the arrays", False
+        finally:
+            _tuning.keys = before
+        log(f"{self._definition.name} runs its first config, since {self._why_untuned}")
         return None
 
-    def _is_witness(self, result: Result) -> bool:
-        return result.witness == self._problem.exact()
+    def _tune(self, effort: Effort) -> Result | None:
+        def search() -> Result:
+            favourites = self._results.favourites(self._device, self._key)
+            return Search(self._definition, self._problem, self._configs, effort).run(favourites)
 
-    def _tune(self, effort: Effort) -> Result:
-        before = _tuning.addresses
-        _tuning.addresses = (*before, self._address)
-        try:
-            search = Search(self._definition, self._problem, self._values, self._configs, effort)
-            result = search.run(self._results.favourites(self._device, self._key))
-        finally:
-            _tuning.addresses = before
-        self._results.put(self._device, result)
+        if result := self._on_copies(search):
+            self._results.put(self._device, result)
+            if result.provisional:
+                self._results.postpone(self._device, result)
         return result
-
-    def _use_fresh(self, result: Result) -> Choice:
-        winner, returned = self._in_order(result)[0], None
-        if self._running:
-            with self._running():
-                returned = self._definition.invoke(winner.values, *self._values)
-        return replace(self._choice(winner, returned, len(result.kernels), result), tuned=True)
 
     def _in_order(self, result: Result | None) -> list[Config]:
         """Those that passed their check, best first, and then those that were never tried."""
@@ -145,26 +157,6 @@ class Chooser:
         allowed = [config for config in self._configs if config.name not in result.barred]
         return sorted(allowed, key=lambda config: places.get(config.name, len(places)))
 
-    def _sandbox(self, result: Result | None) -> Sandbox:
-        """Saves as little as will undo a config that turns out invalid or outdated."""
-        arrays = self._problem.arrays + self._problem.held
-        declared = self._definition.writes is not None
-        if self._capturing:  # launches are only recorded, and memory cannot be read
-            return Sandbox(self._device, [], others=False)
-        if result is None or self._running is None:
-            return full_sandbox(self._definition, self._problem)
-        saved = [array for array in arrays if array.path in result.written]
-        if declared:  # the next config overwrites a plain output anyway
-            saved = [
-                array
-                for array in saved
-                if array.path in result.updated
-                or any(
-                    other is not array and overlap(other.operand, array.operand) for other in arrays
-                )
-            ]
-        return Sandbox(self._device, saved, others=not declared)
-
     def _use_stored(self, result: Result | None) -> Choice:
         refusals: list[tuple[Config, str]] = []
         failed: list[Config] = []
@@ -173,95 +165,110 @@ class Chooser:
                 return self._attempt(config, result)
             except Rejected as rejection:
                 refusals.append((config, str(rejection)))
-                failed += [config] if rejection.fate == "failed" else []
-        if failed:  # every config fails, so the call is at fault: end as a plain one would
-            return self._attempt(failed[0], result, last=True)
+                self.lasting &= rejection.cause is not MemoryError
+                if rejection.fate == "wrong" and result:
+                    result, self.displaced = checking.without(result, config, str(rejection)), True
+                    self._results.put(self._device, result)
+                    if not self._in_order(result):  # so that the next call starts afresh
+                        self._results.outdate(self._device, result)
+                elif rejection.fate != "invalid":
+                    failed.append(config)
+        if failed and self._running:  # the call is at fault: end as a plain one would
+            return self._run_plainly(failed[0], result)
         if result:
             reason = "it failed or was wrong when this key was tuned"
-            refusals += [(c, reason) for c in self._configs if c.name in result.barred]
+            said = [config for config, _ in refusals]
+            barred = [c for c in self._configs if c.name in result.barred and c not in said]
+            refusals += [(config, reason) for config in barred]
         raise TuneError(no_winner(self._definition.name, refusals))
 
-    def _attempt(self, config: Config, result: Result | None, *, last: bool = False) -> Choice:
-        """Run `config` for good, or else raise Rejected or _Outdated with its writes undone."""
-        if result and self._effort and not last:
-            if config.name in result.ranking:
-                with suppress(_Unchecked):
-                    return self._run(config, result, checked=False)
-            if config.name in result.ranking or self._definition.reference:
-                result = self._check(config, result)
-        return self._run(config, result, last=last)
+    def _has_oracle(self, config: Config, result: Result) -> bool:
+        """Whether there is anything to check `config` against. The library's all have tests."""
+        if not self._effort or self._why_untuned or self._definition.writes is not None:
+            return False
+        earlier = (each.name not in result.barred for each in self._configs[: config.rank])
+        return self._definition.reference is not None or any(earlier)
 
-    def _check(self, config: Config, result: Result) -> Result:
-        """Hold `config` to the reference, or else to the first config that can run this call."""
-        with full_sandbox(self._definition, self._problem) as sandbox:
-            trial = Trial(self._definition, self._values, self._device, sandbox)
-            for earlier in () if self._definition.reference else self._configs[: config.rank]:
-                if earlier.name not in result.barred:
-                    with suppress(Rejected):
-                        trial.warm_up(earlier)
-                        break
-            trial.warm_up(config)
-        if passed := set(trial.fingerprints[config]) - set(result.checked):
-            result = replace(result, checked=sorted({*result.checked, *passed}))
-            self._results.put(self._device, result)
-        return result
+    @cached_property
+    def _inputs(self) -> Inputs:
+        return Inputs(self._problem.values, self._definition.constants)
+
+    def _attempt(self, config: Config, result: Result | None) -> Choice:
+        """Run `config` for good, or else raise Rejected or Outdated with its writes undone."""
+        if result is None or not self._has_oracle(config, result):
+            return self._run(config, result)
+        if self._inputs.covered_by(result.checks.get(config.name, [])):
+            with suppress(Unchecked):
+                return self._run(config, result, allowed=result.checked)
+        check = (self._definition, self._problem, self._configs, config, result)
+        if passed := self._on_copies(partial(checking.check_again, *check)):
+            self._results.put(self._device, passed)
+            return self._run(config, passed)
+        return self._use_stored(replace(result, ranking=[], kernels=[]))
 
     def _run(
-        self, config: Config, result: Result | None, *, checked: bool = True, last: bool = False
+        self, config: Config, result: Result | None, allowed: list[str] | None = None
     ) -> Choice:
-        call = partial(self._definition.invoke, config.values, *self._values)
-        judged = result and self._effort and config.name == result.ranking[0]
-        kernels = result.kernels if result and judged and self._is_witness(result) else []
-        # The library's configs all have tests, and a failure of one is never the shape's doing.
-        tested = self._definition.writes is not None
-        with self._sandbox(result) as sandbox:
-            try:
-                with self._running() if self._running else nullcontext():
-                    returned = sandbox.run(call, hidden=self._running is None)
-            except Exception as error:
-                if is_fatal(error):
-                    raise
-                invalid = isinstance(error, InvalidConfig)
-                outdated = kernels and isinstance(error, CompileError) and not invalid
-                if last or ((tested or self._capturing) and not invalid and not outdated):
-                    self._finish(sandbox, call)
-                    raise
-                sandbox.settle(call)
-                if outdated:
-                    raise _Outdated from None
-                raise Rejected("invalid" if invalid else "failed", str(error)) from None
-            launched = sandbox.last.fingerprints
-            if not set(kernels) <= set(launched):
-                sandbox.settle(call)
-                raise _Outdated
-            if result and not (checked or tested or set(launched) <= set(result.checked)):
-                sandbox.settle(call)
-                raise _Unchecked
-            self._finish(sandbox, call)
-        return self._choice(config, returned, len(launched), result)
+        required: list[str] = []
+        if result and self._effort and [config.name] == result.ranking[:1]:
+            required = result.kernels if result.witness == self._problem.exact else []
+        attempt = Attempt(self._definition, self._problem, config, result, required, allowed)
+        if self._running is None:
+            return attempt.rehearse()
+        self._arm(config, result)
+        has_rival = len(self._configs) > 1 or self._definition.reference is not None
+        # While launches are only recorded, memory can't be read.
+        saving = has_rival and not self._capturing and not self._why_untuned
+        choice = attempt.run(self._running(), saving=saving)
+        if choice.suspect and result:  # too late for this call, but the next one is tuned
+            self._results.outdate(self._device, result)
+            self.lasting = False
+        return choice
 
-    def _finish(self, sandbox: Sandbox, call: Callable[[], Any]) -> None:
+    def _run_plainly(self, config: Config, result: Result | None) -> Choice:
+        returned = None
         if self._running:
-            sandbox.keep()
-        else:
-            sandbox.settle(call)
+            self._arm(config, result)
+            with self._running():
+                returned = self._definition.invoke(config.values, *self._problem.values)
+        return Choice(config, result, returned, len(result.kernels) if result else 0)
 
-    def _choice(
-        self, config: Config, returned: Any, launches: int, result: Result | None
-    ) -> Choice:
-        winner = dict(config.values)
+    def _arm(self, config: Config, result: Result | None) -> None:
+        """Before the run, which may change the inputs."""
+        self.watch = None
+        if not (result and self._effort):
+            return
+        if self._has_oracle(config, result):
+            self.watch = self._inputs.watch(result.checks.get(config.name, []))
+        if result.provisional:
+            self.watch = partial(_until, self._results.retry_time(self._device, result), self.watch)
+
+    def explain(self) -> Record:
+        choice = self.choose()
+        result, winner, name = choice.result, dict(choice.config.values), self._definition.name
+        effort = Effort(result.record.effort) if result else self._effort or Effort.BALANCED
+        key = self._problem.key(effort, shown=True).text
         if result is None:
-            mode = "frozen" if self._frozen else "off"
-            name, device = self._definition.name, self._device.name
-            record = Record(name, device, self._key.text, mode, winner, "not tuned")
-        else:
-            note = ""
-            if config.name != result.ranking[0]:
-                note = f"the stored winner, {show_config(result.record.winner)}, is invalid here"
-            elif result.fingerprint != self._definition.fingerprint:
-                note = (
-                    "this result is outdated, and would be tuned again at an effort that measures"
-                )
-            record = replace(result.record, winner=winner, note=note)
-        repeatable = bool(result and result.repeatable)
-        return Choice(config, returned, launches, repeatable, False, self._lasting, record)
+            mode = effort.value if self._why_untuned else "frozen" if self._frozen else "off"
+            note = self._why_untuned
+            return Record(name, self._device.name, key, mode, winner, "not tuned", note=note)
+        known = {config.name: plain_config(config.values) for config in self._configs}
+        candidates = tuple(
+            replace(c, config=known.get(n, c.config), reason=result.reasons.get(n, c.reason))
+            for n, c in zip(result.names, result.record.candidates, strict=True)
+        )
+        note = self._why_untuned
+        if not result.ranking:
+            note = note or "the stored winner is gone, so this is the first valid config"
+        elif choice.config.name != result.ranking[0]:
+            stored = known.get(result.ranking[0], result.record.winner)
+            note = f"the stored winner, {show_config(stored)}, is invalid here"
+        elif result.fingerprint != self._definition.fingerprint:
+            note = "this result is outdated, and would be tuned again at an effort that measures"
+        return replace(
+            result.record, function=name, key=key, winner=winner, candidates=candidates, note=note
+        )
+
+
+def _until(deadline: float, watch: Watch | None, values: tuple[Any, ...]) -> bool:
+    return time.monotonic() >= deadline or (watch is not None and watch(values))

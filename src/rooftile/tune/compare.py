@@ -141,16 +141,20 @@ class Comparison:
 
 
 def poison_for(expected: Values) -> Values:
-    """Values that no tolerance takes for `expected`."""
-    if is_inexact(expected.dtype):
-        poison = np.full(expected.shape, np.nan, expected.dtype)
-        with np.errstate(all="ignore"):
-            poison[expected != expected] = 1
-        return poison
+    """Values that no tolerance takes for `expected`. Nearly all are the same."""
     if expected.dtype.kind == "b":
         return ~expected
-    flipped: Values = expected ^ expected.dtype.type(0x55)
-    return flipped
+    inexact = is_inexact(expected.dtype)
+    usual = np.nan if inexact else int.from_bytes(b"\x55" * expected.dtype.itemsize)
+    poison = np.full(expected.shape, usual, expected.dtype)
+    with np.errstate(all="ignore"):
+        poison[expected != expected if inexact else expected == poison] = 1
+    return poison
+
+
+def sorted_flat(values: Values) -> Values:
+    narrow = is_inexact(values.dtype) and values.dtype.itemsize < 4
+    return np.sort(values.astype(np.float32) if narrow else values, axis=None).astype(values.dtype)
 
 
 def can_poison(dtype: np.dtype[Any]) -> bool:

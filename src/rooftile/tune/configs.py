@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from rooftile.errors import TuneError
+from rooftile.runtime.store_keys import unqualified
 from rooftile.tune.naming import describe, digest
 
 Groups = list[list[dict[str, Any]]]
@@ -46,16 +48,38 @@ def _read_config(item: Any) -> dict[str, Any]:
     return dict(item)
 
 
-def name_configs(groups: Groups) -> list[Config]:
+def name_configs(groups: Groups, text_of: Callable[[dict[str, Any]], str]) -> list[Config]:
     configs: list[Config] = []
     occurrences: Counter[str] = Counter()  # tells apart values that have no name but their type's
     for number, group in enumerate(groups):
         for values in group:
-            text = describe(values)
+            text = text_of(values)
             occurrences[text] += 1
             name = digest(text, str(occurrences[text]))
             configs.append(Config(values, name, number, len(configs)))
     return configs
+
+
+def portable_text(values: dict[str, Any], parameters: Sequence[str]) -> str:
+    """A config, in words that outlast the renaming of parameters, classes and modules."""
+    labels = {name: f"#{n}" for n, name in enumerate(parameters)}
+    return ", ".join(sorted(f"{labels.get(n, n)}={_portable(v)}" for n, v in values.items()))
+
+
+def _portable(value: Any) -> str:
+    """A dataclass goes by its own repr, or else by the fields that are not at their defaults."""
+    if type(value) is int:
+        return repr(value)
+    if not dataclasses.is_dataclass(value) or isinstance(value, type):
+        return unqualified(describe(value))
+    if not value.__dataclass_params__.repr and " at 0x" not in (text := repr(value)):  # type: ignore[attr-defined]
+        return unqualified(text)
+    parts = []
+    for field in dataclasses.fields(value):
+        held = getattr(value, field.name)
+        if field.compare and not (type(held) is type(field.default) and held == field.default):
+            parts.append(f"{field.name}={_portable(held)}")
+    return f"({', '.join(parts)})"
 
 
 def configs_digest(configs: list[Config]) -> str:

@@ -4,14 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from numbers import Real
 from typing import Any
 
 from rooftile.errors import TuneError
 from rooftile.language.annotations import is_const
 from rooftile.tune.ceilings import Ceilings
-from rooftile.tune.configs import Config, Groups, configs_digest, name_configs, read_groups
+from rooftile.tune.configs import (
+    Config,
+    Groups,
+    configs_digest,
+    name_configs,
+    portable_text,
+    read_groups,
+)
 from rooftile.tune.naming import describe, digest, source_digest
 from rooftile.tune.parameters import Parameters
 from rooftile.tune.work import Work
@@ -47,6 +54,20 @@ class Definition:
     ) -> None:
         self.function, self.key_function = function, key
         self._given = (configs, reference, version)
+        if name is not None and not (isinstance(name, str) and name):
+            raise TuneError(f"`name` is {name!r}, but must be a string such as 'mylib.scale'")
+        self.id = name
+        self._options = {
+            "name": name,
+            "work": work,
+            "key": key,
+            "reference": reference,
+            "tolerance": tolerance,
+            "version": version,
+            "clock": clock,
+            "ceilings": ceilings,
+            "writes": writes,
+        }
         if callable(configs):
             self.parameters = Parameters(function, configs)
         else:
@@ -71,6 +92,19 @@ class Definition:
         # Now, while what a closure captured is still as its factory left it.
         self.group = name or f"{self.name} {digest(describe(function))}"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The adapters are generated, so they are made again."""
+        return (
+            partial(Definition, **self._options),
+            (self.function, self._given[0]),
+            {"group": self.group},
+        )
+
+    def _config_text(self, values: dict[str, Any]) -> str:
+        if self.id is None:
+            return describe(values)
+        return portable_text(values, [parameter.name for parameter in self.parameters.tunable])
+
     def _check(self, groups: Groups) -> None:
         for group in groups:
             for config in group:
@@ -79,14 +113,14 @@ class Definition:
     @cached_property
     def _fixed_configs(self) -> list[Config]:
         given = self._given[0]
-        return [] if callable(given) else name_configs(given)
+        return [] if callable(given) else name_configs(given, self._config_text)
 
     def configs(self, values: tuple[Any, ...]) -> list[Config]:
         if self.configs_function is None:
             return self._fixed_configs
         groups = read_groups(self.configs_function(*values))
         self._check(groups)
-        return name_configs(groups)
+        return name_configs(groups, self._config_text)
 
     def work(self, values: tuple[Any, ...]) -> Work | None:
         work = self._work(*values) if self._work else None

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager, nullcontext
+import random
+from collections.abc import Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from enum import Enum
 from functools import cached_property, partial, update_wrapper
+from importlib import import_module
 from inspect import Parameter, Signature
 from itertools import combinations
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from rooftile.errors import InvalidConfig, TuneError
+from rooftile.runtime import forking, observe
 from rooftile.runtime.observe import observing
 from rooftile.runtime.operands import is_array, overlap
 from rooftile.runtime.settings import current
@@ -20,36 +24,40 @@ from rooftile.tune import arguments
 from rooftile.tune.definition import Definition
 
 if TYPE_CHECKING:
-    from rooftile.tune.choice import Choice
+    from rooftile.tune.choice import Chooser
+    from rooftile.tune.coverage import Watch
     from rooftile.tune.record import Record
     from rooftile.tune.results import Results
 
-_MEMO_SIZE = 4096
-_UNSET = object()
+_MEMO_SIZE = 1 << 16
 
+# cloudpickle sends the globals of this code with it, so each of them must pickle.
 _SOURCE = """
 def dispatch{signature}:
     if {pinned}:
-        if {incomplete} or _rt_observing.observers:
+        if {incomplete} or _rt_observe.observing.observers:
             return _rt_dispatcher.pinned(({values}), {{{given}}})
         return _rt_function({pinned_arguments})
+    _rt_current = _rt_settings.current
     _rt_state = _rt_current.__dict__
+    _rt_variable = _rt_environment.read
     _rt_key = (
-        _rt_state.get("tune_effort") or _rt_environment(_rt_EFFORT),
-        _rt_state.get("cache_dir") or _rt_environment(_rt_CACHE_DIR),
+        _rt_state.get("tune_effort") or _rt_variable(_rt_environment.effort),
+        _rt_state.get("cache_dir") or _rt_variable(_rt_environment.cache_dir),
         _rt_current.device,
         _rt_current.threads,
+        _rt_current.thread_limit,
         {key}
     )
     _rt_entry = _rt_memo.get(_rt_key)
-    if _rt_entry is None:
+    if _rt_entry is None or (_rt_entry[1] and _rt_entry[1](({values}))):
         return _rt_dispatcher.first(({values}), _rt_key)
     try:
-        if _rt_observing.observers:
+        if _rt_observe.observing.observers:
             return _rt_dispatcher.run(({values}), _rt_entry[0])
         return _rt_function({arguments}**_rt_entry[0])
     except _rt_InvalidConfig:
-        if not _rt_dispatcher.can_start_again(({values}), *_rt_entry[1:]):
+        if not _rt_entry.can_start_again(({values})):
             raise
     return _rt_dispatcher.first(({values}), None)
 
@@ -65,23 +73,79 @@ class _Source(str):
         return self
 
 
-def _environment_reader() -> tuple[Callable[[Any], Any], Callable[[str], Any]]:
-    """A function that reads a variable, and one that spells a name for it.
+class _Missing(Enum):
+    UNSET = "unset"
 
-    `os.environ.get` costs a microsecond. CPython's dict behind it sees the same changes for free.
-    """
-    environment: Any = os.environ
-    try:
-        return environment._data.get, environment.encodekey
-    except AttributeError:
-        return lambda name: os.environ.get(name), str
+
+_UNSET = _Missing.UNSET
+
+
+class _Environment:
+    """`os.environ.get` costs a microsecond. CPython's dict behind it sees the same changes free."""
+
+    def __init__(self) -> None:
+        environment: Any = os.environ
+        try:
+            self.read, encode = environment._data.get, environment.encodekey
+        except AttributeError:
+            self.read, encode = lambda name: os.environ.get(name), str
+        self.effort, self.cache_dir = encode("ROOFTILE_TUNE_EFFORT"), encode("ROOFTILE_CACHE_DIR")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Environment, ()
+
+
+class _Entry(NamedTuple):
+    config: dict[str, Any]
+    watch: Watch | None
+    launches: int
+    repeatable: bool  # whether it only overwrites its outputs
+
+    def can_start_again(self, values: tuple[Any, ...]) -> bool:
+        """After the config refused a warm call, of which an earlier launch may have written."""
+        found = [leaf for _, leaf, _ in arguments.leaves(values, "") if is_array(leaf)]
+        arrays = [arguments.operand_of(array, "an argument") for array in found]
+        aliased = any(overlap(a, b) for a, b in combinations(arrays, 2))
+        return self.launches <= 1 or (self.repeatable and not aliased)
+
+
+class _Memo(dict[Hashable, _Entry]):
+    """When it is full, a new key displaces one at random: a cycle of shapes defeats any order."""
+
+    def __init__(self) -> None:
+        self._order: list[Hashable] = []
+        self._efforts: set[str] = set()
+        self._chance, self._lock = random.Random(0), forking.lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Memo, ()
+
+    def add(self, key: Hashable, entry: _Entry) -> None:
+        with self._lock:
+            if key not in self and len(self._order) < _MEMO_SIZE:
+                self._order.append(key)
+            elif key not in self:
+                place = self._chance.randrange(len(self._order))
+                self.pop(self._order[place], None)
+                self._order[place] = key
+            self._efforts.add(current.tune_effort)
+            self[key] = entry
+
+    def renew(self, *, displaced: bool) -> None:
+        """After a tuning, which may answer calls at other efforts that had to do with less."""
+        with self._lock:
+            if displaced or self._efforts - {current.tune_effort}:
+                self.clear()
+                self._order, self._efforts = [], set()
 
 
 class Dispatcher:
-    def __init__(self, definition: Definition) -> None:
+    def __init__(self, definition: Definition, memo: _Memo | None = None) -> None:
         self.definition = definition
-        # A config, its launches, and whether it only overwrites its outputs.
-        self._memo: dict[Hashable, tuple[dict[str, Any], int, bool]] = {}
+        self._memo = _Memo() if memo is None else memo
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Dispatcher, (self.definition, self._memo)
 
     @cached_property
     def _results(self) -> Results:
@@ -109,34 +173,32 @@ class Dispatcher:
             )
         return self.run(values, config)
 
-    def _choose(self, values: tuple[Any, ...], *, run: bool) -> Choice:
+    @contextmanager
+    def _chooser(self, values: tuple[Any, ...], *, run: bool) -> Iterator[Chooser]:
         from rooftile.tune.choice import Chooser
 
         running = partial(self._running, values) if run else None
-        choice = Chooser(self.definition, self._results, values, running).choose()
-        if choice.tuned:  # the new result may answer calls that had to make do with less
-            self._memo.clear()
-        return choice
+        chooser = Chooser(self.definition, self._results, values, running)
+        try:
+            yield chooser
+        finally:
+            if chooser.tuned or chooser.displaced:
+                self._memo.renew(displaced=chooser.displaced)
 
     def first(self, values: tuple[Any, ...], key: Hashable) -> Any:
-        choice = self._choose(values, run=True)
-        if key is not None and choice.lasting:
-            if len(self._memo) >= _MEMO_SIZE:
-                self._memo.clear()
-            self._memo[key] = choice.config.values, choice.launches, choice.repeatable
+        with self._chooser(values, run=True) as chooser:
+            choice = chooser.choose()
+        if key is not None and chooser.lasting:
+            repeatable = bool(choice.result and choice.result.repeatable)
+            entry = _Entry(choice.config.values, chooser.watch, choice.launches, repeatable)
+            self._memo.add(key, entry)
         return choice.returned
-
-    def can_start_again(self, values: tuple[Any, ...], launches: int, repeatable: bool) -> bool:
-        """After a config refused a warm call, of which an earlier launch may have written."""
-        found = [leaf for _, leaf, _ in arguments.leaves(values, "") if is_array(leaf)]
-        arrays = [arguments.operand_of(array, "an argument") for array in found]
-        aliased = any(overlap(a, b) for a, b in combinations(arrays, 2))
-        return launches <= 1 or (repeatable and not aliased)
 
     def explain(self, values: tuple[Any, ...], given: dict[str, Any]) -> Record:
         if pinned := [name for name, value in given.items() if value is not _UNSET]:
             raise TuneError(f"a pinned call is not tuned: call explain without {pinned[0]!r}")
-        return self._choose(values, run=False).record
+        with self._chooser(values, run=False) as chooser:
+            return chooser.explain()
 
     def _key_source(self) -> str:
         definition = self.definition
@@ -156,17 +218,14 @@ class Dispatcher:
 
     def build(self) -> Any:
         definition, parameters = self.definition, self.definition.parameters
-        read_variable, encode = _environment_reader()
         scope: dict[str, Any] = {
             "dispatcher": self,
             "memo": self._memo,
             "function": definition.function,
             "own_key": definition.key_function,
-            "current": current,
-            "observing": observing,
-            "environment": read_variable,
-            "EFFORT": encode("ROOFTILE_TUNE_EFFORT"),
-            "CACHE_DIR": encode("ROOFTILE_CACHE_DIR"),
+            "settings": import_module("rooftile.runtime.settings"),
+            "observe": observe,
+            "environment": _Environment(),
             "InvalidConfig": InvalidConfig,
             "unset": _UNSET,
             "type": type,
@@ -197,9 +256,10 @@ class Dispatcher:
         )
         scope = {f"_rt_{name}": value for name, value in scope.items()}
         scope["__name__"] = __name__
-        exec(compile(source, f"<dispatch of {definition.name}>", "exec"), scope)
+        exec(compile(source, f"{__file__}:{definition.name}", "exec"), scope)
         dispatch: Any = update_wrapper(scope["dispatch"], definition.function)
         dispatch.explain = scope["explain"]
-        dispatch.explain.__qualname__ = f"{definition.name}.explain"
-        dispatch.explain.__doc__ = "The record of this call's tuning. The arrays stay unchanged."
+        dispatch.explain.__module__ = dispatch.__module__
+        dispatch.explain.__qualname__ = f"{dispatch.__qualname__}.explain"
+        dispatch.explain.__doc__ = "The record of this call's tuning. The arguments stay unchanged."
         return dispatch

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,13 @@ from rooftile.ir.types import find_dtype
 from rooftile.runtime.device import DeviceView, Operand
 from rooftile.runtime.operands import is_array, overlap, pinned_device
 from rooftile.tune import compare
-from rooftile.tune.arguments import held_arrays, is_number, leaves, operand_of
+from rooftile.tune.arguments import is_number, leaves, operand_of
 from rooftile.tune.compare import Comparison, Tolerance, Values
 from rooftile.tune.naming import describe
-from rooftile.tune.sandbox import Region, Sandbox, copy_of, read, same_view
+from rooftile.tune.reach import arrays_in
+from rooftile.tune.regions import Region, copy_of, read, same_view, write
+from rooftile.tune.rehearsal import Rehearsal
+from rooftile.tune.variation import Variation
 
 _RESULT = "the result"
 _SMALL_BYTES = 1 << 16
@@ -28,6 +31,7 @@ class Output:
         self.region = region
         self.values = copy_of(region.operand) if region.changed() else region.before
         self._tolerance = tolerance
+        self.variation = Variation()
         # Per chunk, a bit for each element that is overwritten without being read.
         self.overwritten: list[Values] | None = None
 
@@ -39,7 +43,7 @@ class Output:
         if not region.written and not region.changed():
             return ""
         start = None if self.overwritten else region.before
-        found = self._comparison().difference(read(region.operand), start)
+        found = self.variation.difference(read(region.operand), self.values, self._tolerance, start)
         return found and region.name + found
 
     def poison(self) -> None:
@@ -53,7 +57,14 @@ class Output:
                 mask = np.unpackbits(bits, count=part.size).reshape(part.shape).view(bool)
             np.copyto(part, compare.poison_for(self.values[at]), where=mask if mask.ndim else True)
         if on_device:
-            region.write(target)
+            write(region.operand, target)
+
+    def learn(self) -> bool:
+        """After the trusted function ran again. Whether that excuses more than before."""
+        if self.variation.unordered or not self.difference():
+            return False
+        self.variation.unordered = True
+        return True
 
     def find_overwritten(self) -> list[Values] | None:
         """After the trusted function ran on poison. None if the old contents mattered."""
@@ -78,22 +89,33 @@ class _Returned:
     values: Values
     shape: tuple[int, ...]
     blank: Callable[[], Any] | None  # allocates its like. None: it is an argument
+    variation: Variation = field(default_factory=Variation)
+
+
+def _detached(array: Any) -> Any:
+    return array.detach() if getattr(array, "requires_grad", False) else array
 
 
 def _parts(result: Any) -> dict[str, Any]:
     parts: dict[str, Any] = {}
     for path, leaf, _ in leaves(result, _RESULT):
-        parts |= dict(held_arrays(leaf, path)) or {path: leaf}
+        held = {path + part.path: _detached(part.value) for part, _ in arrays_in(leaf)}
+        parts |= held or {path: leaf}
     return parts
 
 
 class Expected:
-    def __init__(self, sandbox: Sandbox, result: Any, tolerance: Tolerance, *, exact: bool) -> None:
+    def __init__(
+        self, sandbox: Rehearsal, result: Any, tolerance: Tolerance, *, exact: bool
+    ) -> None:
         """Just after the trusted run. `exact`: whether returned arrays must keep their dtypes."""
         self._tolerance, self._exact = tolerance, exact
         self.outputs = [Output(region, tolerance) for region in sandbox.regions]
         parts = _parts(result)
         self._result = {path: self._keep(leaf, path) for path, leaf in parts.items()}
+        self._sandbox, left = sandbox, {p: _detached(a) for p, a in sandbox.new_arrays().items()}
+        self._left = {path: self._keep(array, path) for path, array in left.items()}
+        parts |= left
         returned = [operand_of(leaf, path) for path, leaf in parts.items() if is_array(leaf)]
         # A workspace may hold anything, and what is returned is compared as the result.
         self.outputs += [
@@ -109,10 +131,10 @@ class Expected:
         operand = operand_of(leaf, path)
         for output in self.outputs:
             if same_view(output.region.operand, operand):
-                return _Returned(output.values, operand.shape, None)
+                return _Returned(output.values, operand.shape, None, output.variation)
         return _Returned(copy_of(operand), operand.shape, _allocator(leaf, operand))
 
-    def forget_scratch(self, sandbox: Sandbox) -> None:
+    def forget_scratch(self, sandbox: Rehearsal) -> None:
         self.outputs = [output for output in self.outputs if output.region in sandbox.regions]
 
     def shows_nothing(self) -> bool:
@@ -132,7 +154,7 @@ class Expected:
                 output.poison()
         # A new output is likely to get the memory that the last run's output had, right answer and
         # all. So take that memory first, and spoil it.
-        for kept in self._result.values():
+        for kept in (*self._result.values(), *self._left.values()):
             if isinstance(kept, _Returned) and kept.blank and compare.can_poison(kept.values.dtype):
                 count = 8 if kept.values.nbytes < _SMALL_BYTES else 1
                 for blank in [kept.blank() for _ in range(count)]:
@@ -141,7 +163,34 @@ class Expected:
     def difference(self, result: Any, *, ignoring: Output | None = None) -> str:
         """The first way in which the run that gave `result` differs, or ""."""
         found = [output.difference() for output in self.outputs if output is not ignoring]
+        found += [self._leaf_difference(*each) for each in self._alike({}, self._left)]
         return next(filter(None, found), "") or self._result_difference(result)
+
+    def _alike(self, parts: dict[str, Any], kept: dict[str, Any]) -> Iterator[tuple[str, Any, Any]]:
+        """The new arrays of this run that the trusted one made too. Others may be workspaces."""
+        left = self._sandbox.new_arrays() if self._left else {}
+        for path, got in (parts | left).items():
+            if isinstance(want := kept.get(path), _Returned) and want.blank and is_array(got):
+                operand = operand_of(got := _detached(got), path)
+                if (operand.shape, operand.dtype) == (want.shape, want.values.dtype):
+                    yield path, got, want
+
+    def learn(self, result: Any) -> bool:
+        """After the trusted function ran again. Whether that excuses more than before."""
+        news = [output.learn() for output in self.outputs]
+        for path, got, want in self._alike(_parts(result), self._result | self._left):
+            values = read(operand_of(got, path))
+            news.append(want.variation.learn(values, want.values, self._tolerance))
+        return any(news)
+
+    def answers(self) -> list[Values]:
+        """All that the trusted function gave."""
+        found = [output.values for output in self.outputs if output.region.written]
+        for kept in (*self._result.values(), *self._left.values()):
+            if kept is not None:
+                plain = kept if is_number(kept) or isinstance(kept, bool | np.bool_) else "other"
+                found.append(kept.values if isinstance(kept, _Returned) else np.atleast_1d(plain))
+        return found
 
     def _result_difference(self, result: Any) -> str:
         actual = _parts(result)
@@ -178,7 +227,7 @@ class Expected:
             return f"{path} has shape {operand.shape}, not {want.shape}"
         if self._exact and is_array(got) and operand.dtype != want.values.dtype:
             return f"{path} has dtype {operand.dtype}, not {want.values.dtype}"
-        found = Comparison(want.values, operand.dtype, tolerance).difference(read(operand))
+        found = want.variation.difference(read(operand), want.values, tolerance)
         return found and path + (found if operand.shape else found.removeprefix("[0]"))
 
 
@@ -198,4 +247,4 @@ def _spoil(blank: Operand, expected: Values) -> None:
     for at in compare.chunks(target.shape):
         target[at] = compare.poison_for(expected[at])
     if isinstance(blank, DeviceView):
-        blank.device._write(blank, target.reshape(blank.shape))
+        write(blank, target)

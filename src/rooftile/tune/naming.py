@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import dis
-import hashlib
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -16,14 +15,13 @@ from typing import Any
 import numpy as np
 
 from rooftile.ir.types import find_dtype
+from rooftile.language.twins import is_decorated, source_behind
+from rooftile.runtime.device import DeviceView
+from rooftile.runtime.store_keys import digest as digest
 from rooftile.tile.levels import Levels
 
 _LITERALS = (type(None), bool, int, float, complex, str, bytes, range, type(...))
 _MUTATORS = frozenset(("append", "extend", "insert", "add", "update", "setdefault", "pop", "clear"))
-
-
-def digest(*parts: str) -> str:
-    return hashlib.blake2b(ascii(parts).encode(), digest_size=12).hexdigest()
 
 
 def describe(value: Any, inside: tuple[int, ...] = ()) -> str:
@@ -44,7 +42,7 @@ def describe(value: Any, inside: tuple[int, ...] = ()) -> str:
         return _full_name(value)
     if isinstance(value, np.dtype) or find_dtype(value):
         return str(find_dtype(value) or value)
-    if isinstance(value, np.ndarray):
+    if isinstance(value, np.ndarray | DeviceView):
         return f"{value.dtype}{list(value.shape)}"
     if isinstance(value, tuple) or kind is list:
         items = ", ".join(map(part, value))
@@ -53,10 +51,14 @@ def describe(value: Any, inside: tuple[int, ...] = ()) -> str:
         return f"{{{', '.join(sorted(map(part, value)))}}}"
     if kind is dict:
         return f"{{{', '.join(sorted(f'{part(k)}: {part(v)}' for k, v in value.items()))}}}"
+    if is_decorated(value):
+        inner = source_behind(value).function
+        # Stored keys spell an `rt.function` so, whatever its wrapper has come to hold.
+        return f"{_full_name(value)} python_function={part(inner)} source=Source"
     if isinstance(value, FunctionType) and (value.__closure__ or not _wrapped(value)):
-        captured = "".join(f" {name}={part(held)}" for name, held in _captured(value))
+        held = "".join(f" {name}={part(x)}" for name, x in captured(value))
         body = _code_digest(value.__code__) if value.__name__ == "<lambda>" else ""
-        return f"{_full_name(value)}{body}{captured}"
+        return f"{_full_name(value)}{body}{held}"
     if isinstance(value, MethodType):
         return f"{part(value.__func__)} of {part(value.__self__)}"
     if isinstance(value, partial):
@@ -119,17 +121,21 @@ def _changed_by(code: CodeType) -> frozenset[str]:
     return frozenset(names)
 
 
-def _captured(function: FunctionType) -> Iterator[tuple[str, Any]]:
-    code = function.__code__
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+def _cells(function: FunctionType) -> Iterator[tuple[str, Any]]:
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         try:
             held = cell.cell_contents
         except ValueError:  # not assigned yet
             continue
-        if name not in _changed_by(code):
-            yield name, held
+        yield name, held
 
 
+def captured(function: FunctionType) -> list[tuple[str, Any]]:
+    changed = _changed_by(function.__code__) if function.__closure__ else ()
+    return [(name, held) for name, held in _cells(function) if name not in changed]
+
+
+@lru_cache(maxsize=1024)
 def _code_digest(code: CodeType) -> str:
     """Of what the code does, so that comments, layout and the file's place do not count."""
     parts = []
@@ -165,8 +171,8 @@ def source_digest(*roots: Any) -> str:
         ):
             parts.append(_code_digest(value.__code__))
             parts.append(describe((value.__defaults__, value.__kwdefaults__)))
-            captured = (held for _, held in _captured(value))
-            for named in (*_named_globals(value, home), *captured):
+            held = (x for _, x in captured(value))
+            for named in (*_named_globals(value, home), *held):
                 # A kernel's constants shape its IR. A host function's are only its state.
                 if in_kernel and type(named) in _LITERALS:
                     parts.append(repr(named))
@@ -176,6 +182,30 @@ def source_digest(*roots: Any) -> str:
 
     visit(roots, False)
     return digest(*parts)
+
+
+def named_values(function: Any) -> list[Any]:
+    """What a host function and its helpers name or captured, apart from functions and modules."""
+    home = _package(getattr(function, "__module__", None))
+    seen, waiting, found = {id(function)}, [function], []
+    while waiting:
+        value, inner = waiting.pop(), []
+        if isinstance(value, FunctionType) and not is_decorated(value):
+            inner = [_wrapped(value)]
+            if value is function or _is_own(value.__globals__, home):
+                inner += [*_named_globals(value, home), *(x for _, x in _cells(value))]
+                inner += value.__defaults__ or ()
+        elif isinstance(value, type):
+            module = sys.modules.get(value.__module__)
+            inner = list(vars(value).values()) if module and _is_own(vars(module), home) else []
+        elif type(value) not in _LITERALS:
+            found.append(value)
+            inner = [type(value), getattr(value, "__func__", None)] if callable(value) else []
+        for each in inner:
+            if id(each) not in seen:
+                seen.add(id(each))
+                waiting.append(each)
+    return found
 
 
 def _package(module: str | None) -> str:

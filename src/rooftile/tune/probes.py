@@ -16,6 +16,7 @@ from rooftile.runtime.device import Device
 from rooftile.runtime.observe import counters
 from rooftile.runtime.operands import allocate
 from rooftile.runtime.settings import settings
+from rooftile.tune.failures import require_room
 from rooftile.tune.launches import unobserved
 
 _SAMPLE_SECONDS = 1.5e-3  # long enough to hide a launch, short enough to fit between interruptions
@@ -32,8 +33,9 @@ def multiply_add(
     chains, width = shape
     factor, term = seeds.load(0, width), seeds.load(1, width)
     totals = tuple(seeds.load(2 + chain, width) for chain in range(chains))
+    fused = seeds.dtype.is_float
     for _ in range(rounds):
-        totals = tuple(total * factor + term for total in totals)
+        totals = tuple(rt.fma(t, factor, term) if fused else t * factor + term for t in totals)
     out.store((rt.cube_pos() * rt.cube_dim() + rt.unit_pos()) * width, sum(totals[1:], totals[0]))
 
 
@@ -114,6 +116,7 @@ def _bandwidth(device: Device, nbytes: int) -> Reading:
     width = device.properties.vector_bytes // f32.itemsize
     step = 2 * _STREAMS * units * width
     row = max(nbytes // f32.itemsize // cubes // step, 1) * step
+    require_room(nbytes if device.on_host else 0)
     data = _filled(device, (cubes, row), f32, 1)
     launch = _launcher(device, stream, cubes, units)
 

@@ -9,9 +9,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from rooftile.errors import InvalidConfig
 from rooftile.tune.bound import Bound
 from rooftile.tune.configs import Config
 from rooftile.tune.effort import Effort
+from rooftile.tune.failures import authors_words, is_shortage
 from rooftile.tune.samples import PROGRESS, SampleSet
 
 _PATIENCE = 6
@@ -42,13 +44,25 @@ def without(*rules: str) -> Iterator[None]:
 
 
 class Rejected(Exception):
-    """A candidate is out of the race: its fate is "invalid", "failed" or "wrong"."""
+    """A candidate is out of the race: its fate is "invalid", "failed" or "wrong".
 
-    def __init__(self, fate: str, reason: str, cause: Exception | None = None) -> None:
+    One that found no memory is "not tried". `stored` is the reason without the caller's data.
+    """
+
+    def __init__(self, fate: str, reason: str, stored: str = "", cause: type = object) -> None:
         super().__init__(reason)
-        self.fate = fate
-        # Only its type: a traceback would keep the candidate's arrays alive.
-        self.cause = type(cause)
+        self.fate, self.stored, self.cause = fate, stored, cause
+
+    @classmethod
+    def by(cls, error: Exception) -> Rejected:
+        """Of the error it keeps the type: a traceback would keep the candidate's arrays alive."""
+        kind = type(error)
+        if is_shortage(error):
+            return cls("not tried", "there was no memory for it", "", MemoryError)
+        if isinstance(error, InvalidConfig):
+            return cls("invalid", str(error), authors_words(error), kind)
+        stored = f"{kind.__name__}: {authors_words(error)}"
+        return cls("failed", f"{kind.__name__}: {error}", stored, kind)
 
 
 @dataclass(eq=False)
@@ -57,6 +71,7 @@ class Entrant:
     samples: SampleSet = field(default_factory=SampleSet)
     fate: str = "not tried"
     reason: str = ""
+    stored_reason: str = ""
     cause: type = object  # of the error that it raised
 
     @property
@@ -162,7 +177,7 @@ class Race:
 
     def _reject(self, entrant: Entrant, rejection: Rejected) -> None:
         entrant.fate, entrant.reason = rejection.fate, str(rejection)
-        entrant.cause = rejection.cause
+        entrant.cause, entrant.stored_reason = rejection.cause, rejection.stored
         self._report(entrant)
 
     def _lead(self) -> float:
@@ -204,3 +219,4 @@ class Race:
                 entrant.fate = "dropped"
                 if lead:
                     entrant.reason = f"{entrant.best / lead:.1f}× the leader's time"
+                    entrant.stored_reason = entrant.reason

@@ -59,6 +59,7 @@ class Record:
     bound: Roofline | None = None
     seconds: float = 0.0  # that the tuning took
     note: str = ""
+    loaded: bool = False  # whether other work was taking the processor
 
     @property
     def best(self) -> float | None:
@@ -115,6 +116,8 @@ class Record:
             tried = sum(candidate.fate != "not tried" for candidate in self.candidates)
             took = f"in {show_seconds(self.seconds)}, at effort {self.effort}"
             facts.append(("tried", f"{tried} of {len(self.candidates)} candidates {took}"))
+        if self.loaded:
+            facts.append(("load", "the machine was loaded, so this key will be tuned again"))
         return [*facts, ("note", self.note)] if self.note else facts
 
     def _rows(self) -> list[tuple[str, ...]]:

@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterable
 from itertools import groupby
 from textwrap import indent
-from typing import Any
 
 from rooftile.errors import LaunchError, TuneError
 from rooftile.runtime.operands import overlap
@@ -16,13 +15,17 @@ from rooftile.tune import progress, race
 from rooftile.tune.bound import Bound
 from rooftile.tune.ceilings import ceilings_for
 from rooftile.tune.configs import Config, configs_digest
+from rooftile.tune.copies import NoCopy
+from rooftile.tune.coverage import Inputs
 from rooftile.tune.definition import Definition
 from rooftile.tune.effort import Effort
-from rooftile.tune.problem import Problem
+from rooftile.tune.load import LoadMeter
+from rooftile.tune.problem import ArrayArgument, Problem
 from rooftile.tune.race import Entrant, Race
 from rooftile.tune.record import Candidate, Record, plain_config, show_config
+from rooftile.tune.regions import Region
+from rooftile.tune.rehearsal import Disturbed, Rehearsal, rehearsing
 from rooftile.tune.results import Result
-from rooftile.tune.sandbox import Region, Sandbox
 from rooftile.tune.trial import Distrusted, Trial
 
 _REJECTED = ("invalid", "failed", "wrong")
@@ -42,52 +45,50 @@ def no_winner(function: str, reasons: Iterable[tuple[Config, str]]) -> str:
     return "\n".join(lines)
 
 
-def full_sandbox(definition: Definition, problem: Problem) -> Sandbox:
-    writes = definition.writes
-    arrays = [array for array in problem.arrays if writes is None or array.parameter in writes]
-    held = problem.held if writes is None else []
-    return Sandbox(problem.device, arrays, others=writes is None, held=held)
-
-
 class Search:
     def __init__(
         self,
         definition: Definition,
         problem: Problem,
-        values: tuple[Any, ...],
         configs: list[Config],
         effort: Effort,
     ) -> None:
-        self._definition, self._problem, self._values = definition, problem, values
+        self._definition, self._problem = definition, problem
         self._configs, self._effort = configs, effort
         self._start = time.perf_counter()
         self._entrants: list[Entrant] = []
         self._bound: Bound | None = None
-        if effort.threshold and (work := definition.work(values)):
+        if effort.threshold and (work := definition.work(problem.values)):
             ceilings = definition.ceilings or ceilings_for(problem.device)
             self._bound = Bound(work, ceilings, effort.threshold)
         # The library's configs for a CPU are in an order that was measured.
         self._ordered = definition.writes is not None and problem.device.properties.serial_units
 
     def run(self, favourites: list[str]) -> Result:
-        """The arrays end as they began, whatever happens."""
+        """The arguments stay as they are. Raises NoCopy or a shortage if nothing can be tried."""
         if self._effort is Effort.FULL or "neighbours" in race.disabled.rules:
             favourites = []
+        detached = False
         with progress.reporting() as listener:
-            try:
-                return self._attempt(favourites, listener)
-            except Distrusted:
-                pass
-            return self._attempt([], listener)
+            while True:
+                try:
+                    return self._attempt(favourites, detached, listener)
+                except Distrusted:
+                    favourites = []
+                except Disturbed:
+                    detached = True
 
-    def _attempt(self, favourites: list[str], listener: progress.Listener) -> Result:
+    def _attempt(
+        self, favourites: list[str], detached: bool, listener: progress.Listener
+    ) -> Result:
         def turn(config: Config) -> tuple[int, float]:
             early = config.name in favourites
             return config.group, favourites.index(config.name) if early else math.inf
 
         self._entrants = [Entrant(config) for config in sorted(self._configs, key=turn)]
-        with full_sandbox(self._definition, self._problem) as sandbox:
-            trial = Trial(self._definition, self._values, self._problem.device, sandbox)
+        with rehearsing(self._definition, self._problem, detached=detached) as sandbox:
+            self._load = LoadMeter()
+            trial = Trial(self._definition, self._problem.device, sandbox)
             for _, group in groupby(self._entrants, key=lambda entrant: entrant.config.group):
                 heat = Race(trial, self._bound, self._effort, lambda e: listener(self._event(e)))
                 if outcome := heat.run(list(group), ordered=self._ordered):
@@ -95,9 +96,21 @@ class Search:
                         rejected = [e.config for e in self._entrants if e.fate in _REJECTED]
                         trial.vouch([c for c in self._configs if c not in rejected])
                     return self._result(*outcome, trial, sandbox)
+            # Inside the block, since a disturbed run may have made every candidate look wrong.
+            raise self._no_winner(sandbox)
+
+    def _is_short(self) -> bool:
+        return any(entrant.cause is MemoryError for entrant in self._entrants)
+
+    def _no_winner(self, sandbox: Rehearsal) -> Exception:
+        if self._is_short():
+            return MemoryError()
         refused = all(issubclass(entrant.cause, LaunchError) for entrant in self._entrants)
         message = no_winner(self._definition.name, ((e.config, e.reason) for e in self._entrants))
-        raise (_BadArgumentError if refused else TuneError)(message)
+        fates = {entrant.fate for entrant in self._entrants}
+        if sandbox.has_objects and not refused and "failed" in fates and "wrong" not in fates:
+            return NoCopy(message)  # the function may know its objects by their identity
+        return (_BadArgumentError if refused else TuneError)(message)
 
     def _event(self, entrant: Entrant) -> progress.Event:
         lead = min((e.best for e in self._entrants if e.fate == "slower"), default=None)
@@ -113,45 +126,61 @@ class Search:
             total=len(self._entrants),
         )
 
-    def _result(self, winner: Entrant, reason: str, trial: Trial, sandbox: Sandbox) -> Result:
+    def _result(self, winner: Entrant, reason: str, trial: Trial, sandbox: Rehearsal) -> Result:
         problem, entrants = self._problem, self._entrants
         key = problem.key(self._effort)
         record = Record(
             function=self._definition.name,
             device=problem.device.name,
-            key=key.text,
+            key="",
             effort=self._effort.value,
             winner=plain_config(winner.config.values),
             stop_reason=reason,
             candidates=tuple(map(_candidate, entrants)),
             bound=self._bound.roofline() if self._bound else None,
             seconds=time.perf_counter() - self._start,
+            loaded=self._definition.clock is None and self._load.was_loaded(),
         )
-        log(f"tuned {record.function}({key.text}): {show_config(record.winner)}, {reason}")
+        shown = problem.key(self._effort, shown=True).text
+        log(f"tuned {record.function}({shown}): {show_config(record.winner)}, {reason}")
         passed = [e for e in entrants if e.fate in ("slower", "dropped")]
         passed.sort(key=lambda entrant: entrant.best)
 
-        def paths(regions: list[Region]) -> list[str]:
-            arrays = problem.arrays + problem.held
-            return [a.path for a in arrays if any(overlap(a.operand, r.operand) for r in regions)]
+        ranked, arrays = [winner, *passed], problem.arrays + problem.held
+        checks = []
+        if self._definition.writes is None:
+            checks = [trial.check_of(Inputs(problem.values, self._definition.constants))]
+        updated = arrays
+        if self._definition.writes is not None:  # an input that is also the output is no update
+            updated = [array for array in arrays if not problem.is_aliased(array)]
+
+        def places(among: list[ArrayArgument], regions: list[Region]) -> list[str]:
+            memory = [region.original for region in regions if region.original is not None]
+            return [a.place for a in among if any(overlap(a.operand, each) for each in memory)]
 
         return Result(
             key=key,
             fingerprint=self._definition.fingerprint,
-            ranking=[entrant.config.name for entrant in (winner, *passed)],
+            names=[entrant.config.name for entrant in entrants],
+            ranking=[entrant.config.name for entrant in ranked],
             barred=[e.config.name for e in entrants if e.fate in ("wrong", "failed")],
-            witness=problem.exact(),
+            witness=problem.exact,
             configs=configs_digest(self._configs),
             kernels=trial.fingerprints[winner.config],
-            checked=sorted({ir for e in (winner, *passed) for ir in trial.fingerprints[e.config]}),
-            written=paths([region for region in sandbox.regions if region.written]),
-            updated=paths(trial.updated()),
+            checked=sorted({ir for e in ranked for ir in trial.fingerprints[e.config]}),
+            checks={entrant.config.name: checks for entrant in ranked if checks},
+            written=places(arrays, [region for region in sandbox.regions if region.written]),
+            updated=places(updated, trial.updated()),
             repeatable=not trial.updated(),
+            short=self._is_short(),
             record=record,
+            reasons={entrant.config.name: entrant.reason for entrant in entrants},
         )
 
 
 def _candidate(entrant: Entrant) -> Candidate:
     samples = entrant.samples
     config = plain_config(entrant.config.values)
-    return Candidate(config, entrant.fate, entrant.reason, tuple(samples._samples), samples.best)
+    return Candidate(
+        config, entrant.fate, entrant.stored_reason, tuple(samples._samples), samples.best
+    )

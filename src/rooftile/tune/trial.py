@@ -4,28 +4,36 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from rooftile.errors import DeviceError, InvalidConfig, TuneError
-from rooftile.runtime.device import Device, DeviceView
+from rooftile.errors import DeviceError, TuneError
+from rooftile.runtime.device import Device, Operand
 from rooftile.runtime.observe import counters
 from rooftile.tune import compare
 from rooftile.tune.arguments import operand_of
 from rooftile.tune.configs import Config
+from rooftile.tune.copies import NoCopy
+from rooftile.tune.coverage import Check, Inputs
 from rooftile.tune.definition import Definition
 from rooftile.tune.expected import Expected, Output
+from rooftile.tune.failures import interruptible, is_fatal, is_shortage
 from rooftile.tune.launches import unobserved
 from rooftile.tune.race import Rejected
 from rooftile.tune.record import show_config
-from rooftile.tune.sandbox import Region, Sandbox, is_fatal, read
+from rooftile.tune.regions import Region, read, same_view, write
+from rooftile.tune.rehearsal import Rehearsal
+from rooftile.tune.sandbox import Function
+
+WRONG = "its answer differs from the trusted one"
 
 _BATCH_SECONDS = 1e-3  # shorter calls are repeated, until the timer and cold caches stop mattering
 _MAX_BATCH = 256
+_REPEATS = 8  # of the trusted function, to see whether a difference is one that it shows itself
 
 
 class Distrusted(Exception):
@@ -36,17 +44,34 @@ def _is_named_output(region: Region) -> bool:
     return re.search(r"\bout(put)?s?\b", region.name) is not None
 
 
+def _write_result(reference: Function, target: Operand, *values: Any) -> None:
+    write(
+        target, read(operand_of(reference(*values), "the result")).astype(target.dtype, copy=False)
+    )
+
+
 class Trial:
-    def __init__(
-        self, definition: Definition, values: tuple[Any, ...], device: Device, sandbox: Sandbox
-    ) -> None:
-        self._definition, self._values = definition, values
-        self._device, self._sandbox = device, sandbox
+    def __init__(self, definition: Definition, device: Device, sandbox: Rehearsal) -> None:
+        self._definition, self._device, self._sandbox = definition, device, sandbox
         self._expected: Expected | None = None
         self._trusted: Config | None = None
+        self._target: Region | None = None  # the argument that the reference's result stands for
+        self._repeats_left = 3 * _REPEATS
         self.fingerprints: dict[Config, list[str]] = {}
         if definition.reference:
-            self._trust_reference(partial(definition.reference, *values))
+            self._trust_reference()
+
+    def check_of(self, inputs: Inputs) -> Check:
+        """What passing this trial shows."""
+        assert self._expected
+        outputs = [
+            output.region.original for output in self._expected.outputs if output.overwritten
+        ]
+
+        def ignored(operand: Operand) -> bool:
+            return any(each is not None and same_view(operand, each) for each in outputs)
+
+        return inputs.check(ignored, self._expected.answers())
 
     def updated(self) -> list[Region]:
         """The written regions whose old contents matter."""
@@ -54,19 +79,28 @@ class Trial:
         overwritten = {output.region for output in outputs if output.overwritten}
         return [r for r in self._sandbox.regions if r.written and r not in overwritten]
 
-    def _call(self, config: Config) -> Callable[[], Any]:
-        return partial(self._definition.invoke, config.values, *self._values)
+    def _call(self, config: Config) -> Function:
+        return partial(self._definition.invoke, config.values)
 
-    def _trust_reference(self, reference: Callable[[], Any]) -> None:
+    def _oracle(self) -> Function:
+        if self._trusted:
+            return self._call(self._trusted)
+        assert self._definition.reference
+        if self._target:
+            return partial(_write_result, self._definition.reference, self._target.operand)
+        return self._definition.reference
+
+    def _trust_reference(self) -> None:
         try:
-            self._trust(reference, exact=False)
+            with interruptible():
+                self._trust(self._oracle(), exact=False)
         except Exception as error:
-            if is_fatal(error):
+            if is_fatal(error) or is_shortage(error) or isinstance(error, NoCopy):
                 raise
             reason = f"{type(error).__name__}: {error}"
             raise TuneError(f"the reference of {self._definition.name} failed: {reason}") from error
 
-    def _trust(self, call: Callable[[], Any], *, exact: bool) -> None:
+    def _trust(self, call: Function, *, exact: bool) -> None:
         sandbox, self._expected = self._sandbox, None
         sandbox.reset()
         expected = Expected(sandbox, sandbox.run(call), self._definition.tolerance, exact=exact)
@@ -91,25 +125,23 @@ class Trial:
             return False
         # An output that NumPy code fills shows no change if it held the right answer already.
         declared = self._definition.writes is not None or _is_named_output(region)
-        if region.read_first:
+        if region.read_first and self._definition.writes is None:
             return declared and region.written and compare.is_inexact(region.operand.dtype)
         return region.written or declared
 
-    def _find_overwritten(
-        self, call: Callable[[], Any], expected: Expected, output: Output
-    ) -> None:
+    def _find_overwritten(self, call: Function, expected: Expected, output: Output) -> None:
         """Only host code knows what it reads. So ask it: does poison change what it gives?"""
         self._sandbox.reset()
         expected.poison()
         output.poison()
         try:
             with unobserved(), np.errstate(all="ignore"):
-                result = call()
+                result = self._sandbox.call(call)
                 self._device.synchronize()
         except Exception as error:
             if is_fatal(error):
                 raise
-            self._sandbox.restore(self._sandbox.regions)
+            self._sandbox.restore_all()
             return
         if not expected.difference(result, ignoring=output):
             output.overwritten = output.find_overwritten()
@@ -117,20 +149,19 @@ class Trial:
     @contextmanager
     def _rejecting(self, config: Config) -> Iterator[None]:
         try:
-            yield
+            with interruptible():
+                yield
         except Exception as error:
             if is_fatal(error):
                 culprit = f"{self._definition.name} with {show_config(config.values)}"
                 fatal = DeviceError(f"tuning has ended, since {culprit} broke the device: {error}")
                 vars(fatal)["fatal"] = True
                 raise fatal from error
-            if self._definition.reference and self._expected is None:
-                raise  # it was the reference that failed
+            if isinstance(error, NoCopy) or (self._definition.reference and not self._expected):
+                raise  # it was not the candidate that failed
             self._sandbox.settle(self._call(config))
-            self._sandbox.restore(self._sandbox.regions)
-            if isinstance(error, InvalidConfig):
-                raise Rejected("invalid", str(error), error) from None
-            raise Rejected("failed", f"{type(error).__name__}: {error}", error) from None
+            self._sandbox.restore_all()
+            raise Rejected.by(error) from None
 
     def warm_up(self, config: Config) -> None:
         call, difference = self._call(config), ""
@@ -140,12 +171,14 @@ class Trial:
                 self._trusted = config
             else:
                 difference = self._check(call)
+                if difference and self._find_variation():
+                    difference = self._check(call)
         self.fingerprints[config] = self._sandbox.last.fingerprints
         if difference:
             if self._trusted and config.rank < self._trusted.rank:
                 raise Distrusted
             oracle = show_config(self._trusted.values) if self._trusted else "the reference"
-            raise Rejected("wrong", f"{difference} as with {oracle}")
+            raise Rejected("wrong", f"{difference} as with {oracle}", WRONG)
 
     def vouch(self, configs: list[Config]) -> None:
         """If the trusted candidate jumped the queue, compare it with the first that can run."""
@@ -157,7 +190,7 @@ class Trial:
                     self.warm_up(config)
                 return
 
-    def _check(self, call: Callable[[], Any]) -> str:
+    def _check(self, call: Function) -> str:
         sandbox, expected = self._sandbox, self._expected
         assert expected is not None
         sandbox.reset()
@@ -170,8 +203,22 @@ class Trial:
         if target is None:
             return difference
         del expected
-        self._trust_reference(partial(self._write_reference, target))
+        self._target = target
+        self._trust_reference()
         return self._check(call)
+
+    def _find_variation(self) -> bool:
+        """Repeat the trusted function, as long as it may yet differ from itself in a new way."""
+        sandbox, expected, found, idle = self._sandbox, self._expected, False, 0
+        assert expected is not None
+        while self._repeats_left and idle < (2 if found else _REPEATS):
+            self._repeats_left -= 1
+            sandbox.reset()
+            expected.poison()
+            with unobserved():
+                news = expected.learn(sandbox.call(self._oracle()))
+            found, idle = found or news, 0 if news else idle + 1
+        return found
 
     def _output_for_reference(self) -> Region | None:
         """If the reference returns what the function writes in an argument: that argument."""
@@ -183,14 +230,6 @@ class Trial:
         written = written or [r for r in fitting if _is_named_output(r)]
         return written[0] if len(written) == 1 else None
 
-    def _write_reference(self, region: Region) -> None:
-        assert self._definition.reference
-        values = read(operand_of(self._definition.reference(*self._values), "the result"))
-        if isinstance(region.operand, DeviceView):
-            region.write(values.astype(region.operand.dtype))
-        else:
-            read(region.operand)[...] = values
-
     def sample(self, config: Config) -> float:
         counters["measured"] += 1
         with self._rejecting(config), unobserved():
@@ -200,12 +239,16 @@ class Trial:
             # That short call has woken the device's threads and filled its caches.
             # An update cannot repeat unrestored: a counter would run off the end of its list.
             count = min(math.ceil(_BATCH_SECONDS / max(seconds, 1e-9)), _MAX_BATCH)
-            return self._time(config, 1 if self.updated() else count)
+            return self._time(config, 1 if self._must_reset() else count)
+
+    def _must_reset(self) -> bool:
+        return self._sandbox.updates_state or bool(self.updated())
 
     def _time(self, config: Config, count: int) -> float:
         call, clock = self._call(config), self._definition.clock
-        if self.updated():
+        if self._must_reset():
             self._sandbox.reset()
+        call = partial(call, *self._sandbox.values)
 
         def batch() -> None:
             for _ in range(count):

@@ -1,0 +1,72 @@
+"""Tells whether other work is taking the processor, which makes timings unfit to keep."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import threading
+import time
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+
+from rooftile.runtime import registry
+
+_LEAST_WAIT_SECONDS = 0.02  # less is no more than an interruption
+_LOADED = 0.6  # seconds spent waiting for a core, for each second on one
+_PROBE_SECONDS = 0.03
+_SLOW_TUNING_SECONDS = 0.25
+
+
+def _scheduled() -> dict[str, tuple[float, float]]:
+    """The seconds that each of our threads has run, and has waited for a core. Linux tells."""
+    times = {}
+    for file in Path("/proc/self/task").glob("*/schedstat"):
+        with suppress(FileNotFoundError, ProcessLookupError, PermissionError, ValueError):
+            ran, waited, _ = map(int, file.read_bytes().split())
+            times[file.parent.name] = ran / 1e9, waited / 1e9
+    return times
+
+
+class LoadMeter:
+    """Measures from its making."""
+
+    def __init__(self) -> None:
+        self._start, self._before = time.monotonic(), _scheduled()
+
+    def was_loaded(self) -> bool:
+        if not self._before:
+            return time.monotonic() - self._start > _SLOW_TUNING_SECONDS and not is_quiet()
+        ran = waited = 0.0
+        for thread, (running, waiting) in _scheduled().items():
+            before = self._before.get(thread, (0.0, 0.0))
+            ran, waited = ran + running - before[0], waited + waiting - before[1]
+        return waited > max(_LOADED * ran, _LEAST_WAIT_SECONDS)
+
+
+def is_quiet() -> bool:
+    """Whether a launch would have its cores to itself now. One answer serves for a second."""
+    cores = min(registry.device("cpu").properties.cores, os.cpu_count() or 1)
+    return _gets_cores(cores, int(time.monotonic()))
+
+
+@lru_cache(maxsize=1)
+def _gets_cores(cores: int, second: int) -> bool:
+    block, shares = bytes(1 << 18), list[float]()
+    start = time.perf_counter()
+
+    def spin() -> None:
+        begun, used = time.perf_counter(), time.thread_time()
+        while True:
+            hashlib.sha256(block)  # which needs no GIL
+            if (now := time.perf_counter()) > start + _PROBE_SECONDS:
+                break
+        shares.append((time.thread_time() - used) / (now - begun))
+
+    threads = [threading.Thread(target=spin) for _ in range(cores)]
+    with suppress(RuntimeError):  # no thread can be started
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    return sum(shares) > 0.7 * cores
