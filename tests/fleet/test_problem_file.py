@@ -99,8 +99,11 @@ def test_a_file_that_is_no_table_of_problems_is_refused(tmp_path, data, cause):
         read(tmp_path, data)
 
 
-def test_a_space_between_thousands_is_no_times_sign(tmp_path):
-    (problem,) = read(tmp_path, "op;dtype;sizes\r\nsum;f32;12\xa0800×768\r\n".encode("cp1252"))
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-16"])
+@pytest.mark.parametrize("size", ["12\xa0800×768", "12'800×768"])
+def test_symbols_in_sizes_are_read_in_each_encoding(tmp_path, size, encoding):
+    text = f"op;dtype;sizes;notes\r\nsoftmax;f32;{size};€\r\nsum;f32;2x3;\r\n"
+    problem, _ = read(tmp_path, text.encode(encoding))
     assert problem.sizes == (12800, 768)
 
 
