@@ -146,7 +146,7 @@ class Call:
             with suppress(OverflowError):
                 if math.isfinite(number := float(given)):
                     return number
-        raise self.error(f"{name} must be a number that a float holds, not {shown(given)}")
+        raise self.error(f"{name} must be a finite number that a float holds, not {shown(given)}")
 
     def axis(self, given: Any, rank: int) -> int:
         """An axis, counted from the start."""

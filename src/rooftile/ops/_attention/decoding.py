@@ -115,7 +115,7 @@ def decode(
     if partials is None:
         doubted = overflow.doubts_scores(peak, total, scale, unit)
         if doubted | overflow.is_lost(size).any():
-            _redo(overflow.query_of(q, k, v, mask, m, causal, scale), doubted, target, e)
+            _redo(overflow.query_of((q, k, v, mask), m, causal, scale), doubted, target, e)
     elif rt.lane() == 0:
         target[e], target[e + 1] = peak, total
 
@@ -182,7 +182,7 @@ def merge(
         target.store(at, result, on)
     if doubted | spoiled:
         given = [scores.head(x, index, out) for x in (q, k, v, mask)]
-        _redo(overflow.query_of(*given, m, causal, scale), doubted, target, e)
+        _redo(overflow.query_of(given, m, causal, scale), doubted, target, e)
 
 
 # Shapes are checked on the host. The first of each is for a device where one unit fills a core.

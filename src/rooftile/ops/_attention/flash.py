@@ -109,8 +109,11 @@ def flash(
             for region in _leaves(step):
                 own = (region.origin("m") - cube.origin("m")) // width if strips > 1 else 0
                 left = _keys_seen(region, k, causal) - start
-                held, count = [_Rows(memory[own]) for memory in kept], rt.minimum(left, depth)
-                strip = _Strip(region, count, rows, *held[:3], scored, weights, tuple(held[3:]))
+                queries, sums, running, *earlier = [_Rows(memory[own]) for memory in kept]
+                count = rt.minimum(left, depth)
+                strip = _Strip(
+                    region, count, rows, queries, sums, running, scored, weights, tuple(earlier)
+                )
                 if (left > 0) & (region.size("m") > 0):
                     if start == 0:
                         _begin(strip, scores.head(q, index, out), dtype(scale * unit))
@@ -316,7 +319,7 @@ def _finish(strip: _Strip, given: list[Any], out: rt.Tensor, causal: bool, scale
             doubts = overflow.doubts_scores(peak, total, scale, unit)
             if doubts | overflow.is_lost(sizes.memory[0, i]):
                 m = strip.region.origin("m") + i
-                query = overflow.query_of(*given, m, causal, scale)
+                query = overflow.query_of(given, m, causal, scale)
                 for at in Range(0, out.shape[1], lanes(), unroll=1):
                     overflow.redo(query, doubts, out[m], at, lanes())
 

@@ -6,6 +6,7 @@ The kernels only notice that it may have happened. This is slow, and sure.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,7 +47,8 @@ class Query:
         return self.dtype(row.load(at, width, _inside(row, at, width)))
 
 
-def query_of(q: Any, k: Any, v: Any, mask: Any, m: Any, causal: Any, scale: Any) -> Query:
+def query_of(head: Sequence[Any], m: Any, causal: Any, scale: Any) -> Query:
+    q, k, v, mask = head
     seen = rt.where(causal, rt.minimum(k.shape[0], m + 1), k.shape[0])
     return Query(q[m], k, v, None if mask is None else mask[m], seen, scale)
 
