@@ -62,6 +62,8 @@ RIGHT = {
     "a branch": lambda v, i, n: v if v > 9 else i + n,
     "arithmetic after a branch": lambda v, i, n: (v if v > 9 else i + n) + 100,
     "a constant branch": lambda v, i, n: (v if v > 9 else 0) - 201,
+    "a constant that the byte cannot hold": lambda v, i, n: (v if v > 9 else -1000) + 100,
+    "min of such a constant": lambda v, i, n: min(v, 1000) + 100 + int(max(v, 1000)),
     "two branches": lambda v, i, n: (v if v > 9 else 5) * (v if v > 5 else 100),
     "a comparison after a branch": lambda v, i, n: (v or i) > 255,
     "max": lambda v, i, n: max(v, i) // 2 + 1,
@@ -74,6 +76,7 @@ RIGHT = {
     "unsigned 64 bits": splitmix,
     "a power": lambda v, i, n: 3 ** (i % 39) + n**5 + (i**9 & 255),
     "a large shift": lambda v, i, n: (i << 54) + (-n >> i),
+    "a constant beside a float": lambda v, i, n: 2.0**53 + 2 * i < 2**53 + 5,
     "an int beside a float": lambda v, i, n: (2**53 + i > 2.0**53 + 4) + 2 * (2**60 + i == 2.0**60),
 }
 
@@ -115,6 +118,7 @@ FAULTS = {
     "a difference": (lambda v, i, n: -(2**53) * n - 2**52 * i, OverflowError),
     "a shift": (lambda v, i, n: 1 << i, OverflowError),
     "a power": (lambda v, i, n: 2**i, OverflowError),
+    "a constant's product": (lambda v, i, n: (np.int64(v) if v else 2**62) * 3, OverflowError),
     "a factorial": (factorial, None),
     "a counter": (counts_up, None),
 }

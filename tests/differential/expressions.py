@@ -1,7 +1,7 @@
 """Random expressions of a wanted type, which mean the same in a kernel and in CPython.
 
-They keep clear of the departures from CPython: a weak int always fits the type that it meets, no
-weak number is divided by zero, and both sides of a merge have one type.
+None is a fault: a weak int always fits the type that it meets, no weak number is divided by zero,
+and both sides of a merge have one type. `python_numbers.py` makes the others.
 """
 
 from dataclasses import dataclass, field

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from tests.devices import DEVICES
-from tests.differential import run
+from tests.differential import python_numbers, run
 from tests.differential.generator import generate
 
 BATCH = 10
@@ -20,6 +20,13 @@ def test_random_kernels_mean_what_they_mean_in_cpython(first, device, tmp_path):
         case = generate(seed, wide=run.has_64_bits(device) and seed % 5 > 0)
         found = run.failure(case, device, tmp_path)
         assert not found, run.report(case, device, found)
+
+
+@pytest.mark.parametrize("device", [device for device in SEEDS if device in DEVICES])
+def test_random_python_numbers_are_right_or_a_fault(device, tmp_path):
+    outcomes = [python_numbers.outcome(seed, device, tmp_path) for seed in range(SEEDS[device])]
+    assert outcomes.count("right") > 0.75 * len(outcomes)
+    assert "fault" in outcomes
 
 
 def test_a_seed_always_gives_the_same_kernel():

@@ -172,7 +172,6 @@ def test_remainders_and_floored_quotients_are_numpys(name, dtype, fma):
 @each_float
 @pytest.mark.parametrize("name", [*BOUNDS, *EXACT])
 def test_the_bounds_hold_where_nothing_is_fused(name, dtype):
-    """The CPU fuses what it can, and the simulator rounds every product."""
     arrays, want = cases(name, dtype)
     arrays, want = [array[::61] for array in arrays], want[::61]
     program = calling(name, dtype)

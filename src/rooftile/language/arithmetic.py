@@ -107,7 +107,9 @@ def _settle_tie(name: str, x: Any, y: Any, dtype: DType, rounded: Op) -> Op:
     b, (whole, other) = trace.builder, (y, x) if kind_of(x).dtype.is_float else (x, y)
     exact = 1 << np.finfo(dtype.dtype).nmant + 1
     small = abs(known(other) or 0) < exact and known(other) is not None
-    if small or within(python_ints.bounds_of(whole), (-exact, exact)) or known(whole) is not None:
+    if small or within(python_ints.bounds_of(whole), (-exact, exact)):
+        return rounded
+    if (n := known(whole)) is not None and (n == int(dtype.dtype.type(n)) or abs(n) >> 63):
         return rounded
     as_float, beyond = convert(other, dtype), b.const(float(trace.weak_int.bounds[1] + 1), dtype)
     among_ints = b.select(

@@ -173,7 +173,7 @@ def _unify_numbers(values: Sequence[Any], carried: bool, eager: bool) -> Form:
             f"Start it with the type that you mean, such as rt.f32(0) or rt.{kind.dtype}(0)"
         )
     for value in values:
-        if not fits(value, kind.dtype):
+        if not (fits(value, kind.dtype) or (not kind.width and fits(value, active().weak_int))):
             return Unset(f"is {kind}, which cannot hold {value}. Cast it to a wider type")
     cell = _Cell(kind, Slot(kind.type))
     if kind.width or kind.dtype is bool_:

@@ -110,6 +110,12 @@ class Unbounded(Beyond):
     def use(self, x: Value) -> None:
         self.need(_WHOLE)
 
+    def known(self, x: Value) -> int | None:
+        low, high = self.bounds
+        if within(self.bounds, self.dtype.bounds):
+            return int(x.op.attr)
+        return low if _ANY[0] < low == high < _ANY[1] else None
+
     def as_typed(self, x: Value) -> Value:
         """The same number, in a type that holds it."""
         self.need(self.dtype.bits if self.unsigned else _WHOLE)

@@ -30,6 +30,10 @@ class Beyond:
     def convert(self, x: Value, dtype: DType) -> Op:
         return self.cast(x, dtype)
 
+    def known(self, x: Value) -> Any:
+        """The number, if that is known now. The op of `x` is a constant."""
+        return x.op.attr
+
     def shown(self, x: Value) -> Value:
         """What to print for `x`."""
         return x
@@ -71,9 +75,9 @@ class Value:
         return as_dtype(dtype)(self)
 
     def _known(self, need: str) -> Any:
-        if self.op.kind != "const":
+        if (number := known(self)) is None:
             self.trace.refuse(f"this value is only known at run time, but {need}")
-        return self.op.attr
+        return number
 
     def __hash__(self) -> int:
         return hash(
@@ -165,7 +169,9 @@ def has_values(items: Iterable[Any]) -> bool:
 def known(x: Any) -> Any:
     """The Python number that the scalar `x` is at compile time, or None."""
     if isinstance(x, Value):
-        return x.op.attr if x.op.kind == "const" else None
+        if x.op.kind != "const":
+            return None
+        return x.beyond.known(x) if x.beyond else x.op.attr
     if isinstance(x, InMemory):
         return None
     return x.item() if isinstance(x, np.generic) else x

@@ -137,7 +137,7 @@ def choice(condition: Any, yes: Any, no: Any) -> Any:
     kind = merged(*kinds)
     if kind is None:
         return select(condition, yes, no, common_kind(yes, no))
-    if not (fits(yes, kind.dtype) and fits(no, kind.dtype)):
+    if kind.width and not (fits(yes, kind.dtype) and fits(no, kind.dtype)):
         return select(condition, yes, no, Kind(active().weak_int, True, kind.width))
     if kind.width or kind.weak or not (may_be_python(yes) or may_be_python(no)):
         return select(condition, yes, no, kind)

@@ -24,7 +24,7 @@ class Case:
     answer: Callable[..., Values]  # from the arguments: the output's `rows`
     rows: Any = ...
     tolerance: float = 1e-5  # as a share of the answer's largest magnitude
-    chaotic: float = 0.0  # the share of elements that a fused multiply-add may change entirely
+    chaotic: float = 0.0  # the share of elements that a peer's fused multiply-adds may change
     arrays_streamed: int = 0  # where bandwidth is the limit: traffic, in sizes of the output
 
     def arguments(self) -> Arguments:

@@ -34,7 +34,7 @@ def lower_math(program: Program, *, native: frozenset[str], fma: bool) -> None:
     """Expand each math function, float `mod` and float `floordiv` whose name is not in `native`.
 
     `fma` says whether the target's `fma` op rounds once; if not, none is made. A function of f32
-    uses only 32-bit types. A back end may fuse their multiplies and adds, but not reassociate.
+    uses only 32-bit types.
     """
     kinds = (FORMULAS.keys() | FLOORED.keys()) - native
 

@@ -51,7 +51,7 @@ def _simple_power(x: Value, y: float | None) -> Value | None:
 
 
 def _product(x: Value, y: Value) -> Pair:
-    """x * y. The leading term is no inexact `mul`, which a back end might fuse into a later add."""
+    """x * y. The leading term is no inexact `mul`, which fast math might fuse into a later add."""
     if x.fused:
         high = mad(x, y, 0)
         return high, mad(x, y, -high)

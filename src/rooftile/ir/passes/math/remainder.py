@@ -38,8 +38,7 @@ def mod(x: Value, y: Value, remainder: Value) -> Value:
 
 
 def floordiv(x: Value, y: Value, remainder: Value) -> Value:
-    # By magnitude, so that a product which made x cannot fuse into the subtraction.
-    nearly = (abs(x) - abs(remainder)).copysign(x) / y
+    nearly = (x - remainder) / y
     nearly = where(_overshoots(y, remainder), nearly - 1, nearly)
     whole = nearly.apply("floor")
     whole = where(nearly - whole > 0.5, whole + 1, whole)
