@@ -159,14 +159,15 @@ def _dot_products(like: Tile, given: Operands, box: Box, depth: int) -> Tile:
     in_runs = whole if span.grain % run == 0 else whole - whole % run
     for start in Range(0, in_runs, run, 1):
         _fetch_later_rows(like, given, box, start)
+        first = span.origin + start  # added first, so that LLVM sees which vectors share a scale
         for offset in rt.unroll(range(0, run, width)):
-            sums = _add_products(sums, places, given, box, start + offset, True)
+            sums = _add_products(sums, places, given, box, first + offset, True)
     if run > width and span.grain % run != 0:
         for offset in Range(in_runs, whole, width, 1):
-            sums = _add_products(sums, places, given, box, offset, True)
+            sums = _add_products(sums, places, given, box, span.origin + offset, True)
     if span.grain % width != 0 and (whole < span.length) & (whole >= 0):
         rest = rt.i32(rt.vector(range(width))) < rt.i32(span.length - whole)
-        sums = _add_products(sums, places, given, box, whole, rest)
+        sums = _add_products(sums, places, given, box, span.origin + whole, rest)
     totals = [like.dtype(vector.sum()) for vector in sums]
     return _gathered(like, totals)
 
@@ -183,10 +184,10 @@ def _fetch_later_rows(like: Tile, given: Operands, box: Box, offset: Int) -> Non
 
 
 def _add_products(
-    sums: tuple[Any, ...], places: list[Place], given: Operands, box: Box, offset: Int, mask: Any
+    sums: tuple[Any, ...], places: list[Place], given: Operands, box: Box, at: Int, mask: Any
 ) -> tuple[Any, ...]:
     k = given.summed
-    corner = {**corner_of(box), k: box[k].origin + offset}
+    corner = {**corner_of(box), k: at}
     lhs, rhs = (_Reader(source, box, sums[0].dtype, k) for source in given.sources)
 
     def added(so_far: Any, place: Place) -> Any:
