@@ -102,8 +102,17 @@ def to_two_stores(rows, totals, leaf, out):
     out[0] = part[0]
 
 
+@rt.function
+def to_a_store_that_keeps_the_axis(rows, totals, leaf, out):
+    rows.store(rows.load() / rows.load().sum("n"), combine="separate")
+
+
 @pytest.mark.parametrize(
-    "work", [through_a_loop, through_a_branch, through_an_exit, through_local_memory, to_two_stores]
+    "work",
+    [
+        *(through_a_loop, through_a_branch, through_an_exit, through_local_memory),
+        *(to_two_stores, to_a_store_that_keeps_the_axis),
+    ],
 )
 def test_a_partial_result_is_followed_wherever_it_goes(work):
     with pytest.raises(rt.CompileError, match=r"(?s)units\(n=4\) splits 'n'.*\(.*\"n\"\)"):

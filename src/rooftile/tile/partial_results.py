@@ -35,7 +35,8 @@ class Audit:
     trace: Trace
     levels: list[Level] = field(default_factory=list)  # by their bit
     reductions: list[_Reduction] = field(default_factory=list)
-    combining: set[Op] = field(default_factory=set)  # the ops of stores with `combine=`
+    # The ops of stores with `combine=`, each with the axes that its target keeps.
+    combining: dict[Op, Sequence[str]] = field(default_factory=dict)
     in_through: bool = False
 
     @staticmethod
@@ -77,13 +78,16 @@ class Audit:
         return guarded
 
     @contextmanager
-    def storing(self, combines: bool) -> Iterator[None]:
+    def storing(self, axes: Sequence[str], combines: bool) -> Iterator[None]:
         block, made = self.trace.builder.block, Block()
         first = len(block.ops)
         yield
         if combines:
             made.ops = block.ops[first:]
-            self.combining.update(made.walk())
+            self.combining.update(dict.fromkeys(made.walk(), axes))
+
+    def _combines(self, op: Op, axis: str) -> bool:
+        return op in self.combining and axis not in self.combining[op]
 
     def __call__(self) -> None:
         if not self.reductions:
@@ -92,7 +96,8 @@ class Audit:
         for reduction in self.reductions:
             bits = flow.constants_in(reduction.split)
             levels = [level for i, level in enumerate(self.levels) if bits >> i & 1]
-            if levels and any(op not in self.combining for op in flow.effects(reduction.results)):
+            effects = flow.effects(reduction.results) if levels else []
+            if not all(self._combines(op, reduction.axis) for op in effects):
                 error = CompileError(
                     f"{levels[0]} splits {reduction.axis!r}, so this reduces only one instance's "
                     f"part of it. Keep {reduction.axis!r} in the leaf, or walk it. To work on "

@@ -83,7 +83,7 @@ class View:
         if combine not in (None, "sum", "add", "separate"):
             raise CompileError(f'combine is "sum", "add" or "separate", not {combine!r}')
         audit = Audit.current()
-        with audit.storing(combines=combine is not None):
+        with audit.storing(self.axes, combines=combine is not None):
             self._store(value, combine, through and audit.through(through))
 
     def _store(self, value: Any, combine: Combine | None, through: Through | None) -> None:
