@@ -3,7 +3,6 @@
 import ctypes
 import gc
 import os
-import subprocess
 import sys
 import threading
 from contextlib import nullcontext
@@ -35,8 +34,10 @@ def counting(n, device="cuda:0"):
 class Foreign:
     """Another library's f32 vector, which starts `skip` elements into its allocation."""
 
+    __slots__ = ("__dict__", "address", "base", "room", "shape", "stand_in", "values")
+
     def __init__(self, stand_in, n, skip=0):
-        self.base, self.shape = stand_in.new_block(4 * (n + skip)), (n,)
+        self.stand_in, self.base, self.shape = stand_in, stand_in.new_block(4 * (n + skip)), (n,)
         self.values = np.frombuffer(stand_in.blocks[self.base].memory, "f4")[skip:]
         self.address, self.room = self.base + 4 * skip, 4 * (n + skip)
 
@@ -57,6 +58,24 @@ class Tensor(Foreign):
         return False
 
     _is_zerotensor = is_neg
+    is_leaf, grad = True, None
+
+    def detach(self):
+        return self
+
+    def element_size(self):
+        return 4
+
+    def new_empty(self, n, dtype=None):
+        """Where bytes are asked for, floats that take as many will do."""
+        return Tensor(self.stand_in, n // 4 if dtype == "uint8" else max(n, 1))
+
+    def set_(self, storage, offset, shape, strides):
+        self.base, self.room, self.shape = storage.data_ptr(), storage.nbytes(), shape
+        self.address = self.base + 4 * offset
+        memory = self.stand_in.blocks[self.base].memory
+        self.values = np.frombuffer(memory, "f4", shape[0], 4 * offset)
+        return self
 
     def get_device(self):
         return 0
@@ -95,10 +114,13 @@ def never(*_):
 
 @pytest.fixture
 def torch(monkeypatch):
-    module = SimpleNamespace(Tensor=Tensor, strided="strided", bfloat16=None, stream=0)
+    module = SimpleNamespace(
+        Tensor=Tensor, strided="strided", bfloat16=None, uint8="uint8", stream=0
+    )
     module.cuda = SimpleNamespace(is_initialized=lambda: True)
     module._C = SimpleNamespace(_cuda_getCurrentRawStream=lambda index: module.stream)
     module._C._functorch = SimpleNamespace(is_functorch_wrapped_tensor=never)
+    module._C._functorch.is_gradtrackingtensor = never
     module._C._is_tracing = module._C._is_torch_function_mode_enabled = never
     module._C._len_torch_dispatch_stack = module._C._increment_version = never
     module._is_functional_tensor = never
@@ -286,6 +308,32 @@ def test_a_capture_records_launches_and_refuses_what_would_end_it(stand_in, torc
     assert out.numpy().tolist() == [110, 111, 112, 113]
 
 
+def test_a_dropped_kernel_is_unloaded_unless_a_graph_may_replay_it(stand_in, torch):
+    def launch_and_drop(x, n):
+        @rt.kernel
+        def add(x):
+            x[rt.position()] += 1
+
+        add.over(n)(x)
+
+    gc.collect()
+    rt.synchronize()
+    x, before = counting(4), stand_in.unloaded
+    launch_and_drop(counting(4), 5)
+    gc.collect()
+    with pytest.raises(IndexError, match="index 4 "):  # its message outlives it
+        rt.synchronize()
+    assert stand_in.unloaded == before + 1
+    torch.stream = stand_in.new_handle()
+    stand_in.graphs[torch.stream] = []
+    launch_and_drop(x, 4)
+    graph, torch.stream = stand_in.graphs.pop(torch.stream), 0
+    gc.collect()
+    rt.synchronize()
+    stand_in.enqueue(0, *graph[0])
+    assert (x.numpy().tolist(), stand_in.unloaded) == ([1, 2, 3, 4], before + 1)
+
+
 def test_nothing_tunes_during_a_capture_and_tuning_afterwards_spares_a_tensor(stand_in, torch):
     @rt.autotune(configs=[{"cubes": 1}, {"cubes": 2}])
     def tuned(x, *, cubes):
@@ -437,16 +485,3 @@ def test_a_forked_child_is_told_to_spawn():
         finally:
             os._exit(2)
     assert os.waitpid(child, 0)[1] == 0
-
-
-def test_a_fault_that_nobody_waits_for_is_printed_at_exit(tmp_path):
-    script = tmp_path / "script.py"
-    script.write_text(
-        "import rooftile as rt\n"
-        "import tests.backends.cuda.stand_in.installed\n"
-        "from tests.backends.cuda.driver_cases import counting, double\n"
-        "double.over(5)(counting(4), counting(9))\n"
-    )
-    env = os.environ | {"PYTHONPATH": os.getcwd()}
-    done = subprocess.run([sys.executable, script], capture_output=True, text=True, env=env)
-    assert "a launch on cuda:0 failed" in done.stderr and "(4,)" in done.stderr

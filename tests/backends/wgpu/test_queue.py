@@ -3,6 +3,7 @@
 import gc
 import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -162,3 +163,23 @@ def test_a_fork_is_refused():
     """
     done = python("-c", code)
     assert "spawn" in done.stdout
+
+
+def test_a_dropped_kernel_s_pipeline_is_freed_and_its_launch_still_runs(monkeypatch):
+    @rt.kernel
+    def fill(x):
+        x[rt.position()] = 7
+
+    x, pipelines = rt.zeros(4, rt.i32, limited()), weakref.WeakSet()
+    create = x.device._queue.gpu.create_compute_pipeline
+
+    def create_and_note(**options):
+        pipelines.add(made := create(**options))
+        return made
+
+    monkeypatch.setattr(x.device._queue.gpu, "create_compute_pipeline", create_and_note)
+    fill.over(4)(x)
+    assert len(pipelines) == 1
+    del fill
+    gc.collect()
+    assert x.numpy().tolist() == [7] * 4 and not pipelines

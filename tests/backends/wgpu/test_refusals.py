@@ -88,6 +88,20 @@ def test_a_kernel_that_the_adapter_cannot_run(way, device, message):
     assert not x.numpy().any()
 
 
+def test_under_over_an_atomic_that_the_adapter_lacks_runs_on_one_unit():
+    @rt.kernel
+    def count(x, bins, before):
+        i = rt.position()
+        bins[x[i]] += 2**40
+        before[i] = rt.atomic_add(bins, 3, 1)
+
+    device, x = limited(int64_atomics=False), np.arange(1000, dtype=np.int32) % 3
+    bins, before = rt.zeros(4, rt.i64, device), rt.zeros(1000, rt.i64, device)
+    count.over(1000)(rt.asarray(x, device), bins, before)
+    assert bins.numpy().tolist() == [*(np.bincount(x) << 40), 1000]
+    assert before.numpy().tolist() == list(range(1000))
+
+
 def test_an_array_of_a_type_that_the_adapter_lacks():
     with pytest.raises(rt.LaunchError, match="has no f64"):
         rt.asarray(np.zeros(3), bare())
@@ -151,7 +165,7 @@ def test_the_tuner_skips_each_of_them(gpu, monkeypatch):
         "shared": "shared memory",
         "barrier": "divergent",
         "binding": "binding limit",
-        "memory": "out of memory",
+        "memory": "no memory",
     }
     scratch = {"binding": gpu.properties.max_array_bytes + 1, "memory": 77 << 20}
 

@@ -16,6 +16,7 @@ from rooftile.backends.cuda.driver import Context, Driver
 from rooftile.backends.cuda.emitter import emit
 from rooftile.backends.cuda.exchange import Exchange
 from rooftile.backends.cuda.launch import Executable
+from rooftile.backends.cuda.modules import Modules
 from rooftile.backends.cuda.pool import Pool
 from rooftile.backends.cuda.report_layout import MAX_LAUNCHES
 from rooftile.backends.cuda.reports import Reports, region_of
@@ -42,6 +43,7 @@ class CudaDevice(Device):
         self._target = _target_of(context)
         self._dlpack_device = dlpack.CUDA, index
         self._pool, self._reports = Pool(context), Reports(context)
+        self._modules = Modules(context, self._reports)
         self._exchange = Exchange(self, context)
         self._adopt, self._export = self._exchange.adopt, self._exchange.export
         self._copiers: dict[tuple[int, int, int], Executable] = {}
@@ -61,7 +63,9 @@ class CudaDevice(Device):
     def _load(self, program: Program) -> Executable:
         architecture = self._target.architecture
         kernel = emit(program, architecture)
-        return Executable(kernel, program, architecture, self._context, self._reports)
+        return Executable(
+            kernel, program, architecture, self._context, self._reports, self._modules
+        )
 
     def _allocate(self, shape: tuple[int, ...], dtype: DType | np.dtype[Any]) -> DeviceView:
         size = math.prod(shape) * dtype.itemsize
@@ -148,7 +152,13 @@ class CudaDevice(Device):
         with self._context:
             self._pool.collect()
             self._exchange.give_back()
-            self._reports.collect(then)
+            dropped = self._modules.take_dropped()
+
+            def once_idle(ledger: Ledger) -> None:
+                self._modules.unload(dropped)
+                then(ledger)
+
+            self._reports.collect(once_idle)
 
     def _time(self, work: Callable[[], object]) -> float:
         self._wait()

@@ -1,4 +1,4 @@
-"""Loads a kernel, and launches it with as little work on the host as Python allows."""
+"""Launches a kernel, with as little work on the host as Python allows."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ import numpy as np
 
 from rooftile.backends.cuda import driver, streams, toolkit
 from rooftile.backends.cuda.architectures import Architecture
-from rooftile.backends.cuda.emitter import ENTRY, Kernel
+from rooftile.backends.cuda.emitter import Kernel
+from rooftile.backends.cuda.modules import Modules
 from rooftile.backends.cuda.primitives import require_aligned
 from rooftile.backends.cuda.report_layout import KERNEL_SHIFT, MAX_LAUNCHES
 from rooftile.backends.cuda.reports import Reports, region_of
@@ -22,7 +23,6 @@ from rooftile.ir.nodes import Buffer, Program
 from rooftile.ir.types import DType
 from rooftile.runtime.faults import Footprint, caller
 
-_SHARED_WITHOUT_OPT_IN = 48 << 10
 _MOST_CUBES = (2**31 - 1, 65535)  # along the first two axes
 _LOW_BITS = (1 << KERNEL_SHIFT) - 1
 _DERIVED_KEPT = 64  # views for which each derived parameter is remembered
@@ -38,6 +38,7 @@ class Executable:
         architecture: Architecture,
         context: driver.Context,
         reports: Reports,
+        modules: Modules,
     ) -> None:
         self._context = context
         self._units, self._shared_bytes = kernel.program.units, kernel.shared_bytes
@@ -47,16 +48,17 @@ class Executable:
         require_aligned(kernel.program)
         code = toolkit.cubin(kernel.source, architecture)
         with context, context.beside_capture():
-            self._function = _load(context, code, kernel.shared_bytes)
-            self._packer = _Packer(kernel, context, reports)
-            reporting = any(parameter.source == "launch" for parameter in kernel.parameters)
-            self._number = reports.register(kernel.program.messages) if reporting else 0
+            module = modules.load(kernel, code)
+        self._function, self._number = module.function, module.number
+        self._keep_loaded = modules.drop_with(self, module)
+        self._packer = _Packer(kernel, context, reports)
 
     def __call__(self, grid: tuple[int, ...], *args: Any) -> None:
         if self._over_rank:
             grid, args = self._deal(grid, args)
         context = self._context
-        stream = streams.current(context.index)
+        if stream := streams.current(context.index):
+            self._keep_loaded()  # a graph may record this, and asking would slow every launch
         for i in self._arrays:
             if args[i].memory.stream != stream:
                 with streams.using(context, [args[i].memory for i in self._arrays]):
@@ -95,16 +97,6 @@ class Executable:
         if rows > _MOST_CUBES[1]:
             raise LaunchError(f"a launch over {shape} is too large for a GPU. Split the work")
         return (-(-cubes // rows), rows, 1), (*args, *extents)
-
-
-def _load(context: driver.Context, code: bytes, shared_bytes: int) -> Any:
-    """The module is never unloaded, since a captured graph may still run it."""
-    module = context.call("cuModuleLoadData", code)
-    function = context.call("cuModuleGetFunction", module, ENTRY.encode())
-    if shared_bytes > _SHARED_WITHOUT_OPT_IN:
-        limit = context.api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        context.call("cuFuncSetAttribute", function, limit, shared_bytes)
-    return function
 
 
 class _Packer:

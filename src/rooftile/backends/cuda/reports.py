@@ -39,7 +39,8 @@ class Reports:
         self.launches = itertools.count()
         self._context = context
         self._stream = None  # our own, so that no capture records what is done here
-        self._kernels: list[Sequence[Message]] = [()]
+        self._kernels: dict[int, Sequence[Message]] = {}
+        self._numbers = itertools.count(1)
 
     def register(self, messages: Sequence[Message]) -> int:
         """The high bits of the number of each launch of a kernel with these messages."""
@@ -49,8 +50,11 @@ class Reports:
                 self._stream = self._context.call("cuStreamCreate", flags)
                 self.address = int(self._context.call("cuMemAlloc", layout.WORDS * _WORD))
                 self._clear(layout.WORDS)
-            self._kernels.append(messages)
-            return (len(self._kernels) - 1) << layout.KERNEL_SHIFT
+            self._kernels[number := next(self._numbers)] = messages
+            return number << layout.KERNEL_SHIFT
+
+    def unregister(self, number: int) -> None:
+        self._kernels.pop(number >> layout.KERNEL_SHIFT, None)
 
     def collect(self, then: Callable[[Ledger], None]) -> None:
         """Wait for the device, print its lines and settle its faults. `then` may raise one."""

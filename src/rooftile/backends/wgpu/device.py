@@ -77,7 +77,9 @@ class WgpuDevice(Device):
 
     def _destroy_buffer(self, buffer: Any) -> None:
         self._queue.wait()  # recorded launches may still use it
-        self._queue.bind_groups.clear()
+        for launcher in self._queue.launchers:
+            launcher.bind_groups.clear()
+        self._queue.launchers.clear()
         buffer.destroy()
 
     def _allocate(self, shape: tuple[int, ...], dtype: DType) -> Operand:

@@ -8,6 +8,7 @@ import math
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import wgpu
@@ -58,7 +59,7 @@ class Launcher:
         self._program = program
         self._abilities = abilities
         self._queue = queue
-        self._token = object()  # stands for this kernel in the queue's table of bind groups
+        self.bind_groups: dict[tuple[Any, ...], tuple[_Pipeline, Any]] = {}
         self._footprint = Footprint.of(program)
         self._key = f"wgsl {fingerprint(program)} {abilities}"
         self._arrays = array_positions(program)
@@ -84,9 +85,9 @@ class Launcher:
         for i in self._ints:
             if not -SMALL_INT <= args[i] <= SMALL_INT:
                 large = True
-        key = (self._token, large, *[args[i].memory.buffer for i in self._arrays])
+        key = (large, *[args[i].memory.buffer for i in self._arrays])
         with queue.lock:
-            pipeline, group = queue.bind_groups.get(key) or self._bind(key, large, args)
+            pipeline, group = self.bind_groups.get(key) or self._bind(key, large, args)
             launch = 0
             if pipeline.shader.reports or queue.ledger.notes or queue.ledger.spoiled:
                 launch = queue.note(self._footprint, [region_of(args[i]) for i in self._arrays])
@@ -122,9 +123,10 @@ class Launcher:
         ]
         entries = [{"binding": i, "resource": resource} for i, resource in enumerate(resources)]
         group = queue.gpu.create_bind_group(layout=pipeline.layout, entries=entries)
-        if len(queue.bind_groups) >= _MAX_BIND_GROUPS:
-            queue.bind_groups.clear()
-        queue.bind_groups[key] = pipeline, group
+        if len(self.bind_groups) >= _MAX_BIND_GROUPS:
+            self.bind_groups.clear()
+        self.bind_groups[key] = pipeline, group
+        queue.launchers.add(self)
         return pipeline, group
 
     def _compile(self, shader: Shader) -> _Pipeline:
@@ -162,7 +164,7 @@ class Launcher:
             "params": self._program.params,
             "bits_of": bits_of,
             "c_float": ctypes.c_float,
-            "refuse": self._refuse_extent,
+            "refuse": partial(_refuse_extent, self._program),
         }
         members = ", ".join(map(self._member, shader.arguments))
         packer: Callable[..., bytes] = eval(
@@ -190,8 +192,9 @@ class Launcher:
             return f"c_float(a[{i}]).value"
         return f"a[{i}]" if dtype.is_float else f"int(a[{i}])"
 
-    def _refuse_extent(self, position: int, extent: int, most: int) -> None:
-        raise LaunchError(
-            f"argument '{self._program.params[position].name}' has an extent of {extent:,}, past "
-            f"the {most:,} elements that this adapter can bind. Pass it in parts"
-        )
+
+def _refuse_extent(program: Program, position: int, extent: int, most: int) -> None:
+    raise LaunchError(
+        f"argument '{program.params[position].name}' has an extent of {extent:,}, past "
+        f"the {most:,} elements that this adapter can bind. Pass it in parts"
+    )

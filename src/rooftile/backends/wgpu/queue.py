@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 import numpy as np
 import wgpu
@@ -30,7 +31,7 @@ class Queue:
         self.lock = forking.lock()
         self.uniforms = gpu.create_buffer(size=_UNIFORM_BYTES, usage="UNIFORM|COPY_DST")
         self.report = gpu.create_buffer(size=reports.TOTAL_BYTES, usage="STORAGE|COPY_SRC|COPY_DST")
-        self.bind_groups: dict[tuple[Any, ...], Any] = {}  # they go when any buffer does
+        self.launchers: WeakSet[Any] = WeakSet()  # whose bind groups go when any buffer does
         self.ledger = Ledger()
         self.stopwatch = _Stopwatch(gpu) if "timestamp-query" in gpu.features else None
         self._alignment: int = gpu.limits["min-uniform-buffer-offset-alignment"]

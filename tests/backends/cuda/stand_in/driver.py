@@ -70,7 +70,7 @@ class StandIn:
         if not self._folder:
             self._own_folder = tempfile.TemporaryDirectory(prefix="rooftile-stand-in-")
             self._folder = self._own_folder.name
-        self._kernels, self._callbacks = {}, {}
+        self._kernels, self._callbacks, self.unloaded = {}, {}, 0
         self._header = Path(find_nvidia_header_directory("cudart"), "cuda.h").read_text()
 
         source, name = (HERE / "library.cpp").read_text(), "-Wl,-soname,libcuda.so.1"
@@ -324,7 +324,13 @@ class StandIn:
     def cuModuleGetFunction(self, out, module, name):
         code, kernel, context = self.handles[module]
         assert b".text." + ctypes.string_at(name) + b"\0" in code
-        put(out, self.new_handle({"kernel": kernel, "context": context, "shared": 48 << 10}))
+        loaded = {"kernel": kernel, "context": context, "shared": 48 << 10, "module": module}
+        put(out, self.new_handle(loaded))
+
+    def cuModuleUnload(self, module):
+        self._outside_capture()
+        assert self.handles.pop(module)[2] == self.thread.contexts[-1]
+        self.unloaded += 1
 
     def cuFuncSetAttribute(self, function, attribute, value):
         assert api.CUfunction_attribute(attribute).name.endswith("MAX_DYNAMIC_SHARED_SIZE_BYTES")
@@ -352,6 +358,7 @@ class StandIn:
             return
 
         def run():
+            assert loaded["module"] in self.handles, "the kernel's module has been unloaded"
             table = (c_void_p * len(values))(*map(ctypes.addressof, values))
             grid = (c_uint * 3)(x, y, z)
             self.launches.append((stream, (x, y, z)))

@@ -1,0 +1,59 @@
+"""Loads kernels' code onto the device, and unloads that of kernels which nothing refers to."""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from rooftile.backends.cuda.driver import Context
+from rooftile.backends.cuda.emitter import ENTRY, Kernel
+from rooftile.backends.cuda.reports import Reports
+
+_SHARED_WITHOUT_OPT_IN = 48 << 10
+
+
+class Module(NamedTuple):
+    handle: Any
+    function: Any
+    number: int  # among the reports, or 0 for a kernel that makes none
+
+
+class Modules:
+    """Its methods need the context to be current."""
+
+    def __init__(self, context: Context, reports: Reports) -> None:
+        self._context, self._reports = context, reports
+        self._dropped: deque[Module] = deque()
+
+    def load(self, kernel: Kernel, code: bytes) -> Module:
+        call, attributes = self._context.call, self._context.api.CUfunction_attribute
+        handle = call("cuModuleLoadData", code)
+        function = call("cuModuleGetFunction", handle, ENTRY.encode())
+        if kernel.shared_bytes > _SHARED_WITHOUT_OPT_IN:
+            limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            call("cuFuncSetAttribute", function, limit, kernel.shared_bytes)
+        reporting = any(parameter.source == "launch" for parameter in kernel.parameters)
+        number = self._reports.register(kernel.program.messages) if reporting else 0
+        return Module(handle, function, number)
+
+    def drop_with(self, owner: object, module: Module) -> Callable[[], object]:
+        """Gives a function that calls this off."""
+        finalizer = weakref.finalize(owner, self._dropped.append, module)
+        finalizer.atexit = False
+        return finalizer.detach
+
+    def take_dropped(self) -> list[Module]:
+        dropped = []
+        with suppress(IndexError):
+            while True:
+                dropped.append(self._dropped.popleft())
+        return dropped
+
+    def unload(self, dropped: Sequence[Module]) -> None:
+        """Their launches must have ended, and their reports been read."""
+        for module in dropped:
+            self._context.call("cuModuleUnload", module.handle)
+            self._reports.unregister(module.number)
