@@ -73,6 +73,30 @@ def test_a_plain_call_is_refused_and_both_remedies_work(transform):
     torch.testing.assert_close(transform(rtt.softmax)(x), x.softmax(-1))
 
 
+def test_the_remedies_under_torch_func_grad_work():
+    class Double(torch.autograd.Function):
+        forward = staticmethod(launch)
+        setup_context = staticmethod(lambda ctx, inputs, output: None)
+        backward = staticmethod(lambda ctx, grad: Double.apply(grad))
+
+    def gradient(function):
+        return torch.func.grad(lambda x: function(x).square().sum())(sample())
+
+    with pytest.raises(rt.LaunchError, match=r"autograd\.Function that has a `setup_context`"):
+        gradient(launch)
+    torch.testing.assert_close(gradient(Double.apply), 8 * sample())
+    with pytest.raises(rt.Error, match=r"use torch\.autograd\.grad"):
+        gradient(rtt.softmax)
+    x = sample().requires_grad_()
+    (found,) = torch.autograd.grad(rtt.softmax(x).square().sum(), x)
+    torch.testing.assert_close(found, gradient(lambda x: x.softmax(-1)))
+
+
+def test_a_proxy_is_not_taken_for_a_sparse_matrix():
+    with pytest.raises(rt.LaunchError, match="not Proxy: pass a NumPy array, a torch tensor"):
+        torch.fx.symbolic_trace(lambda x: ops.softmax(x))
+
+
 def test_tensors_with_no_data_are_refused_but_have_shapes_in_a_registered_op():
     with FakeTensorMode():
         fake = torch.empty(4, 8)

@@ -111,11 +111,12 @@ def _from_other(obj: Any, name: str) -> Operand:
 
 def _to_array(obj: object, name: str) -> str:
     """How to make an array of `obj`. Of most objects, `np.asarray` makes one that we refuse."""
+    kind = type(obj)  # a tracer's proxy claims to have every attribute
     for method in ("toarray", "todense"):  # of a sparse matrix
-        if hasattr(obj, method):
+        if hasattr(kind, method):
             return f"pass {name}.{method}()"
     convertible = isinstance(obj, int | float | list | tuple | range)
-    if convertible or hasattr(obj, "__array__") or hasattr(obj, "__array_interface__"):
+    if convertible or hasattr(kind, "__array__") or "__array_interface__" in dir(obj):
         return f"make one with np.asarray({name})"
     return "pass a NumPy array, a torch tensor or an rt.Array"
 

@@ -118,6 +118,11 @@ def _is_transformed(torch: Any, tensor: Any) -> bool:
 
 
 def _unreachable(torch: Any, tensor: Any, name: str) -> str:
+    if torch._C._functorch.is_gradtrackingtensor(tensor):
+        return (
+            "is being differentiated by torch.func, which would not see this call: make it in the "
+            "`forward` of a torch.autograd.Function that has a `setup_context`"
+        )
     if _is_transformed(torch, tensor):
         return f"is inside a transform of torch.func, and has no memory of its own: {_AS_AN_OP}"
     if tensor.is_nested:

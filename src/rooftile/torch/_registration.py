@@ -59,6 +59,8 @@ def define(
             )
         if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs)):
             return below_autograd(*inputs)
+        if torch._C._are_functorch_transforms_active():
+            raise Error(f"{op} has no gradient under torch.func: use torch.autograd.grad")
         output = recorded.apply(*inputs)
         return list(output) if several else output
 
