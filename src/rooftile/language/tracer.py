@@ -30,6 +30,7 @@ from rooftile.language.tensor import TooMuchMemory, require_room
 from rooftile.language.trace import TooLong, Trace, is_user_code, tracing
 from rooftile.language.twins import Source
 from rooftile.language.values import FIELD_MARK
+from rooftile.runtime import room
 from rooftile.runtime.observe import counters
 from rooftile.runtime.properties import Properties
 
@@ -70,6 +71,7 @@ def trace_kernel(
     """`small` says that every offset and int argument fits 32 bits."""
     if tracing.trace is not None:
         raise CompileError("a kernel cannot launch another. Make that one an @rt.function")
+    room.require(4 << 20, "compiling this kernel")
     counters["traced"] += 1
     found = [leaf for signature in signatures for leaf, _ in leaves(signature, "")]
     roots = [source.function, *(leaf.value for leaf in found if isinstance(leaf, Constant))]

@@ -1,4 +1,5 @@
 import io
+import re
 import sys
 import threading
 import tracemalloc
@@ -224,3 +225,16 @@ def test_launches_keep_no_objects():
     tracemalloc.stop()
     assert kept < 20_000
     assert references == [sys.getrefcount(x) for x in (out, big, small)]
+
+
+@pytest.mark.parametrize("lanes", [1, 4, 32])
+def test_plane_dim_is_the_number_of_lanes_under_over(lanes):
+    @rt.kernel(plane_dim=lanes)
+    def halve(x):
+        x[rt.position()] /= 2
+
+    x = np.arange(77, dtype=np.float32)
+    source = halve.over(77).compile(x, target="cpu:avx2").source
+    assert max(map(int, re.findall(r"<(\d+) x float>", source)), default=1) == lanes
+    halve.over(77)(x)
+    assert (x == np.arange(77) / 2).all()

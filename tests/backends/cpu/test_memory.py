@@ -4,6 +4,7 @@ For a long run: `python -m tests.backends.cpu.test_memory 50000`.
 """
 
 import ctypes
+import errno
 import gc
 import subprocess
 import sys
@@ -15,6 +16,7 @@ import pytest
 import rooftile as rt
 from rooftile.backends.cpu import binding, jit, linker
 from rooftile.backends.cpu.machine import Machine
+from rooftile.runtime import room
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -98,6 +100,19 @@ def test_compiling_short_of_memory_raises_and_works_once_there_is_room(empty_sto
     root = Path(__file__).parents[3]
     seen = subprocess.check_output([sys.executable, "-c", SHORT], cwd=root, text=True).split()
     assert (seen[0], seen[-1]) == ("short", "102")
+
+
+def test_nothing_is_traced_with_no_room_to_spare(monkeypatch):
+    def refuse(*args, **options):
+        raise OSError(errno.ENOMEM, "no memory")
+
+    @rt.kernel
+    def untraced(x):
+        pytest.fail("CPython itself may abort, if tracing uses up the last of the memory")
+
+    monkeypatch.setattr(room.mmap, "mmap", refuse)
+    with pytest.raises(MemoryError, match="Free some"):
+        untraced.over(1)(np.ones(1))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@
 | `host` | this computer's cores and caches |
 | `codegen` | a program as LLVM IR |
 | `openmp` | the thread count and the cores that OpenMP's variables ask for |
-| `binding`, `room` | LLVM itself, and the memory that it needs |
+| `binding` | LLVM itself |
 | `jit` | LLVM IR as an object |
 | `linker` | objects as addresses, for as long as they are used |
 | `native` | the launch itself and the thread pool, in LLVM IR |

@@ -10,8 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from rooftile.backends.cpu import room
-from rooftile.runtime import forking
+from rooftile.runtime import forking, room
 
 if "llvmlite.binding" not in sys.modules:
     room.require(170 << 20, "loading the compiler's code", read_only=True)

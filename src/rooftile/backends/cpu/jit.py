@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-from rooftile.backends.cpu import room
 from rooftile.backends.cpu.binding import llvm, lock, pass_builder, pass_manager
 from rooftile.backends.cpu.machine import Machine
 from rooftile.errors import InternalError
+from rooftile.runtime import room
 from rooftile.runtime.device import Listing
 
 # At least half as much again as LLVM was seen to take, on each of ten kinds of kernel.

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rooftile.backends.cpu import room
 from rooftile.backends.cpu.binding import llvm, lock
 from rooftile.errors import InternalError
+from rooftile.runtime import room
 
 # LLVM frees a library's code, but keeps its records until the session that linked it ends.
 _LIBRARIES_PER_SESSION = 64

@@ -1,4 +1,7 @@
-"""LLVM ends the process when an allocation fails, so we ask for its memory first."""
+"""Asks for memory before work that must not run out of it.
+
+LLVM ends the process when an allocation fails. So may CPython, once even small ones fail.
+"""
 
 from __future__ import annotations
 
