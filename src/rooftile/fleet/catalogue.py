@@ -45,7 +45,7 @@ class Operands:
 class Op:
     run: Callable[..., object]  # takes Operands, the sizes, and by keyword the other columns
     sizes: tuple[str, ...]  # columns of whole numbers
-    shapes: Callable[..., Sequence[Shape]]  # at most those of one batch's arrays, given the sizes
+    shapes: Callable[..., Sequence[Shape]]  # at most those of one batch, given sizes and options
     flags: tuple[str, ...] = ()  # optional yes-or-no columns
     options: Mapping[str, int] = field(default_factory=dict)  # optional numbers, and their least
     dtypes: tuple[DType, ...] = _FLOATS
@@ -112,14 +112,17 @@ def _along_rows(name: str, vectors: int = 0) -> Op:
         rest = [make.shared(n)] * vectors or [-1]
         return getattr(ops, name)(make.batched(m, n), *rest)
 
-    return Op(run, ("m", "n"), _in_and_out)
+    return Op(run, ("m", "n"), lambda m, n: [(m, n), (m, 1 if name in _REDUCTIONS else n)])
 
 
-def _in_and_out(m: int, n: int, *_: int) -> list[Shape]:
-    return [(m, n), (m, n)]
+def _conv_shapes(
+    channels: int, height: int, width: int, outputs: int, taps: int, padding: int = 0, **_: int
+) -> list[Shape]:
+    result = outputs, height + 2 * padding, width + 2 * padding
+    return [(channels, height, width), (outputs, channels, taps, taps), result]
 
 
-_ROW_OPS = "softmax log_softmax sum prod mean var max min argmax argmin logsumexp cumsum"
+_REDUCTIONS = "sum prod mean var max min argmax argmin logsumexp".split()
 
 OPS: Mapping[str, Op] = {
     "matmul": Op(
@@ -132,7 +135,7 @@ OPS: Mapping[str, Op] = {
     "attention": Op(
         _attention,
         ("heads", "queries", "keys", "features"),
-        lambda heads, queries, keys, features: [(2, heads, queries + keys, features)],
+        lambda heads, queries, keys, features, **_: [(2, heads, queries + keys, features)],
         flags=("causal",),
         options={"kv_heads": 1},
         divides=(("kv_heads", "heads"),),
@@ -140,19 +143,19 @@ OPS: Mapping[str, Op] = {
     "conv": Op(
         _conv,
         ("channels", "height", "width", "outputs", "taps"),
-        lambda c, h, w, outputs, taps: [(c + outputs, h, w), (outputs, c, taps, taps)],
+        _conv_shapes,
         flags=("bias", "channels_last"),
         options={"stride": 1, "padding": 0, "dilation": 1, "groups": 1},
         divides=(("groups", "channels"), ("groups", "outputs")),
     ),
     "layer_norm": _along_rows("layer_norm", 2),
     "rms_norm": _along_rows("rms_norm", 1),
-    "gelu": Op(_gelu, ("m", "n"), _in_and_out, flags=("tanh",)),
+    "gelu": Op(_gelu, ("m", "n"), lambda m, n: [(2, m, n)], flags=("tanh",)),
     "topk": Op(
         lambda make, m, n, k: ops.topk(make.batched(m, n), k),
         ("m", "n", "k"),
-        _in_and_out,
+        lambda m, n, k: [(m, n), (2, m, k)],
         at_most=(("k", "n"),),
     ),
-    **{name: _along_rows(name) for name in _ROW_OPS.split()},
+    **{name: _along_rows(name) for name in ("softmax", "log_softmax", *_REDUCTIONS, "cumsum")},
 }

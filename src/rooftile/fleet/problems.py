@@ -29,7 +29,7 @@ class Problem:
     @property
     def nbytes(self) -> int:
         """Of the operands and the output."""
-        elements = sum(math.prod(shape) for shape in OPS[self.op].shapes(*self.sizes))
+        elements = sum(map(math.prod, OPS[self.op].shapes(*self.sizes, **dict(self.options))))
         return elements * (self.batch or 1) * self.dtype.itemsize
 
     def __str__(self) -> str:
