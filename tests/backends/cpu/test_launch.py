@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+import rooftile as rt
 from rooftile.backends.cpu import executable
 from rooftile.errors import DeviceError, KernelIndexError, LaunchError
 from rooftile.ir import types
