@@ -43,7 +43,7 @@ class Reached(Exception):
 
 def key_of(call):
     def stop(chooser):
-        raise Reached(chooser._address, chooser._key.text)
+        raise Reached(chooser._definition.group, chooser._key.text)
 
     with mock.patch.object(Chooser, "choose", stop), pytest.raises(Reached) as reached:
         call()

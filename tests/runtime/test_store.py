@@ -7,6 +7,7 @@ import threading
 import time
 import warnings
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
@@ -300,3 +301,37 @@ def test_merging_takes_only_intact_entries(tmp_path):
         store_upkeep.merge([code, result._replace(device="another")])
         assert store_upkeep.entries() == [code]
         assert not builds("a")
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs mode bits")
+@pytest.mark.parametrize("part", ["store/store.sqlite", "store", "."])
+def test_code_is_a_miss_where_every_user_could_have_written_it(tmp_path, part):
+    assert builds("a")
+    store.put("tuning", "key", {"n": 1}, device="cpu")
+    (tmp_path / part).chmod(0o777)
+    with pytest.warns(RuntimeWarning, match="every user can write"):
+        assert builds("a") and builds("a")
+    assert store.get("tuning", "key") == {"n": 1}
+
+
+@pytest.mark.parametrize("content", [b"notes", bytes(4096), code_of("encrypted", 8192)], ids=len)
+def test_a_file_that_was_never_a_store_is_set_aside(empty_store, content):
+    empty_store.mkdir()
+    (empty_store / "store.sqlite").write_bytes(content)
+    with pytest.warns(RuntimeWarning, match="The old file is now"):
+        assert builds("a")
+    assert not builds("a") and content in contents(empty_store).values()
+
+
+@pytest.mark.parametrize("lock", ["BEGIN EXCLUSIVE", "BEGIN IMMEDIATE", "BEGIN"])
+def test_a_lock_costs_one_short_wait_and_loses_nothing(lock, monkeypatch):
+    assert builds("before")
+    slept = []
+    clock = SimpleNamespace(monotonic=lambda: sum(slept), sleep=slept.append)
+    monkeypatch.setattr(store_file, "time", clock)
+    with closing(sqlite3.connect(store.file_path(), isolation_level=None)) as holder:
+        holder.execute(lock)
+        holder.execute("SELECT * FROM entries").fetchone()
+        assert all(builds(f"during {n}") and not builds("before") for n in range(20))
+    assert 0 < sum(slept) < 0.2
+    assert builds("after") and not builds("during 0")

@@ -24,11 +24,13 @@ def op_calls(put, rows):
     """The larger `rows`, the larger the arrays. Most have several candidates from 256 on."""
     x, w, square = put(data(rows, 256)), put(data(256)), put(data(256, 256))
     heads, image = put(data(2, rows, 32)), put(data(1, 8, rows // 8, 32))
+    filters, own_filters = put(data(16, 8, 3, 3)), put(data(8, 1, 3, 3))
+    out = put(data(rows, 256))
     return {
         "matmul": lambda: ops.matmul(x, square),
         "attention": lambda: ops.attention(heads, heads, heads, causal=True),
-        "conv": lambda: ops.conv(image, put(data(16, 8, 3, 3)), padding=1),
-        "depthwise conv": lambda: ops.conv(image, put(data(8, 1, 3, 3)), groups=8),
+        "conv": lambda: ops.conv(image, filters, padding=1),
+        "depthwise conv": lambda: ops.conv(image, own_filters, groups=8),
         "sum": lambda: ops.sum(x, 1),
         "cumsum": lambda: ops.cumsum(x, 1),
         "topk": lambda: ops.topk(x, 3),
@@ -36,7 +38,7 @@ def op_calls(put, rows):
         "layer_norm": lambda: ops.layer_norm(x, w, w),
         "gelu": lambda: ops.gelu(x, "tanh"),
         "quantize": lambda: ops.dequantize(ops.quantize(x, "int8")),
-        "uniform": lambda: ops.uniform((rows, 256), seed=1, out=put(data(rows, 256))),
+        "uniform": lambda: ops.uniform((rows, 256), seed=1, out=out),
     }
 
 

@@ -63,7 +63,7 @@ def demo(
         console.print(str(partitioning(a, b).table()))
         facts = dict(explain(a, b)._facts())
         console.print("\nThe tuning", style="bold")
-        for name in ("time", "roofline", "stopped", "tried"):
+        for name in ("time", "roofline", "stopped", "tried", "load"):
             if name in facts:
                 console.print(f"  {name:9} {facts[name]}")
         console.print(f"  {'in all':9} {show_seconds(seconds)}, with the probes and the compiling")

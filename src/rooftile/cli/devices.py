@@ -45,6 +45,8 @@ def _ceilings(device: Device) -> Facts:
     curve = [f"{ceilings.bandwidth(n) / 1e9:.0f} GB/s over {size(n)}" for n in _WORKING_SETS]
     yield "bandwidth", "\n".join(curve)
     yield "launch", show_seconds(ceilings.launch_overhead())
+    if ceilings._loaded:
+        yield "load", "the machine was loaded, so these figures are too low, and are not kept"
 
 
 def _show(heading: str, facts: Iterable[tuple[str, str]]) -> None:

@@ -85,7 +85,7 @@ class Chooser:
             with self._lock():
                 if (newer := self._stored()) is not result and newer:
                     result = newer
-                elif fresh := self._tune(self._effort):
+                elif fresh := self._tune(self._effort, result):
                     self.displaced, self.tuned = result is not None, True
                     return self._run_plainly(self._in_order(fresh)[0], fresh)
         if result is None and self._frozen:
@@ -138,10 +138,12 @@ class Chooser:
         log(f"{self._definition.name} runs its first config, since {self._why_untuned}")
         return None
 
-    def _tune(self, effort: Effort) -> Result | None:
+    def _tune(self, effort: Effort, earlier: Result | None) -> Result | None:
         def search() -> Result:
+            quiet = bool(earlier and earlier.record.loaded and not earlier.short)
             favourites = self._results.favourites(self._device, self._key)
-            return Search(self._definition, self._problem, self._configs, effort).run(favourites)
+            call = self._definition, self._problem, self._configs, effort
+            return Search(*call, began_quiet=quiet).run(favourites)
 
         if result := self._on_copies(search):
             self._results.put(self._device, result)

@@ -32,6 +32,7 @@ _MOST_WATCHED = 8
 _WHOLE_BYTES = 1 << 14  # a warm call looks at all of so small an array, and at a sample of others
 _SAMPLE = 61
 _WHOLE_LOOKS = 16  # it looks at all of those on the first calls, and then on one in so many
+_DEVICE_LOOKS = 1024  # a look at a GPU's array waits for the GPU
 
 # Whether a warm call must go the slow way, given its values.
 Watch = Callable[[tuple[Any, ...]], bool]
@@ -75,6 +76,7 @@ class Check:
     sizes: dict[str, list[int]]  # the shapes, and the ints. Empty if the function gave nothing
     plain: dict[str, int]  # the variety of the inputs that are not VARIED
     inconclusive: str  # if the outputs were blank and no input was: a digest of the inputs
+    real: bool  # whether an input and an output were both arrays of varied data
 
 
 @dataclass(frozen=True)
@@ -113,9 +115,12 @@ class Inputs:
         """This call, as checked. `ignored` tells the arrays whose old contents did not matter."""
         inputs = {place: each for place, each in self._data.items() if not ignored(each.operand)}
         plain = {place: each.variety for place, each in inputs.items() if each.variety < VARIED}
-        blank = outputs and all(variety(each) == BLANK for each in outputs)
-        inconclusive = blank and BLANK not in plain.values()
-        return Check(self._sizes if outputs else {}, plain, self._digest if inconclusive else "")
+        shown = max(map(variety, outputs), default=None)
+        inconclusive = self._digest if shown == BLANK and BLANK not in plain.values() else ""
+        real = shown == VARIED and any(
+            math.prod(each.operand.shape) > 1 for p, each in inputs.items() if p not in plain
+        )
+        return Check(self._sizes if outputs else {}, plain, inconclusive, real)
 
     @cached_property
     def _digest(self) -> str:
@@ -165,7 +170,13 @@ class Inputs:
         limits = {place: level for place, level in levels.items() if level < VARIED}
         if all(check.inconclusive for check in checks) and len(checks) < _MOST_INCONCLUSIVE:
             limits = dict.fromkeys(self._data, -1)  # any other data may show more
-        guards = [_Guard(self._data[p], n) for p, n in limits.items() if p in self._data]
+        # As with a norm's weights of one, or a histogram's empty bins, which stay so for good.
+        beside_real = any(check.real for check in checks)
+        guards = [
+            _Guard(self._data[p], n, seldom=beside_real)
+            for p, n in limits.items()
+            if p in self._data
+        ]
         del guards[_MOST_WATCHED:]
 
         def watch(values: tuple[Any, ...]) -> bool:
@@ -180,23 +191,29 @@ class Inputs:
 class _Guard:
     """Notices when an input holds more varied data than any check has seen."""
 
-    def __init__(self, watched: _Input, limit: int) -> None:
+    def __init__(self, watched: _Input, limit: int, *, seldom: bool) -> None:
+        """`seldom`: after the first calls, a GPU's array is looked at only now and then."""
         self._position, self._steps, self._limit = watched.position, watched.steps, limit
         self._seen, self._calls = _sample(watched.value), 0
         whole = isinstance(watched.operand, np.ndarray) and watched.operand.nbytes <= _WHOLE_BYTES
         self._sampled = not whole and limit >= 0
+        self._device = watched.operand.device if isinstance(watched.operand, DeviceView) else None
+        self._seldom = seldom and self._device is not None
 
     def is_exceeded(self, values: tuple[Any, ...]) -> bool:
+        calls = self._calls = self._calls + 1
+        if self._seldom and calls >= _WHOLE_LOOKS and calls % _DEVICE_LOOKS:
+            return False
+        if getattr(self._device, "_capturing", False):  # memory can't be read
+            return False
         value = values[self._position]
         try:
             for step, key in self._steps:
                 value = step(value, key)
         except (AttributeError, LookupError, TypeError, ValueError):  # an object of another build
             return False
-        sample, due = _sample(value), False
-        if self._sampled:
-            self._calls += 1
-            due = self._calls < _WHOLE_LOOKS or not self._calls % _WHOLE_LOOKS
+        sample = _sample(value)
+        due = self._sampled and (calls < _WHOLE_LOOKS or not calls % _WHOLE_LOOKS)
         if sample == self._seen and not due:
             return False
         if variety(read(_operand(value))) > self._limit:

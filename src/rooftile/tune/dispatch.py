@@ -10,7 +10,7 @@ from enum import Enum
 from functools import cached_property, partial, update_wrapper
 from importlib import import_module
 from inspect import Parameter, Signature
-from itertools import combinations
+from itertools import combinations, count
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -30,10 +30,14 @@ if TYPE_CHECKING:
     from rooftile.tune.results import Results
 
 _MEMO_SIZE = 1 << 16
+_serials = count()
 
-# cloudpickle sends the globals of this code with it, so each of them must pickle.
+# cloudpickle sends the globals of this code with it, so each of them must pickle. `%autoreload`
+# gives an old function the new one's code and attributes, but leaves it its old globals.
 _SOURCE = """
 def dispatch{signature}:
+    if _rt_serial != {serial}:
+        return _rt_self.explain.__globals__["_rt_self"]({everything})
     if {pinned}:
         if {incomplete} or _rt_observe.observing.observers:
             return _rt_dispatcher.pinned(({values}), {{{given}}})
@@ -219,6 +223,7 @@ class Dispatcher:
     def build(self) -> Any:
         definition, parameters = self.definition, self.definition.parameters
         scope: dict[str, Any] = {
+            "serial": (serial := next(_serials)),
             "dispatcher": self,
             "memo": self._memo,
             "function": definition.function,
@@ -244,13 +249,16 @@ class Dispatcher:
         tunable = [parameter.name for parameter in parameters.tunable]
         rest = [parameters.rest.name] if parameters.open_ended and parameters.rest else []
         passed = "".join(f"{source}, " for source in parameters.forwarding())
+        with_config = passed + "".join(f"{name}={name}, " for name in tunable)
         source = _SOURCE.format(
             signature=Signature(declared),
+            serial=serial,
             pinned=" or ".join([f"{name} is not _rt_unset" for name in tunable] + rest) or False,
             incomplete=" or ".join(f"{name} is _rt_unset" for name in tunable) or True,
             values="".join(f"{parameter.name}, " for parameter in parameters.arguments),
             given=", ".join([f"{name!r}: {name}" for name in tunable] + [f"**{r}" for r in rest]),
-            pinned_arguments=passed + ", ".join(f"{name}={name}" for name in tunable),
+            pinned_arguments=with_config,
+            everything=with_config + "".join(f"**{name}" for name in rest),
             arguments=passed,
             key=self._key_source(),
         )
@@ -258,7 +266,7 @@ class Dispatcher:
         scope["__name__"] = __name__
         exec(compile(source, f"{__file__}:{definition.name}", "exec"), scope)
         dispatch: Any = update_wrapper(scope["dispatch"], definition.function)
-        dispatch.explain = scope["explain"]
+        scope["_rt_self"], dispatch.explain = dispatch, scope["explain"]
         dispatch.explain.__module__ = dispatch.__module__
         dispatch.explain.__qualname__ = f"{dispatch.__qualname__}.explain"
         dispatch.explain.__doc__ = "The record of this call's tuning. The arguments stay unchanged."

@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from traceback import walk_tb
 from types import FrameType
 
@@ -41,6 +42,11 @@ def _is_signal_handler(frame: FrameType) -> bool:
     return given_its_caller and any(isinstance(value, int) for value in held)
 
 
+def _came_from_a_handler(error: BaseException, past: int) -> bool:
+    steps = islice(walk_tb(error.__traceback__), past, None)
+    return any(_is_signal_handler(frame) for frame, _ in steps)
+
+
 @contextmanager
 def interruptible() -> Iterator[None]:
     """Around users' code: what a signal handler raises in there leaves as `Interrupted`."""
@@ -49,8 +55,7 @@ def interruptible() -> Iterator[None]:
         yield
     except Exception as error:
         for link in _chain(error, ambient):
-            frames = [frame for frame, _ in walk_tb(link.__traceback__)]
-            if any(map(_is_signal_handler, frames[2 * (link is error) :])):  # past our own
+            if _came_from_a_handler(link, past=2 * (link is error)):  # our own frames
                 raise Interrupted(link) from None
         raise
 

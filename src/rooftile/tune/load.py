@@ -14,6 +14,7 @@ from rooftile.runtime import registry
 
 _LEAST_WAIT_SECONDS = 0.02  # less is no more than an interruption
 _LOADED = 0.6  # seconds spent waiting for a core, for each second on one
+_DOUBTFUL = 0.05  # compiling takes one core, and hardly waits while others are taken
 _PROBE_SECONDS = 0.03
 _SLOW_TUNING_SECONDS = 0.25
 
@@ -31,7 +32,9 @@ def _scheduled() -> dict[str, tuple[float, float]]:
 class LoadMeter:
     """Measures from its making."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, began_quiet: bool) -> None:
+        """If so, only a probe is believed, as more threads than cores make each other wait."""
+        self._began_quiet = began_quiet
         self._start, self._before = time.monotonic(), _scheduled()
 
     def was_loaded(self) -> bool:
@@ -41,7 +44,9 @@ class LoadMeter:
         for thread, (running, waiting) in _scheduled().items():
             before = self._before.get(thread, (0.0, 0.0))
             ran, waited = ran + running - before[0], waited + waiting - before[1]
-        return waited > max(_LOADED * ran, _LEAST_WAIT_SECONDS)
+        if waited < max(_DOUBTFUL * ran, _LEAST_WAIT_SECONDS):
+            return False
+        return (waited > _LOADED * ran and not self._began_quiet) or not is_quiet()
 
 
 def is_quiet() -> bool:

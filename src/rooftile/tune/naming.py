@@ -6,7 +6,7 @@ import dataclasses
 import dis
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from enum import Enum
 from functools import lru_cache, partial
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -184,10 +184,11 @@ def source_digest(*roots: Any) -> str:
     return digest(*parts)
 
 
-def named_values(function: Any) -> list[Any]:
-    """What a host function and its helpers name or captured, apart from functions and modules."""
+def named_values(function: Any, classes: Collection[type]) -> list[Any]:
+    """What a host function, its helpers and `classes` name or hold, but functions and modules."""
     home = _package(getattr(function, "__module__", None))
-    seen, waiting, found = {id(function)}, [function], []
+    waiting, found = [function, *classes], []
+    seen = set(map(id, waiting))
     while waiting:
         value, inner = waiting.pop(), []
         if isinstance(value, FunctionType) and not is_decorated(value):
@@ -197,7 +198,10 @@ def named_values(function: Any) -> list[Any]:
                 inner += value.__defaults__ or ()
         elif isinstance(value, type):
             module = sys.modules.get(value.__module__)
-            inner = list(vars(value).values()) if module and _is_own(vars(module), home) else []
+            if module and _is_own(vars(module), home):
+                inner = [*vars(value).values(), *value.__bases__]
+        elif isinstance(value, staticmethod | classmethod):
+            inner = [value.__func__]
         elif type(value) not in _LITERALS:
             found.append(value)
             inner = [type(value), getattr(value, "__func__", None)] if callable(value) else []

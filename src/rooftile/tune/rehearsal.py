@@ -43,7 +43,7 @@ class Rehearsal(Sandbox):
         self.has_objects = self._copies.has_objects
         self._sums: dict[Region, int] = {}
         blocks = list(twins.blocks_of(self._copies.twins))
-        named = [] if definition.writes is not None else _named_arrays(definition)
+        named = [] if definition.writes is not None else _named_arrays(definition, problem)
         # What is written is held once more, as the trusted answer.
         outputs = [sum(twin.original.nbytes for twin in block) for block in blocks]
         expected = max(outputs, default=0) if definition.writes is None else sum(outputs)
@@ -160,11 +160,12 @@ def _not_to_copy(definition: Definition, problem: Problem) -> set[int]:
     return kept - {id(problem.values[n]) for n in copied}
 
 
-def _named_arrays(definition: Definition) -> list[Operand]:
-    """The host arrays that the function and its helpers reach through globals and closures."""
+def _named_arrays(definition: Definition, problem: Problem) -> list[Operand]:
+    """The host arrays that the function reaches through globals, closures and classes."""
+    classes = dict.fromkeys(type(part.value) for part in parts_of(problem.values))
     clock = {id(part.value) for part in parts_of(definition.clock)}
     found: list[Operand] = []
-    for part, operand in arrays_in(named_values(definition.function)):
+    for part, operand in arrays_in(named_values(definition.function, classes)):
         if is_writeable(operand) and not isinstance(operand, DeviceView):
             if id(part.value) not in clock and not any(contains(f, operand) for f in found):
                 found.append(operand)

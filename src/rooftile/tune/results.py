@@ -81,9 +81,7 @@ class _Memory:
     outdated: dict[Key, list[Result]] = field(default_factory=dict)
     latest: deque[Result] = field(default_factory=lambda: deque(maxlen=2 * _NEIGHBOURS))
     has_finer: dict[Key, bool] = field(default_factory=dict)  # whether the store has, of its kind
-    retries: dict[Key, tuple[float, int]] = field(
-        default_factory=dict
-    )  # when next; how many so far
+    retries: dict[Key, tuple[float, int]] = field(default_factory=dict)  # when next, and how many
 
 
 class Results:

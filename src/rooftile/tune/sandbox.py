@@ -66,22 +66,22 @@ class Sandbox(ABC):
         """A traceback may keep the sandbox alive, and must not keep its copies."""
         self.regions, self._named, self._shared, self.last = [], [], [], Run()
 
-    def call(self, function: Function) -> Any:
+    def call(self, function: Function, *, wait: bool = True) -> Any:
         with interruptible():
-            return function(*self.values)
+            result = function(*self.values)
+            if wait:
+                self._device.synchronize()
+        return result
 
     def run(self, function: Function, *, hidden: bool = True) -> Any:
         """Call once, saving what each launch is about to write. `settle` must follow."""
         self.last = Run()
         try:
             with observe(self._see, alone=hidden):
-                result = self.call(function)
-            if hidden:
-                self._device.synchronize()
+                return self.call(function, wait=hidden)
         finally:
             if not is_fatal(sys.exception()):
                 self._note_host_writes()
-        return result
 
     def _note_host_writes(self) -> None:
         seen = (*self.regions, *self.last.others)
@@ -136,7 +136,6 @@ class Sandbox(ABC):
         try:
             with observe(see, alone=True):
                 self.call(function)
-            self._device.synchronize()
         except Exception as error:  # most likely where the first run failed
             if is_fatal(error):
                 raise

@@ -52,7 +52,10 @@ class Search:
         problem: Problem,
         configs: list[Config],
         effort: Effort,
+        *,
+        began_quiet: bool,
     ) -> None:
+        self._began_quiet = began_quiet
         self._definition, self._problem = definition, problem
         self._configs, self._effort = configs, effort
         self._start = time.perf_counter()
@@ -87,7 +90,7 @@ class Search:
 
         self._entrants = [Entrant(config) for config in sorted(self._configs, key=turn)]
         with rehearsing(self._definition, self._problem, detached=detached) as sandbox:
-            self._load = LoadMeter()
+            self._load = LoadMeter(began_quiet=self._began_quiet)
             trial = Trial(self._definition, self._problem.device, sandbox)
             for _, group in groupby(self._entrants, key=lambda entrant: entrant.config.group):
                 heat = Race(trial, self._bound, self._effort, lambda e: listener(self._event(e)))

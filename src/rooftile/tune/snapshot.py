@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import random
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from types import CellType
 from typing import Any
+
+import numpy as np
 
 from rooftile.language.constants import attributes_of
 from rooftile.runtime.operands import is_array
@@ -17,6 +21,17 @@ def _same(old: Iterable[Any], new: Iterable[Any]) -> bool:
     return list(map(id, old)) == list(map(id, new))
 
 
+def _rewinder(value: Any) -> Callable[[], object] | None:
+    """For a random generator, whose state is no attribute."""
+    if isinstance(value, np.random.Generator):
+        return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return partial(value.setstate, value.getstate())
+    if isinstance(value, np.random.RandomState) or type(value).__module__ == "torch._C":
+        return partial(value.set_state, value.get_state()) if hasattr(value, "get_state") else None
+    return None
+
+
 class Snapshot:
     """It is shallow, as each object is in it. The elements of arrays are not."""
 
@@ -25,6 +40,7 @@ class Snapshot:
         found = [part.value for part in parts_of(values) if not is_array(part.value)]
         self._items = [(x, x.copy()) for x in found if isinstance(x, list | deque | set | dict)]
         self._attributes = [(x, attributes_of(x)) for x in found if has_own_attributes(x)]
+        self._rewinders = list(filter(None, map(_rewinder, found)))
         self._cells = []
         for cell in (x for x in found if type(x) is CellType):
             with suppress(ValueError):  # it is empty
@@ -48,3 +64,5 @@ class Snapshot:
                     object.__setattr__(owner, name, value)
         for cell, contents in self._cells:
             cell.cell_contents = contents
+        for rewind in self._rewinders:
+            rewind()

@@ -137,7 +137,6 @@ class Trial:
         try:
             with unobserved(), np.errstate(all="ignore"):
                 result = self._sandbox.call(call)
-                self._device.synchronize()
         except Exception as error:
             if is_fatal(error):
                 raise

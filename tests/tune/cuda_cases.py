@@ -1,0 +1,26 @@
+"""These run in a process of their own, on the stand-in for the CUDA driver."""
+
+import pytest
+
+import rooftile as rt
+from rooftile.tune.attempt import Attempt, Choice
+from tests.tune.gpu_cases import *  # noqa: F403
+from tests.tune.gpu_cases import OPS, call_of, records
+
+
+@pytest.fixture
+def device():
+    return "cuda:0"
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_no_op_is_tuned_or_copied_inside_a_capture(op, device, played_candidates, monkeypatch):
+    def note(attempt, running, saving):
+        attempts.append((attempt.config.rank, saving))
+        return Choice(attempt.config, attempt.result)
+
+    attempts, call = [], call_of(op, device, 32)
+    monkeypatch.setattr(Attempt, "run", note)
+    monkeypatch.setattr(type(rt.device(device)), "_capturing", True)
+    call()
+    assert set(attempts) == {(0, False)} and not records()

@@ -1,0 +1,183 @@
+"""The caller's objects see exactly one call, however many the tuner makes."""
+
+import random
+import threading
+import weakref
+from collections import deque
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import rooftile as rt
+from rooftile.runtime.observe import counters
+from tests.tune.simulation import scripted, tunes
+
+pytestmark = pytest.mark.usefixtures("empty_store")
+
+TWO = [{"n": 0}, {"n": 1}]
+TABLE = np.zeros(4)
+
+
+class Slotted:
+    __slots__ = ("count", "weight")
+
+
+@dataclass
+class State:
+    steps: int = 0
+    log: list = field(default_factory=list)
+    seen: deque = field(default_factory=deque)
+    layers: dict = field(default_factory=lambda: {"a": [SimpleNamespace(w=np.zeros(8))]})
+    rng: object = field(default_factory=lambda: np.random.default_rng(1))
+    raw: bytearray = field(default_factory=lambda: bytearray(2))
+
+
+def step(state, x):
+    state.steps += 1
+    state.log.append(len(x))
+    state.seen.append(state.steps)
+    state.raw[0] += 1
+    state.layers["a"][0].w -= x[:8] * state.rng.random()
+    state.layers["b"] = state.layers["a"][0].w * 2
+
+
+def facts(state):
+    arrays = state.layers["a"][0].w.tolist(), state.layers["b"].tolist()
+    return state.steps, state.log, state.seen, state.raw, arrays, state.rng.random()
+
+
+def test_nested_objects_end_as_after_plain_calls():
+    tune, spend = scripted(TWO)
+
+    @tune
+    def tuned(state, x, *, n):
+        spend(2 - n)
+        step(state, x)
+
+    ours, plain, x = State(), State(), np.arange(64.0)
+    for size in (64, 60, 33, 64, 9):
+        tuned(ours, x[:size])
+        step(plain, x[:size])
+    assert tuned.explain(ours, x).winner == {"n": 1}
+    assert facts(ours) == facts(plain)
+
+
+def test_slots_callbacks_and_class_attributes_see_one_call():
+    class Base:
+        shared = np.zeros(3)
+
+    class Model(Base):
+        def __init__(self):
+            self.inner, self.me = Slotted(), self
+            self.inner.count, self.inner.weight = 0, np.zeros(4)
+
+        @rt.autotune(TWO)
+        def update(self, report, append, *, n):
+            self.me.inner.count += 1
+            self.inner.weight += 1
+            self.shared[1:] += 1
+            report(1)
+            append(2)
+
+    model, heard = Model(), []
+    assert tunes(model.update, lambda value: heard.append(value), heard.append)
+    assert (model.inner.count, heard) == (1, [1, 2])
+    assert model.inner.weight.tolist() == [1] * 4 and Base.shared.tolist() == [0, 1, 1]
+
+
+def test_a_torch_module_takes_one_step():
+    torch = pytest.importorskip("torch")
+
+    def train(model, optimiser, x):
+        optimiser.zero_grad()
+        model(x).square().sum().backward()
+        optimiser.step()
+
+    tuned = rt.autotune(TWO)(lambda model, optimiser, x, *, n: train(model, optimiser, x))
+    found, measured = [], counters["measured"]
+    for function in (train, tuned):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.BatchNorm1d(3))
+        optimiser = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+        function(model, optimiser, torch.randn(8, 4))
+        found.append({name: value.tolist() for name, value in model.state_dict().items()})
+    assert found[0] == found[1] and counters["measured"] > measured
+
+
+def test_copies_have_the_strides_and_overlaps_of_the_originals():
+    layouts = set()
+
+    @rt.autotune(TWO)
+    def shift(a, b, same, *, n):
+        distance = a.ctypes.data - b.ctypes.data
+        layouts.add((a.strides, b.strides, distance, a.ctypes.data % 64, same is a))
+        a += b
+
+    x, plain = (np.arange(200.0).reshape(10, 20) for _ in range(2))
+    a = x[::-2, 1::2]
+    assert tunes(shift, a, x[:5, :10], a)
+    plain[::-2, 1::2] += plain[:5, :10]
+    assert len(layouts) == 1 and (x == plain).all()
+
+
+def test_arrays_reached_through_globals_and_closures_are_updated_once():
+    TABLE[:], captured = 0, {"x": np.zeros(2)}
+
+    def helper():
+        TABLE[1:] += 1
+
+    @rt.autotune(TWO)
+    def bump(*, n):
+        helper()
+        captured["x"] += 2
+
+    assert tunes(bump)
+    assert TABLE.tolist() == [0, 1, 1, 1] and captured["x"].tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("make", [threading.Lock, lambda: (n for n in range(9))])
+def test_the_first_config_runs_once_where_nothing_can_be_copied(make):
+    @rt.autotune(TWO)
+    def tuned(owner, *, n):
+        owner.ran.append(n)
+
+    owner = SimpleNamespace(ran=[], resource=make())
+    assert not tunes(tuned, owner)
+    assert "copies" in tuned.explain(owner).note and owner.ran == [0]
+
+
+def test_another_threads_writes_last():
+    tune, spend = scripted(TWO)
+    x, runs = np.zeros(200), []
+    original = weakref.ref(x)  # which the tuner does not follow
+
+    @tune
+    def first_only(slots, *, n):
+        spend(2 - n)
+        slots[0] += 1
+        runs.append(n)
+        other = threading.Thread(target=original().__setitem__, args=(len(runs), 7))
+        other.start()
+        other.join()
+
+    first_only(x)
+    assert x.tolist() == [1] + [7] * len(runs) + [0] * (199 - len(runs)) and len(runs) > 4
+
+
+@pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random])
+def test_a_winner_that_fails_at_a_new_shape_leaves_no_trace(make):
+    tune, spend = scripted(TWO)
+
+    @tune
+    def draw(owner, x, *, n):
+        spend(2 - n)
+        owner.draws.append(owner.rng.random())
+        if n and len(x) == 36:
+            raise ValueError("not this one")
+
+    owner, plain = SimpleNamespace(rng=make(3), draws=[]), make(3)
+    for size in (63, 36):
+        draw(owner, np.arange(size))
+    assert owner.draws == [plain.random(), plain.random()]
