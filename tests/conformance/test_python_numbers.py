@@ -63,7 +63,7 @@ RIGHT = {
     "arithmetic after a branch": lambda v, i, n: (v if v > 9 else i + n) + 100,
     "a constant branch": lambda v, i, n: (v if v > 9 else 0) - 201,
     "a constant that the byte cannot hold": lambda v, i, n: (v if v > 9 else -1000) + 100,
-    "min of such a constant": lambda v, i, n: min(v, 1000) + 100 + int(max(v, 1000)),
+    "min of such a constant": lambda v, i, n: int(min(v, 1000) + 100) + max(v, 1000),
     "two branches": lambda v, i, n: (v if v > 9 else 5) * (v if v > 5 else 100),
     "a comparison after a branch": lambda v, i, n: (v or i) > 255,
     "max": lambda v, i, n: max(v, i) // 2 + 1,
@@ -133,6 +133,18 @@ def test_it_is_a_fault_where_cpython_raises_or_64_bits_are_passed(on, name):
     with pytest.raises(rt.KernelError) as caught:
         in_kernel(on, function, BYTES, 1000, np.int64)
     assert isinstance(caught.value, error or OverflowError)
+
+
+@pytest.mark.parametrize(("a", "b"), [(2**62, 4), (2**63 - 1, 1), (-(2**63), 1), (2**32, 2**32)])
+def test_an_index_never_wraps_around_into_range(on, a, b):
+    @rt.kernel
+    def reads(x, a, b):
+        i = rt.position()
+        x[i] = x[a * b + i + 1] if i else x[a * b - 1]
+
+    on.needs(rt.i64)
+    with pytest.raises(rt.KernelError):
+        on.run(reads.over(2), np.zeros(9, np.int32), a, b)
 
 
 def test_a_stored_python_int_must_fit_and_a_cast_wraps_it(on):
@@ -281,3 +293,21 @@ def test_a_long_table_is_data(on, name):
     assert each.over(1).compile(rt.function(look_up), x, 1, x.astype(dtype)).ir.count("\n") < 100
     with pytest.raises(IndexError):
         in_kernel(on, look_up, x + 1, 1, dtype)
+
+
+def test_nested_sums_that_start_at_a_python_zero_are_not_traced_exponentially():
+    """Doubling the work at each level would pass the limit of 100,000 operations."""
+
+    @rt.function
+    def nested(x, depth):
+        total = 0.0
+        for k in range(len(x)):
+            total += nested(x, depth - 1) if depth else sum(x[k] for _ in rt.unroll(range(50)))
+        return total
+
+    @rt.kernel
+    def fold(x, out):
+        out[0] = nested(x, 13)
+
+    fold.over(1)(np.ones(2, np.float32), out := np.zeros(1, np.float32))
+    assert out[0] == 50 * 2**14

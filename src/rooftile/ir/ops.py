@@ -138,7 +138,7 @@ OPS: dict[str, Spec] = {
     "check": Spec(Effect.WRITE),  # (condition, *fields)
     "print": Spec(Effect.WRITE),  # (*fields)
     # Control.
-    "if": Spec(Effect.CONTROL, 1),  # blocks: then, otherwise
+    "if": Spec(Effect.CONTROL, 1),  # blocks: then, otherwise. attr: "rare" if the first one is
     # (start, stop, step), as `range`; the step is not 0. The op's value is the counter, visible in
     # the body alone. attr: None, or how many times the back end should unroll the body.
     "for": Spec(Effect.CONTROL, 3),

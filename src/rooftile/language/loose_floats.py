@@ -206,6 +206,6 @@ def _evaluate(formula: Formula, dtype: DType) -> Op:
         return quick
     result = Slot(dtype.scalar)
     b.set(result, quick)
-    with b.inside(b.control("if", doubt).blocks[0]):
+    with b.inside(b.control("if", doubt, attr="rare").blocks[0]):
         b.set(result, b.cast(formula.computed(f64, {}).op, dtype))
     return b.get(result)

@@ -50,6 +50,7 @@ class Unbounded(Beyond):
         self.counts = False  # whether it is a counter, as far as is known yet
         self.counting_on: list[Unbounded] = []  # the counters that are made from this one
         self.switch_on: Callable[[], None] | None = None
+        self.wraps_far = False  # whether it is past any array's ends if it has wrapped around
 
     def check(self, fits: Op) -> None:
         trace = active()
@@ -149,6 +150,15 @@ def bounds_of(x: Any) -> Range:
 def comparable(x: Any) -> Any:
     number = _unbounded(x)
     return number.as_typed(x) if number and number.unsigned else x
+
+
+def as_index(x: Any) -> Any:
+    """`x`, for a bounds check. That also fails where a sum with a small term has wrapped around."""
+    if not ((number := _unbounded(x)) and number.wraps_far):
+        return x
+    for source, _ in number.sources:
+        source.need(_WHOLE)
+    return Value(bits_of(x), True)
 
 
 def variable(values: Sequence[Any] | None) -> Unbounded:
@@ -278,6 +288,7 @@ def _wrapping(name: str, x: Any, y: Any, xs: Range, ys: Range) -> Value:
     if not bitwise and not within(bounds, held):
         number.check(b.apply(f"{name}_fits", *operands))
     if name in ("add", "sub") and number.dtype.bits == 64:
+        number.wraps_far = within(xs, _COUNTER_START) or within(ys, _COUNTER_START)
         for counter, step in ((x, ys), (y, xs)):
             if within(step, _COUNTER_STEP):
                 number.counts = True

@@ -17,7 +17,7 @@ from rooftile.language.arithmetic import compare
 from rooftile.language.control import choose
 from rooftile.language.math import cdiv, maximum, minimum, where
 from rooftile.language.position import cooperating
-from rooftile.language.python_ints import ADDRESS
+from rooftile.language.python_ints import ADDRESS, as_index
 from rooftile.language.trace import active, apparent_class, tracing
 from rooftile.language.values import (
     InMemory,
@@ -205,7 +205,7 @@ class Tensor(InMemory):
 
     def _place(self, axis: int, index: Any) -> Any:
         """An index, with a constant one counted from the end if it is negative."""
-        index = _weak(index)
+        index = _weak(as_index(index))
         return index + self.shape[axis] if isinstance(index, int) and index < 0 else index
 
     def _view(self, index: Any) -> Tensor:

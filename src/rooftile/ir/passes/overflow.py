@@ -29,13 +29,23 @@ def lower_overflow_tests(program: Program) -> None:
         quick = _all_small(b, *case) if (case := usual[test]) else _small_factors(b, test)
         if quick is None:
             return op
-        with b.inside(b.control("if", b.apply("not", quick)).blocks[0]):
-            again = b.append(Op(test.kind, test.type, test.args))
-            b.effect("check", again, *op.args[1:], attr=op.attr)
+        with b.inside(b.control("if", b.apply("not", quick), attr="rare").blocks[0]):
+            b.effect("check", _apart(b, test), *op.args[1:], attr=op.attr)
         return None
 
     rewrite(program, rule)
     rewrite(program, lambda b, op: _exact(b, op) if op.kind in FITS else op)
+
+
+def _apart(b: Builder, test: Op) -> Op:
+    """The test for a rare path. A sum that it shared with another would move to the usual one."""
+    if test.kind != "add_fits":
+        return b.append(Op(test.kind, test.type, test.args))
+    (x, y), zero = test.args, b.const(0, test.args[0].type)
+    least, greatest = (b.const(bound, x.type) for bound in x.dtype.bounds)
+    low = b.apply("sub", least, b.apply("min", x, zero))
+    high = b.apply("sub", greatest, b.apply("max", x, zero))
+    return b.apply("and", b.apply("le", low, y), b.apply("le", y, high))
 
 
 def _usual_case(program: Program, test: Op) -> tuple[list[Op], int] | None:

@@ -76,7 +76,7 @@ def _break(plane: Plane, op: Op) -> None:
 
 def branch(code: Code, condition: Reg, op: Op, emit_block: Callable[[Block], None]) -> None:
     otherwise, done = code.label(), code.label()
-    code.require(condition, otherwise)
+    code.require(condition, otherwise, False if op.attr else None)
     emit_block(op.blocks[0])
     code.jump(done, otherwise)
     emit_block(op.blocks[1])
@@ -102,7 +102,7 @@ def _if(plane: Plane, op: Op) -> None:
     with _rejoining(plane) as end:
         _unanimous_cases(plane, op, condition, end)
         taken = plane.to_mask(condition.compute())
-        _masked(plane, op.blocks[0], taken)
+        _masked(plane, op.blocks[0], taken, rare=bool(op.attr))
         _masked(plane, op.blocks[1], plane.code.invert(taken))
     _go_on_after(plane, op)
 
@@ -148,7 +148,7 @@ def _unanimous_cases(plane: Plane, op: Op, condition: Condition, end: str) -> No
                 code.jump(end)
 
 
-def _masked(plane: Plane, block: Block, mask: Reg) -> None:
+def _masked(plane: Plane, block: Block, mask: Reg, rare: bool = False) -> None:
     if not block.ops:
         return
     summary, was_speculating = plane.facts.summaries[block], plane.speculating
@@ -156,7 +156,7 @@ def _masked(plane: Plane, block: Block, mask: Reg) -> None:
         plane.restrict(mask)
         plane.speculating = summary.size <= _MAX_SPECULATED and summary.harmless
         if not plane.speculating:
-            plane.skip_if_empty(end)
+            plane.skip_if_empty(end, likely=rare or None)
         emit(plane, block.ops)
     plane.speculating = was_speculating
 

@@ -7,6 +7,7 @@ from rooftile.backends.cpu.codegen.hoisting import hoist_loads
 from rooftile.backends.cpu.machine import Machine
 from rooftile.ir.builder import Builder
 from rooftile.ir.nodes import Op, Program
+from rooftile.ir.passes.dead_code import remove_dead_code
 from rooftile.ir.passes.pipeline import Lowering, lower
 from rooftile.ir.rewriting import clone, rewrite
 from rooftile.ir.types import f64
@@ -19,8 +20,7 @@ def lower_to_lanes(program: Program, machine: Machine) -> tuple[Program, int]:
     has_vectors = any(op.type.width for op in ops)
     cooperates = any(op.kind.startswith("plane_") or op.kind == "sync_plane" for op in ops)
     # Two registers at once hide the latency of each, and halve the cost of scalar work.
-    carries_f64 = any(op.kind == "get" and op.dtype is f64 for op in ops)
-    best = machine.vector_bytes // (4 if carries_f64 else 2)
+    best = machine.vector_bytes // (4 if _carries_f64(program) else 2)
     if program.over_rank:
         lanes = program.plane_dim if program.plane_dim_asked else 1 if has_vectors else best
     else:
@@ -41,6 +41,18 @@ def lower_to_lanes(program: Program, machine: Machine) -> tuple[Program, int]:
     if lanes > 1:
         hoist_loads(program, lanes)
     return program, lanes
+
+
+def _carries_f64(original: Program) -> bool:
+    """Tracing leaves slots for Python floats that nothing reads, which must not count."""
+
+    def reads_f64(program: Program) -> bool:
+        return any(op.kind == "get" and op.dtype is f64 for op in program.body.walk())
+
+    if not reads_f64(original):
+        return False
+    remove_dead_code(program := clone(original))
+    return reads_f64(program)
 
 
 def _one_unit_planes(original: Program) -> Program:

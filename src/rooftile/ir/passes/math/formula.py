@@ -184,7 +184,7 @@ def rarely(
     """`instead()` where the condition holds, else `usual`. If it holds nowhere, only a branch."""
     b = condition.b
     slots = _slots(b, usual)
-    with b.inside(b.control("if", _anywhere(condition)).blocks[0]):
+    with b.inside(b.control("if", _anywhere(condition), attr="rare").blocks[0]):
         values = instead()
         if condition.op.type.width:
             values = [where(condition, *pair) for pair in zip(values, usual, strict=True)]
