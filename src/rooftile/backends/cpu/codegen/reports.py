@@ -10,6 +10,7 @@ from rooftile.ir.messages import MAX_FIELDS
 from rooftile.ir.nodes import Op
 
 _PRINT, _FAIL, _STOP = range(3)  # words of the context
+_SCALAR_CHECK_EFFORT = 20  # LLVM tries to prove each from all the others
 
 
 def check(plane: Plane, op: Op) -> None:
@@ -19,6 +20,7 @@ def check(plane: Plane, op: Op) -> None:
     passed, doubtful = code.label(), code.label()
     lane: Reg | int = 0
     if uniform := plane.uniform(op.args[0]):
+        code.effort += _SCALAR_CHECK_EFFORT
         code.require(uniform, doubtful, likely=True)
         code.jump(passed, doubtful)
         if active := plane.active():  # the fields may differ between lanes
