@@ -129,7 +129,7 @@ def _variables(instruction: dis.Instruction) -> tuple[str, ...]:
     """The variables that an instruction loads. From 3.13, one may stand for two."""
     kind, names = instruction.opname, instruction.argval
     if kind.startswith("STORE_FAST_LOAD"):
-        return names[1:]  # type: ignore[no-any-return]
+        return tuple(names[1:])
     if not kind.startswith(("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME")):
         return ()
     return names if isinstance(names, tuple) else (names,)
@@ -171,6 +171,40 @@ def fed_back(code: CodeType) -> list[int]:
     return [i.offset for i in stores if loaded.count(i.argval) > stored.count(i.argval)]
 
 
+def _only_adds(listing: Listing, at: int) -> bool:
+    """Whether what is loaded at `at` goes on as `.append(...)`, `[key] = ...` or `[key] += ...`."""
+    first, *second = listing[at + 1 : at + 3]
+    if first.opname in _ATTRIBUTES:
+        return first.argval in ("append", "add", "extend")
+    return any(first.opname[:4] == "LOAD" and i.opname in ("STORE_SUBSCR", "COPY") for i in second)
+
+
+@_per_code
+def consulted(code: CodeType) -> dict[str, int]:
+    """The variables and attributes that are used for more than a tally, with an offset each."""
+    found: dict[str, int] = {}
+    listing = _listing(code)
+    for at, instruction in enumerate(listing):
+        names = (instruction.argval,) if instruction.opname in _ATTRIBUTES else ()
+        for name in names or _variables(instruction):
+            if not _only_adds(listing, at):
+                found.setdefault(name, instruction.offset)
+    nested = (consulted(c) for c in code.co_consts if isinstance(c, CodeType))
+    return {name: 0 for inner in nested for name in inner} | found
+
+
+@_per_code
+def only_computes(code: CodeType) -> bool:
+    """Whether it has no syntax that makes text of a value or asks what a value is."""
+    for i in _listing(code):
+        asks = i.opname.startswith(("FORMAT", "CONVERT_VALUE", "BUILD_INTERP", "MATCH_CLASS"))
+        formats = i.opname == "BINARY_OP" and i.argrepr.startswith("%")
+        if asks or formats or (i.opname in _ATTRIBUTES and i.argval.startswith(("__", "format"))):
+            return False
+    nested = (c for c in code.co_consts if isinstance(c, CodeType))
+    return not inspections(code) and all(map(only_computes, nested))
+
+
 class Inspection(NamedTuple):
     """A question that no object can answer for itself: `type`, `hasattr`, `getattr` or `is`."""
 
@@ -180,6 +214,7 @@ class Inspection(NamedTuple):
     attribute: str | None
     offset: int
     compared_with: str | None = None  # a variable, if that is all that the answer is for
+    fleeting: bool = False  # whether the subject may be gone by the time that the code returns
 
 
 def _only_raises(listing: Listing, at: int) -> bool:
@@ -191,6 +226,8 @@ def _only_raises(listing: Listing, at: int) -> bool:
 def inspections(code: CodeType) -> list[Inspection]:
     found = []
     listing = _listing(code)
+    stores = [i.argval for i in listing if i.opname.startswith(("STORE_", "DELETE_"))]
+    assigned = {n for names in stores for n in (names if type(names) is tuple else (names,))}
     for at, instruction in enumerate(listing):
         if instruction.opname == "IS_OP" and type(listing[at - 1].argval) is bool:
             names = _variables(listing[at - 2])[-1:]
@@ -209,5 +246,6 @@ def inspections(code: CodeType) -> list[Inspection]:
         subject = (names[:1], steps, attribute) if is_simple else (names, None, None)
         compares = [i.opname for i in listing[end + 2 : end + 3]] in (["IS_OP"], ["COMPARE_OP"])
         other = next(iter(_variables(listing[end + 1])), None) if compares else None
-        found.append(Inspection(instruction.argval, *subject, listing[end].offset, other))
+        fleeting = not assigned.isdisjoint(subject[0])
+        found.append(Inspection(instruction.argval, *subject, listing[end].offset, other, fleeting))
     return found

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import inspect
 from functools import cached_property, lru_cache, partial
 from types import CellType, FunctionType, MemberDescriptorType
 from typing import Any
@@ -20,6 +21,14 @@ MISSING = object()
 def is_frozen_dataclass(x: Any) -> bool:
     params = getattr(type(x), "__dataclass_params__", None)
     return params is not None and bool(params.frozen)
+
+
+def is_generated(method: Any) -> bool:
+    """Whether `dataclass` wrote it."""
+    if type(method) is not FunctionType:
+        return False
+    code = getattr(inspect.unwrap(method), "__code__", method.__code__)
+    return code.co_qualname.startswith("__create_fn__") or method.__globals__ is vars(dataclasses)
 
 
 def undeclared(x: Any) -> dict[str, Any]:
@@ -50,8 +59,11 @@ def _attributes(x: Any) -> dict[str, Any] | None:
 def attributes_of(x: Any) -> dict[str, Any]:
     """An object's own attributes, from its dict and its slots."""
     cls: type = type(x)
-    slots = {name: getattr(x, name) for name in _slots(cls) if hasattr(x, name)}
-    return {**getattr(x, "__dict__", {}), **slots}
+    found = dict(getattr(x, "__dict__", ()))
+    for name in _slots(cls):
+        if hasattr(x, name):
+            found[name] = getattr(x, name)
+    return found
 
 
 @lru_cache(maxsize=1024)

@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast, dataclass_transform
 
 from rooftile.errors import CompileError
 from rooftile.language.annotations import Annotations, Fields
+from rooftile.language.constants import is_generated
 from rooftile.language.trace import tracing
 from rooftile.language.twins import Source, decorated, is_decorated, source_behind
 from rooftile.language.values import Value, is_number
@@ -83,7 +84,7 @@ def struct(cls: _C) -> _C:
             setattr(cls, name, type(member)(function(member.__func__)))
         elif isinstance(member, property) and member.fget:
             setattr(cls, name, member.getter(function(member.fget)))
-        elif isinstance(member, FunctionType) and not _is_generated(member):
+        elif isinstance(member, FunctionType) and not is_generated(member):
             setattr(cls, name, function(member))
     if "__dataclass_params__" not in vars(cls):
         dataclasses.dataclass(frozen=True)(cls)
@@ -92,9 +93,3 @@ def struct(cls: _C) -> _C:
     if cls._rooftile_struct.have_dtypes():  # type: ignore[attr-defined]
         cls.__init__ = _casting(cls.__init__)  # type: ignore[misc]
     return cls
-
-
-def _is_generated(method: FunctionType) -> bool:
-    """Whether `dataclass` wrote it."""
-    code = getattr(inspect.unwrap(method), "__code__", method.__code__)
-    return code.co_qualname.startswith("__create_fn__") or method.__globals__ is vars(dataclasses)

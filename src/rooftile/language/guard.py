@@ -11,8 +11,8 @@ import numpy as np
 
 from rooftile.errors import CompileError, Error
 from rooftile.ir.messages import Site
-from rooftile.language.bytecode import fed_back, named_contents, reads
-from rooftile.language.constants import MISSING, same_constant
+from rooftile.language.bytecode import consulted, fed_back, named_contents, reads
+from rooftile.language.constants import MISSING, is_generated, same_constant
 from rooftile.language.draws import is_generator
 from rooftile.language.monitor import Monitor
 from rooftile.language.reach import MAX_ARRAY_BYTES, Path, Walk, elements
@@ -26,10 +26,13 @@ class _Everything(dict[str, Any]):
 
 
 class Dependencies:
-    """What a finished trace could read. `roots` are the kernel's function and its constants."""
+    """What a finished trace could read. `roots` are the kernel's function and its constants.
 
-    def __init__(self, roots: Sequence[Any], trace: Trace) -> None:
-        self.roots, self.trace = roots, trace
+    `before` is a walk from them that was made before the trace.
+    """
+
+    def __init__(self, roots: Sequence[Any], trace: Trace, before: Walk) -> None:
+        self.roots, self.trace, self.before = roots, trace, before
         self.walk = self._walked(Walk(trace.ran))
         if self.walk.arrays:
             for name, array in self._walked(Walk(trace.ran, self._names)).arrays:
@@ -78,8 +81,10 @@ class Dependencies:
         ran = [f.__code__ for f in self.walk.functions if id(f.__code__) in self.trace.ran]
         if monitor and monitor.installed:
             return monitor.installed
+        changed = [name for name, unchanged in self.before.containers if not unchanged()]
         for code in ran + [code for code, _ in monitor.namespaces] if monitor else ran:
-            if offsets := fed_back(code):
+            uses = [consulted(code)[name] for name in changed if name in consulted(code)]
+            if offsets := fed_back(code) or uses:
                 return Site(((code, offsets[0]),))
         streams = [name for name, x in self.walk.streams if not is_generator(x)]
         return next((self.site_of(name) for name in [*streams, *self.walk.natives]), None)
@@ -146,8 +151,8 @@ def _path_test(path: Path, name: Callable[[Any], str]) -> str:
 
 def _function_tests(f: FunctionType, name: Callable[[Any], str]) -> list[str]:
     """A function can be changed in place, as `%autoreload` does."""
-    if f.__code__.co_qualname.startswith("__create_fn__"):
-        return []  # `dataclass` wrote it, and a reload changes the class too
+    if is_generated(f):
+        return []  # a reload changes the class too
     parts = ["__code__", *(p for p in ("__defaults__", "__closure__") if getattr(f, p))]
     tests = [f"{name(f)}.{part} is {name(getattr(f, part))}" for part in parts]
     for key, default in (f.__kwdefaults__ or {}).items():

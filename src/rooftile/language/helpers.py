@@ -48,7 +48,7 @@ class Helpers:
     def _source(self, function: FunctionType) -> Source | None:
         if function not in self._sources:
             source = Source(function)
-            self._sources[function] = source if source.definition() else None
+            self._sources[function] = source if source.can_be_rewritten() else None
         return self._sources[function]
 
     def could_rewrite(self, chain: Iterable[CodeType]) -> bool:

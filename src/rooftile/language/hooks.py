@@ -136,6 +136,17 @@ def indexable(x: Any) -> Any:
     return _Table(x) if isinstance(x, tuple | list) else plain_text(x)
 
 
+def to_the_end(iterable: Any) -> Any:
+    """What a compile-time loop will not leave early. If it is too long, that is known now."""
+    if isinstance(iterable, Iterator | range | tuple | list):
+        active().limit_iterations(operator.length_hint(iterable))
+    return iterable
+
+
+def looped_to_the_end(iterable: Any) -> Any:
+    return iterable if isinstance(iterable, range) else to_the_end(iterable)
+
+
 def counted(iterable: Iterable[Any]) -> Iterator[Any]:
     trace = active()
     for item in plain_text(iterable):

@@ -13,12 +13,12 @@ import random
 import signal
 import sys
 import time
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from numbers import Number
-from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -30,14 +30,16 @@ from rooftile.language.bytecode import Inspection, inspections, reads
 from rooftile.language.constants import MISSING
 from rooftile.language.draws import Draws
 from rooftile.language.origins import Origin, in_library, origin_of
-from rooftile.language.reach import Walk, follow
+from rooftile.language.profile_hook import call_with_hook
+from rooftile.language.reach import follow
 from rooftile.language.trace import FORWARDER, Trace
-from rooftile.language.twins import is_decorated, is_rewritten, source_behind
+from rooftile.language.twins import is_rewritten
 from rooftile.language.values import Value
 
 _FORMAT = Value.__format__.__code__
 _FORWARDING = vars(run_time_text)  # its frames make calls in the name of their callers
 _SHOWING = ("__repr__", "__str__", "__format__")
+_SHOWERS = ("dataclasses", "reprlib", "collections", "pprint", "string")  # they keep text whole
 # What these run has no bearing on a kernel's result.
 _BYSTANDERS = ("importlib._bootstrap", "logging", "warnings", "_py_warnings", "linecache")
 _FILE_READERS = (
@@ -120,19 +122,12 @@ class Monitor:
         self.settings: dict[Hashable, Callable[[], Any]] = {}  # what to read again at each launch
         self.installed: Site | None = None  # a call of a package, which may hide state in C
         self._ours: dict[int, dict[str, Any]] = {}  # the globals of our own modules, by id
+        self._questions: dict[int, list[Inspection]] = {}  # by the id of code that has run
         self._interrupts = _interrupts()
         self._ignored: FrameType | None = None  # nothing counts until this frame returns
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        before: Any = sys.getprofile()
-        sys.setprofile(self._event)
-        try:
-            yield
-        finally:
-            sys.setprofile(before if callable(before) else None)
-            if hasattr(before, "enable"):  # cProfile's hook is not a Python function
-                before.enable()
+    def run(self, function: Callable[[], Any]) -> Any:
+        return call_with_hook(self._event, function)
 
     @contextmanager
     def ignoring(self) -> Iterator[None]:
@@ -224,7 +219,7 @@ class Monitor:
 
     def _printing(self, frame: FrameType) -> None:
         """A helper that has run-time values prints for each unit, once it is rewritten."""
-        if any(map(stand_ins.holds_stand_ins, frame.f_locals.values())):
+        if _has_stand_ins(frame):
             if self.trace.helpers.could_rewrite(code for code, _ in self.trace.site(frame).frames):
                 self.trace.refuse("`print` needs this function to be an @rt.function")
 
@@ -232,9 +227,12 @@ class Monitor:
         """Rewritten code keeps track of text that is made from a run-time value. No other does."""
         asking: FrameType | None = frame
         is_direct = True  # and not for one of our own messages
+        is_handed_on = False  # to a library, which may do anything with the text
         while asking is not None and asking is not self.trace.entry:
             code = asking.f_code
             if is_rewritten(code):
+                if is_handed_on:
+                    self._refuse(CompileError(run_time_text.PROBLEM), asking)
                 return
             if _origin(asking) in (Origin.USER, Origin.INSTALLED) and code.co_name not in _SHOWING:
                 problem = (
@@ -246,13 +244,21 @@ class Monitor:
                     raise self.trace.refusal[0]  # type: ignore[index]
                 return
             is_direct &= code.co_name in _SHOWING or _origin(asking) is not Origin.OURS
+            module = asking.f_globals.get("__name__")
+            is_handed_on |= origin_of(module) is Origin.LIBRARY and module not in _SHOWERS
             asking = asking.f_back
 
     def _inspect(self, frame: FrameType) -> None:
         code = frame.f_code
-        if is_rewritten(code) or not (questions := inspections(code)):
+        if is_rewritten(code):
+            return
+        if id(code) not in self._questions:
+            self._questions[id(code)] = [*inspections(code), *_renamed_inspections(frame)]
+        if not (questions := self._questions[id(code)]):
             return
         misled = [question for question in questions if _misleads(question, frame)]
+        if not misled and self.trace.helpers.could_rewrite([code]) and _has_stand_ins(frame):
+            misled = [question for question in questions if question.fleeting]
         if code.co_name.startswith("__") and len(misled) == 1 and misled[0].function == "type":
             # An operator cannot be rewritten, and mostly asks only whether `other` is its own kind.
             misled = misled if _names_a_number_type(frame) else []
@@ -294,6 +300,22 @@ def _reads_for_user(frame: FrameType | None) -> bool:
     return frame is not None and _origin(frame) is Origin.USER
 
 
+def _has_stand_ins(frame: FrameType) -> bool:
+    return any(map(stand_ins.holds_stand_ins, frame.f_locals.values()))
+
+
+def _renamed_inspections(frame: FrameType) -> Iterator[Inspection]:
+    """Uses of `type` and its like under other names. Any variable may be their subject."""
+    code = frame.f_code
+    for read in reads(code):
+        found = frame.f_globals.get(read.name) if read.source == "global" else None
+        for step in read.steps:
+            found = follow(found, step) if type(found) is ModuleType else None
+        if found is type or found is hasattr or found is getattr:
+            variables = code.co_varnames + code.co_cellvars
+            yield Inspection(found.__name__, variables, None, None, read.offset)
+
+
 def _misleads(question: Inspection, frame: FrameType) -> bool:
     variables = frame.f_locals
     subjects = [variables.get(name) for name in question.variables]
@@ -327,38 +349,3 @@ def _names_a_number_type(frame: FrameType) -> bool:
             if isinstance(item, type) and issubclass(item, Number | np.generic | np.ndarray):
                 return True
     return False
-
-
-_HARMLESS = (np.ufunc, np.dtype, np.generic, np.ndarray, tuple, frozenset, list, dict, set)
-
-
-def _is_harmless(x: Any) -> bool:
-    cls = type(x)
-    if cls is FunctionType:
-        return is_decorated(x) or origin_of(x.__globals__.get("__name__")) is Origin.OURS
-    if cls is BuiltinFunctionType:
-        return x.__module__ in ("math", "_operator")
-    if cls is ModuleType:
-        return origin_of(x.__name__) is Origin.OURS or x.__name__ in ("math", "operator")
-    cls = x if isinstance(x, type) else cls
-    origin = origin_of(cls.__module__)
-    is_data = origin is Origin.LIBRARY and (issubclass(cls, _HARMLESS) or cls in (int, float, bool))
-    return is_data or origin is Origin.OURS
-
-
-def is_needed(roots: Sequence[Any]) -> bool:
-    """Whether a kernel can reach undecorated code. The hook slows a trace, so most go without."""
-    walk = Walk()
-    for root in roots:
-        walk.visit(root)
-    found = list(walk.seen.values())
-    rewritten = [roots[0], *(source_behind(f).function for f in found if is_decorated(f))]
-    entered = {id(f) for f in rewritten if walk.enters(f.__module__) or in_library(f.__module__)}
-    return (
-        walk.computes
-        or not all(id(x) in entered or _is_harmless(x) for x in found)
-        or any(
-            path.read.name in ("open", "input", "__import__") or path.read.source == "module"
-            for path in walk.paths
-        )
-    )

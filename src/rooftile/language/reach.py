@@ -25,6 +25,7 @@ from rooftile.language.constants import (
     attributes_of,
     cell_value,
     is_frozen_dataclass,
+    is_generated,
     same_constant,
 )
 from rooftile.language.draws import is_generator
@@ -37,6 +38,10 @@ MAX_ARRAY_BYTES = 1 << 20  # a larger array is too slow to compare at each launc
 _INERT = frozenset({int, bool, float, complex, str, bytes, range, type(None), np.ufunc, object})
 _WRAPPERS = (partial, property, staticmethod, classmethod, MappingProxyType, MappingView)
 _OF_EVERY_ENUM = ("_value_", "_name_", "__objclass__", "_sort_order_", "_inverted_")
+_BOOKKEEPING = frozenset(  # what Python keeps in a class about the class
+    "__dict__ __weakref__ __annotations__ __annotations_cache__ __annotate_func__ __annotate__ "
+    "__dataclass_fields__ __dataclass_params__ __replace__ __orig_bases__ _abc_impl".split()
+)
 _OF_EVERY_NETWORK = ("_parameters", "_buffers", "_modules")  # torch serves these as attributes
 
 Found = Iterable[tuple[str | None, Any]]  # objects, each with the name that code knows it by
@@ -62,21 +67,27 @@ def follow(x: Any, step: Step) -> Any:
         return MISSING
 
 
-def contents(x: Any) -> list[Any]:
-    """All that a mutable object holds now."""
-    if isinstance(x, type | ModuleType | FunctionType):
-        members = vars(x)
-        return [*members, *members.values()]
-    if isinstance(x, dict):
-        return [*x, *x.values()]
+def _reader(x: Any) -> Callable[[], list[Any]]:
+    """A function that lists all that a mutable object holds. Each launch calls it."""
+    if isinstance(x, type | ModuleType | dict):
+        members = x if isinstance(x, dict) else vars(x)
+        return lambda: [*members, *members.values()]
     if isinstance(x, list | set | deque):
-        return list(x)
+        return lambda: list(x)
     if isinstance(x, Iterator):
-        frame = getattr(x, "gi_frame", None)
-        return [operator.length_hint(x), repr(x), frame and frame.f_lasti, *gc.get_referents(x)]
-    attributes = attributes_of(x)
-    writes = getattr(x, "_version", 0) if type(x).__module__.startswith("torch") else 0
-    return [*attributes, *attributes.values(), writes]
+        return partial(_progress, x)
+    counts_writes = str(type(x).__module__).startswith("torch")
+
+    def attributes() -> list[Any]:
+        found = attributes_of(x)
+        return [*found, *found.values(), counts_writes and getattr(x, "_version", 0)]
+
+    return attributes
+
+
+def _progress(x: Iterator[Any]) -> list[Any]:
+    frame = getattr(x, "gi_frame", None)
+    return [operator.length_hint(x), repr(x), frame and frame.f_lasti, *gc.get_referents(x)]
 
 
 def _unchanged(read: Callable[[], list[Any]], before: list[Any]) -> bool:
@@ -101,6 +112,7 @@ class Walk:
         self.package = ""  # an installed package to enter all the same
         self.seen: dict[int, Any] = {}
         self.held: list[Callable[[], bool]] = []  # whether a mutable object is unchanged
+        self.containers: list[tuple[str | None, Callable[[], bool]]] = []  # some of `held`, named
         self.paths: list[Path] = []
         self.computes = False  # whether a path may lead through a user's property or its like
         self.functions: list[FunctionType] = []
@@ -162,7 +174,7 @@ class Walk:
         if is_generator(x) or issubclass(cls, Iterator):
             self.streams.append((name, x))
             if issubclass(cls, Iterator):
-                self.hold(partial(contents, x))
+                self.hold(_reader(x))
             return [(None, cls)]
         return self.instance(x, name)
 
@@ -170,7 +182,8 @@ class Walk:
         cls = type(x)
         found: list[tuple[str | None, Any]] = [(None, cls)]
         if issubclass(cls, dict | list | set | deque):
-            found += _unnamed(self.hold(partial(contents, x)))
+            found += _unnamed(self.hold(_reader(x)))
+            self.containers.append((name, self.held[-1]))
             if not getattr(x, "__dict__", None):
                 return found
             return [*found, *self.attributes(vars(x))]
@@ -179,10 +192,10 @@ class Walk:
             self.arrays.append((name, x))
         if issubclass(cls, Enum):
             if attributes.keys() - _OF_EVERY_ENUM:
-                self.hold(partial(contents, x))
+                self.hold(_reader(x))
             return [*found, *[item for item in attributes.items() if item[0] != "__objclass__"]]
         if not is_frozen_dataclass(x):
-            self.hold(partial(contents, x))
+            self.hold(_reader(x))
         if self.names is not None:
             for table in _OF_EVERY_NETWORK:
                 if isinstance(attributes.get(table), dict):
@@ -193,7 +206,7 @@ class Walk:
         return [*found, *attributes.items()]
 
     def attributes(self, namespace: dict[str, Any]) -> Found:
-        self.hold(partial(contents, namespace))
+        self.hold(_reader(namespace))
         return list(namespace.items())
 
     def array(self, x: Any, name: str | None) -> Found:
@@ -205,6 +218,7 @@ class Walk:
             self.hold_equal(lambda: (view().shape, view().dtype))
             return ()
         self.hold_equal(lambda: elements(view()))
+        self.containers.append((name, self.held[-1]))
         return _unnamed(view().flat) if view().dtype == object else ()
 
     def namespace(self, x: Any) -> Found:
@@ -216,7 +230,7 @@ class Walk:
             if origin_of(module) is Origin.INSTALLED and self.ran is not None:
                 self.hold(lambda: [*map(vars(x).get, members)])  # it may import more of itself
             else:
-                self.hold(partial(contents, x))
+                self.hold(_reader(x))
             return [
                 (name, member)
                 for name, member in members.items()
@@ -226,11 +240,15 @@ class Walk:
         if issubclass(x, Enum):  # its members never change, so most need no test
             members = {n: m for n, m in members.items() if _is_users_method(m) or type(m) is x}
             if any(map(_is_users_method, members.values())):
-                self.hold(partial(contents, x))
+                self.hold(_reader(x))
         else:
-            self.hold(partial(contents, x))
-        # Python calls a special method without naming it.
-        named = [(None if name.startswith("__") else name, m) for name, m in members.items()]
+            self.hold(_reader(x))
+        named = [
+            (None if name.startswith("__") else name, m)  # Python calls a special method unnamed
+            for name, m in members.items()
+            # Of the methods that `dataclass` writes, only one runs the user's code.
+            if name not in _BOOKKEEPING and (name == "__init__" or not is_generated(m))
+        ]
         return [*named, *_unnamed([*x.__bases__, type(x)])]
 
     def function(self, f: FunctionType) -> Found:

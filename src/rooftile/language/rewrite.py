@@ -191,7 +191,9 @@ class _Rewriter(ExpressionRewriter):
         self.scope.loops.append(name)
         source: ast.expr = _load(name)
         if isinstance(node, ast.For):
+            exits = any(map(scopes.may_exit, node.body))
             iterable, target, body = self.visit(node.iter), self.visit(head), self.block(node.body)
+            iterable = iterable if exits else hook("looped_to_the_end", iterable)
         else:
             iterable, target = ast.Constant(None), ast.Name(self.fresh(), ast.Store())
             source = method(name, "forever")

@@ -122,6 +122,15 @@ class ExpressionRewriter(ast.NodeTransformer):
         node.iter = ast.copy_location(hook("counted", node.iter), node.iter)
         return node
 
+    def visit_ListComp(self, node: ast.ListComp | ast.SetComp | ast.DictComp) -> ast.AST:
+        self.generic_visit(node)
+        for part in node.generators:
+            assert isinstance(part.iter, ast.Call)
+            part.iter.args = [hook("to_the_end", *part.iter.args)]
+        return node
+
+    visit_SetComp = visit_DictComp = visit_ListComp
+
     def visit_Lambda(self, node: ast.Lambda) -> ast.AST:
         before = self.locals
         self.locals = before | {*scopes.parameters(node.args)}

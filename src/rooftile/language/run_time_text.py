@@ -8,6 +8,8 @@ from typing import Any
 from rooftile.language.trace import active
 from rooftile.language.values import FIELD_MARK
 
+PROBLEM = "text made from a run-time value can only go to `print` or `assert`. Use the number"
+
 # These only carry text along, or make more of it.
 _CARRIERS = frozenset(map(id, (print, str, repr, format, tuple, list, zip, enumerate, reversed)))
 _CARRYING_METHODS = ("join", "format", "append", "extend", "insert", "items", "values", "copy")
@@ -24,9 +26,7 @@ def require_plain(*items: Any) -> None:
     """Of a dict it looks at the keys, since its values are only carried."""
     trace = active()
     if trace.formatted and _holds(items):
-        trace.refuse(
-            "text made from a run-time value can only go to `print` or `assert`. Use the number"
-        )
+        trace.refuse(PROBLEM)
 
 
 def only_carries(function: Any) -> bool:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import numpy as np
 
+from rooftile.errors import CompileError
 from rooftile.language.constants import attributes_of, is_frozen_dataclass
+from rooftile.language.origins import in_library
 from rooftile.language.tensor import Tensor
+from rooftile.language.trace import tracing
 from rooftile.language.values import Value
 
 
@@ -47,3 +51,30 @@ def holds_stand_ins(x: Any, depth: int = 3) -> bool:
         return True
     parts = _parts(x) or (attributes_of(x).values() if is_frozen_dataclass(x) else ())
     return depth > 0 and any(holds_stand_ins(part, depth - 1) for part in parts)
+
+
+class _Lacking:
+    """An attribute of the real thing. Code that catches its absence would take the wrong path."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, x: Any, cls: type) -> Any:
+        asking = sys._getframe(1).f_globals.get("__name__")
+        if tracing.trace and not in_library(asking) and hasattr(stood_for(x), self.name):
+            remedy = "Loop over the elements" if cls is Tensor else "Use operators and rt's math"
+            tracing.trace.refuse(f"a run-time value has no `.{self.name}`. {remedy}")
+        raise AttributeError(f"{cls.__name__!r} object has no attribute {self.name!r}")
+
+
+def _copied(x: Any, _: object = None) -> Any:
+    if type(x) is Tensor:
+        raise CompileError("a kernel cannot copy a tensor. Fill an rt.local with its elements")
+    return x
+
+
+for _cls, _real in ((Value, (np.float64, np.int64, int)), (Tensor, (np.ndarray,))):
+    for _name in {name for cls in _real for name in dir(cls) if name[0] != "_"} - {*dir(_cls)}:
+        setattr(_cls, _name, _Lacking(_name))
+    for _name in ("__copy__", "__deepcopy__"):
+        setattr(_cls, _name, _copied)

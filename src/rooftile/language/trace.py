@@ -115,12 +115,15 @@ class Trace:
 
     def count_iteration(self) -> None:
         self.unrolled += 1
-        if self.unrolled > MAX_UNROLL:
+        self.limit_iterations()
+        self.limit_size()
+
+    def limit_iterations(self, to_come: int = 0) -> None:
+        if self.unrolled + to_come > MAX_UNROLL:
             raise TooLong(
-                f"more than {MAX_UNROLL:,} iterations ran at compile time. "
+                f"more than {MAX_UNROLL:,} iterations would run at compile time. "
                 "Use `for` over a plain `range`, which is a run-time loop"
             )
-        self.limit_size()
 
     def limit_size(self) -> None:
         if self.builder.count > MAX_OPS:

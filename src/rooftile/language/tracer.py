@@ -6,8 +6,8 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -19,13 +19,14 @@ from rooftile.ir.nodes import Program
 from rooftile.ir.printer import fingerprint
 from rooftile.ir.types import f32, f64, i32, i64
 from rooftile.ir.verifier import verify
-from rooftile.language import monitor
+from rooftile.language import harmless
 from rooftile.language.arguments import Constant, Signature, in_kernel, leaves
 from rooftile.language.binder import parameter_names
 from rooftile.language.draws import Draws
 from rooftile.language.guard import Dependencies
 from rooftile.language.helpers import Helpers
-from rooftile.language.monitor import Impure
+from rooftile.language.monitor import Impure, Monitor
+from rooftile.language.reach import Walk
 from rooftile.language.tensor import TooMuchMemory, require_room
 from rooftile.language.trace import TooLong, Trace, is_user_code, tracing
 from rooftile.language.twins import Source
@@ -76,16 +77,22 @@ def trace_kernel(
     found = [leaf for signature in signatures for leaf, _ in leaves(signature, "")]
     roots = [source.function, *(leaf.value for leaf in found if isinstance(leaf, Constant))]
     helpers = Helpers(source.function)
-    draws = Draws() if monitor.is_needed(roots) else None
+    before = Walk()
+    for root in roots:
+        before.visit(root)
+    unwatched = harmless.plain_functions(source.function, before)
+    draws = Draws() if unwatched is None else None
     earlier: Trace | None = None  # one that was in doubt
     impurity: CompileError | None = None
     repeats = 0
     while True:
         trace = _blank_trace(source, options, geometry, properties, small)
         trace.helpers = helpers
+        for function in unwatched or ():  # nothing will tell whether it ran
+            trace.note_run(function.__code__)
         try:
             _run(source, trace, signatures, draws)
-            dependencies, in_doubt = _examine(roots, trace, earlier, draws)
+            dependencies, in_doubt = _examine(roots, before, trace, earlier, draws)
         except Exception as error:
             passes = isinstance(error, InvalidConfig | LaunchError)
             if passes and not isinstance(error, CompileError):
@@ -128,13 +135,13 @@ def _rewriting_may_help(error: Exception) -> bool:
 
 
 def _examine(
-    roots: Sequence[Any], trace: Trace, earlier: Trace | None, draws: Draws | None
+    roots: Sequence[Any], before: Walk, trace: Trace, earlier: Trace | None, draws: Draws | None
 ) -> tuple[Dependencies, bool]:
     """What the trace read, and whether it takes another to show that it is the same each time."""
     if draws and draws.recurred():
         trace.refusal = Impure.of("a random draw"), draws.site
         raise trace.refusal[0]
-    dependencies = Dependencies(roots, trace)
+    dependencies = Dependencies(roots, trace, before)
     state = dependencies.hidden_state()
     if earlier and fingerprint(earlier.program) != fingerprint(trace.program):
         problem = "code that gives another result each time, as a counter or a generator does,"
@@ -148,39 +155,32 @@ def _examine(
 def _run(
     source: Source, trace: Trace, signatures: Sequence[Signature], draws: Draws | None
 ) -> None:
-    watching: AbstractContextManager[None] = nullcontext()
     if draws:
         draws.start()
-        trace.monitor = monitor.Monitor(trace, draws)
-        watching = trace.monitor.running()
+        trace.monitor = Monitor(trace, draws)
     tracing.trace = trace
     try:
         with np.errstate(all="ignore"):
-            _call(source, trace, signatures, watching)
+            _call(source, trace, signatures)
     finally:
         tracing.trace = None
 
 
-def _call(
-    source: Source,
-    trace: Trace,
-    signatures: Sequence[Signature],
-    watching: AbstractContextManager[None],
-) -> None:
+def _call(source: Source, trace: Trace, signatures: Sequence[Signature]) -> None:
     code = source.function.__code__
     pairs = zip(parameter_names(code), signatures, strict=True)
     named = {name: in_kernel(given, name) for name, given in pairs}
     first = [named.pop(name) for name in code.co_varnames[: code.co_argcount]]
     trace.entry, twin = sys._getframe(), source.twin()
     trace.note_run(code)
-    with watching:
-        try:
-            result = twin(*first, **named)
-        except Exception as error:
-            # What the monitor refused came first, and may be why the rest went wrong.
-            if trace.refusal and not isinstance(error, CompileError):
-                raise trace.refusal[0] from error
-            raise
+    call = partial(twin, *first, **named)
+    try:
+        result = trace.monitor.run(call) if trace.monitor else call()
+    except Exception as error:
+        # What the monitor refused came first, and may be why the rest went wrong.
+        if trace.refusal and not isinstance(error, CompileError):
+            raise trace.refusal[0] from error
+        raise
     if result is not None:
         raise CompileError("a kernel cannot yield. Store its results in a tensor")
     for audit in trace.audits.values():

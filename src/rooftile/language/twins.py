@@ -40,6 +40,11 @@ class Source:
         code, kept = self._read
         return find_definition(code, chain(kept, texts.lasting(function)))
 
+    def can_be_rewritten(self) -> bool:
+        """Once it has been, the text is no longer needed, and may have been edited."""
+        code = self.function.__code__
+        return code.co_filename in _rewritten.get(code, ()) or self.definition() is not None
+
     def twin(self) -> FunctionType:
         function, made = self.function, self._made
         code, closure = function.__code__, function.__closure__
