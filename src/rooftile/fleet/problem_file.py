@@ -178,13 +178,19 @@ def _resembled(name: str, cells: list[str], absent: list[str]) -> list[str]:
     letters, words = re.sub(r"[\W_]", "", name), re.split(r"[\W_]+", name)
     if not letters or not any(cell[0].isdigit() or cell.lower() in _YES for cell in cells):
         return []
-    shortened = re.compile(".*?".join(letters[:16]))
     return [
         column
         for column in absent
-        if shortened.match(column)
+        if _shortens(letters, column)
         or (len(column) > 1 and any(word.removesuffix("s") in column.split("_") for word in words))
     ]
+
+
+def _shortens(letters: str, column: str) -> bool:
+    """As `dil` does `dilation`, and `tb` does `transpose_b`."""
+    first, _, second = column.partition("_")
+    cuts = range(1, len(first) + 1)
+    return any(first.startswith(letters[:n]) and second.startswith(letters[n:]) for n in cuts)
 
 
 def _problem(line: int, header: list[str], cells: list[str], delimiter: str) -> Problem:
