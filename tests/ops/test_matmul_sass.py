@@ -7,24 +7,26 @@ import pytest
 import rooftile as rt
 from rooftile.backends.cuda import toolkit
 from rooftile.ops._matmul import tensor_plans, tuned
-from rooftile.ops._matmul.kernels import PRODUCT
+from rooftile.ops._matmul.kernels import LONG_PRODUCT, PRODUCT
 from rooftile.runtime import registry
 from tests.tile.primitives.cases import aligned
 
 pytest.importorskip("cuda.bindings.nvrtc")
 
 
-def build(architecture, dtype, size, turned=False):
+def build(architecture, dtype, size, turned=False, long=False):
     """The SASS of the likeliest plan for a cube of this size, which must build with no remark."""
     target = registry.target(f"cuda:{architecture}")
     a, b = aligned((size, size), dtype), aligned((size, size), dtype, turned)
     c = aligned((size, size), rt.i32 if dtype is rt.i8 else dtype)
     fit = tensor_plans.fit_of(a, b, target.properties, tf32=True)
     plan = tensor_plans.plans(tuned.problem_of(a, b, target.properties), fit)[0]
-    launcher = PRODUCT[False][tuned.partitioning_of(plan, c.shape, size).all_dynamic()]
+    kernel = (LONG_PRODUCT if long else PRODUCT)[False]
+    launcher = kernel[tuned.partitioning_of(plan, c.shape, size).all_dynamic()]
     code = launcher.compile(a, b, c, None, None, plan, None, target=f"cuda:{architecture}")
     log = toolkit.build(code.source, target.architecture)[1]
-    assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log
+    assert " 0 bytes spill stores, 0 bytes spill loads" in log
+    assert long or " 0 bytes stack frame" in log  # a long sum keeps its totals there
     assert not re.search(r"\(C75\d\d\)|warning", log), log  # such as wgmma being serialised
     return code.assembly, log
 
@@ -86,3 +88,8 @@ def test_plane_groups_run_wgmma_on_what_bulk_copies_bring(dtype, size, turned, i
     # The groups trade only the registers that the launch has given them: 8 * 232 + 4 * 40 fit.
     assert sass.count("USETMAXREG") == 2 and "Used 168 registers" in log
     assert store in sass and (size % 128 or sass.count("STG") == sass.count(store))
+
+
+def test_a_long_sums_totals_stay_out_of_the_main_loop():
+    sass, _ = build("sm_80", rt.bf16, 8192, long=True)
+    assert_lean(loop_around(sass, "HMMA"))
