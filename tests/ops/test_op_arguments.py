@@ -34,7 +34,7 @@ REFUSALS = {
     "layer_norm: x needs an axis": lambda: ops.layer_norm(X[0, 0, ...]),
     "rms_norm: eps must be a number": lambda: ops.rms_norm(X, eps=-1),
     "layer_norm: eps must be a finite number": lambda: ops.layer_norm(X, eps=10**400),
-    "rms_norm: eps must be a number that": lambda: ops.rms_norm(X, eps=10**5000),
+    "rms_norm: eps must be a finite number": lambda: ops.rms_norm(X, eps=10**5000),
     "sum: axis is .* 64 bits": lambda: ops.sum(X, (0, 10**5000)),
     "topk: k is .* 64 bits": lambda: ops.topk(X, -(10**5000)),
     "quantize: block is .* 64 bits": lambda: ops.quantize(X, "int8", 10**400),
