@@ -1,5 +1,6 @@
 """The caller's objects see exactly one call, however many the tuner makes."""
 
+import functools
 import random
 import threading
 import weakref
@@ -85,6 +86,57 @@ def test_slots_callbacks_and_class_attributes_see_one_call():
     assert tunes(model.update, lambda value: heard.append(value), heard.append)
     assert (model.inner.count, heard) == (1, [1, 2])
     assert model.inner.weight.tolist() == [1] * 4 and Base.shared.tolist() == [0, 1, 1]
+
+
+def test_callbacks_of_every_build_are_heard_once():
+    heard = []
+
+    @functools.wraps(print)
+    def wrapper():
+        heard.append(1)
+
+    def call_each(*callbacks, n):
+        for callback in callbacks:
+            callback()
+
+    others = (lambda log=heard: log.append(2)), functools.partial(heard.append, 3)
+    assert tunes(rt.autotune(TWO)(call_each), wrapper, *others)
+    assert heard == [1, 2, 3]
+
+
+def test_the_object_of_a_bound_method_sees_one_call():
+    class Model:
+        def __init__(self):
+            self.steps, self.w, self.v = 0, np.zeros(2), np.zeros(2)
+
+        def update(self, *, n):
+            self.steps += 1
+            self.w += 1
+            self.v = self.v + self.w
+
+    model = Model()
+    assert tunes(rt.autotune(TWO)(model.update))
+    assert (model.steps, model.w[0], model.v[0]) == (1, 1, 1)
+
+
+@pytest.mark.filterwarnings("error")
+def test_special_arrays_are_copied_as_they_are():
+    class Tagged(np.ndarray):
+        pass
+
+    seen = set()
+
+    @rt.autotune(TWO)
+    def bump(tagged, masked, broadcast, *, n):
+        tagged += broadcast
+        masked += 1
+        tagged.tags.append(0)
+        seen.add((tagged.strides, broadcast.strides, masked.count()))
+
+    tagged, masked = np.zeros((3, 8))[:, ::2].view(Tagged), np.ma.array([0, 0], mask=[0, 1])
+    tagged.tags = []
+    assert tunes(bump, tagged, masked, np.broadcast_arrays(np.ones(4), tagged)[0])
+    assert seen == {((64, 16), (0, 8), 1)} and (tagged == 1).all() and tagged.tags == [0]
 
 
 def test_a_torch_module_takes_one_step():

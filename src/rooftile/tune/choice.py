@@ -175,6 +175,8 @@ class Chooser:
                         self._results.outdate(self._device, result)
                 elif rejection.fate != "invalid":
                     failed.append(config)
+            if len(failed) > 1 and self._definition.writes is not None:
+                break  # an op's only fail for want of memory, and need much the same
         if failed and self._running:  # the call is at fault: end as a plain one would
             return self._run_plainly(failed[0], result)
         if result:

@@ -55,9 +55,10 @@ def _view_as(array: np.ndarray[Any, Any], kind: Any) -> Any:
     return array.view(kind)
 
 
-def _closure(like: FunctionType, cells: tuple[CellType, ...]) -> FunctionType:
-    made = FunctionType(like.__code__, like.__globals__, like.__name__, like.__defaults__, cells)
-    made.__kwdefaults__, made.__qualname__ = like.__kwdefaults__, like.__qualname__
+def _function(like: FunctionType, cells: Any, defaults: Any, keywords: Any) -> FunctionType:
+    made = FunctionType(like.__code__, like.__globals__, like.__name__, defaults, cells)
+    made.__kwdefaults__, made.__qualname__ = keywords, like.__qualname__
+    made.__module__ = like.__module__
     return made
 
 
@@ -104,12 +105,14 @@ class _Writer(pickle.Pickler):
             grad = value.grad if value.is_leaf else None
             made = _tensor, (kind, value.detach().data, value.requires_grad, grad)
             return *made, vars(value), None, None, _set_attributes
-        if kind in (np.memmap, np.matrix, np.recarray) and not value.dtype.hasobject:
-            return _view_as, (np.asarray(value), kind)
+        if isinstance(value, np.ndarray) and kind is not np.ndarray and not value.dtype.hasobject:
+            own = None if isinstance(value, np.memmap) else getattr(value, "__dict__", None)
+            return _view_as, (np.asarray(value), kind), own, None, None, _set_attributes
         if kind is memoryview:
             return memoryview, (np.asarray(value),)
         if kind is FunctionType:
-            return _closure, (_Shared(value), value.__closure__)
+            held = _Shared(value), value.__closure__, value.__defaults__, value.__kwdefaults__
+            return _function, held, vars(value), None, None, _set_attributes
         if kind is CellType:
             return CellType, (), (value.cell_contents,), None, None, _fill_cell
         if kind is MethodType:

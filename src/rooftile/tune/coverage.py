@@ -31,8 +31,8 @@ _MOST_INCONCLUSIVE = 4  # a function may rightly give zero for anything
 _MOST_WATCHED = 8
 _WHOLE_BYTES = 1 << 14  # a warm call looks at all of so small an array, and at a sample of others
 _SAMPLE = 61
-_WHOLE_LOOKS = 16  # it looks at all of those on the first calls, and then on one in so many
-_DEVICE_LOOKS = 1024  # a look at a GPU's array waits for the GPU
+_FIRST_LOOKS = 16  # it looks at all of those on the first calls, and then at doubling gaps
+_LONGEST_GAP = 1024
 
 # Whether a warm call must go the slow way, given its values.
 Watch = Callable[[tuple[Any, ...]], bool]
@@ -41,10 +41,13 @@ Watch = Callable[[tuple[Any, ...]], bool]
 def variety(values: Values) -> int:
     if not values.size or not compare.can_poison(values.dtype):
         return VARIED
-    first, level = values[(slice(1),) * values.ndim], BLANK
+    first, level, previous = values[(slice(1),) * values.ndim], BLANK, b""
     with np.errstate(all="ignore"):
         for at in compare.chunks(values.shape):
             part = values[at]
+            if (bits := part.tobytes()) == previous:
+                continue
+            previous = bits
             if ((part != 0) & np.isfinite(part)).any():
                 level = CONSTANT
             if level and not compare.identical(part, first).all():
@@ -192,7 +195,7 @@ class _Guard:
     """Notices when an input holds more varied data than any check has seen."""
 
     def __init__(self, watched: _Input, limit: int, *, seldom: bool) -> None:
-        """`seldom`: after the first calls, a GPU's array is looked at only now and then."""
+        """`seldom`: after the first calls, a GPU, which a look waits for, is mostly left alone."""
         self._position, self._steps, self._limit = watched.position, watched.steps, limit
         self._seen, self._calls = _sample(watched.value), 0
         whole = isinstance(watched.operand, np.ndarray) and watched.operand.nbytes <= _WHOLE_BYTES
@@ -202,7 +205,8 @@ class _Guard:
 
     def is_exceeded(self, values: tuple[Any, ...]) -> bool:
         calls = self._calls = self._calls + 1
-        if self._seldom and calls >= _WHOLE_LOOKS and calls % _DEVICE_LOOKS:
+        due = calls < _FIRST_LOOKS or not calls & (calls - 1) or not calls % _LONGEST_GAP
+        if self._seldom and not due:
             return False
         if getattr(self._device, "_capturing", False):  # memory can't be read
             return False
@@ -213,8 +217,7 @@ class _Guard:
         except (AttributeError, LookupError, TypeError, ValueError):  # an object of another build
             return False
         sample = _sample(value)
-        due = self._sampled and (calls < _WHOLE_LOOKS or not calls % _WHOLE_LOOKS)
-        if sample == self._seen and not due:
+        if sample == self._seen and not (due and self._sampled):
             return False
         if variety(read(_operand(value))) > self._limit:
             return True

@@ -6,12 +6,13 @@ import os
 import random
 from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property, partial, update_wrapper
 from importlib import import_module
 from inspect import Parameter, Signature
 from itertools import combinations, count
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -42,24 +43,23 @@ def dispatch{signature}:
         if {incomplete} or _rt_observe.observing.observers:
             return _rt_dispatcher.pinned(({values}), {{{given}}})
         return _rt_function({pinned_arguments})
-    _rt_current = _rt_settings.current
-    _rt_state = _rt_current.__dict__
+    _rt_state = _rt_settings.current.__dict__
     _rt_variable = _rt_environment.read
     _rt_key = (
         _rt_state.get("tune_effort") or _rt_variable(_rt_environment.effort),
         _rt_state.get("cache_dir") or _rt_variable(_rt_environment.cache_dir),
-        _rt_current.device,
-        _rt_current.threads,
-        _rt_current.thread_limit,
+        _rt_state["device"] if "device" in _rt_state else _rt_settings.current.device,
+        _rt_state["threads"] if "threads" in _rt_state else _rt_settings.current.threads,
+        _rt_Settings.thread_limit,
         {key}
     )
     _rt_entry = _rt_memo.get(_rt_key)
-    if _rt_entry is None or (_rt_entry[1] and _rt_entry[1](({values}))):
+    if _rt_entry is None or (_rt_entry.watch and _rt_entry.watch(({values}))):
         return _rt_dispatcher.first(({values}), _rt_key)
     try:
         if _rt_observe.observing.observers:
-            return _rt_dispatcher.run(({values}), _rt_entry[0])
-        return _rt_function({arguments}**_rt_entry[0])
+            return _rt_dispatcher.run(({values}), _rt_entry.config)
+        return _rt_function({arguments}**_rt_entry.config)
     except _rt_InvalidConfig:
         if not _rt_entry.can_start_again(({values})):
             raise
@@ -99,7 +99,8 @@ class _Environment:
         return _Environment, ()
 
 
-class _Entry(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class _Entry:
     config: dict[str, Any]
     watch: Watch | None
     launches: int
@@ -229,6 +230,7 @@ class Dispatcher:
             "function": definition.function,
             "own_key": definition.key_function,
             "settings": import_module("rooftile.runtime.settings"),
+            "Settings": type(current),
             "observe": observe,
             "environment": _Environment(),
             "InvalidConfig": InvalidConfig,

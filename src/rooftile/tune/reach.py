@@ -54,8 +54,9 @@ def is_stateless(value: Any) -> bool:
         return True
     if kind is BuiltinFunctionType:
         return isinstance(value.__self__, ModuleType | type | None)
-    if kind is FunctionType and not value.__closure__:
-        return True
+    if kind is FunctionType:
+        defaults = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
+        return not value.__closure__ and all(map(is_stateless, defaults))
     if kind is not MethodType and callable(value) and hasattr(value, "__wrapped__"):
         return True
     ours = package_of(kind) == "rooftile"
@@ -74,7 +75,7 @@ def _children(value: Any) -> Iterator[tuple[str, Step, Any]]:
     elif kind in (MethodType, BuiltinFunctionType):
         names = ["__self__"]
     elif kind is FunctionType:
-        names = ["__closure__"]
+        names = ["__closure__", "__defaults__", "__kwdefaults__"]
     elif kind is CellType:
         names = ["cell_contents"]
     elif kind is partial:

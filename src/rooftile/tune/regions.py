@@ -13,10 +13,14 @@ from rooftile.runtime.operands import layout_of, overlap
 from rooftile.tune.compare import Values, chunks, same_bits
 from rooftile.tune.failures import require_room
 
+_WRITEABLE = 0x400  # `flags.writeable` warns for what `broadcast_arrays` gives
+
 
 def is_writeable(operand: Operand) -> bool:
-    writeable = operand.writeable if isinstance(operand, DeviceView) else operand.flags.writeable
-    return writeable and 0 not in operand.shape
+    writeable = (
+        operand.writeable if isinstance(operand, DeviceView) else operand.flags.num & _WRITEABLE
+    )
+    return bool(writeable) and 0 not in operand.shape
 
 
 def read(operand: Operand) -> Values:

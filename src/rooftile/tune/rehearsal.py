@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from types import MethodType
 from typing import Any
 
 from rooftile.errors import KernelError
@@ -28,6 +29,7 @@ from rooftile.tune.regions import (
     write,
 )
 from rooftile.tune.sandbox import Function, Sandbox, restore
+from rooftile.tune.snapshot import Snapshot
 
 
 class Disturbed(Exception):
@@ -41,6 +43,9 @@ class Rehearsal(Sandbox):
         self._copies = Copies(problem.values, _not_to_copy(definition, problem))
         self._stateful = False  # whether a run has changed the arguments' objects
         self.has_objects = self._copies.has_objects
+        # A bound method's object is no argument, and so it gets no copy.
+        bound = isinstance(definition.function, MethodType)
+        self._owner = Snapshot((definition.function.__self__,)) if bound else None
         self._sums: dict[Region, int] = {}
         blocks = list(twins.blocks_of(self._copies.twins))
         named = [] if definition.writes is not None else _named_arrays(definition, problem)
@@ -76,7 +81,7 @@ class Rehearsal(Sandbox):
     @property
     def updates_state(self) -> bool:
         """Whether runs change anything but the regions, so that each needs a `reset`."""
-        return self._stateful or bool(self._shared)
+        return self._stateful or bool(self._shared or self._owner)
 
     def run(self, function: Function, *, hidden: bool = True) -> Any:
         if not self._stateful:
@@ -103,12 +108,16 @@ class Rehearsal(Sandbox):
 
     def _restore(self, regions: list[Region]) -> None:
         restore([*regions, *self._shared])
+        if self._owner:
+            self._owner.restore()
         if self._stateful:
             self._copies.renew()
 
     def restore_globals(self) -> None:
         lasting = [region for region in self.regions if region.original is None]
         restore([*lasting, *self._shared, *self.last.others])
+        if self._owner:
+            self._owner.restore()
 
     def is_disturbed(self) -> bool:
         return any(checksum(region.before) != was for region, was in self._sums.items())

@@ -158,6 +158,8 @@ class Trial:
                 raise fatal from error
             if isinstance(error, NoCopy) or (self._definition.reference and not self._expected):
                 raise  # it was not the candidate that failed
+            if is_shortage(error) and self._definition.writes is not None and not self._expected:
+                raise  # an op's configs need much the same memory
             self._sandbox.settle(self._call(config))
             self._sandbox.restore_all()
             raise Rejected.by(error) from None
