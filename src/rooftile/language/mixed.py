@@ -88,7 +88,9 @@ def constants_of(x: Any) -> Constants | None:
     """What `x` may be where it is a Python number, if each of those is known now."""
     if mixed := mixed_of(x):
         return None if isinstance(mixed.python, Value) else mixed.python
-    return None if (constant := known(x)) is None else (constant,)
+    constant = known(x)
+    wrapped = isinstance(x, Value) and not fits(constant, x.dtype)
+    return None if constant is None or wrapped else (constant,)
 
 
 def gathered(constants: Sequence[int | float], dtype: DType) -> Constants | None:
