@@ -73,6 +73,21 @@ def test_a_plain_call_is_refused_and_both_remedies_work(transform):
     torch.testing.assert_close(transform(rtt.softmax)(x), x.softmax(-1))
 
 
+@pytest.mark.parametrize("name", ["jit.trace", "make_fx", "pre_dispatch"])
+def test_arrays_that_were_made_of_tensors_before_a_trace_are_refused_in_it(name):
+    source, out = sample(), sample()
+    arrays = rt.asarray(source), rt.asarray(out)
+
+    def through_buffers(x):
+        source.copy_(x)
+        double.over((4, 8))(*arrays)
+        return out + 0
+
+    torch.testing.assert_close(through_buffers(sample(2)), 2 * sample(2))
+    with pytest.raises(rt.LaunchError, match="is being traced"):
+        TRANSFORMS[name](through_buffers)
+
+
 def test_the_remedies_under_torch_func_grad_work():
     class Double(torch.autograd.Function):
         forward = staticmethod(launch)

@@ -34,7 +34,8 @@ from rooftile.language.merging import with_parts
 from rooftile.language.trace import active
 from rooftile.language.values import Value
 from rooftile.runtime.device import Device
-from rooftile.runtime.operands import is_array, pinned_device, to_operand
+from rooftile.runtime.operands import Pinned, is_array, to_operand
+from rooftile.runtime.tensors import PLAIN
 
 _WIDEST_ACCESS = 16  # bytes; a greater alignment helps no device
 _TABLE_LIMIT = 4096
@@ -153,12 +154,13 @@ def describe_tensor(x: Any, name: str, values: list[Any], owners: Owners) -> Sig
         _fail(name, "is missing")
     else:
         operand = to_operand(x, name)
-        device = pinned_device(x) or pinned_device(operand)
         owners.append((len(values), x))
         values.append(operand)
         if isinstance(operand, np.ndarray):
+            device = x._device if isinstance(x, Pinned) else None
             key = operand.dtype, operand.strides, operand.flags.num, device
         else:
+            device = operand.device
             key = operand.dtype, operand.strides, operand.offset % 16, operand.writeable, device
         if layout := _layouts.get(key):
             return layout
@@ -177,7 +179,7 @@ def describe(x: Any, name: str, values: list[Any], owners: Owners) -> Signature:
             _fail(name, "is an int that does not fit 64 bits. Pass rt.u64(...), or make it a Const")
         values.append(x)
         return _INT
-    if cls is np.ndarray or x is MISSING:
+    if cls is np.ndarray or cls in PLAIN or x is MISSING or issubclass(cls, Pinned):
         return describe_tensor(x, name, values, owners)
     if hasattr(cls, "_launch"):
         static, numbers = x._launch()

@@ -13,6 +13,7 @@ from rooftile.language.arguments import describer_for
 from rooftile.language.constants import MISSING
 from rooftile.language.origins import in_library
 from rooftile.runtime.observe import observing
+from rooftile.runtime.operands import note_written
 from rooftile.runtime.settings import current
 
 _TEMPLATE = """\
@@ -31,7 +32,10 @@ def launch({parameters}):
         _rt_fresh = False
     if not _rt_fresh or _rt_found.narrow:
         _rt_found = _rt_self._specialise(_rt_key, _rt_values)
-    if 0 < _rt_self._size <= _rt_found.plain_size and not (_rt_owners or _rt_observing.observers):
+    if 0 < _rt_self._size <= _rt_found.plain_size and not _rt_observing.observers:
+        for _rt_place, _rt_owner in _rt_owners:
+            if _rt_place in _rt_found.writes:
+                _rt_note_written(_rt_owner)
         _rt_found.run(_rt_self._grid, *_rt_values)
     else:
         _rt_found.launch(_rt_self._grid, _rt_values, _rt_owners)
@@ -63,6 +67,7 @@ def generate(
     scope = {
         "table": table,
         "current": current,
+        "note_written": note_written,
         "observing": observing,
         "missing": MISSING,
         "Exception": Exception,

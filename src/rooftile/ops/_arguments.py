@@ -30,6 +30,7 @@ from rooftile.runtime.operands import (
     empty_like_kind,
     layout_of,
     note_written,
+    operand_of_new,
     overlap,
     overlaps_itself,
     pinned_device,
@@ -98,7 +99,8 @@ class Call:
             self.require(dtype)
         if out is None:
             result = empty_like_kind(self._first, shape, dtype)
-            return result, result if type(result) is np.ndarray else to_operand(result, name)
+            plain = type(result) is np.ndarray
+            return result, result if plain else operand_of_new(result, shape, dtype, name)
         plain = type(out) is np.ndarray and self._pinned is None and out.dtype == dtype
         target = out if plain else self._operand(name, out)
         if target.shape != shape or target.dtype != dtype:

@@ -209,7 +209,7 @@ class Array(Pinned):
         if not isinstance(operand, np.ndarray):
             raise _NotOnHost(f"the host cannot see an array on {self._device}: .numpy() copies it")
         if shared and self._lender:
-            tensors.forbid_resizing(self._lender[0])
+            tensors.forbid_resizing(self._lender[0].tensor)
         return operand
 
     def _view(self, layout: np.ndarray[Any, Any], view: np.ndarray[Any, Any]) -> Array:
@@ -232,9 +232,11 @@ def asarray(x: Any, device: str | Device | None = None, *, dtype: Any = None) ->
     operand = to_operand(taken, "x")
     home = pinned_device(x) or pinned_device(operand)
     target = home if device is None and home else registry.device(device)
-    lender = taken._lender if isinstance(taken, Array) else None
-    if tensors.torch_of(taken):  # this shares the storage and the count of writes, not the shape
-        lender = taken.detach(), 0
+    lender = None
+    if isinstance(taken, Array) and taken._lender:  # `operand` is where the memory lies now
+        lender = tensors.Loan(taken._lender[0].tensor), taken._lender[1]
+    elif tensors.torch_of(taken):
+        lender = tensors.Loan(taken), 0
     if isinstance(operand, np.ndarray) and target.on_host:
         return Array(operand[...], target, lender)  # a view, whose shape the caller cannot change
     if pinned_device(operand) is target:
@@ -282,7 +284,7 @@ def _host_values(x: Any, name: str, dtype: DType | None) -> np.ndarray[Any, Any]
 
 
 def _basic(part: Any) -> Any:
-    if part is None or part is ... or isinstance(part, slice):
+    if type(part) is int or part is None or part is ... or isinstance(part, slice):
         return part
     if not isinstance(part, bool):
         with suppress(TypeError):

@@ -6,6 +6,7 @@ import math
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from rooftile.ir.types import DTYPES, DType, find_dtype
 from rooftile.runtime import dlpack, registry, tensors
 from rooftile.runtime.addresses import address_of, array_at
 from rooftile.runtime.device import Device, DeviceView, Operand
-from rooftile.runtime.tensors import torch_of
+from rooftile.runtime.tensors import PLAIN, Loan, torch_of
 
 _SUPPORTED = frozenset(dtype.dtype for dtype in DTYPES)
 _NEVER_ARRAYS = frozenset((int, float, bool, str, tuple, list, type(None)))
@@ -25,14 +26,14 @@ _OVERLAP_WORK = 10_000  # steps spent on an exact answer, before "they may" has 
 class Pinned:
     """An operand that belongs to a device. `Array` adds what users see.
 
-    If the memory is a torch tensor's, `lender` is that tensor and the bytes from its first element
-    to ours. Torch may move or free the memory, so `_known` then tells only the shape and strides.
+    If the memory is a torch tensor's, `lender` is its loan and the bytes from its first element to
+    ours. Torch may move or free the memory, so `_known` then tells only the shape and strides.
     """
 
     __slots__ = ("_device", "_known", "_lender")
 
     def __init__(
-        self, operand: Operand, device: Device, lender: tuple[Any, int] | None = None
+        self, operand: Operand, device: Device, lender: tuple[Loan, int] | None = None
     ) -> None:
         self._known = operand
         self._device = device
@@ -45,7 +46,7 @@ class Pinned:
 
 def is_array(obj: object) -> bool:
     """Whether `obj` is meant as an array. `to_operand` may still refuse it."""
-    if isinstance(obj, (np.ndarray, Pinned, DeviceView)):
+    if isinstance(obj, (np.ndarray, Pinned, DeviceView)) or type(obj) in PLAIN:
         return True
     if type(obj) in _NEVER_ARRAYS or isinstance(obj, np.generic):
         return False
@@ -65,14 +66,11 @@ def to_operand(obj: Any, name: str) -> Operand:
     if type(obj) is np.ndarray:
         operand: Operand = obj
     elif isinstance(obj, Pinned):
-        if obj._lender is None:
+        if obj._lender is None or obj._lender[0].is_as_it_was():
             return obj._known
-        (tensor, offset), known = obj._lender, obj._known
-        operand = to_operand(tensor, name)
-        if offset or operand.shape != known.shape or operand.strides != known.strides:
-            return as_strided(operand, known.shape, known.strides, offset)
-        return operand
-    elif torch := torch_of(obj):
+        (loan, offset), known = obj._lender, obj._known
+        return as_strided(to_operand(loan.tensor, name), known.shape, known.strides, offset)
+    elif torch := PLAIN.get(type(obj)) or torch_of(obj):
         if (view := tensors.host_view(torch, obj, name)) is not None:
             return view
         return _adopted(obj, obj.get_device()) if obj.is_cuda else _from_dlpack(obj.detach(), name)
@@ -155,10 +153,10 @@ def device_of(operand: Operand) -> Device:
 def note_written(obj: object) -> None:
     """Tell autograd that a tensor has changed, so that it refuses to use a stale saved copy."""
     if isinstance(obj, Pinned):
-        if obj._lender is None:
-            return
-        obj = obj._lender[0]
-    if torch := torch_of(obj):
+        if obj._lender:
+            loan = obj._lender[0]
+            loan.native._increment_version((loan.tensor,))
+    elif torch := torch_of(obj):
         torch._C._increment_version((obj,))  # its public wrapper takes three times as long
 
 
@@ -176,6 +174,13 @@ def _no_room(where: object, shape: tuple[int, ...], dtype: DType) -> DeviceError
     return DeviceError(f"{where} is out of memory for {dtype} of shape {shape} ({size:,} bytes)")
 
 
+@cache
+def _element(dtype: DType | np.dtype[Any]) -> DType:
+    element = find_dtype(dtype)
+    assert element is not None
+    return element
+
+
 def empty_like_kind(obj: Any, shape: tuple[int, ...], dtype: DType | np.dtype[Any]) -> Any:
     """A new dense array of `obj`'s kind and device. Unknown kinds give NumPy's or ours."""
     if isinstance(obj, np.ndarray):
@@ -183,16 +188,15 @@ def empty_like_kind(obj: Any, shape: tuple[int, ...], dtype: DType | np.dtype[An
             return np.empty(shape, dtype.dtype if isinstance(dtype, DType) else dtype)
         except (MemoryError, ValueError):
             pass  # reported below
-    element = find_dtype(dtype)
-    assert element is not None
-    if isinstance(obj, Pinned):
-        return type(obj)(allocate(obj._device, shape, element), obj._device)
-    if torch := torch_of(obj):
+    elif isinstance(obj, Pinned):
+        return type(obj)(allocate(obj._device, shape, _element(dtype)), obj._device)
+    elif torch := torch_of(obj):
         try:
-            kind = tensors.torch_dtype(torch, element.name)
+            kind = tensors.torch_dtype(torch, dtype)
             return torch.empty(size=shape, dtype=kind, device=obj.device)  # by name is faster
         except RuntimeError as error:
-            raise _no_room(obj.device, shape, element) from error
+            raise _no_room(obj.device, shape, _element(dtype)) from error
+    element = _element(dtype)
     cupy: Any = sys.modules.get("cupy")
     if cupy and issubclass(type(obj), cupy.ndarray):
         try:
@@ -206,6 +210,14 @@ def empty_like_kind(obj: Any, shape: tuple[int, ...], dtype: DType | np.dtype[An
     from rooftile.runtime.array import Array  # which imports this module
 
     return Array(operand, operand.device)
+
+
+def operand_of_new(array: Any, shape: tuple[int, ...], dtype: np.dtype[Any], name: str) -> Operand:
+    """`to_operand` for what `empty_like_kind` has just made."""
+    if isinstance(array, Pinned):
+        return array._known
+    view = tensors.view_of_new(array, shape, dtype) if type(array) in PLAIN else None
+    return to_operand(array, name) if view is None else view
 
 
 def as_strided(

@@ -25,11 +25,11 @@ def _backend(name: object) -> tuple[ModuleType, str]:
 
 def device(name: str | Device | None = None) -> Device:
     """The device of this name. With none, the one that the `device` setting names."""
-    if isinstance(name, Device):
-        return name
     name = current.device if name is None else name
     if isinstance(name, str) and (known := _opened.get(name)):
         return known
+    if isinstance(name, Device):  # an abstract class, and so slow to ask about
+        return name
     backend, spec = _backend(name)
     with _lock:
         if name not in _opened:
@@ -52,7 +52,7 @@ def synchronize() -> None:
 def host_device() -> Device:
     """Where host arrays run: the CPU, unless the `device` setting names a simulator."""
     name = current.device
-    return device(name if name.partition(":")[0] == "sim" else "cpu")
+    return device(name if name[:4] in ("sim", "sim:") else "cpu")
 
 
 def target(name: str) -> Target:

@@ -25,23 +25,77 @@ class _Storage(ctypes.c_char * (sys.maxsize // 2)):  # type: ignore[misc]
     __slots__ = ("owner",)
 
 
+_at_address = _Storage.from_address
+
+
+# Once a tensor has been seen: the classes that add nothing to their memory, and their `torch`.
+PLAIN: dict[type, Any] = {}
+
+
 def torch_of(obj: object) -> Any:
     """The torch module if `obj` is a tensor, and otherwise None."""
+    if torch := PLAIN.get(type(obj)):
+        return torch
     torch = sys.modules.get("torch")
-    return torch if isinstance(obj, getattr(torch, "Tensor", ())) else None
+    if not isinstance(obj, getattr(torch, "Tensor", ())):
+        return None
+    if type(obj) is torch.Tensor or type(obj) is torch.nn.Parameter:
+        PLAIN[type(obj)] = torch
+    return torch
+
+
+class _NumpyDtypes(dict[object, np.dtype[Any] | None]):
+    def __missing__(self, given: object) -> np.dtype[Any] | None:
+        dtype = find_dtype(given)
+        return self.setdefault(given, None if dtype is None else dtype.dtype)
+
+
+_NUMPY_DTYPES = _NumpyDtypes()
 
 
 @cache
-def _numpy_dtype(given: object) -> np.dtype[Any] | None:
-    dtype = find_dtype(given)
-    return None if dtype is None else dtype.dtype
+def torch_dtype(torch: Any, given: DType | np.dtype[Any]) -> Any:
+    """NumPy takes microseconds to name one of its types."""
+    return getattr(torch, (given.dtype if isinstance(given, DType) else given).name)
 
 
-@cache
-def torch_dtype(torch: Any, name: str) -> Any:
-    """By the name of one of our types. NumPy takes microseconds to name one of its own."""
-    dtype: DType = next(dtype for dtype in DTYPES if dtype.name == name)
-    return getattr(torch, dtype.dtype.name)
+class Loan:
+    """A tensor whose memory Arrays share, and where that memory was when they took it."""
+
+    __slots__ = ("_address", "_nbytes", "_storage", "native", "tensor")
+
+    def __init__(self, tensor: Any) -> None:
+        self.tensor = (
+            tensor.detach()
+        )  # it shares the storage and the count of writes, not the shape
+        self.native = torch_of(tensor)._C
+        self._storage = storage = tensor.untyped_storage()
+        # On a GPU, each use must also ask for the current stream.
+        self._address, self._nbytes = storage.data_ptr() if tensor.is_cpu else -1, storage.nbytes()
+
+    def is_as_it_was(self) -> bool:
+        """Whether the memory is still there, and nothing may be tracing."""
+        storage, native = self._storage, self.native
+        return not (
+            storage.data_ptr() != self._address
+            or storage.nbytes() != self._nbytes
+            or native._is_tracing()
+            or native._len_torch_dispatch_stack()
+            or native._is_torch_function_mode_enabled()
+        )
+
+
+def view_of_new(tensor: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+    """The memory of what `torch.empty` has just made. None if it needs `host_view`'s checks."""
+    try:
+        address = tensor.data_ptr()
+    except RuntimeError:
+        return None
+    if not (address and tensor.is_cpu):
+        return None
+    memory = _at_address(address)
+    memory.owner = tensor
+    return np.ndarray(shape, dtype, memory)
 
 
 def host_view(torch: Any, tensor: Any, name: str) -> np.ndarray[Any, Any] | None:
@@ -49,9 +103,9 @@ def host_view(torch: Any, tensor: Any, name: str) -> np.ndarray[Any, Any] | None
 
     The view is good until torch next runs, as `resize_` and `share_memory_` move storage.
     """
-    native, kind = torch._C, type(tensor)
+    native = torch._C
     if (
-        (kind is not torch.Tensor and kind is not torch.nn.Parameter)
+        type(tensor) not in PLAIN
         or (tensor.requires_grad and torch.is_grad_enabled())
         or torch.autograd.forward_ad._current_level >= 0
         or native._is_tracing()
@@ -59,9 +113,9 @@ def host_view(torch: Any, tensor: Any, name: str) -> np.ndarray[Any, Any] | None
         or native._is_torch_function_mode_enabled()
     ) and (reason := _unseen_by_torch(torch, tensor, name)):
         raise LaunchError(f"argument '{name}' {reason}")
-    dtype = _numpy_dtype(tensor.dtype)
+    dtype = _NUMPY_DTYPES[tensor.dtype]
     try:
-        shape, storage = tuple(tensor.shape), tensor.untyped_storage()
+        shape, storage = (*tensor.shape,), tensor.untyped_storage()
         address = storage.data_ptr()
     except RuntimeError:  # it is sparse, nested or a wrapper
         dtype = None
@@ -74,15 +128,15 @@ def host_view(torch: Any, tensor: Any, name: str) -> np.ndarray[Any, Any] | None
     else:
         strides, span = [], size
         for axis, step in enumerate(tensor.stride()):
-            strides.append(step * size)
-            span += step * size * (shape[axis] - 1)
+            strides.append(step := step * size)
+            span += step * (shape[axis] - 1)
     if not (address and start + span <= storage.nbytes()):
         if span or tensor.is_meta or torch._is_functional_tensor(tensor):
             raise LaunchError(f"argument '{name}' {_unreachable(torch, tensor, name)}")
         return np.empty(shape, dtype) if tensor.is_cpu else None
     if not tensor.is_cpu:
         return None
-    memory = _Storage.from_address(address)
+    memory = _at_address(address)
     memory.owner = storage
     return np.ndarray(shape, dtype, memory, start, strides)
 
@@ -133,7 +187,7 @@ def _unreachable(torch: Any, tensor: Any, name: str) -> str:
         return "is a meta tensor, which has no data: pass one that is on the CPU or a GPU"
     if tensor.is_quantized:
         return f"is a quantized tensor: pass {name}.dequantize() or {name}.int_repr()"
-    if _numpy_dtype(tensor.dtype) is None:
+    if _NUMPY_DTYPES[tensor.dtype] is None:
         known = ", ".join(map(str, DTYPES))
         return f"has the unsupported dtype {tensor.dtype}: convert it to one of {known}"
     if tensor.is_neg():

@@ -16,7 +16,7 @@ from rooftile import ops
 from rooftile.backends import cuda
 from rooftile.backends.cuda import emitter, launch, report_layout, tensor_maps
 from rooftile.backends.cuda.driver import Driver
-from rooftile.runtime import dlpack
+from rooftile.runtime import dlpack, tensors
 from rooftile.runtime.observe import counters
 from rooftile.runtime.operands import overlap, to_operand
 from tests.backends.cuda.stand_in.driver import FIRST_CONTEXT
@@ -124,6 +124,7 @@ def torch(monkeypatch):
     module._C._is_tracing = module._C._is_torch_function_mode_enabled = never
     module._C._len_torch_dispatch_stack = module._C._increment_version = never
     module._is_functional_tensor = never
+    monkeypatch.setitem(tensors.PLAIN, Tensor, module)
     module.autograd = SimpleNamespace(forward_ad=SimpleNamespace(_current_level=-1))
     monkeypatch.setitem(sys.modules, "torch", module)
     return module

@@ -90,7 +90,11 @@ class Launcher:
             pipeline, group = self.bind_groups.get(key) or self._bind(key, large, args)
             launch = 0
             if pipeline.shader.reports or queue.ledger.notes or queue.ledger.spoiled:
-                launch = queue.note(self._footprint, [region_of(args[i]) for i in self._arrays])
+                regions = [  # `region_of`, without a call for each
+                    ((v := args[i]).memory.life, v.offset, v.shape, v.strides, v.dtype)
+                    for i in self._arrays
+                ]
+                launch = queue.note(self._footprint, regions)
             if not large:
                 arguments = pipeline.pack(grid, cubes, _NO_ORIGIN, launch, args)
                 queue.dispatch(pipeline.handle, group, arguments, cubes)
