@@ -16,8 +16,10 @@ from rooftile.runtime import store, store_file, store_upkeep
 from rooftile.runtime.observe import counters
 from rooftile.runtime.settings import settings
 
-pytestmark = [pytest.mark.usefixtures("empty_store"), pytest.mark.filterwarnings("error")]
-forks = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+pytestmark = [
+    pytest.mark.usefixtures("empty_store"),
+    pytest.mark.filterwarnings("error", "ignore:.*fork.*:DeprecationWarning"),
+]
 
 
 def code_of(key, size=3000):
@@ -91,9 +93,6 @@ def test_results_are_found_by_key_by_prefix_and_by_neighbour():
     assert store.get("ceiling", "b 1") == {"n": 9}
     assert list(store.starting_with("tuning", "b ", 5).values()) == [{"n": 2}, {"n": 0}]
     assert set(store.around("tuning", "b 9", 1)) == {"b 2", "c 1"}
-    store.delete("tuning", "b 1")
-    assert store.get("tuning", "b 1") is None
-    assert store.get("ceiling", "b 1") == {"n": 9}
 
 
 def test_reading_creates_nothing(empty_store):
@@ -108,7 +107,6 @@ def test_a_folder_may_have_any_name(tmp_path):
     assert (tmp_path / "50% a?mode=ro#b ü" / store.FILE_NAME).exists()
 
 
-@forks
 def test_eight_processes_fill_one_empty_store():
     def fill(index):
         for n in range(10):
@@ -120,7 +118,6 @@ def test_eight_processes_fill_one_empty_store():
     assert len(store_upkeep.entries()) == 10 + 8 * 10
 
 
-@forks
 def test_a_child_forked_while_a_thread_writes_can_use_the_store():
     stop = threading.Event()
 
@@ -138,7 +135,6 @@ def test_a_child_forked_while_a_thread_writes_can_use_the_store():
     assert not any(builds(f"child {n}") for n in range(10))
 
 
-@forks
 def test_a_kill_in_mid_write_loses_only_that_write(empty_store):
     def die_writing(db):
         db.execute("PRAGMA cache_size = 1")  # so that the changes reach the file
@@ -209,7 +205,6 @@ def test_the_folder_may_be_deleted_in_mid_run(empty_store):
     assert [builds("a"), builds("a")] == [True, False]
 
 
-@forks
 def test_a_full_disk_costs_one_warning_and_keeps_what_was_stored():
     resource = pytest.importorskip("resource")
 

@@ -254,7 +254,7 @@ Tile = dataclasses.make_dataclass("Tile", ["names"], frozen=True)
 def helper(x): return x + {step}
 
 values = [Mode.A, Tile(frozenset("abcdef")), np.float32, helper, lambda v: v, object(), object()]
-@autotune([{{"value": value}} for value in values])
+@autotune([{{"value": value}} for value in values], clock=float)
 def function(x, *, value):
     return helper(x)
 

@@ -4,6 +4,7 @@ import json
 import shutil
 import sqlite3
 from contextlib import closing, contextmanager
+from importlib.util import find_spec
 from unittest import mock
 
 import pytest
@@ -60,9 +61,9 @@ def configs_chosen():
         yield chosen
 
 
+@pytest.mark.skipif(not find_spec("torch"), reason="needs torch")
 @pytest.mark.filterwarnings("ignore:.*read-only", "ignore:.*torch")
 def test_every_op_finds_the_very_winner_that_was_stored(folder):
-    pytest.importorskip("torch")
     with rt.settings(tune_effort="frozen"), configs_chosen() as chosen:
         for call in sample.library_calls().values():
             call()

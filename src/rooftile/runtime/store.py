@@ -105,14 +105,6 @@ def around(kind: str, key: str, count: int) -> dict[str, dict[str, Any]]:
     return {e.key: json.loads(e.value) for e in _select(" OR ".join(sides), kind, key)}
 
 
-def delete(kind: str, key: str) -> None:
-    from rooftile.runtime import store_file
-
-    sql = "DELETE FROM entries WHERE kind = ? AND key = ?"
-    with suppress(store_file.Locked):
-        store_file.attempt(file_path(), lambda db: db.execute(sql, (kind, _text(key))), write=True)
-
-
 def insert(db: Connection, entries: Iterable[Entry]) -> None:
     """Add or replace entries, within the size limit."""
     db.executemany(INSERT, entries)

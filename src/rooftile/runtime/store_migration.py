@@ -69,7 +69,7 @@ def migrated(entries: Iterable[Entry]) -> Iterator[Entry]:
 
 
 def _result(entry: Entry, old: dict[str, Any]) -> Entry:
-    old = {"checked": [], "repeatable": False} | old  # the earliest results lack these
+    old = {"checked": [], "repeatable": False, **old}  # the earliest results lack these
     record, key = old["record"], old["key"]
     candidates, text, kind = record["candidates"], key["text"], key["kind"]
     ranked = [n for n, c in enumerate(candidates) if c["fate"] in ("winner", "slower", "dropped")]

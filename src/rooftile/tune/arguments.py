@@ -84,7 +84,7 @@ def counts_by_value(value: Any, constant: bool) -> bool:
 
 def exact(value: Any, depth: int = 0) -> Any:
     """For a constant: 1, 1.0 and True differ, as do 0.0 and -0.0."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind is float:
         return value.hex()
     if kind is tuple:

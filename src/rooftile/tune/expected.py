@@ -227,7 +227,7 @@ class Expected:
             return f"{path} has shape {operand.shape}, not {want.shape}"
         if self._exact and is_array(got) and operand.dtype != want.values.dtype:
             return f"{path} has dtype {operand.dtype}, not {want.values.dtype}"
-        found = want.variation.difference(read(operand), want.values, tolerance)
+        found: str = want.variation.difference(read(operand), want.values, tolerance)
         return found and path + (found if operand.shape else found.removeprefix("[0]"))
 
 

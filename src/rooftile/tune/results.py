@@ -68,7 +68,8 @@ def _decode(data: dict[str, Any] | None, key: Key) -> Result | None:
         checks = {name: [Check(**c) for c in made] for name, made in data["checks"].items()}
         fields = {name: value for name, value in data.items() if name != "sizes"}
         record = Record._from_data(data["record"])
-        return Result(**fields | {"key": key, "checks": checks, "record": record})
+        fields.update(key=key, checks=checks, record=record)
+        return Result(**fields)
     except (KeyError, TypeError):
         return None
 
