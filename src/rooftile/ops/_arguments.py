@@ -175,7 +175,8 @@ class Call:
             operand = to_operand(given, name)
         except LaunchError as error:
             raise self.error(str(error)) from None
-        device = _home(pinned_device(given) or pinned_device(operand))
+        host = type(operand) is np.ndarray and not isinstance(given, Array)
+        device = None if host else _home(pinned_device(given) or pinned_device(operand))
         if self._first is None:
             self._pinned = device
         elif device is not self._pinned and (device or registry.host_device()) is not self.device:

@@ -66,25 +66,36 @@ def _parse(name: str, value: Any, label: str) -> Any:
         raise LaunchError(f"{label} is {value!r}, but must be {wanted}") from None
 
 
-class _Current(threading.local):
-    """This thread's settings. One that was not set comes from the environment."""
+class _FromEnvironment:
+    """A setting that its thread has not set. A `__getattr__` would slow the reading of them all."""
 
-    device: str
-    threads: int | None  # None: every core that the process may use
-    cache_dir: str | None  # None: the user's cache folder
-    tune_effort: str
-    log: bool
-    thread_limit: int | None = None  # threadpoolctl's. It is set on the class, for all threads.
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in _SETTINGS:
-            raise AttributeError(name)
-        variable = f"ROOFTILE_{name.upper()}"
+    def __get__(self, state: object, owner: type) -> Any:
+        if state is None:
+            return self
+        name, variable = self._name, f"ROOFTILE_{self._name.upper()}"
         text = os.environ.get(variable)
         value = _parse(name, text, variable) if text else _SETTINGS[name][1]
         if name in _READ_ONCE:
-            setattr(self, name, value)
+            setattr(state, name, value)
         return value
+
+
+def _setting() -> Any:
+    return _FromEnvironment()
+
+
+class _Current(threading.local):
+    """This thread's settings."""
+
+    device: str = _setting()
+    threads: int | None = _setting()  # None: every core that the process may use
+    cache_dir: str | None = _setting()  # None: the user's cache folder
+    tune_effort: str = _setting()
+    log: bool = _setting()
+    thread_limit: int | None = None  # threadpoolctl's. It is set on the class, for all threads.
 
 
 current = _Current()
