@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 from rooftile.backends import cpu
-from rooftile.backends.cpu import executable, host, jit, linker, native
+from rooftile.backends.cpu import executable, host, jit, linker
 from rooftile.backends.cpu.machine import Machine
+from rooftile.backends.cpu.native import source
 from rooftile.errors import DeviceError, InternalError, KernelError
 from rooftile.ir.builder import Builder
 from rooftile.ir.messages import Field, Message, Site
@@ -90,7 +91,7 @@ def test_each_named_machine_uses_its_widest_registers(name, lanes, register):
     machine = Machine.named(name)
     products = [line for line in jit.listing(text, machine).assembly.splitlines() if "mul" in line]
     assert len(products) == 1 and register in products[0]
-    assert jit.compile_object(native.source(machine), machine, optimize=False)[:4] == b"\x7fELF"
+    assert jit.compile_object(source.text(machine), machine, optimize=False)[:4] == b"\x7fELF"
 
     target = registry.target(f"cpu:{name}")
     assert target.properties.plane_dim == lanes

@@ -5,7 +5,6 @@ from __future__ import annotations
 import weakref
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from rooftile.backends.cpu.binding import llvm, lock
@@ -17,11 +16,11 @@ _LIBRARIES_PER_SESSION = 64
 _ROOM_BYTES = 2 << 20
 
 
-@dataclass(frozen=True, eq=False)
 class Library:
     """Its addresses are valid for as long as it lives."""
 
-    addresses: dict[str, int]
+    def __init__(self, addresses: dict[str, int]) -> None:
+        self.addresses = addresses
 
 
 class _Session:
@@ -56,8 +55,8 @@ def link(objects: Sequence[bytes], exports: Iterable[str], imports: Mapping[str,
         if _session is None or _session.linked == _LIBRARIES_PER_SESSION:
             _session = _Session()
         session = _session
+        session.loaded += 1  # first, or a collection in between could find the session spent
         session.linked += 1
-        session.loaded += 1
         try:
             tracker = builder.link(session.jit, f"rooftile{session.linked}")
         except RuntimeError as error:

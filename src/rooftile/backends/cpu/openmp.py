@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 _BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
-_RUNTIME = re.compile(r"/.*/lib(?:g|i|)omp[^/\n]*\.so[.\d]*$", re.MULTILINE)
+_RUNTIME = r"(?m)/.*/lib(?:g|i|)omp[^/\n]*\.so[.\d]*$"
 
 
 def requested_threads() -> int | None:
@@ -26,7 +26,7 @@ def cores_before_binding() -> set[int]:
     if not any(map(os.environ.get, _BINDING)):
         return set()
     with suppress(OSError):  # only Linux has these
-        for path in set(_RUNTIME.findall(Path("/proc/self/maps").read_text(errors="replace"))):
+        for path in set(re.findall(_RUNTIME, Path("/proc/self/maps").read_text(errors="replace"))):
             if os.sched_getaffinity(0) in (places := _places(path)):
                 return set().union(*places)
     return set()

@@ -17,6 +17,7 @@ for `print`, one for a failed check, and the address of an i32 that is set when 
 | `stints` | calling a kernel's code, and interrupting it |
 | `scratch` | the threads' memory |
 | `system` | the calls to the operating system |
+| `source` | all of those as one text |
 | `layouts`, `notation` | the records, and the shorthand that the others are written in |
 """
 
@@ -26,24 +27,13 @@ import ctypes
 import os
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from string import Template
 from typing import Any
 
 import numpy as np
 
 from rooftile.backends.cpu import host, jit, linker, openmp
 from rooftile.backends.cpu.machine import Machine
-from rooftile.backends.cpu.native import (
-    call,
-    dealing,
-    layouts,
-    notation,
-    pool,
-    scratch,
-    stints,
-    system,
-)
+from rooftile.backends.cpu.native import layouts
 from rooftile.errors import DeviceError, LaunchError
 from rooftile.ir.nodes import Buffer, Scalar
 from rooftile.runtime import store
@@ -52,7 +42,7 @@ from rooftile.runtime.device import Executable
 
 def _place_workers() -> None:
     """Workers would otherwise inherit the one core that OpenMP has pinned their caller to."""
-    mask, size = sum(1 << core for core in openmp.cores_before_binding()), system.AFFINITY_BYTES
+    mask, size = sum(1 << core for core in openmp.cores_before_binding()), layouts.AFFINITY_BYTES
     ctypes.memmove(_runtime()["affinity"], mask.to_bytes(size, "little"), size)
 
 
@@ -71,12 +61,11 @@ _new_builtin = ctypes.PYFUNCTYPE(
 )(("PyCFunction_NewEx", ctypes.pythonapi))
 
 
-@dataclass(frozen=True)
 class Code:
     """A kernel's loaded functions, and the scratch memory that they need."""
 
-    library: linker.Library
-    scratch_bytes: int
+    def __init__(self, library: linker.Library, scratch_bytes: int) -> None:
+        self.library, self.scratch_bytes = library, scratch_bytes
 
 
 def entry(
@@ -119,23 +108,11 @@ def _kind(param: Buffer | Scalar) -> int:
     return layouts.INT if param.dtype.is_int else layouts.BOOL
 
 
-def source(machine: Machine) -> str:
-    constants = {
-        **dealing.CONSTANTS,
-        **pool.CONSTANTS,
-        **scratch.CONSTANTS,
-        **stints.CONSTANTS,
-        **system.constants(machine),
-        **{name: getattr(layouts, name) for name in ("BOOL", "INT", "F32", "F64", "NARROW_FLOAT")},
-        "JOB_BYTES": layouts.JOB["size"],
-        "STINT_BYTES": layouts.STINT["size"],
-        "SCRATCH_BYTES": layouts.SCRATCH["size"],
-        "SEAT_BYTES": layouts.SEAT["size"],
-        "HISTORY_SHIFT": 65 - layouts.HISTORY.bit_length(),
-        "MAX_THREADS": host.MAX_THREADS,
-    }
-    parts = call.TEXT, dealing.TEXT, pool.TEXT, scratch.TEXT, stints.TEXT, system.text(machine)
-    return notation.expand(Template("".join(parts)).substitute(constants))
+def _compile(machine: Machine) -> bytes:
+    """It is mostly calls and atomics: optimising would delay a first launch and gain little."""
+    from rooftile.backends.cpu.native import source
+
+    return jit.compile_object(source.text(machine), machine, optimize=False)
 
 
 # What a forked child sets to 0, since it has only the thread that forked.
@@ -147,10 +124,8 @@ def _runtime() -> dict[str, int]:
     """The addresses of the process's one copy of the native code."""
     if not _linked:
         machine = Machine.host()
-        # It is mostly calls and atomics: optimising would delay a first launch and gain little.
         code = store.cached_code(
-            f"native {layouts.ARRAY} {jit.code_key(machine)}",
-            lambda: jit.compile_object(source(machine), machine, optimize=False),
+            f"native {layouts.ARRAY} {jit.code_key(machine)}", lambda: _compile(machine)
         )
         imports = {name: id(value) for name, value in _OBJECTS.items()}
         exports = ("method", "set_up", "main_thread", "affinity", *_OF_OTHER_THREADS)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 
+AFFINITY_BYTES = 1024  # a bit for each core
 HISTORY = 32  # how many launches of different sizes a kernel remembers
 
 

@@ -8,8 +8,7 @@ import sys
 import time
 
 from rooftile.backends.cpu.machine import Machine
-
-AFFINITY_BYTES = 1024
+from rooftile.backends.cpu.native.layouts import AFFINITY_BYTES
 
 _COMMON = r"""
 @thread_key = internal global i64 0

@@ -1,0 +1,37 @@
+"""The whole of the native code, as LLVM IR. It is imported only when the store lacks its object."""
+
+from __future__ import annotations
+
+from string import Template
+
+from rooftile.backends.cpu import host
+from rooftile.backends.cpu.machine import Machine
+from rooftile.backends.cpu.native import (
+    call,
+    dealing,
+    layouts,
+    notation,
+    pool,
+    scratch,
+    stints,
+    system,
+)
+
+
+def text(machine: Machine) -> str:
+    constants = {
+        **dealing.CONSTANTS,
+        **pool.CONSTANTS,
+        **scratch.CONSTANTS,
+        **stints.CONSTANTS,
+        **system.constants(machine),
+        **{name: getattr(layouts, name) for name in ("BOOL", "INT", "F32", "F64", "NARROW_FLOAT")},
+        "JOB_BYTES": layouts.JOB["size"],
+        "STINT_BYTES": layouts.STINT["size"],
+        "SCRATCH_BYTES": layouts.SCRATCH["size"],
+        "SEAT_BYTES": layouts.SEAT["size"],
+        "HISTORY_SHIFT": 65 - layouts.HISTORY.bit_length(),
+        "MAX_THREADS": host.MAX_THREADS,
+    }
+    parts = call.TEXT, dealing.TEXT, pool.TEXT, scratch.TEXT, stints.TEXT, system.text(machine)
+    return notation.expand(Template("".join(parts)).substitute(constants))
