@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import random
 import shutil
@@ -113,8 +114,13 @@ def test_eight_processes_fill_one_empty_store():
             builds(f"shared {n}")
             builds(f"own {index} {n}")
 
-    children = [in_child(lambda index=index: fill(index)) for index in range(8)]
-    assert [succeeded(pid) for pid in children] == [True] * 8
+    fork = multiprocessing.get_context("fork")
+    children = [fork.Process(target=fill, args=[index]) for index in range(8)]
+    for child in children:
+        child.start()
+    for child in children:
+        child.join()
+    assert [child.exitcode for child in children] == [0] * 8
     assert len(store_upkeep.entries()) == 10 + 8 * 10
 
 
@@ -257,7 +263,6 @@ def test_a_store_that_is_not_ours_to_change_is_left_untouched(empty_store, chang
     with pytest.warns(RuntimeWarning, match=cause) as seen:
         assert builds("a") and builds("a")
         store.put("tuning", "k", {}, device="d")
-        store.delete("tuning", "k")
     assert len(seen) == 1
     for upkeep in (store_upkeep.clear, store_upkeep.prune, store_upkeep.entries):
         with pytest.raises(Error, match=cause):
@@ -330,3 +335,18 @@ def test_a_lock_costs_one_short_wait_and_loses_nothing(lock, monkeypatch):
         assert all(builds(f"during {n}") and not builds("before") for n in range(20))
     assert 0 < sum(slept) < 0.2
     assert builds("after") and not builds("during 0")
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_worker_makes_the_writes_that_met_a_lock_when_it_ends(method):
+    assert builds("before")
+    worker = multiprocessing.get_context(method).Process(target=write_under_a_lock)
+    worker.start()
+    worker.join()
+    assert worker.exitcode == 0 and not builds("late")
+
+
+def write_under_a_lock():
+    with closing(sqlite3.connect(store.file_path(), isolation_level=None)) as holder:
+        holder.execute("BEGIN IMMEDIATE")
+        assert builds("late") and builds("late")

@@ -5,9 +5,9 @@ It only ever saves work. Whatever goes wrong with it, a lookup misses and a writ
 
 from __future__ import annotations
 
-import atexit
 import hashlib
 import json
+import os
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -28,6 +28,7 @@ SIZE_LIMIT = 512 * 2**20
 # Eviction needs only a rough time of last use, so most hits write nothing.
 _TOUCH_SECONDS = 3600
 _MOST_DEFERRED = 256
+_EXIT_PATIENCE_SECONDS = 1.0
 
 # Entries that met a locked store. They go with the next write, or when the process ends.
 _deferred: dict[Path, list[Entry]] = {}
@@ -169,15 +170,25 @@ def _write(path: Path, *new: Entry) -> None:
         store_file.attempt(path, lambda db: insert(db, entries), write=True)
     except store_file.Locked:
         _deferred.setdefault(path, []).extend(entries[-_MOST_DEFERRED:])
+        _write_at_exit(os.getpid())
 
 
-@atexit.register
+@cache
+def _write_at_exit(process: int) -> None:
+    """Unlike `atexit`, this also serves a process that `multiprocessing` forked."""
+    from multiprocessing.util import Finalize
+
+    Finalize(None, _write_deferred, exitpriority=0)
+
+
 def _write_deferred() -> None:
-    for path in _deferred.copy():
-        from rooftile.runtime import store_file
+    from rooftile.runtime import store_file
 
-        store_file.renew_patience(path)
-        _write(path)
+    for path in _deferred.copy():
+        deadline = time.monotonic() + _EXIT_PATIENCE_SECONDS
+        while path in _deferred and time.monotonic() < deadline:
+            store_file.renew_patience(path)
+            _write(path)
         if _deferred.pop(path, None):
             store_file.warn_once(path, "is locked by another process, so new work was not kept")
 

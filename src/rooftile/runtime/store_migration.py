@@ -84,7 +84,7 @@ def _result(entry: Entry, old: dict[str, Any]) -> Entry:
         known = dict(zip(ranked + barred, old["ranking"] + old["barred"], strict=True))
         names = [known.get(n, "") for n in range(len(candidates))]
     shown = label(function, text)
-    value = {name: old[name] for name in _KEPT} | {
+    value: dict[str, Any] = {name: old[name] for name in _KEPT} | {
         "sizes": key["sizes"],
         "names": names,
         "ranking": [names[n] for n in ranked],
