@@ -24,8 +24,10 @@ from rooftile.language.annotations import ANY, Role
 from rooftile.language.constants import (
     MISSING,
     constant_key,
+    inline_key,
     is_frozen_dataclass,
     is_immutable,
+    is_inline,
     snapshot,
     undeclared,
 )
@@ -86,7 +88,7 @@ Owners = list[tuple[int, Any]]  # arrays that are not NumPy's, by their place am
 _layout = cache(Layout)
 _number = cache(Number)
 _INT, _FLOAT, _BOOL = (_number(dtype, True) for dtype in (i64, f64, bool_))
-_layouts: dict[Hashable, Layout] = {}
+layouts: dict[Hashable, Layout] = {}  # the binder looks NumPy's arrays up here too
 _constants: dict[Hashable, Constant] = {}
 _constants_by_id: dict[int, tuple[Any, Constant]] = {}
 
@@ -115,9 +117,11 @@ def _classify(operand: Any, device: Device | None) -> Layout:
 def describe_constant(x: Any, name: str, values: list[Any], owners: Owners) -> Signature:
     if known := _constants_by_id.get(id(x)):
         return known[1]
+    if is_inline(x):
+        return Inline(x, inline_key(x, []))
     if x is MISSING:
         _fail(name, "is missing")
-    if not isinstance(x, FunctionType | bytes | np.generic) and is_array(x):
+    if not isinstance(x, bytes | np.generic) and is_array(x):
         _fail(name, "is a Const, so it cannot be an array. Annotate it as rt.Tensor")
     inline: list[Any] = []
     try:
@@ -128,7 +132,7 @@ def describe_constant(x: Any, name: str, values: list[Any], owners: Owners) -> S
             "Pass arrays as tensors, or in an @rt.struct, and make other objects frozen dataclasses"
         ) from None
     if inline:
-        return Inline(x if x is inline[0] else snapshot(x), key)
+        return Inline(snapshot(x), key)
     if (constant := _constants.get(key)) is None:
         constant = Constant(snapshot(x))
         _remember(_constants, key, constant)
@@ -145,7 +149,7 @@ def describe_tensor(x: Any, name: str, values: list[Any], owners: Owners) -> Sig
     if x.__class__ is np.ndarray:
         values.append(x)
         key: Hashable = x.dtype, x.strides, x.flags.num
-        if layout := _layouts.get(key):
+        if layout := layouts.get(key):
             return layout
         operand, device = to_operand(x, name), None
     elif x is None:
@@ -162,10 +166,10 @@ def describe_tensor(x: Any, name: str, values: list[Any], owners: Owners) -> Sig
         else:
             device = operand.device
             key = operand.dtype, operand.strides, operand.offset % 16, operand.writeable, device
-        if layout := _layouts.get(key):
+        if layout := layouts.get(key):
             return layout
     layout = _classify(operand, device)
-    _remember(_layouts, key, layout)
+    _remember(layouts, key, layout)
     return layout
 
 
@@ -181,6 +185,8 @@ def describe(x: Any, name: str, values: list[Any], owners: Owners) -> Signature:
         return _INT
     if cls is np.ndarray or cls in PLAIN or x is MISSING or issubclass(cls, Pinned):
         return describe_tensor(x, name, values, owners)
+    if cls is FunctionType:
+        return describe_constant(x, name, values, owners)
     if hasattr(cls, "_launch"):
         static, numbers = x._launch()
         values += numbers
@@ -191,8 +197,6 @@ def describe(x: Any, name: str, values: list[Any], owners: Owners) -> Signature:
     if isinstance(x, np.generic) and (dtype := find_dtype(x.dtype)):
         values.append(x)
         return _number(dtype, False)
-    if cls is FunctionType:
-        return describe_constant(x, name, values, owners)
     if isinstance(x, tuple):
         if cls is not tuple and (describers := _named_tuple_describers(cls)):
             return _describe_tuple(x, describers, name, values, owners)

@@ -7,9 +7,11 @@ from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any
 
+import numpy as np
+
 from rooftile.errors import CompileError
 from rooftile.language.annotations import Annotations
-from rooftile.language.arguments import describer_for
+from rooftile.language.arguments import describer_for, layouts
 from rooftile.language.constants import MISSING
 from rooftile.language.origins import in_library
 from rooftile.runtime.observe import observing
@@ -43,8 +45,17 @@ def launch({parameters}):
 _DESCRIBE = """\
 if _rt_extra or _rt_unknown:
         _rt_self._refuse(_rt_extra, _rt_unknown){defaults}
-    _rt_values, _rt_owners = [], []
+    _rt_values, _rt_owners = [], []{arguments}
     _rt_key = (_rt_self._shape, _rt_current.device, {signatures})"""
+_ARGUMENT = """
+    _rt_{i} = _rt_describe{i}({x}, {x!r}, _rt_values, _rt_owners)"""
+_ARRAY = """
+    if {x}.__class__ is _rt_ndarray and (
+        _rt_{i} := _rt_layouts.get(({x}.dtype, {x}.strides, {x}.flags.num))
+    ):
+        _rt_values.append({x})
+    else:
+        _rt_{i} = _rt_describe{i}({x}, {x!r}, _rt_values, _rt_owners)"""
 _REDEFINED = (
     "_rt_function.__code__ is not _rt_code or _rt_function.__defaults__ is not _rt_defaults"
 )
@@ -66,6 +77,8 @@ def generate(
         )
     scope = {
         "table": table,
+        "ndarray": np.ndarray,
+        "layouts": layouts,
         "current": current,
         "note_written": note_written,
         "observing": observing,
@@ -75,10 +88,12 @@ def generate(
         "code": code,
         "defaults": defaults,
     }
-    names, filling, signatures = parameter_names(code), [], []
+    names, filling, arguments = parameter_names(code), [], []
     for i, name in enumerate(names):
-        scope[f"describe{i}"] = describer_for(annotations.role(name))
-        signatures.append(f"_rt_describe{i}({name}, {name!r}, _rt_values, _rt_owners)")
+        role = annotations.role(name)
+        scope[f"describe{i}"] = describer_for(role)
+        takes_arrays = role.kind in ("any", "tensor") and role.dtype is None
+        arguments.append((_ARRAY if takes_arrays else _ARGUMENT).format(i=i, x=name))
         if i >= code.co_argcount:  # this dict can change in place
             default = f"(_rt_function.__kwdefaults__ or {{}}).get({name!r}, _rt_missing)"
         elif code.co_argcount - i <= len(defaults or ()):
@@ -93,7 +108,11 @@ def generate(
         parameters=", ".join(["_rt_self", *parameters, "**_rt_unknown"]),
         redefined=not in_library(function.__globals__.get("__name__")) and _REDEFINED,
         given=", ".join(f"{name!r}: {name}" for name in names),
-        describe=_DESCRIBE.format(defaults="".join(filling), signatures=", ".join(signatures)),
+        describe=_DESCRIBE.format(
+            defaults="".join(filling),
+            arguments="".join(arguments),
+            signatures=", ".join(f"_rt_{i}" for i in range(len(names))),
+        ),
     )
     scope = {f"_rt_{name}": value for name, value in scope.items()}
     exec(compile(text, f"{__file__}:{function.__name__}", "exec"), scope)

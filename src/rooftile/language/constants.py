@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from rooftile.language.origins import in_library
-from rooftile.language.twins import is_decorated, source_behind
+from rooftile.language.twins import OWN_ATTRIBUTES, is_decorated, source_behind
 from rooftile.language.values import Value
 
 MISSING = object()
@@ -84,7 +84,7 @@ def constant_key(x: Any, inline: list[Any] | None = None) -> tuple[Any, ...]:
     if cls is Value:
         raise TypeError("it holds a run-time value")
     if inline is not None and is_inline(x):
-        return _inline_key(x, inline)
+        return inline_key(x, inline)
     if isinstance(x, np.generic):
         return cls, x.tobytes()
     if isinstance(x, float | complex):
@@ -107,29 +107,31 @@ def is_inline(x: Any) -> bool:
     return type(x) is partial
 
 
-def _inline_key(f: Any, inline: list[Any]) -> tuple[Any, ...]:
-    for place, earlier in enumerate(inline):
-        if earlier is f:
-            return FunctionType, place
+def inline_key(f: Any, inline: list[Any]) -> tuple[Any, ...]:
+    if f in inline:
+        return FunctionType, inline.index(f)
     inline.append(f)
-    key: list[Any]
+    key: tuple[Any, ...]
     if type(f) is partial:
-        key, held = [partial], [f.func, *f.args, *f.keywords.items()]
-    elif is_decorated(f):
-        key, held = [FunctionType], [source_behind(f).function]
+        key, held = (partial,), [f.func, *f.args, *f.keywords.items(), *vars(f).items()]
     else:
-        key, held = [f.__code__, id(f.__globals__), f.__name__], [*(f.__defaults__ or ())]
-        if f.__kwdefaults__:
-            held += f.__kwdefaults__.items()
-        held += map(cell_value, f.__closure__ or ())
-    if f.__dict__:
-        held += [item for item in f.__dict__.items() if item[0] != "_rooftile_source"]
+        key, held = (), []
+        if is_decorated(f):
+            key = (FunctionType,)
+            if len(vars(f)) > len(OWN_ATTRIBUTES):
+                held += [item for item in vars(f).items() if item[0] not in OWN_ATTRIBUTES]
+            f = source_behind(f).function
+        key += f.__code__, id(f.__globals__), f.__name__
+        if f.__closure__:
+            held += map(cell_value, f.__closure__)
+        if f.__defaults__ or f.__kwdefaults__ or f.__dict__:
+            held += [f.__defaults__, *(f.__kwdefaults__ or {}).items(), *vars(f).items()]
     for item in held:
         try:
-            key.append(constant_key(item, inline))
+            key += (constant_key(item, inline),)
         except (TypeError, RecursionError):  # an array, say, or a list that holds itself
-            key.append(_Identity(item))
-    return tuple(key)
+            key += (_Identity(item),)
+    return key
 
 
 class _Identity:

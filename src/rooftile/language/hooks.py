@@ -15,6 +15,7 @@ from rooftile.language.conditions import and_, choose_among, not_, or_
 from rooftile.language.control import Branch, Frame, choose
 from rooftile.language.loops import Loop
 from rooftile.language.merging import UNSET, MergedList, Unset
+from rooftile.language.pace import looped_to_the_end, to_the_end
 from rooftile.language.python_builtins import callee
 from rooftile.language.python_ints import require_divisor
 from rooftile.language.reach import MAX_ARRAY_BYTES
@@ -36,8 +37,10 @@ __all__ = [
     "callee",
     "choose",
     "choose_among",
+    "looped_to_the_end",
     "not_",
     "or_",
+    "to_the_end",
     "truth",
 ]
 
@@ -134,17 +137,6 @@ def indexable(x: Any) -> Any:
     elif isinstance(x, dict):
         return _Lookup(x)
     return _Table(x) if isinstance(x, tuple | list) else plain_text(x)
-
-
-def to_the_end(iterable: Any) -> Any:
-    """What a compile-time loop will not leave early. If it is too long, that is known now."""
-    if isinstance(iterable, Iterator | range | tuple | list):
-        active().limit_iterations(operator.length_hint(iterable))
-    return iterable
-
-
-def looped_to_the_end(iterable: Any) -> Any:
-    return iterable if isinstance(iterable, range) else to_the_end(iterable)
 
 
 def counted(iterable: Iterable[Any]) -> Iterator[Any]:

@@ -18,6 +18,9 @@ class Origin(Enum):
     USER = auto()
 
 
+_FIXED = (Origin.OURS, Origin.LIBRARY)
+
+
 @lru_cache(maxsize=4096)
 def _origin(package: str) -> Origin:
     if package == "rooftile":
@@ -46,4 +49,4 @@ def origin_of(module: Any) -> Origin:
 
 def in_library(module: Any) -> bool:
     """Whether a module is one whose globals stay as they are."""
-    return origin_of(module) in (Origin.OURS, Origin.LIBRARY)
+    return isinstance(module, str) and _origin_of_name(module) in _FIXED

@@ -30,7 +30,7 @@ from rooftile.language.constants import (
 )
 from rooftile.language.draws import is_generator
 from rooftile.language.origins import Origin, in_library, origin_of
-from rooftile.language.twins import is_decorated, source_behind
+from rooftile.language.twins import OWN_ATTRIBUTES, is_decorated, source_behind
 from rooftile.runtime.operands import is_array
 
 MAX_ARRAY_BYTES = 1 << 20  # a larger array is too slow to compare at each launch
@@ -257,7 +257,7 @@ class Walk:
             if in_library(f.__module__):
                 return original
             self.functions.append(f)
-            has_own = vars(f).keys() - {"__wrapped__", "_rooftile_source"}
+            has_own = vars(f).keys() - OWN_ATTRIBUTES
             return [*original, *(self.attributes(vars(f)) if has_own else ())]
         code, module = f.__code__, f.__globals__.get("__name__")
         if in_library(module):

@@ -9,6 +9,7 @@ from rooftile.language.trace import MAX_NESTED_ARMS
 
 HOOKS = "_rt_"
 
+_EXHAUSTING = ("sum", "min", "max", "tuple", "list")
 _GUARDED = {ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod", ast.Pow: "pow"}
 
 
@@ -22,6 +23,12 @@ def hook(name: str, *args: ast.expr) -> ast.expr:
 
 def thunk(body: ast.expr) -> ast.expr:
     return ast.Lambda(ast.arguments([], [], None, [], [], None, []), body)
+
+
+def _runs_to_the_end(parts: list[ast.comprehension]) -> None:
+    for part in parts:
+        assert isinstance(part.iter, ast.Call)
+        part.iter.args = [hook("to_the_end", *part.iter.args)]
 
 
 class ExpressionRewriter(ast.NodeTransformer):
@@ -92,7 +99,10 @@ class ExpressionRewriter(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.AST:
         if isinstance(node.func, ast.Name) and node.func.id == "super":
             return node
+        exhausts = isinstance(node.func, ast.Name) and node.func.id in _EXHAUSTING
         self.generic_visit(node)
+        if exhausts and node.args and isinstance(node.args[0], ast.GeneratorExp):
+            _runs_to_the_end(node.args[0].generators)
         node.func = ast.copy_location(hook("callee", node.func), node.func)
         return node
 
@@ -124,9 +134,7 @@ class ExpressionRewriter(ast.NodeTransformer):
 
     def visit_ListComp(self, node: ast.ListComp | ast.SetComp | ast.DictComp) -> ast.AST:
         self.generic_visit(node)
-        for part in node.generators:
-            assert isinstance(part.iter, ast.Call)
-            part.iter.args = [hook("to_the_end", *part.iter.args)]
+        _runs_to_the_end(node.generators)
         return node
 
     visit_SetComp = visit_DictComp = visit_ListComp

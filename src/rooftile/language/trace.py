@@ -125,10 +125,10 @@ class Trace:
                 "Use `for` over a plain `range`, which is a run-time loop"
             )
 
-    def limit_size(self) -> None:
-        if self.builder.count > MAX_OPS:
+    def limit_size(self, to_come: int = 0) -> None:
+        if self.builder.count + to_come > MAX_OPS:
             raise TooLong(
-                f"the kernel grew past {MAX_OPS:,} operations. "
+                f"the kernel grows past {MAX_OPS:,} operations. "
                 "Unroll less: `for` over a plain `range` is a run-time loop"
             )
 

@@ -163,7 +163,7 @@ def _run(
         with np.errstate(all="ignore"):
             _call(source, trace, signatures)
     finally:
-        tracing.trace = None
+        tracing.trace = trace.entry = None  # a frame would keep its callers' arrays alive
 
 
 def _call(source: Source, trace: Trace, signatures: Sequence[Signature]) -> None:

@@ -16,6 +16,7 @@ from rooftile.language.rewrite_expressions import HOOKS
 from rooftile.language.source import Definition, find_definition, nested_code
 from rooftile.language.trace import FORWARDER, tracing
 
+OWN_ATTRIBUTES = frozenset(("__wrapped__", "_rooftile_source"))  # of every decorated function
 # By the original code, and then by its file, which code does not compare.
 _rewritten: WeakKeyDictionary[CodeType, dict[str, CodeType]] = WeakKeyDictionary()
 
@@ -113,6 +114,7 @@ _TEMPLATE = f"def {FORWARDER}(*args, **kwargs): return 'link'.version()(*args, *
 # The file's name is ours to Dynamo. But `%autoreload` gives it to the user's edited code as well,
 # so it lies outside the folder whose frames errors leave out.
 _FORWARDING = next(nested_code(compile(_TEMPLATE, f"{os.path.dirname(__file__)}.function", "exec")))
+_LINK_AT = _FORWARDING.co_consts.index("link")
 
 
 def decorated(source: Source) -> FunctionType:
@@ -133,5 +135,5 @@ def is_decorated(f: Any) -> bool:
 
 
 def source_behind(f: FunctionType) -> Source:
-    source: Source = next(c for c in f.__code__.co_consts if type(c) is _Link).source()
+    source: Source = f.__code__.co_consts[_LINK_AT].source()
     return source
