@@ -137,3 +137,28 @@ def test_an_option_that_cannot_hold_is_refused():
     levels = Levels.leaf(m=1).launch_units("m", plane_dim=32, planes=1)
     with pytest.raises(rt.LaunchError, match="Make them agree"):
         kernel[Partitioning(Space(m=8), levels)]()
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "def f(v: Alias):\n    return v",
+        "def f(w, v: 'Later' = 0.1):\n    return v",
+        "def f(v) -> np.float32:\n    return v",
+        "def f(v):\n    w: Alias = v\n    return w",
+    ],
+)
+def test_a_helpers_dtype_types_a_python_number_and_refuses_another_type(load, body):
+    module = load(f"@rt.function\n{body}\nLater = rt.f32\n" + kernel_text("Any", "f(v)"))
+    assert put(module.k, 0.1) == put(module.k, np.float32(0.1)) == TENTH
+    assert module.f(0.1) == 0.1
+    if "Later" not in body:
+        with pytest.raises(rt.CompileError, match="annotated as f32, but is f64"):
+            put(module.k, np.float64(0.1))
+
+
+def test_a_variables_annotation_is_followed_when_it_changes(load):
+    module = load("@rt.kernel\ndef k(v, out):\n    w: Alias = v\n    out[()] = w\n")
+    assert put(module.k, 0.1) == TENTH
+    module.Alias = rt.f64
+    assert put(module.k, 0.1) == 0.1

@@ -191,6 +191,17 @@ def test_small_arrays_of_every_kind_are_seen():
         assert_follows(read, functools.partial(view.__setitem__, 0))
 
 
+def test_views_masks_builtins_and_patches_are_seen(monkeypatch):
+    flat, record = np.zeros(2).flat, np.zeros(1, [("a", "f8")])[0]
+    assert_follows(lambda: flat[1], functools.partial(flat.__setitem__, 1))
+    assert_follows(lambda: record["a"], functools.partial(record.__setitem__, "a"))
+    masked = np.ma.array([1.0, 2.0, 4.0, 8.0], mask=False)
+    assert_follows(lambda: masked.sum(), lambda n: masked.__setitem__(n, np.ma.masked))
+    add = functools.partial(monkeypatch.setattr, raising=False)
+    assert_follows(lambda: added, lambda n: add("builtins.added", n))  # noqa: F821
+    assert_follows(lambda: np.added(), lambda n: add(np, "added", lambda: n))
+
+
 def test_a_large_array_is_seen_or_refused_if_its_elements_are_read():
     large = np.zeros(300_000, np.float32)
 

@@ -2,18 +2,20 @@
 
 import collections
 import collections.abc
-import contextlib
+import copy
 import cProfile
 import ctypes
 import datetime
 import functools
 import inspect
 import itertools
+import json
 import logging
 import math
 import numbers
 import os
 import pathlib
+import profile
 import random
 import secrets
 import sys
@@ -26,6 +28,7 @@ import numpy as np
 import pytest
 
 import rooftile as rt
+from rooftile.language.trace import tracing
 
 RIGHT, REFUSED = [], []
 WEIGHTS = {"1": 10, "2": 20, "k1": 30, ("1",): 40}
@@ -74,6 +77,23 @@ def asks_type(v):
 @right
 def asks_the_type_of_a_sum(v):
     return len(type(v + 1).__name__)
+
+
+kind_of = type
+right(lambda v: kind_of(v) is np.uint8)
+
+
+@right
+def asks_the_type_of_each(v):
+    count = 0
+    for item in (v, "text"):
+        count += type(item) is np.uint8
+    return count
+
+
+@right
+def copies(v):
+    return copy.copy(v) + copy.deepcopy([v])[0]
 
 
 @right
@@ -261,6 +281,33 @@ def a_counter_advances(v):
     return v + next(COUNTER) / 2  # here
 
 
+STATE, QUEUE = {"n": 0}, list(range(100))
+
+
+@refused(DRAWS)
+def a_counter_is_kept_in_a_dict(v):
+    STATE["n"] += 1
+    return v + STATE["n"]  # here
+
+
+@refused(DRAWS)
+def a_queue_is_emptied(v):
+    return v + QUEUE.pop()  # here
+
+
+@refused("has no `.ndim`")
+def a_missing_attribute_is_caught(v):
+    try:
+        return v.ndim  # here
+    except AttributeError:
+        return 5
+
+
+@refused("Use the number")
+def a_library_makes_text(v):
+    return len(json.dumps(v, default=str))  # here
+
+
 @refused(DRAWS)
 def the_clock_is_read(v):
     return v + time.process_time()  # here
@@ -363,18 +410,58 @@ def test_another_threads_draws_are_not_the_kernels():
     thread = threading.Thread(target=draws)
     thread.start()
     try:
-        assert run(lambda v: v + sum(math.sin(0) for _ in range(3000)), np.ones(1)) == [1]
+        assert run(lambda v: v + sum(isinstance(v, str) for _ in range(3000)), np.ones(1)) == [1]
     finally:
         stop.set()
         thread.join()
 
 
-def test_a_profiler_goes_on_after_a_trace():
+def watched_trace_then(after):
+    unique = object()
+    assert run(lambda v: isinstance(v, float) + (unique is None), np.ones(1)) == [1]
+    after()
+
+
+def test_profilers_and_debuggers_go_on_after_a_trace():
     def after():
         pass
 
-    with contextlib.ExitStack() as stack:
-        profile = stack.enter_context(cProfile.Profile())
-        run(lambda v: v + 41, np.ones(1))
-        after()
-    assert after.__code__ in [entry.code for entry in profile.getstats()]
+    with cProfile.Profile() as profiler:
+        watched_trace_then(after)
+    assert after.__code__ in [entry.code for entry in profiler.getstats()]
+
+    strict = profile.Profile()  # it asserts that each call has its return
+    strict.runcall(watched_trace_then, after)
+    assert "after" in [name for _, _, name in strict.timings]
+
+    entered, earlier = [], sys.gettrace()
+    sys.settrace(lambda frame, *_: entered.append(frame.f_code.co_name))
+    try:
+        watched_trace_then(after)
+    finally:
+        sys.settrace(earlier)
+    assert {"<lambda>", "after"} <= set(entered)
+
+
+def test_torchs_profiler_goes_on_after_a_trace():
+    torch = pytest.importorskip("torch")
+
+    def comes_after():
+        torch.ones(1)
+
+    with torch.profiler.profile(with_stack=True) as profiler:
+        watched_trace_then(comes_after)
+    assert any("comes_after" in event.name() for event in profiler.profiler.kineto_results.events())
+
+
+def test_a_helper_that_only_computes_is_traced_without_a_hook():
+    hooks = []
+
+    @rt.kernel
+    def calls(helper, out):
+        hooks.append(tracing.trace.monitor)
+        out[0] = helper(out[0])
+
+    for helper in (lambda v: rt.maximum(abs(v), 0) * math.pi, lambda v: isinstance(v, float)):
+        calls.over(1)(helper, rt.zeros(1, device="sim"))
+    assert [hook is None for hook in hooks] == [True, False]

@@ -251,6 +251,19 @@ def unrolling_never_ends(a, b):
         a = a * b + k
 
 
+@pytest.mark.parametrize("passes", [30_000, 10**9])
+def test_a_loop_that_must_pass_a_limit_is_refused_early(passes):
+    done = []
+
+    def long(a, b):
+        for k in rt.unroll(range(passes)):
+            a = (a * 0.5 + b) * 0.25 + 1.5
+            done.append(k)
+
+    assert "run-time loop" in refusal(long)
+    assert len(done) < 2000
+
+
 @refused("1 to 256")
 def a_vector_never_ends(a, b):
     rt.vector(itertools.count())  # here

@@ -242,6 +242,21 @@ def _raw_annotations(owner: Any) -> dict[str, Any]:
     return inspect.get_annotations(owner)
 
 
+def dtype_of(annotation: FunctionType) -> DType | None:
+    """The type that a variable's annotation names. `annotation` evaluates it."""
+    try:
+        role = _role(annotation(), _Scope(annotation, ()))
+    except NameError as error:
+        raise CompileError(
+            f"this annotation cannot be evaluated ({error}). Drop it, and cast the value"
+        ) from None
+    except (TypeError, AttributeError):  # a hint that only a type checker can read
+        return None
+    if role.problem:
+        raise CompileError(f"this annotation is refused: {role.problem}")
+    return role.dtype if role.kind == "number" else None
+
+
 class Annotations:
     """The roles of a function's parameters or a class's fields.
 
@@ -249,7 +264,7 @@ class Annotations:
     """
 
     def __init__(self, owner: Any) -> None:
-        given = {name: a for name, a in _raw_annotations(owner).items() if name != "return"}
+        given = _raw_annotations(owner)
         self.names = tuple(given)
         self._owner = owner
         scope = _Scope(owner, self.names)
@@ -265,6 +280,9 @@ class Annotations:
             where = self._owner.__name__
             raise CompileError(f"the annotation of {name} in {where} is refused: {role.problem}")
         return role
+
+    def may_type_numbers(self) -> bool:
+        return any(role.kind in ("number", "unclear", "refused") for role in self._roles.values())
 
     def has_dtype(self, name: str) -> bool:
         return self._roles.get(name, ANY).dtype is not None

@@ -180,7 +180,8 @@ def describe(x: Any, name: str, values: list[Any], owners: Owners) -> Signature:
         return _FLOAT
     if cls is int:
         if not -(2**63) <= x < 2**63:
-            _fail(name, "is an int that does not fit 64 bits. Pass rt.u64(...), or make it a Const")
+            typed = "rt.u64" if 0 < x < 2**64 else "float"
+            _fail(name, f"is an int that does not fit 64 bits. Pass {typed}(...), or use rt.Const")
         values.append(x)
         return _INT
     if cls is np.ndarray or cls in PLAIN or x is MISSING or issubclass(cls, Pinned):

@@ -10,8 +10,10 @@ from types import FunctionType
 from typing import Any, TypeVar, cast, dataclass_transform
 
 from rooftile.errors import CompileError
+from rooftile.language import declared
 from rooftile.language.annotations import Annotations, Fields
 from rooftile.language.constants import is_generated
+from rooftile.language.origins import in_library
 from rooftile.language.trace import tracing
 from rooftile.language.twins import Source, decorated, is_decorated, source_behind
 from rooftile.language.values import Value, is_number
@@ -37,7 +39,11 @@ def function(python_function: _F) -> _F:
     """Let kernels call this function, which is inlined. On the host it stays plain Python."""
     if is_decorated(python_function):
         return python_function
-    return cast(_F, decorated(source_of(python_function, "function")))
+    source = source_of(python_function, "function")
+    if not in_library(source.function.__module__):
+        if (annotations := Annotations(source.function)).may_type_numbers():
+            source.around = functools.partial(declared.call, annotations)
+    return cast(_F, decorated(source))
 
 
 def _cast_fields(made: Any) -> None:
@@ -76,9 +82,9 @@ def struct(cls: _C) -> _C:
     """An immutable dataclass of tensors, numbers and `Const`s, whose methods kernels can call."""
     if not isinstance(cls, type):
         raise CompileError(f"@rt.struct takes a class, not {cls!r}. Put it above a `class`")
-    declared = Annotations(cls)
+    annotations = Annotations(cls)
     for name, member in list(vars(cls).items()):
-        if name in declared.names or name.startswith("__annotate"):
+        if name in annotations.names or name.startswith("__annotate"):
             continue  # a field's default, or the function that 3.14 keeps annotations in
         if isinstance(member, staticmethod | classmethod):
             setattr(cls, name, type(member)(function(member.__func__)))
@@ -88,7 +94,7 @@ def struct(cls: _C) -> _C:
             setattr(cls, name, function(member))
     if "__dataclass_params__" not in vars(cls):
         dataclasses.dataclass(frozen=True)(cls)
-    cls._rooftile_annotations = declared  # type: ignore[attr-defined]
+    cls._rooftile_annotations = annotations  # type: ignore[attr-defined]
     cls._rooftile_struct = Fields(cls)  # type: ignore[attr-defined]
     if cls._rooftile_struct.have_dtypes():  # type: ignore[attr-defined]
         cls.__init__ = _casting(cls.__init__)  # type: ignore[misc]

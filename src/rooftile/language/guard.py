@@ -19,6 +19,8 @@ from rooftile.language.reach import MAX_ARRAY_BYTES, Path, Walk, elements
 from rooftile.language.trace import Trace
 from rooftile.runtime.operands import to_operand
 
+_BY_TEXT = ("getattr", "attrgetter", "vars", "__dict__", "astuple", "asdict")  # reach any attribute
+
 
 class _Everything(dict[str, Any]):
     def __contains__(self, _: object) -> bool:
@@ -41,6 +43,10 @@ class Dependencies:
     def _walked(self, walk: Walk) -> Walk:
         for root in self.roots:
             walk.visit(root)
+        for annotation in self.trace.annotations:  # no bytecode of the user's reads these
+            for use in reads(annotation.__code__):
+                if use.source == "global":
+                    walk.resolve(annotation.__globals__, {}, use)
         monitor: Monitor | None = self.trace.monitor
         if monitor is None:
             return walk
@@ -68,7 +74,7 @@ class Dependencies:
         for code in sorted(self.trace.ran.values(), key=lambda code: id(code) in users):
             found = named_contents(code)
             names.update({name: (code, offset) for name, offset in found.items()})
-            by_text |= id(code) in users and not found.keys().isdisjoint(("getattr", "vars"))
+            by_text |= id(code) in users and not found.keys().isdisjoint(_BY_TEXT)
         return _Everything(names) if by_text else names
 
     def site_of(self, name: str | None) -> Site:

@@ -13,6 +13,7 @@ from rooftile.language import conditions
 from rooftile.language.arithmetic import truth
 from rooftile.language.conditions import and_, choose_among, not_, or_
 from rooftile.language.control import Branch, Frame, choose
+from rooftile.language.declared import annotated
 from rooftile.language.loops import Loop
 from rooftile.language.merging import UNSET, MergedList, Unset
 from rooftile.language.pace import looped_to_the_end, to_the_end
@@ -33,6 +34,7 @@ __all__ = [
     "Frame",
     "Loop",
     "and_",
+    "annotated",
     "assert_",
     "callee",
     "choose",

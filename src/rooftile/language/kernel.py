@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any, ClassVar, SupportsIndex, overload
 
+import numpy as np
+
 from rooftile.errors import CompileError, InvalidConfig, LaunchError
 from rooftile.ir.printer import to_text
 from rooftile.ir.types import i64
@@ -323,6 +325,8 @@ def kernel(
     narrow_weak: bool = False,
 ) -> Any:
     """Make a kernel of a Python function, which says what one unit does."""
+    if isinstance(plane_dim, np.integer):
+        plane_dim = int(plane_dim)
     if plane_dim is not None and (type(plane_dim) is not int or plane_dim < 1):
         raise CompileError(f"plane_dim must be a positive int, not {plane_dim!r}")
     flags = {"checked": checked, "fast_math": fast_math, "narrow_weak": narrow_weak}

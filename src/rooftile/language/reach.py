@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import builtins
 import gc
 import importlib.util
 import operator
@@ -80,7 +81,7 @@ def _reader(x: Any) -> Callable[[], list[Any]]:
 
     def attributes() -> list[Any]:
         found = attributes_of(x)
-        return [*found, *found.values(), counts_writes and getattr(x, "_version", 0)]
+        return [type(x), *found, *found.values(), counts_writes and getattr(x, "_version", 0)]
 
     return attributes
 
@@ -155,6 +156,10 @@ class Walk:
             if hasattr(cls, "__dlpack__"):
                 self.arrays.append((name, x))
             return ()
+        if issubclass(cls, np.void):  # a record, which is a view
+            return self.array(x, name)
+        if cls is np.flatiter:
+            return [(None, x.base)]
         if issubclass(cls, np.generic | np.dtype) or x is sys.modules or x is os.environ:
             return ()  # a trace notes which variables of the environment it reads
         if self.ran is not None and _is_unknown_native(x):
@@ -170,7 +175,8 @@ class Walk:
         if issubclass(cls, weakref.ref):
             return [(None, x())]
         if issubclass(cls, np.ndarray | bytearray | array.array):
-            return self.array(x, name)
+            own = self.attributes(vars(x)) if getattr(x, "__dict__", None) else ()  # a mask, say
+            return [*self.array(x, name), *own]
         if is_generator(x) or issubclass(cls, Iterator):
             self.streams.append((name, x))
             if issubclass(cls, Iterator):
@@ -288,6 +294,9 @@ class Walk:
             if read.source == "module":
                 home, name = sys.modules, None
                 read = read._replace(name=_absolute(read.name, namespace))
+            elif read.name not in home and _is_added_builtin(read.name):
+                self.paths.append(Path(home, read._replace(steps=()), MISSING))
+                home = vars(builtins)
             root = partial(home.get, read.name, MISSING)
         if read.stores:
             self.hold(lambda: [root()])
@@ -304,6 +313,7 @@ class Walk:
             value, taken = following, taken + 1
             name = step[1] if step[0] == "attribute" else name
         fixed = isinstance(start, ModuleType) and in_library(start.__name__) and callable(value)
+        fixed = fixed and (type(value) is not FunctionType or in_library(value.__module__))
         kept = read._replace(steps=() if fixed else read.steps[:taken])
         self.paths.append(Path(home, kept, start if fixed else value))
         return name, value
@@ -314,6 +324,12 @@ def _is_unknown_native(x: Any) -> bool:
         return True
     module = getattr(x, "__module__", None) if callable(x) and not isinstance(x, type) else None
     return origin_of(module) is Origin.INSTALLED
+
+
+def _is_added_builtin(name: str) -> bool:
+    """Whether the program has put this name among the builtins."""
+    found = vars(builtins).get(name, len)
+    return not (callable(found) and in_library(getattr(found, "__module__", None)))
 
 
 def _module_of(x: Any) -> Any:

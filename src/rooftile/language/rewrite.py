@@ -250,11 +250,10 @@ class _Rewriter(ExpressionRewriter):
         return [node]
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.stmt:
-        return (
-            ast.Assign([self.visit(node.target)], self.visit(node.value))
-            if node.value
-            else ast.Pass()
-        )
+        if not node.value:
+            return ast.Pass()
+        value = hook("annotated", self.visit(node.value), thunk(node.annotation))
+        return ast.Assign([self.visit(node.target)], value)
 
     def visit_Delete(self, node: ast.Delete) -> list[ast.stmt]:
         return [

@@ -59,6 +59,7 @@ class Trace:
         self.helpers: Any = None  # the Helpers of this kernel's traces
         self.monitor: Any = None  # a Monitor, if undecorated code may run
         self.ran: dict[int, CodeType] = {}  # by id: the users' and libraries' code that has run
+        self.annotations: list[Any] = []  # a function for each that a variable was given
         self.refusal: tuple[CompileError, Site] | None = None
         self.unrolled = 0
         self.depth = 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from functools import update_wrapper
+from functools import partial, update_wrapper
 from itertools import chain
 from types import CellType, CodeType, FunctionType
 from typing import Any
@@ -32,6 +32,7 @@ class Source:
     def __init__(self, function: FunctionType) -> None:
         self.function = function
         self._read = function.__code__, texts.at_definition(function)
+        self.around: Callable[..., Any] | None = None  # calls the twin, to apply annotations
         self._made: tuple[CodeType, object, FunctionType] | None = None
 
     def definition(self) -> tuple[Definition, texts.Text] | None:
@@ -83,10 +84,10 @@ class Source:
     def __getstate__(self) -> tuple[Any, ...]:
         """The text travels too, since a notebook's cells are not where the function goes."""
         found = self.definition()
-        return self.function, [found[1]] if found else []
+        return self.function, self.around, [found[1]] if found else []
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.function, kept = state
+        self.function, self.around, kept = state
         self._read, self._made = (self.function.__code__, kept), None
 
 
@@ -104,7 +105,7 @@ class _Link:
         if (trace := tracing.trace) is None:
             return source.function
         trace.note_run(source.function.__code__)
-        return source.twin()
+        return partial(source.around, source.twin()) if source.around else source.twin()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Link, (self.source(),)
