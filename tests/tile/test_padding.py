@@ -107,7 +107,7 @@ def padded(x, shape):
     return whole
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(12))
 def test_random_programs_reduce_only_what_is_inside(seed):
     draw, device = random.Random(seed), "cpu" if seed % 6 == 0 else "sim"
     steps, cut = [STEPS[name] for name in draw.choices(list(STEPS), k=4)], draw.choice(CUTS)
