@@ -125,6 +125,56 @@ def test_any_other_read_and_write_of_a_shared_element_is_a_fault(on, function):
         on.result(calls.over(64), function, x, shape=70)
 
 
+@rt.function
+def halves(labels, i, out):
+    out[i // 2] = out[i // 2] * 2 + 1
+
+
+@rt.function
+def scales(labels, i, out):
+    out[labels[i]] /= 2
+
+
+@rt.function
+def keeps_the_last(labels, i, out):
+    if 300 - i > out[labels[i]]:
+        out[labels[i]] = 300 - i
+
+
+@rt.function
+def adds_vectors(labels, i, out):
+    out.store(0, out.load(0, 4) + 1)
+
+
+@pytest.mark.parametrize("function", [halves, scales, keeps_the_last, adds_vectors])
+def test_the_cpu_notices_an_update_that_it_would_lose(function):
+    with pytest.raises(rt.KernelError, match="other units read that element"):
+        calls.over(300)(function, LABELS, np.ones(300, np.float32))
+
+
+def test_what_only_the_data_keeps_apart_is_no_fault(on):
+    marks = on.name == "cpu"  # a race, though a harmless one
+
+    @rt.kernel
+    def rewrite(order, labels, x, rows, seen):
+        i, j = rt.position()
+        rows[order[i], j] = rows[order[i], j] * 3 + j
+        if j == 0:
+            a, b = order[i], order[i] + 300 * (i % 2)  # the same element, for every other unit
+            x[a], x[b] = x[a] + x[b], x[a] - x[b]
+            if marks and not seen[labels[i]]:
+                seen[labels[i]] = 1
+
+    order, x = RANDOM.permutation(300).astype(np.int32), RANDOM.integers(0, 99, 600, np.int32)
+    rows, seen, expected = np.ones((300, 21), np.int32), np.zeros(5, np.int32), x.copy()
+    for i, a in enumerate(order):
+        b = a + 300 * (i % 2)
+        expected[a], expected[b] = expected[a] + expected[b], expected[a] - expected[b]
+    on.run(rewrite.over(rows.shape), order, LABELS, x, rows, seen)
+    assert (rows == 3 + np.arange(21)).all() and (x == expected).all()
+    assert seen.all() == marks
+
+
 def test_one_unit_may_rewrite_an_element_that_only_it_reads(on):
     @rt.kernel
     def one_of_them(x, out):

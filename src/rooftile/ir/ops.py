@@ -104,6 +104,7 @@ OPS: dict[str, Spec] = {
     # attr: (Buffer, one of ATOMICS). (offset, value), or for cas (offset, expected, value), which
     # compares bits. Relaxed, on a scalar; gives the old value. `min` and `max` are as above.
     # A value of another type than the buffer's is combined in its own type, and cast back.
+    # "replace" is a load and a store, which only the units of one plane are sure to make in turn.
     "atomic": Spec(Effect.WRITE),
     # Cooperation, on scalars, among the units of the plane that reach the op together.
     "plane_reduce": Spec(Effect.READ, 1),  # attr: as for `reduce`
@@ -149,5 +150,5 @@ OPS: dict[str, Spec] = {
 
 FITS = {f"{kind}_fits": kind for kind in ("add", "sub", "mul", "shl")}
 FRAGMENTS = ("load_matrices", "mma")  # they give a vector, which no pass may split
-ATOMICS = ("add", "mul", "min", "max", "and", "or", "xor", "exchange", "cas")
+ATOMICS = ("add", "mul", "min", "max", "and", "or", "xor", "exchange", "replace", "cas")
 REDUCTIONS = ("add", "mul", "min", "max", "and", "or")

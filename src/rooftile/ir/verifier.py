@@ -91,7 +91,7 @@ def _well_typed(program: Program, op: Op, types: list[Type]) -> bool:
         case "atomic":
             buffer, how = op.attr
             fits = _declared(program, buffer) and op.type == buffer.dtype.scalar and how in ATOMICS
-            operand = op.type if how in ("exchange", "cas") else types[-1].dtype.scalar
+            operand = op.type if how in ("exchange", "replace", "cas") else types[-1].dtype.scalar
             return fits and types == [index] + [operand] * (1 + (how == "cas"))
         case "lookup":
             return types == [op.type.of(i32)] and op.dtype is u32

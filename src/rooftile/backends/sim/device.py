@@ -8,6 +8,7 @@ from rooftile.backends.sim.launch import Simulation
 from rooftile.errors import DeviceError
 from rooftile.ir.matrix import offered
 from rooftile.ir.nodes import Program
+from rooftile.ir.passes.serial import without_replacements
 from rooftile.ir.printer import to_text
 from rooftile.runtime.device import Device, Executable, Listing, Target
 from rooftile.runtime.properties import Properties
@@ -61,7 +62,7 @@ class SimDevice(Device):
         return self.properties.model
 
     def _load(self, program: Program) -> Executable:
-        return Simulation(program)
+        return Simulation(without_replacements(program))
 
 
 def _name(spec: str) -> str:

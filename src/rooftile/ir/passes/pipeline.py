@@ -10,7 +10,7 @@ from rooftile.ir.passes.integers import lower_integers
 from rooftile.ir.passes.over import flatten_over
 from rooftile.ir.passes.overflow import lower_overflow_tests
 from rooftile.ir.passes.proofs import apply_ranges
-from rooftile.ir.passes.serial import avoid_missing_atomics
+from rooftile.ir.passes.serial import avoid_missing_atomics, without_replacements
 from rooftile.ir.passes.simplify import simplify
 from rooftile.ir.passes.vectors import split_vectors
 from rooftile.ir.rewriting import clone
@@ -37,12 +37,13 @@ class Lowering:
     wide_access_bytes: int = 0
     flatten_over: int = 0  # units per cube for an `over` program, or 0 to leave it one
     atomic_bits: int = 64  # of the widest element that it updates atomically
+    replaces: bool = False  # whether it has the atomic "replace"
     fma: bool = True  # whether the target has a fused multiply-add
 
 
 def lower(program: Program, lowering: Lowering) -> Program:
     """A copy of `program` with the same meaning, in the ops that the target has."""
-    program = clone(program)
+    program = clone(program if lowering.replaces else without_replacements(program))
     simplify(program)
     if apply_ranges(program):
         simplify(program)

@@ -1,4 +1,4 @@
-"""Runs all of an `over` program's units in one, where the device lacks an atomic that they need."""
+"""Turns the atomics that a device lacks into plain loads and stores."""
 
 from __future__ import annotations
 
@@ -6,12 +6,26 @@ from contextlib import ExitStack
 
 from rooftile.ir.builder import Builder
 from rooftile.ir.nodes import Block, Op, Program
-from rooftile.ir.rewriting import rewrite
+from rooftile.ir.rewriting import clone, rewrite
 from rooftile.ir.types import UNSIGNED, f32
 
 
+def _replaces(op: Op) -> bool:
+    return op.kind == "atomic" and op.attr[1] == "replace"
+
+
+def without_replacements(program: Program) -> Program:
+    if any(map(_replaces, program.body.walk())):
+        program = clone(program)
+        rewrite(program, lambda b, op: _plain_update(b, op) if _replaces(op) else op)
+    return program
+
+
 def avoid_missing_atomics(program: Program, most_bits: int) -> None:
-    """No device has atomics of misaligned elements, and this one none of over `most_bits`."""
+    """Run all of an `over` program's units in one, if it needs an atomic that the device lacks.
+
+    No device has atomics of misaligned elements, and this one none of over `most_bits`.
+    """
     atomics = [op.attr[0] for op in program.body.walk() if op.kind == "atomic"]
     missing = any(
         buffer.space == "global"
@@ -43,7 +57,7 @@ def _plain_update(b: Builder, op: Op) -> Op:
     if how == "cas":
         found, expected = (b.bitcast(x, UNSIGNED[op.dtype.bits]) for x in (old, op.args[1]))
         new = b.select(b.apply("eq", found, expected), new, old)
-    elif how != "exchange":
+    elif how not in ("exchange", "replace"):
         dtype = f32 if new.dtype.is_narrow_float else new.dtype
         new = b.cast(b.apply(how, b.cast(old, dtype), b.cast(new, dtype)), op.dtype)
     b.store(buffer, op.args[0], new, site=op.site)

@@ -35,7 +35,10 @@ def _rewrites(structure: Structure) -> dict[Op, list[Op]]:
     loads: defaultdict[tuple[Buffer, Op], list[Op]] = defaultdict(list)
     found = {}
     for op in structure.program.body.walk():
-        if op.kind in ("load", "store") and op.attr.space == "global" and _is_scalar(op):
+        if op.kind not in ("load", "store") or op.attr.space != "global":
+            continue
+        unmasked = len(op.args) == 2 + (op.kind == "store")
+        if unmasked and (not _width(op) or op.args[0] in structure.fixed):
             element = op.attr, structure.same(op.args[0])
             if op.kind == "load":
                 loads[element].append(op)
@@ -44,9 +47,8 @@ def _rewrites(structure: Structure) -> dict[Op, list[Op]]:
     return found
 
 
-def _is_scalar(access: Op) -> bool:
-    stores = access.kind == "store"
-    return not (access.args[2] if stores else access).type.width and len(access.args) == 2 + stores
+def _width(access: Op) -> int:
+    return (access.args[2] if access.kind == "store" else access).type.width
 
 
 def _accesses(structure: Structure) -> dict[Buffer, list[Op]]:
@@ -157,6 +159,7 @@ class _Sharing:
         self.refused: dict[Op, list[int]] = {}  # unless the launch has one unit along these axes
         self.exchanged: set[Op] = set()
         self.watched: set[Op] = set()  # loads, and the stores that must find what they read
+        self.replaced: dict[Op, bool] = {}  # watched at less cost; with whether it uses the loads
         self.last_reads: dict[Buffer, _LastRead] = {}
         rewrites = {op: loads for op, loads in _rewrites(structure).items() if op.attr in shared}
         self.written: dict[tuple[Buffer, Op], int] = {}
@@ -170,7 +173,8 @@ class _Sharing:
         self._clear_reads()
 
     def _plan(self, store: Op, loads: list[Op]) -> None:
-        marked, combination = store.site in self.program.updates, self._combination(store, loads)
+        marked, of_vectors = store.site in self.program.updates, any(map(_width, [store, *loads]))
+        combination = None if of_vectors else self._combination(store, loads)
         if combination and (marked or not self._read_by_all([combination.load])):
             self.atomics[store] = combination
             loads = [load for load in loads if load is not combination.load]
@@ -178,8 +182,13 @@ class _Sharing:
             self.exchanged.add(store)
         if axes := self._read_by_all(loads):
             self.refused[store] = axes
-        elif loads and any(levels.values[store.args[0]] is Level.CUBE for levels in self.along):
+        elif of_vectors or not loads:
+            return
+        elif any(levels.values[store.args[0]] is Level.CUBE for levels in self.along):
             self.watched.update([store, *loads])
+        elif not combination and store.attr.step == store.attr.dtype.itemsize:
+            self.watched.update([store, *loads])
+            self.replaced[store] = _may_use(store.args[2], loads)
 
     def _read_by_all(self, loads: list[Op]) -> list[int]:
         """The axes along which every unit makes one of these loads, of the same element."""
@@ -250,13 +259,19 @@ class _Sharing:
             valid, elsewhere = b.get(last.valid), b.apply("ne", b.get(last.offset), op.args[0])
             if old and op in self.watched:
                 stale = b.apply("ne", _bits(b, old), _bits(b, b.get(last.value)))
+                if self.replaced.get(op) is False:  # units may all set a mark that they found unset
+                    stale = b.apply(
+                        "and", stale, b.apply("ne", _bits(b, old), _bits(b, op.args[2]))
+                    )
                 unchanged = b.apply("not", b.apply("and", valid, stale))
                 self._check(b, op, b.apply("or", elsewhere, unchanged))
-            b.set(last.valid, b.apply("and", valid, elsewhere))
+            kept = b.const(False, bool_) if op.kind == "store" and _width(op) else elsewhere
+            b.set(last.valid, b.apply("and", valid, kept))
         return None if old else op
 
     def _atomic(self, b: Builder, store: Op) -> Op:
         buffer, how, operand = store.attr, "exchange", store.args[2]
+        how = "replace" if store in self.replaced else how
         if combination := self.atomics.get(store):
             how, operand = _operands(b, combination, store)
         attr, type = (buffer, how), buffer.dtype.scalar
@@ -266,6 +281,16 @@ class _Sharing:
         b.effect("check", condition, attr=len(self.program.messages))
         text = _SHARED.format(store.attr.name)
         self.program.messages.append(Message((text,), store.site or Site(())))
+
+
+def _may_use(value: Op, loads: list[Op]) -> bool:
+    pending, seen = [value], {value}
+    while pending:
+        if (op := pending.pop()).kind == "get" or op in loads:
+            return True
+        pending += (fresh := set(op.args) - seen)
+        seen |= fresh
+    return False
 
 
 def _operands(b: Builder, combination: _Combination, store: Op) -> tuple[str, Op]:

@@ -25,6 +25,8 @@ class _Update(NamedTuple):
 
 def atomic(plane: Plane, op: Op) -> Value:
     frame, code, (buffer, how) = plane.frame, plane.code, op.attr
+    if how == "replace" and plane.lanes > 1:
+        return memory.replace_elements(plane, op)
     _refuse_unsupported(frame, op)
     element, width = memory.stored_element(buffer), plane.lanes * (plane.lanes > 1)
     offsets = memory.offsets_of(plane, buffer, op.args[0])
@@ -56,7 +58,7 @@ def atomic(plane: Plane, op: Op) -> Value:
     if tally := frame.tallies.get(buffer):
         code.choose(tally.enabled, run(False, tally), run(True))
     else:
-        run(buffer.space == "global")()  # one thread runs a whole cube
+        run(buffer.space == "global" and how != "replace")()  # one thread runs a whole cube
     old = code.load(results, element, width)
     old = code.compare("ne", old, 0) if op.dtype.kind == "b" else old
     return old if width else Linear(old)
@@ -71,13 +73,13 @@ def _refuse_unsupported(frame: Frame, op: Op) -> None:
             f"Pass a copy of the array.{where}"
         )
     convertible = op.dtype in {bf16, *native_casts(frame.machine)}
-    if op.dtype.is_narrow_float and how not in ("exchange", "cas") and not convertible:
+    if op.dtype.is_narrow_float and how not in ("exchange", "replace", "cas") and not convertible:
         raise CompileError(f"this CPU has no atomic {how} of {op.dtype}. Use an f32 array.{where}")
 
 
 def _updated(frame: Frame, update: _Update, old: Reg, operands: list[Reg]) -> Reg:
     code, arithmetic, (how, dtype, given) = frame.code, frame.arithmetic, update
-    if how == "exchange":
+    if how in ("exchange", "replace"):
         return operands[0]
     if how == "cas":
         same = code.compare("eq", code.as_int(old), code.as_int(operands[0]))

@@ -35,6 +35,7 @@ def lower_to_lanes(program: Program, machine: Machine) -> tuple[Program, int]:
     lowering = Lowering(
         native_casts=native_casts(machine),
         split_vectors=has_vectors and lanes > 1,
+        replaces=True,
         fma=machine.has_fma,
     )
     program = lower(program, lowering)

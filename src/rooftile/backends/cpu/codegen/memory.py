@@ -157,6 +157,27 @@ def store(plane: Plane, op: Op) -> None:
     _perform(op, access, lambda chosen: _store(chosen, stored))
 
 
+def replace_elements(plane: Plane, op: Op) -> Reg:
+    """The atomic "replace". Lanes take turns, unless they are known to be apart."""
+    code, buffer, offsets = plane.code, op.attr[0], plane[op.args[0]]
+    access = _Access(plane, buffer, offsets, plane.lanes, plane.active(), anchored=True)
+    new = code.convert("zext", plane.vector(op.args[1]), access.element)
+    if isinstance(offsets, Linear) and isinstance(offsets.stride, int) and offsets.stride:
+        old = _load(access)
+        _store(access, new)
+    else:
+        pointers, olds = address(plane, buffer, plane.vector(offsets)), []
+        if access.mask:
+            spare = code.splat(code.variable(constant(0)), plane.lanes)
+            pointers = code.select(access.mask, pointers, spare)
+        for lane in range(plane.lanes):
+            at = code.extract(pointers, lane)
+            olds.append(code.load(at, access.element, 0, access.unaligned))
+            code.store(code.extract(new, lane), at, access.unaligned)
+        old = code.pack(olds)
+    return code.compare("ne", old, 0) if op.dtype.kind == "b" else old
+
+
 def _store(access: _Access, value: Reg) -> None:
     code, mask, start = access.plane.code, access.mask, access.start
     if start is None:
