@@ -143,8 +143,8 @@ class Array(Pinned):
     def __contains__(self, value: object) -> bool:
         return bool(np.any(self == value))
 
-    __eq__ = _by_value(operator.eq)  # type: ignore[assignment]
-    __ne__ = _by_value(operator.ne)  # type: ignore[assignment]
+    __eq__ = _by_value(operator.eq)
+    __ne__ = _by_value(operator.ne)
     __lt__ = _by_value(operator.lt)
     __le__ = _by_value(operator.le)
     __gt__ = _by_value(operator.gt)

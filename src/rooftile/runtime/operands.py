@@ -81,8 +81,8 @@ def to_operand(obj: Any, name: str) -> Operand:
     if not operand.dtype.isnative:
         remedy = f"{name}.astype({name}.dtype.newbyteorder('='))"
         raise _refusal(name, f"is byte-swapped ({operand.dtype.str}): convert it with {remedy}")
-    known = ", ".join(map(str, DTYPES))
-    raise _refusal(name, f"has the unsupported dtype {operand.dtype}: convert it to one of {known}")
+    types = ", ".join(map(str, DTYPES))
+    raise _refusal(name, f"has the unsupported dtype {operand.dtype}: convert it to one of {types}")
 
 
 def _refusal(name: str, reason: str) -> LaunchError:

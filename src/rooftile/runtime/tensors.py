@@ -34,9 +34,9 @@ PLAIN: dict[type, Any] = {}
 
 def torch_of(obj: object) -> Any:
     """The torch module if `obj` is a tensor, and otherwise None."""
-    if torch := PLAIN.get(type(obj)):
-        return torch
-    torch = sys.modules.get("torch")
+    if known := PLAIN.get(type(obj)):
+        return known
+    torch: Any = sys.modules.get("torch")
     if not isinstance(obj, getattr(torch, "Tensor", ())):
         return None
     if type(obj) is torch.Tensor or type(obj) is torch.nn.Parameter:
