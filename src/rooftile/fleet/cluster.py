@@ -17,7 +17,7 @@ from rooftile.errors import DeviceError, Error
 from rooftile.fleet.problems import Outcome, Problem, Solver, solve
 from rooftile.runtime import registry, store_upkeep
 from rooftile.runtime.settings import current, settings
-from rooftile.runtime.store import Entry
+from rooftile.runtime.store_entry import Entry
 
 LOCAL = "local"
 _RETRIES = 3
