@@ -141,8 +141,9 @@ for step, name in enumerate(["n", "n", "m", "s", "k", "n", "m", "s", "k"], 1):
 cell("""
 import cloudpickle
 @rt.function
-def twice(v):
-    return 2 * v if v else 1
+def twice(v: rt.f64):
+    one: np.float64 = 1
+    return 2 * v if v else one
 
 @rt.struct
 class Job:

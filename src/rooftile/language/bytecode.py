@@ -125,6 +125,11 @@ def reads(code: CodeType) -> list[Read]:
     ]
 
 
+def _names(instruction: dis.Instruction) -> tuple[str, ...]:
+    """The attribute or the variables that an instruction loads."""
+    return (instruction.argval,) if instruction.opname in _ATTRIBUTES else _variables(instruction)
+
+
 def _variables(instruction: dis.Instruction) -> tuple[str, ...]:
     """The variables that an instruction loads. From 3.13, one may stand for two."""
     kind, names = instruction.opname, instruction.argval
@@ -141,8 +146,7 @@ def named_contents(code: CodeType) -> dict[str, int]:
     found: dict[str, int] = {}
     listing = _listing(code)
     for at, instruction in enumerate(listing):
-        names = (instruction.argval,) if instruction.opname in _ATTRIBUTES else ()
-        for name in (names := names or _variables(instruction)):
+        for name in (names := _names(instruction)):
             start = at
             while listing[start].opname in _ATTRIBUTES:
                 start -= 1
@@ -185,8 +189,7 @@ def consulted(code: CodeType) -> dict[str, int]:
     found: dict[str, int] = {}
     listing = _listing(code)
     for at, instruction in enumerate(listing):
-        names = (instruction.argval,) if instruction.opname in _ATTRIBUTES else ()
-        for name in names or _variables(instruction):
+        for name in _names(instruction):
             if not _only_adds(listing, at):
                 found.setdefault(name, instruction.offset)
     nested = (consulted(c) for c in code.co_consts if isinstance(c, CodeType))
@@ -243,7 +246,9 @@ def inspections(code: CodeType) -> list[Inspection]:
         is_simple = len(_variables(listing[at + 1])) == 1 and (
             after == end if instruction.argval == "type" else isinstance(attribute, str)
         )
-        subject = (names[:1], steps, attribute) if is_simple else (names, None, None)
+        subject: tuple[tuple[str, ...], tuple[Step, ...] | None, str | None] = names, None, None
+        if is_simple:
+            subject = names[:1], steps, attribute
         compares = [i.opname for i in listing[end + 2 : end + 3]] in (["IS_OP"], ["COMPARE_OP"])
         other = next(iter(_variables(listing[end + 1])), None) if compares else None
         fleeting = not assigned.isdisjoint(subject[0])

@@ -33,6 +33,8 @@ def annotated(value: Any, annotation: FunctionType) -> Any:
     """The value of `name: annotation = value`."""
     if not is_number(value) or in_library(annotation.__globals__.get("__name__")):
         return value
+    if id(annotation.__code__) in active().helpers.twins:  # undecorated code's are only hints
+        return value
     active().annotations.append(annotation)
     dtype = dtype_of(annotation)
     return _typed(value, dtype, "this variable") if dtype else value

@@ -12,6 +12,7 @@ from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from rooftile.language.origins import Origin, origin_of
+from rooftile.language.source import nested_code
 from rooftile.language.trace import active
 from rooftile.language.twins import Source, is_decorated, is_rewritten
 
@@ -21,6 +22,7 @@ class Helpers:
         self._package = _package(kernel)
         self._called: dict[CodeType, FunctionType] = {}  # as they are, by rewritten code
         self._blamed: set[CodeType] = set()
+        self.twins: set[int] = set()  # the ids of the code inside those that were rewritten
         self._sources: dict[FunctionType, Source | None] = {}
 
     def version_of(self, function: Any) -> Any:
@@ -31,7 +33,9 @@ class Helpers:
             return function if inner is function.__func__ else MethodType(inner, function.__self__)
         if cls is not FunctionType:
             method = next((vars(c)["__call__"] for c in cls.__mro__ if "__call__" in vars(c)), None)
-            inner = self.version_of(method) if type(method) is FunctionType else method
+            if type(method) is not FunctionType:
+                return function
+            inner = self.version_of(method)
             return function if inner is method else MethodType(inner, function)
         code, module = function.__code__, function.__globals__.get("__name__")
         is_users = origin_of(module) is Origin.USER or (
@@ -41,7 +45,9 @@ class Helpers:
             return function
         if code in self._blamed and (source := self._source(function)):
             active().note_run(code)
-            return source.twin()
+            twin = source.twin()
+            self.twins.update(map(id, nested_code(twin.__code__)))
+            return twin
         self._called[code] = function
         return function
 

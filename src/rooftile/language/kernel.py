@@ -208,7 +208,7 @@ class Kernel:
         bind, launch = binder.generate(function, self._annotations, table)
         self._table, self._bound = table, (function.__code__, function.__defaults__)
         self._names = binder.parameter_names(function.__code__)
-        launcher._bind, launcher.__call__ = bind, launch
+        launcher._bind, launcher.__call__ = bind, launch  # type: ignore[method-assign]
 
     def _refresh(self) -> None:
         function, (code, defaults) = self._source.function, self._bound

@@ -96,7 +96,7 @@ def _is_impure(function: Any) -> bool:
 def _interrupts() -> set[CodeType]:
     """Code that may run at any moment, whatever the kernel does."""
     handlers = [*gc.callbacks, *map(signal.getsignal, signal.valid_signals())]
-    functions = [getattr(f, "func", f) for f in handlers]
+    functions: list[Any] = [getattr(f, "func", f) for f in handlers]
     return {f.__code__ for f in functions if hasattr(f, "__code__")}
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import os
 from collections.abc import Callable
 from functools import partial, update_wrapper
@@ -11,7 +12,7 @@ from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 from rooftile.errors import CompileError
-from rooftile.language import texts
+from rooftile.language import scopes, texts
 from rooftile.language.rewrite_expressions import HOOKS
 from rooftile.language.source import Definition, find_definition, nested_code
 from rooftile.language.trace import FORWARDER, tracing
@@ -82,12 +83,21 @@ class Source:
         return by_file[code.co_filename]
 
     def __getstate__(self) -> tuple[Any, ...]:
-        """The text travels too, since a notebook's cells are not where the function goes."""
-        found = self.definition()
-        return self.function, self.around, [found[1]] if found else []
+        """The text travels too, since a notebook's cells are not where the function goes.
+
+        So do the globals in its variables' annotations, which its code does not name.
+        """
+        if (found := self.definition()) is None:
+            return self.function, self.around, [], {}
+        typed = [node.annotation for node in ast.walk(found[0]) if isinstance(node, ast.AnnAssign)]
+        known = self.function.__globals__
+        named = {use.id: known[use.id] for use in scopes.uses(typed) if use.id in known}
+        return self.function, self.around, [found[1]], named
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.function, self.around, kept = state
+        self.function, self.around, kept, named = state
+        for name, value in named.items():
+            self.function.__globals__.setdefault(name, value)
         self._read, self._made = (self.function.__code__, kept), None
 
 
