@@ -25,7 +25,8 @@ def parameters(thing):
 def members(cls):
     names = {f.name for f in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else set()
     for base in cls.__mro__:
-        names |= set(vars(base)) if base.__module__.startswith("rooftile") else set()
+        ours = vars(base) if base.__module__.startswith("rooftile") else ()
+        names |= {name for name in ours if hasattr(cls, name)}
     for name in sorted(name for name in names if not name.startswith("_")):
         member = inspect.getattr_static(cls, name, None)
         yield name + (parameters(member) if inspect.isfunction(member) else "")

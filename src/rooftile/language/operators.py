@@ -276,8 +276,9 @@ def _updating(function: Operator) -> Operator:
 
 for _name in (*_BINARY, *(f"r{n}" for n in _BINARY), *_UNARY, "lt", "le", "gt", "ge"):
     setattr(InMemory, f"__{_name}__", _loading(_METHODS[f"__{_name}__"]))
-for _name in ("__floor__", "__ceil__", "__trunc__", "__round__", "item"):
+for _name in ("__floor__", "__ceil__", "__trunc__", "__round__"):
     setattr(InMemory, _name, _loading(_METHODS[_name]))
+InMemory.item = lambda self: _item(_element(self))  # type: ignore[attr-defined]
 for _name in _BINARY.keys() - {"divmod"}:
     setattr(InMemory, f"__i{_name}__", _updating(getattr(operator, f"i{_name}")))
 InMemory.__array_ufunc__ = apply_ufunc  # type: ignore[attr-defined]
