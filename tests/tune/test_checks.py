@@ -213,3 +213,39 @@ def test_plain_data_on_a_gpu_is_watched_but_seldom_waited_for_beside_real_data(m
         function(zeros, w, out)
     function(x, w, out)
     assert (out.numpy() == real(8) * real(16)[::2]).all()
+
+
+@pytest.mark.parametrize("fill", [0, 1])
+def test_one_changed_element_of_a_large_plain_array_is_seen_at_once(fill):
+    function = right_or_quick(lambda x, y: x * y, lambda x, y: x[::-1] * y)
+    x, y = np.full(50_000, fill, np.float32), real(50_000)
+    for _ in range(40):
+        function(x, y)
+    x[12_345] = 7
+    assert np.array_equal(function(x, y), x * y)
+
+
+@pytest.mark.parametrize("size", [8, 200])
+def test_a_check_on_data_that_is_mostly_zeros_is_made_again(size):
+    function = right_or_quick(lambda x, y: x * y, lambda x, y: x.T * y)
+    x, y = np.eye(size, dtype=np.float32), real(size, size)
+    for _ in range(20):
+        function(x, y)
+    assert np.array_equal(function(y, y), y * y)
+
+
+def test_an_input_is_watched_after_any_number_of_plain_arrays():
+    function = right_or_quick(lambda _, y: y + 1, lambda _, y: y[::-1] + 1)
+    biases, y = [np.zeros(4, np.float32) for _ in range(20)], real(64)
+    function(biases, np.zeros_like(y))
+    assert np.array_equal(function(biases, y), y + 1)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_one_changed_element_is_seen_on_any_device(device):
+    function = right_or_quick(lambda x, _: x.numpy() + 0, lambda x, _: x.numpy()[::-1] + 0)
+    values = np.zeros(50_000, np.float32)
+    for _ in range(20):
+        function(rt.asarray(values, device=device), None)
+    values[12_345] = 7
+    assert np.array_equal(function(rt.asarray(values, device=device), None), values)

@@ -1,12 +1,13 @@
 """The caller's objects see exactly one call, however many the tuner makes."""
 
 import functools
+import io
 import random
 import threading
 import weakref
 from collections import deque
 from dataclasses import dataclass, field
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -233,3 +234,72 @@ def test_a_winner_that_fails_at_a_new_shape_leaves_no_trace(make):
     for size in (63, 36):
         draw(owner, np.arange(size))
     assert owner.draws == [plain.random(), plain.random()]
+
+
+@pytest.mark.parametrize("make", [lambda: ModuleType("state"), lambda: type("State", (), {})])
+def test_a_module_or_a_class_that_is_passed_sees_one_call(make):
+    @rt.autotune(configs=[{"n": 0}, {"n": 1}])
+    def update(state, *, n):
+        state.steps += 1
+        state.weight += 1
+
+    state = make()
+    state.steps, state.weight = 0, np.zeros(4)
+    update(state)
+    assert (state.steps, state.weight.tolist()) == (1, [1] * 4)
+
+
+class Registered:
+    """Like a singleton, it unpickles as itself."""
+
+    calls = 0
+
+    def __reduce__(self):
+        return "THE_ONE"
+
+    def __call__(self):
+        self.calls += 1
+
+
+class Wrapper:
+    def __init__(self):
+        self.calls, self.__wrapped__ = 0, len
+
+    def __call__(self):
+        self.calls += 1
+
+
+THE_ONE = Registered()
+
+
+@pytest.mark.parametrize("counter", [THE_ONE, Wrapper()])
+def test_a_singleton_a_wrapper_and_a_record_see_one_call(counter):
+    @rt.autotune(configs=[{"n": 0}, {"n": 1}])
+    def update(counter, row, *, n):
+        counter()
+        row["hits"] += 1
+
+    counter.calls, table = 0, np.zeros(3, [("hits", "f4")])
+    update(counter, table[1])
+    assert (counter.calls, table["hits"].tolist()) == (1, [0, 1, 0])
+
+
+def test_streams_and_iterators_see_one_call_where_a_new_shape_launches_new_code():
+    @rt.kernel
+    def fill(out: rt.Tensor, value: rt.Const):
+        out[rt.position()] = value
+
+    tune, spend = scripted([{"n": 0}, {"n": 1}])
+
+    @tune
+    def step(state, out, *, n):
+        spend(2 - n)
+        state.text.write(str(next(state.numbers)))
+        state.log.append(1)
+        fill.over(len(out))(out, len(out))
+
+    state = SimpleNamespace(text=io.StringIO(), numbers=iter(range(9)), log=bytearray(1))
+    for size in (61, 59, 57):
+        step(state, out := np.zeros(size, np.int32))
+        assert (out == size).all()
+    assert (state.text.getvalue(), len(state.log)) == ("012", 4)

@@ -12,10 +12,13 @@ from rooftile.tune.configs import Config
 from rooftile.tune.copies import NoCopy
 from rooftile.tune.definition import Definition
 from rooftile.tune.failures import is_fatal, is_shortage
+from rooftile.tune.naming import is_own_namespace
 from rooftile.tune.problem import Problem
 from rooftile.tune.race import Rejected
+from rooftile.tune.reach import namespaces_in
 from rooftile.tune.rehearsal import Disturbed, rehearsing
 from rooftile.tune.results import Result
+from rooftile.tune.snapshot import Snapshot
 from rooftile.tune.undo import Undo
 
 
@@ -49,7 +52,18 @@ class Attempt:
 
     def run(self, running: AbstractContextManager[Any], *, saving: bool) -> Choice:
         """On the caller's arguments. Without `saving`, no memory is copied."""
-        function, undo = partial(self.definition.invoke, self.config.values), self._undo(saving)
+        function, snapshot = partial(self.definition.invoke, self.config.values), None
+        if self.definition.writes is None and (saving or self.required):
+            values, own = self.problem.values, self.definition.function
+            snapshot = Snapshot(values)
+            if not snapshot.is_whole or any(
+                is_own_namespace(n, own) for n in namespaces_in(values)
+            ):
+                # The objects must see one call, so a run that may not stand is made on copies.
+                if self.result:
+                    self.rehearse()
+                snapshot = None
+        undo = self._undo(saving, snapshot)
         try:
             try:
                 with running:
@@ -62,7 +76,8 @@ class Attempt:
                 undo.undo(function)
                 raise self._verdict(error) from None
             launched = undo.last.fingerprints
-            if (suspicion := self._suspicion(launched)) and not undo.spoilt:
+            undoable = not undo.spoilt and (snapshot or self.definition.writes is not None)
+            if (suspicion := self._suspicion(launched)) and undoable:
                 undo.undo(function)
                 raise suspicion
         finally:
@@ -107,7 +122,7 @@ class Attempt:
     def _verdict(self, error: Exception) -> Exception:
         return Outdated() if self._outdates(error) else Rejected.by(error)
 
-    def _undo(self, saving: bool) -> Undo:
+    def _undo(self, saving: bool, snapshot: Snapshot | None) -> Undo:
         """Saves as little as will do."""
         problem, result, declared = self.problem, self.result, self.definition.writes
         arrays = problem.arrays + problem.held
@@ -116,9 +131,9 @@ class Attempt:
             updated = result.updated if result and saving else []
             saved = [array for array in outputs if updated and array.place in updated]
             exposed = [a for a in outputs if a not in saved and problem.is_aliased(a)]
-            return Undo(problem, saved, exposed, everything=False)
-        if not saving:
-            return Undo(problem, [], arrays, everything=False)
+            return Undo(problem, saved, exposed, None, others=False)
+        if not (saving and snapshot):
+            return Undo(problem, [], arrays, snapshot, others=False)
         if result and result.written is not None:
             arrays = [array for array in arrays if array.place in result.written]
-        return Undo(problem, arrays, [], everything=True)
+        return Undo(problem, arrays, [], snapshot, others=True)

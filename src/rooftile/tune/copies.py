@@ -9,6 +9,7 @@ from __future__ import annotations
 import io
 import pickle
 from collections.abc import Collection, Sequence
+from operator import getitem
 from types import BuiltinFunctionType, CellType, FunctionType, MappingProxyType, MethodType
 from typing import Any
 
@@ -20,7 +21,7 @@ from rooftile.runtime.device import DeviceView
 from rooftile.runtime.operands import Pinned, is_array, layout_of, overlap
 from rooftile.runtime.tensors import torch_of
 from rooftile.tune.failures import interruptible, is_shortage
-from rooftile.tune.reach import PLAIN, is_stateless, readable_operand
+from rooftile.tune.reach import PLAIN, has_own_attributes, is_stateless, readable_operand
 from rooftile.tune.twins import Twin
 
 _CONTAINERS = (tuple, list, dict)
@@ -77,6 +78,7 @@ class _Writer(pickle.Pickler):
         self.outside: list[Any] = []  # what the pickle refers to: twins, and shared values
         self.foreign: list[Any] = []  # arrays of other kinds, which copy themselves
         self.has_objects = False
+        self.instances: dict[int, Any] = {}
         self._shared, self._numbers = shared, dict[int, tuple[int, Any]]()
         self.dump(value)
         self.clear_memo()
@@ -108,6 +110,8 @@ class _Writer(pickle.Pickler):
         if isinstance(value, np.ndarray) and kind is not np.ndarray and not value.dtype.hasobject:
             own = None if isinstance(value, np.memmap) else getattr(value, "__dict__", None)
             return _view_as, (np.asarray(value), kind), own, None, None, _set_attributes
+        if isinstance(value, np.void):
+            return getitem, (np.asarray(value), ())
         if kind is memoryview:
             return memoryview, (np.asarray(value),)
         if kind is FunctionType:
@@ -125,6 +129,8 @@ class _Writer(pickle.Pickler):
             raise TypeError(f"a {kind.__name__} holds a resource")
         if is_array(value) and not any(map(is_array, attributes_of(value).values())):
             self.foreign.append(value)
+        if has_own_attributes(value) and attributes_of(value):
+            self.instances[id(value)] = value
         return NotImplemented
 
 
@@ -151,7 +157,7 @@ class Copies:
                 raise
             raise NoCopy(str(error)) from None
         self._data, self._outside = written.data, written.outside
-        self.has_objects = written.has_objects
+        self.has_objects, self._originals = written.has_objects, written.instances
         self.twins = [each for each in self._outside if type(each) is Twin]
         for array in written.foreign:
             operand = readable_operand(array)
@@ -166,6 +172,11 @@ class Copies:
         try:
             with interruptible():
                 self.values = _Reader(self._data, outside).load()
+                if self._originals:  # a singleton, or an entry of a registry, unpickles as itself
+                    made = _Writer(self.values, self._shared).instances
+                    for same in (made[n] for n in made.keys() & self._originals.keys()):
+                        raise TypeError(f"the copy of a {type(same).__name__} is the same object")
+                    self._originals = {}
         except Exception as error:
             if is_shortage(error):
                 raise

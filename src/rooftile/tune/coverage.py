@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from numbers import Integral
 from typing import Any
 
@@ -23,15 +24,14 @@ from rooftile.tune.naming import digest
 from rooftile.tune.reach import Step, arrays_in, readable_operand
 from rooftile.tune.regions import read
 
-# How much an input can show. BLANK holds only zeros, infinities and NaN.
-BLANK, CONSTANT, VARIED = range(3)
+# How much an input can show. BLANK holds only zeros, infinities and NaN, and SPARSE mostly zeros.
+BLANK, CONSTANT, SPARSE, VARIED = range(4)
 
 _MOST_CHECKS = 64  # of one config: this many cover every call
 _MOST_INCONCLUSIVE = 4  # a function may rightly give zero for anything
-_MOST_WATCHED = 8
-_WHOLE_BYTES = 1 << 14  # a warm call looks at all of so small an array, and at a sample of others
+_WHOLE_BYTES = 1 << 14  # the sample of so small an array is all of it
 _SAMPLE = 61
-_FIRST_LOOKS = 16  # it looks at all of those on the first calls, and then at doubling gaps
+_FIRST_LOOKS = 16  # at an array that is seldom looked at. Then the gaps double
 _LONGEST_GAP = 1024
 
 # Whether a warm call must go the slow way, given its values.
@@ -51,10 +51,15 @@ def variety(values: Values) -> int:
             if ((part != 0) & np.isfinite(part)).any():
                 level = CONSTANT
             if level and not compare.identical(part, first).all():
-                return VARIED
+                return SPARSE if _is_sparse(values) else VARIED
     if level and values.size == 1:
         return CONSTANT if first.item() == 1 else VARIED
     return level
+
+
+def _is_sparse(values: Values) -> bool:
+    counts = (np.count_nonzero(values[at] != 0) for at in compare.chunks(values.shape))
+    return all(4 * total <= values.size for total in accumulate(counts))
 
 
 def _operand(value: Any) -> Operand:
@@ -120,7 +125,7 @@ class Inputs:
         plain = {place: each.variety for place, each in inputs.items() if each.variety < VARIED}
         shown = max(map(variety, outputs), default=None)
         inconclusive = self._digest if shown == BLANK and BLANK not in plain.values() else ""
-        real = shown == VARIED and any(
+        real = (shown or BLANK) >= SPARSE and any(
             math.prod(each.operand.shape) > 1 for p, each in inputs.items() if p not in plain
         )
         return Check(self._sizes if outputs else {}, plain, inconclusive, real)
@@ -180,7 +185,6 @@ class Inputs:
             for p, n in limits.items()
             if p in self._data
         ]
-        del guards[_MOST_WATCHED:]
 
         def watch(values: tuple[Any, ...]) -> bool:
             for guard in guards:
@@ -199,7 +203,9 @@ class _Guard:
         self._position, self._steps, self._limit = watched.position, watched.steps, limit
         self._seen, self._calls = _sample(watched.value), 0
         whole = isinstance(watched.operand, np.ndarray) and watched.operand.nbytes <= _WHOLE_BYTES
-        self._sampled = not whole and limit >= 0
+        # One element ends a constant, but sparse data must change widely, as a sample shows.
+        self._sample_tells = whole or limit not in (BLANK, CONSTANT)
+        self._dtype = watched.operand.dtype
         self._device = watched.operand.device if isinstance(watched.operand, DeviceView) else None
         self._seldom = seldom and self._device is not None
 
@@ -217,9 +223,19 @@ class _Guard:
         except (AttributeError, LookupError, TypeError, ValueError):  # an object of another build
             return False
         sample = _sample(value)
-        if sample == self._seen and not (due and self._sampled):
+        if sample == self._seen and self._sample_tells:
             return False
-        if variety(read(_operand(value))) > self._limit:
+        operand = _operand(value)
+        if self._limit == SPARSE and operand.dtype == self._dtype:
+            drawn = np.frombuffer(sample, self._dtype)
+            if 4 * np.count_nonzero(drawn) <= drawn.size:
+                return False
+        elif sample == self._seen and isinstance(operand, DeviceView):
+            from rooftile.tune.uniformity import is_uniform  # on demand, as it loads the compiler
+
+            if is_uniform(operand):
+                return False
+        if variety(read(operand)) > self._limit:
             return True
         self._seen = sample
         return False

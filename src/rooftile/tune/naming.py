@@ -212,6 +212,14 @@ def named_values(function: Any, classes: Collection[type]) -> list[Any]:
     return found
 
 
+def is_own_namespace(value: Any, function: Any) -> bool:
+    """Whether it is a module or a class of the program that `function` belongs to."""
+    module = sys.modules.get(value.__module__) if isinstance(value, type) else value
+    home = _package(getattr(function, "__module__", None))
+    own = isinstance(module, ModuleType) and _is_own(vars(module), home)
+    return own and _package(getattr(module, "__name__", None)) != "rooftile"
+
+
 def _package(module: str | None) -> str:
     return (module or "").partition(".")[0]
 

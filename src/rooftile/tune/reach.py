@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -26,7 +27,7 @@ from rooftile.language.constants import attributes_of
 from rooftile.runtime.device import Device, Operand
 from rooftile.runtime.operands import is_array
 from rooftile.runtime.tensors import torch_of
-from rooftile.tune.arguments import operand_of
+from rooftile.tune.arguments import leaves, operand_of
 from rooftile.tune.naming import describe
 
 Step: TypeAlias = "tuple[Callable[[Any, Any], Any], Any]"
@@ -34,7 +35,7 @@ Step: TypeAlias = "tuple[Callable[[Any, Any], Any], Any]"
 PLAIN = frozenset((type(None), bool, int, float, complex, str, bytes))
 _STATELESS = (type, ModuleType, Enum, Device, np.dtype, np.generic, np.ufunc, range)
 _MOST_ITEMS = 4096  # a longer container is data, such as a vocabulary: too slow to search each time
-_MOST_PARTS = 1 << 15
+MOST_PARTS = 1 << 15
 
 
 class Part(NamedTuple):
@@ -51,14 +52,15 @@ def is_stateless(value: Any) -> bool:
     """Whether `value` needs no copy: it never changes, or it is part of the program."""
     kind = type(value)
     if kind in PLAIN or kind is object or isinstance(value, _STATELESS):
-        return True
+        return not isinstance(value, np.void)  # a record is a view of its array
     if kind is BuiltinFunctionType:
         return isinstance(value.__self__, ModuleType | type | None)
     if kind is FunctionType:
         defaults = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
         return not value.__closure__ and all(map(is_stateless, defaults))
     if kind is not MethodType and callable(value) and hasattr(value, "__wrapped__"):
-        return True
+        if not isinstance(kind.__call__, FunctionType):  # such as `lru_cache` makes
+            return True
     ours = package_of(kind) == "rooftile"
     return ours and not is_array(value) and not hasattr(kind, "_rooftile_struct")
 
@@ -113,20 +115,44 @@ def _walk(root: Any) -> Iterator[Part]:
                 waiting.append(Part(part.path + name, (*part.steps, step), child))
 
 
+def is_searched(value: Any) -> bool:
+    """Whether `parts_of` finds all that a container holds, as far as its first item tells."""
+    items = value.values() if isinstance(value, Mapping) else value
+    whole = len(value) <= _MOST_ITEMS and not isinstance(value, set | frozenset)
+    return whole or all(type(item) in PLAIN for item in islice(items, 1))
+
+
 def parts_of(value: Any) -> Iterator[Part]:
     """`value` and all that it holds, each once, the nearest first."""
-    return islice(_walk(value), _MOST_PARTS)
+    return islice(_walk(value), MOST_PARTS)
 
 
-def readable_operand(array: Any) -> Operand | None:
+def namespaces_in(values: tuple[Any, ...]) -> list[Any]:
+    """The modules and classes among the arguments, as a class method's first is."""
+    return [leaf for _, leaf, _ in leaves(values, "") if isinstance(leaf, type | ModuleType)]
+
+
+def variables_of(namespace: Any) -> dict[str, Any]:
+    """A module's or a class's own, but Python's and the methods."""
+    return {
+        name: value
+        for name, value in vars(namespace).items()
+        if not name.startswith("__") and not hasattr(type(value), "__get__")
+    }
+
+
+def readable_operand(value: Any) -> Operand | None:
     """None for an array that can't be read, which is not ours to refuse."""
     try:
-        return operand_of(array.detach() if torch_of(array) else array, "an array")
+        return operand_of(value.detach() if torch_of(value) else value, "an array")
     except Error:
         return None
 
 
-def arrays_in(value: Any) -> Iterator[tuple[Part, Operand]]:
+def arrays_in(value: Any, *, growing: bool = False) -> Iterator[tuple[Part, Operand]]:
+    """`growing`: also the buffers that it holds, which can't be resized while we view them."""
     for part in parts_of(value):
+        if part.steps and isinstance(part.value, bytearray | array.array) and not growing:
+            continue
         if is_array(part.value) and (operand := readable_operand(part.value)) is not None:
             yield part, operand

@@ -15,9 +15,9 @@ from rooftile.tune.copies import Copies
 from rooftile.tune.definition import Definition
 from rooftile.tune.failures import is_fatal, require_room
 from rooftile.tune.launches import unobserved
-from rooftile.tune.naming import named_values
+from rooftile.tune.naming import is_own_namespace, named_values
 from rooftile.tune.problem import Problem
-from rooftile.tune.reach import arrays_in, parts_of
+from rooftile.tune.reach import arrays_in, namespaces_in, parts_of, variables_of
 from rooftile.tune.regions import (
     Region,
     checksum,
@@ -43,12 +43,17 @@ class Rehearsal(Sandbox):
         self._copies = Copies(problem.values, _not_to_copy(definition, problem))
         self._stateful = False  # whether a run has changed the arguments' objects
         self.has_objects = self._copies.has_objects
-        # A bound method's object is no argument, and so it gets no copy.
-        bound = isinstance(definition.function, MethodType)
-        self._owner = Snapshot((definition.function.__self__,)) if bound else None
+        # A bound method's object is no argument, and a module or a class can have no copy.
+        function = definition.function
+        owners = (function.__self__,) if isinstance(function, MethodType) else ()
+        namespaces = namespaces_in((*owners, *problem.values)) if definition.writes is None else []
+        namespaces = [each for each in namespaces if is_own_namespace(each, function)]
+        self._owner = Snapshot(owners, namespaces) if owners or namespaces else None
         self._sums: dict[Region, int] = {}
         blocks = list(twins.blocks_of(self._copies.twins))
-        named = [] if definition.writes is not None else _named_arrays(definition, problem)
+        named = (
+            [] if definition.writes is not None else _named_arrays(definition, problem, namespaces)
+        )
         # What is written is held once more, as the trusted answer.
         outputs = [sum(twin.original.nbytes for twin in block) for block in blocks]
         expected = max(outputs, default=0) if definition.writes is None else sum(outputs)
@@ -169,12 +174,13 @@ def _not_to_copy(definition: Definition, problem: Problem) -> set[int]:
     return kept - {id(problem.values[n]) for n in copied}
 
 
-def _named_arrays(definition: Definition, problem: Problem) -> list[Operand]:
+def _named_arrays(definition: Definition, problem: Problem, namespaces: list[Any]) -> list[Operand]:
     """The host arrays that the function reaches through globals, closures and classes."""
     classes = dict.fromkeys(type(part.value) for part in parts_of(problem.values))
     clock = {id(part.value) for part in parts_of(definition.clock)}
     found: list[Operand] = []
-    for part, operand in arrays_in(named_values(definition.function, classes)):
+    named = [*named_values(definition.function, classes), *map(variables_of, namespaces)]
+    for part, operand in arrays_in(named, growing=True):
         if is_writeable(operand) and not isinstance(operand, DeviceView):
             if id(part.value) not in clock and not any(contains(f, operand) for f in found):
                 found.append(operand)

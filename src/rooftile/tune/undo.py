@@ -25,16 +25,17 @@ class Undo(Sandbox):
         problem: Problem,
         saved: list[ArrayArgument],
         exposed: list[ArrayArgument],
+        snapshot: Snapshot | None,
         *,
-        everything: bool,
+        others: bool,
     ) -> None:
         """`exposed` are not saved, though their old contents matter.
 
-        `everything`: also save the arguments' objects, and whatever else launches write.
+        `snapshot` is of the arguments' objects. `others`: also save whatever else launches write.
         """
-        super().__init__(problem.device, others=everything)
+        super().__init__(problem.device, others=others)
         self._values = problem.values
-        self._snapshot = Snapshot(problem.values) if everything else None
+        self._snapshot = snapshot
         self.exposed = [array.operand for array in exposed if is_writeable(array.operand)]
         self.spoilt = False  # whether a launch has written what is exposed
         for array in saved:
@@ -51,7 +52,7 @@ class Undo(Sandbox):
     @property
     def is_complete(self) -> bool:
         """Whether even what host code did can be undone."""
-        return self._snapshot is not None and not self.exposed
+        return self._snapshot is not None and self._watches_others and not self.exposed
 
     def _save(self, name: str, operand: Operand) -> None:
         try:
