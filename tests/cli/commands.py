@@ -7,6 +7,12 @@ import subprocess
 import sys
 
 COMMAND = (sys.executable, "-m", "rooftile")
+# Other tests' load comes and goes, and a key that was tuned under it is tuned again when it goes.
+STEADY_LOAD = "import rooftile.tune.load; rooftile.tune.load.is_quiet = lambda: False\n"
+UNDER_STEADY_LOAD = (
+    *(sys.executable, "-c"),
+    STEADY_LOAD + "import runpy; runpy.run_module('rooftile', run_name='__main__')",
+)
 PROBLEMS = (
     "op,dtype,m,n,k,batch,transpose_b\n"
     "matmul,f32,24,32,16,,\n"
@@ -27,8 +33,8 @@ print(json.dumps([counters["compiled"], counters["measured"]]))
 """
 
 
-def rooftile(*args):
-    return subprocess.run([*COMMAND, *map(str, args)], capture_output=True, text=True, timeout=600)
+def rooftile(*args, command=COMMAND):
+    return subprocess.run([*command, *map(str, args)], capture_output=True, text=True, timeout=600)
 
 
 def serve_frozen(store, folder, **env):

@@ -1,6 +1,13 @@
 import subprocess
 
-from tests.cli.commands import COMMAND, PROBLEMS, assert_serves_with_no_work, rooftile, serve_frozen
+from tests.cli.commands import (
+    COMMAND,
+    PROBLEMS,
+    UNDER_STEADY_LOAD,
+    assert_serves_with_no_work,
+    rooftile,
+    serve_frozen,
+)
 
 
 def test_a_killed_run_resumes_and_its_store_serves_frozen_runs(tmp_path):
@@ -10,7 +17,7 @@ def test_a_killed_run_resumes_and_its_store_serves_frozen_runs(tmp_path):
         assert "tuned in" in next(line for line in first.stdout if "line 2" in line)
         first.kill()
 
-    second = rooftile(*args)
+    second = rooftile(*args, command=UNDER_STEADY_LOAD)
     assert second.returncode == 0, second.stderr
     assert "line 2, matmul f32 24x32x16: already stored" in second.stdout
     assert_serves_with_no_work(tmp_path / "store", tmp_path / "shipped")
