@@ -244,3 +244,28 @@ def test_an_accumulators_tile_leaves_its_padding_out():
         return (acc.load() + 1).sum("n")
 
     assert on_a_row(compute, ROW) == (ROW + 1).sum()
+
+
+@rt.function
+def collatz_steps(v):
+    steps = 0 // int(v)  # raises for 0, for which the loop would never end
+    while v != 1:
+        v = 3 * v + 1 if v % 2 else v // 2
+        steps += 1
+    return rt.i32(steps)
+
+
+@pytest.mark.parametrize("width", [16, 17])
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_mapped_function_neither_raises_nor_loops_on_padding(device, width):
+    @rt.kernel
+    def count(p: Partitioning, x: rt.Tensor, out: rt.Tensor):
+        for cube in p:
+            for unit in cube:
+                steps = tile.view(x, "m", "n").at(unit).load().map(collatz_steps)
+                tile.view(out, "m").at(unit).store(steps.sum("n"))
+
+    x = rt.asarray(np.int32([[1, 2, 3], [6, 7, 27], [4, 4, 4]]), device=device)
+    out = rt.zeros(3, rt.i32, device=device)
+    count[Partitioning(Space(m=3, n=3), Levels.leaf(m=2, n=width).units(m=2).cubes("m"))](x, out)
+    assert out.numpy().tolist() == [0 + 1 + 7, 8 + 16 + 111, 6]

@@ -118,7 +118,7 @@ class Tile:
         return rt.vector([self._piece(step, axis, 0) for step in steps])
 
     @staticmethod
-    def _elementwise(function: Callable[..., Any], *operands: Any) -> Tile:
+    def _elementwise(function: Callable[..., Any] | _Mapping, *operands: Any) -> Tile:
         tiles = sorted((x for x in operands if isinstance(x, Tile)), key=lambda t: -len(t.axes))
         if any(isinstance(x, Value) and kind_of(x).width for x in operands):
             raise CompileError("a vector has no named axis, so it cannot meet a tile")
@@ -130,13 +130,16 @@ class Tile:
 
         def piece(place: Place, width: int) -> Any:
             given = [x._piece(place, last, width) if isinstance(x, Tile) else x for x in operands]
+            if isinstance(function, _Mapping):
+                real = partial(_in_any, tiles, sizes, place, width)
+                return map_elements(function.function, given, real)
             return function(*prepare(given, place, width))
 
         return replace(tabulate(sizes, piece), _presence=presence.over(sizes))
 
     def map(self, function: Callable[..., Any], *others: Any) -> Tile:
         """Apply a function of single elements. It may branch, and stays vectorised if it can."""
-        return Tile._elementwise(partial(map_elements, function), self, *others)
+        return Tile._elementwise(_Mapping(function), self, *others)
 
     def astype(self, dtype: Any) -> Tile:
         return Tile._elementwise(as_dtype(dtype), self)
@@ -288,6 +291,20 @@ def _mask(presence: Presence, sizes: Mapping[str, int], place: Place, width: int
     )
 
 
+@dataclass(frozen=True, eq=False)
+class _Mapping:
+    function: Callable[..., Any]
+
+
+def _in_any(tiles: Sequence[Tile], sizes: Mapping[str, int], place: Place, width: int) -> Any:
+    """The mask of the elements that, along each axis, some tile has."""
+    masks, last = [], list(sizes)[-1]
+    for axis, size in sizes.items():
+        edges = (tile._presence.by_axis[axis] for tile in tiles if axis in tile.axes)
+        masks.append(either(*[e.has(place[axis], width * (axis == last), size) for e in edges]))
+    return both(*masks)
+
+
 def _or_else(mask: Any, value: Any, fill: Any) -> Any:
     return value if mask is True else rt.where(mask, value, fill)
 
@@ -310,7 +327,7 @@ Prepare = Callable[[list[Any], Place, int], list[Any]]
 
 
 def _meeting(
-    function: Callable[..., Any], operands: tuple[Any, ...], sizes: Mapping[str, int]
+    function: Any, operands: tuple[Any, ...], sizes: Mapping[str, int]
 ) -> tuple[Presence, Prepare]:
     """The presence of an element-wise result, and what to do to its operands' vectors first."""
     given = [x._presence if isinstance(x, Tile) else NUMBER for x in operands]

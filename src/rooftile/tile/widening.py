@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from rooftile.ir.builder import Builder
 from rooftile.ir.nodes import Block, Label, Op, Slot
 from rooftile.ir.ops import OPS, Effect
 from rooftile.ir.types import Type, bool_
+from rooftile.language import api as rt
 from rooftile.language.trace import active
 from rooftile.language.values import Value, kind_of, to_op
 from rooftile.language.vectors import vector
@@ -16,10 +17,15 @@ from rooftile.language.vectors import vector
 _WIDENED = ("if", "scope", "break", "get", "set")
 
 
-def map_elements(function: Callable[..., Any], *operands: Any) -> Any:
-    """`function` on each element. One that loops or touches memory runs element by element."""
+def map_elements(
+    function: Callable[..., Any], operands: Sequence[Any], real: Callable[[], Any]
+) -> Any:
+    """`function` on each element. One that loops or touches memory runs element by element.
+
+    As that one may raise or never end, it skips padding: what the mask `real()` leaves out.
+    """
     width = max(kind_of(x).width for x in operands)
-    if not width:
+    if not width and real() is True:
         return function(*operands)
     b, probe = active().builder, Block()
     wide: dict[Op, Op] = {}
@@ -36,11 +42,20 @@ def map_elements(function: Callable[..., Any], *operands: Any) -> Any:
     ops = [op for op in probe.walk() if op not in wide]
     own = {op.attr for op in ops if op.kind == "set"}
     if not all(_can_widen(op, own) for op in ops):
-        columns = [list(x) if kind_of(x).width else [x] * width for x in operands]
-        return vector([function(*elements) for elements in zip(*columns, strict=True)])
+        zero = Value(b.const(0, last.type), weak)
+        columns = [list(x) if kind_of(x).width else [x] * (width or 1) for x in (real(), *operands)]
+        results = [_if_real(function, zero, *elements) for elements in zip(*columns, strict=True)]
+        return vector(results) if width else results[0]
+    if not width:
+        return function(*operands)
     widening = _Widening(b, width, wide)
     widening.run(probe, b.const(True, Type(bool_, width)))
     return Value(widening.value(last), weak)
+
+
+@rt.function
+def _if_real(function: Callable[..., Any], zero: Any, real: Any, *elements: Any) -> Any:
+    return function(*elements) if real else zero
 
 
 def _can_widen(op: Op, own_slots: set[Slot]) -> bool:
