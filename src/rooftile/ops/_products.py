@@ -9,6 +9,7 @@ from functools import reduce
 from typing import Any
 
 from rooftile.language import api as rt
+from rooftile.language.loops import Range
 from rooftile.language.trace import active
 from rooftile.ops._exponents import (
     any_of,
@@ -21,7 +22,7 @@ from rooftile.ops._exponents import (
     split,
 )
 from rooftile.ops._reduction_kernel import Reducer, Share
-from rooftile.ops._walk import State
+from rooftile.ops._walk import State, walk
 
 _MOST_FRACTIONS = 64  # so many, each in [1, 2), have a finite product
 
@@ -96,8 +97,14 @@ def _products(shares: list[Share]) -> Any:
     fractions, exponents = _quickly(shares)
     wrong, mask = rt.isnan(sum(fractions[1:], fractions[0])), shares[0].unit.mask
     if any_of(wrong if mask is None else wrong & mask):
-        again = [_carefully(replace(s, unit=s.unit.by_plane(), sides=None)) for s in shares]
-        fractions, exponents = zip(*again, strict=True)
+        first, count = shares[0], len(shares)
+        for nth in Range(0, count, 1, unroll=1):  # one copy of this rare path is enough
+            unit = first.unit
+            if count > 1:
+                unit = walk(first.x.shape, unit.spread, first.in_chunks, nth)
+            fraction, exponent = _carefully(replace(first, unit=unit.by_plane(), sides=None))
+            fractions = tuple([rt.where(nth == i, fraction, v) for i, v in enumerate(fractions)])
+            exponents = tuple([rt.where(nth == i, exponent, v) for i, v in enumerate(exponents)])
     return fractions, exponents
 
 
