@@ -56,7 +56,7 @@ def plain_functions(kernel: FunctionType, walk: Walk) -> list[FunctionType] | No
     imports = any(path.read.source == "module" for path in walk.paths)
     if walk.computes or imports or names & {"open", "input", "__import__"}:
         return None
-    asks_type = any(path.value is type for path in walk.paths)
+    asks_type = any(path.value is type or path.value is builtins for path in walk.paths)
     if others and (walk.arrays or asks_type or names - _ARITHMETIC):
         return None
     followed = set(map(id, walk.functions))

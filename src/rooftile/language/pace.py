@@ -14,6 +14,7 @@ from rooftile.language.trace import MAX_UNROLL, active
 
 _SAMPLE_OPS = 5_000  # a loop that has made this many, the same number in each pass, has a pace
 _SAMPLE_PASSES = 4
+_SIZED: tuple[type, ...]
 _SIZED = (range, tuple, list, type(iter(range(0))), type(iter(())), type(iter([])))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import operator
 import os
 from collections.abc import Callable
 from functools import partial, update_wrapper
@@ -34,7 +35,7 @@ class Source:
         self.function = function
         self._read = function.__code__, texts.at_definition(function)
         self.around: Callable[..., Any] | None = None  # calls the twin, to apply annotations
-        self._made: tuple[CodeType, object, FunctionType] | None = None
+        self._made: tuple[tuple[Any, ...], FunctionType] | None = None
 
     def definition(self) -> tuple[Definition, texts.Text] | None:
         function = self.function
@@ -50,8 +51,10 @@ class Source:
 
     def twin(self) -> FunctionType:
         function, made = self.function, self._made
-        code, closure = function.__code__, function.__closure__
-        if made is None or made[0] is not code or made[1] is not closure:
+        code, closure, defaults = function.__code__, function.__closure__, function.__defaults__
+        parts = code, closure, defaults, function.__kwdefaults__
+        # A twin is replaced, never changed: without the GIL, that would stop every thread.
+        if made is None or not all(map(operator.is_, made[0], parts)):
             if is_rewritten(code):
                 return function
             from rooftile.language import hooks
@@ -60,11 +63,11 @@ class Source:
             cells = dict(zip(code.co_freevars, closure or (), strict=True))
             cells[HOOKS] = CellType(hooks)
             ordered = tuple(cells[name] for name in new.co_freevars)
-            twin = FunctionType(new, function.__globals__, None, None, ordered)
-            made = self._made = code, closure, twin
-        twin = made[2]
-        twin.__defaults__, twin.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
-        return twin
+            twin = FunctionType(new, function.__globals__, None, defaults, ordered)
+            if function.__kwdefaults__ is not None:
+                twin.__kwdefaults__ = function.__kwdefaults__
+            made = self._made = parts, twin
+        return made[1]
 
     def _rewrite(self, code: CodeType) -> CodeType:
         from rooftile.language.rewrite import rewritten
