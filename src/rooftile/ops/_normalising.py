@@ -113,7 +113,7 @@ def measure(unit: Walk, x: Any, eps: Eps, centred: bool) -> Normaliser:
     floor = least_normal(dtype) * 2.0**dtype.bits
     sound = (floor < square) & (square < math.inf)
     if any_of(~(sound & (cancelled < square) if centred else sound)):
-        row = _rescaled(unit.by_plane(), x, eps, centred)
+        row = _rescaled(unit.by_plane().narrowed(), x, eps, centred)
     if unit.spread.team > rt.plane_dim():
         rt.sync_cube()  # other planes may still be reading what this one is about to overwrite
     return row

@@ -88,7 +88,7 @@ def _carefully(share: Share) -> State:
     fraction = share.unit.total(special, operator.mul, share.dtype(1), rounds=False)
     exponent = share.unit.for_each_line(rt.i32(0))
     if any_of(abs(fraction) == 1):
-        fraction, exponent = share.pairs(split, _times, 1)
+        fraction, exponent = replace(share, unit=share.unit.narrowed()).pairs(split, _times, 1)
     return fraction, exponent
 
 

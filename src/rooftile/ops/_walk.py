@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from rooftile.language import api as rt
+from rooftile.language.trace import active
 from rooftile.ops._exponents import is_finite
 from rooftile.ops._spread import Spread
 
@@ -115,6 +116,13 @@ class Walk:
         team = min(self.spread.team, rt.plane_dim())
         spread = replace(self.spread, team=team, streams=1)
         return replace(self, spread=spread, member=self.member % team)
+
+    def narrowed(self) -> Walk:
+        """The same share, a register at a time: a path that is seldom taken compiles sooner so."""
+        if self.spread.across:
+            return self
+        width = min(self.spread.width, max(active().properties.vector_bytes // 4, 1))
+        return replace(self, spread=replace(self.spread, width=width))
 
     def each(self, visit: Callable[[Any, Any], None]) -> None:
         """Call `visit(at, mask)` for each vector. Every walk gives a unit the same ones."""
