@@ -205,18 +205,20 @@ class _Guard:
         whole = isinstance(watched.operand, np.ndarray) and watched.operand.nbytes <= _WHOLE_BYTES
         # One element ends a constant, but sparse data must change widely, as a sample shows.
         self._sample_tells = whole or limit not in (BLANK, CONSTANT)
-        self._dtype = watched.operand.dtype
+        self._small, self._dtype = whole and not watched.steps, watched.operand.dtype
         self._device = watched.operand.device if isinstance(watched.operand, DeviceView) else None
         self._seldom = seldom and self._device is not None
 
     def is_exceeded(self, values: tuple[Any, ...]) -> bool:
+        value = values[self._position]
+        if self._small and type(value) is np.ndarray and value.tobytes() == self._seen:
+            return False  # the usual case, on the path of every warm call
         calls = self._calls = self._calls + 1
         due = calls < _FIRST_LOOKS or not calls & (calls - 1) or not calls % _LONGEST_GAP
         if self._seldom and not due:
             return False
         if getattr(self._device, "_capturing", False):  # memory can't be read
             return False
-        value = values[self._position]
         try:
             for step, key in self._steps:
                 value = step(value, key)

@@ -44,7 +44,7 @@ def _can_restore(value: Any) -> bool:
         return True
     if is_array(value):
         return not isinstance(value, bytearray | array.array)
-    kind = type(value)
+    kind: Any = type(value)
     if kind.__hash__ not in (None, object.__hash__) and not has_own_attributes(value):
         return True  # a value, such as a path or a date
     if isinstance(value, slice | logging.Logger) or kind.__module__ == "torch":  # such as a dtype
