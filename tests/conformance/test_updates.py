@@ -199,6 +199,60 @@ def test_two_views_of_one_array_share_its_elements():
     assert "atomic" not in flow.over(9).compile(level[:9], level[9:], flux).ir
 
 
+def test_a_unit_reads_back_what_its_own_update_left(on):
+    @rt.kernel
+    def hand_out(labels, counts, total, order, ranks):
+        i = rt.position()
+        total[0] += 1
+        counts[labels[i]] -= 1
+        order[total[0] - 1] = i
+        if i % 2:
+            total[1] += 3
+        counts[labels[i]] += 3
+        ranks[total[0] - 1] = total[0]
+
+    counts, total, order, ranks = (np.zeros(n, np.int32) for n in (5, 2, 300, 300))
+    on.run(hand_out.over(300), LABELS, counts, total, order, ranks)
+    assert sorted(order) == [*range(300)] and [*ranks] == [*range(1, 301)]
+    assert [*total] == [300, 450] and (counts == 2 * np.bincount(LABELS)).all()
+
+
+def test_a_write_between_an_update_and_a_read_is_seen():
+    @rt.kernel
+    def overwrite(order, x, same, other, out):
+        i = rt.position()
+        x[order[i]] += 1
+        if i % 3 == 0:
+            x[same[i]] = 50
+        elif i % 3 == 1:
+            other[order[i]] = 70
+        out[i] = x[order[i]]
+
+    order, x, out = RANDOM.permutation(300), np.zeros(300, np.int32), np.zeros(300, np.int32)
+    overwrite.over(300)(order, x, order, x[:], out)
+    assert [*out] == [50, 70, 1] * 100
+
+
+def test_an_update_through_two_arguments_that_are_one_array(on):
+    @rt.kernel
+    def count(labels, new, old):
+        i = rt.position()
+        new[labels[i], 1] = old[labels[i], 1] + 1
+
+    @rt.kernel
+    def total(new, old):
+        new[-1] = old[-1] + rt.position()
+
+    labels, bins = rt.asarray(LABELS, on.name), rt.zeros((5, 2), rt.i32, on.name)
+    count.over(300)(labels, bins, bins[:])
+    assert (bins.numpy()[:, 1] == np.bincount(LABELS)).all()
+    total.over(1)(bins[0], bins[1])
+    assert bins[0, 1] == bins[1, 1]
+    with pytest.raises(rt.KernelError, match=r"other units read that element|race"):
+        total.over(300)(bins[0], bins[0])
+        rt.synchronize()
+
+
 def test_misaligned_elements_are_updated_too():
     records = np.zeros(5, [("flag", "u1"), ("count", "i4")])
     scatter.over(300)(operator.iadd, LABELS, LABELS, np.zeros(1, np.int32), records["count"])

@@ -88,7 +88,7 @@ class Launcher:
         key, values = self._bind(*([] if self._plan is None else [self._plan]), *args, **kwargs)
         chosen = registry.target(target) if target else launch_device(self._leaves(key))._target
         program, _ = self._trace(key, chosen.properties, fits_32_bits(self._grid, 1024, values))
-        program = Sharing(program).program(self._grid, values)
+        program = Sharing(program).variant(self._grid, values).program()
         listing = chosen.listing(program)
         return Compiled(to_text(program), listing.source, listing.assembly)
 

@@ -8,11 +8,11 @@ from functools import partial
 from typing import Any
 
 from rooftile.errors import LaunchError
-from rooftile.ir.nodes import Buffer, Program
+from rooftile.ir.nodes import Program
 from rooftile.ir.printer import fingerprint
 from rooftile.ir.types import i32
 from rooftile.language.arguments import Layout, Owners
-from rooftile.language.sharing import Sharing
+from rooftile.language.sharing import Sharing, Variant
 from rooftile.runtime import registry
 from rooftile.runtime.device import Device, Executable
 from rooftile.runtime.observe import Launch, observing, run_observed
@@ -76,7 +76,7 @@ class Specialisation:
         self.doubtful = [(i, parameters[i][1]) for i in self.writes if parameters[i][0].may_overlap]
         self.max_grid = () if program.over_rank else device.properties.max_cube_count
         self.sharing = Sharing(program)
-        self.variants: dict[frozenset[Buffer], Executable] = {}  # by the arrays that units share
+        self.variants: dict[Variant, Executable] = {}
         self.safe_size = min(self.max_grid or [_MAX_UNITS])
         # A launch whose grid has no more cubes than this can skip `launch` and call `run`.
         self.plain_size = (
@@ -88,10 +88,10 @@ class Specialisation:
     def _executable(self, grid: tuple[int, ...], values: list[Any]) -> Executable:
         if not self.sharing.varies:
             return self.run
-        shared = self.sharing.arrays(grid, values)
-        if shared not in self.variants:
-            self.variants[shared] = self.device._load(self.sharing.updates.sharing(shared))
-        return self.variants[shared]
+        variant = self.sharing.variant(grid, values)
+        if variant not in self.variants:
+            self.variants[variant] = self.device._load(variant.program())
+        return self.variants[variant]
 
     def launch(self, grid: tuple[int, ...], values: list[Any], owners: Owners) -> None:
         for i, name in self.doubtful:

@@ -57,8 +57,15 @@ def _plain_update(b: Builder, op: Op) -> Op:
     if how == "cas":
         found, expected = (b.bitcast(x, UNSIGNED[op.dtype.bits]) for x in (old, op.args[1]))
         new = b.select(b.apply("eq", found, expected), new, old)
-    elif how not in ("exchange", "replace"):
-        dtype = f32 if new.dtype.is_narrow_float else new.dtype
-        new = b.cast(b.apply(how, b.cast(old, dtype), b.cast(new, dtype)), op.dtype)
+    else:
+        new = left_by(b, how, old, new)
     b.store(buffer, op.args[0], new, site=op.site)
     return old
+
+
+def left_by(b: Builder, how: str, old: Op, operand: Op) -> Op:
+    """The element that an atomic other than "cas" leaves, where it found `old`."""
+    if how in ("exchange", "replace"):
+        return operand
+    dtype = f32 if operand.dtype.is_narrow_float else operand.dtype
+    return b.cast(b.apply(how, b.cast(old, dtype), b.cast(operand, dtype)), old.dtype)

@@ -1,7 +1,8 @@
 """Under `over`, makes each unit's part count where several units update one element.
 
 A store that follows a load of the same element stays as it is where the element is the unit's own.
-Elsewhere `+=` and its like become atomics, and what no atomic can do fails a check.
+Elsewhere `+=` and its like become atomics, and what no atomic can do fails a check. A unit that
+reads the element again gets what its own atomic left, as if it had run alone from there on.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from rooftile.ir.messages import Message, Site
 from rooftile.ir.nodes import Buffer, Op, Program, Slot
 from rooftile.ir.ownership import Ownership, Structure
 from rooftile.ir.passes.dead_code import remove_dead_code
+from rooftile.ir.passes.serial import left_by
 from rooftile.ir.passes.simplify import simplify
 from rooftile.ir.rewriting import clone, rewrite
 from rooftile.ir.types import UNSIGNED, bool_
@@ -113,13 +115,16 @@ class Updates:
         ownership = Ownership(self._structure, lambda leaf: given.get((leaf.kind, leaf.attr)))
         return frozenset(b for b, ops in self._doubtful.items() if not ownership.owned(ops))
 
-    def sharing(self, shared: Collection[Buffer]) -> Program:
-        """The program for a launch whose units share these arrays."""
+    def sharing(self, shared: Collection[Buffer], aliased: bool) -> Program:
+        """The program for a launch whose units share these arrays.
+
+        They are `aliased` if one may overlap another array that is written.
+        """
         if not shared:
             return self.program
         program = _simplified(self.program)
         program.messages = list(program.messages)
-        rewrite(program, _Sharing(program, shared).rule)
+        rewrite(program, _Sharing(program, shared, aliased).rule)
         remove_dead_code(program)
         return program
 
@@ -140,17 +145,41 @@ class _Combination:
 
 
 @dataclass(frozen=True)
-class _LastRead:
-    """Slots for what a unit last read of an array, if it has not written that element since."""
+class _Seen:
+    """Slots for an element as a unit last saw it, if it has not written that element since."""
 
     valid: Slot
     offset: Slot
     value: Slot
 
+    @classmethod
+    def none_yet(cls, b: Builder, buffer: Buffer) -> _Seen:
+        slots = [Slot(dtype.scalar) for dtype in (bool_, b.program.index, buffer.dtype)]
+        for slot in slots:
+            b.set(slot, b.const(0, slot.type))
+        return cls(*slots)
+
+    def keep(self, b: Builder, offset: Op, value: Op) -> None:
+        b.set(self.valid, b.const(True, bool_))
+        b.set(self.offset, offset)
+        b.set(self.value, value)
+
+    def is_at(self, b: Builder, offset: Op) -> Op:
+        return b.apply("and", b.get(self.valid), b.apply("eq", b.get(self.offset), offset))
+
+    def forget(self, b: Builder, write: Op | None) -> None:
+        """If `write` may reach the element. None stands for a write to anywhere."""
+        kept = b.const(False, bool_)
+        if write and not (write.kind == "store" and _width(write)):
+            elsewhere = b.apply("ne", b.get(self.offset), write.args[0])
+            kept = b.apply("and", b.get(self.valid), elsewhere)
+        b.set(self.valid, kept)
+
 
 class _Sharing:
-    def __init__(self, program: Program, shared: Collection[Buffer]) -> None:
+    def __init__(self, program: Program, shared: Collection[Buffer], aliased: bool) -> None:
         self.program = program
+        self.aliased = aliased
         self.structure = structure = Structure(program)
         self.uses = Counter(arg for op in program.body.walk() for arg in op.args)
         self.order = {op: place for place, op in enumerate(program.body.walk())}
@@ -160,7 +189,9 @@ class _Sharing:
         self.exchanged: set[Op] = set()
         self.watched: set[Op] = set()  # loads, and the stores that must find what they read
         self.replaced: dict[Op, bool] = {}  # watched at less cost; with whether it uses the loads
-        self.last_reads: dict[Buffer, _LastRead] = {}
+        self.last_reads: dict[Buffer, _Seen] = {}
+        self.results: dict[Op, _Seen] = {}  # for atomics, and the loads of their elements after
+        self.results_in: defaultdict[Buffer, list[_Seen]] = defaultdict(list)
         rewrites = {op: loads for op, loads in _rewrites(structure).items() if op.attr in shared}
         self.written: dict[tuple[Buffer, Op], int] = {}
         taken: set[Op] = set()
@@ -170,7 +201,7 @@ class _Sharing:
             self.written[store.attr, structure.same(store.args[0])] = self.order[store]
             if store in self.atomics:
                 taken.add(self.atomics[store].load)
-        self._clear_reads()
+        self._make_slots(taken)
 
     def _plan(self, store: Op, loads: list[Op]) -> None:
         marked, of_vectors = store.site in self.program.updates, any(map(_width, [store, *loads]))
@@ -223,51 +254,61 @@ class _Sharing:
                 return _Combination(load, value.kind, place)
         return None
 
-    def _clear_reads(self) -> None:
+    def _make_slots(self, taken: set[Op]) -> None:
         body, b = self.program.body, Builder(self.program)
         ops, body.ops = body.ops, []
+        updates: defaultdict[tuple[Buffer, Op], list[Op]] = defaultdict(list)
         for op in self.order:
             if op in self.watched and op.attr not in self.last_reads:
-                types = bool_.scalar, self.program.index.scalar, op.attr.dtype.scalar
-                slots = [Slot(type) for type in types]
-                self.last_reads[op.attr] = _LastRead(*slots)
-                for slot in slots:
-                    b.set(slot, b.const(0, slot.type))
+                self.last_reads[op.attr] = _Seen.none_yet(b, op.attr)
+            if op in self.atomics:
+                updates[op.attr, self.structure.same(op.args[0])].append(op)
+            elif op.kind == "load" and op not in taken and not _width(op):
+                if earlier := updates.get((op.attr, self.structure.same(op.args[0]))):
+                    if not (result := self.results.get(earlier[0])):
+                        self.results_in[op.attr].append(result := _Seen.none_yet(b, op.attr))
+                    self.results.update(dict.fromkeys([*earlier, op], result))
         body.ops += ops
 
     def rule(self, b: Builder, op: Op) -> Op | None:
-        if op.kind not in ("load", "store", "atomic"):
-            return op
-        last = self.last_reads.get(op.attr[0] if op.kind == "atomic" else op.attr)
         if op.kind == "load":
-            if last is None or op not in self.watched:
-                return op
-            value = b.load(op.attr, op.args[0], site=op.site)
-            b.set(last.valid, b.const(True, bool_))
-            b.set(last.offset, op.args[0])
-            b.set(last.value, value)
-            return value
+            return self._load(b, op) if op in self.watched or op in self.results else op
+        if op.kind not in ("store", "atomic"):
+            return op
         if op in self.refused:
             alone = (b.apply("eq", b.leaf("grid", axis), b.index(1)) for axis in self.refused[op])
             self._check(b, op, reduce(lambda x, y: b.apply("and", x, y), alone))
-        old = (
-            self._atomic(b, op)
-            if op in self.atomics or op in self.exchanged or op in self.watched
-            else None
-        )
-        if last:
-            valid, elsewhere = b.get(last.valid), b.apply("ne", b.get(last.offset), op.args[0])
+        written = op.attr[0] if op.kind == "atomic" else op.attr
+        for buffer, results in self.results_in.items():
+            if buffer is written or (self.aliased and written.space == "global"):
+                for result in results:
+                    result.forget(b, op if buffer is written else None)
+        replaced = op in self.atomics or op in self.exchanged or op in self.watched
+        old = self._atomic(b, op) if replaced else None
+        if last := self.last_reads.get(written):
             if old and op in self.watched:
                 stale = b.apply("ne", _bits(b, old), _bits(b, b.get(last.value)))
                 if self.replaced.get(op) is False:  # units may all set a mark that they found unset
-                    stale = b.apply(
-                        "and", stale, b.apply("ne", _bits(b, old), _bits(b, op.args[2]))
-                    )
-                unchanged = b.apply("not", b.apply("and", valid, stale))
-                self._check(b, op, b.apply("or", elsewhere, unchanged))
-            kept = b.const(False, bool_) if op.kind == "store" and _width(op) else elsewhere
-            b.set(last.valid, b.apply("and", valid, kept))
+                    differs = b.apply("ne", _bits(b, old), _bits(b, op.args[2]))
+                    stale = b.apply("and", stale, differs)
+                lost = b.apply("and", last.is_at(b, op.args[0]), stale)
+                self._check(b, op, b.apply("not", lost))
+            last.forget(b, op)
         return None if old else op
+
+    def _load(self, b: Builder, load: Op) -> Op:
+        offset = load.args[0]
+        if result := self.results.get(load):
+            found = Slot(load.type)
+            b.set(found, b.get(result.value))
+            with b.inside(b.control("if", result.is_at(b, offset)).blocks[1]):
+                b.set(found, b.load(load.attr, offset, site=load.site))
+            value = b.get(found)
+        else:
+            value = b.load(load.attr, offset, site=load.site)
+        if load in self.watched:
+            self.last_reads[load.attr].keep(b, offset, value)
+        return value
 
     def _atomic(self, b: Builder, store: Op) -> Op:
         buffer, how, operand = store.attr, "exchange", store.args[2]
@@ -275,7 +316,10 @@ class _Sharing:
         if combination := self.atomics.get(store):
             how, operand = _operands(b, combination, store)
         attr, type = (buffer, how), buffer.dtype.scalar
-        return b.effect("atomic", store.args[0], operand, type=type, attr=attr, site=store.site)
+        old = b.effect("atomic", store.args[0], operand, type=type, attr=attr, site=store.site)
+        if result := self.results.get(store):
+            result.keep(b, store.args[0], left_by(b, how, old, operand))
+        return old
 
     def _check(self, b: Builder, store: Op, condition: Op) -> None:
         b.effect("check", condition, attr=len(self.program.messages))
