@@ -12,7 +12,7 @@ from rooftile.backends.wgpu.lowering import Lowered
 from rooftile.backends.wgpu.shader import Argument, Shader
 from rooftile.backends.wgpu.strict_floats import ZERO
 from rooftile.errors import CompileError
-from rooftile.ir.nodes import Buffer, Op
+from rooftile.ir.nodes import Buffer, Op, Table
 from rooftile.ir.types import Type, bool_, f16
 
 
@@ -48,6 +48,8 @@ class Declarations:
         self._given = given
         self._large = large
         self._members: dict[Argument, str] = {Argument("launch", 0, 0, "u32"): "launch"}
+        self._tables: dict[Table, int] = {}  # where each starts among `_words`
+        self._words: list[int] = []
         accesses = [op for op in program.body.walk() if op.kind in ("load", "store")]
         self._arrays: dict[Buffer, _Array] = {}
         for i, cells in enumerate(lowered.layout.arrays):
@@ -116,6 +118,13 @@ class Declarations:
         cells = (self.cell(op.attr, op.args[0], at, step) for step in range(len(items)))
         return list(map(form.format, cells, items))
 
+    def lookup(self, table: Table, at: str) -> str:
+        """Tables are in a buffer, since drivers copy a constant array for each unit."""
+        if table not in self._tables:
+            self._tables[table] = len(self._words)
+            self._words += table.words.tolist()
+        return f"tables[{self._tables[table]}u + min(u32({at}), {len(table.words) - 1}u)]"
+
     def _in(self, space: str) -> list[_Array]:
         return [array for buffer, array in self._arrays.items() if buffer.space == space]
 
@@ -136,15 +145,14 @@ class Declarations:
         for array in bound:
             access = "read_write" if array.cells.writable else "read"
             bindings.append(f"var<storage, {access}> {array.name}: {array.type};")
+        bindings += ["var<storage, read> tables: array<u32>;"] * bool(self._words)
         bindings += ["var<storage, read_write> report: Report;"] * reporting
         lines += [f"@group(0) @binding({i}) {text}" for i, text in enumerate(bindings)]
         lines += [f"var<workgroup> {array.name}: {array.type};" for array in self._in("shared")]
         lines += [f"var<workgroup> {name}: {type};" for name, type in words.items()]
-        for table in dict.fromkeys(o.attr for o in self._program.body.walk() if o.kind == "lookup"):
-            lines.append(f"const {table} = array({', '.join(f'{w}u' for w in table.words)});")
         source = "\n".join([*lines, "", *[reports.WGSL] * reporting, function])
         arrays = [(a.cells.home, a.cells.writable) for a in bound if a.cells.home is not None]
-        return Shader(source, arguments, arrays, reporting)
+        return Shader(source, arguments, arrays, self._words, reporting)
 
     def _check_shared_size(self, words: int, abilities: Abilities) -> None:
         name = self._program.name

@@ -127,6 +127,8 @@ class _Writer(ControlWriter):
                 self.write(f"{self.slot(op.attr)} = {args[0]};")
             case "load":
                 self.write(f"let {self.name(op)} = {self.declarations.load(op, args[0])};")
+            case "lookup":
+                self.write(f"let {self.name(op)} = {self.declarations.lookup(op.attr, args[0])};")
             case "store":  # one to local memory is harmless, and may be of a uniform value
                 with nullcontext() if op.attr.space == "local" else self.unless_failed():
                     for line in self.declarations.store(op, args[0], args[2]):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import ctypes
 import itertools
 import math
@@ -48,6 +49,7 @@ class _Pipeline:
     shader: Shader
     handle: Any
     layout: Any  # of its bind group
+    tables: list[Any]  # their buffer, if it has any
     uniform_bytes: int
     pack: Callable[..., bytes]  # (grid, cubes, origin, launch, args): the uniform block
 
@@ -123,6 +125,7 @@ class Launcher:
         resources = [
             {"buffer": queue.uniforms, "offset": 0, "size": pipeline.uniform_bytes},
             *({"buffer": args[home].memory.buffer} for home, _ in pipeline.shader.arrays),
+            *({"buffer": buffer} for buffer in pipeline.tables),
             *[{"buffer": queue.report}] * pipeline.shader.reports,
         ]
         entries = [{"binding": i, "resource": resource} for i, resource in enumerate(resources)]
@@ -134,13 +137,15 @@ class Launcher:
         return pipeline, group
 
     def _compile(self, shader: Shader) -> _Pipeline:
-        gpu, most = self._queue.gpu, self._abilities.max_bindings - shader.reports
+        gpu, words = self._queue.gpu, [array.array("I", shader.tables)] * bool(shader.tables)
+        most = self._abilities.max_bindings - len(words) - shader.reports
         if len(shader.arrays) > most:
             raise LaunchError(
                 f"kernel {self._program.name} uses {len(shader.arrays)} separate arrays, but this "
                 f"adapter can bind {most} for it. Pass views of fewer arrays, or split the kernel"
             )
-        written = [*(writable for _, writable in shader.arrays), *[True] * shader.reports]
+        written = [writable for _, writable in shader.arrays]
+        written += [False] * len(words) + [True] * shader.reports
         kinds = [
             {"type": "uniform", "has_dynamic_offset": True},
             *({"type": "storage" if writable else "read-only-storage"} for writable in written),
@@ -159,7 +164,8 @@ class Launcher:
             raise CompileError(f"the driver refused kernel {self._program.name}: {error}") from None
         members = "<" + "".join(_FORMATS[argument.type] for argument in shader.arguments)
         block = struct.Struct(members + "x" * (-struct.calcsize(members) % 16))
-        return _Pipeline(shader, handle, layout, block.size, self._packer(shader, block))
+        tables = [gpu.create_buffer_with_data(data=data, usage="STORAGE") for data in words]
+        return _Pipeline(shader, handle, layout, tables, block.size, self._packer(shader, block))
 
     def _packer(self, shader: Shader, block: struct.Struct) -> Callable[..., bytes]:
         """Generated, since a launch has no time for a loop over its members."""

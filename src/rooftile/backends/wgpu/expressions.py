@@ -85,8 +85,6 @@ def _unwrapped(op: Op, args: list[str]) -> str:
             return _cast(x, source, op.dtype)
         case "bitcast":
             return _bitcast(x, source, op.dtype)
-        case "lookup":
-            return f"{op.attr}[min(u32({x}), {len(op.attr.words) - 1}u)]"
         case "extract":
             return f"{x}[{op.attr}]"
         case "pack":

@@ -41,11 +41,12 @@ class Argument(NamedTuple):
 
 
 class Shader(NamedTuple):
-    """Binding 0 is the uniform block. Then come the arrays, and then the report if it has one."""
+    """Binding 0 is the uniform block. Then come the arrays, and any tables and report."""
 
     source: str
     arguments: list[Argument]
     arrays: list[tuple[int, bool]]  # an argument's position, and whether its memory is written
+    tables: list[int]  # their words, end to end
     reports: bool
 
     def to_bytes(self) -> bytes:
@@ -53,5 +54,5 @@ class Shader(NamedTuple):
 
     @staticmethod
     def from_bytes(stored: bytes) -> Shader:
-        source, arguments, arrays, reports = json.loads(stored)
-        return Shader(source, [Argument(*item) for item in arguments], arrays, reports)
+        source, arguments, arrays, tables, reports = json.loads(stored)
+        return Shader(source, [Argument(*item) for item in arguments], arrays, tables, reports)
