@@ -37,6 +37,13 @@ def rolling_hash(v, i, n):
     return total % 2**32
 
 
+@rt.function
+def long_hash(v, total):
+    for _ in range(20):
+        total = total * 31 + int(v)
+    return total
+
+
 def splitmix(v, i, n):
     z = (n + i * 0x9E3779B97F4A7C15) & M64
     z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 & M64
@@ -72,6 +79,9 @@ RIGHT = {
     "a loop": last_label,
     "a mask": lambda v, i, n: (i + n) * 6364136223846793005 * n & 0xFFFFFFFF,
     "a shift and a mask": lambda v, i, n: (i + n) * 6364136223846793005 >> 32 & 0xFFFF,
+    "a run-time mask": lambda v, i, n: i * 0x9E3779B97F4A7C15 & (n + 23),
+    "a run-time mask after a loop": lambda v, i, n: long_hash(v, n) & (1 << n // 100) - 1,
+    "a negative run-time mask": lambda v, i, n: (i * n * n + 7) & -n,
     "a hash in a loop": rolling_hash,
     "unsigned 64 bits": splitmix,
     "a power": lambda v, i, n: 3 ** (i % 39) + n**5 + (i**9 & 255),
@@ -119,6 +129,8 @@ FAULTS = {
     "a shift": (lambda v, i, n: 1 << i, OverflowError),
     "a power": (lambda v, i, n: 2**i, OverflowError),
     "a constant's product": (lambda v, i, n: (np.int64(v) if v else 2**62) * 3, OverflowError),
+    "a negative mask": (lambda v, i, n: long_hash(v, n) & -n, OverflowError),
+    "a negative mask of a literal": (lambda v, i, n: (2**64 + 1) * i & -n, OverflowError),
     "a factorial": (factorial, None),
     "a counter": (counts_up, None),
 }
@@ -145,6 +157,22 @@ def test_an_index_never_wraps_around_into_range(on, a, b):
     on.needs(rt.i64)
     with pytest.raises(rt.KernelError):
         on.run(reads.over(2), np.zeros(9, np.int32), a, b)
+
+
+@pytest.mark.parametrize("name", ["plane_sum", "plane_prod", "plane_inclusive_sum"])
+def test_python_ints_of_a_plane_do_not_wrap(on, name):
+    @rt.kernel
+    def combine(first, second, out):
+        lane = rt.lane()
+        out[lane] = getattr(rt, name)(first if lane == 0 else second)
+
+    on.needs(rt.i64)
+    if on.properties.plane_dim < 2:
+        pytest.skip("a plane is one unit")
+    out = on.result(combine[1, 2], 2**63 - 2, 1, shape=2, dtype=np.int64)
+    assert out[1] == 2**63 - 1 - (name == "plane_prod")
+    with pytest.raises(rt.KernelError, match="passes 64 bits"):
+        on.result(combine[1, 2], 2**63 - 2, 2, shape=2, dtype=np.int64)
 
 
 def test_a_stored_python_int_must_fit_and_a_cast_wraps_it(on):
@@ -262,6 +290,8 @@ def test_an_array_with_no_axes_is_loaded_where_a_number_is_needed(on):
             total = total * 2
         chosen = alpha if i == count else 0.0
         x[i] = x[count - 2] * 0 + alpha * i + total + max(alpha, 1) + math.sqrt(alpha) + chosen
+        assert (5, 6, 7, 8)[count] + rt.vector(range(4))[count] == 11 and count in (3, 9)
+        assert 4 in (count, alpha) and count in range(1, 9, 2) and (count, 1) < (4, 0)
         assert alpha.shape == () and alpha == 4 and int(-alpha) < np.sqrt(alpha), f"{alpha}"
 
     on.run(

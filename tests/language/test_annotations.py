@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -162,3 +163,15 @@ def test_a_variables_annotation_is_followed_when_it_changes(load):
     assert put(module.k, 0.1) == TENTH
     module.Alias = rt.f64
     assert put(module.k, 0.1) == 0.1
+
+
+def test_defining_a_kernel_keeps_no_variable_of_the_caller_alive():
+    large = np.zeros(3)
+    alive = weakref.ref(large)
+
+    @rt.kernel
+    def fill(x: "rt.Tensor", v: "rt.f32"):
+        x[rt.position()] = v
+
+    del large
+    assert alive() is None

@@ -177,3 +177,9 @@ def test_kernels_work_in_ipython_and_travel_from_it(tmp_path):
     pytest.importorskip("cloudpickle")
     python("-c", NOTEBOOK, tmp_path, MODULE, tmp_path=tmp_path)
     assert python("-c", RECEIVER, tmp_path / "sent", tmp_path=tmp_path).split() == ["5.0"]
+
+
+@pytest.mark.parametrize("name", ["cpu", "sim:h100"])
+def test_a_device_is_sent_by_its_name(name):
+    device = rt.device(name)
+    assert pickle.loads(pickle.dumps(device)) is copy.deepcopy(device) is device

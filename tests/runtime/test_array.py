@@ -180,6 +180,7 @@ def test_a_0d_array_formats_as_its_number(device):
     assert f"{tenth} {tenth!s} {tenth:.2f} {seven:03d}" == "0.1 0.1 0.10 007"
     assert tenth == 0.1 == pytest.approx(tenth.numpy()) and tenth == pytest.approx(0.1)
     assert f"{asarray(0.5, device, dtype=bf16):.1%}" == "50.0%"
+    assert (round(tenth), round(tenth, 3)) == (0, 0.1)
     assert range(9)[seven] == asarray(np.arange(9), device)[seven] == 7
     assert seven in [None, "seven", 7] and asarray(np.nan, device) != np.nan
     for misuse in (lambda: seven in {7}, lambda: range(tenth), lambda: seven < None):

@@ -64,12 +64,29 @@ def is_const(annotation: Any) -> bool:
     return any(part is _MARK or (not isinstance(part, str) and is_const(part)) for part in parts)
 
 
+class _Variables:
+    """A running call's. They are read only for a name that is among them, since until Python 3.13
+    the frame keeps a copy of them all, and `del` would then no longer free an array."""
+
+    def __init__(self, frame: FrameType, hidden: set[str]) -> None:
+        self._frame, code = frame, frame.f_code
+        is_function = code.co_flags & inspect.CO_OPTIMIZED
+        names = code.co_varnames + code.co_cellvars + code.co_freevars
+        self._names = set(names if is_function else frame.f_locals) - hidden
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._names and name in self._frame.f_locals
+
+    def __getitem__(self, name: str) -> Any:
+        return self._frame.f_locals[name]
+
+
 class _Scope(dict[str, Any]):
     """The names that Python would have seen, had it evaluated an annotation where it stands."""
 
     def __init__(self, owner: Any, fields: Sequence[str]) -> None:
         self.qualname: str = owner.__qualname__
-        self.spaces: list[abc.Mapping[str, Any]] = []
+        self.spaces: list[dict[str, Any] | _Variables] = []
         if isinstance(owner, FunctionType):
             self.globals, self.qualname = owner.__globals__, owner.__code__.co_qualname
             self.spaces.append(_closure_of(owner))
@@ -88,7 +105,7 @@ class _Scope(dict[str, Any]):
         while frame is not None and frame.f_code.co_qualname != qualname:
             frame = frame.f_back
         if frame is not None:
-            self.spaces.append({k: v for k, v in frame.f_locals.items() if k not in self.lost})
+            self.spaces.append(_Variables(frame, self.lost))
             self.globals = self.globals or frame.f_globals
             return
         # That call has ended. Its variables are gone, but still hide the globals of their names.

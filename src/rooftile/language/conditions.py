@@ -14,7 +14,15 @@ from rooftile.language.loops import Range
 from rooftile.language.merging import Unset
 from rooftile.language.tensor import Tensor
 from rooftile.language.trace import MAX_NESTED_ARMS, active
-from rooftile.language.values import Value, convert, is_number, kind_of, plain_text
+from rooftile.language.values import (
+    Value,
+    convert,
+    has_values,
+    is_number,
+    kind_of,
+    loaded,
+    plain_text,
+)
 from rooftile.language.watch import Watch
 
 Comparison = Callable[[Any, Any], Any]
@@ -100,7 +108,7 @@ all_of = partial(_short_circuit, False)
 
 
 def _at_run_time(x: Any) -> bool:
-    return isinstance(x, Value) or (isinstance(x, tuple | list) and any(map(_at_run_time, x)))
+    return has_values([x]) or (isinstance(x, tuple | list) and any(map(_at_run_time, x)))
 
 
 def _like_sequences(x: Any, y: Any) -> bool:
@@ -154,6 +162,7 @@ def _identical(x: Any, y: Any) -> Any:
 
 
 def _contains(x: Any, container: Any) -> Any:
+    x = loaded(x)
     if isinstance(container, Range) or (isinstance(container, range) and isinstance(x, Value)):
         start, stop, step = container.start, container.stop, container.step
         between = (step > 0) & (start <= x) & (x < stop) | (step < 0) & (stop < x) & (x <= start)

@@ -7,7 +7,8 @@ from typing import Any
 
 from rooftile.errors import CompileError, KernelIndexError
 from rooftile.ir.nodes import Op
-from rooftile.ir.types import DType, bool_, u64
+from rooftile.ir.types import DType, bool_, f32, u64
+from rooftile.language import python_ints
 from rooftile.language.arithmetic import common_kind, widened
 from rooftile.language.fitting import require_fit
 from rooftile.language.math import where
@@ -17,6 +18,7 @@ from rooftile.language.trace import active
 from rooftile.language.values import (
     Value,
     assigned,
+    cast,
     cast_op,
     convert,
     kind_of,
@@ -58,6 +60,12 @@ def _combine(name: str, op: str, attr: Any, x: Any) -> Any:
     elif kind.dtype is bool_:  # summing bools counts them
         kind = kind._replace(dtype=trace.weak_int)
     result = _plane_op(name, op, widened(x, kind), attr=attr)
+    if kind.weak and kind.dtype.is_int and attr not in ("min", "max") and trace.checked:
+        most, units = max(map(abs, python_ints.bounds_of(x))), plane_dim()
+        if not kind.dtype.holds(most**units if attr == "mul" else most * units):
+            rough: Any = Value(_plane_op(name, op, cast_op(x, f32), attr=attr))
+            wraps = abs(rough - cast(Value(result), f32)) > 2.0 ** (kind.dtype.bits - 1)
+            return python_ints.wrapped(result, to_op(wraps ^ True))
     return Value(trace.builder.cast(result, kind.dtype), kind.weak)
 
 

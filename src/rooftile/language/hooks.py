@@ -24,7 +24,7 @@ from rooftile.language.reporting import assert_
 from rooftile.language.run_time_text import require_plain
 from rooftile.language.tensor import Tensor
 from rooftile.language.trace import active
-from rooftile.language.values import Value, plain_text
+from rooftile.language.values import Value, loaded, plain_text
 from rooftile.language.vectors import pick
 from rooftile.runtime.operands import is_array
 
@@ -117,7 +117,7 @@ class _Table:
         self.items = items
 
     def __getitem__(self, index: Any) -> Any:
-        runtime = isinstance(index, Value) and index.op.kind != "const"
+        runtime = isinstance(index := loaded(index), Value) and index.op.kind != "const"
         return pick(self.items, index) if runtime else self.items[index]
 
 

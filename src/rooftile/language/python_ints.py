@@ -3,11 +3,12 @@
 They are held in the program's index type, where a result may wrap around. Its low bits are right
 even so, and they are all that a hash needs. So each operation that may wrap leaves a check that is
 switched off, and a use that needs more than the low bits switches on the checks behind it.
+Behind a run-time mask, they are on only where that is negative.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from rooftile.errors import CompileError, KernelError
@@ -15,7 +16,8 @@ from rooftile.ir.intervals import INTERVALS, Range, hull
 from rooftile.ir.nodes import Op
 from rooftile.ir.spans import within
 from rooftile.ir.types import UNSIGNED, DType, bool_
-from rooftile.language.fitting import KernelOverflowError, require_fit, require_whole_part_fits
+from rooftile.language.dormant_checks import DormantCheck, is_known_from_the_start
+from rooftile.language.fitting import require_fit, require_whole_part_fits
 from rooftile.language.mixed import mixed_of
 from rooftile.language.trace import active
 from rooftile.language.values import Beyond, Value, bits_of, convert, known, loaded
@@ -49,7 +51,10 @@ class Unbounded(Beyond):
         self.sources: list[tuple[Unbounded, int]] = []  # with how many more bits each must give
         self.counts = False  # whether it is a counter, as far as is known yet
         self.counting_on: list[Unbounded] = []  # the counters that are made from this one
-        self.switch_on: Callable[[], None] | None = None
+        self.masked: tuple[Unbounded, Op] | None = None  # a source, and the mask that cuts it
+        self.masks: list[Op] = []  # all of it is needed where one of these is negative
+        self.dormant: DormantCheck | None = None
+        self.refusal = ""  # for a literal, if all of it is needed
         self.wraps_far = False  # whether it is past any array's ends if it has wrapped around
 
     def check(self, fits: Op) -> None:
@@ -60,16 +65,15 @@ class Unbounded(Beyond):
             f"this Python int passes {self.dtype.bits} bits. Reduce it sooner with % or &, or "
             f"compute in floats, or in rt.{UNSIGNED[self.dtype.bits]}, which wraps around"
         )
-        trace.report("check", [trace.builder.const(True, bool_)], [problem], KernelOverflowError)
-        check = trace.builder.block.ops[-1]
-        trace.builder.count -= 2  # neither it nor `fits` is the kernel's own work
-        self.switch_on = lambda: setattr(check, "args", (fits,))
+        self.dormant = DormantCheck(fits, problem)
 
     def follow(self, x: Any, shift: int = 0) -> None:
         """Take `x` as an operand. It must have `shift` more bits right than this has."""
         if source := _unbounded(x):
             self.sources.append((source, shift))
             source.need(self.needed and self.needed + shift)
+            for mask in self.masks:
+                source._need_if_negative(mask)
 
     def count_from(self, x: Any) -> None:
         """Stay a counter only for as long as `x` is one, or is fit to start one."""
@@ -83,7 +87,7 @@ class Unbounded(Beyond):
         while pending:
             if (counter := pending.pop()).counts:
                 counter.counts = False
-                counter._update()
+                counter._update(counter.masks)
                 pending += counter.counting_on
 
     def need(self, bits: int) -> None:
@@ -97,10 +101,32 @@ class Unbounded(Beyond):
                 number.needed = bits
                 number._update()
                 pending += [(source, bits + shift) for source, shift in number.sources]
+                if number.masked:
+                    source, mask = number.masked
+                    pending.append((source, min(bits, width)))
+                    if bits == _WHOLE:
+                        source._need_if_negative(mask)
 
-    def _update(self) -> None:
-        if self.needed == _WHOLE and not self.counts and self.switch_on:
-            self.switch_on()
+    def _need_if_negative(self, mask: Op) -> None:
+        pending = [self]
+        while pending:
+            number = pending.pop()
+            if mask not in number.masks and not within(number.bounds, number.dtype.bounds):
+                number.masks.append(mask)
+                number._update([mask])
+                pending += [source for source, _ in number.sources]
+                pending += number.masked[:1] if number.masked else ()
+
+    def _update(self, masks: Sequence[Op] = ()) -> None:
+        if self.needed == _WHOLE and self.refusal:
+            raise CompileError(self.refusal)
+        if self.counts or not self.dormant:
+            return
+        if self.needed == _WHOLE:
+            self.dormant.switch_on()
+            return
+        for mask in masks:
+            self.dormant.switch_on_if_negative(mask)
 
     @property
     def unsigned(self) -> bool:
@@ -185,15 +211,12 @@ def _large_literal(x: Any) -> Any:
     dtype = active().weak_int
     if isinstance(x, Value) or dtype.holds(x):
         return x
-
-    def refuse() -> None:
-        raise CompileError(
-            f"{x} does not fit {dtype}, which holds Python ints here. Mask what is made from it, "
-            f"as with & 0xFFFFFFFF, or make it a float or an rt.{UNSIGNED[dtype.bits]}"
-        )
-
     number = Unbounded((x, x))
-    number.switch_on = refuse
+    number.check(active().builder.const(False, bool_))
+    number.refusal = (
+        f"{x} does not fit {dtype}, which holds Python ints here. Mask what is made from it, "
+        f"as with & 0xFFFFFFFF, or make it a float or an rt.{UNSIGNED[dtype.bits]}"
+    )
     return Value(active().builder.index(x), True, number)
 
 
@@ -283,8 +306,12 @@ def _wrapping(name: str, x: Any, y: Any, xs: Range, ys: Range) -> Value:
     if within(bounds, held) and not (_unbounded(x) or _unbounded(y)):
         return Value(b.apply(name, *operands), True)
     number = Unbounded(bounds)
-    number.follow(x)
-    number.follow(y)
+    if name == "and" and (parts := _source_and_mask(x, y)):
+        number.masked = parts[0], bits_of(parts[1])
+        number.follow(parts[1])
+    else:
+        number.follow(x)
+        number.follow(y)
     if not bitwise and not within(bounds, held):
         number.check(b.apply(f"{name}_fits", *operands))
     if name in ("add", "sub") and number.dtype.bits == 64:
@@ -295,6 +322,15 @@ def _wrapping(name: str, x: Any, y: Any, xs: Range, ys: Range) -> Value:
                 number.count_from(counter)
                 break
     return Value(b.apply(name, *operands), True, number)
+
+
+def _source_and_mask(x: Any, y: Any) -> tuple[Unbounded, Value] | None:
+    """For `x & y`, as in `h & (len(table) - 1)`."""
+    for source, mask in ((_unbounded(x), y), (_unbounded(y), x)):
+        run_time = isinstance(mask, Value) and mask.op.constant is None and mask.dtype.is_int
+        if source and run_time and is_known_from_the_start(mask.op):
+            return source, mask
+    return None
 
 
 def _on_whole_ints(name: str, x: Any, y: Any, xs: Range, ys: Range) -> Value:

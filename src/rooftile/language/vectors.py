@@ -23,6 +23,7 @@ from rooftile.language.values import (
     fits,
     has_values,
     kind_of,
+    loaded,
     op_of,
     static_int,
     to_index,
@@ -65,7 +66,7 @@ def element(v: Value, index: Any) -> Any:
         indices = range(len(v))[index]
         vector_width(len(indices))
         return permute(v, v, indices)
-    if isinstance(index, Value):
+    if isinstance(index := loaded(index), Value):
         return pick(list(v), index)
     return Value(active().builder.extract(op_of(v), range(len(v))[index]), v.weak)
 

@@ -165,6 +165,9 @@ class Array(Pinned):
     def __float__(self) -> float:
         return float(self._number())
 
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self._number(), digits)
+
     def __index__(self) -> int:
         if self.shape or not self.dtype.is_int:
             raise TypeError(f"only a 0-d array of ints is an index, not {self!r}")
