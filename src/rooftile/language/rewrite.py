@@ -28,6 +28,7 @@ from rooftile.language import scopes
 from rooftile.language.rewrite_expressions import HOOKS, ExpressionRewriter, hook, method, thunk
 from rooftile.language.source import nested_code
 from rooftile.language.trace import MAX_NESTED_ARMS
+from rooftile.language.trees import fill_locations, walk
 
 _FRAME = "_rt_f"
 _Node = TypeVar("_Node", bound=ast.AST)
@@ -117,7 +118,7 @@ class _Rewriter(ExpressionRewriter):
         given = scopes.parameters(node.args)
         outer = scopes.declared(node.body, ast.Global)
         enclosing = scopes.declared(node.body, ast.Nonlocal)
-        rebound = {n for o in ast.walk(node) if isinstance(o, ast.Nonlocal) for n in o.names}
+        rebound = {n for o in walk(node) if isinstance(o, ast.Nonlocal) for n in o.names}
         bound = {n.id for n in scopes.own_nodes(node.body) if isinstance(n, ast.Name)
                  and not isinstance(n.ctx, ast.Load)}  # fmt: skip
         own = [n for n in scopes.assigned(node.body) if n in bound or n not in rebound]
@@ -307,7 +308,8 @@ def rewritten(tree: ast.FunctionDef | ast.Lambda, original: CodeType) -> CodeTyp
     factory = ast.FunctionDef(
         "_rt_factory", ast.arguments([], free, None, [], [], None, []), body, []
     )
-    module = ast.fix_missing_locations(ast.Module([ast.copy_location(factory, tree)], []))
+    module = ast.Module([ast.copy_location(factory, tree)], [])
+    fill_locations(module.body)
     flags = original.co_flags & __future__.annotations.compiler_flag
     compiled = compile(module, original.co_filename, "exec", flags, dont_inherit=True)
     code = next(code for code in nested_code(compiled) if code.co_name == tree.name)

@@ -5,7 +5,10 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterable, Iterator
 
+from rooftile.language.trees import children, walk
+
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
+_PARTS = (ast.Attribute, ast.Subscript)
 _NAMED = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.MatchAs, ast.MatchStar)
 
 
@@ -18,7 +21,7 @@ def own_nodes(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
         if isinstance(node, ast.comprehension):  # its target is the comprehension's own
             pending += [node.iter, *node.ifs]
         elif not isinstance(node, _SCOPES):
-            pending += list(ast.iter_child_nodes(node))[::-1]
+            pending += children(node)[::-1]
 
 
 def assigned(nodes: Iterable[ast.AST]) -> list[str]:
@@ -33,7 +36,7 @@ def assigned(nodes: Iterable[ast.AST]) -> list[str]:
             names.append(node.rest)
         elif isinstance(node, _NAMED) and node.name:
             names.append(node.name)
-            names += [n for o in ast.walk(node) if isinstance(o, ast.Nonlocal) for n in o.names]
+            names += [n for o in walk(node) if isinstance(o, ast.Nonlocal) for n in o.names]
     return list(dict.fromkeys(names))
 
 
@@ -47,7 +50,7 @@ def declared(nodes: Iterable[ast.AST], kind: type[ast.Global | ast.Nonlocal]) ->
 
 def root_name(node: ast.AST) -> ast.Name | None:
     """The `a` of `a.b[c].d`."""
-    while isinstance(node, ast.Attribute | ast.Subscript):
+    while isinstance(node, _PARTS):
         node = node.value
     return node if isinstance(node, ast.Name) else None
 
@@ -60,8 +63,8 @@ def uses(nodes: Iterable[ast.AST]) -> list[ast.Name]:
         if (name := root_name(node)) and rank > best.get(name.id, (-1, name))[0]:
             best[name.id] = rank, name
 
-    for node in (inner for outer in nodes for inner in ast.walk(outer)):
-        if isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
+    for node in (inner for outer in nodes for inner in walk(outer)):
+        if isinstance(node, _PARTS) and not isinstance(node.ctx, ast.Load):
             offer(4, node)
         elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
             offer(3, node.value.func)

@@ -11,6 +11,7 @@ from types import CodeType
 from typing import Any
 
 from rooftile.language.texts import Text
+from rooftile.language.trees import walk
 
 Definition = ast.FunctionDef | ast.Lambda
 
@@ -23,7 +24,7 @@ def _definitions(text: str) -> list[Definition]:
         tree = ast.parse(text)
     except (SyntaxError, ValueError):
         return []
-    return [node for node in ast.walk(tree) if isinstance(node, Definition)]
+    return [node for node in walk(tree) if isinstance(node, Definition)]
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:
@@ -99,15 +100,14 @@ def _compiles_to(node: Definition, text: str, code: CodeType) -> bool:
 def _copied(tree: Definition) -> Definition:
     """A deep copy, made without recursion since an `elif` chain is as deep as it is long.
 
-    It takes only the syntax: tools such as IPython's tracebacks hang more on nodes that all trees
-    share.
+    It takes only the syntax, since tools such as IPython's tracebacks hang more on nodes.
     """
-    twins: dict[ast.AST, Any] = {node: type(node).__new__(type(node)) for node in ast.walk(tree)}
+    twins: dict[ast.AST, Any] = {node: type(node).__new__(type(node)) for node in walk(tree)}
 
     def twin(x: Any) -> Any:
         if isinstance(x, list):
             return list(map(twin, x))
-        return twins[x] if isinstance(x, ast.AST) else x
+        return twins.get(x, x) if isinstance(x, ast.AST) else x
 
     for node, copy in twins.items():
         syntax = (*node._fields, *node._attributes)
