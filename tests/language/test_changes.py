@@ -140,6 +140,11 @@ def set_gain(value):
     GAIN = value
 
 
+def test_a_module_that_is_found_by_its_name_is_seen():
+    assert_follows(lambda: sys.modules[__name__].GAIN, set_gain)
+    assert_follows(lambda: importlib.import_module(__name__).GAIN, set_gain)
+
+
 def test_what_an_enums_methods_read_is_seen():
     assert_follows(Mode.LOUD.level, set_gain)
     assert_follows(lambda: Mode(10).half, set_gain)

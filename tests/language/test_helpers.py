@@ -361,6 +361,16 @@ def text_names_an_attribute(v):
     return getattr(math, f"log{v}", None) is None  # here
 
 
+@refused("NumPy cannot hold")
+def a_library_catches_the_refusal(v):
+    return np.array_equal(v, 2)  # here
+
+
+@refused("Name the variables")
+def reads_globals_by_text(v):
+    return len(globals()["WEIGHTS"])  # here
+
+
 class Tagged:
     def __add__(self, other):
         return 1 if type(other) is np.uint8 else 2

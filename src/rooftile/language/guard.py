@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import importlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from rooftile.errors import CompileError, Error
 from rooftile.ir.messages import Site
-from rooftile.language.bytecode import consulted, fed_back, named_contents, reads
+from rooftile.language.bytecode import Read, consulted, fed_back, named_contents, reads
 from rooftile.language.constants import MISSING, is_generated, same_constant
 from rooftile.language.draws import is_generator
 from rooftile.language.monitor import Monitor
+from rooftile.language.origins import Origin, origin_of
 from rooftile.language.reach import MAX_ARRAY_BYTES, Path, Walk, elements
 from rooftile.language.trace import Trace
 from rooftile.runtime.operands import to_operand
 
 _BY_TEXT = ("getattr", "attrgetter", "vars", "__dict__", "astuple", "asdict")  # reach any attribute
+_FIND_MODULES = {"modules", "import_module"}
 
 
 class _Everything(dict[str, Any]):
@@ -63,7 +67,24 @@ class Dependencies:
                         name, value = walk.resolve(namespace, {}, use)
                         if walk.names is None or name is None or name in walk.names:
                             walk.visit(value, name)
+        for namespace, name in self._in_modules_found_by_name(walk):
+            walk.visit(walk.resolve(namespace, {}, Read("global", name, (), False, 0))[1], name)
         return walk
+
+    def _in_modules_found_by_name(self, walk: Walk) -> Iterator[tuple[dict[str, Any], str]]:
+        """What code may have read from whichever of the user's modules `sys.modules` gave it."""
+        if {id(sys.modules), id(importlib.import_module)}.isdisjoint(walk.seen):
+            return
+        own = [f for f in walk.functions if origin_of(f.__module__) is Origin.USER]
+        names = {name for f in own for name in named_contents(f.__code__)}
+        if names.isdisjoint(_FIND_MODULES):
+            return
+        by_text = not names.isdisjoint(_BY_TEXT)
+        for module_name, module in sys.modules.copy().items():
+            if type(module) is ModuleType and origin_of(module_name) is Origin.USER:
+                for name, x in vars(module).copy().items():
+                    if name in names or (by_text and (callable(x) or isinstance(x, int | float))):
+                        yield vars(module), name
 
     @cached_property
     def _names(self) -> dict[str, tuple[CodeType, int]]:

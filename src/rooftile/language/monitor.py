@@ -208,6 +208,9 @@ class Monitor:
             direct = _origin(frame) is Origin.USER
             if _is_impure(function):
                 self._refuse(Impure.of(f"{name}()"), frame)
+            elif function is globals and direct:
+                problem = "globals() cannot run in a kernel. Name the variables"
+                self._refuse(CompileError(problem), frame)
             elif function is print and direct:
                 self._printing(frame)
             elif function in _CALENDARS and direct:

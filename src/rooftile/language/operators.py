@@ -216,7 +216,7 @@ def apply_ufunc(_: Any, ufunc: np.ufunc, method: str, *inputs: Any, **options: A
 
 
 def _no_array(*_: Any, **__: Any) -> Any:
-    raise CompileError(
+    active().refuse(  # NumPy's own functions may catch the error, as `array_equal` does
         "NumPy cannot hold a run-time value. Use Rooftile's math, a tuple, or rt.local for an array"
     )
 
