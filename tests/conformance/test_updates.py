@@ -125,6 +125,26 @@ def test_any_other_read_and_write_of_a_shared_element_is_a_fault(on, function):
         on.result(calls.over(64), function, x, shape=70)
 
 
+@pytest.mark.parametrize(
+    ("place", "most"),
+    [
+        (lambda i: i // 2, 1),
+        (lambda i: 1 + (i >> 3), 1),
+        (lambda i: 2 * (i % 5), 5),
+        (lambda i: i & 11, 4),
+    ],
+)
+def test_an_index_that_repeats_is_a_fault_once_it_does(on, place, most):
+    @rt.kernel
+    def rewrite(out):
+        k = place(rt.position())
+        out[k] = out[k] * 2 + 1
+
+    assert on.result(rewrite.over(most), shape=20).sum() == most
+    with pytest.raises(rt.KernelError, match=r"other units read that element|race"):
+        on.result(rewrite.over(most + 1), shape=20)
+
+
 @rt.function
 def halves(labels, i, out):
     out[i // 2] = out[i // 2] * 2 + 1

@@ -27,6 +27,7 @@ _ANY = (-(1 << 130), 1 << 130)
 # A counter that starts within the first range, and moves by steps within the second, would need
 # months to wrap around in 64 bits.
 _COUNTER_START, _COUNTER_STEP = (-(1 << 61), 1 << 61), (-256, 256)
+_MAX_MASKS = 4  # each adds a test to every operation behind it
 _LOW_BITS_SUFFICE = ("add", "sub", "mul", "and", "or", "xor", "shl")
 
 
@@ -111,7 +112,11 @@ class Unbounded(Beyond):
         pending = [self]
         while pending:
             number = pending.pop()
-            if mask not in number.masks and not within(number.bounds, number.dtype.bounds):
+            if mask in number.masks or within(number.bounds, number.dtype.bounds):
+                continue
+            if len(number.masks) == _MAX_MASKS:
+                number.need(_WHOLE)
+            else:
                 number.masks.append(mask)
                 number._update([mask])
                 pending += [source for source, _ in number.sources]

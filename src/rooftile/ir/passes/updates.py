@@ -16,6 +16,7 @@ from functools import reduce
 from rooftile.ir.builder import Builder
 from rooftile.ir.messages import Message, Site
 from rooftile.ir.nodes import Buffer, Op, Program, Slot
+from rooftile.ir.ops import OPS, Effect
 from rooftile.ir.ownership import Ownership, Structure
 from rooftile.ir.passes.dead_code import remove_dead_code
 from rooftile.ir.passes.serial import left_by
@@ -25,6 +26,7 @@ from rooftile.ir.types import UNSIGNED, bool_
 from rooftile.ir.uniformity import Level, Uniformity, analyze
 
 _COMBINING = ("add", "sub", "mul", "and", "or", "xor", "min", "max")
+_MAX_RESULTS = 16  # of updates that a unit remembers for one array, since each write tests them all
 _SHARED = (
     "this writes an element of {} that it has read, and other units read that element too. Under "
     "`over` they run at once, so changes would be lost. Update it with one of += -= *= &= |= ^=, "
@@ -185,7 +187,7 @@ class _Sharing:
         self.order = {op: place for place, op in enumerate(program.body.walk())}
         self.along: list[Uniformity] = [analyze(program, along=a) for a in range(program.over_rank)]
         self.atomics: dict[Op, _Combination] = {}
-        self.refused: dict[Op, list[int]] = {}  # unless the launch has one unit along these axes
+        self.refused: dict[Op, dict[int, int]] = {}  # if it has more units than these, by axis
         self.exchanged: set[Op] = set()
         self.watched: set[Op] = set()  # loads, and the stores that must find what they read
         self.replaced: dict[Op, bool] = {}  # watched at less cost; with whether it uses the loads
@@ -212,10 +214,13 @@ class _Sharing:
         elif marked and store.args[2].constant is not None:  # as `&= 0` leaves it
             self.exchanged.add(store)
         if axes := self._read_by_all(loads):
-            self.refused[store] = axes
-        elif of_vectors or not loads:
+            self.refused[store] = dict.fromkeys(axes, 1)
             return
-        elif any(levels.values[store.args[0]] is Level.CUBE for levels in self.along):
+        if limits := self._limits(store, loads):
+            self.refused[store] = limits
+        if of_vectors or not loads:
+            return
+        if any(levels.values[store.args[0]] is Level.CUBE for levels in self.along):
             self.watched.update([store, *loads])
         elif not combination and store.attr.step == store.attr.dtype.itemsize:
             self.watched.update([store, *loads])
@@ -228,6 +233,15 @@ class _Sharing:
             for axis, levels in enumerate(self.along)
             if any(max(levels.control[op], levels.values[op.args[0]]) is Level.CUBE for op in loads)
         ]
+
+    def _limits(self, store: Op, loads: list[Op]) -> dict[int, int]:
+        """How many units along an axis are apart, where the index is as `i // 2` or `i % 8` is."""
+        limits = {}
+        for axis, levels in enumerate(self.along):
+            if any(max(levels.control[op], levels.control[store]) is Level.CUBE for op in loads):
+                if most := _period(store.args[0], levels):
+                    limits[axis] = most
+        return limits
 
     def _combination(self, store: Op, loads: list[Op]) -> _Combination | None:
         value = store.args[2]
@@ -266,7 +280,11 @@ class _Sharing:
             elif op.kind == "load" and op not in taken and not _width(op):
                 if earlier := updates.get((op.attr, self.structure.same(op.args[0]))):
                     if not (result := self.results.get(earlier[0])):
-                        self.results_in[op.attr].append(result := _Seen.none_yet(b, op.attr))
+                        kept = self.results_in[op.attr]
+                        is_full = len(kept) == _MAX_RESULTS
+                        kept.append(
+                            result := kept.pop(0) if is_full else _Seen.none_yet(b, op.attr)
+                        )
                     self.results.update(dict.fromkeys([*earlier, op], result))
         body.ops += ops
 
@@ -276,7 +294,8 @@ class _Sharing:
         if op.kind not in ("store", "atomic"):
             return op
         if op in self.refused:
-            alone = (b.apply("eq", b.leaf("grid", axis), b.index(1)) for axis in self.refused[op])
+            limits = self.refused[op].items()
+            alone = (b.apply("le", b.leaf("grid", axis), b.index(most)) for axis, most in limits)
             self._check(b, op, reduce(lambda x, y: b.apply("and", x, y), alone))
         written = op.attr[0] if op.kind == "atomic" else op.attr
         for buffer, results in self.results_in.items():
@@ -325,6 +344,25 @@ class _Sharing:
         b.effect("check", condition, attr=len(self.program.messages))
         text = _SHARED.format(store.attr.name)
         self.program.messages.append(Message((text,), store.site or Site(())))
+
+
+def _period(offset: Op, levels: Uniformity) -> int:
+    """The first position, if one is known, at which `offset` is what it is at position 0."""
+    pending, seen, periods = [offset], {offset}, []
+    while pending:
+        if levels.values[op := pending.pop()] is Level.CUBE:
+            continue
+        if op.block is None or OPS[op.kind].effect is not Effect.PURE:
+            return 0
+        n = op.args[-1].constant if op.args[0].kind == "position" else None
+        if n and n > 0 and (op.kind == "shr" or (op.kind == "floordiv" and n > 1)):
+            periods.append(1)
+        elif n and n > 0 and op.kind in ("mod", "and"):
+            periods.append(n if op.kind == "mod" else (n + 1) & ~n)
+        else:
+            pending += (fresh := set(op.args) - seen)
+            seen |= fresh
+    return periods[0] if len(periods) == 1 else 0
 
 
 def _may_use(value: Op, loads: list[Op]) -> bool:
