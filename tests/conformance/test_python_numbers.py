@@ -270,6 +270,21 @@ def test_math_has_a_python_floats_range(on, name, dtype):
     )
 
 
+def test_a_long_chain_of_math_grows_in_proportion():
+    @rt.kernel
+    def chain(x, steps: rt.Const):
+        v = math.exp(x[0])
+        for _ in rt.unroll(range(steps)):
+            v = math.sqrt(v * v + 1)
+        x[0] = v
+
+    x = np.zeros(1, np.float32)
+    short, long = (chain.over(1).compile(x, n, target="sim").ir.count("\n") for n in (20, 80))
+    assert long < 5 * short
+    chain.over(1)(rt.asarray(x, "sim"), 80)
+    assert x[0] == pytest.approx(9, 1e-5)
+
+
 def test_numpys_and_rooftiles_functions_keep_the_type(on):
     x = np.float32([0.5, 100])
     for function in (

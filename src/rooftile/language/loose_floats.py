@@ -124,8 +124,10 @@ class Formula(Beyond):
 
 
 def _step(x: Any) -> Formula:
-    if isinstance(x, Value) and isinstance(x.beyond, Formula) and x.beyond.size < _MAX_STEPS:
-        return x.beyond
+    if isinstance(x, Value) and isinstance(x.beyond, Formula):
+        if x.beyond.size < _MAX_STEPS:
+            return x.beyond
+        x = Value(bits_of(x), True)  # or else each later step would compute all of this again
     if (constant := known(x)) is not None and abs(constant) < _FAR:
         return Formula("wide", _span([float(constant)], 0 if constant else 1), x)
     if isinstance(x, Value) and not x.weak and x.dtype.is_float and x.dtype.bits <= 32:
