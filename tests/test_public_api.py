@@ -3,10 +3,12 @@
 import dataclasses
 import importlib
 import inspect
+import re
 from pathlib import Path
 
 import typer
 
+import rooftile as rt
 from rooftile import cli
 
 ROOT = Path(__file__).parent.parent
@@ -61,6 +63,21 @@ def test_the_docs_name_every_public_name():
     for suffix in MODULES:
         names = importlib.import_module(f"rooftile{suffix}").__all__
         assert [name for name in names if name not in words] == []
+
+
+def test_a_type_checker_sees_every_signature_and_no_misspelt_name(tmp_path, monkeypatch):
+    from mypy import api
+
+    names = [f"rt.{name}" for name in rt.__all__] + [f"rt.ops.{name}" for name in rt.ops.__all__]
+    lines = ["import rooftile as rt", *[f"reveal_type({name})" for name in names], "rt.ops.matmull"]
+    (program := tmp_path / "program.py").write_text("\n".join(lines))
+    monkeypatch.chdir(ROOT)  # where the linter has left its cache
+    monkeypatch.setenv("MYPYPATH", "src")
+    report, _, _ = api.run([str(program)])
+    seen = dict(zip(names, re.findall(r'Revealed type is "(.*)"', report), strict=True))
+    assert [name for name, type in seen.items() if re.match(r"Any|def \(\*Any", type)] == []
+    assert "keepdims: " in seen["rt.ops.sum"]
+    assert re.findall(r"error: (.*?\")[; ]", report) == ['Module has no attribute "matmull"']
 
 
 if __name__ == "__main__":

@@ -16,6 +16,9 @@ from rooftile.errors import (
 )
 
 if TYPE_CHECKING:
+    from rooftile import ops as ops
+    from rooftile import tile as tile
+    from rooftile import tune as tune
     from rooftile.language.api import *  # noqa: F403
     from rooftile.runtime.array import Array, asarray, empty, zeros
     from rooftile.runtime.registry import device, devices, synchronize

@@ -14,6 +14,7 @@ from rooftile.runtime import operands, registry
 from rooftile.runtime.array import Array, asarray
 from rooftile.runtime.device import DeviceView
 from rooftile.runtime.operands import to_operand
+from rooftile.runtime.outputs import empty_like_kind
 
 
 class OnlyDLPack:
@@ -160,12 +161,12 @@ def test_as_strided_gives_a_view_that_keeps_its_memory_alive(dtype, step, writea
 )
 def test_a_result_is_of_the_kind_of_the_argument(like, kind):
     like = asarray([1]) if like is None else like
-    result = operands.empty_like_kind(like, (2, 3), bf16)
+    result = empty_like_kind(like, (2, 3), bf16)
     operand = to_operand(result, "x")
     assert type(result) is kind and (operand.dtype, operand.strides) == (bf16.dtype, (6, 2))
     for shape in [(2**58,), (2**58, 2**58)]:
         with pytest.raises(DeviceError, match="out of memory"):
-            operands.empty_like_kind(like, shape, f32)
+            empty_like_kind(like, shape, f32)
 
 
 def test_the_remedy_for_what_is_no_array_works():

@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from rooftile.ir.nodes import Op
-from rooftile.ir.types import Type, bool_, f32
+from rooftile.ir.types import DType, Type, bool_, f32
 
-if TYPE_CHECKING:
-    from rooftile.ir.builder import Builder
+
+class Builder(Protocol):
+    """What an identity may build with."""
+
+    def const(self, value: Any, type: DType | Type) -> Op: ...
+    def apply(self, kind: str, *args: Op) -> Op: ...
+    def select(self, condition: Op, yes: Op, no: Op) -> Op: ...
+    def cast(self, value: Op, dtype: DType) -> Op: ...
+    def bitcast(self, value: Op, dtype: DType) -> Op: ...
+    def splat(self, value: Op, width: int) -> Op: ...
 
 
 def _add(b: Builder, type: Type, attr: Any, x: Op, y: Op) -> Op | None:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Sequence
 from types import CellType, FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from rooftile.errors import CompileError
 from rooftile.ir.nodes import Block, Label, Op
@@ -20,10 +20,14 @@ from rooftile.language.trace import MAX_CALL_DEPTH, Trace, active
 from rooftile.language.values import op_of
 from rooftile.language.watch import Watch
 
-if TYPE_CHECKING:
-    from rooftile.language.loops import Loop
-
 Values = Sequence[Any]
+
+
+class Consumer(Protocol):
+    """A loop over a generator, with the variables that it assigns."""
+
+    def state(self) -> Values: ...
+    def adopt(self, state: Values) -> None: ...
 
 
 class Variables:
@@ -110,7 +114,7 @@ class Frame:
 
     def __init__(self, uses: Any, arguments: Values, nonlocals: Any, generator: bool) -> None:
         trace = self.trace = active("an @rt.function's own inner function")
-        self.consumer: Loop | None = None
+        self.consumer: Consumer | None = None
         self.nonlocals = Variables(nonlocals)
         self.generator = generator
         if generator:

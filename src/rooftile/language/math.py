@@ -27,6 +27,10 @@ from rooftile.language.values import (
     to_op,
 )
 
+OfOne = Callable[[Any], Any]
+OfTwo = Callable[[Any, Any], Any]
+OfThree = Callable[[Any, Any, Any], Any]
+
 
 def _is_python(x: Any) -> bool:
     return isinstance(x, int | float) and not isinstance(x, np.generic)
@@ -88,32 +92,36 @@ def _float_function(name: str, doc: str) -> Callable[..., Any]:
     return _builtin(name, doc, _in_floats, floats=True)
 
 
-exp = _float_function("exp", "e to the power x.")
-exp2 = _float_function("exp2", "2 to the power x.")
-expm1 = _float_function("expm1", "exp(x) - 1, accurate near 0.")
-log = _float_function("log", "The natural logarithm.")
-log2 = _float_function("log2", "The base-2 logarithm.")
-log1p = _float_function("log1p", "log(1 + x), accurate near 0.")
-sqrt = _float_function("sqrt", "The square root.")
-rsqrt = _float_function("rsqrt", "1 / sqrt(x).")
-sin = _float_function("sin", "The sine, of radians.")
-cos = _float_function("cos", "The cosine, of radians.")
-tan = _float_function("tan", "The tangent, of radians.")
-tanh = _float_function("tanh", "The hyperbolic tangent.")
-atan2 = _float_function("atan2", "The angle of the point (x, y), given as y, x.")
-erf = _float_function("erf", "The error function.")
-rint = _float_function("rint", "The nearest whole number; the even one on a tie.")
-copysign = _float_function("copysign", "The first number, with the sign of the second.")
-fma = _float_function("fma", "a * b + c, rounded once.")
-fmod = _float_function("fmod", "The remainder with the sign of the dividend.")
-floor = _builtin("floor", "Round down, keeping the type.", _rounded)
-ceil = _builtin("ceil", "Round up, keeping the type.", _rounded)
-trunc = _builtin("trunc", "Round toward zero, keeping the type.", _rounded)
-minimum = _builtin("minimum", "The lesser number; NaN if either is.", arithmetic.binary, "min")
-maximum = _builtin("maximum", "The greater number; NaN if either is.", arithmetic.binary, "max")
-popcount = _builtin("popcount", "How many bits are set.", _in_ints)
-clz = _builtin("clz", "How many leading bits are zero.", _in_ints)
-mul_hi = _builtin("mul_hi", "The high half of the double-width product.", _in_ints)
+exp: OfOne = _float_function("exp", "e to the power x.")
+exp2: OfOne = _float_function("exp2", "2 to the power x.")
+expm1: OfOne = _float_function("expm1", "exp(x) - 1, accurate near 0.")
+log: OfOne = _float_function("log", "The natural logarithm.")
+log2: OfOne = _float_function("log2", "The base-2 logarithm.")
+log1p: OfOne = _float_function("log1p", "log(1 + x), accurate near 0.")
+sqrt: OfOne = _float_function("sqrt", "The square root.")
+rsqrt: OfOne = _float_function("rsqrt", "1 / sqrt(x).")
+sin: OfOne = _float_function("sin", "The sine, of radians.")
+cos: OfOne = _float_function("cos", "The cosine, of radians.")
+tan: OfOne = _float_function("tan", "The tangent, of radians.")
+tanh: OfOne = _float_function("tanh", "The hyperbolic tangent.")
+atan2: OfTwo = _float_function("atan2", "The angle of the point (x, y), given as y, x.")
+erf: OfOne = _float_function("erf", "The error function.")
+rint: OfOne = _float_function("rint", "The nearest whole number; the even one on a tie.")
+copysign: OfTwo = _float_function("copysign", "The first number, with the sign of the second.")
+fma: OfThree = _float_function("fma", "a * b + c, rounded once.")
+fmod: OfTwo = _float_function("fmod", "The remainder with the sign of the dividend.")
+floor: OfOne = _builtin("floor", "Round down, keeping the type.", _rounded)
+ceil: OfOne = _builtin("ceil", "Round up, keeping the type.", _rounded)
+trunc: OfOne = _builtin("trunc", "Round toward zero, keeping the type.", _rounded)
+minimum: OfTwo = _builtin(
+    "minimum", "The lesser number; NaN if either is.", arithmetic.binary, "min"
+)
+maximum: OfTwo = _builtin(
+    "maximum", "The greater number; NaN if either is.", arithmetic.binary, "max"
+)
+popcount: OfOne = _builtin("popcount", "How many bits are set.", _in_ints)
+clz: OfOne = _builtin("clz", "How many leading bits are zero.", _in_ints)
+mul_hi: OfTwo = _builtin("mul_hi", "The high half of the double-width product.", _in_ints)
 
 
 def where(condition: Any, yes: Any, no: Any) -> Any:

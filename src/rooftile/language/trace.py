@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from types import CodeType, FrameType
+from types import CodeType, FrameType, ModuleType
 from typing import Any, NoReturn
 
 from rooftile.errors import CompileError, KernelError
@@ -56,6 +56,7 @@ class Trace:
         self.overrun: dict[int, Any] = {}  # by id: iterators that ran on past a run-time `break`
         self.chosen: dict[int, Any] = {}  # by id: tuples, structs and views that a merge rebuilt
         self.audits: dict[type, Callable[[], None]] = {}  # libraries' checks of the whole program
+        self.hooks: ModuleType | None = None  # what rewritten code calls
         self.helpers: Any = None  # the Helpers of this kernel's traces
         self.monitor: Any = None  # a Monitor, if undecorated code may run
         self.ran: dict[int, CodeType] = {}  # by id: the users' and libraries' code that has run

@@ -19,7 +19,7 @@ from rooftile.ir.nodes import Program
 from rooftile.ir.printer import fingerprint
 from rooftile.ir.types import f32, f64, i32, i64
 from rooftile.ir.verifier import verify
-from rooftile.language import harmless
+from rooftile.language import harmless, hooks
 from rooftile.language.arguments import Constant, Signature, in_kernel, leaves
 from rooftile.language.binder import parameter_names
 from rooftile.language.draws import Draws
@@ -87,7 +87,7 @@ def trace_kernel(
     repeats = 0
     while True:
         trace = _blank_trace(source, options, geometry, properties, small)
-        trace.helpers = helpers
+        trace.hooks, trace.helpers = hooks, helpers
         for function in unwatched or ():  # nothing will tell whether it ran
             trace.note_run(function.__code__)
         try:

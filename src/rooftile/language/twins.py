@@ -16,7 +16,7 @@ from rooftile.errors import CompileError
 from rooftile.language import scopes, texts
 from rooftile.language.rewrite_expressions import HOOKS
 from rooftile.language.source import Definition, find_definition, nested_code
-from rooftile.language.trace import FORWARDER, tracing
+from rooftile.language.trace import FORWARDER, active, tracing
 
 OWN_ATTRIBUTES = frozenset(("__wrapped__", "_rooftile_source"))  # of every decorated function
 # By the original code, and then by its file, which code does not compare.
@@ -57,11 +57,9 @@ class Source:
         if made is None or not all(map(operator.is_, made[0], parts)):
             if is_rewritten(code):
                 return function
-            from rooftile.language import hooks
-
             new = self._rewrite(code)
             cells = dict(zip(code.co_freevars, closure or (), strict=True))
-            cells[HOOKS] = CellType(hooks)
+            cells[HOOKS] = CellType(active().hooks)
             ordered = tuple(cells[name] for name in new.co_freevars)
             twin = FunctionType(new, function.__globals__, None, defaults, ordered)
             if function.__kwdefaults__ is not None:

@@ -3,7 +3,58 @@
 from __future__ import annotations
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rooftile.ops._attention import attention
+    from rooftile.ops._conv import conv
+    from rooftile.ops._cumsum import cumsum
+    from rooftile.ops._gelu import gelu
+    from rooftile.ops._matmul import matmul
+    from rooftile.ops._quantization import Quantized, dequantize, quantize
+    from rooftile.ops._random import normal, uniform
+    from rooftile.ops._reductions import (
+        argmax,
+        argmin,
+        logsumexp,
+        max,
+        mean,
+        min,
+        prod,
+        reduce,
+        sum,
+        var,
+    )
+    from rooftile.ops._rows import layer_norm, log_softmax, rms_norm, softmax
+    from rooftile.ops._topk import topk
+
+__all__ = [
+    "Quantized",
+    "argmax",
+    "argmin",
+    "attention",
+    "conv",
+    "cumsum",
+    "dequantize",
+    "gelu",
+    "layer_norm",
+    "log_softmax",
+    "logsumexp",
+    "matmul",
+    "max",
+    "mean",
+    "min",
+    "normal",
+    "prod",
+    "quantize",
+    "reduce",
+    "rms_norm",
+    "softmax",
+    "sum",
+    "topk",
+    "uniform",
+    "var",
+]
 
 # Each family is imported when one of its names is first asked for.
 _FAMILIES = {
@@ -20,15 +71,14 @@ _FAMILIES = {
 }
 _HOMES = {name: family for family, names in _FAMILIES.items() for name in names.split()}
 
-__all__ = sorted(_HOMES)
+if not TYPE_CHECKING:  # or a type checker would pass any misspelt name
 
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        family = importlib.import_module(f"{__name__}.{_HOMES[name]}")
+        found = globals()[name] = getattr(family, name)
+        return found
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    found = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-    return found
-
-
-def __dir__() -> list[str]:
-    return __all__
+    def __dir__():
+        return __all__

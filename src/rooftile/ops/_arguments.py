@@ -27,15 +27,14 @@ from rooftile.runtime.device import Device, Operand
 from rooftile.runtime.operands import (
     allocate,
     as_strided,
-    empty_like_kind,
     layout_of,
     note_written,
-    operand_of_new,
     overlap,
     overlaps_itself,
     pinned_device,
     to_operand,
 )
+from rooftile.runtime.outputs import empty_like_kind, operand_of_new
 
 DTypes: TypeAlias = "frozenset[np.dtype[Any]]"
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -90,7 +90,13 @@ def _run(call: Call, source: Any, axis: Axes, keepdims: bool, out: Any, how: Any
     return result
 
 
-def _reduction(name: str, doc: str) -> Callable[..., Any]:
+class Reduction(Protocol):
+    def __call__(
+        self, x: Any, axis: Axes = None, *, keepdims: bool = False, out: Any = None
+    ) -> Any: ...
+
+
+def _reduction(name: str, doc: str) -> Reduction:
     def op(x: Any, axis: Axes = None, *, keepdims: bool = False, out: Any = None) -> Any:
         call = Call(name)
         return _run(call, call.input("x", x, NUMBERS), axis, keepdims, out, name)

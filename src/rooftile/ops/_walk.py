@@ -211,7 +211,8 @@ class Walk:
 
         def include(total: Any, term: Any, mask: Any) -> Any:
             if isinstance(term, Product):
-                return rt.fma(*[self.or_else(factor, mask, 0) for factor in term], total)
+                x, y = [self.or_else(factor, mask, 0) for factor in term]
+                return rt.fma(x, y, total)
             return combine(total, self.or_else(term, mask, identity))
 
         def step(state: State, at: Any, mask: Any) -> State:

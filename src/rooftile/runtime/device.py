@@ -118,10 +118,5 @@ class Device(ABC):
         self._wait()
         return time.perf_counter() - start
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        from rooftile.runtime.registry import device
-
-        return device, (self.name,)
-
     def __repr__(self) -> str:
         return self.name

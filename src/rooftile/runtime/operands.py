@@ -6,13 +6,12 @@ import math
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import numpy as np
 
 from rooftile.errors import DeviceError, LaunchError
-from rooftile.ir.types import DTYPES, DType, find_dtype
+from rooftile.ir.types import DTYPES, DType
 from rooftile.runtime import dlpack, registry, tensors
 from rooftile.runtime.addresses import address_of, array_at
 from rooftile.runtime.device import Device, DeviceView, Operand
@@ -166,58 +165,12 @@ def allocate(device: Device, shape: tuple[int, ...], dtype: DType) -> Operand:
     except LaunchError:  # a ValueError too, but it has a cause of its own
         raise
     except (MemoryError, ValueError) as error:  # NumPy's ValueError: past the address space
-        raise _no_room(device, shape, dtype) from error
+        raise no_room(device, shape, dtype) from error
 
 
-def _no_room(where: object, shape: tuple[int, ...], dtype: DType) -> DeviceError:
+def no_room(where: object, shape: tuple[int, ...], dtype: DType) -> DeviceError:
     size = math.prod(shape) * dtype.itemsize
     return DeviceError(f"{where} is out of memory for {dtype} of shape {shape} ({size:,} bytes)")
-
-
-@cache
-def _element(dtype: DType | np.dtype[Any]) -> DType:
-    element = find_dtype(dtype)
-    assert element is not None
-    return element
-
-
-def empty_like_kind(obj: Any, shape: tuple[int, ...], dtype: DType | np.dtype[Any]) -> Any:
-    """A new dense array of `obj`'s kind and device. Unknown kinds give NumPy's or ours."""
-    if isinstance(obj, np.ndarray):
-        try:
-            return np.empty(shape, dtype.dtype if isinstance(dtype, DType) else dtype)
-        except (MemoryError, ValueError):
-            pass  # reported below
-    elif isinstance(obj, Pinned):
-        return type(obj)(allocate(obj._device, shape, _element(dtype)), obj._device)
-    elif torch := torch_of(obj):
-        try:
-            kind = tensors.torch_dtype(torch, dtype)
-            return torch.empty(size=shape, dtype=kind, device=obj.device)  # by name is faster
-        except RuntimeError as error:
-            raise _no_room(obj.device, shape, _element(dtype)) from error
-    element = _element(dtype)
-    cupy: Any = sys.modules.get("cupy")
-    if cupy and issubclass(type(obj), cupy.ndarray):
-        try:
-            with obj.device:
-                return cupy.empty(shape, element.dtype)
-        except MemoryError as error:
-            raise _no_room(obj.device, shape, element) from error
-    operand = allocate(device_of(to_operand(obj, "like")), shape, element)
-    if isinstance(operand, np.ndarray):
-        return operand
-    from rooftile.runtime.array import Array  # which imports this module
-
-    return Array(operand, operand.device)
-
-
-def operand_of_new(array: Any, shape: tuple[int, ...], dtype: np.dtype[Any], name: str) -> Operand:
-    """`to_operand` for what `empty_like_kind` has just made."""
-    if isinstance(array, Pinned):
-        return array._known
-    view = tensors.view_of_new(array, shape, dtype) if type(array) in PLAIN else None
-    return to_operand(array, name) if view is None else view
 
 
 def as_strided(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 import importlib
 from types import ModuleType
 
@@ -34,6 +35,7 @@ def device(name: str | Device | None = None) -> Device:
     with _lock:
         if name not in _opened:
             opened: Device = backend.open_device(spec)
+            copyreg.pickle(type(opened), lambda held: (device, (held.name,)))
             _opened[name] = _opened.setdefault(opened.name, opened)  # `cuda` is `cuda:0`
         return _opened[name]
 

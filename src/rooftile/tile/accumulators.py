@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any
 
 from rooftile.errors import CompileError
 from rooftile.ir.nodes import Slot
@@ -13,7 +13,7 @@ from rooftile.ir.types import DType, Type
 from rooftile.language import api as rt
 from rooftile.language.tensor import Tensor, allocate
 from rooftile.language.trace import active
-from rooftile.language.values import Value, as_dtype, convert
+from rooftile.language.values import Value, convert
 from rooftile.tile import products
 from rooftile.tile.blocks import block_at, block_shape, blocks, reaches_in
 from rooftile.tile.boxes import Box, Int, is_interior
@@ -300,20 +300,8 @@ def _joined(tiles: list[Tile], shape: dict[str, int], whole: dict[str, int]) -> 
 
 
 @rt.function
-def accumulator(like: View, dtype: Any, *, matrix: str | None = None) -> Accumulator:
-    """Zeros of `dtype`, with the axes and region of `like`. Fillers own none of them.
-
-    With `matrix`, such as "bf16", its products run on the device's matrix instructions.
-    """
-    if not isinstance(like, View):
-        raise CompileError(f"an accumulator is made like a view .at(region), not {like!r}")
-    region, element = like._bound, as_dtype(dtype)
-    if any(map(spans_cubes, region._below)):
-        raise CompileError("an accumulator lies within one cube. Make it inside `for cube in p`")
-    if matrix is not None:
-        from rooftile.tile.primitives import fragments
-
-        return cast(Accumulator, fragments.accumulator(like, element, matrix))
+def plain_accumulator(like: View, element: DType) -> Accumulator:
+    region = like._bound
     held = _Blocks(region, block_shape(region, like.axes, element.itemsize), element)
     for block in blocks(region, held.shape):
         held.write(held.index(block), full(0, element, **held.shape))

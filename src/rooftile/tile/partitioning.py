@@ -204,4 +204,4 @@ class Partitioning:
 
     @staticmethod
     def _in_kernel(signature: Signature, extents: tuple[Any, ...]) -> Any:
-        return root_region(signature, extents)
+        return root_region(signature, extents, Partitioning)

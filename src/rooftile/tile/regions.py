@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from rooftile.errors import CompileError
@@ -290,8 +290,11 @@ def largest_divisor(number: int, most: int) -> int:
     return next(d for d in range(max(1, min(number, most)), 0, -1) if number % d == 0)
 
 
+@dataclass(eq=False, repr=False)
 class Root(Region):
     """A Partitioning inside a kernel: the region that is the whole space."""
+
+    _on_host: Callable[[Space, Levels], object] = field(kw_only=True)  # makes a Partitioning
 
     @property
     def levels(self) -> Levels:
@@ -313,13 +316,11 @@ class Root(Region):
         return replace(self, _launch=replace(self._launch, roles=roles))
 
     def __getattr__(self, name: str) -> Any:
-        from rooftile.tile.partitioning import Partitioning
-
         signature = self._launch.signature
         if name not in _FROM_LEVELS and (None in signature.extents or name.startswith("_")):
             raise AttributeError(f"a Partitioning with dynamic extents has no {name} in a kernel")
         extents = {a: n or 0 for a, n in zip(signature.axes, signature.extents, strict=True)}
-        return getattr(Partitioning(Space(**extents), signature.levels), name)
+        return getattr(self._on_host(Space(**extents), signature.levels), name)
 
 
 _FROM_LEVELS = (
@@ -327,10 +328,12 @@ _FROM_LEVELS = (
 )
 
 
-def root_region(signature: Signature, extents: Sequence[Int]) -> Root:
+def root_region(
+    signature: Signature, extents: Sequence[Int], on_host: Callable[[Space, Levels], object]
+) -> Root:
     levels = signature.levels
     if (rt.cube_dim(0), rt.cube_dim()) != (rt.plane_dim(), rt.plane_dim() * levels._planes):
         raise CompileError("a kernel that takes a partitioning is launched by it: kernel[p](...)")
     roles = PlaneRoles(levels._planes - levels._fillers, levels._fillers)
     box = root_box(signature, extents)
-    return Root(Launch(signature, box, roles), box)
+    return Root(Launch(signature, box, roles), box, _on_host=on_host)

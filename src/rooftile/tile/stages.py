@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,10 +12,9 @@ from rooftile.errors import CompileError
 from rooftile.ir.types import DType
 from rooftile.language import api as rt
 from rooftile.language.tensor import Tensor, allocate
-from rooftile.language.values import as_dtype, static_int
+from rooftile.language.values import as_dtype
 from rooftile.tile.boxes import Box, Int, as_interior, cdiv
 from rooftile.tile.level import Level, Scope
-from rooftile.tile.masking import only_if
 from rooftile.tile.placement import Placement, place
 from rooftile.tile.regions import Region, by_edge, cut_box, largest_divisor, nest, unravel
 from rooftile.tile.roles import LoadSpecialization, Role
@@ -206,7 +205,7 @@ def _fill_together(ring: _Ring, region: Region, box: Box, slot: Int) -> None:
                     write_tile(stage, as_interior(part), read_tile(ring.source, part, shape))
 
 
-def _per_view(given: Any, count: int, what: str) -> list[Any]:
+def per_view(given: Any, count: int, what: str) -> list[Any]:
     if not isinstance(given, tuple | list):
         return [given] * count
     if len(given) != count:
@@ -214,7 +213,7 @@ def _per_view(given: Any, count: int, what: str) -> list[Any]:
     return list(given)
 
 
-class _Walk:
+class StagedWalk:
     """The steps of the walk below a region, by their number."""
 
     def __init__(self, region: Region) -> None:
@@ -246,10 +245,10 @@ class _Walk:
         dense: Any,
     ) -> list[_Ring | None]:
         default = Role.LOAD_ONLY if self.level.fillers else Role.MAIN
-        roles = _per_view((loads.lhs, loads.rhs) if loads else default, len(views), "roles")
+        roles = per_view((loads.lhs, loads.rhs) if loads else default, len(views), "roles")
         if Role.LOAD_ONLY in roles and not self.region._launch.roles.load_only:
             raise CompileError("a load-only operand needs fillers. Add .filled_by(n) to the walk")
-        readers = [Reader(reader) for reader in _per_view(readers, len(views), "readers")]
+        readers = [Reader(reader) for reader in per_view(readers, len(views), "readers")]
         if {*readers} - {Reader.IN_PLACE} and rt.cube_dim() > 1:
             if self.region._main_only and Role.LOAD_ONLY in roles:
                 raise CompileError(
@@ -263,8 +262,8 @@ class _Walk:
         hows = zip(
             readers,
             roles,
-            _per_view(dtype, len(views), "dtypes"),
-            _per_view(dense, len(views), "dense axes"),
+            per_view(dtype, len(views), "dtypes"),
+            per_view(dense, len(views), "dense axes"),
             strict=True,
         )
         return [
@@ -274,7 +273,7 @@ class _Walk:
 
 
 @rt.function
-def _fill(rings: Sequence[_Ring], step: Region, slot: Int) -> None:
+def fill_rings(rings: Sequence[_Ring], step: Region, slot: Int) -> None:
     for ring in rings:
         if rt.cube_dim() == 1 and ring.source.pack:
             ring.source.pack(ring.at(step._box, slot), step._box)
@@ -282,51 +281,3 @@ def _fill(rings: Sequence[_Ring], step: Region, slot: Int) -> None:
             _fill_alone(ring, ring.box_of(step), slot)
         else:
             _fill_together(ring, step, ring.box_of(step), slot)
-
-
-@rt.function
-def staged(
-    region: Region,
-    *views: View,
-    depth: int = 1,
-    readers: Reader | Sequence[Reader] = Reader.CYCLIC,
-    loads: LoadSpecialization | None = None,
-    dtype: Any = None,
-    dense: str | Sequence[str | None] | None = None,
-) -> Iterator[tuple[Region, tuple[View, ...]]]:
-    """Walk the region's next level, giving each step with the views' stages for it.
-
-    While the main planes work on one step, `depth - 1` later ones are loaded. Fillers load every
-    view, unless `loads` says otherwise. A stage holds `dtype`, by default the view's own. It is
-    contiguous along the `dense` axis, by default the last one that is not walked.
-    """
-    if static_int(depth, "depth") < 1:
-        raise CompileError(f"a ring has at least one stage, not {depth}")
-    if not isinstance(region, Region) or not all(type(view) is View for view in views):
-        raise CompileError("tile.staged takes a region, and then views made by tile.view")
-    walk, bound = _Walk(region), [view.at(region) for view in views]
-    each = [Reader(reader) for reader in _per_view(readers, len(views), "readers")]
-    if any(reader.swizzles for reader in each):
-        from rooftile.tile.primitives import pipeline
-
-        yield from pipeline.staged(walk, bound, each, depth, loads, dtype)
-        return
-    rings = walk.rings(bound, depth, readers, loads, dtype, dense)
-    filled = [ring for ring in rings if ring]
-    ahead, shared = depth - 1 if filled else 0, bool(filled) and rt.cube_dim() > 1
-    for (number,) in nest([(0, walk.total + ahead, 1)]):
-        if shared:  # first and not last, since the body may leave the loop and the ring be reused
-            rt.sync_cube()
-        if ahead == 0 or number < walk.total:
-            _fill(filled, walk.step(number), number % depth)
-        if shared and ahead == 0:
-            rt.sync_cube()
-        if ahead == 0 or number >= ahead:
-            for _ in only_if(region._main_only or region._launch.is_main):
-                step = replace(walk.step(number - ahead), _main_only=True)
-                slot = (number - ahead) % depth
-                stages = [
-                    View(ring.at(step._box, slot), step, step) if ring else view.at(step)
-                    for ring, view in zip(rings, bound, strict=True)
-                ]
-                yield step, tuple(stages)

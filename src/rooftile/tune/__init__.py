@@ -1,7 +1,7 @@
 """The autotuner: it knows how fast the hardware can go, and stops when a candidate is close."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rooftile.tune.decorator import autotune
 from rooftile.tune.effort import Effort
@@ -22,8 +22,9 @@ _HOMES = {
     "SampleSet": "samples",
 }
 
+if not TYPE_CHECKING:  # or a type checker would pass any misspelt name
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

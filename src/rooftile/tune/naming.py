@@ -78,6 +78,9 @@ def describe(value: Any, inside: tuple[int, ...] = ()) -> str:
 def _full_name(value: Any) -> str:
     """A spawned process knows the main script by another name."""
     module = "__main__" if value.__module__ == "__mp_main__" else value.__module__
+    if _package(module) == "rooftile":  # stored keys name our layer and file, and no folder between
+        parts = module.split(".")
+        module = ".".join(parts[:2] + parts[2:][-1:])
     return f"{module}.{value.__qualname__}"
 
 

@@ -8,13 +8,11 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rooftile.errors import Error
 from rooftile.tune.record import show_seconds
-
-if TYPE_CHECKING:
-    from rooftile.tune.profile import Call, TimedLaunch
+from rooftile.tune.timed import Call, TimedLaunch
 
 _HEADINGS = ("name", "device", "calls", "total", "mean", "GFLOP/s", "GB/s", "roofline", "bound")
 

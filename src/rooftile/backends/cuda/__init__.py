@@ -21,14 +21,14 @@ from __future__ import annotations
 from functools import cache
 from typing import TYPE_CHECKING
 
-from rooftile.backends.cuda.architectures import Architecture
+from rooftile.backends.cuda.architectures import NOT_RUN, Architecture
 from rooftile.errors import DeviceError
 from rooftile.runtime.device import Device, Target
 
 if TYPE_CHECKING:
     from rooftile.backends.cuda.driver import Driver
 
-_note = "CUDA is compiled and simulated, but has not been run on hardware"
+_note = NOT_RUN
 
 
 @cache

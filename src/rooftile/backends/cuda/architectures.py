@@ -9,6 +9,7 @@ from rooftile.errors import DeviceError
 from rooftile.ir.matrix import offered
 from rooftile.runtime.properties import Properties
 
+NOT_RUN = "CUDA is compiled and simulated, but has not been run on hardware"
 OLDEST = 75  # that CUDA 13 compiles for
 
 # By compute capability: KiB of shared memory that a cube may opt in to, KiB of L1 cache, and then

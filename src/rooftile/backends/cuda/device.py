@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from rooftile.backends import cuda
 from rooftile.backends.cuda import copies, streams
-from rooftile.backends.cuda.architectures import OLDEST, Architecture
+from rooftile.backends.cuda.architectures import NOT_RUN, OLDEST, Architecture
 from rooftile.backends.cuda.driver import Context, Driver
 from rooftile.backends.cuda.emitter import emit
 from rooftile.backends.cuda.exchange import Exchange
@@ -34,7 +33,7 @@ _FIRST_SPECIFIC = 90  # from here on, the fastest instructions need a target suc
 
 class CudaDevice(Device):
     on_host = False
-    _note = cuda._note
+    _note = NOT_RUN
     _target: CudaTarget
 
     def __init__(self, driver: Driver, index: int) -> None:

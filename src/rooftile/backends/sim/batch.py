@@ -7,15 +7,12 @@ each unit is a cube of its own.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from rooftile.ir.nodes import Buffer, Op, Program
+from rooftile.ir.nodes import Op, Program
 from rooftile.ir.numerics import Values
-
-if TYPE_CHECKING:
-    from rooftile.backends.sim.memory import Memory
 
 CUBE, PLANE, LANE, ELEMENT = range(4)
 UNIFORM = (1, 1, 1, 1)
@@ -72,7 +69,6 @@ class Batch:
         self.present: Values = np.ones(UNIFORM, bool)
         if not program.over_rank and program.units < self.span:
             self.present = self.ids[:1] % self.span < program.units
-        self.memories: dict[Buffer, Memory] = {}
         # ordered[cube, p, q] is the latest stamp of plane q that comes before plane p's next op.
         self.ordered = np.zeros((len(cubes), self.planes, self.planes), np.int64)
         self.settled = 0  # the least of `ordered`: no access up to it can race within its cube

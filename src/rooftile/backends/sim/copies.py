@@ -35,7 +35,7 @@ def _zero_filled(
 
 def async_copy(op: Op, group: Group) -> None:
     (stage, source), (to, start, count) = op.attr, _operands(op, group)
-    memory, size = group.batch.memories[source], source.dtype.itemsize
+    memory, size = group.memories[source], source.dtype.itemsize
     addresses = np.where(count > 0, _address(memory) + start * source.step, 0)
     require_aligned(op, group, addresses, matrix.CHUNK, source.name)
     require_aligned(op, group, to * size, matrix.CHUNK, stage.name)
@@ -92,7 +92,7 @@ def _units(group: Group, *values: Values) -> list[list[int]]:
 
 def _barriers(op: Op, group: Group, buffer: Buffer, at: Values) -> dict[tuple[int, int], _Barrier]:
     """By cube and index. Using one counts as a read, so that it must follow its `barrier_init`."""
-    group.batch.memories[buffer].load(acting_as(op, "load", buffer), at, group.active)
+    group.memories[buffer].load(acting_as(op, "load", buffer), at, group.active)
     found: dict[tuple[int, int], _Barrier] = group.batch.state[buffer]
     return found
 
@@ -100,7 +100,7 @@ def _barriers(op: Op, group: Group, buffer: Buffer, at: Values) -> dict[tuple[in
 def barrier_init(op: Op, group: Group) -> None:
     (buffer, count), (at,), batch = op.attr, _operands(op, group), group.batch
     blank = np.zeros_like(at, buffer.dtype.dtype)
-    batch.memories[buffer].store(acting_as(op, "store", buffer), at, group.active, blank)
+    group.memories[buffer].store(acting_as(op, "store", buffer), at, group.active, blank)
     for cube, _, _, index in _units(group, at):
         clocks = np.zeros((2, batch.planes), np.int64)
         batch.state.setdefault(buffer, {})[cube, index] = _Barrier(count, count, *clocks)
@@ -148,7 +148,7 @@ def bulk_copy(op: Op, group: Group) -> None:
     stage, source, buffer, order, rows = op.attr
     batch, size = group.batch, source.dtype.itemsize
     to, at, *corner = _operands(op, group)
-    memory, target = batch.memories[source], contested(group, stage)
+    memory, target = group.memories[source], contested(group, stage)
     shape, steps = memory.layout.shape, memory.layout.strides
     strides = tuple(steps[axis] * source.step for axis in order[1:])
     if reason := matrix.bulk_refusal(_address(memory), shape, strides):

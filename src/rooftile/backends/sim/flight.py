@@ -180,13 +180,13 @@ def queue(group: Group, kind: str) -> Queue:
 
 
 def contested(group: Group, buffer: Buffer) -> Contested:
-    memory = group.batch.memories[buffer]
+    memory = group.memories[buffer]
     assert isinstance(memory, Contested)
     return memory
 
 
 def fence(group: Group, space: str) -> None:
-    for memory in group.batch.memories.values():
+    for memory in group.memories.values():
         if isinstance(memory, Contested) and memory.buffer.space == space:
             memory.fence(group.active)
 

@@ -8,15 +8,16 @@ holds up then go on alone.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from rooftile.backends.sim.batch import LANE, PLANE, Batch
+from rooftile.backends.sim.memory import Memory
 from rooftile.errors import KernelError
-from rooftile.ir.nodes import Op
+from rooftile.ir.nodes import Buffer, Op
 from rooftile.ir.numerics import Values
 
 
@@ -43,6 +44,7 @@ class Code:
 @dataclass(eq=False)
 class Group:
     batch: Batch
+    memories: dict[Buffer, Memory]
     code: Code
     units: Values  # those active, and those parked
     active: Values
@@ -83,7 +85,7 @@ class Group:
         """A group of some of this one's planes, which goes on from where they are."""
         parked = {at: part for at, units in self.parked.items() if (part := units & planes).any()}
         units, active = self.units & planes, self.active & planes
-        group = Group(self.batch, self.code, units, active, dict(self.values), parked, self.next)
+        group = replace(self, units=units, active=active, values=dict(self.values), parked=parked)
         if not active.any():
             group._resume()
         return group

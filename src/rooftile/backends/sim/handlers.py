@@ -110,7 +110,7 @@ def _addresses(op: Op, group: Group, width: int, masks: tuple[Op, ...]) -> tuple
 
 def _load(op: Op, group: Group) -> None:
     offsets, mask = _addresses(op, group, op.type.width, op.args[2:])
-    value = group.batch.memories[op.attr].load(op, offsets, mask)
+    value = group.memories[op.attr].load(op, offsets, mask)
     if op.args[2:]:
         value = np.where(group.values[op.args[2]], value, np.zeros((), value.dtype))
     group.values[op] = value
@@ -118,13 +118,13 @@ def _load(op: Op, group: Group) -> None:
 
 def _store(op: Op, group: Group) -> None:
     offsets, mask = _addresses(op, group, op.args[2].type.width, op.args[3:])
-    group.batch.memories[op.attr].store(op, offsets, mask, group.values[op.args[2]])
+    group.memories[op.attr].store(op, offsets, mask, group.values[op.args[2]])
 
 
 def _atomic(op: Op, group: Group) -> None:
     offsets, mask = _addresses(op, group, 0, ())
     operands = [group.values[arg] for arg in op.args[1:]]
-    group.values[op] = group.batch.memories[op.attr[0]].update(op, offsets, mask, operands)
+    group.values[op] = group.memories[op.attr[0]].update(op, offsets, mask, operands)
 
 
 def _fields(message: Message, group: Group, args: tuple[Op, ...]) -> list[Values]:

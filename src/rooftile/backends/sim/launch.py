@@ -54,25 +54,25 @@ class Simulation:
         for start in range(0, count, self.batch_cubes):
             cubes = range(start, min(start + self.batch_cubes, count))
             batch = Batch(self.program, grid, cubes, clock)
-            for buffer, storage in storages.items():
-                batch.memories[buffer] = Memory(batch, buffer, storage)
+            memories = {buffer: Memory(batch, buffer, its) for buffer, its in storages.items()}
             for buffer in self.allocations:
                 kind = Contested if buffer in self.contested else Allocation
-                batch.memories[buffer] = kind(batch, buffer, buffer in self.watched)
-            self._run(batch, given)
+                memories[buffer] = kind(batch, buffer, buffer in self.watched)
+            self._run(batch, memories, given)
 
-    def _run(self, batch: Batch, given: dict[Any, Any]) -> None:
+    def _run(self, batch: Batch, memories: dict[Buffer, Memory], given: dict[Any, Any]) -> None:
         try:
             with np.errstate(all="ignore"):
-                values: dict[object, Any] = {op: _leaf(op, batch, given) for op in self.leaves}
-                schedule(Group(batch, self.code, batch.present, batch.present, values))
+                values: dict[object, Any] = {
+                    op: _leaf(op, batch, memories, given) for op in self.leaves
+                }
+                schedule(Group(batch, memories, self.code, batch.present, batch.present, values))
         finally:
-            batch.memories.clear()  # breaks a cycle, which would keep their arrays alive
             for _, text in sorted(batch.printed, key=itemgetter(0)):
                 print(text, end="")
 
 
-def _leaf(op: Op, batch: Batch, given: dict[Any, Any]) -> Values:
+def _leaf(op: Op, batch: Batch, memories: dict[Buffer, Memory], given: dict[Any, Any]) -> Values:
     dtype = op.dtype.dtype
     match op.kind:
         case "position" | "cube":
@@ -90,7 +90,7 @@ def _leaf(op: Op, batch: Batch, given: dict[Any, Any]) -> Values:
         case "grid":
             value = batch.grid[op.attr]
         case "extent" | "stride":
-            layout = batch.memories[op.attr[0]].layout
+            layout = memories[op.attr[0]].layout
             value = (layout.shape if op.kind == "extent" else layout.strides)[op.attr[1]]
         case _:
             raise InternalError(f"the simulator has no value for {op}")

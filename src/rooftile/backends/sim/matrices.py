@@ -47,7 +47,7 @@ def load_matrices(op: Op, group: Group) -> None:
     size = stage.dtype.itemsize
     require_aligned(op, group, start * size, matrix.CHUNK, stage.name)
     offsets = start + along(ELEMENT, np.arange(matrix.CHUNK // size))
-    rows = group.batch.memories[stage].load(acting_as(op, "load", stage), offsets, group.active)
+    rows = group.memories[stage].load(acting_as(op, "load", stage), offsets, group.active)
     lead = rows.shape[:LANE]
     halves = np.ascontiguousarray(_by_lane(rows)).view(np.uint16).reshape(*lead, 4, 8, 8)
     halves = np.ascontiguousarray(halves.swapaxes(-1, -2)) if transposed else halves

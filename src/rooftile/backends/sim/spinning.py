@@ -70,13 +70,13 @@ class Watch:
     def start(self, group: Group) -> None:
         batch = group.batch
         if self not in batch.state:
-            batch.state[self] = _steering(self.loop, lambda buffer: batch.memories[buffer].history)
+            batch.state[self] = _steering(self.loop, lambda buffer: group.memories[buffer].history)
         group.values[self] = (0, None)
 
     def check(self, group: Group) -> Wait | None:
         batch = group.batch
         slots, reads = batch.state[self]
-        changes = [batch.signals, *(batch.memories[buffer_of(op)].history.changes for op in reads)]
+        changes = [batch.signals, *(group.memories[buffer_of(op)].history.changes for op in reads)]
         now = _Snapshot(changes, group.active, [group.values.get(slot) for slot in slots])
         age, before = group.values[self]
         if before is None or before.changes != changes:

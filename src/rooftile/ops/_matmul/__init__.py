@@ -12,7 +12,8 @@ from rooftile.ops._arguments import FLOATS, Call, shown
 from rooftile.ops._matmul import layouts, tuned
 from rooftile.ops._quantization import Quantized, checked_input
 from rooftile.runtime.device import Operand
-from rooftile.runtime.operands import as_strided, empty_like_kind, to_operand
+from rooftile.runtime.operands import as_strided, to_operand
+from rooftile.runtime.outputs import empty_like_kind
 from rooftile.tile import Partitioning
 
 if TYPE_CHECKING:

@@ -19,7 +19,7 @@ from rooftile.tile.primitives.offer import having
 from rooftile.tile.primitives.swizzling import Swizzled
 from rooftile.tile.regions import Launch, Region, Root
 from rooftile.tile.roles import LoadSpecialization, Role
-from rooftile.tile.stages import Reader, _Walk
+from rooftile.tile.stages import Reader, StagedWalk
 from rooftile.tile.views import View
 
 _LOADER_REGISTERS = 40
@@ -139,7 +139,7 @@ def by_role(p: Root) -> Iterator[Region]:
 
 
 def staged(
-    walk: _Walk,
+    walk: StagedWalk,
     views: Sequence[View],
     readers: Sequence[Reader],
     depth: int,
@@ -181,7 +181,7 @@ def _require_same_edge(operand: rings.Operand, region: Region) -> None:
 
 
 @rt.function
-def _produce(walk: _Walk, operands: Sequence[rings.Operand], ring: _Ring) -> Steps:
+def _produce(walk: StagedWalk, operands: Sequence[rings.Operand], ring: _Ring) -> Steps:
     size = sum(math.prod(o.shape) * o.source.dtype.itemsize for o in operands)
     for operand in operands:
         _require_same_edge(operand, walk.region)
@@ -210,7 +210,7 @@ def _reads_plainly(ring: _Ring) -> bool:
 
 
 @rt.function
-def _consume(walk: _Walk, operands: Sequence[rings.Operand], ring: _Ring) -> Steps:
+def _consume(walk: StagedWalk, operands: Sequence[rings.Operand], ring: _Ring) -> Steps:
     """A group's products run on while the next are issued, so it frees each stage a step late."""
     grouped, before = rings.runs_group_mma(walk.region), rt.i32(0)
     for number in range(walk.total):

@@ -17,7 +17,7 @@ from rooftile.tile.primitives.offer import emit
 from rooftile.tile.primitives.swizzling import Swizzled, SwizzledSource, swizzled
 from rooftile.tile.regions import Region, by_edge, cut_box
 from rooftile.tile.sources import Source, TensorSource, corner_of, read_tile, restrict
-from rooftile.tile.stages import Reader, _Walk
+from rooftile.tile.stages import Reader, StagedWalk
 from rooftile.tile.views import View
 
 _CHUNKS = matrix.ROW // matrix.CHUNK
@@ -49,7 +49,9 @@ class Operand:
         return self.source.tensor if self.source.axes == self.order else self.source.tensor.T
 
 
-def operands_of(walk: _Walk, views: Sequence[View], readers: Sequence[Reader]) -> list[Operand]:
+def operands_of(
+    walk: StagedWalk, views: Sequence[View], readers: Sequence[Reader]
+) -> list[Operand]:
     if walk.region._scopes != {Scope.CUBE}:
         raise CompileError("stages belong to a whole cube. Stage above its planes and units")
     found, step = [], walk.step(0)
@@ -112,7 +114,7 @@ def _load(operand: Operand, stage: Swizzled, to: Int, box: Box, at: Any, steps: 
 
 @rt.function
 def in_lockstep(
-    walk: _Walk, operands: Sequence[Operand], depth: int
+    walk: StagedWalk, operands: Sequence[Operand], depth: int
 ) -> Iterator[tuple[Region, tuple[View, ...]]]:
     """One barrier a step: past it, this step's stage is full and the last one's is free."""
     if depth < 2 or walk.region._launch.roles.load_only:
