@@ -68,7 +68,8 @@ def test_the_docs_name_every_public_name():
 def test_a_type_checker_sees_every_signature_and_no_misspelt_name(tmp_path, monkeypatch):
     from mypy import api
 
-    names = [f"rt.{name}" for name in rt.__all__] + [f"rt.ops.{name}" for name in rt.ops.__all__]
+    names = [f"rt.{name}" for name in rt.__all__ if name != "Const"]  # which is only an annotation
+    names += [f"rt.ops.{name}" for name in rt.ops.__all__]
     lines = ["import rooftile as rt", *[f"reveal_type({name})" for name in names], "rt.ops.matmull"]
     (program := tmp_path / "program.py").write_text("\n".join(lines))
     monkeypatch.chdir(ROOT)  # where the linter has left its cache
