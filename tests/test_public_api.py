@@ -77,7 +77,7 @@ def test_a_type_checker_sees_every_signature_and_no_misspelt_name(tmp_path, monk
     report, _, _ = api.run([str(program)])
     seen = dict(zip(names, re.findall(r'Revealed type is "(.*)"', report), strict=True))
     assert [name for name, type in seen.items() if re.match(r"Any|def \(\*Any", type)] == []
-    assert "keepdims: " in seen["rt.ops.sum"]
+    assert "out_dtype: " in seen["rt.ops.matmul"]
     assert re.findall(r"error: (.*?\")[; ]", report) == ['Module has no attribute "matmull"']
 
 
