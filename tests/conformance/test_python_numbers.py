@@ -74,6 +74,7 @@ RIGHT = {
     "two branches": lambda v, i, n: (v if v > 9 else 5) * (v if v > 5 else 100),
     "a comparison after a branch": lambda v, i, n: (v or i) > 255,
     "max": lambda v, i, n: max(v, i) // 2 + 1,
+    "a sentinel that the byte cannot hold": lambda v, i, n: min(v if v > 9 else 2**62, v),
     "a tuple": lambda v, i, n: (v, i + n)[i % 2],
     "a return": returns_either,
     "a loop": last_label,
@@ -226,6 +227,9 @@ FLOATS = {
     "a constant that meets an argument": scaled,
     "a loop": decays,
     "a clamp": lambda v, i, n: min(max(v, n), 2.2) / 7,
+    "a floor": lambda v, i, n: math.floor(v if v > 1 else 0.9999999999),
+    "a ceiling": lambda v, i, n: math.ceil(v if v > 1 else 1 + n / 1e9),
+    "a rounding": lambda v, i, n: round(v if v > 1 else 2**24 + i),
     "an int": lambda v, i, n: v if v > 1 else 2**24 + i,
 }
 

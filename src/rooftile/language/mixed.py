@@ -73,6 +73,12 @@ def mixed_of(x: Any) -> Mixed | None:
     return x.beyond if isinstance(x, Value) and isinstance(x.beyond, Mixed) else None
 
 
+def unrounded(x: Value) -> Value:
+    """A float, in a type that holds it on every path."""
+    mixed = mixed_of(x)
+    return Value(convert(x, active().weak_float)) if mixed and not mixed.is_exact(x.dtype) else x
+
+
 def may_be_python(x: Any) -> bool:
     kind = kind_of(x)
     return (kind.weak and not kind.width) or mixed_of(x) is not None

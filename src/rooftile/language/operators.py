@@ -25,6 +25,7 @@ from rooftile.language.mixed import (
     may_be_python,
     mixed_of,
     python_number,
+    unrounded,
 )
 from rooftile.language.python_ints import to_int
 from rooftile.language.trace import active
@@ -106,7 +107,7 @@ def _divmod(x: Any, y: Any) -> tuple[Value, Value]:
 def _round(x: Value, digits: None = None) -> Value:
     if digits is not None:
         raise CompileError("round() takes no digits in a kernel. Scale the value, and use rt.rint")
-    return to_int(math.rint(x) if x.dtype.is_float else x)
+    return to_int(math.rint(unrounded(x)) if x.dtype.is_float else x)
 
 
 def _power(x: Value, y: Any, modulus: Any = None) -> Any:
@@ -231,8 +232,8 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "__pow__": _power,
     **{f"__i{name}__": _in_place(_on_numbers(_BINARY[name])) for name in _UPDATES},
     **{f"__{name}__": function for name, function in _UNARY.items()},
-    "__floor__": lambda x: to_int(math.floor(x)),
-    "__ceil__": lambda x: to_int(math.ceil(x)),
+    "__floor__": lambda x: to_int(math.floor(unrounded(x)) if x.dtype.is_float else x),
+    "__ceil__": lambda x: to_int(math.ceil(unrounded(x)) if x.dtype.is_float else x),
     "__trunc__": to_int,
     "__round__": _round,
     "__array_ufunc__": apply_ufunc,

@@ -18,9 +18,9 @@ from rooftile.ir.spans import within
 from rooftile.ir.types import UNSIGNED, DType, bool_
 from rooftile.language.dormant_checks import DormantCheck, is_known_from_the_start
 from rooftile.language.fitting import require_fit, require_whole_part_fits
-from rooftile.language.mixed import mixed_of
+from rooftile.language.mixed import mixed_of, unrounded
 from rooftile.language.trace import active
-from rooftile.language.values import Beyond, Value, bits_of, convert, known, loaded
+from rooftile.language.values import Beyond, Value, bits_of, convert, known, loaded, to_op
 
 _WHOLE = 65  # as a count of low bits that are needed: more than any type has
 _ANY = (-(1 << 130), 1 << 130)
@@ -179,6 +179,9 @@ def bounds_of(x: Any) -> Range:
 
 
 def comparable(x: Any) -> Any:
+    """An int in a type that holds it, on every path."""
+    if (mixed := mixed_of(x)) and isinstance(mixed.python, Value):
+        return mixed.shown(x)
     number = _unbounded(x)
     return number.as_typed(x) if number and number.unsigned else x
 
@@ -241,8 +244,7 @@ def to_int(number: Any) -> Value:
     if x.weak and x.dtype.is_int:
         return x
     if x.dtype.is_float:
-        mixed = mixed_of(x)
-        op = convert(x, trace.weak_float if mixed and not mixed.is_exact(x.dtype) else x.dtype)
+        op = to_op(unrounded(x))
         require_whole_part_fits(op, dtype, f"a Python int of {dtype.bits} bits")
         greatest = dtype.bounds[1] - 127  # no float lies between that and the next power of two
         room = Unbounded((-greatest, greatest)) if trace.checked else None
