@@ -237,6 +237,15 @@ def test_a_unit_reads_back_what_its_own_update_left(on):
     assert [*total] == [300, 450] and (counts == 2 * np.bincount(LABELS)).all()
 
 
+def test_it_may_spell_the_element_another_way(on):
+    @rt.kernel
+    def hand_out(counts, order):
+        counts[1:][0] += 1
+        order[counts[1] - 1] = rt.position()
+
+    assert sorted(on.result(hand_out.over(300), np.zeros(2, np.int32), shape=300)) == [*range(300)]
+
+
 def test_a_write_between_an_update_and_a_read_is_seen():
     @rt.kernel
     def overwrite(order, x, same, other, out):

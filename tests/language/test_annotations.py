@@ -54,6 +54,7 @@ def kernel_text(annotation, read="v"):
         *("Alias", "'rt.f32'", "np.float32", "np.dtype('f4')", "Optional[np.float32]"),
         *("'rt.f32 | None'", "Annotated[np.float32, 'unit']", "rt.Const[np.float32]"),
         *("Union[rt.Tensor, np.float32]", "NewType('Length', np.float32)", "'Later'"),
+        "Annotated[float, rt.f32]",
     ],
 )
 def test_a_dtype_is_applied_however_it_is_written(load, annotation):

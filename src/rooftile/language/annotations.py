@@ -163,7 +163,8 @@ def _role(annotation: Any, scope: _Scope, inside: tuple[Any, ...] = ()) -> Role:
         typed = _role(element, scope, inside)
         return Role("tensor", typed.dtype) if typed.kind == "number" else ANY
     if origin is Annotated:
-        inner = _role(given[0], scope, inside)
+        roles = [_role(given[0], scope, inside), *map(_role_of_type, given[1:])]
+        inner = next((role for role in roles if role != ANY), ANY)
         is_marked = any(isinstance(mark, str) and mark == _MARK for mark in given[1:])
         return _constant(inner) if is_marked else inner
     if origin not in (Final, Union, UnionType, tuple, abc.Sequence, abc.Iterable, abc.Collection):

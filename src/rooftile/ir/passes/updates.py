@@ -272,13 +272,16 @@ class _Sharing:
         body, b = self.program.body, Builder(self.program)
         ops, body.ops = body.ops, []
         updates: defaultdict[tuple[Buffer, Op], list[Op]] = defaultdict(list)
+        latest: dict[Buffer, list[Op]] = {}  # for a load that may spell their element another way
         for op in self.order:
             if op in self.watched and op.attr not in self.last_reads:
                 self.last_reads[op.attr] = _Seen.none_yet(b, op.attr)
             if op in self.atomics:
-                updates[op.attr, self.structure.same(op.args[0])].append(op)
+                latest[op.attr] = updates[op.attr, self.structure.same(op.args[0])]
+                latest[op.attr].append(op)
             elif op.kind == "load" and op not in taken and not _width(op):
-                if earlier := updates.get((op.attr, self.structure.same(op.args[0]))):
+                element = op.attr, self.structure.same(op.args[0])
+                if earlier := updates.get(element) or latest.get(op.attr):
                     if not (result := self.results.get(earlier[0])):
                         kept = self.results_in[op.attr]
                         is_full = len(kept) == _MAX_RESULTS
