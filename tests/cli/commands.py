@@ -8,7 +8,9 @@ import sys
 
 COMMAND = (sys.executable, "-m", "rooftile")
 # Other tests' load comes and goes, and a key that was tuned under it is tuned again when it goes.
-STEADY_LOAD = "import rooftile.tune.load; rooftile.tune.load.is_quiet = lambda: False\n"
+STEADY_LOAD = (
+    "import rooftile.tune.search.load; rooftile.tune.search.load.is_quiet = lambda: False\n"
+)
 UNDER_STEADY_LOAD = (
     *(sys.executable, "-c"),
     STEADY_LOAD + "import runpy; runpy.run_module('rooftile', run_name='__main__')",

@@ -2,7 +2,8 @@ import pytest
 
 from rooftile.cli import main
 from rooftile.cli.tune import with_ray_address
-from rooftile.runtime import store, store_upkeep
+from rooftile.runtime import store
+from rooftile.runtime.store import upkeep as store_upkeep
 from tests.cli.commands import PROBLEMS
 
 pytestmark = pytest.mark.usefixtures("empty_store")

@@ -8,7 +8,7 @@ import pytest
 from rooftile import ops
 from rooftile.fleet.catalogue import OPS
 from rooftile.fleet.problem_file import read_problems
-from rooftile.tune.choice import Chooser
+from rooftile.tune.search.choice import Chooser
 
 
 def ones(*shape, dtype="f4"):

@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from rooftile.ir.intervals import INTERVALS
+from rooftile.ir.analyses.intervals import INTERVALS
 from rooftile.ir.ops import OPS
 from rooftile.ir.passes.pipeline import Lowering, lower
 from rooftile.ir.types import f32, i32, i64, u8

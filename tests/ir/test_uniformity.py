@@ -1,6 +1,6 @@
+from rooftile.ir.analyses.uniformity import Level, analyze, divergent_barriers
 from rooftile.ir.nodes import Buffer
 from rooftile.ir.types import i64
-from rooftile.ir.uniformity import Level, analyze, divergent_barriers
 from tests.ir.programs import Sketch
 
 

@@ -28,7 +28,7 @@ import numpy as np
 import pytest
 
 import rooftile as rt
-from rooftile.language.trace import tracing
+from rooftile.language.core.trace import tracing
 
 RIGHT, REFUSED = [], []
 WEIGHTS = {"1": 10, "2": 20, "k1": 30, ("1",): 40}

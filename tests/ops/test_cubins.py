@@ -5,9 +5,10 @@ import pytest
 import rooftile as rt
 from rooftile import ops
 from rooftile.backends.cuda import toolkit
-from rooftile.ops import _cumsum, _gelu, _random, _reduction_kernel, _rows, _topk
+from rooftile.ops import _cumsum, _gelu, _random, _rows, _topk
 from rooftile.ops._conv import depthwise
 from rooftile.ops._matmul import tuned
+from rooftile.ops._reductions import kernel as _reduction_kernel
 from rooftile.runtime import registry
 
 pytest.importorskip("cuda.bindings.nvrtc")

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from rooftile.runtime import store, store_upkeep
+from rooftile.runtime import store
+from rooftile.runtime.store import upkeep as store_upkeep
 from rooftile.tune import Record
 
 SAMPLE = Path(__file__).parent / "sample_store"

@@ -13,9 +13,11 @@ from types import SimpleNamespace
 import pytest
 
 from rooftile.errors import Error
-from rooftile.runtime import store, store_file, store_upkeep
+from rooftile.runtime import store
 from rooftile.runtime.observe import counters
 from rooftile.runtime.settings import settings
+from rooftile.runtime.store import file as store_file
+from rooftile.runtime.store import upkeep as store_upkeep
 
 pytestmark = [
     pytest.mark.usefixtures("empty_store"),

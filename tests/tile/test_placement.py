@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from rooftile.errors import InvalidConfig
 from rooftile.tile import Level, Levels, Partitioning, Scope, Space
-from rooftile.tile.boxes import Instance, as_interior, is_interior, root_box
-from rooftile.tile.placement import most_sharers, place, place_walk, split_axes
+from rooftile.tile.partition.boxes import Instance, as_interior, is_interior, root_box
+from rooftile.tile.partition.placement import most_sharers, place, place_walk, split_axes
 
 AXES = ("m", "n", "k")
 PLANE_DIM = 4

@@ -1,6 +1,6 @@
 import pytest
 
-from rooftile.tune import load
+from rooftile.tune.search import load
 
 
 @pytest.fixture(autouse=True)

@@ -3,7 +3,7 @@
 import pytest
 
 import rooftile as rt
-from rooftile.tune.attempt import Attempt, Choice
+from rooftile.tune.search.attempt import Attempt, Choice
 from tests.tune.gpu_cases import *  # noqa: F403
 from tests.tune.gpu_cases import OPS, call_of, records
 

@@ -12,11 +12,12 @@ import numpy as np
 import pytest
 
 import rooftile as rt
-from rooftile.runtime import store_upkeep
-from rooftile.tune import dispatch, regions
-from rooftile.tune.arguments import leaves, operand_of
-from rooftile.tune.choice import Chooser
-from rooftile.tune.configs import name_configs
+from rooftile.runtime.store import upkeep as store_upkeep
+from rooftile.tune import dispatch
+from rooftile.tune.check import regions
+from rooftile.tune.keys.arguments import leaves, operand_of
+from rooftile.tune.keys.configs import name_configs
+from rooftile.tune.search.choice import Chooser
 from tests.tune.op_calls import op_calls
 
 OPS = list(op_calls(np.asarray, 8))

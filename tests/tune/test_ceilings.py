@@ -8,8 +8,9 @@ from rooftile.ir.types import bf16, f32, f64, i8
 from rooftile.runtime import registry
 from rooftile.runtime.observe import counters
 from rooftile.runtime.settings import settings
-from rooftile.tune import Work, ceilings, ceilings_for
-from rooftile.tune.ceilings import MeasuredCeilings
+from rooftile.tune import Work, ceilings_for
+from rooftile.tune.roofline import ceilings
+from rooftile.tune.roofline.ceilings import MeasuredCeilings
 from tests.tune.simulation import Simulated
 
 pytestmark = pytest.mark.usefixtures("empty_store")

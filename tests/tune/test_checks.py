@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import rooftile as rt
-from rooftile.runtime import store_upkeep
-from rooftile.tune import load, results
+from rooftile.runtime.store import upkeep as store_upkeep
+from rooftile.tune.search import load, results
 from tests.devices import DEVICES
 from tests.tune.simulation import fates, scripted, tunes
 

@@ -15,7 +15,7 @@ from rooftile.runtime import registry
 from rooftile.runtime.observe import counters
 from rooftile.runtime.settings import settings
 from rooftile.tune import autotune
-from rooftile.tune.progress import listen
+from rooftile.tune.search.progress import listen
 from tests.tune.simulation import Simulated, scripted, tunes
 
 pytestmark = pytest.mark.usefixtures("empty_store")

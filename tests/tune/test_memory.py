@@ -9,9 +9,11 @@ import pytest
 
 import rooftile as rt
 from rooftile import ops
-from rooftile.runtime import store, store_upkeep
-from rooftile.tune import dispatch, failures, results
-from rooftile.tune.choice import Chooser
+from rooftile.runtime import store
+from rooftile.runtime.store import upkeep as store_upkeep
+from rooftile.tune import dispatch, failures
+from rooftile.tune.search import results
+from rooftile.tune.search.choice import Chooser
 from tests.tune.op_calls import data
 from tests.tune.simulation import fates, scripted, tunes
 

@@ -11,8 +11,8 @@ import pytest
 
 import rooftile as rt
 from rooftile.runtime.observe import counters
-from rooftile.tune.attempt import Attempt, Choice
 from rooftile.tune.record import plain_config
+from rooftile.tune.search.attempt import Attempt, Choice
 from tests.tune.format_1 import sample
 
 pytestmark = pytest.mark.filterwarnings("error:Rooftile's store")

@@ -9,9 +9,9 @@ import rooftile as rt
 from rooftile.runtime import registry
 from rooftile.runtime.observe import counters
 from rooftile.runtime.settings import current
-from rooftile.tune import ceilings
-from rooftile.tune.ceilings import Ceilings
 from rooftile.tune.profile import call
+from rooftile.tune.roofline import ceilings
+from rooftile.tune.roofline.ceilings import Ceilings
 
 pytestmark = pytest.mark.usefixtures("empty_store")
 
@@ -95,8 +95,8 @@ def test_the_trace_has_an_event_for_each_launch(recorded, tmp_path):
 
 def test_the_plot_puts_each_call_at_its_intensity_and_rate(recorded, tmp_path):
     pytest.importorskip("matplotlib")
-    from rooftile.tune.plot import roofline_figure
-    from rooftile.tune.profile_report import summarize
+    from rooftile.tune.profile.plot import roofline_figure
+    from rooftile.tune.profile.report import summarize
 
     (axes,) = roofline_figure(summarize(recorded.launches)).axes
     dots = [line.get_xydata()[0] for line in axes.lines if line.get_marker() == "o"]

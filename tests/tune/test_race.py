@@ -9,7 +9,7 @@ import pytest
 from rooftile.errors import TuneError
 from rooftile.runtime.settings import settings
 from rooftile.tune import Ceilings, Effort, Work
-from rooftile.tune.race import without
+from rooftile.tune.search.race import without
 from tests.tune.simulation import Simulated, fates
 
 pytestmark = pytest.mark.usefixtures("empty_store")

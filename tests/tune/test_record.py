@@ -5,7 +5,8 @@ import sys
 import numpy as np
 import pytest
 
-from rooftile.tune import autotune, progress
+from rooftile.tune import autotune
+from rooftile.tune.search import progress
 from tests.tune.simulation import Simulated
 
 pytestmark = pytest.mark.usefixtures("empty_store")

@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 import rooftile as rt
-from rooftile.runtime import store_upkeep
-from rooftile.tune.definition import Definition
+from rooftile.runtime.store import upkeep as store_upkeep
+from rooftile.tune.keys.definition import Definition
 from tests.tune.simulation import scripted, tunes
 
 pytestmark = pytest.mark.usefixtures("empty_store")

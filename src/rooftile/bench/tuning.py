@@ -19,8 +19,8 @@ from rooftile.bench.suite import SPREAD, Column, Request, Table, in_new_process,
 from rooftile.bench.timing import Contender, compare, settle
 from rooftile.ops._matmul import explain
 from rooftile.runtime.observe import counters
-from rooftile.tune.race import without
 from rooftile.tune.record import show_config
+from rooftile.tune.search.race import without
 
 
 class Strategy(NamedTuple):

@@ -9,7 +9,8 @@ import typer
 
 from rooftile.cli.output import CacheDir, chosen, console, print_table, size
 from rooftile.errors import Error
-from rooftile.runtime import store, store_upkeep
+from rooftile.runtime import store
+from rooftile.runtime.store import upkeep as store_upkeep
 
 _DAY = 86400
 _DEFAULT_DAYS = 30

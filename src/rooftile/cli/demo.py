@@ -15,8 +15,8 @@ from rooftile.bench.timing import Contender, compare
 from rooftile.cli.output import console, print_table
 from rooftile.runtime import registry
 from rooftile.runtime.settings import settings
-from rooftile.tune.progress import Event, listen
 from rooftile.tune.record import show_seconds
+from rooftile.tune.search.progress import Event, listen
 
 
 class _Progress:

@@ -15,8 +15,8 @@ from rooftile.ir.types import DTYPES, f32, f64
 from rooftile.runtime import registry
 from rooftile.runtime.device import Device
 from rooftile.runtime.properties import Properties
-from rooftile.tune.ceilings import ceilings_for
 from rooftile.tune.record import show_seconds
+from rooftile.tune.roofline.ceilings import ceilings_for
 
 _WORKING_SETS = (2**15, 2**19, 2**23, 2**28)
 

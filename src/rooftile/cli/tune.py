@@ -15,8 +15,9 @@ from rooftile.errors import Error
 from rooftile.fleet.cluster import LOCAL, ray_solver
 from rooftile.fleet.problem_file import read_problems
 from rooftile.fleet.problems import Outcome, fill_store, solve_here
-from rooftile.runtime import registry, store, store_upkeep
+from rooftile.runtime import registry, store
 from rooftile.runtime.settings import EFFORTS, current
+from rooftile.runtime.store import upkeep as store_upkeep
 
 _MEASURING = [effort for effort in EFFORTS if effort not in ("off", "frozen")]
 

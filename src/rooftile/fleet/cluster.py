@@ -15,9 +15,10 @@ from unittest import mock
 
 from rooftile.errors import DeviceError, Error
 from rooftile.fleet.problems import Outcome, Problem, Solver, solve
-from rooftile.runtime import registry, store_upkeep
+from rooftile.runtime import registry
 from rooftile.runtime.settings import current, settings
-from rooftile.runtime.store_entry import Entry
+from rooftile.runtime.store import upkeep as store_upkeep
+from rooftile.runtime.store.entry import Entry
 
 LOCAL = "local"
 _RETRIES = 3

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from rooftile.ir import numerics
+from rooftile.ir.analyses.spans import Spans
 from rooftile.ir.identities import IDENTITIES
 from rooftile.ir.messages import Site
 from rooftile.ir.nodes import VOID, Block, Buffer, Op, Program, Slot
 from rooftile.ir.ops import OPS
-from rooftile.ir.spans import Spans
 from rooftile.ir.types import DType, Type, bool_, f64, i64, u64
 
 

@@ -1,3 +1,3 @@
 """The kernel language: decorators, tracing, builtins and launching."""
 
-from rooftile.language import operators as operators  # gives run-time values their operators
+from rooftile.language.builtins import operators  # noqa: F401 - it gives values their operators

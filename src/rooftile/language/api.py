@@ -17,8 +17,7 @@ from rooftile.ir.types import (
     u32,
     u64,
 )
-from rooftile.language.annotations import Const
-from rooftile.language.cooperation import (
+from rooftile.language.builtins.cooperation import (
     atomic_add,
     atomic_and,
     atomic_cas,
@@ -44,10 +43,7 @@ from rooftile.language.cooperation import (
     sync_cube,
     sync_plane,
 )
-from rooftile.language.functions import function, struct
-from rooftile.language.kernel import kernel
-from rooftile.language.loops import unroll
-from rooftile.language.math import (
+from rooftile.language.builtins.math import (
     atan2,
     bitcast,
     cdiv,
@@ -79,7 +75,7 @@ from rooftile.language.math import (
     trunc,
     where,
 )
-from rooftile.language.position import (
+from rooftile.language.builtins.position import (
     cube_count,
     cube_dim,
     cube_pos,
@@ -89,8 +85,12 @@ from rooftile.language.position import (
     position,
     unit_pos,
 )
-from rooftile.language.tensor import Tensor, local, shared
-from rooftile.language.vectors import vector
+from rooftile.language.builtins.tensor import Tensor, local, shared
+from rooftile.language.builtins.vectors import vector
+from rooftile.language.flow.loops import unroll
+from rooftile.language.frontend.annotations import Const
+from rooftile.language.frontend.functions import function, struct
+from rooftile.language.launch.kernel import kernel
 
 __all__ = [
     "Const",

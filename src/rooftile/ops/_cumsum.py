@@ -15,13 +15,13 @@ from functools import cache
 from typing import Any
 
 from rooftile.language import api as rt
-from rooftile.ops import _axes
 from rooftile.ops._arguments import NUMBERS, Call, scratch
-from rooftile.ops._exponents import SHRINK, is_finite, may_have_overflowed, mended, shrunk
-from rooftile.ops._reducers import require_32_bits
+from rooftile.ops._lines import axes as _axes
+from rooftile.ops._lines.exponents import SHRINK, is_finite, may_have_overflowed, mended, shrunk
+from rooftile.ops._lines.spread import Spread, computed_in, configs, spreads, streaming
+from rooftile.ops._lines.walk import State, Walk, lanes, walk
 from rooftile.ops._reductions import summed_type
-from rooftile.ops._spread import Spread, computed_in, configs, spreads, streaming
-from rooftile.ops._walk import State, Walk, lanes, walk
+from rooftile.ops._reductions.reducers import require_32_bits
 from rooftile.tune import autotune
 
 Ends = tuple[Any, ...]  # an array of sums along its last axis, and for floats one of their spares

@@ -6,10 +6,10 @@ import math
 from typing import Any
 
 from rooftile.language import api as rt
-from rooftile.ops import _axes
 from rooftile.ops._arguments import Call, shown
-from rooftile.ops._spread import Spread, computed_in, configs, elementwise_spreads, streaming
-from rooftile.ops._walk import walk
+from rooftile.ops._lines import axes as _axes
+from rooftile.ops._lines.spread import Spread, computed_in, configs, elementwise_spreads, streaming
+from rooftile.ops._lines.walk import walk
 from rooftile.tune import autotune
 
 _SLOPE = 2 * math.sqrt(2 / math.pi)

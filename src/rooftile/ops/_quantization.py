@@ -10,11 +10,11 @@ import numpy as np
 from rooftile.errors import CompileError, KernelIndexError
 from rooftile.ir.types import find_dtype
 from rooftile.language import api as rt
-from rooftile.language.trace import tracing
-from rooftile.language.values import is_number, to_index
+from rooftile.language.core.trace import tracing
+from rooftile.language.core.values import is_number, to_index
 from rooftile.ops._arguments import Call, shown
-from rooftile.ops._exponents import is_finite, least_normal
-from rooftile.ops._spread import computed_in
+from rooftile.ops._lines.exponents import is_finite, least_normal
+from rooftile.ops._lines.spread import computed_in
 from rooftile.tune import Work, autotune
 
 # The type that holds a scheme's values, and their greatest magnitude.

@@ -14,12 +14,12 @@ import numpy as np
 from rooftile.errors import CompileError, LaunchError
 from rooftile.ir.types import DType, find_dtype
 from rooftile.language import api as rt
-from rooftile.language.trace import tracing
-from rooftile.language.values import is_number, kind_of
-from rooftile.ops import _axes
+from rooftile.language.core.trace import tracing
+from rooftile.language.core.values import is_number, kind_of
 from rooftile.ops._arguments import FLOATS, Call, shown
-from rooftile.ops._spread import Spread, computed_in, configs, elementwise_spreads, streaming
-from rooftile.ops._walk import ravel, walk
+from rooftile.ops._lines import axes as _axes
+from rooftile.ops._lines.spread import Spread, computed_in, configs, elementwise_spreads, streaming
+from rooftile.ops._lines.walk import ravel, walk
 from rooftile.runtime import registry
 from rooftile.runtime.array import _shape, empty
 from rooftile.tune import autotune

@@ -6,11 +6,11 @@ import math
 from typing import Any
 
 from rooftile.language import api as rt
-from rooftile.ops import _axes
 from rooftile.ops._arguments import NUMBERS, Call, device_for, scratch
-from rooftile.ops._reducers import above, ordered_in
-from rooftile.ops._spread import streaming
-from rooftile.ops._walk import unravel
+from rooftile.ops._lines import axes as _axes
+from rooftile.ops._lines.spread import streaming
+from rooftile.ops._lines.walk import unravel
+from rooftile.ops._reductions.reducers import above, ordered_in
 from rooftile.runtime.operands import overlap
 from rooftile.tune import autotune
 

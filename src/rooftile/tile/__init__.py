@@ -1,17 +1,17 @@
 """The tile language: how a problem is cut into tiles, and how kernels work on them."""
 
 from rooftile.tile.accumulating import accumulator
-from rooftile.tile.accumulators import Accumulator
-from rooftile.tile.level import Level, Scope
-from rooftile.tile.levels import Levels
+from rooftile.tile.kernel.accumulators import Accumulator
+from rooftile.tile.kernel.regions import Region
+from rooftile.tile.kernel.stages import Reader
+from rooftile.tile.kernel.tiles import Tile, dot, full
+from rooftile.tile.kernel.views import View, view
+from rooftile.tile.partition.level import Level, Scope
+from rooftile.tile.partition.levels import Levels
+from rooftile.tile.partition.roles import CubeResource, LoadSpecialization, PlaneRoles, Role
+from rooftile.tile.partition.space import Space
 from rooftile.tile.partitioning import Partitioning
-from rooftile.tile.regions import Region
-from rooftile.tile.roles import CubeResource, LoadSpecialization, PlaneRoles, Role
-from rooftile.tile.space import Space
-from rooftile.tile.stages import Reader
 from rooftile.tile.staging import staged
-from rooftile.tile.tiles import Tile, dot, full
-from rooftile.tile.views import View, view
 
 __all__ = [
     "Accumulator",

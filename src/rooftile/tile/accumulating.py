@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any, cast
 
 from rooftile.errors import CompileError
-from rooftile.language.values import as_dtype
-from rooftile.tile.accumulators import Accumulator, plain_accumulator
-from rooftile.tile.sharing import spans_cubes
-from rooftile.tile.views import View
+from rooftile.language.core.values import as_dtype
+from rooftile.tile.kernel.accumulators import Accumulator, plain_accumulator
+from rooftile.tile.kernel.sharing import spans_cubes
+from rooftile.tile.kernel.views import View
 
 
 def accumulator(like: View, dtype: Any, *, matrix: str | None = None) -> Accumulator:

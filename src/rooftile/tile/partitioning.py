@@ -7,15 +7,15 @@ from functools import lru_cache
 from typing import Any
 
 from rooftile.errors import InvalidConfig, LaunchError
-from rooftile.tile.boxes import cdiv, root_box
-from rooftile.tile.level import Level, Scope
-from rooftile.tile.levels import Levels
-from rooftile.tile.picture import Picture, draw
-from rooftile.tile.placement import most_sharers
-from rooftile.tile.regions import root_region
-from rooftile.tile.signature import Signature
-from rooftile.tile.space import Space, require_axes, whole_number
-from rooftile.tile.table import Table, tabulate
+from rooftile.tile.kernel.regions import root_region
+from rooftile.tile.partition.boxes import cdiv, root_box
+from rooftile.tile.partition.level import Level, Scope
+from rooftile.tile.partition.levels import Levels
+from rooftile.tile.partition.picture import Picture, draw
+from rooftile.tile.partition.placement import most_sharers
+from rooftile.tile.partition.signature import Signature
+from rooftile.tile.partition.space import Space, require_axes, whole_number
+from rooftile.tile.partition.table import Table, tabulate
 
 # Equal signatures are then usually one object, which a kernel's cache compares by identity.
 _signature = lru_cache(maxsize=4096)(Signature)

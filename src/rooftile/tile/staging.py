@@ -8,12 +8,12 @@ from typing import Any
 
 from rooftile.errors import CompileError
 from rooftile.language import api as rt
-from rooftile.language.values import static_int
-from rooftile.tile.masking import only_if
-from rooftile.tile.regions import Region, nest
-from rooftile.tile.roles import LoadSpecialization
-from rooftile.tile.stages import Reader, StagedWalk, fill_rings, per_view
-from rooftile.tile.views import View
+from rooftile.language.core.values import static_int
+from rooftile.tile.kernel.masking import only_if
+from rooftile.tile.kernel.regions import Region, nest
+from rooftile.tile.kernel.stages import Reader, StagedWalk, fill_rings, per_view
+from rooftile.tile.kernel.views import View
+from rooftile.tile.partition.roles import LoadSpecialization
 
 
 @rt.function

@@ -8,8 +8,8 @@ from rooftile.tune.effort import Effort
 from rooftile.tune.work import Work
 
 if TYPE_CHECKING:
-    from rooftile.tune.ceilings import Ceilings, ceilings_for
     from rooftile.tune.record import Record
+    from rooftile.tune.roofline.ceilings import Ceilings, ceilings_for
     from rooftile.tune.samples import SampleSet
 
 __all__ = ["Ceilings", "Effort", "Record", "SampleSet", "Work", "autotune", "ceilings_for"]

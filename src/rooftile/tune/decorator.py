@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 from rooftile.errors import TuneError
 
 if TYPE_CHECKING:
-    from rooftile.tune.ceilings import Ceilings
     from rooftile.tune.record import Record
+    from rooftile.tune.roofline.ceilings import Ceilings
     from rooftile.tune.work import Work
 
 R_co = TypeVar("R_co", covariant=True)
@@ -49,9 +49,9 @@ def autotune(
     """
     # `_writes` is for the kernel library: it names the only arguments that are written, and says
     # that all other written memory is scratch. No other array is then copied or compared.
-    from rooftile.tune.configs import read_groups
-    from rooftile.tune.definition import Definition
     from rooftile.tune.dispatch import Dispatcher
+    from rooftile.tune.keys.configs import read_groups
+    from rooftile.tune.keys.definition import Definition
 
     if configs is None:
         raise TuneError("autotune needs `configs`: write @rt.autotune(configs=[{...}, ...])")

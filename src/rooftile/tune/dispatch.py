@@ -21,14 +21,14 @@ from rooftile.runtime import forking, observe
 from rooftile.runtime.observe import observing
 from rooftile.runtime.operands import is_array, overlap
 from rooftile.runtime.settings import current
-from rooftile.tune import arguments
-from rooftile.tune.definition import Definition
+from rooftile.tune.keys import arguments
+from rooftile.tune.keys.definition import Definition
 
 if TYPE_CHECKING:
-    from rooftile.tune.choice import Chooser
-    from rooftile.tune.coverage import Watch
+    from rooftile.tune.check.coverage import Watch
     from rooftile.tune.record import Record
-    from rooftile.tune.results import Results
+    from rooftile.tune.search.choice import Chooser
+    from rooftile.tune.search.results import Results
 
 _MEMO_SIZE = 1 << 16
 _serials = count()
@@ -154,7 +154,7 @@ class Dispatcher:
 
     @cached_property
     def _results(self) -> Results:
-        from rooftile.tune.results import Results
+        from rooftile.tune.search.results import Results
 
         return Results(self.definition)
 
@@ -180,7 +180,7 @@ class Dispatcher:
 
     @contextmanager
     def _chooser(self, values: tuple[Any, ...], *, run: bool) -> Iterator[Chooser]:
-        from rooftile.tune.choice import Chooser
+        from rooftile.tune.search.choice import Chooser
 
         running = partial(self._running, values) if run else None
         chooser = Chooser(self.definition, self._results, values, running)

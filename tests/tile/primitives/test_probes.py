@@ -9,8 +9,8 @@ import pytest
 import rooftile as rt
 from rooftile.backends.sim.tracing import trace
 from rooftile.runtime import registry
-from rooftile.tune import matrix_probes, probes
-from rooftile.tune.ceilings import MeasuredCeilings
+from rooftile.tune.roofline import matrix_probes, probes
+from rooftile.tune.roofline.ceilings import MeasuredCeilings
 from tests.tile.primitives.cases import H100
 
 

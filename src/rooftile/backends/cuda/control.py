@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 from rooftile.backends.cuda.expressions import elementwise, word_type
 from rooftile.backends.cuda.writer import Handler, Writer
-from rooftile.ir import uniformity
+from rooftile.ir.analyses import uniformity
 from rooftile.ir.nodes import Label, Op, Program
 from rooftile.ir.ops import OPS, Effect
 

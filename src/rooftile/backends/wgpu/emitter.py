@@ -19,11 +19,11 @@ from rooftile.backends.wgpu.expressions import expression, literal, type_name, w
 from rooftile.backends.wgpu.lowering import PLANE_OPS, Lowered, lower
 from rooftile.backends.wgpu.shader import Shader, Variant
 from rooftile.backends.wgpu.uniform_flow import doubted_values, follows_a_check
-from rooftile.ir import uniformity
+from rooftile.ir.analyses import uniformity
+from rooftile.ir.analyses.uniformity import Level
 from rooftile.ir.nodes import Op, Program, Slot
 from rooftile.ir.ops import OPS, Effect
 from rooftile.ir.types import bool_, i32, i64
-from rooftile.ir.uniformity import Level
 
 
 def emit(program: Program, abilities: Abilities, variant: Variant) -> Shader:

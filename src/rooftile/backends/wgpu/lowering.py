@@ -12,7 +12,8 @@ from rooftile.backends.wgpu.nesting import refuse_deep_nesting
 from rooftile.backends.wgpu.shader import OVER_UNITS, SMALL_INT, Variant
 from rooftile.backends.wgpu.strict_floats import hide_floats, hide_products
 from rooftile.errors import CompileError
-from rooftile.ir import uniformity
+from rooftile.ir.analyses import uniformity
+from rooftile.ir.analyses.uniformity import Level
 from rooftile.ir.builder import Builder
 from rooftile.ir.nodes import Buffer, Op, Program
 from rooftile.ir.passes import pipeline
@@ -23,7 +24,6 @@ from rooftile.ir.passes.proofs import apply_ranges
 from rooftile.ir.passes.simplify import simplify
 from rooftile.ir.rewriting import clone, rewrite
 from rooftile.ir.types import f16, f64, i32, i64
-from rooftile.ir.uniformity import Level
 from rooftile.ir.verifier import verify
 
 PLANE_OPS = ("plane_reduce", "plane_scan", "plane_ballot", "plane_shuffle", "sync_plane")

@@ -7,8 +7,8 @@ memory that can be written, and refuses a barrier that such a value leads to.
 from __future__ import annotations
 
 from rooftile.backends.wgpu.lowering import PLANE_OPS, Lowered
+from rooftile.ir.analyses.uniformity import Level, Uniformity
 from rooftile.ir.nodes import Op, Slot
-from rooftile.ir.uniformity import Level, Uniformity
 
 
 def doubted_values(lowered: Lowered, levels: Uniformity) -> dict[Op, list[Op]]:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from rooftile.ir.analyses.intervals import Range
+from rooftile.ir.analyses.ranges import Ranges
 from rooftile.ir.builder import Builder
-from rooftile.ir.intervals import Range
 from rooftile.ir.nodes import Op, Program
-from rooftile.ir.ranges import Ranges
 from rooftile.ir.rewriting import rewrite
 from rooftile.ir.types import UNSIGNED, DType, f64, i32, u32
 

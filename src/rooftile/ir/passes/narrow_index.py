@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from rooftile.ir.analyses.ranges import Ranges, slot_ranges
 from rooftile.ir.builder import Builder
 from rooftile.ir.nodes import Op, Program, Slot
 from rooftile.ir.passes.dead_code import remove_dead_code
-from rooftile.ir.ranges import Ranges, slot_ranges
 from rooftile.ir.rewriting import rebuild, rewrite
 from rooftile.ir.types import i32, i64
 

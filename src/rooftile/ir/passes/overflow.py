@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from functools import reduce
 
+from rooftile.ir.analyses.intervals import INTERVALS
+from rooftile.ir.analyses.spans import Spans, within
 from rooftile.ir.builder import Builder
-from rooftile.ir.intervals import INTERVALS
 from rooftile.ir.nodes import Op, Program
 from rooftile.ir.ops import FITS
 from rooftile.ir.rewriting import rewrite
-from rooftile.ir.spans import Spans, within
 
 # Index arithmetic mostly cannot overflow while the launch's sizes and arguments stay under one of
 # these. That is tested once, outside all loops, and the exact test then never runs.

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from rooftile.ir.analyses.ranges import Ranges, slot_ranges
 from rooftile.ir.builder import Builder
 from rooftile.ir.nodes import VOID, Label, Op, Program
-from rooftile.ir.ranges import Ranges, slot_ranges
 
 _DECIDABLE = {"check", "if", "for", "select", "min", "max", "abs", "mod", "lt", "le", "in_range"}
 _UNMASKED_ARITY = {"load": 2, "store": 3}

@@ -13,17 +13,17 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from functools import reduce
 
+from rooftile.ir.analyses.ownership import Ownership, Structure
+from rooftile.ir.analyses.uniformity import Level, Uniformity, analyze
 from rooftile.ir.builder import Builder
 from rooftile.ir.messages import Message, Site
 from rooftile.ir.nodes import Buffer, Op, Program, Slot
 from rooftile.ir.ops import OPS, Effect
-from rooftile.ir.ownership import Ownership, Structure
 from rooftile.ir.passes.dead_code import remove_dead_code
 from rooftile.ir.passes.serial import left_by
 from rooftile.ir.passes.simplify import simplify
 from rooftile.ir.rewriting import clone, rewrite
 from rooftile.ir.types import UNSIGNED, bool_
-from rooftile.ir.uniformity import Level, Uniformity, analyze
 
 _COMBINING = ("add", "sub", "mul", "and", "or", "xor", "min", "max")
 _MAX_RESULTS = 16  # of updates that a unit remembers for one array, since each write tests them all

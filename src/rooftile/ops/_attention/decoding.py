@@ -10,12 +10,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from rooftile.language import api as rt
-from rooftile.language.loops import Range
+from rooftile.language.flow.loops import Range
 from rooftile.ops._attention import overflow, scores
 from rooftile.ops._attention.scores import HIDDEN
-from rooftile.ops._spread import computed_in
-from rooftile.tile.long_sums import carry
-from rooftile.tile.tiles import lanes, multiply_add, tabulate
+from rooftile.ops._lines.spread import computed_in
+from rooftile.tile.kernel.long_sums import carry
+from rooftile.tile.kernel.tiles import lanes, multiply_add, tabulate
 
 _MOST_KEYS = 8  # in one step
 _STEPS_IN_A_RUN = 32

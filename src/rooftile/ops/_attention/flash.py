@@ -15,14 +15,14 @@ from typing import Any
 
 from rooftile import tile
 from rooftile.language import api as rt
-from rooftile.language.loops import Range
+from rooftile.language.flow.loops import Range
 from rooftile.ops._attention import overflow, scores
 from rooftile.ops._attention.scores import HIDDEN
-from rooftile.ops._spread import computed_in
+from rooftile.ops._lines.spread import computed_in
 from rooftile.tile import Region, Tile, View
-from rooftile.tile.long_sums import carry
-from rooftile.tile.regions import cut_box
-from rooftile.tile.tiles import lanes, multiply_add, pieces, tabulate
+from rooftile.tile.kernel.long_sums import carry
+from rooftile.tile.kernel.regions import cut_box
+from rooftile.tile.kernel.tiles import lanes, multiply_add, pieces, tabulate
 
 _UNROLL = 4
 _PEAK, _TOTAL, _FACTOR = range(3)

@@ -14,13 +14,13 @@ import numpy as np
 
 from rooftile.ir.types import DType
 from rooftile.language import api as rt
-from rooftile.language.loops import Range
-from rooftile.language.values import kind_of
+from rooftile.language.core.values import kind_of
+from rooftile.language.flow.loops import Range
 from rooftile.ops._attention import scores
 from rooftile.ops._attention.scores import HIDDEN
-from rooftile.ops._spread import computed_in
-from rooftile.tile.long_sums import carry
-from rooftile.tile.tiles import lanes, multiply_add
+from rooftile.ops._lines.spread import computed_in
+from rooftile.tile.kernel.long_sums import carry
+from rooftile.tile.kernel.tiles import lanes, multiply_add
 
 _HEADROOM = 14  # bits that each side of a product leaves for the sum
 

@@ -6,12 +6,12 @@ import math
 from functools import lru_cache
 from typing import Any
 
-from rooftile.language.kernel import Launcher
+from rooftile.language.launch.kernel import Launcher
 from rooftile.ops._arguments import device_for, scratch
 from rooftile.ops._attention.decoding import DECODE, MERGE
 from rooftile.ops._attention.flash import FLASH
 from rooftile.ops._attention.plans import Blocks, Problem, Runs, plans
-from rooftile.ops._spread import computed_in, streaming
+from rooftile.ops._lines.spread import computed_in, streaming
 from rooftile.runtime.device import Device
 from rooftile.tile import Partitioning, Space
 from rooftile.tune import Work, autotune

@@ -11,13 +11,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rooftile.language import api as rt
-from rooftile.language.values import known
+from rooftile.language.core.values import known
 from rooftile.ops._conv.window import Window, inside
 from rooftile.tile import View
-from rooftile.tile.boxes import Box, Int, Span
-from rooftile.tile.regions import nest
-from rooftile.tile.sources import FunctionSource
-from rooftile.tile.tiles import lanes
+from rooftile.tile.kernel.regions import nest
+from rooftile.tile.kernel.sources import FunctionSource
+from rooftile.tile.kernel.tiles import lanes
+from rooftile.tile.partition.boxes import Box, Int, Span
 
 
 @rt.struct

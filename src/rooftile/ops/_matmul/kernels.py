@@ -7,13 +7,13 @@ from typing import Any
 
 from rooftile import tile
 from rooftile.language import api as rt
-from rooftile.language.arithmetic import binary
+from rooftile.language.core.arithmetic import binary
 from rooftile.ops._matmul.plan import IN_PLACE, Plan, accumulation_type
 from rooftile.ops._quantization import Quantized
 from rooftile.tile import Accumulator, PlaneRoles, Region, Tile, View
-from rooftile.tile.long_sums import in_runs
-from rooftile.tile.sources import FunctionSource
-from rooftile.tile.tiles import lanes
+from rooftile.tile.kernel.long_sums import in_runs
+from rooftile.tile.kernel.sources import FunctionSource
+from rooftile.tile.kernel.tiles import lanes
 
 
 def product(

@@ -9,11 +9,11 @@ from typing import Any
 from rooftile.ir.types import DType, f32, f64, i32
 from rooftile.runtime.properties import Properties
 from rooftile.tile import Levels, LoadSpecialization, Reader
-from rooftile.tile.products import SHORT_RUN
+from rooftile.tile.kernel.products import SHORT_RUN
 
 IN_PLACE = (Reader.IN_PLACE, Reader.IN_PLACE)
 
-# How much of a sum is added up before it is carried into a total. See `tile/long_sums.py`.
+# How much of a sum is added up before it is carried into a total. See `tile/kernel/long_sums.py`.
 _RUN = 512  # terms that are added one by one
 _MATRIX_RUN = 4096  # terms that are added by 8 or 16 at a time
 _STEPS_IN_A_RUN = 64  # where each step is summed apart

@@ -7,8 +7,8 @@ from functools import lru_cache
 from typing import Any
 
 from rooftile.ir.types import DType, find_dtype
-from rooftile.language.kernel import Launcher
-from rooftile.language.values import as_dtype
+from rooftile.language.core.values import as_dtype
+from rooftile.language.launch.kernel import Launcher
 from rooftile.ops._arguments import device_for, scratch
 from rooftile.ops._matmul import cpu_plans, gpu_plans, tensor_plans
 from rooftile.ops._matmul.kernels import LONG_PRODUCT, PRODUCT, SUM_PARTIALS

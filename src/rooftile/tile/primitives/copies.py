@@ -8,10 +8,10 @@ from rooftile.errors import CompileError, KernelIndexError
 from rooftile.ir import matrix
 from rooftile.ir.nodes import Op
 from rooftile.language import api as rt
-from rooftile.language.control import choose
-from rooftile.language.tensor import Tensor, allocate
-from rooftile.language.values import known, to_index
-from rooftile.tile.boxes import Int
+from rooftile.language.builtins.tensor import Tensor, allocate
+from rooftile.language.core.values import known, to_index
+from rooftile.language.flow.control import choose
+from rooftile.tile.partition.boxes import Int
 from rooftile.tile.primitives.offer import bounded, emit, having
 from rooftile.tile.primitives.swizzling import Swizzled, require_stage
 

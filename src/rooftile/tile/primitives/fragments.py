@@ -10,19 +10,19 @@ from rooftile.errors import CompileError
 from rooftile.ir import matrix
 from rooftile.ir.types import DType
 from rooftile.language import api as rt
-from rooftile.tile.accumulators import Accumulator
-from rooftile.tile.boxes import Box
-from rooftile.tile.level import Scope
-from rooftile.tile.long_sums import Revision
+from rooftile.tile.kernel.accumulators import Accumulator
+from rooftile.tile.kernel.long_sums import Revision
+from rooftile.tile.kernel.products import summed_axis
+from rooftile.tile.kernel.regions import Region, by_edge, cut_box
+from rooftile.tile.kernel.sharing import Combine, check_whole_sum
+from rooftile.tile.kernel.sources import FunctionSource, Strided, corner_of, restrict
+from rooftile.tile.kernel.tiles import Tile, tabulate
+from rooftile.tile.kernel.views import Through, View, together
+from rooftile.tile.partition.boxes import Box
+from rooftile.tile.partition.level import Scope
 from rooftile.tile.primitives import matrices
 from rooftile.tile.primitives.leaves import GroupSums, PlaneSums, Side
 from rooftile.tile.primitives.swizzling import SwizzledSource
-from rooftile.tile.products import summed_axis
-from rooftile.tile.regions import Region, by_edge, cut_box
-from rooftile.tile.sharing import Combine, check_whole_sum
-from rooftile.tile.sources import FunctionSource, Strided, corner_of, restrict
-from rooftile.tile.tiles import Tile, tabulate
-from rooftile.tile.views import Through, View, together
 
 
 @rt.function

@@ -10,15 +10,15 @@ from rooftile.ir import matrix
 from rooftile.ir.nodes import Slot
 from rooftile.ir.types import UNSIGNED, DType, Type
 from rooftile.language import api as rt
-from rooftile.language.tensor import Tensor, allocate
-from rooftile.language.trace import active
-from rooftile.language.values import Value, op_of
-from rooftile.tile.boxes import Int
-from rooftile.tile.long_sums import Revision
+from rooftile.language.builtins.tensor import Tensor, allocate
+from rooftile.language.core.trace import active
+from rooftile.language.core.values import Value, op_of
+from rooftile.tile.kernel.long_sums import Revision
+from rooftile.tile.kernel.regions import Region
+from rooftile.tile.partition.boxes import Int
 from rooftile.tile.primitives import matrices
 from rooftile.tile.primitives.offer import having
 from rooftile.tile.primitives.swizzling import SwizzledSource
-from rooftile.tile.regions import Region
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,9 +9,9 @@ from rooftile.errors import CompileError
 from rooftile.ir import matrix
 from rooftile.ir.types import DType, Type
 from rooftile.language import api as rt
-from rooftile.language.tensor import Tensor
-from rooftile.language.values import Value, convert, kind_of, known
-from rooftile.tile.boxes import Int
+from rooftile.language.builtins.tensor import Tensor
+from rooftile.language.core.values import Value, convert, kind_of, known
+from rooftile.tile.partition.boxes import Int
 from rooftile.tile.primitives.offer import bounded, emit, having
 from rooftile.tile.primitives.swizzling import Swizzled, require_stage
 

@@ -7,9 +7,9 @@ from typing import Any
 from rooftile.errors import CompileError, InvalidConfig
 from rooftile.ir.nodes import VOID, Op
 from rooftile.ir.types import Type
-from rooftile.language.position import cooperating
-from rooftile.language.trace import Trace
-from rooftile.language.values import static_int, to_index
+from rooftile.language.builtins.position import cooperating
+from rooftile.language.core.trace import Trace
+from rooftile.language.core.values import static_int, to_index
 
 # By feature: the targets that have it, and what any device can do instead.
 _REMEDIES = {

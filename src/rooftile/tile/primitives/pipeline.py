@@ -11,16 +11,16 @@ from rooftile.errors import CompileError, KernelIndexError
 from rooftile.ir import matrix
 from rooftile.ir.nodes import Slot
 from rooftile.language import api as rt
-from rooftile.language.trace import active
-from rooftile.language.values import Value, convert, to_index, to_op
-from rooftile.tile.boxes import Instance, Int
+from rooftile.language.core.trace import active
+from rooftile.language.core.values import Value, convert, to_index, to_op
+from rooftile.tile.kernel.regions import Launch, Region, Root
+from rooftile.tile.kernel.stages import Reader, StagedWalk
+from rooftile.tile.kernel.views import View
+from rooftile.tile.partition.boxes import Instance, Int
+from rooftile.tile.partition.roles import LoadSpecialization, Role
 from rooftile.tile.primitives import copies, matrices, rings
 from rooftile.tile.primitives.offer import having
 from rooftile.tile.primitives.swizzling import Swizzled
-from rooftile.tile.regions import Launch, Region, Root
-from rooftile.tile.roles import LoadSpecialization, Role
-from rooftile.tile.stages import Reader, StagedWalk
-from rooftile.tile.views import View
 
 _LOADER_REGISTERS = 40
 

@@ -9,16 +9,16 @@ from typing import Any
 from rooftile.errors import CompileError
 from rooftile.ir import matrix
 from rooftile.language import api as rt
-from rooftile.language.trace import active
-from rooftile.tile.boxes import Box, Int
-from rooftile.tile.level import Scope
+from rooftile.language.core.trace import active
+from rooftile.tile.kernel.regions import Region, by_edge, cut_box
+from rooftile.tile.kernel.sources import Source, TensorSource, corner_of, read_tile, restrict
+from rooftile.tile.kernel.stages import Reader, StagedWalk
+from rooftile.tile.kernel.views import View
+from rooftile.tile.partition.boxes import Box, Int
+from rooftile.tile.partition.level import Scope
 from rooftile.tile.primitives import copies, matrices
 from rooftile.tile.primitives.offer import emit
 from rooftile.tile.primitives.swizzling import Swizzled, SwizzledSource, swizzled
-from rooftile.tile.regions import Region, by_edge, cut_box
-from rooftile.tile.sources import Source, TensorSource, corner_of, read_tile, restrict
-from rooftile.tile.stages import Reader, StagedWalk
-from rooftile.tile.views import View
 
 _CHUNKS = matrix.ROW // matrix.CHUNK
 

@@ -11,10 +11,10 @@ from rooftile.ir import matrix
 from rooftile.ir.nodes import Buffer
 from rooftile.ir.types import DType
 from rooftile.language import api as rt
-from rooftile.language.control import choose
-from rooftile.language.tensor import Tensor, shared
-from rooftile.tile.boxes import Int
-from rooftile.tile.sources import Corner, Source
+from rooftile.language.builtins.tensor import Tensor, shared
+from rooftile.language.flow.control import choose
+from rooftile.tile.kernel.sources import Corner, Source
+from rooftile.tile.partition.boxes import Int
 
 
 @dataclass(frozen=True, eq=False, repr=False)

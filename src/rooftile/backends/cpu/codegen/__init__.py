@@ -15,8 +15,8 @@ from rooftile.backends.cpu.codegen.grouping import lower_to_lanes
 from rooftile.backends.cpu.codegen.text import Declarations, Reg
 from rooftile.backends.cpu.machine import Machine
 from rooftile.errors import CompileError
+from rooftile.ir.analyses.uniformity import divergent_barriers
 from rooftile.ir.nodes import Program
-from rooftile.ir.uniformity import divergent_barriers
 
 _MAX_WHOLE_EFFORT = 20_000  # a longer function is cut into pieces
 _PAGE = 4096

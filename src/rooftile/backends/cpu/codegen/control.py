@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from rooftile.backends.cpu.codegen import atomics, cooperation, expressions, memory, reports
 from rooftile.backends.cpu.codegen.plane import Cell, Condition, Exit, Linear, Plane, Value
 from rooftile.backends.cpu.codegen.text import Code, Reg, constant
+from rooftile.ir.analyses.uniformity import Level
 from rooftile.ir.nodes import Block, Op
-from rooftile.ir.uniformity import Level
 
 # In ops. A masked copy makes no copies of its own, so code grows with depth, not exponentially.
 MAX_COPIED = 400  # a block this small also gets a copy with no mask

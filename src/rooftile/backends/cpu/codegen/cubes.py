@@ -17,10 +17,10 @@ from rooftile.backends.cpu.codegen.facts import Stride
 from rooftile.backends.cpu.codegen.frame import Frame, Region
 from rooftile.backends.cpu.codegen.plane import Cell, Exit, Linear, Plane
 from rooftile.backends.cpu.codegen.text import Reg, constant, element_of
+from rooftile.ir.analyses.uniformity import Level, is_unit_pos
 from rooftile.ir.nodes import Block, Label, Op, Slot
 from rooftile.ir.ops import OPS, Effect
 from rooftile.ir.types import Type
-from rooftile.ir.uniformity import Level, is_unit_pos
 
 _MAX_RECOMPUTED = 10  # ops, for one value
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from rooftile.backends.cpu.codegen.text import wrap
+from rooftile.ir.analyses.uniformity import Level, Uniformity, analyze
 from rooftile.ir.nodes import Block, Label, Op, Program, Slot
 from rooftile.ir.ops import OPS, Effect
-from rooftile.ir.uniformity import Level, Uniformity, analyze
 
 
 class Irregular(Enum):

@@ -5,13 +5,13 @@ from __future__ import annotations
 from rooftile.backends.cpu.codegen.arithmetic import native_casts
 from rooftile.backends.cpu.codegen.hoisting import hoist_loads
 from rooftile.backends.cpu.machine import Machine
+from rooftile.ir.analyses.uniformity import is_unit_pos, splits_at_planes
 from rooftile.ir.builder import Builder
 from rooftile.ir.nodes import Op, Program
 from rooftile.ir.passes.dead_code import remove_dead_code
 from rooftile.ir.passes.pipeline import Lowering, lower
 from rooftile.ir.rewriting import clone, rewrite
 from rooftile.ir.types import f64
-from rooftile.ir.uniformity import is_unit_pos, splits_at_planes
 
 
 def lower_to_lanes(program: Program, machine: Machine) -> tuple[Program, int]:

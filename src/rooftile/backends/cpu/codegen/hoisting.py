@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from itertools import takewhile
 
+from rooftile.ir.analyses.uniformity import Level, analyze
 from rooftile.ir.nodes import VOID, Block, Op, Program
 from rooftile.ir.ops import OPS, Effect
 from rooftile.ir.types import bool_
-from rooftile.ir.uniformity import Level, analyze
 
 _CHANGES_MEMORY = ("store", "atomic", "sync_cube", "sync_plane")
 

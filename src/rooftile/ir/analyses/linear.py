@@ -1,0 +1,50 @@
+"""Sums of values with constant coefficients, in exact arithmetic that never wraps."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from rooftile.ir.analyses.intervals import Range
+from rooftile.ir.nodes import Op
+
+
+class Linear(NamedTuple):
+    terms: dict[Op, int]  # never changed, and no coefficient is 0
+    constant: int = 0
+
+    def plus(self, other: Linear, times: int = 1) -> Linear:
+        """`self + times * other`."""
+        terms = dict(self.terms)
+        for atom, coefficient in other.terms.items():
+            if total := terms.get(atom, 0) + times * coefficient:
+                terms[atom] = total
+            else:
+                terms.pop(atom, None)
+        return Linear(terms, self.constant + times * other.constant)
+
+    def times(self, factor: int) -> Linear:
+        return self if factor == 1 else ZERO.plus(self, factor)
+
+    def shifted(self, amount: int) -> Linear:
+        return Linear(self.terms, self.constant + amount)
+
+    def span(self, bounds: Mapping[Op, Range]) -> Range:
+        """Its least and greatest value, given those of its atoms."""
+        low = high = self.constant
+        for atom, coefficient in self.terms.items():
+            ends = bounds[atom]
+            low += coefficient * ends[coefficient < 0]
+            high += coefficient * ends[coefficient > 0]
+        return low, high
+
+    def reduced(self) -> Linear:
+        """The sum with the least coefficients that is negative just where this one is."""
+        common = math.gcd(*self.terms.values())
+        if common <= 1:
+            return self
+        return Linear({a: c // common for a, c in self.terms.items()}, self.constant // common)
+
+
+ZERO = Linear({})

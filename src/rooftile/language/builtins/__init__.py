@@ -1,0 +1,1 @@
+"""What a kernel works with: tensors, vectors, math, positions and cooperation."""

@@ -1,0 +1,1 @@
+"""Kernels: binding their arguments, tracing them, and launching their code."""

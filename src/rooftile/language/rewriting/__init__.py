@@ -1,0 +1,1 @@
+"""Finds a function's source, and rewrites its control flow into calls."""

@@ -1,0 +1,1 @@
+"""What the ops that work along one axis share."""

@@ -1,0 +1,1 @@
+"""Regions, views, tiles, stages and accumulators, as a kernel uses them."""

@@ -1,0 +1,219 @@
+"""Which of a tile's elements lie inside the space, and how that passes through its operations.
+
+A tile goes through run-time loops and branches, so this is all numbers, in tuples of a fixed form.
+They are plain ones wherever nothing overhangs, and then cost nothing.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+from rooftile.language import api as rt
+from rooftile.language.core.trace import active
+from rooftile.language.core.values import Value, known, to_op
+from rooftile.tile.partition.boxes import Bool, Int
+
+_FAR = 1 << 13  # more than any tile's size
+
+
+class Edge(NamedTuple):
+    """Along one axis, the elements from `low` up to `high` are present."""
+
+    low: Int
+    high: Int
+    placed: Bool = False  # whether they come from a region with no fill. If not, all are present
+    pooled: Bool = False  # whether they were added to a tile from none, as a walk's sums are
+    shift: Int = 0  # how far slicing has moved them
+    split: Int = 0  # a bit for each level that gave the rest of the axis to other instances
+
+    def has(self, start: int, width: int, size: int) -> Bool:
+        """The mask of `width` elements, or of one for 0. True: all are present."""
+        places = rt.i32(rt.vector(range(start, start + width))) if width else start
+        above = known(self.low) == 0 or places >= self.low
+        below = known(self.high) == size or places < self.high
+        return both(above, below)
+
+    def sliced(self, taken: range) -> Edge:
+        count, start, step = len(taken), taken.start, abs(taken.step)
+        if self.placed is False:
+            return Edge(0, count, split=self.split)
+        if taken.step > 0:
+            low, high = ((at - start + (step - 1)) // step for at in (self.low, self.high))
+            moved = start // step + start % step * _FAR
+        else:
+            low, high = ((start - at) // step + 1 for at in (self.high, self.low))
+            moved = 1
+        low, high = (_least(_greatest(at, 0), count) for at in (low, high))
+        return Edge(low, high, self.placed, False, _narrow(self.shift) + moved, self.split)
+
+    def only_if(self, present: Bool, index: int) -> Edge:
+        """Of the row at this index along another axis, which may itself lie past the edge."""
+        if present is True:
+            return self
+        high, shift = _choose(present, self.high, 0), _narrow(self.shift) + (index + 1) * _FAR
+        return self._replace(high=high, placed=True, shift=shift)
+
+
+class Presence(NamedTuple):
+    axes: tuple[str, ...]
+    edges: tuple[Edge, ...]
+    lost: Bool = False  # whether meeting a shorter step's tile has dropped elements of this one
+    stale: Bool = False  # whether the tile has been carried on since, without them
+
+    @staticmethod
+    def whole(sizes: Mapping[str, int]) -> Presence:
+        return Presence(tuple(sizes), tuple([Edge(0, size) for size in sizes.values()]))
+
+    @property
+    def by_axis(self) -> dict[str, Edge]:
+        return dict(zip(self.axes, self.edges, strict=True))
+
+    def aged(self) -> Presence:
+        """A value that is read from a slot has come through a loop or a branch."""
+        carried = isinstance(self.lost, Value) and self.lost.op.kind == "get"
+        return self._replace(lost=False, stale=either(self.stale, self.lost)) if carried else self
+
+    def with_edges(self, edges: Mapping[str, Edge]) -> Presence:
+        return self.aged()._replace(axes=tuple(edges), edges=tuple(edges.values()))
+
+    def over(self, sizes: Mapping[str, int]) -> Presence:
+        """With these axes, in this order. Along a new one, all is present."""
+        own = self.by_axis
+        return self.with_edges({axis: own.get(axis, Edge(0, n)) for axis, n in sizes.items()})
+
+    def part(self, taken: Mapping[str, int | range], sizes: Mapping[str, int]) -> Presence:
+        """Of a sub-tile, given an index or a range of them along each axis."""
+        own = self.by_axis
+        edges = {axis: own[axis].sliced(at) for axis, at in taken.items() if isinstance(at, range)}
+        for axis, at in taken.items():
+            if isinstance(at, int):
+                present = own[axis].has(at, 0, sizes[axis])
+                edges = {name: edge.only_if(present, at) for name, edge in edges.items()}
+        return self.with_edges(edges)
+
+    def require_intact(self) -> None:
+        if (stale := self.aged().stale) is not False:
+            active().check(
+                to_op(_no(stale)),
+                "this tile has lost elements: it was carried along a walk, and met the tile of a "
+                "step that overhangs in an operation that cannot leave the padding out. Load the "
+                "steps with a fill= that changes nothing, or update it with +=, -= or *=",
+            )
+
+
+NUMBER = Presence((), ())
+
+
+def meet(
+    a: Presence, b: Presence, sizes: Mapping[str, int], adding: bool = False
+) -> tuple[Presence, dict[str, Bool]]:
+    """The presence of what is made from both, and the axes along which either one is enough.
+
+    That is so where an operation that is `adding` meets different parts of an axis, such as the
+    steps of a walk. Anything else is present only where both are.
+    """
+    a, b = a.aged(), b.aged()
+    ours, theirs = a.by_axis, b.by_axis
+    edges, apart = ours | theirs, {}
+    lost, absorbed = False, False
+    for axis in (axis for axis in ours if axis in theirs):
+        x, y = ours[axis], theirs[axis]
+        placed, pooled = both(x.placed, y.placed), either(x.pooled, y.pooled)
+        differ = placed is not False and both(placed, _differ(x, y))
+        if adding:
+            distance = abs(_narrow(x.shift) - y.shift)
+            neighbours = both(distance > 0, distance < sizes[axis])  # as in a stencil
+            apart[axis] = both(differ, either(pooled, _no(neighbours)))
+            started = _unequal(x.placed, y.placed)
+            pooled, absorbed = either(pooled, started), either(absorbed, apart[axis], started)
+        else:
+            lost = either(lost, both(differ, either(pooled, _no(_unequal(x.shift, y.shift)))))
+        edges[axis] = _met(x, y, apart.get(axis, False))._replace(pooled=pooled)
+    lost = both(either(a.lost, b.lost, lost), _no(absorbed))
+    met = Presence(tuple(edges), tuple(edges.values()), lost, either(a.stale, b.stale))
+    return met, {axis: flag for axis, flag in apart.items() if flag is not False}
+
+
+def _met(x: Edge, y: Edge, apart: Bool) -> Edge:
+    split = y.split if _same(x.split, y.split) else x.split | y.split
+    if x.placed is False or y.placed is False:
+        return (y if x.placed is False else x)._replace(split=split)
+    low = _choose(apart, _least(x.low, y.low), _greatest(x.low, y.low))
+    high = _choose(apart, _greatest(x.high, y.high), _least(x.high, y.high))
+    shift = _choose(x.placed, x.shift, y.shift)
+    return Edge(low, high, either(x.placed, y.placed), False, shift, split)
+
+
+def where_apart(
+    presence: Presence, apart: Mapping[str, Bool], sizes: Mapping[str, int]
+) -> Presence:
+    """An operand's presence along the axes where the other may stand in for it."""
+    own = presence.by_axis
+    return presence.with_edges(
+        {
+            axis: Edge(_choose(flag, own[axis].low, 0), _choose(flag, own[axis].high, sizes[axis]))
+            for axis, flag in apart.items()
+        }
+    )
+
+
+def chosen(apart: Bool, yes: Presence, no: Presence) -> Presence:
+    """One of two with the same axes."""
+    pairs = zip(yes.edges, no.edges, strict=True)
+    edges = [Edge(*map(partial(_choose, apart), x, y))._replace(split=y.split) for x, y in pairs]
+    return Presence(no.axes, tuple(edges), _choose(apart, yes.lost, no.lost), no.stale)
+
+
+# Logic and arithmetic that keep a plain number plain wherever they can.
+
+
+def both(*flags: Bool) -> Bool:
+    if any(flag is False for flag in flags):
+        return False
+    return reduce(operator.and_, [flag for flag in flags if flag is not True] or [True])
+
+
+def either(*flags: Bool) -> Bool:
+    if any(flag is True for flag in flags):
+        return True
+    return reduce(operator.or_, [flag for flag in flags if flag is not False] or [False])
+
+
+def _no(flag: Bool) -> Bool:
+    return flag ^ True
+
+
+def _same(a: Any, b: Any) -> bool:
+    if isinstance(a, Value) and isinstance(b, Value):
+        return a.op is b.op
+    return known(a) is not None and known(a) == known(b)
+
+
+def _unequal(a: Any, b: Any) -> Bool:
+    return not _same(a, b) and a != b
+
+
+def _differ(x: Edge, y: Edge) -> Bool:
+    return either(_unequal(x.low, y.low), _unequal(x.high, y.high))
+
+
+def _choose(flag: Bool, yes: Any, no: Any) -> Any:
+    if isinstance(flag, bool) or _same(yes, no):
+        return yes if flag is True else no
+    return rt.where(flag, yes, no)
+
+
+def _least(a: Int, b: Int) -> Int:
+    return a if _same(a, b) else rt.minimum(a, b)
+
+
+def _greatest(a: Int, b: Int) -> Int:
+    return a if _same(a, b) else rt.maximum(a, b)
+
+
+def _narrow(x: Int) -> Int:
+    """A run-time Python int would have its arithmetic checked."""
+    return rt.i32(x) if isinstance(x, Value) else x

@@ -1,0 +1,205 @@
+"""The leaf of a matrix product: a register tile of multiply-adds, along one run of the sum."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rooftile.errors import CompileError
+from rooftile.ir.types import DType
+from rooftile.language import api as rt
+from rooftile.language.flow.loops import Range
+from rooftile.tile.kernel.regions import Region, by_edge
+from rooftile.tile.kernel.sources import Corner, Source, Strided, corner_of, inside_along, restrict
+from rooftile.tile.kernel.tiles import Place, Tile, lanes, multiply_add, pieces, tabulate
+from rooftile.tile.kernel.views import View
+from rooftile.tile.partition.boxes import Box, Int, cdiv, cut_tile
+
+Multiply = Callable[[Any, Any, Any], Any]  # as `multiply_add`
+
+SHORT_RUN = 32  # terms, which are not worth summing apart from the rest
+_LONG_RUN = 576  # terms in a row. BLAS takes about as many
+_MAX_UNROLL = 16
+_ROWS_AHEAD = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Operands:
+    sources: tuple[Source, Source]
+    summed: str  # the axis that they share, and the accumulator lacks
+    last: str  # of the accumulator's axes
+    multiply: Multiply
+
+    def is_short(self, box: Box) -> bool:
+        size = box[self.summed].size
+        return size is not None and size <= SHORT_RUN
+
+
+def summed_axis(lhs: View, rhs: View, into: View) -> str:
+    summed = {*lhs.axes, *rhs.axes} - {*into.axes}
+    if len(summed) != 1 or not summed <= {*lhs.axes} & {*rhs.axes}:
+        raise CompileError(
+            f"mma sums over one axis that both operands have and the accumulator lacks, but "
+            f"their axes are {lhs.axes}, {rhs.axes} and {into.axes}"
+        )
+    if not into.dtype.is_float and (lhs.dtype.is_float or rhs.dtype.is_float):
+        raise CompileError(
+            f"an accumulator of {into.dtype} would drop the fractions of {lhs.dtype} times "
+            f"{rhs.dtype}. Make it one of rt.f32"
+        )
+    return summed.pop()
+
+
+def operands(
+    lhs: View, rhs: View, block: Region, summed: str, last: str, multiply: Multiply | None
+) -> Operands:
+    sources = lhs._source_for(block), rhs._source_for(block)
+    return Operands(sources, summed, last, multiply or multiply_add)
+
+
+class _Reader:
+    """Reads one operand for a block. A row past the edge repeats the last: its sums go unused."""
+
+    def __init__(self, source: Source, box: Box, dtype: DType, along: str) -> None:
+        self.source, self.box, self.dtype, self.along = source, box, dtype, along
+        self.seen: dict[tuple[Any, ...], Any] = {}
+
+    def read(self, corner: Corner, place: Place, width: int, mask: Any) -> Any:
+        source = self.source
+        width = width if self.along in source.axes else 0
+        own = {axis: at for axis, at in place.items() if axis in source.axes}
+        if (key := (*own.values(), width)) not in self.seen:
+            step = {axis: self.clamped(axis, at) for axis, at in own.items()}
+            on = mask if self.along in source.axes and not source.padded else True
+            self.seen[key] = self.dtype(source.read(corner, step, self.along, width, on))
+        return self.seen[key]
+
+    def clamped(self, axis: str, at: int) -> Int:
+        span = self.box[axis]
+        exact = axis == self.along or not span.ragged or self.source.padded or at == 0
+        return at if exact else rt.minimum(at, span.length - 1)
+
+
+@rt.function
+def runs(given: Operands, block: Region) -> Iterator[Region]:
+    """The block in equal parts along the sum, if a CPU would lose digits by taking it whole."""
+    k, span = given.summed, block._box[given.summed]
+    if rt.cube_dim() > 1 or (span.size or 0) <= _LONG_RUN or _by_dot_products(given, block):
+        yield block
+        return
+    depth, instance = dict(block._levels._leaf).get(k, 1), block._launch.instance
+    unit = min(depth, _MAX_UNROLL)
+    size = cdiv(span.size, cdiv(span.size, _LONG_RUN) * unit) * unit
+    for offset in Range(0, span.length, size, 1):
+        part = cut_tile(span, offset, size, instance, inside=True, uniform=True)
+        yield replace(block, _box={**block._box, k: part})
+
+
+def _by_dot_products(given: Operands, block: Region) -> bool:
+    """Whether vectors run along the sum, and not along the accumulator's last axis."""
+    k = given.summed
+    return (
+        dict(block._levels._leaf).get(k, 1) % lanes() == 0
+        and not any(source.padded for source in given.sources)
+        and all(source.contiguous == k for source in given.sources if given.last in source.axes)
+    )
+
+
+@rt.function
+def accumulate(start: Tile, given: Operands, block: Region) -> Tile:
+    """`start` plus the product of the operands over the block."""
+    k, last = given.summed, start.axes[-1]
+    depth = dict(block._levels._leaf).get(k, 1)
+    vectored = [source for source in given.sources if last in source.axes]
+    staged = any(source.padded for source in given.sources)
+    if _by_dot_products(given, block):
+        return start + _dot_products(start, given, block._box, depth)
+    masked = [] if all(source.padded for source in vectored) else [last]
+    if given.is_short(block._box) and not staged:  # so that whole steps need no loop
+        masked.append(k)
+    for edge in by_edge(restrict(block._box, masked)):
+        box, total = {**block._box, **edge}, start
+        for offset in _run(box, given, min(depth, _MAX_UNROLL)):
+            total = _outer_product(total, given, box, offset)
+    return total
+
+
+def _run(box: Box, given: Operands, unroll: int) -> Any:
+    """The offsets along the summed axis. Where zeros follow the edge, their count is fixed."""
+    span = box[given.summed]
+    fixed = span.size is not None and all(source.zero_filled for source in given.sources)
+    return Range(0, span.size if fixed else span.length, 1, unroll)
+
+
+def _outer_product(total: Tile, given: Operands, box: Box, offset: Int) -> Tile:
+    k, last = given.summed, total.axes[-1]
+    corner = {**corner_of(box), k: box[k].origin + offset}
+    lhs, rhs = (_Reader(source, box, total.dtype, last) for source in given.sources)
+    vectors = []
+    for (place, width), so_far in zip(pieces(total._sizes), total._vectors, strict=True):
+        mask = inside_along(box, last, place[last], width)
+        y, x = (side.read(corner, place, width, mask) for side in (rhs, lhs))
+        vectors.append(given.multiply(x, y, so_far))
+    return replace(total, _vectors=tuple(vectors))
+
+
+@rt.function
+def _dot_products(like: Tile, given: Operands, box: Box, depth: int) -> Tile:
+    """For operands that are contiguous along the sum: a vector of partial sums per element."""
+    span, width = box[given.summed], lanes()
+    places = [
+        p | {like.axes[-1]: p[like.axes[-1]] + i}
+        for p, w in pieces(like._sizes)
+        for i in range(w or 1)
+    ]
+    sums = tuple([rt.vector(like.dtype(0), width) for _ in places])
+    whole = span.length if span.grain % width == 0 else span.length - span.length % width
+    run = min(depth, _MAX_UNROLL * width)
+    in_runs = whole if span.grain % run == 0 else whole - whole % run
+    for start in Range(0, in_runs, run, 1):
+        _fetch_later_rows(like, given, box, start)
+        first = span.origin + start  # added first, so that LLVM sees which vectors share a scale
+        for offset in rt.unroll(range(0, run, width)):
+            sums = _add_products(sums, places, given, box, first + offset, True)
+    if run > width and span.grain % run != 0:
+        for offset in Range(in_runs, whole, width, 1):
+            sums = _add_products(sums, places, given, box, span.origin + offset, True)
+    if span.grain % width != 0 and (whole < span.length) & (whole >= 0):
+        rest = rt.i32(rt.vector(range(width))) < rt.i32(span.length - whole)
+        sums = _add_products(sums, places, given, box, span.origin + whole, rest)
+    totals = [like.dtype(vector.sum()) for vector in sums]
+    return _gathered(like, totals)
+
+
+def _fetch_later_rows(like: Tile, given: Operands, box: Box, offset: Int) -> None:
+    """A CPU that converts an operand is too busy to run far ahead in it by itself."""
+    k, last = given.summed, like.axes[-1]
+    corner, rows = {**corner_of(box), k: box[k].origin + offset}, like._sizes[last]
+    for source in given.sources:
+        as_is = isinstance(source, Strided) and source.dtype is like.dtype
+        if rt.cube_dim() == 1 and last in source.axes and not as_is:
+            for row in range(rows):
+                source.prefetch(corner, {last: _ROWS_AHEAD + row})
+
+
+def _add_products(
+    sums: tuple[Any, ...], places: list[Place], given: Operands, box: Box, at: Int, mask: Any
+) -> tuple[Any, ...]:
+    k = given.summed
+    corner = {**corner_of(box), k: at}
+    lhs, rhs = (_Reader(source, box, sums[0].dtype, k) for source in given.sources)
+
+    def added(so_far: Any, place: Place) -> Any:
+        x, y = (side.read(corner, place, lanes(), mask) for side in (lhs, rhs))
+        return given.multiply(x, y, so_far)
+
+    return tuple(map(added, sums, places))
+
+
+def _gathered(like: Tile, elements: list[Any]) -> Tile:
+    remaining = iter(elements)
+    return tabulate(
+        like._sizes,
+        lambda _, w: rt.vector([next(remaining) for _ in range(w)]) if w else next(remaining),
+    )

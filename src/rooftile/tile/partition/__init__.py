@@ -1,0 +1,1 @@
+"""Spaces and the levels that cut them."""

@@ -1,0 +1,1 @@
+"""What tells tuned functions, their calls and their configs apart."""

@@ -1,0 +1,1 @@
+"""A device's measured ceilings, and the least time that they allow."""
