@@ -5,7 +5,7 @@ import json
 import pytest
 
 from rooftile.bench import suite
-from rooftile.bench.matmul_cases import Case
+from rooftile.bench.matmul_cases import MatmulCase
 from rooftile.cli import bench
 from tests.cli.commands import STEADY_LOAD, rooftile
 
@@ -18,7 +18,7 @@ def results(capsys, name, only):
 
 
 def test_matmul_is_held_to_the_faster_peer(monkeypatch, capsys):
-    monkeypatch.setattr("rooftile.bench.matmul.CASES", [Case(8, 16, 8), Case(9, 9, 9)])
+    monkeypatch.setattr("rooftile.bench.matmul.CASES", [MatmulCase(8, 16, 8), MatmulCase(9, 9, 9)])
     found = results(capsys, "matmul", "8x16")
     (case,) = found["cases"]
     peers = [case[key] for key in ("numpy_gflops", "torch_gflops") if key in case]
@@ -40,7 +40,7 @@ def test_a_second_process_compiles_and_measures_nothing(monkeypatch, capsys):
 
 
 def test_tuning_compares_balanced_with_full(monkeypatch, capsys):
-    monkeypatch.setattr("rooftile.bench.tuning.PROBLEMS", [Case(1, 32, 16)])
+    monkeypatch.setattr("rooftile.bench.tuning.PROBLEMS", [MatmulCase(1, 32, 16)])
     found = results(capsys, "tuning", "1x32x16")
     (key,), (full, balanced) = found["keys"], found["strategies"]
     assert key["balanced_tried"] <= key["candidates"]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from rooftile.bench import timing
-from rooftile.bench.matmul_cases import Case, check
+from rooftile.bench.matmul_cases import MatmulCase, check
 from rooftile.bench.timing import Contender, compare
 from rooftile.errors import Error
 
@@ -45,7 +45,7 @@ def test_contenders_alternate_and_wait_for_a_spinning_peer(monkeypatch):
 
 
 def test_a_product_that_misses_one_term_or_holds_a_nan_is_not_timed():
-    a, b = Case(8, 8, 16384, transposed="B").operands()
+    a, b = MatmulCase(8, 8, 16384, transposed="B").operands()
     assert b.T.flags.c_contiguous
     check(a, b, {"NumPy": a @ b})
     for wrong in (a[:, 1:] @ b[1:], np.where(np.eye(8), np.nan, a @ b)):

@@ -1,4 +1,4 @@
-from rooftile.ir.analyses.uniformity import Level, analyze, divergent_barriers
+from rooftile.ir.analyses.uniformity import Agreement, analyze, divergent_barriers
 from rooftile.ir.nodes import Buffer
 from rooftile.ir.types import i64
 from tests.ir.programs import Sketch
@@ -25,7 +25,7 @@ def test_unit_pos_is_per_plane_only_against_whole_planes():
     s = cube()
     tests = [s.lt(s.unit(), 16), s.floordiv(s.unit(), 8), s.lt(s.unit(), 12)]
     values = analyze(s.program).values
-    assert [values[op] for op in tests] == [Level.PLANE, Level.PLANE, Level.VARYING]
+    assert [values[op] for op in tests] == [Agreement.PLANE, Agreement.PLANE, Agreement.VARYING]
 
 
 def test_a_counter_varies_only_if_it_is_read_after_units_leave_at_different_times():
@@ -38,7 +38,7 @@ def test_a_counter_varies_only_if_it_is_read_after_units_leave_at_different_time
             s.leave(label)
     s.get(outer)
     slots = analyze(s.program).slots
-    assert (slots[inner], slots[outer]) == (Level.CUBE, Level.VARYING)
+    assert (slots[inner], slots[outer]) == (Agreement.CUBE, Agreement.VARYING)
 
 
 def test_a_slot_that_some_passes_of_a_loop_skip_varies():
@@ -46,7 +46,7 @@ def test_a_slot_that_some_passes_of_a_loop_skip_varies():
     seen = s.variable(s.index(0))
     with s.counting(0, 4, 1) as counter, s.when(s.lt(s.unit(), counter)):
         s.set(seen, s.add(s.get(seen), 1))
-    assert analyze(s.program).slots[seen] is Level.VARYING
+    assert analyze(s.program).slots[seen] is Agreement.VARYING
 
 
 def test_a_late_break_makes_an_earlier_barrier_in_the_loop_divergent():

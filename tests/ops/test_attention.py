@@ -196,7 +196,7 @@ def test_empty_axes(device):
 
 def offered(device):
     properties = rt.device(device).properties
-    problems = [plans.Problem(8, n, 1024, 12, 10, 4, properties) for n in (1024, 8)]
+    problems = [plans.AttentionProblem(8, n, 1024, 12, 10, 4, properties) for n in (1024, 8)]
     found = [plan for problem in problems for plan in plans.plans(problem)]
     return [(device, plan) for plan in dict.fromkeys([*found, Runs(3), Runs(40)])]
 
@@ -214,7 +214,7 @@ def test_every_plan_is_right(device, plan):
 
 def test_wider_vectors_get_plans_that_fit_their_registers():
     properties = replace(rt.device("cpu").properties, vector_bytes=64, vector_registers=32)
-    for plan in plans.plans(plans.Problem(8, 1024, 1024, 64, 64, 4, properties)):
+    for plan in plans.plans(plans.AttentionProblem(8, 1024, 1024, 64, 64, 4, properties)):
         assert 16 < plan.width // 16 * (plan.rows + 1) < 32 and plan.keys % plan.rows == 0
 
 

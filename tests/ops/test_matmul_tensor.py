@@ -13,7 +13,7 @@ from rooftile import ops
 from rooftile.backends.sim.tracing import trace
 from rooftile.ir.matrix import KINDS
 from rooftile.ops._matmul import tensor_plans, tuned
-from rooftile.ops._matmul.plan import Problem
+from rooftile.ops._matmul.plan import MatmulProblem
 from rooftile.tile import Reader
 from tests.ops.matmul_cases import assert_product, random
 from tests.tile.primitives.cases import H100, having
@@ -49,7 +49,7 @@ def shipped(device):
     ):
         fit = tensor_plans.Fit(kind, (reader, reader), (not turned[0], turned[1]))
         few = replace(properties, cores=3)
-        problem = Problem(*size, KINDS[kind][0], not turned[0], not turned[1], turned[1], few)
+        problem = MatmulProblem(*size, KINDS[kind][0], not turned[0], not turned[1], turned[1], few)
         found |= {(plan, turned): None for plan in tensor_plans.plans(problem, fit)}
     return list(found)
 
@@ -92,7 +92,7 @@ def test_a_shipped_plan_is_right_on_ragged_shapes_amid_nan(device, plan, turned)
 
 def preferred(device, cores):
     properties = replace(rt.device(device).properties, cores=cores)
-    problem = Problem(1, 4096, 4096, 4096, rt.bf16, True, True, False, properties)
+    problem = MatmulProblem(1, 4096, 4096, 4096, rt.bf16, True, True, False, properties)
     fit = tensor_plans.Fit("bf16", (Reader.BULK, Reader.BULK), (True, False))
     return tensor_plans.plans(problem, fit)[0]
 

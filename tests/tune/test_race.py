@@ -145,7 +145,7 @@ def test_each_rule_can_be_switched_off_alone():
         assert len(set(race.call(16))) == 22
     with without("neighbours"):
         assert set(race.call(32)) == {0, 1}
-    assert race.call(64) == [1, 1, 1, 0, 1]  # 0 runs only to vouch for the answer
+    assert race.call(64) == [1, 1, 1, 0, 1]  # 0 runs only to establish_answer for the answer
 
 
 def test_with_noise_balanced_compiles_a_fraction_and_loses_little(tmp_path):

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from rooftile.bench.suite import SPREAD, Column, Request, Table, find_peer
+from rooftile.bench.suite import SPREAD, Column, Request, ResultTable, find_peer
 from rooftile.bench.timing import Contender, compare
 from rooftile.errors import Error
 
@@ -40,7 +40,7 @@ def _row(case: str, ours: Run, peer: str, theirs: Run, tolerance: float | None) 
     return row | {"ratio": ratio.median, "least": ratio.least, "greatest": ratio.greatest}
 
 
-def run(request: Request) -> list[Table]:
+def run(request: Request) -> list[ResultTable]:
     decode, prefill, int8 = cases = (
         f"gpt2: decode {NEW_TOKENS} tokens",
         f"gpt2: prefill {PREFILL_TOKENS} tokens",
@@ -80,4 +80,6 @@ def run(request: Request) -> list[Table]:
             elif case == int8:  # whose text may differ: the tests check its perplexity
                 quantised = generating(example["GPT2"](int8=True))
                 rows.append(_row(case, quantised, "Rooftile f32", generating(model), None))
-    return [Table("gpt2", "distilgpt2: milliseconds, and the ratio of speeds", _COLUMNS, rows)]
+    return [
+        ResultTable("gpt2", "distilgpt2: milliseconds, and the ratio of speeds", _COLUMNS, rows)
+    ]

@@ -13,12 +13,12 @@ import numpy as np
 
 from rooftile import ops
 from rooftile.bench import matmul_variants
-from rooftile.bench.matmul_cases import CASES, MORE_CASES, Case, check
+from rooftile.bench.matmul_cases import CASES, MORE_CASES, MatmulCase, check
 from rooftile.bench.suite import (
     SPREAD,
     Column,
     Request,
-    Table,
+    ResultTable,
     find_peer,
     in_new_process,
     peak_growth,
@@ -52,7 +52,7 @@ _TIME_IMPORT = (
 )
 
 
-def speed(case: Case) -> dict[str, Any]:
+def speed(case: MatmulCase) -> dict[str, Any]:
     a, b = case.operands()
     contenders = {
         "rooftile": Contender(partial(ops.matmul, a, b)),
@@ -80,7 +80,7 @@ def speed(case: Case) -> dict[str, Any]:
 
 
 def first_call(size: int) -> dict[str, Any]:
-    a, b = Case(size, size, size).operands()
+    a, b = MatmulCase(size, size, size).operands()
     start = time.perf_counter()
     ops.matmul(a, b)
     seconds = time.perf_counter() - start
@@ -90,8 +90,8 @@ def first_call(size: int) -> dict[str, Any]:
 
 def extra_memory(size: int) -> int | None:
     """Beyond the operands and the output. A tiny product first loads LLVM and starts the pool."""
-    ops.matmul(*Case(8, 8, 8).operands())
-    a, b = Case(size, size, size).operands()
+    ops.matmul(*MatmulCase(8, 8, 8).operands())
+    a, b = MatmulCase(size, size, size).operands()
     out = np.ones_like(a)
     return peak_growth(lambda: ops.matmul(a, b, out=out))
 
@@ -122,7 +122,7 @@ def _summary(label: str, rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
     return {"cases": label, "geometric_mean": mean, "least": worst["ratio"], "at": worst["case"]}
 
 
-def run(request: Request) -> list[Table]:
+def run(request: Request) -> list[ResultTable]:
     rows, summaries = [], []
     for label, cases in (("standard", CASES), ("more", MORE_CASES if request.more else ())):
         group = []
@@ -134,8 +134,10 @@ def run(request: Request) -> list[Table]:
         summaries += [_summary(f"{len(group)} {label}", group)] if group else []
     summary_columns = (*_SUMMARY_COLUMNS, Column("least", "{least:.2f}, at {at}"))
     return [
-        Table("cases", "GFLOP/s, and Rooftile's ratio to the faster peer", _SPEED_COLUMNS, rows),
-        Table("summary", "Ratios", summary_columns, summaries),
+        ResultTable(
+            "cases", "GFLOP/s, and Rooftile's ratio to the faster peer", _SPEED_COLUMNS, rows
+        ),
+        ResultTable("summary", "Ratios", summary_columns, summaries),
         matmul_variants.table(request),
-        Table("costs", "Costs", _COST_COLUMNS, list(_costs(request))),
+        ResultTable("costs", "Costs", _COST_COLUMNS, list(_costs(request))),
     ]

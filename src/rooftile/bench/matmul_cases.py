@@ -12,7 +12,7 @@ from rooftile.errors import Error
 Matrix = np.ndarray[Any, Any]
 
 
-class Case(NamedTuple):
+class MatmulCase(NamedTuple):
     m: int
     n: int
     k: int
@@ -44,31 +44,31 @@ class Case(NamedTuple):
 
 
 CASES = (
-    Case(256, 256, 256),
-    Case(1024, 1024, 1024),
-    Case(2048, 2048, 2048),
-    Case(1000, 1001, 999),
-    Case(128, 3072, 768),
-    Case(128, 768, 3072),
-    Case(8, 3072, 768),
-    Case(1, 3072, 768),
-    Case(1, 50257, 768, transposed="B"),
-    Case(64, 64, 16384),
-    Case(16, 16, 16, batch=4096),
-    Case(128, 128, 64, batch=96),
-    Case(1024, 1024, 1024, transposed="A"),
-    Case(1024, 1024, 1024, dtype="f64"),
+    MatmulCase(256, 256, 256),
+    MatmulCase(1024, 1024, 1024),
+    MatmulCase(2048, 2048, 2048),
+    MatmulCase(1000, 1001, 999),
+    MatmulCase(128, 3072, 768),
+    MatmulCase(128, 768, 3072),
+    MatmulCase(8, 3072, 768),
+    MatmulCase(1, 3072, 768),
+    MatmulCase(1, 50257, 768, transposed="B"),
+    MatmulCase(64, 64, 16384),
+    MatmulCase(16, 16, 16, batch=4096),
+    MatmulCase(128, 128, 64, batch=96),
+    MatmulCase(1024, 1024, 1024, transposed="A"),
+    MatmulCase(1024, 1024, 1024, dtype="f64"),
 )
 MORE_CASES = (
-    Case(384, 384, 384),
-    Case(97, 101, 103),
-    Case(768, 768, 768, transposed="B"),
-    Case(2048, 2048, 32),
-    Case(4096, 48, 512),
-    Case(32, 2304, 768),
-    Case(3000, 1, 1000),
-    Case(31, 33, 35, batch=500),
-    Case(300, 500, 200, dtype="f64"),
+    MatmulCase(384, 384, 384),
+    MatmulCase(97, 101, 103),
+    MatmulCase(768, 768, 768, transposed="B"),
+    MatmulCase(2048, 2048, 32),
+    MatmulCase(4096, 48, 512),
+    MatmulCase(32, 2304, 768),
+    MatmulCase(3000, 1, 1000),
+    MatmulCase(31, 33, 35, batch=500),
+    MatmulCase(300, 500, 200, dtype="f64"),
 )
 
 

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from rooftile import ops
-from rooftile.bench.matmul_cases import Case
-from rooftile.bench.suite import SPREAD, Column, Request, Table, find_peer
+from rooftile.bench.matmul_cases import MatmulCase
+from rooftile.bench.suite import SPREAD, Column, Request, ResultTable, find_peer
 from rooftile.bench.timing import Contender, compare
 from rooftile.errors import Error
 from rooftile.ir.types import DType
 from rooftile.language import api as rt
 
-SQUARE, LAYER = Case(1024, 1024, 1024), Case(512, 3072, 768)
+SQUARE, LAYER = MatmulCase(1024, 1024, 1024), MatmulCase(512, 3072, 768)
 
 _COLUMNS = (
     Column("case", "{case}"),
@@ -35,7 +35,9 @@ def _gelu(v: Any) -> Any:
     return 0.5 * v * (1 + rt.erf(v * math.sqrt(0.5)))
 
 
-def _row(name: str, case: Case, ours: Run, peer: str, theirs: Run, bound: float) -> dict[str, Any]:
+def _row(
+    name: str, case: MatmulCase, ours: Run, peer: str, theirs: Run, bound: float
+) -> dict[str, Any]:
     result, expected = (np.asarray(run(), np.float64) for run in (ours, theirs))
     if not np.abs(result - expected).max() <= bound * np.abs(expected).max():
         raise Error(f"{name}: Rooftile and {peer} disagree")
@@ -71,7 +73,7 @@ def _fused(name: str, torch: Any) -> dict[str, Any]:
     return _row(name, LAYER, ours, "torch", theirs, 1e-5)
 
 
-def table(request: Request) -> Table:
+def table(request: Request) -> ResultTable:
     cases = {
         SQUARE.name.replace("f32", dtype.name): partial(_narrow, dtype=dtype, bound=bound)
         for dtype, bound in ((rt.f16, 2**-10), (rt.bf16, 2**-7), (rt.i8, 0))
@@ -82,4 +84,4 @@ def table(request: Request) -> Table:
     for name in filter(request.wants, cases):
         request.progress(name)
         rows.append(cases[name](name))
-    return Table("variants", "Other types and a fused epilogue: GFLOP/s", _COLUMNS, rows)
+    return ResultTable("variants", "Other types and a fused epilogue: GFLOP/s", _COLUMNS, rows)

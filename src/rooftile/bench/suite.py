@@ -41,7 +41,7 @@ SPREAD = Column("spread", "{least:.2f}-{greatest:.2f}")  # of a ratio, over the 
 
 
 @dataclass(frozen=True)
-class Table:
+class ResultTable:
     name: str  # its key in JSON
     title: str
     columns: tuple[Column, ...]
@@ -93,7 +93,7 @@ def fair_conditions() -> Iterator[dict[str, Any]]:
         }
 
 
-def run_suite(name: str, request: Request) -> tuple[dict[str, Any], list[Table]]:
+def run_suite(name: str, request: Request) -> tuple[dict[str, Any], list[ResultTable]]:
     with fair_conditions() as machine:
         tables = importlib.import_module(f"rooftile.bench.{name}").run(request)
     if not (tables := [table for table in tables if table.rows]):

@@ -14,8 +14,8 @@ import numpy as np
 
 import rooftile as rt
 from rooftile import ops
-from rooftile.bench.matmul_cases import CASES, Case, check
-from rooftile.bench.suite import SPREAD, Column, Request, Table, in_new_process, peak_growth
+from rooftile.bench.matmul_cases import CASES, MatmulCase, check
+from rooftile.bench.suite import SPREAD, Column, Request, ResultTable, in_new_process, peak_growth
 from rooftile.bench.timing import Contender, compare, settle
 from rooftile.ops._matmul import explain
 from rooftile.runtime.observe import counters
@@ -35,17 +35,19 @@ ABLATIONS = {
 }
 # The first is the first key, which has no neighbour and nothing compiled.
 PROBLEMS = (
-    Case(512, 512, 512),
+    MatmulCase(512, 512, 512),
     *CASES,
-    Case(128, 128, 128),
-    Case(256, 1024, 256),
-    Case(1024, 256, 64),
-    Case(32, 2048, 512),
-    Case(2048, 64, 256),
-    Case(32, 32, 32, batch=512),
-    Case(256, 256, 256, dtype="f64"),
+    MatmulCase(128, 128, 128),
+    MatmulCase(256, 1024, 256),
+    MatmulCase(1024, 256, 64),
+    MatmulCase(32, 2048, 512),
+    MatmulCase(2048, 64, 256),
+    MatmulCase(32, 32, 32, batch=512),
+    MatmulCase(256, 256, 256, dtype="f64"),
 )
-MEMORY_CASE = Case(4096, 4096, 32)  # large arrays, so that the compiler's own memory counts little
+MEMORY_CASE = MatmulCase(
+    4096, 4096, 32
+)  # large arrays, so that the compiler's own memory counts little
 _CALLS = 200
 
 _KEY_COLUMNS = (
@@ -75,7 +77,7 @@ def tune_all(cases: Sequence[Sequence[Any]], effort: str, off: Sequence[str]) ->
     """Tunes the cases in order. Each time includes the probes and the compiling."""
     tunings = []
     with rt.settings(tune_effort=effort), without(*off):
-        for case in map(Case._make, cases):
+        for case in map(MatmulCase._make, cases):
             a, b = case.operands()
             start, compiled = time.perf_counter(), counters["compiled"]
             ops.matmul(a, b)
@@ -94,7 +96,9 @@ def tune_all(cases: Sequence[Sequence[Any]], effort: str, off: Sequence[str]) ->
     return tunings
 
 
-def _rematch(case: Case, stores: Mapping[str, str], winners: Mapping[str, str]) -> dict[str, Any]:
+def _rematch(
+    case: MatmulCase, stores: Mapping[str, str], winners: Mapping[str, str]
+) -> dict[str, Any]:
     """Each strategy's winner's time over that of full's. A config is timed only once."""
     a, b = case.operands()
     contenders = {
@@ -112,7 +116,7 @@ def _rematch(case: Case, stores: Mapping[str, str], winners: Mapping[str, str]) 
     return {name: timings.speedup(winners["full"], over=winners[name]) for name in stores}
 
 
-def _searches(request: Request, cases: Sequence[Case]) -> list[Table]:
+def _searches(request: Request, cases: Sequence[MatmulCase]) -> list[ResultTable]:
     strategies = STRATEGIES | (ABLATIONS if request.more else {})
     tunings: dict[str, list[Tuning]] = {}
     with tempfile.TemporaryDirectory() as folder:
@@ -156,10 +160,10 @@ def _searches(request: Request, cases: Sequence[Case]) -> list[Table]:
     ]
     summary = "Over all keys" + ("" if request.more else " (--more adds what each rule saves)")
     return [
-        Table(
+        ResultTable(
             "keys", "Tuning time, and the winner's time over full's winner's", _KEY_COLUMNS, keys
         ),
-        Table("strategies", summary, _STRATEGY_COLUMNS, summaries),
+        ResultTable("strategies", summary, _STRATEGY_COLUMNS, summaries),
     ]
 
 
@@ -196,8 +200,8 @@ def _dispatch_seconds() -> float:
 
 def tuning_memory(case: Sequence[Any]) -> float | None:
     """In copies of the arguments. A small product first loads LLVM and starts the pool."""
-    ops.matmul(*Case(64, 64, 64).operands())
-    a, b = Case(*case).operands()
+    ops.matmul(*MatmulCase(64, 64, 64).operands())
+    a, b = MatmulCase(*case).operands()
     out = np.ones((len(a), b.shape[1]), a.dtype)
     extra = peak_growth(lambda: ops.matmul(a, b, out=out))
     return None if extra is None else extra / (a.nbytes + b.nbytes + out.nbytes)
@@ -213,7 +217,7 @@ def _costs(request: Request) -> Iterator[dict[str, Any]]:
                 yield {"measure": name, "value": copies, "unit": "x the arguments"}
 
 
-def run(request: Request) -> list[Table]:
+def run(request: Request) -> list[ResultTable]:
     cases = [case for case in PROBLEMS if request.wants(case.name)]
     tables = _searches(request, cases) if cases else []
-    return [*tables, Table("costs", "Costs", _COST_COLUMNS, list(_costs(request)))]
+    return [*tables, ResultTable("costs", "Costs", _COST_COLUMNS, list(_costs(request)))]

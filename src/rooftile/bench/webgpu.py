@@ -9,8 +9,8 @@ import numpy as np
 
 import rooftile as rt
 from rooftile import ops
-from rooftile.bench.matmul_cases import Case, check
-from rooftile.bench.suite import SPREAD, Column, Request, Table
+from rooftile.bench.matmul_cases import MatmulCase, check
+from rooftile.bench.suite import SPREAD, Column, Request, ResultTable
 from rooftile.bench.timing import Contender, compare
 
 DEVICE = "wgpu:0"
@@ -91,7 +91,7 @@ class _RawKernel:
 
 
 def _matmul(device: Any) -> dict[str, Any]:
-    case = Case(SIZE, SIZE, SIZE)
+    case = MatmulCase(SIZE, SIZE, SIZE)
     a, b = case.operands()
     code = _NAIVE_MATMUL.format(side=_NAIVE_SIDE, size=SIZE)
     naive = _RawKernel(device._connection.gpu, code, a, b, [rt.cdiv(SIZE, _NAIVE_SIDE)] * 2)
@@ -137,7 +137,7 @@ def _launch(device: Any) -> dict[str, Any]:
     return {"case": case, **costs, "ratio": ratio, "least": least, "greatest": greatest}
 
 
-def run(request: Request) -> list[Table]:
+def run(request: Request) -> list[ResultTable]:
     device: Any = rt.device(DEVICE)
 
     def rows(name: str, measure: Callable[[Any], dict[str, Any]]) -> list[dict[str, Any]]:
@@ -151,7 +151,9 @@ def run(request: Request) -> list[Table]:
     kind = "a software driver: these are not a GPU's figures" if connection.software else "a GPU"
     adapter = {"model": connection.model, "driver": connection.driver, "kind": kind}
     return [
-        Table("adapter", "Adapter", _ADAPTER_COLUMNS, [adapter] if matmul or launch else []),
-        Table("matmul", "GFLOP/s, and how many times faster Rooftile is", _MATMUL_COLUMNS, matmul),
-        Table("launch", "µs a launch, and Rooftile's cost over raw", _LAUNCH_COLUMNS, launch),
+        ResultTable("adapter", "Adapter", _ADAPTER_COLUMNS, [adapter] if matmul or launch else []),
+        ResultTable(
+            "matmul", "GFLOP/s, and how many times faster Rooftile is", _MATMUL_COLUMNS, matmul
+        ),
+        ResultTable("launch", "µs a launch, and Rooftile's cost over raw", _LAUNCH_COLUMNS, launch),
     ]

@@ -10,7 +10,7 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from rooftile.bench.matmul_cases import Case, check
+from rooftile.bench.matmul_cases import MatmulCase, check
 from rooftile.bench.timing import Contender, compare
 from rooftile.cli.output import console, print_table
 from rooftile.runtime import registry
@@ -41,7 +41,7 @@ def demo(
     from rooftile import ops
     from rooftile.ops._matmul import explain, partitioning
 
-    case = Case(size, size, size)
+    case = MatmulCase(size, size, size)
     a, b = case.operands()
     properties = registry.device("cpu").properties
     console.print(

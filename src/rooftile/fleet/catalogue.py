@@ -19,7 +19,7 @@ _FLOATS = (f32, f64, f16, bf16)
 
 
 @dataclass(frozen=True)
-class Operands:
+class ProblemArrays:
     """Makes arrays that are random, so that a wrong candidate shows, and laid out as the user's."""
 
     dtype: DType
@@ -42,7 +42,7 @@ class Operands:
 
 
 @dataclass(frozen=True)
-class Op:
+class CatalogueEntry:
     run: Callable[..., object]  # takes Operands, the sizes, and by keyword the other columns
     sizes: tuple[str, ...]  # columns of whole numbers
     shapes: Callable[..., Sequence[Shape]]  # at most those of one batch, given sizes and options
@@ -58,7 +58,7 @@ class Op:
 
 
 def _matmul(
-    make: Operands,
+    make: ProblemArrays,
     m: int,
     n: int,
     k: int,
@@ -72,7 +72,7 @@ def _matmul(
 
 
 def _attention(
-    make: Operands,
+    make: ProblemArrays,
     heads: int,
     queries: int,
     keys: int,
@@ -85,7 +85,7 @@ def _attention(
 
 
 def _conv(
-    make: Operands,
+    make: ProblemArrays,
     channels: int,
     height: int,
     width: int,
@@ -101,18 +101,20 @@ def _conv(
     return ops.conv(x, weight, make.shared(outputs) if bias else None, groups=groups, **window)
 
 
-def _gelu(make: Operands, m: int, n: int, tanh: bool = False) -> object:
+def _gelu(make: ProblemArrays, m: int, n: int, tanh: bool = False) -> object:
     return ops.gelu(make.batched(m, n), "tanh" if tanh else "none")
 
 
-def _along_rows(name: str, vectors: int = 0) -> Op:
+def _along_rows(name: str, vectors: int = 0) -> CatalogueEntry:
     """`vectors`: how many arrays of one number for each column it takes, in place of an axis."""
 
-    def run(make: Operands, m: int, n: int) -> object:
+    def run(make: ProblemArrays, m: int, n: int) -> object:
         rest = [make.shared(n)] * vectors or [-1]
         return getattr(ops, name)(make.batched(m, n), *rest)
 
-    return Op(run, ("m", "n"), lambda m, n: [(m, n), (m, 1 if name in _REDUCTIONS else n)])
+    return CatalogueEntry(
+        run, ("m", "n"), lambda m, n: [(m, n), (m, 1 if name in _REDUCTIONS else n)]
+    )
 
 
 def _conv_shapes(
@@ -124,15 +126,15 @@ def _conv_shapes(
 
 _REDUCTIONS = "sum prod mean var max min argmax argmin logsumexp".split()
 
-OPS: Mapping[str, Op] = {
-    "matmul": Op(
+OPS: Mapping[str, CatalogueEntry] = {
+    "matmul": CatalogueEntry(
         _matmul,
         ("m", "n", "k"),
         lambda m, n, k: [(m, k), (k, n), (m, n)],
         flags=("transpose_a", "transpose_b", "bias"),
         dtypes=(*_FLOATS, i8),
     ),
-    "attention": Op(
+    "attention": CatalogueEntry(
         _attention,
         ("heads", "queries", "keys", "features"),
         lambda heads, queries, keys, features, **_: [(2, heads, queries + keys, features)],
@@ -140,7 +142,7 @@ OPS: Mapping[str, Op] = {
         options={"kv_heads": 1},
         divides=(("kv_heads", "heads"),),
     ),
-    "conv": Op(
+    "conv": CatalogueEntry(
         _conv,
         ("channels", "height", "width", "outputs", "taps"),
         _conv_shapes,
@@ -150,8 +152,8 @@ OPS: Mapping[str, Op] = {
     ),
     "layer_norm": _along_rows("layer_norm", 2),
     "rms_norm": _along_rows("rms_norm", 1),
-    "gelu": Op(_gelu, ("m", "n"), lambda m, n: [(2, m, n)], flags=("tanh",)),
-    "topk": Op(
+    "gelu": CatalogueEntry(_gelu, ("m", "n"), lambda m, n: [(2, m, n)], flags=("tanh",)),
+    "topk": CatalogueEntry(
         lambda make, m, n, k: ops.topk(make.batched(m, n), k),
         ("m", "n", "k"),
         lambda m, n, k: [(m, n), (2, m, k)],

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from rooftile.errors import DeviceError, Error
-from rooftile.fleet.catalogue import OPS, Operands
+from rooftile.fleet.catalogue import OPS, ProblemArrays
 from rooftile.ir.types import DType
 from rooftile.runtime import registry
 from rooftile.runtime.free_memory import free_memory
@@ -40,7 +40,7 @@ class Problem:
 
     def run(self) -> None:
         keywords = dict.fromkeys(self.flags, True) | dict(self.options)
-        OPS[self.op].run(Operands(self.dtype, self.batch), *self.sizes, **keywords)
+        OPS[self.op].run(ProblemArrays(self.dtype, self.batch), *self.sizes, **keywords)
 
 
 @dataclass(frozen=True)

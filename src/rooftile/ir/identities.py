@@ -9,7 +9,7 @@ from rooftile.ir.nodes import Op
 from rooftile.ir.types import DType, Type, bool_, f32
 
 
-class Builder(Protocol):
+class Building(Protocol):
     """What an identity may build with."""
 
     def const(self, value: Any, type: DType | Type) -> Op: ...
@@ -20,7 +20,7 @@ class Builder(Protocol):
     def splat(self, value: Op, width: int) -> Op: ...
 
 
-def _add(b: Builder, type: Type, attr: Any, x: Op, y: Op) -> Op | None:
+def _add(b: Building, type: Type, attr: Any, x: Op, y: Op) -> Op | None:
     if type.dtype.is_float:
         return None
     if x.constant is not None:
@@ -32,7 +32,7 @@ def _add(b: Builder, type: Type, attr: Any, x: Op, y: Op) -> Op | None:
     return None
 
 
-def _sub(b: Builder, type: Type, attr: Any, x: Op, y: Op) -> Op | None:
+def _sub(b: Building, type: Type, attr: Any, x: Op, y: Op) -> Op | None:
     if type.dtype.is_float:
         return None
     if x is y:
@@ -42,7 +42,7 @@ def _sub(b: Builder, type: Type, attr: Any, x: Op, y: Op) -> Op | None:
     return None if y.constant is None else b.apply("add", x, b.apply("neg", y))
 
 
-def _mul(b: Builder, type: Type, attr: Any, x: Op, y: Op) -> Op | None:
+def _mul(b: Building, type: Type, attr: Any, x: Op, y: Op) -> Op | None:
     if x.constant is not None:
         return b.apply("mul", y, x)
     if y.constant == 1:
@@ -50,19 +50,19 @@ def _mul(b: Builder, type: Type, attr: Any, x: Op, y: Op) -> Op | None:
     return y if y.constant == 0 and type.dtype.is_int else None
 
 
-def _floordiv(b: Builder, type: Type, attr: Any, x: Op, y: Op) -> Op | None:
+def _floordiv(b: Building, type: Type, attr: Any, x: Op, y: Op) -> Op | None:
     return x if y.constant == 1 and type.dtype.is_int else None
 
 
-def _mod(b: Builder, type: Type, attr: Any, x: Op, y: Op) -> Op | None:
+def _mod(b: Building, type: Type, attr: Any, x: Op, y: Op) -> Op | None:
     return b.const(0, type) if y.constant == 1 and type.dtype.is_int else None
 
 
-def _shift(b: Builder, type: Type, attr: Any, x: Op, y: Op) -> Op | None:
+def _shift(b: Building, type: Type, attr: Any, x: Op, y: Op) -> Op | None:
     return x if y.constant == 0 else None
 
 
-def _and(b: Builder, type: Type, attr: Any, x: Op, y: Op) -> Op | None:
+def _and(b: Building, type: Type, attr: Any, x: Op, y: Op) -> Op | None:
     if x.constant is not None:
         return b.apply("and", y, x)
     if x is y or y.constant is True:
@@ -70,7 +70,7 @@ def _and(b: Builder, type: Type, attr: Any, x: Op, y: Op) -> Op | None:
     return y if y.constant == 0 else None
 
 
-def _or(b: Builder, type: Type, attr: Any, x: Op, y: Op) -> Op | None:
+def _or(b: Building, type: Type, attr: Any, x: Op, y: Op) -> Op | None:
     if x.constant is not None:
         return b.apply("or", y, x)
     if x is y or y.constant == 0:
@@ -78,11 +78,11 @@ def _or(b: Builder, type: Type, attr: Any, x: Op, y: Op) -> Op | None:
     return y if y.constant is True else None
 
 
-def _not(b: Builder, type: Type, attr: Any, x: Op) -> Op | None:
+def _not(b: Building, type: Type, attr: Any, x: Op) -> Op | None:
     return x.args[0] if x.kind == "not" else None
 
 
-def _select(b: Builder, type: Type, attr: Any, condition: Op, yes: Op, no: Op) -> Op | None:
+def _select(b: Building, type: Type, attr: Any, condition: Op, yes: Op, no: Op) -> Op | None:
     if condition.constant is not None:
         return yes if condition.constant else no
     if yes is no:
@@ -103,7 +103,7 @@ def _select(b: Builder, type: Type, attr: Any, condition: Op, yes: Op, no: Op) -
     return None
 
 
-def _cast(b: Builder, type: Type, attr: Any, x: Op) -> Op | None:
+def _cast(b: Building, type: Type, attr: Any, x: Op) -> Op | None:
     if x.kind == "splat":
         return b.splat(b.cast(x.args[0], type.dtype), type.width)
     if x.kind != "cast":
@@ -117,15 +117,15 @@ def _cast(b: Builder, type: Type, attr: Any, x: Op) -> Op | None:
     return None
 
 
-def _bitcast(b: Builder, type: Type, attr: Any, x: Op) -> Op | None:
+def _bitcast(b: Building, type: Type, attr: Any, x: Op) -> Op | None:
     return b.bitcast(x.args[0], type.dtype) if x.kind == "bitcast" else None
 
 
-def _pack(b: Builder, type: Type, attr: Any, *items: Op) -> Op | None:
+def _pack(b: Building, type: Type, attr: Any, *items: Op) -> Op | None:
     return b.splat(items[0], type.width) if all(item is items[0] for item in items) else None
 
 
-def _extract(b: Builder, type: Type, index: int, x: Op) -> Op | None:
+def _extract(b: Building, type: Type, index: int, x: Op) -> Op | None:
     return x.args[0] if x.kind == "splat" else x.args[index] if x.kind == "pack" else None
 
 

@@ -27,7 +27,7 @@ KINDS: dict[str, tuple[DType, DType]] = {
 }
 
 
-class Operand(NamedTuple):
+class MatrixOperand(NamedTuple):
     """How a `group_mma` finds one of its operands in a swizzled stage."""
 
     transposed: bool  # whether the stage's rows are steps of the sum, which needs 16-bit elements

@@ -62,7 +62,7 @@ class Scalar:
 
 
 @dataclass(frozen=True)
-class Table:
+class ConstantTable:
     """Constant data: 32-bit words."""
 
     data: bytes

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rooftile as rt
-from rooftile.backends.sim.layout import Layout
+from rooftile.backends.sim.layout import ElementLayout
 from rooftile.ir.builder import Builder
 from rooftile.ir.nodes import Program, Slot
 from tests.backends.sim.reports import fault
@@ -81,7 +81,7 @@ def test_an_unchecked_read_past_shared_memory_does_not_reach_the_next_cube():
 @given(st.lists(st.tuples(st.integers(0, 4), st.integers(-7, 7)), max_size=3))
 def test_a_layout_knows_exactly_the_offsets_of_its_elements(axes):
     shape, strides = tuple(n for n, _ in axes), tuple(stride for _, stride in axes)
-    layout = Layout(shape, strides)
+    layout = ElementLayout(shape, strides)
     elements = {int(np.dot(index, strides)) for index in itertools.product(*map(range, shape))}
     offsets = np.arange(-70, 70)
     assert set(offsets[~layout.outside(offsets - layout.least)].tolist()) == elements

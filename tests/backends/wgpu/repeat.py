@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from rooftile.backends.wgpu.device import WgpuDevice
-from rooftile.backends.wgpu.executable import Launcher
+from rooftile.backends.wgpu.executable import ShaderLauncher
 
 
 def main(times, *arguments):
@@ -28,7 +28,7 @@ def main(times, *arguments):
                 )
             return (yield)
 
-    pipelines, compile_shader, allocate = {}, Launcher._compile, WgpuDevice._allocate
+    pipelines, compile_shader, allocate = {}, ShaderLauncher._compile, WgpuDevice._allocate
 
     def compile_once(self, shader):
         key = self._queue, self._key, shader.source
@@ -42,7 +42,7 @@ def main(times, *arguments):
             self._queue.write(view.memory.buffer, 0, np.full(view.memory.buffer.size, 255, "u1"))
         return view
 
-    Launcher._compile, WgpuDevice._allocate = compile_once, allocate_poisoned
+    ShaderLauncher._compile, WgpuDevice._allocate = compile_once, allocate_poisoned
     return pytest.main(["-q", *arguments], plugins=[Repeat()])
 
 

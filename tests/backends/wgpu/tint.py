@@ -15,7 +15,7 @@ from functools import partial
 import pytest
 
 from rooftile.backends.wgpu import adapters
-from rooftile.backends.wgpu.executable import Launcher
+from rooftile.backends.wgpu.executable import ShaderLauncher
 
 # The standard wants these lines before plane operations, and wgpu refuses them.
 PLANES = "enable subgroups;\ndiagnostic(off, subgroup_uniformity);\n"
@@ -39,13 +39,13 @@ process.exit(refused ? 1 : 0);
 
 
 def main(folder, *arguments):
-    sources, compile_shader = {}, Launcher._compile
+    sources, compile_shader = {}, ShaderLauncher._compile
 
     def keep_and_compile(self, shader):
         sources[PLANES * ("subgroup" in shader.source) + shader.source] = self._program.name
         return compile_shader(self, shader)
 
-    Launcher._compile = keep_and_compile
+    ShaderLauncher._compile = keep_and_compile
     adapters.connect = partial(adapters.connect, features=("subgroup",))
     pytest.main(["-q", "--tb=no", *arguments])
     command = ["node", "--input-type=module", "--eval", CHECKER]

@@ -22,7 +22,7 @@ from rooftile.runtime.device import Executable
 _MARSHAL_VERSION = 4  # every Python that shares the store reads it
 _LONG_OPS = 1000  # a task with no loop and fewer ops ends soon
 
-_loaded: WeakValueDictionary[str, native.Code] = WeakValueDictionary()
+_loaded: WeakValueDictionary[str, native.LoadedCode] = WeakValueDictionary()
 
 
 def load(program: Program) -> Executable:
@@ -43,11 +43,11 @@ def _build(program: Program) -> bytes:
     return marshal.dumps((code, module.scratch_bytes, pieces), _MARSHAL_VERSION)
 
 
-def link(code: bytes, scratch_bytes: int, pieces: Sequence[bytes] = ()) -> native.Code:
-    return native.Code(linker.link([code, *pieces], ("tasks", "run"), {}), scratch_bytes)
+def link(code: bytes, scratch_bytes: int, pieces: Sequence[bytes] = ()) -> native.LoadedCode:
+    return native.LoadedCode(linker.link([code, *pieces], ("tasks", "run"), {}), scratch_bytes)
 
 
-def bind(code: native.Code, program: Program) -> Executable:
+def bind(code: native.LoadedCode, program: Program) -> Executable:
     """Programs that differ only in their messages' texts and lines share code, but not this."""
     messages, params = program.messages, program.params
 

@@ -25,7 +25,7 @@ def _voting_ops(program: Program) -> set[Op]:
     """The control ops at which lanes vote: none, if every plane operation has a whole plane."""
     plane_ops = [op for op in program.body.walk() if op.kind in _PLANE_OPS]
     control = uniformity.analyze(program).control if plane_ops else {}
-    if all(control[op] < uniformity.Level.VARYING for op in plane_ops):
+    if all(control[op] < uniformity.Agreement.VARYING for op in plane_ops):
         return set()
 
     voting: set[Op] = set()

@@ -16,7 +16,7 @@ from rooftile.backends.cuda.emitter import emit
 from rooftile.backends.cuda.exchange import Exchange
 from rooftile.backends.cuda.launch import Executable
 from rooftile.backends.cuda.modules import Modules
-from rooftile.backends.cuda.pool import Pool
+from rooftile.backends.cuda.pool import CudaPool
 from rooftile.backends.cuda.report_layout import MAX_LAUNCHES
 from rooftile.backends.cuda.reports import Reports, region_of
 from rooftile.backends.cuda.target import CudaTarget
@@ -41,7 +41,7 @@ class CudaDevice(Device):
         context = self._context = Context(driver, index)
         self._target = _target_of(context)
         self._dlpack_device = dlpack.CUDA, index
-        self._pool, self._reports = Pool(context), Reports(context)
+        self._pool, self._reports = CudaPool(context), Reports(context)
         self._modules = Modules(context, self._reports)
         self._exchange = Exchange(self, context)
         self._adopt, self._export = self._exchange.adopt, self._exchange.export

@@ -28,7 +28,7 @@ _SHARED_ALIGNMENT = 1024  # the most that a buffer may ask for: the period of th
 
 
 @dataclass(frozen=True)
-class Kernel:
+class EmittedKernel:
     source: str
     parameters: tuple[Parameter, ...]
     program: Program  # as lowered. For `over`, what `widen_over` and `flatten_over` add comes last
@@ -36,7 +36,7 @@ class Kernel:
     groups: Groups  # under `over`, the elements that each unit takes
 
 
-def emit(program: Program, architecture: Architecture, dialect: Dialect = CUDA) -> Kernel:
+def emit(program: Program, architecture: Architecture, dialect: Dialect = CUDA) -> EmittedKernel:
     lowered, groups = _lower(program)
     control = Control(lowered)
     handlers = _HANDLERS | control.handlers()
@@ -64,7 +64,7 @@ def emit(program: Program, architecture: Architecture, dialect: Dialect = CUDA) 
         *w.lines,
         "}\n",
     ]
-    return Kernel("\n".join(lines), parameters, lowered, shared_bytes, groups)
+    return EmittedKernel("\n".join(lines), parameters, lowered, shared_bytes, groups)
 
 
 def _lower(program: Program) -> tuple[Program, Groups]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from rooftile.backends.cuda import streams
 from rooftile.backends.cuda.driver import Context
-from rooftile.backends.cuda.pool import Allocation
+from rooftile.backends.cuda.pool import CudaAllocation
 from rooftile.errors import LaunchError
 from rooftile.ir.types import find_dtype
 from rooftile.runtime import dlpack
@@ -28,7 +28,7 @@ def _from_torch_dtype(given: object) -> tuple[Any, int]:
     return dtype.dtype, dtype.itemsize
 
 
-class _Lent(streams.Memory):
+class _Lent(streams.CudaMemory):
     """Memory of a library whose streams we don't know, so it is kept until our work is done."""
 
     __slots__ = ("returned",)
@@ -49,10 +49,10 @@ class Exchange:
         if torch is not None and isinstance(x, torch.Tensor):
             dtype, size = _from_torch_dtype(x.dtype)
             strides = tuple([stride * size for stride in x.stride()])
-            memory = streams.Memory(x.data_ptr(), streams.of_torch(torch, index), x)
+            memory = streams.CudaMemory(x.data_ptr(), streams.of_torch(torch, index), x)
         elif cupy is not None and isinstance(x, cupy.ndarray):
             dtype, strides = x.dtype, x.strides
-            memory = streams.Memory(x.data.ptr, streams.of_cupy(cupy, index), x)
+            memory = streams.CudaMemory(x.data.ptr, streams.of_cupy(cupy, index), x)
         else:
             memory = self._borrow(x)
             x = memory.owner
@@ -61,7 +61,7 @@ class Exchange:
         memory.address -= offset
         return DeviceView(self._device, memory, offset, tuple(x.shape), strides, dtype, writeable)
 
-    def _borrow(self, producer: Any) -> streams.Memory:
+    def _borrow(self, producer: Any) -> streams.CudaMemory:
         stream = streams.current(self._context.index)
         with self._context:
             if not streams.is_capturing(self._context, stream):
@@ -99,7 +99,7 @@ class Exchange:
         address = view.memory.address + view.offset
         layout = array_at(address, view, view.shape, view.strides, view.writeable)
         capsule = dlpack.to_capsule(layout, place, max_version=max_version)
-        if isinstance(view.memory, Allocation):
+        if isinstance(view.memory, CudaAllocation):
             view.memory.exported = True
         if stream != _NO_STREAM:
             theirs = streams.DEFAULT if stream is None or stream == _LEGACY_STREAM else stream

@@ -12,7 +12,7 @@ import numpy as np
 
 from rooftile.backends.cuda import driver, streams, toolkit
 from rooftile.backends.cuda.architectures import Architecture
-from rooftile.backends.cuda.emitter import Kernel
+from rooftile.backends.cuda.emitter import EmittedKernel
 from rooftile.backends.cuda.modules import Modules
 from rooftile.backends.cuda.primitives import require_aligned
 from rooftile.backends.cuda.report_layout import KERNEL_SHIFT, MAX_LAUNCHES
@@ -33,7 +33,7 @@ class Executable:
 
     def __init__(
         self,
-        kernel: Kernel,
+        kernel: EmittedKernel,
         program: Program,
         architecture: Architecture,
         context: driver.Context,
@@ -102,7 +102,7 @@ class Executable:
 class _Packer:
     """`pack(launch, *arguments)` is generated, and fills the values that `pointers` leads to."""
 
-    def __init__(self, kernel: Kernel, context: driver.Context, reports: Reports) -> None:
+    def __init__(self, kernel: EmittedKernel, context: driver.Context, reports: Reports) -> None:
         self._kernel, self._context, self._reports = kernel, context, reports
         self._names: dict[str, Any] = {}
         fields = [self._field(parameter) for parameter in kernel.parameters]

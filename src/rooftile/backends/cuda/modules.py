@@ -9,13 +9,13 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from rooftile.backends.cuda.driver import Context
-from rooftile.backends.cuda.emitter import ENTRY, Kernel
+from rooftile.backends.cuda.emitter import ENTRY, EmittedKernel
 from rooftile.backends.cuda.reports import Reports
 
 _SHARED_WITHOUT_OPT_IN = 48 << 10
 
 
-class Module(NamedTuple):
+class CudaModule(NamedTuple):
     handle: Any
     function: Any
     number: int  # among the reports, or 0 for a kernel that makes none
@@ -26,9 +26,9 @@ class Modules:
 
     def __init__(self, context: Context, reports: Reports) -> None:
         self._context, self._reports = context, reports
-        self._dropped: deque[Module] = deque()
+        self._dropped: deque[CudaModule] = deque()
 
-    def load(self, kernel: Kernel, code: bytes) -> Module:
+    def load(self, kernel: EmittedKernel, code: bytes) -> CudaModule:
         call, attributes = self._context.call, self._context.api.CUfunction_attribute
         handle = call("cuModuleLoadData", code)
         function = call("cuModuleGetFunction", handle, ENTRY.encode())
@@ -37,22 +37,22 @@ class Modules:
             call("cuFuncSetAttribute", function, limit, kernel.shared_bytes)
         reporting = any(parameter.source == "launch" for parameter in kernel.parameters)
         number = self._reports.register(kernel.program.messages) if reporting else 0
-        return Module(handle, function, number)
+        return CudaModule(handle, function, number)
 
-    def drop_with(self, owner: object, module: Module) -> Callable[[], object]:
+    def drop_with(self, owner: object, module: CudaModule) -> Callable[[], object]:
         """Gives a function that calls this off."""
         finalizer = weakref.finalize(owner, self._dropped.append, module)
         finalizer.atexit = False
         return finalizer.detach
 
-    def take_dropped(self) -> list[Module]:
+    def take_dropped(self) -> list[CudaModule]:
         dropped = []
         with suppress(IndexError):
             while True:
                 dropped.append(self._dropped.popleft())
         return dropped
 
-    def unload(self, dropped: Sequence[Module]) -> None:
+    def unload(self, dropped: Sequence[CudaModule]) -> None:
         """Their launches must have ended, and their reports been read."""
         for module in dropped:
             self._context.call("cuModuleUnload", module.handle)

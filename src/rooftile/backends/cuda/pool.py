@@ -16,7 +16,7 @@ _KEPT_FRACTION = 8  # up to one part in this many of the device's memory stays i
 _ATOMIC_BYTES = 4  # an atomic on a narrower element touches the whole word around it
 
 
-class Allocation(streams.Memory):
+class CudaAllocation(streams.CudaMemory):
     """The pool's memory. A finaliser can run at any moment, so it only joins a queue."""
 
     __slots__ = ("__weakref__", "_released", "exported", "life")
@@ -31,7 +31,7 @@ class Allocation(streams.Memory):
         self._released.append((self.address, self.stream, self.exported))
 
 
-class Pool:
+class CudaPool:
     """Its methods need the context to be current."""
 
     def __init__(self, context: Context) -> None:
@@ -53,18 +53,18 @@ class Pool:
         call("cuMemPoolSetAttribute", pool, threshold, kept)
         return pool
 
-    def allocate(self, size: int, stream: int) -> streams.Memory | None:
+    def allocate(self, size: int, stream: int) -> streams.CudaMemory | None:
         """None if there is no room."""
         if size > self._capacity:
             return None
         if not size:
-            return streams.Memory(0, stream)
+            return streams.CudaMemory(0, stream)
         size += -size % _ATOMIC_BYTES
         if streams.is_capturing(self._context, stream):
             # Nobody tells us when the graph is destroyed, so what it may replay is never freed.
             with self._context.beside_capture():
                 address = self._try("cuMemAlloc", size)
-            return streams.Memory(address, stream) if address else None
+            return streams.CudaMemory(address, stream) if address else None
         self.collect()
         address = self._take(size, stream)
         if not address:
@@ -74,7 +74,7 @@ class Pool:
             if self._ordered:
                 self._context.call("cuMemPoolTrimTo", self._handle, 0)
             address = self._take(size, stream)
-        return Allocation(address, stream, self._released) if address else None
+        return CudaAllocation(address, stream, self._released) if address else None
 
     def collect(self) -> None:
         """Free what has been dropped, each after the last work that used it."""

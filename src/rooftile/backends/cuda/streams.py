@@ -16,7 +16,7 @@ from rooftile.backends.cuda.driver import Context
 DEFAULT = 0  # the legacy default stream, which is torch's and CuPy's default too
 
 
-class Memory:
+class CudaMemory:
     """Device memory. If it has an `owner`, it is another library's, and stays on that stream."""
 
     __slots__ = ("address", "owner", "stream")
@@ -70,7 +70,7 @@ def join(context: Context, first: int, then: int) -> None:
 
 
 @contextmanager
-def using(context: Context, memories: Iterable[Memory]) -> Iterator[int]:
+def using(context: Context, memories: Iterable[CudaMemory]) -> Iterator[int]:
     """Enter the context, and give a stream on which work with these memories is in order."""
     stream = current(context.index)
     elsewhere = [memory for memory in memories if memory.stream != stream]

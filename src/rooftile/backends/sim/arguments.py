@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.lib.stride_tricks import as_strided
 
-from rooftile.backends.sim.layout import Layout
+from rooftile.backends.sim.layout import ElementLayout
 from rooftile.backends.sim.memory import History, Storage, bits
 from rooftile.backends.sim.shadow import Shadow
 from rooftile.ir.nodes import Buffer
@@ -28,7 +28,7 @@ def lay_out(
         history = History(shadow, any(b in watched for b in aliases))
         for buffer in aliases:
             array = arrays[buffer]
-            layout = Layout(array.shape, tuple(s // buffer.step for s in array.strides))
+            layout = ElementLayout(array.shape, tuple(s // buffer.step for s in array.strides))
             cells = (bounds[buffer][0] - low) // cell + np.arange(array.itemsize // cell)
             data = _flat(array, layout.span, buffer.step)
             storages[buffer] = Storage(layout, data, history, cells, buffer.step // cell)

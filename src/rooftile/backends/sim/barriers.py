@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from rooftile.backends.sim.batch import LANE, PLANE, quote
-from rooftile.backends.sim.groups import Code, Group, Wait
+from rooftile.backends.sim.groups import Group, Steps, Wait
 from rooftile.errors import KernelError
 from rooftile.ir.nodes import Op
 from rooftile.ir.numerics import Values
@@ -55,7 +55,7 @@ def _arriving(op: Op, group: Group, axes: tuple[int, ...]) -> Values:
     return arriving
 
 
-def _fate(code: Code, at: int, barrier: Op) -> str:
+def _fate(code: Steps, at: int, barrier: Op) -> str:
     """Where units go from a step, as far as no condition decides it."""
     returned = True
     while at < len(code.ops):

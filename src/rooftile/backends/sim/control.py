@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from rooftile.backends.sim.groups import Code, Group, Step, Wait
+from rooftile.backends.sim.groups import Group, Step, Steps, Wait
 from rooftile.backends.sim.handlers import HANDLERS
-from rooftile.backends.sim.spinning import Watch
+from rooftile.backends.sim.spinning import SpinWatch
 from rooftile.backends.sim.tracing import traced
 from rooftile.ir.nodes import Block, Label, Op, Program
 from rooftile.ir.numerics import Values
@@ -24,7 +24,7 @@ class _Target:
 
 class _Flattener:
     def __init__(self) -> None:
-        self.code = Code()
+        self.code = Steps()
         self.exits: dict[Label, _Target] = {}
 
     def add(self, step: Step, op: Op | None = None) -> None:
@@ -92,7 +92,7 @@ class _Flattener:
         self.place(end)
 
     def repeat(self, op: Op) -> None:
-        watch = Watch(op)
+        watch = SpinWatch(op)
         top = len(self.code.steps) + 1
 
         def again(group: Group) -> Wait | None:
@@ -112,7 +112,7 @@ def _trips(start: Values, stop: Values, step: Values) -> Values:
     return np.where(low < high, (distance - 1) // pace + 1, 0)
 
 
-def flatten(program: Program) -> Code:
+def flatten(program: Program) -> Steps:
     flattener = _Flattener()
     flattener.block(program.body)
     return flattener.code

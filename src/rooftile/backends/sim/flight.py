@@ -156,7 +156,7 @@ class Contested(Allocation):
 
 
 @dataclass
-class Queue:
+class FlightQueue:
     """Each unit's instructions of one kind, in the groups that its commits close."""
 
     commits: Values
@@ -174,8 +174,10 @@ class Queue:
         self.entries = [entry for entry in self.entries if not entry[0].landed]
 
 
-def queue(group: Group, kind: str) -> Queue:
-    found: Queue = group.batch.state.setdefault(kind, Queue(np.zeros(group.batch.shape, int)))
+def queue(group: Group, kind: str) -> FlightQueue:
+    found: FlightQueue = group.batch.state.setdefault(
+        kind, FlightQueue(np.zeros(group.batch.shape, int))
+    )
     return found
 
 

@@ -33,7 +33,7 @@ Step: TypeAlias = Callable[["Group"], Wait | None]
 
 
 @dataclass
-class Code:
+class Steps:
     """A program as a flat list of steps."""
 
     steps: list[Step] = field(default_factory=list)
@@ -45,7 +45,7 @@ class Code:
 class Group:
     batch: Batch
     memories: dict[Buffer, Memory]
-    code: Code
+    code: Steps
     units: Values  # those active, and those parked
     active: Values
     values: dict[object, Any]  # of ops, slots and loops. Entries are replaced, never changed

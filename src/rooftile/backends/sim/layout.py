@@ -9,7 +9,7 @@ import numpy as np
 from rooftile.ir.numerics import Values
 
 
-class Layout:
+class ElementLayout:
     def __init__(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
         """The strides are in the offsets' own steps."""
         self.shape, self.strides = shape, strides

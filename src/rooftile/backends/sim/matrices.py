@@ -119,7 +119,9 @@ def group_mma(op: Op, group: Group) -> None:
     pending.add(sums.accumulate(op, offsets, group.active, lambda old: _added(old, products)))
 
 
-def _require_start(op: Op, group: Group, start: Values, operand: matrix.Operand, name: str) -> None:
+def _require_start(
+    op: Op, group: Group, start: Values, operand: matrix.MatrixOperand, name: str
+) -> None:
     """An operand starts in the first row of a period, and is the same for its plane group."""
     within = 0 if operand.transposed else start % matrix.ROW // matrix.DEPTH * matrix.DEPTH
     require_aligned(op, group, start - within, matrix.PERIOD, name)

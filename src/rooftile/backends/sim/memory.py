@@ -10,8 +10,8 @@ import numpy as np
 
 from rooftile.backends.sim import atomics
 from rooftile.backends.sim.batch import CUBE, Batch, along, first, quote
-from rooftile.backends.sim.layout import Layout
-from rooftile.backends.sim.shadow import Race, Shadow
+from rooftile.backends.sim.layout import ElementLayout
+from rooftile.backends.sim.shadow import DataRace, Shadow
 from rooftile.errors import KernelError, KernelIndexError
 from rooftile.ir.nodes import Buffer, Op
 from rooftile.ir.numerics import Values
@@ -42,7 +42,7 @@ class History:
 class Storage:
     """Where a buffer's elements lie, and which shadow cells each of them covers."""
 
-    layout: Layout
+    layout: ElementLayout
     data: Values  # 1-D, from the lowest offset to the highest. Not every entry is an element
     history: History
     cells: Values = field(default_factory=lambda: np.zeros(1, np.int64))  # those of data[0]
@@ -157,7 +157,7 @@ class Memory:
             f"which is out of range for shape {shape}\n{quote(op)}"
         )
 
-    def _raced(self, op: Op, at: int, unit: int, race: Race) -> KernelError:
+    def _raced(self, op: Op, at: int, unit: int, race: DataRace) -> KernelError:
         batch, other = self.batch, self.batch.clock.ops[race.stamp - 1]
         alias = "" if buffer_of(other) is self.buffer else f" through {buffer_of(other).name}"
         if batch.program.over_rank:
@@ -181,7 +181,9 @@ class Allocation(Memory):
 
     def __init__(self, batch: Batch, buffer: Buffer, watched: bool) -> None:
         shape, shared = buffer.shape, buffer.space == "shared"
-        layout = Layout(shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
+        layout = ElementLayout(
+            shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        )
         copies = (
             along(CUBE, np.arange(len(batch.cubes))) if shared else batch.ids - batch.ids.flat[0]
         )

@@ -27,7 +27,7 @@ _RIVALS = {
 }
 
 
-class Race(NamedTuple):
+class DataRace(NamedTuple):
     position: int  # in the new access
     stamp: int  # of the other access
     unit: int
@@ -64,7 +64,9 @@ class Shadow:
             if self.latest[rival] > settled:
                 yield from self.records[rival]
 
-    def check(self, batch: Batch, kind: str, at: Values, ids: Values, settled: int) -> Race | None:
+    def check(
+        self, batch: Batch, kind: str, at: Values, ids: Values, settled: int
+    ) -> DataRace | None:
         """A race between an access and an earlier one."""
         for column in self._rivals(kind, settled):
             earlier = column[at]
@@ -72,7 +74,9 @@ class Shadow:
                 return _race(distances > 0, earlier)
         return None
 
-    def record(self, batch: Batch, kind: str, at: Values, ids: Values, stamp: int) -> Race | None:
+    def record(
+        self, batch: Batch, kind: str, at: Values, ids: Values, stamp: int
+    ) -> DataRace | None:
         """Note an access, whose ids are in order. Gives a race between two of its own units."""
         if kind not in self.records:
             self.records[kind] = [
@@ -100,9 +104,9 @@ class Shadow:
         return None
 
 
-def _race(racing: Values, others: Values) -> Race:
+def _race(racing: Values, others: Values) -> DataRace:
     position = int(racing.argmax())
-    return Race(position, int(others[position]) >> _ID_BITS, int(others[position]) & _ID_MASK)
+    return DataRace(position, int(others[position]) >> _ID_BITS, int(others[position]) & _ID_MASK)
 
 
 def _distances(batch: Batch, records: Values, ids: Values) -> Values:

@@ -58,7 +58,7 @@ class _Snapshot(NamedTuple):
     slots: list[Values | None]
 
 
-class Watch:
+class SpinWatch:
     """Compares each iteration with a snapshot, which it renews after 1, 2, 4, ... iterations.
 
     That is Brent's method: it finds cycles of any length, and never stops a loop that would end.

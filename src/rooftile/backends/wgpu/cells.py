@@ -15,7 +15,7 @@ from rooftile.backends.wgpu.abilities import RESERVED_SHARED_BYTES, Abilities
 from rooftile.errors import CompileError
 from rooftile.ir.builder import Builder
 from rooftile.ir.nodes import Buffer, Label, Op, Program, Scalar, Slot
-from rooftile.ir.passes.math.formula import Value, where
+from rooftile.ir.passes.math.formula import Term, where
 from rooftile.ir.rewriting import rewrite
 from rooftile.ir.types import UNSIGNED, DType, Type, bool_, f16, f32, i32, u32
 
@@ -34,14 +34,14 @@ class Cells:
 
 
 @dataclass(frozen=True)
-class Layout:
+class CellLayout:
     arrays: list[Cells]
     starts: dict[Scalar, int]  # new parameters: the element at which each argument starts
 
 
 def use_cells(
     program: Program, homes: Mapping[int, int], abilities: Abilities, coherent: bool
-) -> Layout:
+) -> CellLayout:
     """`homes` takes each array argument's position to that of the first one in the same memory.
 
     With `coherent`, what is both read and written is made atomic, so that it is never cached.
@@ -76,7 +76,7 @@ def use_cells(
     def rule(b: Builder, op: Op) -> Op | None:
         if op.kind not in ACCESSES:
             return None if op.kind == "prefetch" else op
-        buffer, at = buffer_of(op), Value(b, op.args[0])
+        buffer, at = buffer_of(op), Term(b, op.args[0])
         if buffer in starts:
             at += at.wrap(b.leaf("arg", starts[buffer]))
         access = _Access(b, arrays[buffer], buffer.dtype)
@@ -88,7 +88,7 @@ def use_cells(
         return None
 
     rewrite(program, rule)
-    return Layout(distinct, {start: positions[buffer] for buffer, start in starts.items()})
+    return CellLayout(distinct, {start: positions[buffer] for buffer, start in starts.items()})
 
 
 def buffer_of(op: Op) -> Buffer:
@@ -145,29 +145,29 @@ class _Access:
         self.buffer = cells.buffer
         self.dtype = dtype
 
-    def encode(self, value: Value) -> Value:
+    def encode(self, value: Term) -> Term:
         if self.dtype is self.buffer.dtype:
             return value
         bits = value if self.dtype is bool_ else value.bits
         return bits.cast(self.buffer.dtype)
 
-    def decode(self, cell: Value) -> Value:
+    def decode(self, cell: Term) -> Term:
         if self.dtype is self.buffer.dtype:
             return cell
         bits = cell.cast(UNSIGNED[self.dtype.bits])
         return bits.ne(0) if self.dtype is bool_ else bits.bitcast(self.dtype)
 
-    def cell_of(self, at: Value) -> Op:
+    def cell_of(self, at: Term) -> Op:
         packing = self.cells.packing
         return (at >> (packing.bit_length() - 1) if packing > 1 else at).op
 
-    def shift_of(self, at: Value) -> Value:
+    def shift_of(self, at: Term) -> Term:
         return (at.cast(u32) & (self.cells.packing - 1)) * self.dtype.bits
 
-    def element(self, cell: Value, at: Value) -> Value:
+    def element(self, cell: Term, at: Term) -> Term:
         return self.decode(cell >> self.shift_of(at) if self.cells.packing > 1 else cell)
 
-    def load(self, at: Value, width: int, mask: Op | None = None) -> Op:
+    def load(self, at: Term, width: int, mask: Op | None = None) -> Op:
         b, packing = self.b, self.cells.packing
         count = width // packing
         loaded = b.load(self.buffer, self.cell_of(at), count if count > 1 else 0)
@@ -181,7 +181,7 @@ class _Access:
             [self.element(at.wrap(cells[i // packing]), first + i).op for i in range(width)]
         )
 
-    def store(self, at: Value, value: Op, mask: Op | None = None) -> None:
+    def store(self, at: Term, value: Op, mask: Op | None = None) -> None:
         b, packing = self.b, self.cells.packing
         if mask:
             with b.inside(b.control("if", mask).blocks[0]):
@@ -205,12 +205,12 @@ class _Access:
             vector = Op("pack", Type(self.buffer.dtype, len(cells)), tuple(c.op for c in cells))
             b.store(self.buffer, self.cell_of(at), b.append(vector))
 
-    def update(self, how: str, cell: Op, *values: Value) -> Value:
+    def update(self, how: str, cell: Op, *values: Term) -> Term:
         type, operands = self.buffer.dtype.scalar, [value.op for value in values]
         old = self.b.effect("atomic", cell, *operands, type=type, attr=(self.buffer, how))
-        return Value(self.b, old)
+        return Term(self.b, old)
 
-    def atomic(self, at: Value, how: str, values: list[Value]) -> Value:
+    def atomic(self, at: Term, how: str, values: list[Term]) -> Term:
         b, cell = self.b, self.cell_of(at)
         if not self.cells.atomic:  # local memory, which no other unit sees
             old = at.wrap(self.load(at, 0))
@@ -238,7 +238,7 @@ class _Access:
         return self.element(at.wrap(b.get(seen)), at)
 
 
-def _updated(how: str, old: Value, values: list[Value]) -> Value:
+def _updated(how: str, old: Term, values: list[Term]) -> Term:
     if how == "exchange":
         return values[0]
     if how == "cas":

@@ -12,7 +12,7 @@ from rooftile.backends.wgpu.lowering import Lowered
 from rooftile.backends.wgpu.shader import Argument, Shader
 from rooftile.backends.wgpu.strict_floats import ZERO
 from rooftile.errors import CompileError
-from rooftile.ir.nodes import Buffer, Op, Table
+from rooftile.ir.nodes import Buffer, ConstantTable, Op
 from rooftile.ir.types import Type, bool_, f16
 
 
@@ -48,7 +48,7 @@ class Declarations:
         self._given = given
         self._large = large
         self._members: dict[Argument, str] = {Argument("launch", 0, 0, "u32"): "launch"}
-        self._tables: dict[Table, int] = {}  # where each starts among `_words`
+        self._tables: dict[ConstantTable, int] = {}  # where each starts among `_words`
         self._words: list[int] = []
         accesses = [op for op in program.body.walk() if op.kind in ("load", "store")]
         self._arrays: dict[Buffer, _Array] = {}
@@ -118,7 +118,7 @@ class Declarations:
         cells = (self.cell(op.attr, op.args[0], at, step) for step in range(len(items)))
         return list(map(form.format, cells, items))
 
-    def lookup(self, table: Table, at: str) -> str:
+    def lookup(self, table: ConstantTable, at: str) -> str:
         """Tables are in a buffer, since drivers copy a constant array for each unit."""
         if table not in self._tables:
             self._tables[table] = len(self._words)

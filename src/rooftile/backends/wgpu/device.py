@@ -12,7 +12,7 @@ import numpy as np
 import wgpu
 
 from rooftile.backends.wgpu.adapters import Connection, refuse_if_forked
-from rooftile.backends.wgpu.executable import Launcher, region_of
+from rooftile.backends.wgpu.executable import ShaderLauncher, region_of
 from rooftile.backends.wgpu.queue import Queue
 from rooftile.backends.wgpu.target import TYPICAL_CORES, WgpuTarget
 from rooftile.errors import DeviceError, LaunchError
@@ -25,7 +25,7 @@ from rooftile.runtime.pool import Pool
 _IDLE_BYTES = 256 << 20
 
 
-class Memory:
+class WgpuMemory:
     """A buffer from the pool. No two share a byte, so views overlap only if theirs is the same."""
 
     __slots__ = ("__weakref__", "buffer", "life", "nbytes")
@@ -58,7 +58,7 @@ class WgpuDevice(Device):
 
     def _load(self, program: Program) -> Executable:
         refuse_if_forked()
-        return Launcher(program, self._abilities, self._queue)
+        return ShaderLauncher(program, self._abilities, self._queue)
 
     def synchronize(self) -> None:
         self._queue.finish(self._queue.ledger.raise_any)
@@ -93,7 +93,7 @@ class WgpuDevice(Device):
                 f"{limit:,} for one array on {self}. Split it into several arrays"
             )
         with self._queue.lock:
-            memory = Memory(self._pool, nbytes)
+            memory = WgpuMemory(self._pool, nbytes)
         steps = [max(1, extent) for extent in shape]
         strides = tuple(math.prod(steps[i + 1 :]) * dtype.itemsize for i in range(len(shape)))
         return DeviceView(self, memory, 0, shape, strides, dtype.dtype)

@@ -20,7 +20,7 @@ from rooftile.backends.wgpu.lowering import PLANE_OPS, Lowered, lower
 from rooftile.backends.wgpu.shader import Shader, Variant
 from rooftile.backends.wgpu.uniform_flow import doubted_values, follows_a_check
 from rooftile.ir.analyses import uniformity
-from rooftile.ir.analyses.uniformity import Level
+from rooftile.ir.analyses.uniformity import Agreement
 from rooftile.ir.nodes import Op, Program, Slot
 from rooftile.ir.ops import OPS, Effect
 from rooftile.ir.types import bool_, i32, i64
@@ -182,7 +182,7 @@ class _Writer(ControlWriter):
             self.record(f"begin_fault({op.attr}u)", self.fields(op.args[1:]))
             levels = self.levels
             self.write("failed = true;")
-            if levels and max(levels.control[op], levels.values[op.args[0]]) is Level.CUBE:
+            if levels and max(levels.control[op], levels.values[op.args[0]]) is Agreement.CUBE:
                 self.write("stopped = true;")
 
     def print(self, op: Op) -> None:
@@ -204,7 +204,7 @@ class _Writer(ControlWriter):
         if loop in self.waits:  # the unit that it waits for may have failed
             self.write(f"if {reports.HAS_FAILED} {{ failed = true; }}")
         together = self.levels and (
-            self.levels.blocks[body] is Level.CUBE
+            self.levels.blocks[body] is Agreement.CUBE
             or any(op.kind == "sync_cube" for op in body.walk())
         )
         self.write(f"if {'stopped' if together else 'failed'} {{ break; }}")

@@ -54,7 +54,7 @@ class _Pipeline:
     pack: Callable[..., bytes]  # (grid, cubes, origin, launch, args): the uniform block
 
 
-class Launcher:
+class ShaderLauncher:
     """A kernel on one device. Each `Variant` is compiled when a launch first needs it."""
 
     def __init__(self, program: Program, abilities: Abilities, queue: Queue) -> None:

@@ -6,7 +6,7 @@ import math
 
 from rooftile.ir.builder import Builder
 from rooftile.ir.nodes import Op, Program
-from rooftile.ir.passes.math.formula import Value, where
+from rooftile.ir.passes.math.formula import Term, where
 from rooftile.ir.rewriting import rebuild, rewrite
 from rooftile.ir.types import SIGNED, UNSIGNED, DType, bool_, u32
 
@@ -18,7 +18,7 @@ def expand(program: Program) -> None:
 def _rule(b: Builder, op: Op) -> Op:
     if op.type.width or not op.args:
         return op
-    x, y, dtype = Value(b, op.args[0]), Value(b, op.args[-1]), op.dtype
+    x, y, dtype = Term(b, op.args[0]), Term(b, op.args[-1]), op.dtype
     keeps_nan = dtype.is_float and not b.program.fast_math
     if op.kind != "extract" and all(arg.constant is not None for arg in op.args):
         if (folded := rebuild(b, op)).constant is not None:  # WGSL refuses one that overflows
@@ -57,7 +57,7 @@ def _rule(b: Builder, op: Op) -> Op:
     return op
 
 
-def _round(kind: str, x: Value) -> Value:
+def _round(kind: str, x: Term) -> Term:
     """Mesa's own may round ties away from zero, and cannot be trusted with large f64s."""
     if x.b.program.fast_math or (kind != "rint" and x.size == 32):
         return x.apply(kind)
@@ -68,18 +68,18 @@ def _round(kind: str, x: Value) -> Value:
     return where(nearest < x, nearest + 1, nearest) if kind == "ceil" else nearest
 
 
-def _copysign(x: Value, y: Value) -> Value:
+def _copysign(x: Term, y: Term) -> Term:
     sign = x.layout.sign_mask
     return x.with_bits((x.bits & (sign - 1)) | (y.bits & sign))
 
 
-def _saturate(x: Value, dtype: DType) -> Value:
+def _saturate(x: Term, dtype: DType) -> Term:
     least, greatest = dtype.bounds
     inside = where(x.ne(x), 0, x.cast(dtype))
     return where(x >= float(greatest + 1), greatest, where(x <= float(least), least, inside))
 
 
-def _mul_hi(x: Value, y: Value) -> Value:
+def _mul_hi(x: Term, y: Term) -> Term:
     dtype = x.op.dtype
     if dtype.bits < 32:
         wide = (SIGNED if dtype.kind == "i" else UNSIGNED)[32]
@@ -93,7 +93,7 @@ def _mul_hi(x: Value, y: Value) -> Value:
     return high - where(x < 0, y, 0) - where(y < 0, x, 0) if dtype.kind == "i" else high
 
 
-def _count_bits(kind: str, bits: Value) -> Value:
+def _count_bits(kind: str, bits: Term) -> Term:
     low = bits.cast(u32).apply(kind)
     if bits.size < 32:
         return low - (32 - bits.size) if kind == "clz" else low

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from rooftile.backends.wgpu.abilities import Abilities
-from rooftile.backends.wgpu.cells import ACCESSES, Layout, buffer_of, use_cells
+from rooftile.backends.wgpu.cells import ACCESSES, CellLayout, buffer_of, use_cells
 from rooftile.backends.wgpu.expansions import expand
 from rooftile.backends.wgpu.expressions import FAST_MATH
 from rooftile.backends.wgpu.nesting import refuse_deep_nesting
@@ -13,7 +13,7 @@ from rooftile.backends.wgpu.shader import OVER_UNITS, SMALL_INT, Variant
 from rooftile.backends.wgpu.strict_floats import hide_floats, hide_products
 from rooftile.errors import CompileError
 from rooftile.ir.analyses import uniformity
-from rooftile.ir.analyses.uniformity import Level
+from rooftile.ir.analyses.uniformity import Agreement
 from rooftile.ir.builder import Builder
 from rooftile.ir.nodes import Buffer, Op, Program
 from rooftile.ir.passes import pipeline
@@ -32,7 +32,7 @@ PLANE_OPS = ("plane_reduce", "plane_scan", "plane_ballot", "plane_shuffle", "syn
 @dataclass(frozen=True)
 class Lowered:
     program: Program
-    layout: Layout
+    layout: CellLayout
     waits: frozenset[Op]  # the loops in which a unit may be waiting for another
     storage_barriers: frozenset[Op]  # the cube's barriers that must order global memory too
 
@@ -79,7 +79,7 @@ def lower(program: Program, abilities: Abilities, variant: Variant) -> Lowered:
     return Lowered(program, layout, waits, _storage_barriers(program, layout))
 
 
-def _storage_barriers(program: Program, layout: Layout) -> frozenset[Op]:
+def _storage_barriers(program: Program, layout: CellLayout) -> frozenset[Op]:
     """Those with an access to written global memory on each side. In a loop, any is on both."""
     written = {c.buffer for c in layout.arrays if c.writable}
 
@@ -130,7 +130,7 @@ def _widen_plane_barriers(program: Program) -> None:
     barriers = [op for op in program.body.walk() if op.kind == "sync_plane"]
     control = uniformity.analyze(program).control if barriers else {}
     for op in barriers:
-        if control[op] is Level.CUBE:
+        if control[op] is Agreement.CUBE:
             op.kind = "sync_cube"
 
 

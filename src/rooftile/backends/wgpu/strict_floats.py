@@ -13,7 +13,7 @@ import math
 
 from rooftile.ir.builder import Builder
 from rooftile.ir.nodes import Op, Program, Scalar
-from rooftile.ir.passes.math.formula import Value
+from rooftile.ir.passes.math.formula import Term
 from rooftile.ir.rewriting import rewrite
 from rooftile.ir.types import UNSIGNED, u32
 
@@ -24,7 +24,7 @@ _ARITHMETIC = (*_SUMS, "mul", "div", "sqrt", "cast", "floor", "ceil", "trunc", "
 
 
 def hide(b: Builder, op: Op, position: int = 0) -> Op:
-    x = Value(b, op)
+    x = Term(b, op)
     zero = b.cast(b.leaf("arg", ZERO, u32), UNSIGNED[x.size])
     zeros = x.wrap(b.splat(zero, op.type.width) if op.type.width else zero)
     return x.with_bits(x.bits + zeros if position else x.bits ^ zeros).op

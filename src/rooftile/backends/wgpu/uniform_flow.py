@@ -7,7 +7,7 @@ memory that can be written, and refuses a barrier that such a value leads to.
 from __future__ import annotations
 
 from rooftile.backends.wgpu.lowering import PLANE_OPS, Lowered
-from rooftile.ir.analyses.uniformity import Level, Uniformity
+from rooftile.ir.analyses.uniformity import Agreement, Uniformity
 from rooftile.ir.nodes import Op, Slot
 
 
@@ -17,9 +17,9 @@ def doubted_values(lowered: Lowered, levels: Uniformity) -> dict[Op, list[Op]]:
     doubted = _doubted(lowered, ops)
     found = {}
     for op in ops[: _end_of_barriers(ops)]:
-        if op.kind in ("if", "for", "check") and levels.control[op] is Level.CUBE:
+        if op.kind in ("if", "for", "check") and levels.control[op] is Agreement.CUBE:
             steering = op.args[:1] if op.kind == "check" else op.args
-            if all(levels.values[arg] is Level.CUBE for arg in steering):
+            if all(levels.values[arg] is Agreement.CUBE for arg in steering):
                 found[op] = [arg for arg in steering if arg in doubted]
     return found
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from rooftile import ops
 from rooftile.bench.gpu import with_rooftile
-from rooftile.bench.suite import Column, Request, Table, find_peer
+from rooftile.bench.suite import Column, Request, ResultTable, find_peer
 from rooftile.bench.timing import ROUNDS, Timings
 from rooftile.errors import Error
 from rooftile.runtime import registry
@@ -137,7 +137,7 @@ def _peers() -> tuple[Any, Any]:
     return torch, find_peer("triton") and importlib.import_module(f"{__name__}.with_triton")
 
 
-def run(request: Request) -> list[Table]:
+def run(request: Request) -> list[ResultTable]:
     model = registry.device(DEVICE).properties.model
     torch, triton = _peers()
 
@@ -162,7 +162,7 @@ def run(request: Request) -> list[Table]:
     matmul_columns = columns("tflops", 0, cublas="cuBLAS", triton="Triton")
     matmul_columns += (Column("tuning", "{first_call_seconds:.1f} s"),)
     return [
-        Table("launch", "Host time in µs", columns("us", 1, triton="Triton"), rows(launches)),
-        Table("streams", f"GB/s on {model}", columns("gbs", 0, copy="copy"), rows(streams)),
-        Table("matmul", f"TFLOP/s on {model}", matmul_columns, rows(matmuls)),
+        ResultTable("launch", "Host time in µs", columns("us", 1, triton="Triton"), rows(launches)),
+        ResultTable("streams", f"GB/s on {model}", columns("gbs", 0, copy="copy"), rows(streams)),
+        ResultTable("matmul", f"TFLOP/s on {model}", matmul_columns, rows(matmuls)),
     ]

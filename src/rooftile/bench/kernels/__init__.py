@@ -17,8 +17,8 @@ from types import ModuleType
 from typing import Any
 
 from rooftile.bench.kernels import costs, with_rooftile
-from rooftile.bench.kernels.cases import CASES, Case
-from rooftile.bench.suite import SPREAD, Column, Request, Table
+from rooftile.bench.kernels.cases import CASES, KernelCase
+from rooftile.bench.suite import SPREAD, Column, Request, ResultTable
 from rooftile.bench.timing import Contender, compare, settle
 from rooftile.errors import Error
 from rooftile.runtime import registry
@@ -54,7 +54,7 @@ def start_peers() -> dict[str, ModuleType]:
     return peers
 
 
-def speed(case: Case, peers: Mapping[str, ModuleType]) -> dict[str, Any]:
+def speed(case: KernelCase, peers: Mapping[str, ModuleType]) -> dict[str, Any]:
     modules = {"rooftile": with_rooftile, **peers}
     kernels = {name: getattr(module, case.name) for name, module in modules.items()}
     args = case.arguments()
@@ -81,7 +81,7 @@ def _summary(peer: str, rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
     return {"peer": peer, "geometric_mean": mean, "least": ratios[worst], "at": worst}
 
 
-def run(request: Request) -> list[Table]:
+def run(request: Request) -> list[ResultTable]:
     peers, rows = start_peers(), []
     for case in CASES:
         if request.wants(case.name):
@@ -91,7 +91,7 @@ def run(request: Request) -> list[Table]:
     columns = (Column("kernel", "{case}"), *times, *_RATIO_COLUMNS)
     summaries = [_summary(peer, rows) for peer in peers if rows]
     return [
-        Table("cases", "Milliseconds, and Rooftile's speed over Numba's", columns, rows),
-        Table("summary", "Rooftile's speed over each peer's", _SUMMARY_COLUMNS, summaries),
-        Table("costs", "Costs", _COST_COLUMNS, list(costs.measure(request, peers["numba"]))),
+        ResultTable("cases", "Milliseconds, and Rooftile's speed over Numba's", columns, rows),
+        ResultTable("summary", "Rooftile's speed over each peer's", _SUMMARY_COLUMNS, summaries),
+        ResultTable("costs", "Costs", _COST_COLUMNS, list(costs.measure(request, peers["numba"]))),
     ]

@@ -17,7 +17,7 @@ _SOME_ROWS = slice(None, None, 31)  # where NumPy would take long over all of th
 
 
 @dataclass(frozen=True)
-class Case:
+class KernelCase:
     name: str
     size: int
     make: Callable[[int], Arguments]  # from the size. The last argument is the output
@@ -111,16 +111,16 @@ def _softmax(x: Values, out: Values) -> Values:
 
 
 CASES = (
-    Case(
+    KernelCase(
         "saxpy",
         64 << 20,
         lambda n: (2.5, _uniform(n), _uniform(n, seed=1)),
         lambda a, x, y: a * x + y,
         arrays_streamed=3,
     ),
-    Case("gelu", 4 << 20, lambda n: _with_output(_uniform(n, -4, 4)), _gelu),
-    Case("black_scholes", 4 << 20, _options, _call_prices),
-    Case(
+    KernelCase("gelu", 4 << 20, lambda n: _with_output(_uniform(n, -4, 4)), _gelu),
+    KernelCase("black_scholes", 4 << 20, _options, _call_prices),
+    KernelCase(
         "mandelbrot",
         2048,
         lambda n: (3 / n, 256, np.zeros((n, n), np.int32)),
@@ -129,14 +129,14 @@ CASES = (
         tolerance=0,
         chaotic=0.005,
     ),
-    Case(
+    KernelCase(
         "stencil",
         8192,
         lambda n: _with_output(_uniform((n, n))),
         _neighbour_means,
         arrays_streamed=2,
     ),
-    Case(
+    KernelCase(
         "n_body",
         8192,
         lambda n: (_uniform(n), *_with_output(_uniform((n, 3), seed=1))),
@@ -144,19 +144,19 @@ CASES = (
         rows=_SOME_ROWS,
         tolerance=1e-4,  # each is a sum of thousands of f32 terms, in order
     ),
-    Case(
+    KernelCase(
         "histogram",
         16 << 20,
         lambda n: (_uniform(n), np.zeros(256, np.int32)),
         lambda x, bins: np.bincount((x * 256).astype(np.intp), minlength=256),
         tolerance=0,
     ),
-    Case(
+    KernelCase(
         "transpose",
         4096,
         lambda n: _with_output(_uniform((n, n))),
         lambda x, out: x.T.copy(),
         tolerance=0,
     ),
-    Case("softmax", 4096, lambda n: _with_output(_uniform((n, n // 4), -4, 4)), _softmax),
+    KernelCase("softmax", 4096, lambda n: _with_output(_uniform((n, n // 4), -4, 4)), _softmax),
 )

@@ -12,12 +12,12 @@ import numpy as np
 
 from rooftile import ops
 from rooftile.bench import gpt2
-from rooftile.bench.ops.cases import ATTENTION_SHAPE, Case, all_cases
+from rooftile.bench.ops.cases import ATTENTION_SHAPE, OpCase, all_cases
 from rooftile.bench.suite import (
     SPREAD,
     Column,
     Request,
-    Table,
+    ResultTable,
     find_peer,
     in_new_process,
     peak_growth,
@@ -50,7 +50,7 @@ def check(name: str, ours: Any, theirs: Any) -> None:
         raise Error(f"{name}: Rooftile and torch disagree")
 
 
-def speed(case: Case, torch: Any) -> dict[str, Any]:
+def speed(case: OpCase, torch: Any) -> dict[str, Any]:
     torch.manual_seed(0)
     ours, theirs = case.calls(torch)
     settle()
@@ -95,7 +95,7 @@ def _summaries(rows: Sequence[dict[str, Any]]) -> Iterator[dict[str, Any]]:
         yield {"cases": group, "count": len(ratios), "geometric_mean": mean}
 
 
-def run(request: Request) -> list[Table]:
+def run(request: Request) -> list[ResultTable]:
     if (torch := find_peer("torch")) is None:
         raise Error("this suite is measured beside torch: pip install 'rooftile[bench]'")
     rows = []
@@ -104,8 +104,12 @@ def run(request: Request) -> list[Table]:
             request.progress(case.name)
             rows.append(speed(case, torch))
     return [
-        Table("cases", "Milliseconds, and Rooftile's speed over torch's", _SPEED_COLUMNS, rows),
-        Table("summary", "ResNet-18's convolutions", _SUMMARY_COLUMNS, list(_summaries(rows))),
-        Table("costs", "Costs", _COST_COLUMNS, list(_costs(request))),
+        ResultTable(
+            "cases", "Milliseconds, and Rooftile's speed over torch's", _SPEED_COLUMNS, rows
+        ),
+        ResultTable(
+            "summary", "ResNet-18's convolutions", _SUMMARY_COLUMNS, list(_summaries(rows))
+        ),
+        ResultTable("costs", "Costs", _COST_COLUMNS, list(_costs(request))),
         *gpt2.run(request),
     ]

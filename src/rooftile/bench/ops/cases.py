@@ -38,7 +38,7 @@ RESNET_18 = [
 ]
 
 
-class Case(NamedTuple):
+class OpCase(NamedTuple):
     name: str
     calls: Callable[[Any], Calls]  # given the torch module
     group: str = ""  # the cases that it shares a geometric mean with
@@ -71,14 +71,14 @@ def _conv(layer: Layer, batch: int, last: bool, torch: Any) -> Calls:
     return partial(ops.conv, *operands, **options), partial(torch.conv2d, *operands, **options)
 
 
-def all_cases() -> Iterator[Case]:
+def all_cases() -> Iterator[OpCase]:
     for op in ("sum", "layer_norm", "softmax", "rms_norm", "argmax"):
         for shape in ROW_SHAPES:
-            yield Case(f"{op} {shape[0]}x{shape[1]}", partial(_rows, op, shape))
+            yield OpCase(f"{op} {shape[0]}x{shape[1]}", partial(_rows, op, shape))
     sizes = "x".join(map(str, ATTENTION_SHAPE))
     for kind in ("full", "causal"):
-        yield Case(f"attention {sizes}, {kind}", partial(_attention, kind == "causal"))
+        yield OpCase(f"attention {sizes}, {kind}", partial(_attention, kind == "causal"))
     for group, batch, last in (("conv batch 1", 1, False), ("conv batch 8 channels-last", 8, True)):
         for layer in RESNET_18:
             name = "{0}x{1}x{1} to {2}, {3}x{3}/{4}".format(*layer)
-            yield Case(f"{group}: {name}", partial(_conv, layer, batch, last), group)
+            yield OpCase(f"{group}: {name}", partial(_conv, layer, batch, last), group)

@@ -10,11 +10,11 @@ from rooftile.ir.analyses.intervals import Range
 from rooftile.ir.nodes import Op
 
 
-class Linear(NamedTuple):
+class AffineSum(NamedTuple):
     terms: dict[Op, int]  # never changed, and no coefficient is 0
     constant: int = 0
 
-    def plus(self, other: Linear, times: int = 1) -> Linear:
+    def plus(self, other: AffineSum, times: int = 1) -> AffineSum:
         """`self + times * other`."""
         terms = dict(self.terms)
         for atom, coefficient in other.terms.items():
@@ -22,13 +22,13 @@ class Linear(NamedTuple):
                 terms[atom] = total
             else:
                 terms.pop(atom, None)
-        return Linear(terms, self.constant + times * other.constant)
+        return AffineSum(terms, self.constant + times * other.constant)
 
-    def times(self, factor: int) -> Linear:
+    def times(self, factor: int) -> AffineSum:
         return self if factor == 1 else ZERO.plus(self, factor)
 
-    def shifted(self, amount: int) -> Linear:
-        return Linear(self.terms, self.constant + amount)
+    def shifted(self, amount: int) -> AffineSum:
+        return AffineSum(self.terms, self.constant + amount)
 
     def span(self, bounds: Mapping[Op, Range]) -> Range:
         """Its least and greatest value, given those of its atoms."""
@@ -39,12 +39,12 @@ class Linear(NamedTuple):
             high += coefficient * ends[coefficient > 0]
         return low, high
 
-    def reduced(self) -> Linear:
+    def reduced(self) -> AffineSum:
         """The sum with the least coefficients that is negative just where this one is."""
         common = math.gcd(*self.terms.values())
         if common <= 1:
             return self
-        return Linear({a: c // common for a, c in self.terms.items()}, self.constant // common)
+        return AffineSum({a: c // common for a, c in self.terms.items()}, self.constant // common)
 
 
-ZERO = Linear({})
+ZERO = AffineSum({})

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rooftile.ir.analyses.intervals import INTERVALS, Range
-from rooftile.ir.analyses.linear import ZERO, Linear
+from rooftile.ir.analyses.linear import ZERO, AffineSum
 from rooftile.ir.analyses.spans import leaf_bounds, within
 from rooftile.ir.nodes import Block, Buffer, Op, Program
 from rooftile.ir.ops import OPS, Effect
@@ -75,15 +75,15 @@ class Structure:
 
 
 class _Access(NamedTuple):
-    indices: dict[object, Linear]  # by the axis's stride, or by None for the dense one
-    pinned: dict[Op, Linear]  # the positions that it is only made at
+    indices: dict[object, AffineSum]  # by the axis's stride, or by None for the dense one
+    pinned: dict[Op, AffineSum]  # the positions that it is only made at
 
 
 class _Equation(NamedTuple):
     """`first`, for one unit, equals `second` for another: exactly, or modulo `modulus`."""
 
-    first: Linear
-    second: Linear
+    first: AffineSum
+    second: AffineSum
     modulus: int = 0
 
 
@@ -93,9 +93,9 @@ class Ownership:
     def __init__(self, structure: Structure, size: Callable[[Op], int | None]) -> None:
         self._structure = structure
         self._size = size
-        self._sums: dict[Op, Linear] = {}
+        self._sums: dict[Op, AffineSum] = {}
         self._bounds: dict[Op, Range] = {}
-        self._divisions: dict[Op, tuple[Linear, int]] = {}
+        self._divisions: dict[Op, tuple[AffineSum, int]] = {}
         program = structure.program
         leaves = {(x.kind, x.attr): x for op in program.body.walk() for x in op.args if not x.block}
         self._positions = [
@@ -120,7 +120,7 @@ class Ownership:
 
     # Indices as sums.
 
-    def _indices(self, offset: Op, depth: int) -> dict[object, Linear] | None:
+    def _indices(self, offset: Op, depth: int) -> dict[object, AffineSum] | None:
         if offset not in self._structure.strided:
             return {None: self._sum(offset)}
         if offset.kind == "stride":
@@ -138,27 +138,27 @@ class Ownership:
             return None
         return {axis: self._product(index, factor[None]) for axis, index in strides.items()}
 
-    def _product(self, x: Linear, y: Linear) -> Linear:
+    def _product(self, x: AffineSum, y: AffineSum) -> AffineSum:
         if not (x.terms and y.terms):
             return x.times(y.constant) if x.terms else y.times(x.constant)
         index = self._structure.program.index
         return self._atom(Op("mul", index.scalar), INTERVALS["mul"](self._span(x), self._span(y)))
 
-    def _atom(self, op: Op, bounds: Range | None) -> Linear:
+    def _atom(self, op: Op, bounds: Range | None) -> AffineSum:
         low, high = bounds if bounds and within(bounds, op.dtype.bounds) else op.dtype.bounds
         self._bounds[op] = low, high
-        return Linear({op: 1}) if low < high else ZERO.shifted(low)
+        return AffineSum({op: 1}) if low < high else ZERO.shifted(low)
 
-    def _span(self, total: Linear) -> Range:
+    def _span(self, total: AffineSum) -> Range:
         return total.span(self._bounds)
 
-    def _sum(self, op: Op, depth: int = _MAX_DEPTH) -> Linear:
+    def _sum(self, op: Op, depth: int = _MAX_DEPTH) -> AffineSum:
         op = self._structure.same(op)
         if op not in self._sums:
             self._sums[op] = self._leaf(op) if op.block is None else self._compound(op, depth)
         return self._sums[op]
 
-    def _leaf(self, op: Op) -> Linear:
+    def _leaf(self, op: Op) -> AffineSum:
         low, high = leaf_bounds(self._structure.program, op)
         if op.kind == "position":
             high = (self._size(Op("grid", op.type, attr=op.attr)) or high + 1) - 1
@@ -166,7 +166,7 @@ class Ownership:
             low, high = (low, high) if (size := self._size(op)) is None else (size, size)
         return self._atom(op, (low, high))
 
-    def _compound(self, op: Op, depth: int) -> Linear:
+    def _compound(self, op: Op, depth: int) -> AffineSum:
         on_ints = all(arg.dtype.is_int and not arg.type.width for arg in op.args)
         if not (depth and on_ints and (op.kind in INTERVALS or op.kind == "for")):
             return self._atom(op, None)
@@ -195,7 +195,7 @@ class Ownership:
             return total
         return self._atom(op, INTERVALS[op.kind](*map(self._span, operands)))
 
-    def _counter(self, loop: Op, start: Linear, step: Linear, depth: int) -> Linear:
+    def _counter(self, loop: Op, start: AffineSum, step: AffineSum, depth: int) -> AffineSum:
         if step.terms or not step.constant:
             return self._atom(loop, None)
         stop, sign = loop.args[1], 1 if step.constant > 0 else -1
@@ -273,8 +273,8 @@ class Ownership:
         ]
 
 
-def _at(index: Linear, pinned: dict[Op, Linear]) -> Linear:
+def _at(index: AffineSum, pinned: dict[Op, AffineSum]) -> AffineSum:
     for position, value in pinned.items():
         factor = index.terms.get(position, 0)
-        index = index.plus(Linear({position: 1}), -factor).plus(value, factor)
+        index = index.plus(AffineSum({position: 1}), -factor).plus(value, factor)
     return index

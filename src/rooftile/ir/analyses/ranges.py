@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from rooftile.ir.analyses.intervals import INTERVALS, Range, hull
-from rooftile.ir.analyses.linear import ZERO, Linear
+from rooftile.ir.analyses.linear import ZERO, AffineSum
 from rooftile.ir.analyses.spans import leaf_bounds, within
 from rooftile.ir.nodes import Block, Op, Program, Slot
 from rooftile.ir.ops import FITS
@@ -35,11 +35,11 @@ class Ranges:
         self._program = program
         self._slots = {} if slots is None else slots  # what each slot is taken to stay within
         self._bounds: dict[Op, Range] = {}
-        self._sums: dict[Op, Linear] = {}
+        self._sums: dict[Op, AffineSum] = {}
         self._ranks: dict[Op, int] = {}
         self._leaves: dict[tuple[str, object], Op] = {}
         # By an atom, and by whether it is bounded from below.
-        self._facts: defaultdict[tuple[Op, bool], list[Linear]] = defaultdict(list)
+        self._facts: defaultdict[tuple[Op, bool], list[AffineSum]] = defaultdict(list)
         self._undo: list[Callable[[], object]] = []
 
     def walk(self) -> Iterator[Op]:
@@ -109,14 +109,14 @@ class Ranges:
 
     # What values are.
 
-    def _sum(self, op: Op) -> Linear:
+    def _sum(self, op: Op) -> AffineSum:
         if op not in self._sums:
             self._define_leaf(op)
         return self._sums[op]
 
-    def _define_atom(self, op: Op, bounds: Range) -> Linear:
+    def _define_atom(self, op: Op, bounds: Range) -> AffineSum:
         self._bounds[op], self._ranks[op] = bounds, len(self._ranks)
-        total = self._sums[op] = Linear({op: 1})
+        total = self._sums[op] = AffineSum({op: 1})
         return total
 
     def _define_leaf(self, op: Op) -> None:
@@ -149,7 +149,7 @@ class Ranges:
         else:
             self._relate(op, self._define_atom(op, bounds))
 
-    def _linear(self, op: Op) -> Linear | None:
+    def _linear(self, op: Op) -> AffineSum | None:
         """What `op` is if it does not wrap."""
         x, y = self._sums[op.args[0]], self._sums[op.args[-1]]
         match op.kind:
@@ -165,7 +165,7 @@ class Ranges:
                 return x
         return None
 
-    def _relate(self, op: Op, atom: Linear) -> None:
+    def _relate(self, op: Op, atom: AffineSum) -> None:
         """Record how an atom compares with its operands."""
         if op.kind not in ("min", "max", "mod", "floordiv", "shr"):
             return
@@ -274,7 +274,7 @@ class Ranges:
         self._undo.append(partial(self._bounds.__setitem__, op, self._bounds[op]))
         self._bounds[op] = _meet(self._bounds[op], bounds)
 
-    def _learn(self, fact: Linear) -> None:
+    def _learn(self, fact: AffineSum) -> None:
         """From here on, `fact` is not negative."""
         fact = fact.reduced()
         for atom, coefficient in fact.terms.items():
@@ -288,10 +288,10 @@ class Ranges:
                 facts.append(fact)
                 self._undo.append(facts.pop)
 
-    def _span(self, total: Linear) -> Range:
+    def _span(self, total: AffineSum) -> Range:
         return total.span(self._bounds)
 
-    def _proves(self, goal: Linear) -> bool:
+    def _proves(self, goal: AffineSum) -> bool:
         """Whether `goal` is certainly not negative."""
         claims = [goal.times(-1).shifted(-1)]  # were it negative, none of these would be
         if self._span(claims[0])[1] < 0:
@@ -308,7 +308,7 @@ class Ranges:
                 claims.append(claim.times(abs(fact.terms[atom])).plus(fact, abs(weight)))
                 if self._span(claims[-1])[1] < 0:
                     return True
-            at_best = Linear({atom: -1}, self._bounds[atom][weight > 0])
+            at_best = AffineSum({atom: -1}, self._bounds[atom][weight > 0])
             claims.append(claim.plus(at_best, weight))
         return False
 

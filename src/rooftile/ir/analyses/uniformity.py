@@ -14,7 +14,7 @@ from rooftile.ir.nodes import Block, Label, Op, Program, Slot
 from rooftile.ir.ops import OPS, Effect
 
 
-class Level(IntEnum):
+class Agreement(IntEnum):
     CUBE = 0  # the same for all units of a cube
     PLANE = 1  # the same for all units of a plane
     VARYING = 2
@@ -22,13 +22,13 @@ class Level(IntEnum):
 
 @dataclass(frozen=True)
 class Uniformity:
-    values: dict[Op, Level] = field(default_factory=dict)  # every op, and every leaf in use
-    slots: dict[Slot, Level] = field(default_factory=dict)
-    blocks: dict[Block, Level] = field(default_factory=dict)  # who enters the block together
-    control: dict[Op, Level] = field(default_factory=dict)  # who runs an impure op together
+    values: dict[Op, Agreement] = field(default_factory=dict)  # every op, and every leaf in use
+    slots: dict[Slot, Agreement] = field(default_factory=dict)
+    blocks: dict[Block, Agreement] = field(default_factory=dict)  # who enters the block together
+    control: dict[Op, Agreement] = field(default_factory=dict)  # who runs an impure op together
     # For a `break`: who takes it together, of the units still in its scope.
     # For a `set`: who runs it together, of the units that may go on to read the slot.
-    partial: dict[Op, Level] = field(default_factory=dict)
+    partial: dict[Op, Agreement] = field(default_factory=dict)
 
 
 def analyze(program: Program, over_lanes: int = 0, along: int | None = None) -> Uniformity:
@@ -41,13 +41,13 @@ def analyze(program: Program, over_lanes: int = 0, along: int | None = None) -> 
     analysis = _Analysis(program, over_lanes, along)
     while analysis.unsettled:
         analysis.unsettled = False
-        analysis.visit(program.body, Level.CUBE)
+        analysis.visit(program.body, Agreement.CUBE)
     return analysis.result
 
 
 def divergent_barriers(program: Program) -> list[Op]:
     """The barriers that are not provably reached by all units of their cube, or plane, together."""
-    needed = {"sync_cube": Level.CUBE, "sync_plane": Level.PLANE}
+    needed = {"sync_cube": Agreement.CUBE, "sync_plane": Agreement.PLANE}
     barriers = [op for op in program.body.walk() if op.kind in needed]
     control = analyze(program).control if barriers else {}
     return [op for op in barriers if control[op] > needed[op.kind]]
@@ -125,20 +125,20 @@ class _Analysis:
         # A plane of one unit cannot disagree with itself, nor can a cube of one plane.
         one_plane = program.planes == 1 and not program.over_rank
         one_lane = (over_lanes if program.over_rank else program.plane_dim) == 1
-        self.per_plane = Level.CUBE if one_plane else Level.PLANE
-        self.per_unit = self.per_plane if one_lane else Level.VARYING
+        self.per_plane = Agreement.CUBE if one_plane else Agreement.PLANE
+        self.per_unit = self.per_plane if one_lane else Agreement.VARYING
         # For each open block, outermost first: how units have parted that meet again at its end.
-        self.parted: list[Level] = []
+        self.parted: list[Agreement] = []
         self.scopes: dict[Label, int] = {}
-        self.carried: dict[Op, list[Level]] = {}  # `parted` at the end of a loop's body
+        self.carried: dict[Op, list[Agreement]] = {}  # `parted` at the end of a loop's body
         self.read: set[Slot] = set()
 
-    def visit(self, block: Block, parting: Level) -> None:
+    def visit(self, block: Block, parting: Agreement) -> None:
         self.parted.append(parting)
         self.result.blocks[block] = max(self.parted)
         values = self.result.values
         for op in block.ops:
-            level = Level.CUBE
+            level = Agreement.CUBE
             for arg in op.args:
                 if arg not in values:
                     values[arg] = self.leaf(arg)
@@ -151,26 +151,26 @@ class _Analysis:
             values[op] = level
         self.parted.pop()
 
-    def leaf(self, op: Op) -> Level:
+    def leaf(self, op: Op) -> Agreement:
         if op.kind == "position" and self.along in (None, op.attr):
             shared = self.over_lanes and op.attr < self.program.over_rank - 1
             return self.per_plane if shared else self.per_unit
-        return {"lane": self.per_unit, "plane": self.per_plane}.get(op.kind, Level.CUBE)
+        return {"lane": self.per_unit, "plane": self.per_plane}.get(op.kind, Agreement.CUBE)
 
-    def within(self, depth: int) -> Level:
+    def within(self, depth: int) -> Agreement:
         """How the units that are still in the open block at `depth` have parted."""
-        return max(self.parted[depth + 1 :], default=Level.CUBE)
+        return max(self.parted[depth + 1 :], default=Agreement.CUBE)
 
-    def impure(self, op: Op, operands: Level) -> Level:
+    def impure(self, op: Op, operands: Agreement) -> Agreement:
         result = self.result
         match op.kind:
             case "get":
                 self.read.add(op.attr)
-                return result.slots.setdefault(op.attr, Level.CUBE)
+                return result.slots.setdefault(op.attr, Agreement.CUBE)
             case "set":
                 result.partial[op] = self.within(self.horizons[op])
                 level = max(operands, result.partial[op])
-                if level > result.slots.setdefault(op.attr, Level.CUBE):
+                if level > result.slots.setdefault(op.attr, Agreement.CUBE):
                     result.slots[op.attr] = level
                     self.unsettled |= op.attr in self.read
             case "load":
@@ -189,7 +189,7 @@ class _Analysis:
                 self.parted[depth] = max(self.parted[depth], result.partial[op])
             case "scope":
                 self.scopes[op.attr] = len(self.parted)
-                self.visit(op.blocks[0], Level.CUBE)
+                self.visit(op.blocks[0], Agreement.CUBE)
             case "if":
                 before = self.parted.copy()
                 self.visit(op.blocks[0], operands)
@@ -200,9 +200,9 @@ class _Analysis:
                 return self.loop(op, operands)
         return operands
 
-    def loop(self, op: Op, bounds: Level) -> Level:
+    def loop(self, op: Op, bounds: Agreement) -> Agreement:
         values = self.result.values
-        counter = values[op] = max((values[arg] for arg in op.args[::2]), default=Level.CUBE)
+        counter = values[op] = max((values[arg] for arg in op.args[::2]), default=Agreement.CUBE)
         # A unit that breaks late in the body is missing from the start of the next pass.
         self.parted = list(map(max, self.parted, self.carried.get(op, self.parted)))
         before = self.parted.copy()

@@ -9,12 +9,12 @@ import math
 
 from rooftile.ir.builder import Builder
 from rooftile.ir.nodes import Op, Program
-from rooftile.ir.passes.math.formula import LAYOUTS, Layout, Value, at_most, where
+from rooftile.ir.passes.math.formula import LAYOUTS, FloatFormat, Term, at_most, where
 from rooftile.ir.rewriting import rewrite
 from rooftile.ir.types import UNSIGNED, DType, bf16, f8e4m3, f8e5m2, f16, f32, f64, i32, u32
 
 _WIDE = LAYOUTS[32]
-_NARROW = {f16: Layout(16, 10), f8e5m2: Layout(8, 2), f8e4m3: Layout(8, 3)}
+_NARROW = {f16: FloatFormat(16, 10), f8e5m2: FloatFormat(8, 2), f8e4m3: FloatFormat(8, 3)}
 
 
 def lower_narrow_casts(program: Program, *, native: frozenset[DType]) -> None:
@@ -26,7 +26,7 @@ def lower_narrow_casts(program: Program, *, native: frozenset[DType]) -> None:
     def rule(b: Builder, op: Op) -> Op:
         if not wanted(op):
             return op
-        x, target = Value(b, op.args[0]), op.dtype
+        x, target = Term(b, op.args[0]), op.dtype
         if x.op.dtype.is_narrow_float:
             x = _widen(x, native)
         if not target.is_narrow_float:
@@ -38,11 +38,11 @@ def lower_narrow_casts(program: Program, *, native: frozenset[DType]) -> None:
         rewrite(program, rule)
 
 
-def _from_code(code: Value, dtype: DType) -> Value:
+def _from_code(code: Term, dtype: DType) -> Term:
     return code.cast(UNSIGNED[dtype.bits]).bitcast(dtype)
 
 
-def _widen(x: Value, native: frozenset[DType]) -> Value:
+def _widen(x: Term, native: frozenset[DType]) -> Term:
     dtype = x.op.dtype
     if dtype in native:
         return x.cast(f32)
@@ -69,7 +69,7 @@ def _widen(x: Value, native: frozenset[DType]) -> Value:
     return (wide.bits | (code.bits & _WIDE.sign_mask)).bitcast(f32)
 
 
-def _encode(x: Value, dtype: DType) -> Value:
+def _encode(x: Term, dtype: DType) -> Term:
     """The bits of the nearest `dtype` to an f32, in a u32."""
     if dtype is bf16:
         return where(x.ne(x), 0x7FC0, _drop_bits(x.bits, 16))
@@ -87,12 +87,12 @@ def _encode(x: Value, dtype: DType) -> Value:
     return code | ((x.bits >> (32 - layout.size)) & layout.sign_mask)
 
 
-def _drop_bits(bits: Value, count: int) -> Value:
+def _drop_bits(bits: Term, count: int) -> Term:
     """A right shift that rounds to nearest, and ties to even."""
     return (bits + ((bits >> count) & 1) + ((1 << (count - 1)) - 1)) >> count
 
 
-def _round_to_odd(x: Value) -> Value:
+def _round_to_odd(x: Term) -> Term:
     """An f64 as the f32 next to it whose last bit is set, so that a second rounding is right."""
     nearest = x.cast(f32)
     back = nearest.cast(f64)

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from functools import reduce
 
 from rooftile.ir.analyses.ownership import Ownership, Structure
-from rooftile.ir.analyses.uniformity import Level, Uniformity, analyze
+from rooftile.ir.analyses.uniformity import Agreement, Uniformity, analyze
 from rooftile.ir.builder import Builder
 from rooftile.ir.messages import Message, Site
 from rooftile.ir.nodes import Buffer, Op, Program, Slot
@@ -220,7 +220,7 @@ class _Sharing:
             self.refused[store] = limits
         if of_vectors or not loads:
             return
-        if any(levels.values[store.args[0]] is Level.CUBE for levels in self.along):
+        if any(levels.values[store.args[0]] is Agreement.CUBE for levels in self.along):
             self.watched.update([store, *loads])
         elif not combination and store.attr.step == store.attr.dtype.itemsize:
             self.watched.update([store, *loads])
@@ -231,14 +231,18 @@ class _Sharing:
         return [
             axis
             for axis, levels in enumerate(self.along)
-            if any(max(levels.control[op], levels.values[op.args[0]]) is Level.CUBE for op in loads)
+            if any(
+                max(levels.control[op], levels.values[op.args[0]]) is Agreement.CUBE for op in loads
+            )
         ]
 
     def _limits(self, store: Op, loads: list[Op]) -> dict[int, int]:
         """How many units along an axis are apart, where the index is as `i // 2` or `i % 8` is."""
         limits = {}
         for axis, levels in enumerate(self.along):
-            if any(max(levels.control[op], levels.control[store]) is Level.CUBE for op in loads):
+            if any(
+                max(levels.control[op], levels.control[store]) is Agreement.CUBE for op in loads
+            ):
                 if most := _period(store.args[0], levels):
                     limits[axis] = most
         return limits
@@ -353,7 +357,7 @@ def _period(offset: Op, levels: Uniformity) -> int:
     """The first position, if one is known, at which `offset` is what it is at position 0."""
     pending, seen, periods = [offset], {offset}, []
     while pending:
-        if levels.values[op := pending.pop()] is Level.CUBE:
+        if levels.values[op := pending.pop()] is Agreement.CUBE:
             continue
         if op.block is None or OPS[op.kind].effect is not Effect.PURE:
             return 0

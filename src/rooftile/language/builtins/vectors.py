@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rooftile.errors import CompileError, KernelIndexError
-from rooftile.ir.nodes import Table
+from rooftile.ir.nodes import ConstantTable
 from rooftile.ir.types import SIGNED, UNSIGNED, bool_, i8, i16, i32, u8, u16, u32, u64
 from rooftile.language.core.arithmetic import common_kind, compare, select, widened
 from rooftile.language.core.mixed import may_be_python
@@ -123,7 +123,12 @@ def _looked_up(items: Sequence[Any], kind: Kind, index: Value) -> Value:
     values = np.array(items, dtype.dtype).view(UNSIGNED[dtype.bits].dtype)
     at = b.cast(to_index(index, "an index"), i32)
     words = [
-        b.pure("lookup", u32.scalar, at, attr=Table((values >> shift).astype(np.uint32).tobytes()))
+        b.pure(
+            "lookup",
+            u32.scalar,
+            at,
+            attr=ConstantTable((values >> shift).astype(np.uint32).tobytes()),
+        )
         for shift in range(0, dtype.bits, 32)
     ]
     bits = b.cast(words[0], UNSIGNED[dtype.bits])

@@ -39,7 +39,7 @@ Const = Annotated[_T, _MARK]
 
 
 @dataclass(frozen=True)
-class Role:
+class ParameterRole:
     """How an argument is taken.
 
     "unclear" is for an annotation that may mean a dtype but does not say which, so that it suits
@@ -48,13 +48,13 @@ class Role:
 
     kind: Literal["any", "const", "tensor", "number", "tuple", "unclear", "refused"]
     dtype: DType | None = None  # of the number, or of the tensor's elements
-    parts: tuple[Role, ...] = ()  # of a tuple
+    parts: tuple[ParameterRole, ...] = ()  # of a tuple
     repeats: bool = False  # whether a tuple's one part stands for any number of them
     alone: bool = True  # False in a union: values of other kinds are then taken as "any"
     problem: str = ""
 
 
-ANY = Role("any")
+ANY = ParameterRole("any")
 
 
 def is_const(annotation: Any) -> bool:
@@ -144,7 +144,7 @@ def _closure_of(function: FunctionType) -> dict[str, Any]:
     return found
 
 
-def _role(annotation: Any, scope: _Scope, inside: tuple[Any, ...] = ()) -> Role:
+def _role(annotation: Any, scope: _Scope, inside: tuple[Any, ...] = ()) -> ParameterRole:
     if isinstance(annotation, ForwardRef):
         annotation = annotation.__forward_arg__
     if any(annotation is outer for outer in inside) or len(inside) > 32:  # a recursive alias
@@ -161,33 +161,35 @@ def _role(annotation: Any, scope: _Scope, inside: tuple[Any, ...] = ()) -> Role:
     if origin is np.ndarray or getattr(origin, "__name__", "") == "NDArray":
         element = (get_args(given[-1]) or given[-1:])[0] if given else None
         typed = _role(element, scope, inside)
-        return Role("tensor", typed.dtype) if typed.kind == "number" else ANY
+        return ParameterRole("tensor", typed.dtype) if typed.kind == "number" else ANY
     if origin is Annotated:
         roles = [_role(given[0], scope, inside), *map(_role_of_type, given[1:])]
         inner = next((role for role in roles if role != ANY), ANY)
         is_marked = any(isinstance(mark, str) and mark == _MARK for mark in given[1:])
         return _constant(inner) if is_marked else inner
     if origin not in (Final, Union, UnionType, tuple, abc.Sequence, abc.Iterable, abc.Collection):
-        return Role("const") if is_const(annotation) else ANY
+        return ParameterRole("const") if is_const(annotation) else ANY
     roles = [_role(part, scope, inside) for part in given if part not in (..., type(None))]
     if origin in (Final, Union, UnionType):
         hints = any(part is int or part is float for part in given)
         return _union(roles, hints) if len(given) > 1 else roles[0]
     if any(role.kind == "const" for role in roles):
-        return Role("const")
+        return ParameterRole("const")
     repeats = origin is not tuple or any(part is ... for part in given)
-    return ANY if set(roles) <= {ANY} else Role("tuple", parts=tuple(roles), repeats=repeats)
+    return (
+        ANY if set(roles) <= {ANY} else ParameterRole("tuple", parts=tuple(roles), repeats=repeats)
+    )
 
 
-def _constant(inner: Role) -> Role:
+def _constant(inner: ParameterRole) -> ParameterRole:
     if inner.kind == "refused":
         return inner
-    return Role("const", inner.dtype if inner.kind == "number" else None)
+    return ParameterRole("const", inner.dtype if inner.kind == "number" else None)
 
 
-def _role_of_type(annotation: Any) -> Role:
+def _role_of_type(annotation: Any) -> ParameterRole:
     if getattr(annotation, "__name__", None) == "Tensor":
-        return Role("tensor")
+        return ParameterRole("tensor")
     is_class = isinstance(annotation, type)
     of_numpy = isinstance(annotation, np.dtype) or (is_class and issubclass(annotation, np.generic))
     of_torch = (type(annotation).__module__, type(annotation).__name__) == ("torch", "dtype")
@@ -200,12 +202,12 @@ def _role_of_type(annotation: Any) -> Role:
     if is_class and annotation.__subclasses__() and np.dtype(annotation).type is not annotation:
         return ANY  # a family too, which older NumPys take for its default member
     if dtype := find_dtype(name or annotation):
-        return Role("number", dtype)
+        return ParameterRole("number", dtype)
     problem = f"Rooftile has no type {name or annotation}. Use one such as rt.f32"
-    return Role("refused", problem=problem)
+    return ParameterRole("refused", problem=problem)
 
 
-def _union(roles: list[Role], allows_python_numbers: bool) -> Role:
+def _union(roles: list[ParameterRole], allows_python_numbers: bool) -> ParameterRole:
     """The role of `A | B`, where None has been left out."""
     for kind in ("refused", "const"):
         if found := [role for role in roles if role.kind == kind]:
@@ -218,17 +220,19 @@ def _union(roles: list[Role], allows_python_numbers: bool) -> Role:
         return ANY
     if len(typed) == 1:
         return replace(typed[0], alone=False)
-    return Role("unclear", problem="it names several types. Pass a typed number, as rt.f32(x) is")
+    return ParameterRole(
+        "unclear", problem="it names several types. Pass a typed number, as rt.f32(x) is"
+    )
 
 
-def _role_of_text(text: str, scope: _Scope, inside: tuple[Any, ...]) -> Role:
+def _role_of_text(text: str, scope: _Scope, inside: tuple[Any, ...]) -> ParameterRole:
     try:
         return _role_of_syntax(ast.parse(text.strip(), mode="eval").body, scope, inside)
     except SyntaxError:  # a remark
         return ANY
 
 
-def _role_of_syntax(node: ast.expr, scope: _Scope, inside: tuple[Any, ...]) -> Role:
+def _role_of_syntax(node: ast.expr, scope: _Scope, inside: tuple[Any, ...]) -> ParameterRole:
     if isinstance(node, ast.BinOp) and isinstance(node.op, ast.BitOr):  # a dtype has no `|`
         sides = [side for side in (node.left, node.right) if ast.unparse(side) != "None"]
         hints = re.search(r"(^|\| )(int|float)( \||$)", ast.unparse(node)) is not None
@@ -241,14 +245,16 @@ def _role_of_syntax(node: ast.expr, scope: _Scope, inside: tuple[Any, ...]) -> R
             if outer.kind == "const":
                 return outer
             if outer.kind == "tensor":
-                return Role("refused", problem="a Tensor takes no parameters. Write rt.Tensor")
+                return ParameterRole(
+                    "refused", problem="a Tensor takes no parameters. Write rt.Tensor"
+                )
             if ast.unparse(node.value).endswith(Optional.__name__):  # type: ignore[attr-defined]
                 return _union([_role_of_syntax(node.slice, scope, inside)], False)
         problem = (
             f"`{ast.unparse(node)}` cannot be evaluated ({error}). Name a type that the module "
             "defines at run time, such as rt.f32, or drop the annotation"
         )
-        return Role("unclear", problem=problem)
+        return ParameterRole("unclear", problem=problem)
     return _role(meant, scope, inside)
 
 
@@ -288,7 +294,7 @@ class Annotations:
         scope = _Scope(owner, self.names)
         self._roles = {name: _role(annotation, scope) for name, annotation in given.items()}
 
-    def role(self, name: str) -> Role:
+    def role(self, name: str) -> ParameterRole:
         role = self._roles.get(name, ANY)
         if role.kind == "unclear":  # it may name something that was defined further down
             annotation = _raw_annotations(self._owner).get(name)
@@ -314,11 +320,11 @@ class Fields:
         names = cls._fields if self._declared is None else [f.name for f in dataclasses.fields(cls)]
         bases = [vars(b).get("_rooftile_annotations") or Annotations(b) for b in cls.__mro__[:-1]]
         self._homes = {n: next((b for b in bases if n in b.names), bases[0]) for n in names}
-        self._roles: dict[str, Role] | None = None
+        self._roles: dict[str, ParameterRole] | None = None
         self.describers: Any = None  # kept here by `arguments.py`
 
     @property
-    def roles(self) -> dict[str, Role]:
+    def roles(self) -> dict[str, ParameterRole]:
         if self._roles is None:
             self._roles = {name: home.role(name) for name, home in self._homes.items()}
         return self._roles

@@ -15,14 +15,14 @@ from rooftile.language.core.values import Value, is_number
 from rooftile.language.frontend import declared
 from rooftile.language.frontend.annotations import Annotations, Fields
 from rooftile.language.rewriting.origins import in_library
-from rooftile.language.rewriting.twins import Source, decorated, is_decorated, source_behind
+from rooftile.language.rewriting.twins import PythonSource, decorated, is_decorated, source_behind
 from rooftile.language.watching.constants import is_generated
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _C = TypeVar("_C", bound=type)
 
 
-def source_of(given: Any, decorator: str) -> Source:
+def source_of(given: Any, decorator: str) -> PythonSource:
     """The source of a function, which `@function` may have decorated."""
     if is_decorated(given):
         return source_behind(given)
@@ -32,7 +32,7 @@ def source_of(given: Any, decorator: str) -> Source:
             f"@rt.{decorator} takes a plain Python function, not {given!r}. "
             "Put it directly above a `def`, below any other decorator"
         )
-    return Source(given)
+    return PythonSource(given)
 
 
 def function(python_function: _F) -> _F:

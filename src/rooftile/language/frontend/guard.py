@@ -19,7 +19,7 @@ from rooftile.language.rewriting.origins import Origin, origin_of
 from rooftile.language.watching.bytecode import Read, consulted, fed_back, named_contents, reads
 from rooftile.language.watching.constants import MISSING, is_generated, same_constant
 from rooftile.language.watching.draws import is_generator
-from rooftile.language.watching.reach import MAX_ARRAY_BYTES, Path, Walk, elements
+from rooftile.language.watching.reach import MAX_ARRAY_BYTES, ObjectWalk, Path, elements
 from rooftile.runtime.operands import to_operand
 
 _BY_TEXT = ("getattr", "attrgetter", "vars", "__dict__", "astuple", "asdict")  # reach any attribute
@@ -37,14 +37,14 @@ class Dependencies:
     `before` is a walk from them that was made before the trace.
     """
 
-    def __init__(self, roots: Sequence[Any], trace: Trace, before: Walk) -> None:
+    def __init__(self, roots: Sequence[Any], trace: Trace, before: ObjectWalk) -> None:
         self.roots, self.trace, self.before = roots, trace, before
-        self.walk = self._walked(Walk(trace.ran))
+        self.walk = self._walked(ObjectWalk(trace.ran))
         if self.walk.arrays:
-            for name, array in self._walked(Walk(trace.ran, self._names)).arrays:
+            for name, array in self._walked(ObjectWalk(trace.ran, self._names)).arrays:
                 self._hold_elements(array, name)
 
-    def _walked(self, walk: Walk) -> Walk:
+    def _walked(self, walk: ObjectWalk) -> ObjectWalk:
         for root in self.roots:
             walk.visit(root)
         for annotation in self.trace.annotations:  # no bytecode of the user's reads these
@@ -71,7 +71,7 @@ class Dependencies:
             walk.visit(walk.resolve(namespace, {}, Read("global", name, (), False, 0))[1], name)
         return walk
 
-    def _in_modules_found_by_name(self, walk: Walk) -> Iterator[tuple[dict[str, Any], str]]:
+    def _in_modules_found_by_name(self, walk: ObjectWalk) -> Iterator[tuple[dict[str, Any], str]]:
         """What code may have read from whichever of the user's modules `sys.modules` gave it."""
         if {id(sys.modules), id(importlib.import_module)}.isdisjoint(walk.seen):
             return

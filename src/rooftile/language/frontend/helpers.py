@@ -14,7 +14,7 @@ from typing import Any
 from rooftile.language.core.trace import active
 from rooftile.language.rewriting.origins import Origin, origin_of
 from rooftile.language.rewriting.source import nested_code
-from rooftile.language.rewriting.twins import Source, is_decorated, is_rewritten
+from rooftile.language.rewriting.twins import PythonSource, is_decorated, is_rewritten
 
 
 class Helpers:
@@ -23,7 +23,7 @@ class Helpers:
         self._called: dict[CodeType, FunctionType] = {}  # as they are, by rewritten code
         self._blamed: set[CodeType] = set()
         self.twins: set[int] = set()  # the ids of the code inside those that were rewritten
-        self._sources: dict[FunctionType, Source | None] = {}
+        self._sources: dict[FunctionType, PythonSource | None] = {}
 
     def version_of(self, function: Any) -> Any:
         """What to call in place of any callable: itself, or one that runs its twin."""
@@ -51,9 +51,9 @@ class Helpers:
         self._called[code] = function
         return function
 
-    def _source(self, function: FunctionType) -> Source | None:
+    def _source(self, function: FunctionType) -> PythonSource | None:
         if function not in self._sources:
-            source = Source(function)
+            source = PythonSource(function)
             self._sources[function] = source if source.can_be_rewritten() else None
         return self._sources[function]
 

@@ -23,7 +23,7 @@ from rooftile.language.builtins import tensor
 from rooftile.language.core.trace import active
 from rooftile.language.core.values import Value
 from rooftile.language.flow.merging import with_parts
-from rooftile.language.frontend.annotations import ANY, Role
+from rooftile.language.frontend.annotations import ANY, ParameterRole
 from rooftile.language.frontend.functions import fields_of
 from rooftile.language.watching.constants import (
     MISSING,
@@ -44,7 +44,7 @@ _TABLE_LIMIT = 4096
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class ArraySignature:
     dtype: DType
     unit_strides: tuple[bool, ...]
     alignment: int
@@ -85,10 +85,10 @@ class Inline(Constant):
 Signature = Any
 Owners = list[tuple[int, Any]]  # arrays that are not NumPy's, by their place among the values
 
-_layout = cache(Layout)
+_layout = cache(ArraySignature)
 _number = cache(Number)
 _INT, _FLOAT, _BOOL = (_number(dtype, True) for dtype in (i64, f64, bool_))
-layouts: dict[Hashable, Layout] = {}  # the binder looks NumPy's arrays up here too
+layouts: dict[Hashable, ArraySignature] = {}  # the binder looks NumPy's arrays up here too
 _constants: dict[Hashable, Constant] = {}
 _constants_by_id: dict[int, tuple[Any, Constant]] = {}
 
@@ -99,7 +99,7 @@ def _remember(table: dict[Any, Any], key: Hashable, value: Any) -> None:
     table[key] = value
 
 
-def _classify(operand: Any, device: Device | None) -> Layout:
+def _classify(operand: Any, device: Device | None) -> ArraySignature:
     dtype = find_dtype(operand.dtype)
     assert dtype is not None
     units = tuple(stride == dtype.itemsize for stride in operand.strides)
@@ -257,7 +257,7 @@ def _holds_python_numbers(x: Any) -> bool:
     return type(x) in (int, float) or (type(x) is tuple and any(map(_holds_python_numbers, x)))
 
 
-def describer_for(role: Role) -> Describer:
+def describer_for(role: ParameterRole) -> Describer:
     plain = {"any": describe, "const": describe_constant, "tensor": describe_tensor}
     dtype, parts = role.dtype, [describer_for(part) for part in role.parts]
     if role.kind in plain and dtype is None:
@@ -276,7 +276,7 @@ def describer_for(role: Role) -> Describer:
 
     def array(x: Any, name: str, values: list[Any], owners: Owners) -> Signature:
         found = describe_tensor(x, name, values, owners)
-        if isinstance(found, Layout) and found.dtype is not dtype:
+        if isinstance(found, ArraySignature) and found.dtype is not dtype:
             _fail(name, f"is {found.dtype}, but is annotated as {dtype}. Convert it")
         return found
 
@@ -343,10 +343,10 @@ def in_kernel(signature: Signature, name: str) -> Any:
     trace = active()
     if isinstance(signature, Constant):
         return snapshot(signature.value)
-    if isinstance(signature, Layout | Number) and signature not in (_INT, _FLOAT):
+    if isinstance(signature, ArraySignature | Number) and signature not in (_INT, _FLOAT):
         if signature.dtype.name in trace.lacking:
             _fail(name, f"is {signature.dtype}, which {trace.properties.model} lacks. Convert it")
-    if isinstance(signature, Layout):
+    if isinstance(signature, ArraySignature):
         buffer = Buffer(
             name, "global", signature.dtype, (), signature.unit_strides, signature.alignment
         )

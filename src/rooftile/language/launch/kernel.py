@@ -24,7 +24,7 @@ from rooftile.language.launch.arguments import Constant, as_it_is_now, leaves
 from rooftile.language.launch.sharing import Sharing
 from rooftile.language.launch.specialisation import Specialisation, fits_32_bits, launch_device
 from rooftile.language.launch.tracer import Geometry, Options, Traced, trace_kernel
-from rooftile.language.rewriting.twins import Source
+from rooftile.language.rewriting.twins import PythonSource
 from rooftile.language.watching.constants import MISSING
 from rooftile.runtime import forking, registry
 from rooftile.runtime.properties import Properties
@@ -193,7 +193,11 @@ class Kernel:
         _follow_autoreload()
 
     def _define(
-        self, source: Source, options: Options, annotations: Annotations, names: dict[str, Any]
+        self,
+        source: PythonSource,
+        options: Options,
+        annotations: Annotations,
+        names: dict[str, Any],
     ) -> None:
         vars(self).update(names, __wrapped__=source.function)
         self._source, self._options, self._annotations = source, options, annotations

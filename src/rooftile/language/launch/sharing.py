@@ -19,7 +19,7 @@ from rooftile.runtime.operands import layout_of, overlap
 Grid = tuple[int, ...]
 
 
-class Variant(NamedTuple):
+class SharedVariant(NamedTuple):
     """What the code of a launch depends on, beyond its signature."""
 
     updates: Updates
@@ -48,7 +48,7 @@ class Sharing:
             }
             self._written = [(a, written[a], written[b]) for a, b in permutations(written, 2)]
 
-    def variant(self, grid: Grid, values: Sequence[Any]) -> Variant:
+    def variant(self, grid: Grid, values: Sequence[Any]) -> SharedVariant:
         params: Sequence[Any] = self._updates.program.params
         for first, second in self._aliases:
             if _same_elements(values[first], values[second]):
@@ -66,7 +66,7 @@ class Sharing:
             buffer in shared and _overlap(values[first], values[second])
             for buffer, first, second in self._written
         )
-        return Variant(self._updates, shared, aliased)
+        return SharedVariant(self._updates, shared, aliased)
 
 
 def _reader(program: Program, leaf: Op) -> Callable[[Grid, Sequence[Any]], int]:

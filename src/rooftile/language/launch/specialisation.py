@@ -11,8 +11,8 @@ from rooftile.errors import LaunchError
 from rooftile.ir.nodes import Program
 from rooftile.ir.printer import fingerprint
 from rooftile.ir.types import i32
-from rooftile.language.launch.arguments import Layout, Owners
-from rooftile.language.launch.sharing import Sharing, Variant
+from rooftile.language.launch.arguments import ArraySignature, Owners
+from rooftile.language.launch.sharing import SharedVariant, Sharing
 from rooftile.runtime import registry
 from rooftile.runtime.device import Device, Executable
 from rooftile.runtime.observe import Launch, observing, run_observed
@@ -25,7 +25,7 @@ def launch_device(parameters: Sequence[tuple[Any, str]]) -> Device:
     """The one device of a launch's arrays."""
     found: dict[Device, str] = {}
     for layout, name in parameters:
-        if isinstance(layout, Layout):
+        if isinstance(layout, ArraySignature):
             own = layout.device
             found.setdefault(own if own and own.name != "cpu" else registry.host_device(), name)
     if len(found) > 1:
@@ -76,7 +76,7 @@ class Specialisation:
         self.doubtful = [(i, parameters[i][1]) for i in self.writes if parameters[i][0].may_overlap]
         self.max_grid = () if program.over_rank else device.properties.max_cube_count
         self.sharing = Sharing(program)
-        self.variants: dict[Variant, Executable] = {}
+        self.variants: dict[SharedVariant, Executable] = {}
         self.safe_size = min(self.max_grid or [_MAX_UNITS])
         # A launch whose grid has no more cubes than this can skip `launch` and call `run`.
         self.plain_size = (

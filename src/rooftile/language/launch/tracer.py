@@ -28,10 +28,10 @@ from rooftile.language.frontend.helpers import Helpers
 from rooftile.language.frontend.monitor import Impure, Monitor
 from rooftile.language.launch.arguments import Constant, Signature, in_kernel, leaves
 from rooftile.language.launch.binder import parameter_names
-from rooftile.language.rewriting.twins import Source
+from rooftile.language.rewriting.twins import PythonSource
 from rooftile.language.watching import harmless
 from rooftile.language.watching.draws import Draws
-from rooftile.language.watching.reach import Walk
+from rooftile.language.watching.reach import ObjectWalk
 from rooftile.runtime import room
 from rooftile.runtime.observe import counters
 from rooftile.runtime.properties import Properties
@@ -63,7 +63,7 @@ class Traced(NamedTuple):
 
 
 def trace_kernel(
-    source: Source,
+    source: PythonSource,
     options: Options,
     geometry: Geometry,
     signatures: Sequence[Signature],
@@ -78,7 +78,7 @@ def trace_kernel(
     found = [leaf for signature in signatures for leaf, _ in leaves(signature, "")]
     roots = [source.function, *(leaf.value for leaf in found if isinstance(leaf, Constant))]
     helpers = Helpers(source.function)
-    before = Walk()
+    before = ObjectWalk()
     for root in roots:
         before.visit(root)
     unwatched = harmless.plain_functions(source.function, before)
@@ -111,7 +111,7 @@ def trace_kernel(
 
 
 def _blank_trace(
-    source: Source, options: Options, geometry: Geometry, properties: Properties, small: bool
+    source: PythonSource, options: Options, geometry: Geometry, properties: Properties, small: bool
 ) -> Trace:
     narrow_ints = i64 not in properties.dtypes or (options.narrow_weak and small)
     narrow_floats = f64 not in properties.dtypes or options.narrow_weak
@@ -136,7 +136,11 @@ def _rewriting_may_help(error: Exception) -> bool:
 
 
 def _examine(
-    roots: Sequence[Any], before: Walk, trace: Trace, earlier: Trace | None, draws: Draws | None
+    roots: Sequence[Any],
+    before: ObjectWalk,
+    trace: Trace,
+    earlier: Trace | None,
+    draws: Draws | None,
 ) -> tuple[Dependencies, bool]:
     """What the trace read, and whether it takes another to show that it is the same each time."""
     if draws and draws.recurred():
@@ -154,7 +158,7 @@ def _examine(
 
 
 def _run(
-    source: Source, trace: Trace, signatures: Sequence[Signature], draws: Draws | None
+    source: PythonSource, trace: Trace, signatures: Sequence[Signature], draws: Draws | None
 ) -> None:
     if draws:
         draws.start()
@@ -167,7 +171,7 @@ def _run(
         tracing.trace = trace.entry = None  # a frame would keep its callers' arrays alive
 
 
-def _call(source: Source, trace: Trace, signatures: Sequence[Signature]) -> None:
+def _call(source: PythonSource, trace: Trace, signatures: Sequence[Signature]) -> None:
     code = source.function.__code__
     pairs = zip(parameter_names(code), signatures, strict=True)
     named = {name: in_kernel(given, name) for name, given in pairs}
@@ -228,7 +232,7 @@ def _frames(error: Exception, trace: Trace) -> list[tuple[CodeType, int]]:
     return frames
 
 
-def _located(error: Exception, source: Source, trace: Trace) -> CompileError:
+def _located(error: Exception, source: PythonSource, trace: Trace) -> CompileError:
     """The error with the user's lines, carets and call chain."""
     frames = _frames(error, trace)
     problem = re.sub(f"{FIELD_MARK}(\\d+(?=<))?", "", _problem(error, trace))

@@ -27,7 +27,7 @@ def is_rewritten(code: CodeType) -> bool:
     return HOOKS in code.co_freevars
 
 
-class Source:
+class PythonSource:
     """A function, and its text. It follows the function when that is given new code."""
 
     def __init__(self, function: FunctionType) -> None:
@@ -107,7 +107,7 @@ class _Link:
     The link is weak since the collector does not look inside code. The function keeps the source.
     """
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: PythonSource) -> None:
         self.source: Callable[[], Any] = ref(source)
 
     def version(self) -> Any:
@@ -128,7 +128,7 @@ _FORWARDING = next(nested_code(compile(_TEMPLATE, f"{LANGUAGE_FOLDER}.function",
 _LINK_AT = _FORWARDING.co_consts.index("link")
 
 
-def decorated(source: Source) -> FunctionType:
+def decorated(source: PythonSource) -> FunctionType:
     """A function that runs the twin in a trace, and the original elsewhere.
 
     It has no closure, and the original's globals. So its code can be exchanged for that of any
@@ -145,6 +145,6 @@ def is_decorated(f: Any) -> bool:
     return type(f) is FunctionType and f.__code__.co_name == FORWARDER
 
 
-def source_behind(f: FunctionType) -> Source:
-    source: Source = f.__code__.co_consts[_LINK_AT].source()
+def source_behind(f: FunctionType) -> PythonSource:
+    source: PythonSource = f.__code__.co_consts[_LINK_AT].source()
     return source

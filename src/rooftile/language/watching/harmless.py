@@ -15,7 +15,7 @@ from rooftile.language.rewriting.origins import Origin, in_library, origin_of
 from rooftile.language.rewriting.twins import is_decorated, source_behind
 from rooftile.language.watching.bytecode import only_computes
 from rooftile.language.watching.constants import MISSING, is_generated
-from rooftile.language.watching.reach import Walk
+from rooftile.language.watching.reach import ObjectWalk
 
 _DATA = (np.ufunc, np.dtype, np.generic, np.ndarray, tuple, frozenset, list, dict, set, Enum)
 _PLUMBING = (int, float, bool, type, EnumType, partial, property, staticmethod, classmethod)
@@ -46,7 +46,7 @@ def _is_harmless(x: Any) -> bool:
     return origin is not Origin.INSTALLED
 
 
-def plain_functions(kernel: FunctionType, walk: Walk) -> list[FunctionType] | None:
+def plain_functions(kernel: FunctionType, walk: ObjectWalk) -> list[FunctionType] | None:
     """The undecorated functions that a kernel reaches, if all that it reaches only computes."""
     found = list(walk.seen.values())
     rewritten = [kernel, *(source_behind(f).function for f in found if is_decorated(f))]

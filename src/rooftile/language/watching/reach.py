@@ -102,7 +102,7 @@ def elements(x: np.ndarray[Any, Any]) -> tuple[Any, ...]:
     return x.shape, x.dtype, x.tobytes()
 
 
-class Walk:
+class ObjectWalk:
     """`ran` holds the ids of the code that has run. Without it, installed packages are left out.
 
     With `names`, the walk follows only the variables and attributes that are named there.

@@ -9,7 +9,7 @@ from rooftile.errors import CompileError
 from rooftile.ir.messages import Site
 from rooftile.language.rewriting.origins import in_library
 from rooftile.language.watching.bytecode import Read, reads
-from rooftile.language.watching.reach import Walk
+from rooftile.language.watching.reach import ObjectWalk
 
 
 class Mutation(CompileError):
@@ -26,7 +26,7 @@ class Watch:
     """
 
     def __init__(self, uses: Any = None, values: Iterable[Any] = ()) -> None:
-        walk, uses = Walk(), uses or (lambda: ())
+        walk, uses = ObjectWalk(), uses or (lambda: ())
         self.tests: list[tuple[Callable[[], bool], Read | None]] = []
         self.code = uses.__code__
         module = uses.__globals__.get("__name__")

@@ -188,8 +188,10 @@ def merge(
 # Shapes are checked on the host. The first of each is for a device where one unit fills a core.
 DECODE, MERGE = (
     {
-        alone: rt.kernel(plane_dim=1 if alone else None, checked=False, fast_math=True)(kernel)
-        for alone in (True, False)
+        one_unit: rt.kernel(plane_dim=1 if one_unit else None, checked=False, fast_math=True)(
+            kernel
+        )
+        for one_unit in (True, False)
     }
     for kernel in (decode, merge)
 )

@@ -326,6 +326,6 @@ def _finish(strip: _Strip, given: list[Any], out: rt.Tensor, causal: bool, scale
 
 # Shapes are checked on the host. The first is for a device where one unit fills a core.
 FLASH = {
-    alone: rt.kernel(plane_dim=1 if alone else None, checked=False, fast_math=True)(flash)
-    for alone in (True, False)
+    one_unit: rt.kernel(plane_dim=1 if one_unit else None, checked=False, fast_math=True)(flash)
+    for one_unit in (True, False)
 }

@@ -46,7 +46,7 @@ class Runs:
 
 
 @dataclass(frozen=True)
-class Problem:
+class AttentionProblem:
     """The counts of heads, queries and keys are rounded up to powers of two, as tuning keys are."""
 
     heads: int
@@ -58,7 +58,7 @@ class Problem:
     properties: Properties
 
 
-def plans(problem: Problem) -> list[Blocks | Runs]:
+def plans(problem: AttentionProblem) -> list[Blocks | Runs]:
     found: list[Blocks | Runs] = []
     if problem.queries > _FEW_QUERIES:
         family = _on_vectors if problem.properties.serial_units else _on_planes
@@ -69,7 +69,7 @@ def plans(problem: Problem) -> list[Blocks | Runs]:
     return list(dict.fromkeys(found))[: 1 if work < _SMALL and problem.queries > 1 else None]
 
 
-def _runs(problem: Problem) -> list[Runs]:
+def _runs(problem: AttentionProblem) -> list[Runs]:
     properties = problem.properties
     wanted = properties.cores * (1 if properties.serial_units else 32)
     shortest = 1024 if properties.serial_units else 64  # run of keys that repays the merge
@@ -77,7 +77,7 @@ def _runs(problem: Problem) -> list[Runs]:
     return [Runs(max(1, min(count, most))) for count in (parts, 4 * parts, 1)]
 
 
-def _fits(plan: Blocks, problem: Problem) -> bool:
+def _fits(plan: Blocks, problem: AttentionProblem) -> bool:
     properties, sizes = problem.properties, problem.d + problem.e
     strips = plan.strips if properties.serial_units else 1
     padding = properties.vector_bytes  # more than rounding each array up to whole vectors adds
@@ -87,7 +87,7 @@ def _fits(plan: Blocks, problem: Problem) -> bool:
     return local <= properties.local_bytes and shared <= properties.shared_bytes
 
 
-def _on_vectors(problem: Problem) -> Iterator[Blocks]:
+def _on_vectors(problem: AttentionProblem) -> Iterator[Blocks]:
     """A strip's queries, scores and one stage should fit the nearest cache together."""
     properties = problem.properties
     lanes = properties.vector_bytes // problem.itemsize
@@ -108,7 +108,7 @@ def _on_vectors(problem: Problem) -> Iterator[Blocks]:
         yield Blocks(width, rows, keys, cdiv(queries, width))
 
 
-def _on_planes(problem: Problem) -> Iterator[Blocks]:
+def _on_planes(problem: AttentionProblem) -> Iterator[Blocks]:
     properties = problem.properties
     room = properties.shared_bytes // 2 // ((problem.d + problem.e) * problem.itemsize)
     for width, planes, keys in ((2, 2, 32), (4, 2, 32), (1, 4, 32), (2, 4, 16), (1, 1, 16)):

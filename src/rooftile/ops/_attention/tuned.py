@@ -10,7 +10,7 @@ from rooftile.language.launch.kernel import Launcher
 from rooftile.ops._arguments import device_for, scratch
 from rooftile.ops._attention.decoding import DECODE, MERGE
 from rooftile.ops._attention.flash import FLASH
-from rooftile.ops._attention.plans import Blocks, Problem, Runs, plans
+from rooftile.ops._attention.plans import AttentionProblem, Blocks, Runs, plans
 from rooftile.ops._lines.spread import computed_in, streaming
 from rooftile.runtime.device import Device
 from rooftile.tile import Partitioning, Space
@@ -27,7 +27,7 @@ def _plans(
 ) -> list[Blocks | Runs]:
     *batches, queries, e = shape
     counts = _rounded(math.prod(batches)), _rounded(queries), keys
-    return plans(Problem(*counts, d, e, computed_in(dtype).itemsize, device.properties))
+    return plans(AttentionProblem(*counts, d, e, computed_in(dtype).itemsize, device.properties))
 
 
 def plans_for(k: Any, out: Any) -> list[Blocks | Runs]:
@@ -70,11 +70,11 @@ def attention(
         launcher = _flash(plan, shape, keys, d, device)
         launcher(q, k, v, mask, out, scale, causal, plan.rows, plan.is_long(keys))
         return
-    alone, rows, e = device.properties.serial_units, math.prod(shape[:-1]), shape[-1]
-    units = 1 if alone else device.properties.plane_dim
+    one_unit, rows, e = device.properties.serial_units, math.prod(shape[:-1]), shape[-1]
+    units = 1 if one_unit else device.properties.plane_dim
     if plan.parts == 1:
-        DECODE[alone][rows, units](q, k, v, mask, out, None, scale, causal, d, e)
+        DECODE[one_unit][rows, units](q, k, v, mask, out, None, scale, causal, d, e)
         return
     partials = scratch(out, (rows, plan.parts, e + 2), computed_in(q.dtype))
-    DECODE[alone][(rows, plan.parts), units](q, k, v, mask, out, partials, scale, causal, d, e)
-    MERGE[alone][rows, units](q, k, v, mask, out, partials, scale, causal, e)
+    DECODE[one_unit][(rows, plan.parts), units](q, k, v, mask, out, partials, scale, causal, d, e)
+    MERGE[one_unit][rows, units](q, k, v, mask, out, partials, scale, causal, e)

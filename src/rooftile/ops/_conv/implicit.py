@@ -12,7 +12,7 @@ from rooftile.ops._arguments import device_for
 from rooftile.ops._conv.patches import Patches
 from rooftile.ops._conv.window import Window
 from rooftile.ops._matmul import gpu_plans, tuned
-from rooftile.ops._matmul.plan import Plan, Problem, accumulation_type
+from rooftile.ops._matmul.plan import MatmulProblem, Plan, accumulation_type
 from rooftile.tile import Levels, Reader
 from rooftile.tune import Work, autotune
 
@@ -25,16 +25,16 @@ _PIXELS_BY_OUTPUTS = (198, 128, 192, 2), (198, 256, 192, 2), (96, 128, 384, 4), 
 _OUTPUTS_BY_PIXELS = (512, 64, 576, 4), (512, 64, 576, 1), (128, 256, 288, 1), (256, 32, 1152, 2)
 
 
-def _problem(weights: Any, c: Any, last: bool) -> Problem:
+def _problem(weights: Any, c: Any, last: bool) -> MatmulProblem:
     sizes = math.prod(c.shape[:-2]), *c.shape[-2:], weights.shape[-2 if last else -1]
     batches, m, n, k = (1 << max(size - 1, 0).bit_length() for size in sizes)
     dtype = find_dtype(c.dtype)
     assert dtype is not None
     along_k = last or weights.strides[-1] == dtype.itemsize
-    return Problem(batches, m, n, k, dtype, along_k, not last, last, device_for(c).properties)
+    return MatmulProblem(batches, m, n, k, dtype, along_k, not last, last, device_for(c).properties)
 
 
-def _packing(problem: Problem) -> Iterator[Plan]:
+def _packing(problem: MatmulProblem) -> Iterator[Plan]:
     """The patches are always staged, and a cube is long the other way, to repay the packing."""
     properties, wide = problem.properties, accumulation_type(problem.dtype)
     lanes, on_left = properties.vector_bytes // 4, problem.b_along_k

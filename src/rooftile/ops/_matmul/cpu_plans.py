@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from rooftile.language.api import cdiv, i8
-from rooftile.ops._matmul.plan import IN_PLACE, Plan, Problem, accumulation_type
+from rooftile.ops._matmul.plan import IN_PLACE, MatmulProblem, Plan, accumulation_type
 from rooftile.tile import Levels, Reader
 
 _ROWS = 6  # of a register tile. With 2 or 4 vectors a row, that fills 16 or 32 registers
@@ -40,7 +40,7 @@ class _Machine:
     itemsize: int
 
 
-def plans(problem: Problem) -> list[Plan]:
+def plans(problem: MatmulProblem) -> list[Plan]:
     properties, itemsize = problem.properties, accumulation_type(problem.dtype).itemsize
     work = problem.batches * max(problem.m, 8) * problem.n * problem.k
     own_cache = properties.cache_bytes[min(1, len(properties.cache_bytes) - 1)]
@@ -66,13 +66,13 @@ def _cubes(levels: Levels, parts: int = 1) -> Levels:
     return levels.across(k=parts) if parts > 1 else levels
 
 
-def _spare_cores(problem: Problem, machine: _Machine, m: int, n: int) -> int:
+def _spare_cores(problem: MatmulProblem, machine: _Machine, m: int, n: int) -> int:
     """How many cubes should split k, when tiles of this size are too few for the cores."""
     tiles = problem.batches * cdiv(problem.m, m) * cdiv(problem.n, n)
     return max(1, min(machine.cores // tiles, problem.k // 256))
 
 
-def _packed(problem: Problem, machine: _Machine) -> Iterator[Plan]:
+def _packed(problem: MatmulProblem, machine: _Machine) -> Iterator[Plan]:
     """A block of `b` is packed once, and every register tile of the cube's rows runs over it."""
     vectors = max(1, min(machine.vectors, problem.n // machine.lanes))
     usual = _ROWS if vectors > 1 else 8, vectors
@@ -118,7 +118,7 @@ def _packed(problem: Problem, machine: _Machine) -> Iterator[Plan]:
     yield from (replace(plan(*block, usual), readers=_BOTH_PACKED) for block in _BLOCKS)
 
 
-def _streaming(problem: Problem, machine: _Machine) -> Iterator[Plan]:
+def _streaming(problem: MatmulProblem, machine: _Machine) -> Iterator[Plan]:
     """Few rows: `b` streams past once, a few of its rows at a time, and the sums stay in cache."""
     rows = min(problem.m, 4)
     most = {1: 8, 2: 4, 4: machine.vectors + 1}[rows]
@@ -135,7 +135,7 @@ def _streaming(problem: Problem, machine: _Machine) -> Iterator[Plan]:
         yield Plan(_cubes(levels, parts), IN_PLACE)
 
 
-def _dot_products(problem: Problem, machine: _Machine) -> Iterator[Plan]:
+def _dot_products(problem: MatmulProblem, machine: _Machine) -> Iterator[Plan]:
     """`b` is contiguous along k, so vectors run along k."""
     rows = min(problem.m, 4)
     leaves = {1: ((4, 4), (8, 4), (2, 8)), 2: ((4, 2),), 4: ((machine.vectors + 1, 2), (2, 2))}
@@ -149,7 +149,7 @@ def _dot_products(problem: Problem, machine: _Machine) -> Iterator[Plan]:
         yield Plan(_cubes(levels, _spare_cores(problem, machine, 16, n)), IN_PLACE)
 
 
-def _one_tile_a_cube(problem: Problem, machine: _Machine) -> Iterator[Plan]:
+def _one_tile_a_cube(problem: MatmulProblem, machine: _Machine) -> Iterator[Plan]:
     vectors = max(1, min(machine.vectors, problem.n // machine.lanes))
     wide = min(vectors * machine.lanes, problem.n)
     for rows in (4, _ROWS) if vectors > 1 else (8, 4):

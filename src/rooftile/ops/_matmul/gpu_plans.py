@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from rooftile.language.api import cdiv
-from rooftile.ops._matmul.plan import IN_PLACE, Plan, Problem
+from rooftile.ops._matmul.plan import IN_PLACE, MatmulProblem, Plan
 from rooftile.tile import CubeResource, Levels, LoadSpecialization, Reader, Role
 
 FEW_ROWS = 4
@@ -45,7 +45,7 @@ class Tiling:
         tasks = [cdiv(side * self.leaf[2], _VECTOR * plane_dim) for side in self.box(plane_dim)]
         return CubeResource.specialized(self.loads.plane_roles(math.prod(self.planes), *tasks))
 
-    def plan(self, problem: Problem) -> Plan:
+    def plan(self, problem: MatmulProblem) -> Plan:
         plane_dim, (m, n, k) = problem.properties.plane_dim, self.leaf
         units, box = self.units(plane_dim), self.box(plane_dim)
         roles = self.resource(plane_dim).roles(plane_dim)
@@ -57,7 +57,7 @@ class Tiling:
 
 
 def over_cubes(
-    levels: Levels, problem: Problem, box: tuple[int, int], split: int, streamed: int = 0
+    levels: Levels, problem: MatmulProblem, box: tuple[int, int], split: int, streamed: int = 0
 ) -> Levels:
     levels = levels.cubes("n", "m").batches("b")
     grid = cdiv(problem.n, box[1]), cdiv(problem.m, box[0]), problem.batches * split
@@ -70,12 +70,12 @@ def over_cubes(
     return levels.swizzled(8) if min(grid[:2]) > 8 else levels
 
 
-def _splits(problem: Problem, tiles: int) -> int:
+def _splits(problem: MatmulProblem, tiles: int) -> int:
     """How many cubes should split k, when the tiles are too few for the cores."""
     return max(1, min(problem.properties.cores // tiles, problem.k // 128, 32))
 
 
-def plans(problem: Problem) -> list[Plan]:
+def plans(problem: MatmulProblem) -> list[Plan]:
     plane_dim, most = problem.properties.plane_dim, problem.properties.max_units
     fitting = [
         tiling.plan(problem)
@@ -85,7 +85,7 @@ def plans(problem: Problem) -> list[Plan]:
     return [*_few_rows(problem), *fitting[:2]] if problem.m <= FEW_ROWS else fitting
 
 
-def _tilings(problem: Problem) -> Iterator[Tiling]:
+def _tilings(problem: MatmulProblem) -> Iterator[Tiling]:
     properties = problem.properties
     plane_dim = properties.plane_dim
     grid = (4, 2) if plane_dim <= 32 else (2, 2)
@@ -126,7 +126,7 @@ def _tilings(problem: Problem) -> Iterator[Tiling]:
     yield replace(double, readers=(Reader.STRIDED, Reader.CYCLIC))
 
 
-def _few_rows(problem: Problem) -> Iterator[Plan]:
+def _few_rows(problem: MatmulProblem) -> Iterator[Plan]:
     """Nothing is reused, so nothing is staged: a plane's units read neighbours in `b`."""
     plane_dim = problem.properties.plane_dim
     for planes in (4, 8):

@@ -86,7 +86,7 @@ def _add_product(acc: Accumulator, lhs: View, rhs: View, plan: Plan) -> None:
     if plan.readers == IN_PLACE:
         acc._multiply(lhs, rhs, multiply)
         return
-    alone = rt.cube_dim() == 1  # a CPU converts as it packs, and reads `a` in any order
+    one_unit = rt.cube_dim() == 1  # a CPU converts as it packs, and reads `a` in any order
     for step, (left, right) in tile.staged(
         acc._bound,
         lhs,
@@ -94,8 +94,8 @@ def _add_product(acc: Accumulator, lhs: View, rhs: View, plan: Plan) -> None:
         depth=plan.depth,
         readers=plan.readers,
         loads=plan.loads,
-        dtype=acc.dtype if alone else None,
-        dense=(lhs._source.contiguous if alone else None, None),
+        dtype=acc.dtype if one_unit else None,
+        dense=(lhs._source.contiguous if one_unit else None, None),
     ):
         acc.at(step)._multiply(left, right, multiply)
 
@@ -199,6 +199,9 @@ def _dot2(x: Any, y: Any, total: Any) -> Any:
 
 # Shapes are checked on the host. The first of each is for a device where one unit fills a core.
 PRODUCT, LONG_PRODUCT, SUM_PARTIALS = (
-    {alone: rt.kernel(plane_dim=1 if alone else None, checked=False)(f) for alone in (True, False)}
+    {
+        one_unit: rt.kernel(plane_dim=1 if one_unit else None, checked=False)(f)
+        for one_unit in (True, False)
+    }
     for f in (product, long_product, sum_partials)
 )

@@ -39,11 +39,11 @@ class Plan:
     def __hash__(self) -> int:
         return self._hash
 
-    def run_length(self, result: DType, alone: bool) -> int:
+    def run_length(self, result: DType, one_unit: bool) -> int:
         """The terms in a run: a whole number of steps. A shorter sum needs no total."""
         step = self.levels._reach_of("k").tile
         terms = _MATRIX_RUN if self.matrix else _RUN
-        if alone and self.readers != IN_PLACE and step > SHORT_RUN:
+        if one_unit and self.readers != IN_PLACE and step > SHORT_RUN:
             terms = _STEPS_IN_A_RUN * step
         if result.is_narrow_float:
             terms *= _NARROW_RUNS
@@ -62,7 +62,7 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Problem:
+class MatmulProblem:
     """What plans are chosen from. Sizes are rounded up to powers of two, as tuning keys are."""
 
     batches: int

@@ -13,7 +13,7 @@ import numpy as np
 from rooftile.ir import matrix
 from rooftile.language.api import cdiv
 from rooftile.ops._matmul import gpu_plans
-from rooftile.ops._matmul.plan import Plan, Problem
+from rooftile.ops._matmul.plan import MatmulProblem, Plan
 from rooftile.runtime.operands import to_operand
 from rooftile.runtime.properties import Properties
 from rooftile.tile import Levels, LoadSpecialization, Reader, Role
@@ -73,7 +73,7 @@ def _access(
 class _Cut:
     """A cube's tile."""
 
-    problem: Problem
+    problem: MatmulProblem
     fit: Fit
     leaf: tuple[int, int]
     counts: tuple[int, int]
@@ -122,7 +122,7 @@ class _Cut:
         return Plan(levels, readers, min(self.room, 6), _BY_LOADERS, True, matrix=self.fit.kind)
 
 
-def _ranked(problem: Problem, fit: Fit, sizes: list[tuple[int, int, int, int]]) -> list[_Cut]:
+def _ranked(problem: MatmulProblem, fit: Fit, sizes: list[tuple[int, int, int, int]]) -> list[_Cut]:
     """First the largest tile that gives most cores work, and then its neighbours in size."""
     cuts = [_Cut(problem, fit, size[:2], size[2:]) for size in sizes]
     cuts = [cut for cut in cuts if cut.room > 2] or [cut for cut in cuts if cut.room == 2]
@@ -140,7 +140,7 @@ def _splits(cut: _Cut) -> Iterator[int]:
     yield 1
 
 
-def plans(problem: Problem, fit: Fit) -> list[Plan]:
+def plans(problem: MatmulProblem, fit: Fit) -> list[Plan]:
     found: list[Plan] = []
     turnable = problem.dtype.bits == 16 or all(fit.along_k)
     grouped = f"wgmma.{fit.kind}" in problem.properties.matrix_instructions and turnable

@@ -12,7 +12,7 @@ from rooftile.language.launch.kernel import Launcher
 from rooftile.ops._arguments import device_for, scratch
 from rooftile.ops._matmul import cpu_plans, gpu_plans, tensor_plans
 from rooftile.ops._matmul.kernels import LONG_PRODUCT, PRODUCT, SUM_PARTIALS
-from rooftile.ops._matmul.plan import Plan, Problem, accumulation_type
+from rooftile.ops._matmul.plan import MatmulProblem, Plan, accumulation_type
 from rooftile.ops._matmul.tensor_plans import Fit
 from rooftile.ops._quantization import Quantized
 from rooftile.runtime.device import Device
@@ -33,15 +33,17 @@ def _is_dense(x: Any, axis: int) -> bool:
     return bool(x.strides[axis] == _dtype(x).itemsize)
 
 
-def problem_of(a: Any, b: Any, properties: Properties) -> Problem:
+def problem_of(a: Any, b: Any, properties: Properties) -> MatmulProblem:
     sizes = math.prod(a.shape[:-2]), a.shape[-2], b.shape[-1], a.shape[-1]
     batches, m, n, k = (1 << max(size - 1, 0).bit_length() for size in sizes)
     along_k = _is_dense(b, -2) and (n == 1 or not _is_dense(b, -1))
     along_n = _is_dense(b, -1) and not along_k
-    return Problem(batches, m, n, k, _dtype(a), _is_dense(a, -1), along_n, along_k, properties)
+    return MatmulProblem(
+        batches, m, n, k, _dtype(a), _is_dense(a, -1), along_n, along_k, properties
+    )
 
 
-def plans_for(problem: Problem) -> list[Plan]:
+def plans_for(problem: MatmulProblem) -> list[Plan]:
     family = cpu_plans if problem.properties.serial_units else gpu_plans
     return list(dict.fromkeys(map(_first_equal, family.plans(problem))))
 
@@ -81,9 +83,13 @@ def _launchers(
 ) -> tuple[Launcher, Launcher, int]:
     """The two kernels' launchers, and the most cubes that share one tile of the result."""
     p = partitioning_of(plan, shape, k).all_dynamic()
-    alone = device.properties.serial_units
-    long = as_dtype(given).is_float and k > plan.run_length(as_dtype(result), alone)
-    return (LONG_PRODUCT if long else PRODUCT)[alone][p], SUM_PARTIALS[alone][p], p.sharers("k")
+    one_unit = device.properties.serial_units
+    long = as_dtype(given).is_float and k > plan.run_length(as_dtype(result), one_unit)
+    return (
+        (LONG_PRODUCT if long else PRODUCT)[one_unit][p],
+        SUM_PARTIALS[one_unit][p],
+        p.sharers("k"),
+    )
 
 
 @autotune(_configs, name="ops.matmul", work=_work, _writes=("c",))

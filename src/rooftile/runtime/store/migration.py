@@ -55,7 +55,7 @@ _BY_GROUP = {
     f"{path.rpartition('.')[2]} {digest(f'rooftile.{path}')}": op for path, op in _OPS.items()
 }
 _DEFAULT_FIELDS = re.compile(r", (across=False|prefetch=False|streams=1|lines=1)\b")
-_KEPT = ("fingerprint", "witness", "configs", "kernels", "checked", "repeatable")
+_KEPT = ("fingerprint", "configs", "kernels", "checked", "repeatable")
 
 
 def migrated(entries: Iterable[Entry]) -> Iterator[Entry]:
@@ -86,6 +86,7 @@ def _result(entry: Entry, old: dict[str, Any]) -> Entry:
     shown = label(function, text)
     value: dict[str, Any] = {name: old[name] for name in _KEPT} | {
         "sizes": key["sizes"],
+        "tuned_call": old["witness"],
         "names": names,
         "ranking": [names[n] for n in ranked],
         "barred": [names[n] for n in barred],

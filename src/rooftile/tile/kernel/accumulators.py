@@ -225,7 +225,7 @@ class Accumulator(View):
         index, shaped = held.index(block), self._spread(tile, held.shape).astype(self.dtype)
         held.write(index, held.read(index) + shaped if atomic else shaped)
 
-    def _check_pour(self, target: View, combine: Combine | None) -> None:
+    def _check_copy_into(self, target: View, combine: Combine | None) -> None:
         if sorted(target.axes) != sorted(self.axes):
             raise CompileError(f"{self} cannot be stored in {target}")
         held = self._blocks
@@ -241,12 +241,12 @@ class Accumulator(View):
         check_whole_sum(held.home, held.summed, combine)
 
     @rt.function
-    def _pour(self, target: View, combine: Combine | None, through: Through | None) -> None:
+    def _copy_into(self, target: View, combine: Combine | None, through: Through | None) -> None:
         region, held = self._bound, self._blocks
         if isinstance(target, Accumulator) and target._blocks is held:
             self._update(combine, through)
             return
-        self._check_pour(target, combine)
+        self._check_copy_into(target, combine)
         summed = combine != "add" and bool(peers(region, self.axes))
         partials = self._publish() if summed else None
         for block in blocks(region, held.shape):

@@ -42,7 +42,7 @@ class Turn(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Launch:
+class Tiling:
     """What all the regions of one kernel share."""
 
     signature: Signature
@@ -64,7 +64,7 @@ class Launch:
 class Region:
     """One instance's tile at some level. Iterating it gives the next level's regions."""
 
-    _launch: Launch
+    _launch: Tiling
     _box: Box
     _depth: int = 0  # the index of the next level
     _turns: tuple[Turn, ...] = ()
@@ -336,4 +336,4 @@ def root_region(
         raise CompileError("a kernel that takes a partitioning is launched by it: kernel[p](...)")
     roles = PlaneRoles(levels._planes - levels._fillers, levels._fillers)
     box = root_box(signature, extents)
-    return Root(Launch(signature, box, roles), box, _on_host=on_host)
+    return Root(Tiling(signature, box, roles), box, _on_host=on_host)

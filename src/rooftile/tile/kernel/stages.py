@@ -144,13 +144,13 @@ def _ring(view: View, step: Region, level: Level, depth: int, how: tuple[Any, ..
         view.axes, key=lambda a: (a == dense, step._static_size(a) > 1, a not in level.axes)
     )
     sizes = {axis: _room(step, axis) for axis in order}
-    last, alone = order[-1], rt.cube_dim() == 1
+    last, one_unit = order[-1], rt.cube_dim() == 1
     leaf = dict(step._levels._leaf).get(last, 1)
-    panel = leaf if alone and last not in level.axes and sizes[last] % leaf == 0 else sizes[last]
+    panel = leaf if one_unit and last not in level.axes and sizes[last] % leaf == 0 else sizes[last]
     size = _steps(sizes, panel)[""] * (sizes[last] // panel)
     element = view.dtype if dtype is None else as_dtype(dtype)
     tensor = allocate("shared", depth * size, element, f"the stage of {view.axes}")
-    stage = _Stage(tensor, tuple(order), element, sizes, panel, zero_filled=not alone)
+    stage = _Stage(tensor, tuple(order), element, sizes, panel, zero_filled=not one_unit)
     return _Ring(view._source, stage, size, reader, role)
 
 

@@ -98,7 +98,7 @@ class View:
         if not {*value.axes} <= {*self.axes}:
             raise CompileError(f"{value} cannot be stored in {self}")
         target, source = together(self, value)
-        source._pour(target, combine, through)
+        source._copy_into(target, combine, through)
 
     def __repr__(self) -> str:
         return f"a view of {self.axes}"
@@ -151,7 +151,7 @@ class View:
         return first
 
     @rt.function
-    def _pour(self, target: View, combine: Combine | None, through: Through | None) -> None:
+    def _copy_into(self, target: View, combine: Combine | None, through: Through | None) -> None:
         """Copy this view to `target`, with the work dealt out by the levels below."""
         region = self._bound
         target._check_store(combine)

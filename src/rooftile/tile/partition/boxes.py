@@ -16,7 +16,7 @@ Int: TypeAlias = Any
 Bool: TypeAlias = Any
 
 
-class Arithmetic(Protocol):
+class IntArithmetic(Protocol):
     """What operators can't say. In a kernel, the `rooftile` module itself serves."""
 
     def minimum(self, a: Int, b: Int, /) -> Int: ...
@@ -32,7 +32,7 @@ class Instance:
     """The index among the cube's working planes, so not counting fillers."""
     lane: Int = 0
     plane_dim: int = 1
-    arithmetic: Arithmetic | None = None
+    arithmetic: IntArithmetic | None = None
     """Needed only if some value is traced."""
 
     def minimum(self, a: Int, b: Int) -> Int:

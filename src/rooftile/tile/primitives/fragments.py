@@ -96,7 +96,7 @@ class Fragments(View):
         _only_stored()
 
     @rt.function
-    def _pour(self, target: View, combine: Combine | None, through: Through | None) -> None:
+    def _copy_into(self, target: View, combine: Combine | None, through: Through | None) -> None:
         if sorted(target.axes) != sorted(self.axes) or isinstance(target, Accumulator):
             raise CompileError(f"{self} cannot be stored in {target}")
         target._check_store(combine, sums=True)

@@ -90,7 +90,7 @@ def group_mma(
         panel = stage.shape[0] * stage._width
         within = row * stage._width + column // stage._width * panel + column % stage._width
         starts.append(stage._tensor._offset + within)
-        operands.append(matrix.Operand(bool(turned), panel * given.itemsize))
+        operands.append(matrix.MatrixOperand(bool(turned), panel * given.itemsize))
     attr = sums._buffer, lhs._buffer, rhs._buffer, kind, *operands
     emit(f"wgmma.{kind}", "group_mma", *starts, attr=attr)
 

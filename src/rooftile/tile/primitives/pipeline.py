@@ -13,7 +13,7 @@ from rooftile.ir.nodes import Slot
 from rooftile.language import api as rt
 from rooftile.language.core.trace import active
 from rooftile.language.core.values import Value, convert, to_index, to_op
-from rooftile.tile.kernel.regions import Launch, Region, Root
+from rooftile.tile.kernel.regions import Region, Root, Tiling
 from rooftile.tile.kernel.stages import Reader, StagedWalk
 from rooftile.tile.kernel.views import View
 from rooftile.tile.partition.boxes import Instance, Int
@@ -57,7 +57,7 @@ class _Entry:
         self.first_unit = b.control("if", to_op(rt.unit_pos() == 0)).blocks[0]
         self.rings: dict[Hashable, _Ring] = {}
 
-    def ring(self, operands: Sequence[rings.Operand], depth: int, planes: int) -> _Ring:
+    def ring(self, operands: Sequence[rings.RingOperand], depth: int, planes: int) -> _Ring:
         """Both roles, and all walks over the same shapes, get the same one."""
         key = depth, *((operand.shape, operand.source.dtype) for operand in operands)
         if key not in self.rings:
@@ -77,7 +77,7 @@ class _Entry:
 
 
 @dataclass(frozen=True, eq=False)
-class _Split(Launch):
+class _Split(Tiling):
     """A launch as one role sees it."""
 
     loading: bool
@@ -94,7 +94,7 @@ class _Split(Launch):
         return not self.loading
 
 
-def _main_registers(launch: Launch) -> int | None:
+def _main_registers(launch: Tiling) -> int | None:
     """What each main unit can have if the loaders give theirs up, where that is a gain."""
     roles, entry = launch.roles, matrix.entry_registers(rt.cube_dim())
     whole = roles.main % matrix.GROUP == roles.load_only % matrix.GROUP == 0
@@ -166,7 +166,7 @@ def staged(
     return _produce(walk, operands, ring) if launch.loading else _consume(walk, operands, ring)
 
 
-def _require_same_edge(operand: rings.Operand, region: Region) -> None:
+def _require_same_edge(operand: rings.RingOperand, region: Region) -> None:
     """The hardware writes zeros past the tensor's edge, which must then be the space's too."""
     trace, tensor = active(), operand.tensor
     for axis, extent in zip(operand.order, tensor.shape, strict=True):
@@ -181,7 +181,7 @@ def _require_same_edge(operand: rings.Operand, region: Region) -> None:
 
 
 @rt.function
-def _produce(walk: StagedWalk, operands: Sequence[rings.Operand], ring: _Ring) -> Steps:
+def _produce(walk: StagedWalk, operands: Sequence[rings.RingOperand], ring: _Ring) -> Steps:
     size = sum(math.prod(o.shape) * o.source.dtype.itemsize for o in operands)
     for operand in operands:
         _require_same_edge(operand, walk.region)
@@ -210,7 +210,7 @@ def _reads_plainly(ring: _Ring) -> bool:
 
 
 @rt.function
-def _consume(walk: StagedWalk, operands: Sequence[rings.Operand], ring: _Ring) -> Steps:
+def _consume(walk: StagedWalk, operands: Sequence[rings.RingOperand], ring: _Ring) -> Steps:
     """A group's products run on while the next are issued, so it frees each stage a step late."""
     grouped, before = rings.runs_group_mma(walk.region), rt.i32(0)
     for number in range(walk.total):

@@ -24,7 +24,7 @@ _CHUNKS = matrix.ROW // matrix.CHUNK
 
 
 @dataclass(frozen=True, eq=False)
-class Operand:
+class RingOperand:
     """A view, and the shape of its stage."""
 
     source: Source
@@ -51,7 +51,7 @@ class Operand:
 
 def operands_of(
     walk: StagedWalk, views: Sequence[View], readers: Sequence[Reader]
-) -> list[Operand]:
+) -> list[RingOperand]:
     if walk.region._scopes != {Scope.CUBE}:
         raise CompileError("stages belong to a whole cube. Stage above its planes and units")
     found, step = [], walk.step(0)
@@ -64,7 +64,7 @@ def operands_of(
         along = view._source.contiguous
         rows, columns = sorted(view.axes, key=lambda a: (a == along, a in walk.level.axes))
         shape = step._static_size(rows), step._static_size(columns)
-        found.append(Operand(view._source, reader, (rows, columns), shape))
+        found.append(RingOperand(view._source, reader, (rows, columns), shape))
     return found
 
 
@@ -75,7 +75,7 @@ def runs_group_mma(region: Region) -> bool:
 
 
 @rt.function
-def _fill(operand: Operand, stage: Swizzled, step: Region) -> None:
+def _fill(operand: RingOperand, stage: Swizzled, step: Region) -> None:
     """Eight neighbouring units take one row of a panel, which is one line of the source."""
     rows, columns = operand.shape
     row = rt.unit_pos() // _CHUNKS
@@ -90,7 +90,7 @@ def _fill(operand: Operand, stage: Swizzled, step: Region) -> None:
                     move(operand, stage, to, box, (row, column), (down, across))
 
 
-def _copy(operand: Operand, stage: Swizzled, to: Int, box: Box, at: Any, steps: Any) -> None:
+def _copy(operand: RingOperand, stage: Swizzled, to: Int, box: Box, at: Any, steps: Any) -> None:
     tensor, (rows, columns) = operand.tensor, (box[axis] for axis in operand.order)
     copies.require_copyable(stage, tensor)
     stride, whole = tensor._steps[0], stage._width // _CHUNKS
@@ -105,7 +105,7 @@ def _copy(operand: Operand, stage: Swizzled, to: Int, box: Box, at: Any, steps: 
     emit("cp.async", "async_copy", to, start, count, attr=(stage._buffer, tensor._buffer))
 
 
-def _load(operand: Operand, stage: Swizzled, to: Int, box: Box, at: Any, steps: Any) -> None:
+def _load(operand: RingOperand, stage: Swizzled, to: Int, box: Box, at: Any, steps: Any) -> None:
     shape = dict(zip(operand.order, (1, stage._width // _CHUNKS), strict=True))
     offsets = {axis: x + step for axis, x, step in zip(operand.order, at, steps, strict=True)}
     run = read_tile(operand.source, cut_box(box, shape, offsets), shape)
@@ -114,7 +114,7 @@ def _load(operand: Operand, stage: Swizzled, to: Int, box: Box, at: Any, steps: 
 
 @rt.function
 def in_lockstep(
-    walk: StagedWalk, operands: Sequence[Operand], depth: int
+    walk: StagedWalk, operands: Sequence[RingOperand], depth: int
 ) -> Iterator[tuple[Region, tuple[View, ...]]]:
     """One barrier a step: past it, this step's stage is full and the last one's is free."""
     if depth < 2 or walk.region._launch.roles.load_only:

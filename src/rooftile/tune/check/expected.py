@@ -13,7 +13,7 @@ from rooftile.runtime.device import DeviceView, Operand
 from rooftile.runtime.operands import is_array, overlap, pinned_device
 from rooftile.tune.check import compare
 from rooftile.tune.check.compare import Comparison, Tolerance, Values
-from rooftile.tune.check.regions import Region, copy_of, read, same_view, write
+from rooftile.tune.check.regions import ArraySpan, copy_of, read, same_view, write
 from rooftile.tune.check.rehearsal import Rehearsal
 from rooftile.tune.check.variation import Variation
 from rooftile.tune.keys.arguments import is_number, leaves, operand_of
@@ -27,7 +27,7 @@ _SMALL_BYTES = 1 << 16
 class Output:
     """A region as the trusted function left it."""
 
-    def __init__(self, region: Region, tolerance: Tolerance) -> None:
+    def __init__(self, region: ArraySpan, tolerance: Tolerance) -> None:
         self.region = region
         self.values = copy_of(region.operand) if region.changed() else region.before
         self._tolerance = tolerance

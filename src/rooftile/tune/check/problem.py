@@ -65,7 +65,7 @@ def _layout(operand: Operand) -> str:
     return f" strides({', '.join(steps.get(s, 'n') if n > 1 else '-' for s, n in pairs)})"
 
 
-class Problem:
+class TuningProblem:
     def __init__(self, definition: Definition, values: tuple[Any, ...]) -> None:
         self.values = values
         self.arrays: list[ArrayArgument] = []

@@ -62,7 +62,7 @@ def contains(outer: Operand, inner: Operand) -> bool:
 
 
 @dataclass(eq=False)
-class Region:
+class ArraySpan:
     """Memory that the function may write, and what it held before."""
 
     name: str
@@ -74,7 +74,7 @@ class Region:
     read_first: bool = False  # by a launch, before any had written it
 
     @classmethod
-    def saving(cls, name: str, operand: Operand) -> Region:
+    def saving(cls, name: str, operand: Operand) -> ArraySpan:
         return cls(name, operand, copy_of(operand))
 
     def changed(self) -> bool:

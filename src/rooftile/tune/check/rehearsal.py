@@ -12,9 +12,9 @@ from rooftile.runtime.device import DeviceView, Operand
 from rooftile.runtime.operands import overlap
 from rooftile.tune.check import twins
 from rooftile.tune.check.copies import Copies
-from rooftile.tune.check.problem import Problem
+from rooftile.tune.check.problem import TuningProblem
 from rooftile.tune.check.regions import (
-    Region,
+    ArraySpan,
     checksum,
     contains,
     copy_of,
@@ -37,7 +37,7 @@ class Disturbed(Exception):
 
 
 class Rehearsal(Sandbox):
-    def __init__(self, definition: Definition, problem: Problem, *, detached: bool) -> None:
+    def __init__(self, definition: Definition, problem: TuningProblem, *, detached: bool) -> None:
         """`detached`: keep a second copy to start each run from, and not the caller's memory."""
         super().__init__(problem.device, others=definition.writes is None)
         self._copies = Copies(problem.values, _not_to_copy(definition, problem))
@@ -49,7 +49,7 @@ class Rehearsal(Sandbox):
         namespaces = namespaces_in((*owners, *problem.values)) if definition.writes is None else []
         namespaces = [each for each in namespaces if is_own_namespace(each, function)]
         self._owner = Snapshot(owners, namespaces) if owners or namespaces else None
-        self._sums: dict[Region, int] = {}
+        self._sums: dict[ArraySpan, int] = {}
         blocks = list(twins.blocks_of(self._copies.twins))
         named = (
             [] if definition.writes is not None else _named_arrays(definition, problem, namespaces)
@@ -65,15 +65,17 @@ class Rehearsal(Sandbox):
         for twin in self._copies.twins:
             if twin.operand is not None:
                 self._add(twin.operand, twin.original, problem, detached)
-        self._named = [Region.saving("a global array", operand) for operand in named]
+        self._named = [ArraySpan.saving("a global array", operand) for operand in named]
         self._copies.renew()
 
-    def _add(self, operand: Operand, original: Operand, problem: Problem, detached: bool) -> None:
+    def _add(
+        self, operand: Operand, original: Operand, problem: TuningProblem, detached: bool
+    ) -> None:
         if any(same_view(operand, region.operand) for region in self.regions[-64:]):
             return
         borrowed = not detached and not isinstance(original, DeviceView)
         before = read(original) if borrowed else copy_of(original)
-        region = Region(problem.name_of(original), operand, before, original)
+        region = ArraySpan(problem.name_of(original), operand, before, original)
         if borrowed:
             self._sums[region] = checksum(before)
         write(operand, before)
@@ -111,7 +113,7 @@ class Rehearsal(Sandbox):
     def restore_all(self) -> None:
         self._restore(self.regions)
 
-    def _restore(self, regions: list[Region]) -> None:
+    def _restore(self, regions: list[ArraySpan]) -> None:
         restore([*regions, *self._shared])
         if self._owner:
             self._owner.restore()
@@ -135,7 +137,7 @@ class Rehearsal(Sandbox):
 
 @contextmanager
 def rehearsing(
-    definition: Definition, problem: Problem, *, detached: bool = False
+    definition: Definition, problem: TuningProblem, *, detached: bool = False
 ) -> Iterator[Rehearsal]:
     """Raises NoCopy or a shortage if it can't begin, and Disturbed if its checks are void."""
     with unobserved():
@@ -160,7 +162,7 @@ def rehearsing(
             rehearsal.release()
 
 
-def _not_to_copy(definition: Definition, problem: Problem) -> set[int]:
+def _not_to_copy(definition: Definition, problem: TuningProblem) -> set[int]:
     """A clock must see what candidates do to it. The library's functions say what they write."""
     if definition.writes is None:
         return {id(part.value) for part in parts_of(definition.clock)}
@@ -174,7 +176,9 @@ def _not_to_copy(definition: Definition, problem: Problem) -> set[int]:
     return kept - {id(problem.values[n]) for n in copied}
 
 
-def _named_arrays(definition: Definition, problem: Problem, namespaces: list[Any]) -> list[Operand]:
+def _named_arrays(
+    definition: Definition, problem: TuningProblem, namespaces: list[Any]
+) -> list[Operand]:
     """The host arrays that the function reaches through globals, closures and classes."""
     classes = dict.fromkeys(type(part.value) for part in parts_of(problem.values))
     clock = {id(part.value) for part in parts_of(definition.clock)}

@@ -16,7 +16,7 @@ from rooftile.runtime.device import Device, Operand
 from rooftile.runtime.observe import Launch, observe
 from rooftile.runtime.operands import overlap
 from rooftile.tune.check.compare import Values, identical
-from rooftile.tune.check.regions import Region, contains, copy_of, is_writeable, read
+from rooftile.tune.check.regions import ArraySpan, contains, copy_of, is_writeable, read
 from rooftile.tune.failures import interruptible, is_fatal
 from rooftile.tune.launches import unobserved
 
@@ -32,12 +32,14 @@ class Run:
 
     fingerprints: list[str] = field(default_factory=list)
     # Written memory that no region covers: scratch, a fresh output, or something that lasts.
-    others: list[Region] = field(default_factory=list)
-    touched: set[Region] = field(default_factory=set)
-    consumed: set[Region] = field(default_factory=set)  # the last launch to touch it only read it
+    others: list[ArraySpan] = field(default_factory=list)
+    touched: set[ArraySpan] = field(default_factory=set)
+    consumed: set[ArraySpan] = field(
+        default_factory=set
+    )  # the last launch to touch it only read it
 
 
-def restore(regions: Iterable[Region]) -> None:
+def restore(regions: Iterable[ArraySpan]) -> None:
     # Last saved, first restored: a later copy may hold what an earlier launch wrote.
     with unobserved():
         for region in reversed(list(regions)):
@@ -47,11 +49,15 @@ def restore(regions: Iterable[Region]) -> None:
 class Sandbox(ABC):
     def __init__(self, device: Device, *, others: bool) -> None:
         """`others`: whether launches may write lasting memory that is no region yet."""
-        self.regions: list[Region] = []
+        self.regions: list[ArraySpan] = []
         self.last = Run()
         self._device, self._watches_others = device, others
-        self._named: list[Region] = []  # host code may write these unseen, and so may other threads
-        self._shared: list[Region] = []  # those that it does write, while there are other threads
+        self._named: list[
+            ArraySpan
+        ] = []  # host code may write these unseen, and so may other threads
+        self._shared: list[
+            ArraySpan
+        ] = []  # those that it does write, while there are other threads
 
     @property
     @abstractmethod
@@ -90,7 +96,7 @@ class Sandbox(ABC):
 
     def _save(self, name: str, operand: Operand) -> None:
         with unobserved():
-            self.last.others.append(Region.saving(name, operand))
+            self.last.others.append(ArraySpan.saving(name, operand))
 
     def _see(self, launch: Launch, run: Callable[[], None]) -> None:
         last = self.last
@@ -144,7 +150,7 @@ class Sandbox(ABC):
         self.regions += [r for r in launched if any(overlap(r.operand, w) for w in written)]
         self.last = Run([each for each in first.fingerprints if each in fingerprints])
 
-    def _settle_named(self, between: dict[Region, Values], seconds: float) -> None:
+    def _settle_named(self, between: dict[ArraySpan, Values], seconds: float) -> None:
         """Host code shows only by changing the same elements again. If not, repeats are safe."""
         alone = threading.active_count() == 1
         for region, once in between.items():

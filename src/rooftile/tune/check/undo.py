@@ -10,7 +10,7 @@ from rooftile.errors import KernelError
 from rooftile.runtime.device import Operand
 from rooftile.runtime.observe import Launch
 from rooftile.runtime.operands import overlap
-from rooftile.tune.check.problem import ArrayArgument, Problem
+from rooftile.tune.check.problem import ArrayArgument, TuningProblem
 from rooftile.tune.check.regions import is_writeable, same_view
 from rooftile.tune.check.sandbox import Function, Sandbox, restore
 from rooftile.tune.check.snapshot import Snapshot
@@ -22,7 +22,7 @@ class Undo(Sandbox):
 
     def __init__(
         self,
-        problem: Problem,
+        problem: TuningProblem,
         saved: list[ArrayArgument],
         exposed: list[ArrayArgument],
         snapshot: Snapshot | None,

@@ -10,12 +10,12 @@ from contextlib import contextmanager
 
 from rooftile.runtime.observe import Launch, observe, observing
 from rooftile.runtime.settings import current
-from rooftile.tune.profile.timed import Call, TimedLaunch
+from rooftile.tune.profile.timed import TimedCall, TimedLaunch
 from rooftile.tune.work import Work
 
 
 class _OpenCalls(threading.local):
-    calls: tuple[Call, ...] = ()
+    calls: tuple[TimedCall, ...] = ()
 
 
 _open = _OpenCalls()
@@ -25,7 +25,7 @@ _open = _OpenCalls()
 def call(name: str, work: Work | None) -> Iterator[None]:
     """Mark the launches within as one call of a tuned function, which does `work`."""
     outer = _open.calls
-    _open.calls = (*outer, Call(name, work, current.threads))
+    _open.calls = (*outer, TimedCall(name, work, current.threads))
     try:
         yield
     finally:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rooftile.errors import Error
-from rooftile.tune.profile.timed import Call, TimedLaunch
+from rooftile.tune.profile.timed import TimedCall, TimedLaunch
 from rooftile.tune.record import show_seconds
 
 _HEADINGS = ("name", "device", "calls", "total", "mean", "GFLOP/s", "GB/s", "roofline", "bound")
@@ -23,10 +23,10 @@ class Row:
 
     name: str
     device: str
-    call: Call | None  # any one of them
+    call: TimedCall | None  # any one of them
     count: int = 0
     seconds: float = 0.0
-    _seen: set[Call] = field(default_factory=set)
+    _seen: set[TimedCall] = field(default_factory=set)
 
     def add(self, launch: TimedLaunch) -> None:
         if launch._call is None:

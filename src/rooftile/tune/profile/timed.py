@@ -23,7 +23,7 @@ class Roof(NamedTuple):
 
 
 @dataclass(eq=False)
-class Call:
+class TimedCall:
     """One call of a tuned function. Its work is spread over all of its launches."""
 
     name: str
@@ -70,7 +70,7 @@ class TimedLaunch:
     device: str
     start: float  # seconds after the profile began
     seconds: float
-    _call: Call | None = field(repr=False)
+    _call: TimedCall | None = field(repr=False)
 
     @property
     def function(self) -> str | None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from rooftile.errors import CompileError, InvalidConfig
 from rooftile.tune.check.copies import NoCopy
-from rooftile.tune.check.problem import Problem
+from rooftile.tune.check.problem import TuningProblem
 from rooftile.tune.check.rehearsal import Disturbed, rehearsing
 from rooftile.tune.check.snapshot import Snapshot
 from rooftile.tune.check.undo import Undo
@@ -44,7 +44,7 @@ class Attempt:
     """Its methods raise Rejected, Outdated or Unchecked if another try should follow."""
 
     definition: Definition
-    problem: Problem
+    problem: TuningProblem
     config: Config
     result: Result | None
     required: list[str]  # the kernels that it must launch

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from rooftile.tune.check.coverage import Inputs
-from rooftile.tune.check.problem import Problem
+from rooftile.tune.check.problem import TuningProblem
 from rooftile.tune.check.rehearsal import Disturbed, rehearsing
 from rooftile.tune.keys.configs import Config
 from rooftile.tune.keys.definition import Definition
@@ -16,7 +16,11 @@ from rooftile.tune.search.trial import WRONG, Trial
 
 
 def check_again(
-    definition: Definition, problem: Problem, configs: list[Config], config: Config, result: Result
+    definition: Definition,
+    problem: TuningProblem,
+    configs: list[Config],
+    config: Config,
+    result: Result,
 ) -> Result:
     """Hold `config` to the reference, or else to the first config that can run this call.
 

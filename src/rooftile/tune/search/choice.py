@@ -16,7 +16,7 @@ from rooftile.runtime import forking, store
 from rooftile.runtime.settings import current, log
 from rooftile.tune.check.copies import NoCopy
 from rooftile.tune.check.coverage import Inputs, Watch
-from rooftile.tune.check.problem import Problem
+from rooftile.tune.check.problem import TuningProblem
 from rooftile.tune.effort import Effort
 from rooftile.tune.failures import Interrupted, is_shortage
 from rooftile.tune.keys.configs import Config, configs_digest
@@ -53,7 +53,7 @@ class Chooser:
     ) -> None:
         self._definition, self._results, self._running = definition, results, running
         mode = current.tune_effort
-        self._problem = Problem(definition, values)
+        self._problem = TuningProblem(definition, values)
         self._device = device = self._problem.device
         self._configs = definition.configs(values)
         self._capturing = bool(getattr(device, "_capturing", False))
@@ -114,7 +114,7 @@ class Chooser:
         names, orphaned = {config.name for config in self._configs}, None
         for result in self._results.find(self._problem, self._effort):
             current = result.fingerprint == self._definition.fingerprint
-            if current and result.witness == self._problem.exact:
+            if current and result.tuned_call == self._problem.exact:
                 current = result.configs == configs_digest(self._configs)
             if current or (self._effort is None and names.intersection(result.ranking[:1])):
                 return result
@@ -215,7 +215,7 @@ class Chooser:
     ) -> Choice:
         required: list[str] = []
         if result and self._effort and [config.name] == result.ranking[:1]:
-            required = result.kernels if result.witness == self._problem.exact else []
+            required = result.kernels if result.tuned_call == self._problem.exact else []
         attempt = Attempt(self._definition, self._problem, config, result, required, allowed)
         if self._running is None:
             return attempt.rehearse()

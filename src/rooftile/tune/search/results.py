@@ -13,7 +13,7 @@ from rooftile.runtime import store
 from rooftile.runtime.device import Device
 from rooftile.runtime.store.keys import Address, label, numbers_only
 from rooftile.tune.check.coverage import Check
-from rooftile.tune.check.problem import Key, Problem
+from rooftile.tune.check.problem import Key, TuningProblem
 from rooftile.tune.effort import Effort
 from rooftile.tune.keys.definition import Definition
 from rooftile.tune.record import Record
@@ -34,7 +34,7 @@ class Result:
     barred: list[str]  # those that failed or were wrong
     # Another shape in the bucket may rightly have other configs and other IR. So those are judged
     # only on a call just like the one that was tuned.
-    witness: str  # that call's `Problem.exact`
+    tuned_call: str  # that call's `TuningProblem.exact`
     configs: str
     kernels: list[str]  # IR fingerprints of the winner's launches
     checked: list[str]  # those of every launch that has passed a check, at any shape
@@ -117,7 +117,7 @@ class Results:
             known[key] = bool(store.starting_with("tuning", prefix, 1))
         return known[key]
 
-    def find(self, problem: Problem, effort: Effort | None) -> Iterator[Result]:
+    def find(self, problem: TuningProblem, effort: Effort | None) -> Iterator[Result]:
         """The results that answer at `effort`, the exact key's first. None: then outdated ones."""
         device, keys = problem.device, problem.keys(effort or Effort.MINIMAL)
         memory, coarsest = self._memory(device), keys[-1]

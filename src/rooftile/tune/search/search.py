@@ -13,8 +13,8 @@ from rooftile.runtime.operands import overlap
 from rooftile.runtime.settings import log
 from rooftile.tune.check.copies import NoCopy
 from rooftile.tune.check.coverage import Inputs
-from rooftile.tune.check.problem import ArrayArgument, Problem
-from rooftile.tune.check.regions import Region
+from rooftile.tune.check.problem import ArrayArgument, TuningProblem
+from rooftile.tune.check.regions import ArraySpan
 from rooftile.tune.check.rehearsal import Disturbed, Rehearsal, rehearsing
 from rooftile.tune.effort import Effort
 from rooftile.tune.keys.configs import Config, configs_digest
@@ -49,7 +49,7 @@ class Search:
     def __init__(
         self,
         definition: Definition,
-        problem: Problem,
+        problem: TuningProblem,
         configs: list[Config],
         effort: Effort,
         *,
@@ -97,7 +97,7 @@ class Search:
                 if outcome := heat.run(list(group), ordered=self._ordered):
                     if self._definition.writes is None:  # the library's configs all have tests
                         rejected = [e.config for e in self._entrants if e.fate in _REJECTED]
-                        trial.vouch([c for c in self._configs if c not in rejected])
+                        trial.confirm_trusted([c for c in self._configs if c not in rejected])
                     return self._result(*outcome, trial, sandbox)
             # Inside the block, since a disturbed run may have made every candidate look wrong.
             raise self._no_winner(sandbox)
@@ -157,7 +157,7 @@ class Search:
         if self._definition.writes is not None:  # an input that is also the output is no update
             updated = [array for array in arrays if not problem.is_aliased(array)]
 
-        def places(among: list[ArrayArgument], regions: list[Region]) -> list[str]:
+        def places(among: list[ArrayArgument], regions: list[ArraySpan]) -> list[str]:
             memory = [region.original for region in regions if region.original is not None]
             return [a.place for a in among if any(overlap(a.operand, each) for each in memory)]
 
@@ -167,7 +167,7 @@ class Search:
             names=[entrant.config.name for entrant in entrants],
             ranking=[entrant.config.name for entrant in ranked],
             barred=[e.config.name for e in entrants if e.fate in ("wrong", "failed")],
-            witness=problem.exact,
+            tuned_call=problem.exact,
             configs=configs_digest(self._configs),
             kernels=trial.fingerprints[winner.config],
             checked=sorted({ir for e in ranked for ir in trial.fingerprints[e.config]}),

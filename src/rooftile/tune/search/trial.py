@@ -18,7 +18,7 @@ from rooftile.tune.check import compare
 from rooftile.tune.check.copies import NoCopy
 from rooftile.tune.check.coverage import Check, Inputs
 from rooftile.tune.check.expected import Expected, Output
-from rooftile.tune.check.regions import Region, read, same_view, write
+from rooftile.tune.check.regions import ArraySpan, read, same_view, write
 from rooftile.tune.check.rehearsal import Rehearsal
 from rooftile.tune.check.sandbox import Function
 from rooftile.tune.failures import interruptible, is_fatal, is_shortage
@@ -40,7 +40,7 @@ class Distrusted(Exception):
     """A candidate differs from one that was trusted only because it had jumped the queue."""
 
 
-def _is_named_output(region: Region) -> bool:
+def _is_named_output(region: ArraySpan) -> bool:
     return re.search(r"\bout(put)?s?\b", region.name) is not None
 
 
@@ -55,7 +55,7 @@ class Trial:
         self._definition, self._device, self._sandbox = definition, device, sandbox
         self._expected: Expected | None = None
         self._trusted: Config | None = None
-        self._target: Region | None = None  # the argument that the reference's result stands for
+        self._target: ArraySpan | None = None  # the argument that the reference's result stands for
         self._repeats_left = 3 * _REPEATS
         self.fingerprints: dict[Config, list[str]] = {}
         if definition.reference:
@@ -73,7 +73,7 @@ class Trial:
 
         return inputs.check(ignored, self._expected.answers())
 
-    def updated(self) -> list[Region]:
+    def updated(self) -> list[ArraySpan]:
         """The written regions whose old contents matter."""
         outputs = self._expected.outputs if self._expected else []
         overwritten = {output.region for output in outputs if output.overwritten}
@@ -181,7 +181,7 @@ class Trial:
             oracle = show_config(self._trusted.values) if self._trusted else "the reference"
             raise Rejected("wrong", f"{difference} as with {oracle}", WRONG)
 
-    def vouch(self, configs: list[Config]) -> None:
+    def confirm_trusted(self, configs: list[Config]) -> None:
         """If the trusted candidate jumped the queue, compare it with the first that can run."""
         for config in configs:
             if self._trusted is None or config.rank >= self._trusted.rank:
@@ -221,7 +221,7 @@ class Trial:
             found, idle = found or news, 0 if news else idle + 1
         return found
 
-    def _output_for_reference(self) -> Region | None:
+    def _output_for_reference(self) -> ArraySpan | None:
         """If the reference returns what the function writes in an argument: that argument."""
         shape = self._expected.only_returns() if self._expected and not self._trusted else None
         if shape is None:

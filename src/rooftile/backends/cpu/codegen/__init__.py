@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 from rooftile.backends.cpu.codegen import atomics, cubes, over, pieces
 from rooftile.backends.cpu.codegen.facts import Facts
-from rooftile.backends.cpu.codegen.frame import ARGS, CONTEXT, SCRATCH, Frame
+from rooftile.backends.cpu.codegen.frame import ARGS, CONTEXT, SCRATCH, TaskFrame
 from rooftile.backends.cpu.codegen.grouping import lower_to_lanes
-from rooftile.backends.cpu.codegen.text import Declarations, Reg
+from rooftile.backends.cpu.codegen.text import LlvmDeclarations, Reg
 from rooftile.backends.cpu.machine import Machine
 from rooftile.errors import CompileError
 from rooftile.ir.analyses.uniformity import divergent_barriers
@@ -23,23 +23,23 @@ _PAGE = 4096
 
 
 @dataclass(frozen=True)
-class Module:
+class LlvmModule:
     text: str
     scratch_bytes: int  # that each thread needs
     pieces: tuple[str, ...] = ()  # further modules, which a long kernel's `run` calls
 
 
-def emit(program: Program, machine: Machine) -> Module:
+def emit(program: Program, machine: Machine) -> LlvmModule:
     program, lanes = lower_to_lanes(program, machine)
     _refuse_divergent_barriers(program)
-    facts, declarations = Facts(program, lanes), Declarations()
+    facts, declarations = Facts(program, lanes), LlvmDeclarations()
     launch = over if program.over_rank else cubes
 
-    counter = Frame(facts, machine, declarations)
+    counter = TaskFrame(facts, machine, declarations)
     counter.code.do(f"ret {launch.count_tasks(counter)}")
 
     runner, begin, end = (
-        Frame(facts, machine, declarations),
+        TaskFrame(facts, machine, declarations),
         Reg("%begin", "i64"),
         Reg("%end", "i64"),
     )
@@ -61,7 +61,7 @@ def emit(program: Program, machine: Machine) -> Module:
         scratch_bytes += kept_bytes
     functions[0] = counter.code.function(f"i64 @tasks({ARGS})") + functions[0]
     text, *rest = declarations.modules(functions)
-    return Module(text, scratch_bytes, tuple(rest))
+    return LlvmModule(text, scratch_bytes, tuple(rest))
 
 
 def _refuse_divergent_barriers(program: Program) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from rooftile.backends.cpu.codegen.text import Code, Reg, constant, element_of
 from rooftile.backends.cpu.machine import Machine
 from rooftile.errors import InternalError
-from rooftile.ir.nodes import Op, Table
+from rooftile.ir.nodes import ConstantTable, Op
 from rooftile.ir.types import DType, bf16, f16, f32, f64, i32
 
 # Each has the signed form, then the unsigned one.
@@ -73,7 +73,7 @@ class Arithmetic:
                 return self.reduce(op.attr, source, args[0])
         return self.apply(op.kind, source, *args)
 
-    def _lookup(self, table: Table, index: Reg) -> Reg:
+    def _lookup(self, table: ConstantTable, index: Reg) -> Reg:
         code, words = self.code, table.words
         if str(table) not in code.declarations.intrinsics:
             items = ", ".join(f"i32 {word}" for word in words.view("i4").tolist())

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from rooftile.backends.cpu.codegen import memory
 from rooftile.backends.cpu.codegen.arithmetic import native_casts
-from rooftile.backends.cpu.codegen.frame import Frame, Tally
+from rooftile.backends.cpu.codegen.frame import Tally, TaskFrame
 from rooftile.backends.cpu.codegen.plane import Linear, Plane, Value
 from rooftile.backends.cpu.codegen.text import Reg, constant, element_of, type_name
 from rooftile.errors import CompileError
@@ -64,7 +64,7 @@ def atomic(plane: Plane, op: Op) -> Value:
     return old if width else Linear(old)
 
 
-def _refuse_unsupported(frame: Frame, op: Op) -> None:
+def _refuse_unsupported(frame: TaskFrame, op: Op) -> None:
     buffer, how = op.attr
     where = f"\n{op.site}" if op.site else ""
     if buffer.step != op.dtype.itemsize:
@@ -77,7 +77,7 @@ def _refuse_unsupported(frame: Frame, op: Op) -> None:
         raise CompileError(f"this CPU has no atomic {how} of {op.dtype}. Use an f32 array.{where}")
 
 
-def _updated(frame: Frame, update: _Update, old: Reg, operands: list[Reg]) -> Reg:
+def _updated(frame: TaskFrame, update: _Update, old: Reg, operands: list[Reg]) -> Reg:
     code, arithmetic, (how, dtype, given) = frame.code, frame.arithmetic, update
     if how in ("exchange", "replace"):
         return operands[0]
@@ -91,7 +91,7 @@ def _updated(frame: Frame, update: _Update, old: Reg, operands: list[Reg]) -> Re
     return code.resize(new, "i8") if dtype.kind == "b" else new
 
 
-def _locked(frame: Frame, update: _Update, at: Reg, operands: list[Reg]) -> Reg:
+def _locked(frame: TaskFrame, update: _Update, at: Reg, operands: list[Reg]) -> Reg:
     code, (how, dtype, given) = frame.code, update
     element, bits = "i8" if dtype.kind == "b" else element_of(dtype), f"i{dtype.bits}"
 
@@ -120,7 +120,7 @@ def _locked(frame: Frame, update: _Update, at: Reg, operands: list[Reg]) -> Reg:
     return code.convert("bitcast", found, element)
 
 
-def tallied_buffers(frame: Frame) -> list[Buffer]:
+def tallied_buffers(frame: TaskFrame) -> list[Buffer]:
     """The dense int arrays that the kernel only adds to, never looking at what they held.
 
     Atomics are relaxed and no cube may wait for another, so those adds can all be put off.
@@ -141,7 +141,7 @@ def tallied_buffers(frame: Frame) -> list[Buffer]:
     ]
 
 
-def open_tallies(frame: Frame) -> None:
+def open_tallies(frame: TaskFrame) -> None:
     code = frame.code
     for buffer in tallied_buffers(frame):
         low, high = _bounds(frame, buffer)
@@ -160,7 +160,7 @@ def open_tallies(frame: Frame) -> None:
         frame.tallies[buffer] = Tally(enabled, region)
 
 
-def flush_tallies(frame: Frame) -> None:
+def flush_tallies(frame: TaskFrame) -> None:
     code = frame.code
     for buffer, tally in frame.tallies.items():
         element = memory.stored_element(buffer)
@@ -171,11 +171,11 @@ def flush_tallies(frame: Frame) -> None:
                 _locked(frame, _Update("add", buffer.dtype, buffer.dtype), at, [total])
 
 
-def _length(frame: Frame, buffer: Buffer) -> Reg:
+def _length(frame: TaskFrame, buffer: Buffer) -> Reg:
     return frame.extent(buffer, 0) if buffer.ndim else constant(1)
 
 
-def _bounds(frame: Frame, buffer: Buffer) -> tuple[Reg, Reg]:
+def _bounds(frame: TaskFrame, buffer: Buffer) -> tuple[Reg, Reg]:
     """The first address of an array's bytes, and the one past its last."""
     code = frame.code
     low = code.convert("ptrtoint", frame.region(buffer).address, "i64")

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from rooftile.backends.cpu.codegen import atomics, cooperation, expressions, memory, reports
-from rooftile.backends.cpu.codegen.plane import Cell, Condition, Exit, Linear, Plane, Value
+from rooftile.backends.cpu.codegen.plane import BreakTarget, Cell, Condition, Linear, Plane, Value
 from rooftile.backends.cpu.codegen.text import Code, Reg, constant
-from rooftile.ir.analyses.uniformity import Level
+from rooftile.ir.analyses.uniformity import Agreement
 from rooftile.ir.nodes import Block, Op
 
 # In ops. A masked copy makes no copies of its own, so code grows with depth, not exponentially.
@@ -56,7 +56,7 @@ def _scope(plane: Plane, op: Op) -> None:
     masked = op.attr in plane.facts.masked_scopes
     gone = plane.code.variable(plane.filled_mask(False)) if masked else None
     with _rejoining(plane) as end:
-        plane.exits[op.attr] = Exit(end, gone)
+        plane.exits[op.attr] = BreakTarget(end, gone)
         emit(plane, op.blocks[0].ops)
     _go_on_after(plane, op)
 
@@ -64,14 +64,14 @@ def _scope(plane: Plane, op: Op) -> None:
 def _break(plane: Plane, op: Op) -> None:
     code, exit = plane.code, plane.exits[op.attr]
     level = plane.facts.uniformity.partial[op]
-    if exit.taken and level is Level.CUBE:
+    if exit.taken and level is Agreement.CUBE:
         code.store(constant(True, "i1"), exit.taken)
-    elif exit.taken or level is Level.VARYING:
+    elif exit.taken or level is Agreement.VARYING:
         assert exit.gone
         before = code.load(exit.gone, plane.mask_element, plane.lanes)
         code.store(code.binary("or", before, plane.mask or plane.filled_mask(True)), exit.gone)
     if not plane.speculating:
-        code.jump(plane.rejoins[-1] if level is Level.VARYING else exit.label)
+        code.jump(plane.rejoins[-1] if level is Agreement.VARYING else exit.label)
 
 
 def branch(code: Code, condition: Reg, op: Op, emit_block: Callable[[Block], None]) -> None:

@@ -14,10 +14,10 @@ from itertools import groupby
 
 from rooftile.backends.cpu.codegen import control
 from rooftile.backends.cpu.codegen.facts import Stride
-from rooftile.backends.cpu.codegen.frame import Frame, Region
-from rooftile.backends.cpu.codegen.plane import Cell, Exit, Linear, Plane
+from rooftile.backends.cpu.codegen.frame import MemoryArea, TaskFrame
+from rooftile.backends.cpu.codegen.plane import BreakTarget, Cell, Linear, Plane
 from rooftile.backends.cpu.codegen.text import Reg, constant, element_of
-from rooftile.ir.analyses.uniformity import Level, is_unit_pos
+from rooftile.ir.analyses.uniformity import Agreement, is_unit_pos
 from rooftile.ir.nodes import Block, Label, Op, Slot
 from rooftile.ir.ops import OPS, Effect
 from rooftile.ir.types import Type
@@ -25,11 +25,11 @@ from rooftile.ir.types import Type
 _MAX_RECOMPUTED = 10  # ops, for one value
 
 
-def count_tasks(frame: Frame) -> Reg:
+def count_tasks(frame: TaskFrame) -> Reg:
     return reduce(lambda a, b: frame.code.binary("mul", a, b), map(frame.word, range(3)))
 
 
-def run_tasks(frame: Frame, begin: Reg, end: Reg) -> None:
+def run_tasks(frame: TaskFrame, begin: Reg, end: Reg) -> None:
     code, index = frame.code, element_of(frame.program.index)
     counts = [frame.word(axis) for axis in range(3)]
     addresses = [code.variable(place) for place in code.digits(begin, counts)]
@@ -60,12 +60,12 @@ class _Scope:
 
     end: str
     taken: Reg
-    gone: Region | None
+    gone: MemoryArea | None
     thinned: bool = False  # whether some units, but not all, may have left by now
 
 
 class _Cube:
-    def __init__(self, frame: Frame, place: list[Reg]) -> None:
+    def __init__(self, frame: TaskFrame, place: list[Reg]) -> None:
         self.frame, self.code, self.facts = frame, frame.code, frame.facts
         self.place = place
         self.steps: dict[Block, list[_Phase | Op]] = {}
@@ -74,7 +74,7 @@ class _Cube:
         self.shared_values: set[Op] = set()  # those of them that are used elsewhere
         self.slot_phases: Counter[Slot] = Counter()
         self.partly_left: set[Label] = set()
-        self.kept: dict[Op | Slot, Region] = {}
+        self.kept: dict[Op | Slot, MemoryArea] = {}
         self.counters: dict[Op, Linear] = {}
         self.scopes: dict[Label, _Scope] = {}
         self._plan(frame.program.body, repeats=False)
@@ -113,7 +113,7 @@ class _Cube:
             )
             if op.kind in ("get", "set"):
                 slots.add(op.attr)
-            elif op.kind == "break" and self.facts.uniformity.partial[op] > Level.CUBE:
+            elif op.kind == "break" and self.facts.uniformity.partial[op] > Agreement.CUBE:
                 self.partly_left.add(op.attr)
         self.slot_phases.update(dict.fromkeys(slots, 1 + repeats))
         return phase
@@ -158,7 +158,7 @@ class _Cube:
             plane.rejoins.append(end)
             for label, scope in self.scopes.items():
                 gone = plane.own(scope.gone) if scope.gone else None
-                plane.exits[label] = Exit(end, gone, scope.taken)
+                plane.exits[label] = BreakTarget(end, gone, scope.taken)
             if program.units % plane.lanes:
                 first = code.binary("mul", index, plane.lanes)
                 plane.keep_first(code.binary("sub", constant(program.units), first))
@@ -173,7 +173,7 @@ class _Cube:
             (op.attr, self.facts.uniformity.partial[op]) for op in breaks
         ):
             scope = self.scopes[label]
-            if level is Level.CUBE:
+            if level is Agreement.CUBE:
                 code.require(code.invert(code.load(scope.taken, "i1")), scope.end)
             else:
                 scope.thinned = True

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from rooftile.backends.cpu.codegen.text import wrap
-from rooftile.ir.analyses.uniformity import Level, Uniformity, analyze
+from rooftile.ir.analyses.uniformity import Agreement, Uniformity, analyze
 from rooftile.ir.nodes import Block, Label, Op, Program, Slot
 from rooftile.ir.ops import OPS, Effect
 
@@ -61,11 +61,11 @@ class Facts:
                 self.arithmetical.add(op)
 
     def varies(self, op: Op) -> bool:
-        return self.uniformity.values[op] is Level.VARYING
+        return self.uniformity.values[op] is Agreement.VARYING
 
     def is_partial(self, op: Op) -> bool:
         """Whether a `set` or a `break` must leave the lanes that are off as they are."""
-        return self.uniformity.partial[op] is Level.VARYING
+        return self.uniformity.partial[op] is Agreement.VARYING
 
     def escapes(self, op: Op) -> list[Label]:
         labels = (label for block in op.blocks for label in self.summaries[block].escapes)
@@ -93,7 +93,7 @@ class Facts:
             for arg in op.args:
                 if arg.block is None:
                     strides[arg] = int(self.varies(arg))
-            if op.kind in ("get", "set") and self.uniformity.slots[op.attr] < Level.VARYING:
+            if op.kind in ("get", "set") and self.uniformity.slots[op.attr] < Agreement.VARYING:
                 strides[op] = slots[op.attr] = 0
             elif op.kind == "get":
                 strides[op] = slots.setdefault(op.attr, Irregular.VARYING)

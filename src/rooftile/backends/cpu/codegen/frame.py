@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from rooftile.backends.cpu.codegen.arithmetic import Arithmetic
 from rooftile.backends.cpu.codegen.facts import Facts
-from rooftile.backends.cpu.codegen.text import Code, Declarations, Reg, element_of, literal
+from rooftile.backends.cpu.codegen.text import Code, LlvmDeclarations, Reg, element_of, literal
 from rooftile.backends.cpu.machine import Machine
 from rooftile.ir.nodes import Buffer, Op, Scalar, Slot
 
@@ -17,7 +17,7 @@ _STACK_BYTES = 2048  # for small local arrays, which LLVM can then keep in regis
 
 
 @dataclass(frozen=True)
-class Region:
+class MemoryArea:
     """Memory that aliases no other region."""
 
     address: Reg
@@ -30,13 +30,13 @@ class Tally:
     """A thread's own totals for an array that the kernel only adds to."""
 
     enabled: Reg
-    region: Region
+    region: MemoryArea
 
 
-class Frame:
+class TaskFrame:
     """One function under construction."""
 
-    def __init__(self, facts: Facts, machine: Machine, declarations: Declarations) -> None:
+    def __init__(self, facts: Facts, machine: Machine, declarations: LlvmDeclarations) -> None:
         self.facts = facts
         self.program = program = facts.program
         self.machine = machine
@@ -51,7 +51,7 @@ class Frame:
         self.phased = program.planes > 1 and "sync_cube" in facts.summaries[program.body].kinds
         self._stack_bytes = 0
         self._global_tag = declarations.region()
-        self._regions: dict[Buffer, Region] = {}
+        self._regions: dict[Buffer, MemoryArea] = {}
         self._leaves: dict[Op, Reg] = {}
         self._words: dict[Buffer | Scalar, int] = {}
         word = program.over_rank or 3
@@ -91,22 +91,22 @@ class Frame:
         size = self.extent(*op.attr) if op.kind == "extent" else self.word(op.attr)
         return code.resize(size, element)
 
-    def reserve(self, size: int, per_plane: bool = False, margin: int = 0) -> Region:
+    def reserve(self, size: int, per_plane: bool = False, margin: int = 0) -> MemoryArea:
         """A part of the scratch memory, with `margin` spare bytes on either side."""
         size, margin = (-(-n // _CACHE_LINE) * _CACHE_LINE for n in (size, margin))
         with self.code.prologue():
             address = self.code.offset(SCRATCH, self.scratch_bytes + margin)
         self.scratch_bytes += size * (self.program.planes if per_plane else 1) + 2 * margin
-        return Region(address, self.code.declarations.region(), size if per_plane else 0)
+        return MemoryArea(address, self.code.declarations.region(), size if per_plane else 0)
 
-    def region(self, buffer: Buffer) -> Region:
+    def region(self, buffer: Buffer) -> MemoryArea:
         if buffer not in self._regions:
             self._regions[buffer] = self._place(buffer)
         return self._regions[buffer]
 
-    def _place(self, buffer: Buffer) -> Region:
+    def _place(self, buffer: Buffer) -> MemoryArea:
         if buffer.space == "global":
-            return Region(self.word(self._words[buffer], "ptr"), self._global_tag)
+            return MemoryArea(self.word(self._words[buffer], "ptr"), self._global_tag)
         row = self.facts.lanes * buffer.dtype.itemsize
         if buffer.space == "shared":
             # The margin lets a whole vector be read and written where any one lane is in range.
@@ -115,4 +115,4 @@ class Frame:
         if self.phased or self._stack_bytes + size > _STACK_BYTES:
             return self.reserve(size, per_plane=self.phased, margin=row)
         self._stack_bytes += size
-        return Region(self.code.alloca(f"[{size} x i8], align {_CACHE_LINE}", lasting=True), "")
+        return MemoryArea(self.code.alloca(f"[{size} x i8], align {_CACHE_LINE}", lasting=True), "")

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from itertools import takewhile
 
-from rooftile.ir.analyses.uniformity import Level, analyze
+from rooftile.ir.analyses.uniformity import Agreement, analyze
 from rooftile.ir.nodes import VOID, Block, Op, Program
 from rooftile.ir.ops import OPS, Effect
 from rooftile.ir.types import bool_
@@ -21,7 +21,7 @@ def hoist_loads(program: Program, lanes: int) -> None:
     levels = analyze(program, lanes).values if loops else {}
     for loop in loops:
         body = loop.blocks[0]
-        if any(levels[bound] is Level.VARYING for bound in loop.args):
+        if any(levels[bound] is Agreement.VARYING for bound in loop.args):
             continue
         if any(op.kind in _CHANGES_MEMORY for op in body.walk()):
             continue
@@ -31,7 +31,7 @@ def hoist_loads(program: Program, lanes: int) -> None:
             if op.kind == "get" or not changing.isdisjoint(op.args):
                 changing.add(op)
         loads = [op for op in start if op.kind == "load" and op not in changing]
-        if gathers := [op for op in loads if levels[op] is Level.VARYING]:
+        if gathers := [op for op in loads if levels[op] is Agreement.VARYING]:
             _hoist(loop, start[: start.index(gathers[-1]) + 1], changing)
 
 

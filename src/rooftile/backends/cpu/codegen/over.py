@@ -7,7 +7,7 @@ from functools import reduce
 
 from rooftile.backends.cpu.codegen import atomics, control, streaming
 from rooftile.backends.cpu.codegen.facts import Irregular
-from rooftile.backends.cpu.codegen.frame import Frame
+from rooftile.backends.cpu.codegen.frame import TaskFrame
 from rooftile.backends.cpu.codegen.plane import Linear, Plane
 from rooftile.backends.cpu.codegen.text import Code, Reg, constant, element_of
 from rooftile.ir.nodes import Op
@@ -34,7 +34,7 @@ def _ceil_div(code: Code, a: Reg, b: Reg) -> Reg:
     return code.binary("udiv", code.binary("add", a, code.binary("sub", b, 1)), b)
 
 
-def _tiling(frame: Frame) -> _Tiling:
+def _tiling(frame: TaskFrame) -> _Tiling:
     code, facts, rank = frame.code, frame.facts, frame.program.over_rank
     rows = reduce(
         lambda a, b: code.binary("mul", a, b), map(frame.word, range(rank - 1)), constant(1)
@@ -54,17 +54,17 @@ def _tiling(frame: Frame) -> _Tiling:
     return _Tiling(rows, columns, tile_rows, tile_columns, _ceil_div(code, columns, tile_columns))
 
 
-def _is_strided(frame: Frame, op: Op) -> bool:
+def _is_strided(frame: TaskFrame, op: Op) -> bool:
     accesses = op.kind in ("load", "store") and op.attr.space == "global"
     return accesses and frame.facts.strides[op.args[0]] is Irregular.DYNAMIC
 
 
-def count_tasks(frame: Frame) -> Reg:
+def count_tasks(frame: TaskFrame) -> Reg:
     code, tiling = frame.code, _tiling(frame)
     return code.binary("mul", _ceil_div(code, tiling.rows, tiling.tile_rows), tiling.across)
 
 
-def run_tasks(frame: Frame, begin: Reg, end: Reg) -> None:
+def run_tasks(frame: TaskFrame, begin: Reg, end: Reg) -> None:
     code, tiling, rank = frame.code, _tiling(frame), frame.program.over_rank
 
     def span(tile: Reg, size: Reg, extent: Reg) -> tuple[Reg, Reg]:
@@ -100,7 +100,7 @@ def run_tasks(frame: Frame, begin: Reg, end: Reg) -> None:
 
 
 def _run_row(
-    frame: Frame, outer: list[Reg], begin: Reg, end: Reg, streamed: Reg | None = None
+    frame: TaskFrame, outer: list[Reg], begin: Reg, end: Reg, streamed: Reg | None = None
 ) -> None:
     """Full planes run with no mask and few checks, and what is left over with both."""
     code, lanes, body = frame.code, frame.facts.lanes, frame.program.body
@@ -120,7 +120,7 @@ def _run_row(
         control.emit(plane, body.ops)
 
 
-def _safe_end(frame: Frame, outer: list[Reg], begin: Reg, end: Reg) -> tuple[Reg, set[Op]]:
+def _safe_end(frame: TaskFrame, outer: list[Reg], begin: Reg, end: Reg) -> tuple[Reg, set[Op]]:
     """How far along a row the checks of `position + constant` hold, and which checks those are."""
     code, proven = frame.code, set()
     for op in frame.program.body.walk():
@@ -143,7 +143,7 @@ def _safe_end(frame: Frame, outer: list[Reg], begin: Reg, end: Reg) -> tuple[Reg
     return code.intrinsic("smax", end, begin), proven
 
 
-def _plane(frame: Frame, position: list[Reg], proven: set[Op]) -> Plane:
+def _plane(frame: TaskFrame, position: list[Reg], proven: set[Op]) -> Plane:
     plane, index = Plane(frame, {}), element_of(frame.program.index)
     plane.proven = proven
     for axis, place in enumerate(position):

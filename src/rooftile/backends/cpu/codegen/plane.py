@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rooftile.backends.cpu.codegen.facts import Stride
-from rooftile.backends.cpu.codegen.frame import Frame, Region
+from rooftile.backends.cpu.codegen.frame import MemoryArea, TaskFrame
 from rooftile.backends.cpu.codegen.text import Reg, constant, element_of, sequence, type_name
 from rooftile.ir.nodes import Label, Op, Slot
 from rooftile.ir.types import Type
@@ -43,7 +43,7 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Exit:
+class BreakTarget:
     """Where a `break` goes."""
 
     label: str
@@ -54,7 +54,7 @@ class Exit:
 class Plane:
     """The state of emitting code that one plane runs."""
 
-    def __init__(self, frame: Frame, places: dict[tuple[str, int | None], Linear]) -> None:
+    def __init__(self, frame: TaskFrame, places: dict[tuple[str, int | None], Linear]) -> None:
         self.frame = frame
         self.code = frame.code
         self.facts = frame.facts
@@ -65,7 +65,7 @@ class Plane:
         self.speculating = False  # otherwise at least one lane is on, wherever code runs
         self.proven: set[Op] = set()  # checks that the code around this plane has made
         self.streamed: Reg | None = None  # whether its one store is aligned and passes the caches
-        self.exits: dict[Label, Exit] = {}
+        self.exits: dict[Label, BreakTarget] = {}
         self.rejoins: list[str] = []  # where to go once no lane is on; the innermost is last
         # Without mask registers, a mask is a vector of ints whose sign bits count.
         self.mask_element = "i1" if frame.machine.vector_bytes == 64 else "i32"
@@ -119,7 +119,7 @@ class Plane:
         )
         return code.binary("add", value.base, code.binary("mul", at, value.stride))
 
-    def own(self, region: Region) -> Reg:
+    def own(self, region: MemoryArea) -> Reg:
         """The address of this plane's part of a region."""
         if not region.plane_bytes:
             return region.address

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from rooftile.backends.cpu.codegen.expressions import as_condition
-from rooftile.backends.cpu.codegen.frame import CONTEXT, Frame
+from rooftile.backends.cpu.codegen.frame import CONTEXT, TaskFrame
 from rooftile.backends.cpu.codegen.plane import Plane
 from rooftile.backends.cpu.codegen.text import Reg
 from rooftile.ir.messages import MAX_FIELDS
@@ -58,7 +58,7 @@ def _report(
     code.do(f"call void {function.name}({CONTEXT}, i64 {message}, {words}) cold")
 
 
-def poll(frame: Frame) -> None:
+def poll(frame: TaskFrame) -> None:
     """Give up if the launch has been stopped."""
     code = frame.code
     flag = code.value(f"load volatile i32, {frame.word(_STOP, 'ptr', CONTEXT)}", "i32")

@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from rooftile.backends.cpu.codegen import control
-from rooftile.backends.cpu.codegen.frame import Frame
+from rooftile.backends.cpu.codegen.frame import TaskFrame
 from rooftile.backends.cpu.codegen.memory import address
 from rooftile.backends.cpu.codegen.plane import Plane
 from rooftile.backends.cpu.codegen.text import Reg, constant
@@ -43,7 +43,7 @@ class Stream:
         return on, code.select(on, code.binary("udiv", gap, size), constant(0))
 
 
-def find(frame: Frame) -> Stream | None:
+def find(frame: TaskFrame) -> Stream | None:
     """The one store of a kernel in which each unit writes the element after its neighbour's."""
     program, facts = frame.program, frame.facts
     stores = [op for op in program.body.walk() if op.kind in ("store", "atomic")]

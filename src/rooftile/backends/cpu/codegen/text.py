@@ -93,7 +93,7 @@ def wrap(number: int, bits: int) -> int:
     return (number + half) % (2 * half) - half
 
 
-class Declarations:
+class LlvmDeclarations:
     """What the functions of a module refer to."""
 
     def __init__(self) -> None:
@@ -141,7 +141,7 @@ def function_text(signature: str, prologue: Iterable[str], lines: Iterable[str])
 class Code:
     """The body of one function. It has no `phi`, so that it can be cut between any two lines."""
 
-    def __init__(self, declarations: Declarations) -> None:
+    def __init__(self, declarations: LlvmDeclarations) -> None:
         self.declarations = declarations
         self.prologue_lines: list[str] = []
         self.lines: list[str] = []

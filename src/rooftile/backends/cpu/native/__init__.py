@@ -61,7 +61,7 @@ _new_builtin = ctypes.PYFUNCTYPE(
 )(("PyCFunction_NewEx", ctypes.pythonapi))
 
 
-class Code:
+class LoadedCode:
     """A kernel's loaded functions, and the scratch memory that they need."""
 
     def __init__(self, library: linker.Library, scratch_bytes: int) -> None:
@@ -69,7 +69,7 @@ class Code:
 
 
 def entry(
-    code: Code,
+    code: LoadedCode,
     may_run_long: bool,
     grid_rank: int,
     params: Sequence[Buffer | Scalar],

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from rooftile.ir.builder import Builder
 from rooftile.ir.nodes import Op, Program
 from rooftile.ir.passes.math import exponential, logarithm, power, remainder, trigonometry
-from rooftile.ir.passes.math.formula import Value
+from rooftile.ir.passes.math.formula import Term
 from rooftile.ir.rewriting import rewrite
 
-FORMULAS: dict[str, Callable[..., Value]] = {
+FORMULAS: dict[str, Callable[..., Term]] = {
     "exp": exponential.exp,
     "exp2": exponential.exp2,
     "expm1": exponential.expm1,
@@ -41,7 +41,7 @@ def lower_math(program: Program, *, native: frozenset[str], fma: bool) -> None:
     def wanted(op: Op) -> bool:
         return op.kind in kinds and op.dtype.is_float
 
-    def expand(kind: str, *args: Value) -> Value:
+    def expand(kind: str, *args: Term) -> Term:
         if kind in native:
             return args[0].apply(kind, *args[1:])
         if kind in FLOORED:
@@ -50,7 +50,7 @@ def lower_math(program: Program, *, native: frozenset[str], fma: bool) -> None:
         return FORMULAS[kind](*args)
 
     def rule(b: Builder, op: Op) -> Op:
-        return expand(op.kind, *[Value(b, arg, fma) for arg in op.args]).op if wanted(op) else op
+        return expand(op.kind, *[Term(b, arg, fma) for arg in op.args]).op if wanted(op) else op
 
     if any(map(wanted, program.body.walk())):
         rewrite(program, rule)

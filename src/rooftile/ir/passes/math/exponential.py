@@ -6,7 +6,7 @@ import math
 
 from rooftile.ir.passes.math import coefficients
 from rooftile.ir.passes.math.formula import (
-    Value,
+    Term,
     at_most,
     clamp,
     mad,
@@ -18,17 +18,17 @@ from rooftile.ir.passes.math.formula import (
 LN2 = math.log(2)
 
 
-def exp(x: Value) -> Value:
+def exp(x: Term) -> Term:
     x, n, exponent = split_exponent(x, LN2)
     return scaled(_minus_ln2s(x, n), coefficients.EXP, exponent)
 
 
-def exp2(x: Value) -> Value:
+def exp2(x: Term) -> Term:
     x, n, exponent = split_exponent(x, 1)
     return scaled(x - n, coefficients.EXP2, exponent)
 
 
-def split_exponent(x: Value, octave: float) -> tuple[Value, Value, Value]:
+def split_exponent(x: Term, octave: float) -> tuple[Term, Term, Term]:
     """x, clamped to where 2**(x / octave) is 0 or inf; the nearest power n; and n for `scaled`."""
     bias = x.layout.bias
     least = 1 - bias if x.fast_math else -bias - x.layout.mantissa - 3
@@ -36,7 +36,7 @@ def split_exponent(x: Value, octave: float) -> tuple[Value, Value, Value]:
     return x, *nearest_integer(x, 1 / octave, bias - 1 if x.fast_math else 2 * bias)
 
 
-def scaled(r: Value, table: coefficients.Table, exponent: Value) -> Value:
+def scaled(r: Term, table: coefficients.Table, exponent: Term) -> Term:
     """(1 + r P(r)) * 2**n, for an exponent from `split_exponent`."""
     terms, mantissa = (1, *table[r.size]), r.layout.mantissa
     if r.fast_math:  # one factor, 2**(n - 1), reaches the greatest floats but not the least
@@ -47,19 +47,19 @@ def scaled(r: Value, table: coefficients.Table, exponent: Value) -> Value:
     return polynomial(r, terms) * r.with_bits(first) * r.with_bits(second)
 
 
-def _minus_ln2s(x: Value, n: Value) -> Value:
+def _minus_ln2s(x: Term, n: Term) -> Term:
     for piece in coefficients.LN2[x.size]:
         x = mad(n, -piece, x)
     return x
 
 
-def _half_power(x: Value, factor: float) -> tuple[Value, Value]:
+def _half_power(x: Term, factor: float) -> tuple[Term, Term]:
     """The integer n nearest to x * factor, and 2**(n - 1), which must be a normal float."""
     n, exponent = nearest_integer(x, factor, x.layout.bias - 1)
     return n, x.with_bits(exponent << x.layout.mantissa)
 
 
-def expm1(x: Value) -> Value:
+def expm1(x: Term) -> Term:
     digits = x.layout.mantissa + 3
     bounded = clamp(x, -digits * LN2, (x.layout.bias + 1.25) * LN2)
     n, half = _half_power(bounded, 1 / LN2)
@@ -68,7 +68,7 @@ def expm1(x: Value) -> Value:
     return where(abs(x) < 2.0**-digits, x, mad(half, small, half - 0.5) * 2)
 
 
-def tanh(x: Value) -> Value:
+def tanh(x: Term) -> Term:
     """With |x| = n ln(2) / 2 + r and d = r / tanh(r), the addition theorem gives
 
         tanh |x| = (m (d + r) + r) / (m (d + r) + d),  where m = (2**n - 1) / 2.
@@ -83,11 +83,11 @@ def tanh(x: Value) -> Value:
     return (mad(m, total, r) / mad(m, total, d)).copysign(x)
 
 
-def erf(x: Value) -> Value:
+def erf(x: Term) -> Term:
     return _erf32(x) if x.size == 32 else _erf64(x)
 
 
-def _erf32(x: Value) -> Value:
+def _erf32(x: Term) -> Term:
     """1 - 2**(a P(a)), taken as expm1 is, so that one formula is accurate near 0 and near 1."""
     a = at_most(abs(x), 4)
     slope = polynomial(a, coefficients.ERF[32])
@@ -96,7 +96,7 @@ def _erf32(x: Value) -> Value:
     return mad(-(r * power), polynomial(r, coefficients.EXP2M1[32]), 1 - power).copysign(x)
 
 
-def _erf64(x: Value) -> Value:
+def _erf64(x: Term) -> Term:
     a = at_most(abs(x), 6)
     near = mad(a, polynomial(a * a, coefficients.ERF_NEAR[64]), a)
     far = 1 - exp2(polynomial(a - 1, coefficients.ERF_FAR[64]))

@@ -11,7 +11,7 @@ from rooftile.ir.types import SIGNED, UNSIGNED, DType, bool_
 
 
 @dataclass(frozen=True)
-class Layout:
+class FloatFormat:
     """The fields of a binary float."""
 
     size: int
@@ -34,17 +34,17 @@ class Layout:
         return self.sign_mask - 1 - self.mantissa_mask
 
 
-LAYOUTS = {32: Layout(32, 23), 64: Layout(64, 52)}
+LAYOUTS = {32: FloatFormat(32, 23), 64: FloatFormat(64, 52)}
 
 
-def _operator(kind: str, reflected: bool = False) -> Callable[[Value, Value | float], Value]:
-    def method(self: Value, other: Value | float) -> Value:
+def _operator(kind: str, reflected: bool = False) -> Callable[[Term, Term | float], Term]:
+    def method(self: Term, other: Term | float) -> Term:
         return self.like(other).apply(kind, self) if reflected else self.apply(kind, other)
 
     return method
 
 
-class Value:
+class Term:
     """A scalar or a vector. A Python number that it meets takes its type."""
 
     __slots__ = ("b", "fused", "op")
@@ -59,37 +59,37 @@ class Value:
         return int(self.op.dtype.bits)
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> FloatFormat:
         return LAYOUTS[self.size]
 
     @property
     def fast_math(self) -> bool:
         return self.b.program.fast_math
 
-    def wrap(self, op: Op) -> Value:
-        return Value(self.b, op, self.fused)
+    def wrap(self, op: Op) -> Term:
+        return Term(self.b, op, self.fused)
 
-    def like(self, other: Value | float) -> Value:
-        return other if isinstance(other, Value) else self.wrap(self.b.const(other, self.op.type))
+    def like(self, other: Term | float) -> Term:
+        return other if isinstance(other, Term) else self.wrap(self.b.const(other, self.op.type))
 
-    def apply(self, kind: str, *others: Value | float) -> Value:
+    def apply(self, kind: str, *others: Term | float) -> Term:
         return self.wrap(self.b.apply(kind, self.op, *[self.like(other).op for other in others]))
 
-    def cast(self, dtype: DType) -> Value:
+    def cast(self, dtype: DType) -> Term:
         return self.wrap(self.b.cast(self.op, dtype))
 
-    def bitcast(self, dtype: DType) -> Value:
+    def bitcast(self, dtype: DType) -> Term:
         return self.wrap(self.b.bitcast(self.op, dtype))
 
     @property
-    def bits(self) -> Value:
+    def bits(self) -> Term:
         return self.bitcast(UNSIGNED[self.size])
 
     @property
-    def signed(self) -> Value:
+    def signed(self) -> Term:
         return self.bitcast(SIGNED[self.size])
 
-    def with_bits(self, bits: Value) -> Value:
+    def with_bits(self, bits: Term) -> Term:
         return bits.bitcast(self.op.dtype)
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
@@ -102,41 +102,41 @@ class Value:
     __le__, __ge__ = _operator("le"), _operator("le", True)
     eq, ne, copysign = _operator("eq"), _operator("ne"), _operator("copysign")
 
-    def __neg__(self) -> Value:
+    def __neg__(self) -> Term:
         return self.apply("neg")
 
-    def __abs__(self) -> Value:
+    def __abs__(self) -> Term:
         return self.apply("abs")
 
-    def __invert__(self) -> Value:
+    def __invert__(self) -> Term:
         return self.apply("not")
 
 
-def where(condition: Value, yes: Value | float, no: Value | float) -> Value:
-    typed = yes if isinstance(yes, Value) else no
-    assert isinstance(typed, Value)
+def where(condition: Term, yes: Term | float, no: Term | float) -> Term:
+    typed = yes if isinstance(yes, Term) else no
+    assert isinstance(typed, Term)
     return typed.wrap(typed.b.select(condition.op, typed.like(yes).op, typed.like(no).op))
 
 
 # These keep a NaN in `x`, and are one instruction on x86, which the IR's `min` and `max` are not.
-def at_most(x: Value, limit: Value | float) -> Value:
+def at_most(x: Term, limit: Term | float) -> Term:
     return where(x > limit, limit, x)
 
 
-def at_least(x: Value, limit: Value | float) -> Value:
+def at_least(x: Term, limit: Term | float) -> Term:
     return where(x < limit, limit, x)
 
 
-def clamp(x: Value, low: float, high: float) -> Value:
+def clamp(x: Term, low: float, high: float) -> Term:
     return at_most(at_least(x, low), high)
 
 
-def mad(x: Value, y: Value | float, z: Value | float) -> Value:
+def mad(x: Term, y: Term | float, z: Term | float) -> Term:
     """x * y + z, fused if the target can."""
     return x.apply("fma", y, z) if x.fused else x * y + z
 
 
-def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def polynomial(x: Term, coefficients: Sequence[float]) -> Term:
     """Horner's rule. The constant term comes first."""
     total = x.like(coefficients[-1])
     for coefficient in coefficients[-2::-1]:
@@ -144,7 +144,7 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return total
 
 
-def nearest_integer(x: Value, factor: Value | float, offset: int = 0) -> tuple[Value, Value]:
+def nearest_integer(x: Term, factor: Term | float, offset: int = 0) -> tuple[Term, Term]:
     """The integer n nearest to x * factor, as a float; and an int whose low bits are n + offset."""
     shifter = 1.5 * 2.0**x.layout.mantissa + offset  # floats near it are one apart
     if x.fused:
@@ -154,33 +154,33 @@ def nearest_integer(x: Value, factor: Value | float, offset: int = 0) -> tuple[V
     return n, (n + shifter).bits
 
 
-def halves(x: Value) -> tuple[Value, Value]:
+def halves(x: Term) -> tuple[Term, Term]:
     """x as a sum, whose first term is short enough for the product of two such to be exact."""
     dropped = x.layout.mantissa // 2 + 1
     high = x.with_bits(x.bits & ((1 << x.size) - (1 << dropped)))
     return high, x - high
 
 
-def _anywhere(condition: Value) -> Op:
+def _anywhere(condition: Term) -> Op:
     if not condition.op.type.width:
         return condition.op
     return condition.b.pure("reduce", bool_.scalar, condition.op, attr="or")
 
 
-def _slots(b: Builder, values: Sequence[Value]) -> list[Slot]:
+def _slots(b: Builder, values: Sequence[Term]) -> list[Slot]:
     slots = [Slot(value.op.type) for value in values]
     _assign(b, slots, values)
     return slots
 
 
-def _assign(b: Builder, slots: Sequence[Slot], values: Sequence[Value]) -> None:
+def _assign(b: Builder, slots: Sequence[Slot], values: Sequence[Term]) -> None:
     for slot, value in zip(slots, values, strict=True):
         b.set(slot, value.op)
 
 
 def rarely(
-    condition: Value, instead: Callable[[], Sequence[Value]], usual: Sequence[Value]
-) -> list[Value]:
+    condition: Term, instead: Callable[[], Sequence[Term]], usual: Sequence[Term]
+) -> list[Term]:
     """`instead()` where the condition holds, else `usual`. If it holds nowhere, only a branch."""
     b = condition.b
     slots = _slots(b, usual)
@@ -193,8 +193,8 @@ def rarely(
 
 
 def repeat(
-    step: Callable[..., Sequence[Value]], unfinished: Callable[..., Value], state: Sequence[Value]
-) -> list[Value]:
+    step: Callable[..., Sequence[Term]], unfinished: Callable[..., Term], state: Sequence[Term]
+) -> list[Term]:
     """Step the state until no element is unfinished. A step must not harm a finished element."""
     b, wrap, done = state[0].b, state[0].wrap, Label()
     slots = _slots(b, state)

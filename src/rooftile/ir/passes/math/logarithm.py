@@ -5,39 +5,39 @@ from __future__ import annotations
 import math
 
 from rooftile.ir.passes.math import coefficients
-from rooftile.ir.passes.math.formula import Value, mad, polynomial, rarely, where
+from rooftile.ir.passes.math.formula import Term, mad, polynomial, rarely, where
 
 
-def log(x: Value) -> Value:
+def log(x: Term) -> Term:
     m, e = decompose(x)
     return mad(e, math.log(2), _log_near_one(m - 1))
 
 
-def log2(x: Value) -> Value:
+def log2(x: Term) -> Term:
     m, e = decompose(x)
     return mad(_log_near_one(m - 1), 1 / math.log(2), e)
 
 
-def log1p(x: Value) -> Value:
+def log1p(x: Term) -> Term:
     m, e = decompose(x + 1)
     return mad(e, math.log(2), _log_near_one(where(e.eq(0), x, m - 1))).copysign(x)
 
 
-def _log_near_one(f: Value) -> Value:
+def _log_near_one(f: Term) -> Term:
     """log(1 + f). As 2s = f - sf, the exact f leads, and the quotient's error hardly counts."""
     s = f / (f + 2)
     z = s * s
     return mad(s, mad(z, polynomial(z, coefficients.LOG[f.size]), -f), f)
 
 
-def decompose(x: Value) -> list[Value]:
+def decompose(x: Term) -> list[Term]:
     """m in [√½, √2) and e, with x = m * 2**e. Where log x is not finite, e is that logarithm."""
     layout = x.layout
     usual = _decompose_normal(x)
     if x.fast_math:
         return usual
 
-    def unusual() -> list[Value]:
+    def unusual() -> list[Term]:
         m, e = _decompose_normal(x * 2.0**layout.mantissa)
         limit = where(x.eq(0), -math.inf, where(x < 0, math.nan, x))
         return [m, where((x > 0) & (x < 1), e - layout.mantissa, limit)]
@@ -48,7 +48,7 @@ def decompose(x: Value) -> list[Value]:
     return rarely(rank >= layout.exponent_mask - least_normal - layout.sign_mask, unusual, usual)
 
 
-def _decompose_normal(x: Value) -> list[Value]:
+def _decompose_normal(x: Term) -> list[Term]:
     layout = x.layout
     start = x.like(math.sqrt(0.5)).bits
     above = x.bits - start

@@ -6,17 +6,17 @@ import math
 
 from rooftile.ir.passes.math import coefficients
 from rooftile.ir.passes.math.exponential import scaled, split_exponent
-from rooftile.ir.passes.math.formula import Value, clamp, halves, mad, polynomial, where
+from rooftile.ir.passes.math.formula import Term, clamp, halves, mad, polynomial, where
 from rooftile.ir.passes.math.logarithm import decompose
 
-Pair = tuple[Value, Value]  # a float, and a small correction to add to it
+Pair = tuple[Term, Term]  # a float, and a small correction to add to it
 
 
-def rsqrt(x: Value) -> Value:
+def rsqrt(x: Term) -> Term:
     return 1 / x.apply("sqrt")
 
 
-def power(x: Value, y: Value) -> Value:
+def power(x: Term, y: Term) -> Term:
     if (simple := _simple_power(x, y.op.constant)) is not None:
         return simple
     m, e = decompose(abs(x))
@@ -31,7 +31,7 @@ def power(x: Value, y: Value) -> Value:
     return where(y.eq(0) | x.eq(1), 1, result)
 
 
-def _simple_power(x: Value, y: float | None) -> Value | None:
+def _simple_power(x: Term, y: float | None) -> Term | None:
     match y:
         case 1:
             return x
@@ -50,7 +50,7 @@ def _simple_power(x: Value, y: float | None) -> Value | None:
     return None
 
 
-def _product(x: Value, y: Value) -> Pair:
+def _product(x: Term, y: Term) -> Pair:
     """x * y. The leading term is no inexact `mul`, which fast math might fuse into a later add."""
     if x.fused:
         high = mad(x, y, 0)
@@ -59,7 +59,7 @@ def _product(x: Value, y: Value) -> Pair:
     return x_high * y_high, x_high * y_low + x_low * y
 
 
-def _sum(larger: Value, smaller: Value) -> Pair:
+def _sum(larger: Term, smaller: Term) -> Pair:
     high = larger + smaller
     return high, smaller - (high - larger)
 
@@ -69,7 +69,7 @@ def _times(x: Pair, y: Pair) -> Pair:
     return high, mad(x[0], y[1], mad(x[1], y[0], low))
 
 
-def _long_log2(m: Value, e: Value) -> Pair:
+def _long_log2(m: Term, e: Term) -> Pair:
     """e + log2 m, as e + 2 / (3 ln 2) * s * (3 + s² + s⁴ P(s²)) with s = (m - 1) / (m + 1)."""
     f = m - 1
     divisor, divisor_low = _sum(f.like(2), f)
@@ -86,7 +86,7 @@ def _long_log2(m: Value, e: Value) -> Pair:
     return high, low + fraction[1]
 
 
-def _exp2_of_product(y: Value, logarithm: Pair) -> Value:
+def _exp2_of_product(y: Term, logarithm: Pair) -> Term:
     saturating = 2.0 ** (y.layout.mantissa + 16)  # takes even the floats next to 1 out of range
     y = clamp(y, -saturating, saturating)
     high, low = _product(y, logarithm[0])

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 
-from rooftile.ir.passes.math.formula import Value, at_least, halves, mad, repeat, where
+from rooftile.ir.passes.math.formula import Term, at_least, halves, mad, repeat, where
 
 
-def fmod(x: Value, y: Value) -> Value:
+def fmod(x: Term, y: Term) -> Term:
     """Long division, with digits as large as keep each step exact. Most quotients are one digit."""
     divisor = abs(y)
     radix = 2.0 ** (x.layout.mantissa - 2 if x.fused else x.layout.mantissa // 2 - 1)
 
-    def step(rest: Value, multiple: Value) -> tuple[Value, Value]:
+    def step(rest: Term, multiple: Term) -> tuple[Term, Term]:
         """Scale the divisor up until the quotient is a digit; then take digits on the way down."""
         fits = rest < multiple * (2 * radix)
         digit = at_least((rest / multiple).apply("trunc"), 1)  # progress, even if `div` is inexact
@@ -28,16 +28,16 @@ def fmod(x: Value, y: Value) -> Value:
     return rest.copysign(x)
 
 
-def _overshoots(y: Value, remainder: Value) -> Value:
+def _overshoots(y: Term, remainder: Term) -> Term:
     """Whether the truncated quotient is above the floored one."""
     return remainder.ne(0) & ((y < 0) ^ (remainder < 0))
 
 
-def mod(x: Value, y: Value, remainder: Value) -> Value:
+def mod(x: Term, y: Term, remainder: Term) -> Term:
     return where(_overshoots(y, remainder), remainder + y, remainder).copysign(y)
 
 
-def floordiv(x: Value, y: Value, remainder: Value) -> Value:
+def floordiv(x: Term, y: Term, remainder: Term) -> Term:
     nearly = (x - remainder) / y
     nearly = where(_overshoots(y, remainder), nearly - 1, nearly)
     whole = nearly.apply("floor")

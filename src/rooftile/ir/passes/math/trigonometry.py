@@ -5,29 +5,29 @@ from __future__ import annotations
 import math
 
 from rooftile.ir.passes.math import coefficients
-from rooftile.ir.passes.math.formula import Value, mad, nearest_integer, polynomial, rarely, where
+from rooftile.ir.passes.math.formula import Term, mad, nearest_integer, polynomial, rarely, where
 
 # By size and by whether `fma` is fused: up to where a few pieces of π/2 reduce an angle.
 _MODERATE = {(32, True): 2.0**17, (32, False): 2.0**10, (64, True): 2.0**40, (64, False): 2.0**20}
 
 
-def sin(x: Value) -> Value:
+def sin(x: Term) -> Term:
     return _flip(_sine(*_reduce(abs(x))), x.bits)
 
 
-def cos(x: Value) -> Value:
+def cos(x: Term) -> Term:
     r, quadrant = _reduce(abs(x))
     return _sine(r, quadrant + 1)
 
 
-def tan(x: Value) -> Value:
+def tan(x: Term) -> Term:
     r, quadrant = _reduce(abs(x))
     sine, cosine = _near_zero(r)
     even = (quadrant & 1).eq(0)
     return _flip(where(even, sine, cosine) / where(even, cosine, -sine), x.bits)
 
 
-def atan2(y: Value, x: Value) -> Value:
+def atan2(y: Term, x: Term) -> Term:
     across, up = abs(x), abs(y)
     steep = up > across
     t = where(steep, across, up) / where(steep, up, across)
@@ -38,22 +38,22 @@ def atan2(y: Value, x: Value) -> Value:
     return where(x.signed < 0, math.pi - angle, angle).copysign(y)
 
 
-def _flip(x: Value, sign: Value) -> Value:
+def _flip(x: Term, sign: Term) -> Term:
     """x, negated where the top bit of `sign` is set."""
     return x.with_bits(x.bits ^ (sign & x.layout.sign_mask))
 
 
-def _near_zero(r: Value) -> tuple[Value, Value]:
+def _near_zero(r: Term) -> tuple[Term, Term]:
     z = r * r
     sine = mad(r * z, polynomial(z, coefficients.SIN[r.size]), r)
     return sine, polynomial(z, (1, *coefficients.COS[r.size]))
 
 
-def _sine(r: Value, quadrant: Value) -> Value:
+def _sine(r: Term, quadrant: Term) -> Term:
     return _flip(where((quadrant & 1).eq(0), *_near_zero(r)), quadrant << (r.size - 2))
 
 
-def _reduce(a: Value) -> list[Value]:
+def _reduce(a: Term) -> list[Term]:
     """r within about π/4 of 0, and an int q, such that a >= 0 is r + qπ/2, modulo 2π."""
     n, quadrant = nearest_integer(a, 2 / math.pi)
     r = a
@@ -64,7 +64,7 @@ def _reduce(a: Value) -> list[Value]:
     return rarely(a > _MODERATE[a.size, a.fused], lambda: _reduce_huge(a), [r, quadrant])
 
 
-def _reduce_huge(a: Value) -> list[Value]:
+def _reduce_huge(a: Term) -> list[Term]:
     """Payne and Hanek's reduction: a * 2/π modulo 4, in fixed point, three words long."""
     layout, size = a.layout, a.size
     mantissa = (a.bits & layout.mantissa_mask) | (1 << layout.mantissa)
@@ -89,7 +89,7 @@ def _reduce_huge(a: Value) -> list[Value]:
     return [where(a < math.inf, r, math.nan), quadrant]
 
 
-def _window(a: Value) -> list[Value]:
+def _window(a: Term) -> list[Term]:
     """Three words of 2/π, from its first bit whose product with `a` is no multiple of 4."""
     layout, size = a.layout, a.size
     offset = size - 2 - layout.bias - layout.mantissa  # a word of zeros leads the table
@@ -109,6 +109,6 @@ def _words(digits: str, size: int) -> list[int]:
     return [int(digits[i : i + size // 4], 16) for i in range(0, len(digits), size // 4)]
 
 
-def _shift_in(high: Value, low: Value, count: Value) -> Value:
+def _shift_in(high: Term, low: Term, count: Term) -> Term:
     """The high word of two, after a left shift by less than a word."""
     return (high << count) | (low >> 1 >> (high.size - 1 - count))
