@@ -24,7 +24,8 @@ def test_random_kernels_mean_what_they_mean_in_cpython(first, device, tmp_path):
 
 @pytest.mark.parametrize("device", [device for device in SEEDS if device in DEVICES])
 def test_random_python_numbers_are_right_or_a_fault(device, tmp_path):
-    outcomes = [python_numbers.outcome(seed, device, tmp_path) for seed in range(SEEDS[device])]
+    seeds = range(max(100, SEEDS[device]))
+    outcomes = [python_numbers.outcome(seed, device, tmp_path) for seed in seeds]
     assert outcomes.count("right") > 0.75 * len(outcomes)
     assert "fault" in outcomes
 

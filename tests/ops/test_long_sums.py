@@ -42,7 +42,7 @@ def test_a_gpu_keeps_what_its_total_cannot_hold(device):
     """Each later run adds a quarter of the total's last place."""
     a, b = np.ones((5, 9 * 512), "f4"), np.zeros((9 * 512, 3), "f4")
     b[::512], b[0] = 1, 1 << 25
-    tiling = gpu_plans.Tiling((1, 1, 64), (1, 1), readers=(Reader.CYCLIC, Reader.CYCLIC))
+    tiling = gpu_plans.CubeTiling((1, 1, 64), (1, 1), readers=(Reader.CYCLIC, Reader.CYCLIC))
     chosen = tiling.plan(tuned.problem_of(a, b, rt.device(device).properties))
     assert (product(device, chosen, a, b) == (1 << 25) + 8).all()
 

@@ -90,7 +90,7 @@ def problem(properties):
 
 STAGED = [Reader.CYCLIC, Reader.STRIDED, Reader.BY_TILE]
 FAMILY = [
-    gpu_plans.Tiling((2, 2, 8), (2, 1), depth, readers, loads, first, **cubes)
+    gpu_plans.CubeTiling((2, 2, 8), (2, 1), depth, readers, loads, first, **cubes)
     for depth, readers, loads, first, cubes in itertools.product(
         (1, 2),
         zip(STAGED, STAGED[1:] + STAGED[:1], strict=True),
@@ -154,7 +154,7 @@ STAGES = {"lhs": "the stage of ('m', 'k')", "rhs": "the stage of ('k', 'n')"}
 @pytest.mark.parametrize("first", [False, True])
 @pytest.mark.parametrize("loads", gpu_plans.SPECIALISATIONS, ids="MM ML LM LL".split())
 def test_each_operand_is_loaded_by_its_own_role_and_loaders_never_multiply(loads, first):
-    tiling = gpu_plans.Tiling((4, 4, 8), (2, 2), 2, loads=loads, loaders_first=first)
+    tiling = gpu_plans.CubeTiling((4, 4, 8), (2, 2), 2, loads=loads, loaders_first=first)
     events, roles = simulate(tiling, 8), tiling.resource(8).roles(8)
     loaders = set(range(roles.load_only) if first else range(roles.main, roles.total))
     main = set(range(roles.total)) - loaders
@@ -170,7 +170,7 @@ def test_each_operand_is_loaded_by_its_own_role_and_loaders_never_multiply(loads
 @pytest.mark.parametrize(("depth", "overlapped"), [(1, 0), (2, 5), (3, 4)])
 def test_loaders_fill_a_later_stage_while_the_main_planes_multiply(depth, overlapped):
     """Work between two barriers is concurrent, and the simulator finds no race in it."""
-    tiling = gpu_plans.Tiling((2, 2, 8), (2, 1), depth, loads=gpu_plans.SPECIALISATIONS[-1])
+    tiling = gpu_plans.CubeTiling((2, 2, 8), (2, 1), depth, loads=gpu_plans.SPECIALISATIONS[-1])
     split = itertools.groupby(simulate(tiling, 8), lambda event: event.op.kind == "sync_cube")
     phases = [list(events) for is_barrier, events in split if not is_barrier]
     filling, multiplying = (

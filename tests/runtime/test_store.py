@@ -72,7 +72,7 @@ def test_code_is_built_once_and_counted_once():
 
 def test_an_edit_to_a_code_generator_is_a_miss_and_a_move_is_not(tmp_path, monkeypatch):
     def digest_of(package):
-        monkeypatch.setattr(store, "__file__", str(package / "runtime" / "store.py"))
+        monkeypatch.setattr(store, "__file__", str(package / "runtime/store/__init__.py"))
         return store._generators_digest.__wrapped__()
 
     emitter = tmp_path / "one" / "backends" / "cpu" / "emit.py"

@@ -16,8 +16,8 @@ __all__ = ["Ceilings", "Effort", "Record", "SampleSet", "Work", "autotune", "cei
 
 # Loaded on first use, to keep `import rooftile` quick.
 _HOMES = {
-    "Ceilings": "ceilings",
-    "ceilings_for": "ceilings",
+    "Ceilings": "roofline.ceilings",
+    "ceilings_for": "roofline.ceilings",
     "Record": "record",
     "SampleSet": "samples",
 }

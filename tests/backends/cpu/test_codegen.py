@@ -150,6 +150,7 @@ def test_atomics_apply_in_lane_order_and_give_the_old_value(dtype, space):
     s = Sketch(cube_dim=(8, 1, 1), plane_dim=8)
     unit, value = s.unit(), s.load(s.array(dtype), s.unit())
     hows = [how for how in ATOMICS if dtype.is_int or how not in ("and", "or", "xor")]
+    hows.remove("replace")  # which is a race on the simulator
     for how in hows:
         out = s.array(dtype)
         target = out if space == "global" else Buffer("cell", "shared", dtype, (9,))

@@ -17,7 +17,7 @@ SPECIALISATIONS = [LoadSpecialization(*pair) for pair in itertools.product(Role,
 
 
 @dataclass(frozen=True)
-class Tiling:
+class CubeTiling:
     """A cube's tile, as a register tile per unit and a grid of planes, and how it is loaded."""
 
     leaf: tuple[int, int, int]
@@ -85,26 +85,26 @@ def plans(problem: MatmulProblem) -> list[Plan]:
     return [*_few_rows(problem), *fitting[:2]] if problem.m <= FEW_ROWS else fitting
 
 
-def _tilings(problem: MatmulProblem) -> Iterator[Tiling]:
+def _tilings(problem: MatmulProblem) -> Iterator[CubeTiling]:
     properties = problem.properties
     plane_dim = properties.plane_dim
     grid = (4, 2) if plane_dim <= 32 else (2, 2)
     sizes = [
-        Tiling((8, 8, 8), grid),
-        Tiling((4, 4, 16), grid),
-        Tiling((4, 4, 16), (2, 1)),
-        Tiling((2, 2, 8), (2, 1)),
+        CubeTiling((8, 8, 8), grid),
+        CubeTiling((4, 4, 16), grid),
+        CubeTiling((4, 4, 16), (2, 1)),
+        CubeTiling((2, 2, 8), (2, 1)),
     ]
 
-    def tiles(tiling: Tiling) -> int:
+    def tiles(tiling: CubeTiling) -> int:
         m, n = tiling.box(plane_dim)
         return int(problem.batches * cdiv(problem.m, m) * cdiv(problem.n, n))
 
-    def fits(tiling: Tiling) -> bool:
+    def fits(tiling: CubeTiling) -> bool:
         stage = sum(tiling.box(plane_dim)) * tiling.leaf[2] * problem.dtype.itemsize
         return 2 * stage <= properties.shared_bytes
 
-    def wasted(tiling: Tiling) -> bool:
+    def wasted(tiling: CubeTiling) -> bool:
         m, n = tiling.box(plane_dim)
         return m > problem.m or n > problem.n
 
