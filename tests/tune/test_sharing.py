@@ -97,9 +97,10 @@ def test_every_tuned_function_of_the_library_has_an_id_of_its_own():
     for path in (*(package / "ops").rglob("*.py"), *(package / "torch").rglob("*.py")):
         if "@autotune" in path.read_text():
             name = ".".join(path.relative_to(package.parent).with_suffix("").parts)
+            name = name.removesuffix(".__init__")
             if name.startswith("rooftile.torch"):
                 pytest.importorskip("torch")
-            members = vars(importlib.import_module(name.removesuffix(".__init__"))).values()
+            members = vars(importlib.import_module(name)).values()
             for tuned in (m for m in members if hasattr(m, "explain") and m.__module__ == name):
                 definition: Definition = tuned.__globals__["_rt_dispatcher"].definition
                 ids.append(definition.id)
