@@ -25,10 +25,13 @@ def expand(text: str) -> str:
 
 def _expand_fields(lines: Iterable[str]) -> Iterator[str]:
     for number, line in enumerate(lines):
-        for record, field in _FIELD.findall(line):
-            offset = RECORDS[record][field]
-            yield f"  %{record}.{field}.{number} = getelementptr i8, ptr %{record}, i64 {offset}"
-        yield _FIELD.sub(rf"%\1.\2.{number}", line)
+        parts = _FIELD.split(line)  # text, and then a record, a field and text for each use
+        for at in range(1, len(parts), 3):
+            record, field = parts[at : at + 2]
+            address, offset = f"%{record}.{field}.{number}", RECORDS[record][field]
+            yield f"  {address} = getelementptr i8, ptr %{record}, i64 {offset}"
+            parts[at : at + 2] = address, ""
+        yield "".join(parts)
 
 
 def _expand_blocks(lines: Iterable[str]) -> Iterator[str]:
