@@ -360,3 +360,17 @@ def test_nested_sums_that_start_at_a_python_zero_are_not_traced_exponentially():
 
     fold.over(1)(np.ones(2, np.float32), out := np.zeros(1, np.float32))
     assert out[0] == 50 * 2**14
+
+
+def test_an_int_that_is_always_zero_still_takes_part_in_float_arithmetic(on):
+    @rt.kernel
+    def combine(x, out):
+        i = rt.position()
+        for k in range(3):  # noqa: B007 - only a driver sees what it ends as
+            pass
+        zero = k >> (k % 7)
+        out[i, 0], out[i, 1] = zero + x[i], zero * x[i]
+
+    x = np.float32([-0.0, np.inf, -2])
+    got = on.result(combine.over(3), x, shape=(3, 2), dtype=np.float32)
+    assert str(got.tolist()) == "[[0.0, -0.0], [inf, nan], [-2.0, -0.0]]"

@@ -79,7 +79,8 @@ def _at_risk(user: Op, position: int) -> bool:
     if operand.kind not in _ARITHMETIC:
         return False
     if operand.kind == "cast":
-        return user.kind == "cast" and not operand.args[0].dtype.is_narrow_float
+        source = operand.args[0].dtype  # a compiler may work out that an int is always 0
+        return not source.is_float or (user.kind == "cast" and not source.is_narrow_float)
     if user.kind in ("mul", "fma"):
         return operand.kind not in _SUMS
     if user.kind not in _SUMS:
