@@ -1,5 +1,7 @@
+import gc
 import os
 import shutil
+import sys
 import tempfile
 
 import pytest
@@ -19,6 +21,22 @@ def pytest_configure(config):
         del os.environ[name]
     folder = os.environ["ROOFTILE_CACHE_DIR"] = tempfile.mkdtemp(prefix="rooftile-tests-")
     config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+@pytest.fixture(autouse=True)
+def recursion_limit_restored():
+    """Some libraries raise it for good, as torch.compile does."""
+    limit = sys.getrecursionlimit()
+    yield
+    sys.setrecursionlimit(limit)
+
+
+@pytest.fixture
+def no_collector():
+    """A collection runs other code, such as hypothesis's callback, at any allocation."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 @pytest.fixture

@@ -4,6 +4,8 @@ import dataclasses
 import importlib
 import inspect
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import typer
@@ -66,15 +68,15 @@ def test_the_docs_name_every_public_name():
 
 
 def test_a_type_checker_sees_every_signature_and_no_misspelt_name(tmp_path, monkeypatch):
-    from mypy import api
-
     names = [f"rt.{name}" for name in rt.__all__ if name != "Const"]  # which is only an annotation
     names += [f"rt.ops.{name}" for name in rt.ops.__all__]
     lines = ["import rooftile as rt", *[f"reveal_type({name})" for name in names], "rt.ops.matmull"]
     (program := tmp_path / "program.py").write_text("\n".join(lines))
     monkeypatch.chdir(ROOT)  # where the linter has left its cache
     monkeypatch.setenv("MYPYPATH", "src")
-    report, _, _ = api.run([str(program)])
+    # In this process, mypy would leave the recursion limit and the collector's thresholds raised.
+    command = [sys.executable, "-m", "mypy", program]
+    report = subprocess.run(command, capture_output=True, text=True, timeout=600).stdout
     seen = dict(zip(names, re.findall(r'Revealed type is "(.*)"', report), strict=True))
     assert [name for name, type in seen.items() if re.match(r"Any|def \(\*Any", type)] == []
     assert "out_dtype: " in seen["rt.ops.matmul"]

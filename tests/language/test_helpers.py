@@ -432,7 +432,7 @@ def watched_trace_then(after):
     after()
 
 
-def test_profilers_and_debuggers_go_on_after_a_trace():
+def test_profilers_and_debuggers_go_on_after_a_trace(no_collector):
     def after():
         pass
 

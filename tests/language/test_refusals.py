@@ -5,6 +5,7 @@ import inspect
 import itertools
 import math
 import random
+import sys
 import time
 from fractions import Fraction
 
@@ -359,7 +360,8 @@ def test_a_change_in_a_long_chain_of_choices_is_refused(tmp_path):
 
 
 def test_an_expression_too_deep_for_python_names_only_the_users_files(tmp_path):
-    text = f"def deep(a, b):\n    return ({' + '.join(['a'] * 600)},)\n"
+    terms = sys.getrecursionlimit() * 3 // 5  # Python can compile it, and a visitor cannot walk it
+    text = f"def deep(a, b):\n    return ({' + '.join(['a'] * terms)},)\n"
     message = refusal(imported(tmp_path / "deep.py", text).deep)
     assert "several statements" in message
     assert "running.py" in message
