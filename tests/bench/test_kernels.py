@@ -10,6 +10,7 @@ import pytest
 from rooftile.bench import kernels
 from rooftile.bench.kernels import costs, with_rooftile
 from rooftile.bench.kernels.cases import CASES
+from rooftile.bench.kernels.workloads import WORKLOADS
 from rooftile.cli import bench
 from rooftile.errors import Error
 
@@ -38,6 +39,22 @@ def test_a_kernel_that_does_nothing_is_caught_after_one_that_is_right(case):
         case.check(contenders, case.arguments())
 
 
+@pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.name)
+def test_a_workload_agrees_with_its_loops_in_cpython_and_an_idle_kernel_is_caught(workload):
+    workload = replace(workload, size=6 if workload.size < 5000 else 50)
+    found = kernels.kernels_for(workload, ["numba"])
+    loops = getattr(found["numba"], "py_func", found["numba"])  # which need no compiling
+
+    def with_wide_bytes(*args):  # as Numba computes on them
+        *inputs, out = args
+        return loops(*(x.astype(int) if np.asarray(x).dtype == "u1" else x for x in inputs), out)
+
+    found["numba"] = with_wide_bytes
+    workload.check(found, workload.arguments())
+    with pytest.raises(Error, match=f"idle and Numba disagree on {workload.name}"):
+        workload.check({**found, "idle": lambda *args: None}, workload.arguments())
+
+
 def test_nan_is_a_wrong_answer():
     with pytest.raises(Error, match="nan got"):
         SMALL[0].check({"nan": lambda a, x, y: y.fill(np.nan)}, SMALL[0].arguments())
@@ -62,6 +79,7 @@ def test_a_streaming_kernel_is_held_to_numba_and_to_the_bandwidth(monkeypatch, c
 
 def test_each_cost_is_measured(monkeypatch, capsys):
     monkeypatch.setattr(kernels, "CASES", [])
+    monkeypatch.setattr(kernels, "WORKLOADS", [])
     for name in ("FIRST_CALL_SIZE", "SHORT_STEPS", "REPEATS"):
         monkeypatch.setattr(costs, name, 1)
     monkeypatch.setattr(costs, "MANY_LAUNCHES", 100_000)

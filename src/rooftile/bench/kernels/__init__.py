@@ -2,6 +2,7 @@
 
 A module `with_<name>` has one function for each case, which takes the case's NumPy arguments and
 writes to the last. A peer's module also has `start(threads)`, and imports nothing from Rooftile.
+The folder `workloads` holds the irregular kernels in the same way.
 """
 
 from __future__ import annotations
@@ -10,14 +11,15 @@ import importlib
 import importlib.util
 import statistics
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import redirect_stdout
 from functools import partial
 from types import ModuleType
 from typing import Any
 
-from rooftile.bench.kernels import costs, with_rooftile
+from rooftile.bench.kernels import costs
 from rooftile.bench.kernels.cases import CASES, KernelCase
+from rooftile.bench.kernels.workloads import WORKLOADS, Workload
 from rooftile.bench.suite import SPREAD, Column, Request, ResultTable
 from rooftile.bench.timing import Contender, compare, settle
 from rooftile.errors import Error
@@ -33,6 +35,7 @@ _RATIO_COLUMNS = (
 )
 _SUMMARY_COLUMNS = (
     Column("peer", "{peer}"),
+    Column("kernels", "{group} ({count})"),
     Column("geometric mean", "{geometric_mean:.2f}"),
     Column("least", "{least:.2f}, at {at}"),
 )
@@ -54,10 +57,17 @@ def start_peers() -> dict[str, ModuleType]:
     return peers
 
 
-def speed(case: KernelCase, peers: Mapping[str, ModuleType]) -> dict[str, Any]:
-    modules = {"rooftile": with_rooftile, **peers}
-    kernels = {name: getattr(module, case.name) for name, module in modules.items()}
-    args = case.arguments()
+def kernels_for(case: KernelCase | Workload, peers: Iterable[str]) -> dict[str, Callable[..., Any]]:
+    """The case in Rooftile, and in each peer that can express it."""
+    folder = __name__ if isinstance(case, KernelCase) else Workload.__module__
+    names = [n for n in ("rooftile", *peers) if importlib.util.find_spec(f"{folder}.with_{n}")]
+    modules = {name: importlib.import_module(f"{folder}.with_{name}") for name in names}
+    return {name: getattr(m, case.name) for name, m in modules.items() if hasattr(m, case.name)}
+
+
+def speed(case: KernelCase | Workload, peers: Iterable[str]) -> dict[str, Any]:
+    kernels, args = kernels_for(case, peers), case.arguments()
+    peers = [name for name in peers if name in kernels]
     case.check(kernels, args)
     timings = compare({name: Contender(partial(k, *args)) for name, k in kernels.items()})
     spread = timings.speedup("rooftile", over="numba")
@@ -68,28 +78,36 @@ def speed(case: KernelCase, peers: Mapping[str, ModuleType]) -> dict[str, Any]:
         "least": spread.least,
         "greatest": spread.greatest,
     }
-    if moved := case.arrays_streamed * args[-1].nbytes:
+    if isinstance(case, KernelCase) and (moved := case.arrays_streamed * args[-1].nbytes):
         settle()
         least_seconds = moved / ceilings_for("cpu").bandwidth(moved)
         row["share_of_bandwidth"] = least_seconds / timings.seconds("rooftile")
     return row
 
 
-def _summary(peer: str, rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    ratios = {row["case"]: row[f"over_{peer}"] for row in rows}
+def _summary(peer: str, group: str, rows: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
+    ratios = {row["case"]: row[f"over_{peer}"] for row in rows if f"over_{peer}" in row}
+    if not ratios:
+        return None
     mean, worst = statistics.geometric_mean(ratios.values()), min(ratios, key=ratios.__getitem__)
-    return {"peer": peer, "geometric_mean": mean, "least": ratios[worst], "at": worst}
+    counted = {"peer": peer, "group": group, "count": len(ratios)}
+    return {**counted, "geometric_mean": mean, "least": ratios[worst], "at": worst}
 
 
 def run(request: Request) -> list[ResultTable]:
-    peers, rows = start_peers(), []
-    for case in CASES:
-        if request.wants(case.name):
-            request.progress(case.name)
-            rows.append(speed(case, peers))
+    peers, groups = start_peers(), dict[str, list[dict[str, Any]]]()
+    sets: dict[str, Sequence[KernelCase | Workload]] = {"regular": CASES, "workloads": WORKLOADS}
+    for group, cases in sets.items():
+        for case in cases:
+            if request.wants(case.name) or request.only == group:
+                request.progress(case.name)
+                groups.setdefault(group, []).append(speed(case, peers))
+    rows = [row for found in groups.values() for row in found]
+    if len(groups) > 1:
+        groups["all"] = rows
     times = [Column(name.title(), f"{{{name}_ms:.3g}}") for name in ("rooftile", *peers)]
     columns = (Column("kernel", "{case}"), *times, *_RATIO_COLUMNS)
-    summaries = [_summary(peer, rows) for peer in peers if rows]
+    summaries = [s for peer in peers for g in groups.items() if (s := _summary(peer, *g))]
     return [
         ResultTable("cases", "Milliseconds, and Rooftile's speed over Numba's", columns, rows),
         ResultTable("summary", "Rooftile's speed over each peer's", _SUMMARY_COLUMNS, summaries),
