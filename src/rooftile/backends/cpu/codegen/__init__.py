@@ -16,7 +16,7 @@ from rooftile.backends.cpu.codegen.text import LlvmDeclarations, Reg
 from rooftile.backends.cpu.machine import Machine
 from rooftile.errors import CompileError
 from rooftile.ir.analyses.uniformity import divergent_barriers
-from rooftile.ir.nodes import Program
+from rooftile.ir.nodes import Op, Program
 
 _MAX_WHOLE_EFFORT = 20_000  # a longer function is cut into pieces
 _PAGE = 4096
@@ -26,7 +26,10 @@ _PAGE = 4096
 class LlvmModule:
     text: str
     scratch_bytes: int  # that each thread needs
-    pieces: tuple[str, ...] = ()  # further modules, which a long kernel's `run` calls
+    pieces: tuple[str, ...]  # further modules, which a long kernel's `run` calls
+    program: Program  # the lowered code that most units run,
+    lanes: int  # how many of them run it side by side,
+    ways: dict[Op, str]  # and what each of its accesses became
 
 
 def emit(program: Program, machine: Machine) -> LlvmModule:
@@ -61,7 +64,7 @@ def emit(program: Program, machine: Machine) -> LlvmModule:
         scratch_bytes += kept_bytes
     functions[0] = counter.code.function(f"i64 @tasks({ARGS})") + functions[0]
     text, *rest = declarations.modules(functions)
-    return LlvmModule(text, scratch_bytes, tuple(rest))
+    return LlvmModule(text, scratch_bytes, tuple(rest), program, lanes, runner.ways)
 
 
 def _refuse_divergent_barriers(program: Program) -> None:

@@ -46,6 +46,7 @@ class TaskFrame:
         self.failed = self.code.label()  # returns 1
         self.variables: dict[Slot, Reg] = {}
         self.tallies: dict[Buffer, Tally] = {}
+        self.ways: dict[Op, str] = {}  # what each access became
         self.report_words: Reg | None = None
         # Whether planes take turns, so that each must keep its own state.
         self.phased = program.planes > 1 and "sync_cube" in facts.summaries[program.body].kinds

@@ -102,6 +102,13 @@ def _perform(op: Op, access: _Access, how: Callable[[_Access], Reg | None]) -> R
     """An index that is clamped, wrapped or widened is still a run in most planes: look."""
     plane, buffer, offsets = access.plane, access.buffer, access.offsets
     hopeful = op.args[0] in plane.facts.arithmetical and buffer.space != "local"
+    if not plane.facts.varies(op) and not access.width:
+        way = "scalar"
+    elif isinstance(offsets, Linear):
+        way = "vector" if offsets.stride == buffer.dtype.itemsize // buffer.step else "strided"
+    else:
+        way = "gather" if op.kind == "load" else "scatter"
+    plane.frame.ways.setdefault(op, way)
     if not (hopeful and isinstance(offsets, Reg)):
         return how(access)
     run = Linear(plane.code.extract(offsets, 0), buffer.dtype.itemsize // buffer.step)
