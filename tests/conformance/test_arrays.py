@@ -102,7 +102,7 @@ def test_offsets_past_2_to_the_31_are_right(on):
 
 def test_bad_arrays_are_refused_by_name(on):
     x = on.zeros(3)
-    for bad in ([0.0] * 3, np.zeros(3, ">f4"), np.zeros(3, np.complex64)):
+    for bad in ([0.0] * 3, np.zeros(3, ">f4"), np.zeros(3, "m8[s]")):
         with pytest.raises(rt.LaunchError, match=r"\by\b"):
             add.over(3)(x, bad, x)
 

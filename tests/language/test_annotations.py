@@ -115,7 +115,7 @@ def test_a_variable_that_is_gone_is_not_mistaken_for_a_global(tmp_path):
 @pytest.mark.parametrize(
     ("annotation", "value", "text"),
     [
-        ("np.complex64", 1.0, "no type complex64"),
+        ("np.datetime64", 1.0, "no type datetime64"),
         ("'Unknown'", 1.0, "drop the annotation"),
         ("np.float32 | np.float16", 1.0, "typed number"),
         ("'rt.Tensor[rt.f32]'", np.ones(()), "Write rt.Tensor"),

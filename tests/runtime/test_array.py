@@ -145,7 +145,7 @@ def test_remote_memory_is_never_copied_silently():
         (lambda a: asarray(["a"]), "unsupported dtype"),
         (lambda a: empty(-1), "negative"),
         (lambda a: empty((2.0,)), "ints"),
-        (lambda a: empty(1, np.complex64), "unsupported dtype"),
+        (lambda a: empty(1, np.str_), "unsupported dtype"),
         (lambda a: empty(1, device="tpu"), "unknown device"),
     ],
 )

@@ -12,13 +12,14 @@ import numpy as np
 class DType:
     """An element type. Calling one casts, in a kernel and on the host alike."""
 
-    __slots__ = ("bits", "dtype", "itemsize", "kind", "name", "scalar")
+    __slots__ = ("bits", "dtype", "itemsize", "kind", "name", "part", "scalar")
 
     cast: ClassVar[Callable[[Any, DType], Any]]  # set by the language, which knows traced values
 
-    def __init__(self, name: str, kind: str, numpy_type: Any) -> None:
+    def __init__(self, name: str, kind: str, numpy_type: Any, part: DType | None = None) -> None:
         self.name = name
-        self.kind = kind  # NumPy's letter: "b", "i", "u" or "f"
+        self.kind = kind  # NumPy's letter: "b", "i", "u", "f" or "c"
+        self.part: DType = part or self  # the type of `.real` and `.imag`
         self.dtype: np.dtype[Any] = np.dtype(numpy_type)  # under this name NumPy accepts a DType
         self.itemsize: int = self.dtype.itemsize
         self.bits: int = 8 * self.itemsize
@@ -31,6 +32,10 @@ class DType:
     @property
     def is_int(self) -> bool:
         return self.kind in "iu"
+
+    @property
+    def is_complex(self) -> bool:
+        return self.kind == "c"
 
     @property
     def is_narrow_float(self) -> bool:
@@ -93,13 +98,18 @@ f16 = DType("f16", "f", np.float16)
 bf16 = DType("bf16", "f", ml_dtypes.bfloat16)
 f32 = DType("f32", "f", np.float32)
 f64 = DType("f64", "f", np.float64)
+# The IR has no complex type: the language computes on the two parts.
+complex64 = DType("complex64", "c", np.complex64, f32)
+complex128 = DType("complex128", "c", np.complex128, f64)
 
 DTYPES = (bool_, i8, i16, i32, i64, u8, u16, u32, u64, f8e4m3, f8e5m2, f16, bf16, f32, f64)
+ARRAY_DTYPES = (*DTYPES, complex64, complex128)
 SIGNED = {t.bits: t for t in (i8, i16, i32, i64)}
 UNSIGNED = {t.bits: t for t in (u8, u16, u32, u64)}
 
-_BY_NAME = {name: t for t in DTYPES for name in (t.name, t.dtype.name)}
-_BY_NUMPY = {t.dtype: t for t in DTYPES}
+_PYTHON_NUMBERS = (bool, int, float, complex)
+_BY_NAME = {name: t for t in ARRAY_DTYPES for name in (t.name, t.dtype.name)}
+_BY_NUMPY = {t.dtype: t for t in ARRAY_DTYPES}
 
 
 def find_dtype(given: Any) -> DType | None:
@@ -110,7 +120,7 @@ def find_dtype(given: Any) -> DType | None:
         return _BY_NUMPY.get(given)
     if isinstance(given, str):
         return _BY_NAME.get(given)
-    if isinstance(given, type) and (issubclass(given, np.number) or given in (bool, int, float)):
+    if isinstance(given, type) and (issubclass(given, np.number) or given in _PYTHON_NUMBERS):
         return _BY_NUMPY.get(np.dtype(given))
     if isinstance(given, type):
         return _BY_NAME.get(given.__name__)  # np.bool_, and the types of ml_dtypes

@@ -28,7 +28,7 @@ def array_at(
     interface = {
         "version": 3,
         "data": (address, not writeable),
-        "typestr": f"u{like.dtype.itemsize}",  # bf16 and the 8-bit floats have none of their own
+        "typestr": f"V{like.dtype.itemsize}",  # bf16 and the 8-bit floats have none of their own
         "shape": tuple(shape),
         "strides": tuple(strides),
     }

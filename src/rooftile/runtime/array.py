@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from rooftile.errors import KernelIndexError, LaunchError
-from rooftile.ir.types import DTYPES, DType, f32, find_dtype
+from rooftile.ir.types import ARRAY_DTYPES, DType, f32, find_dtype
 from rooftile.runtime import dlpack, registry, tensors
 from rooftile.runtime.addresses import address_of
 from rooftile.runtime.device import Device
@@ -165,6 +165,9 @@ class Array(Pinned):
     def __float__(self) -> float:
         return float(self._number())
 
+    def __complex__(self) -> complex:
+        return complex(self._number())
+
     def __round__(self, digits: int | None = None) -> Any:
         return round(self._number(), digits)
 
@@ -275,12 +278,14 @@ def _converted(x: Any, dtype: DType | None) -> Any:
 
 
 def _host_values(x: Any, name: str, dtype: DType | None) -> np.ndarray[Any, Any]:
-    if is_array(x) and (type(x) is not np.ndarray or x.dtype.kind == "c"):
+    if is_array(x) and type(x) is not np.ndarray:
         operand = to_operand(x, name)
         x = operand if isinstance(operand, np.ndarray) else operand.device._read(operand)
     try:
         if x is None or isinstance(x, str):  # NumPy would make NaN of one, and parse the other
             raise TypeError(f"it is {x!r}")
+        if dtype and not dtype.is_complex and np.iscomplexobj(x):  # NumPy would only warn
+            raise TypeError("it is complex, so take its .real or its abs()")
         return np.asarray(x, None if dtype is None else dtype.dtype)
     except (TypeError, ValueError, OverflowError) as error:
         raise LaunchError(f"argument '{name}' cannot be {dtype or 'an array'}: {error}") from None
@@ -301,7 +306,8 @@ def _basic(part: Any) -> Any:
 def _dtype(given: Any) -> DType:
     dtype = find_dtype(given)
     if dtype is None:
-        raise LaunchError(f"unsupported dtype {given!r}: there are {', '.join(map(str, DTYPES))}")
+        known = ", ".join(map(str, ARRAY_DTYPES))
+        raise LaunchError(f"unsupported dtype {given!r}: there are {known}")
     return dtype
 
 

@@ -115,7 +115,7 @@ def from_producer(producer: Any, **options: Any) -> np.ndarray[Any, Any]:
     forbidden = _forbids_writes(producer) if flags is None else flags & (_READ_ONLY | _COPIED)
     if forbidden or not shared:
         array.flags.writeable = False
-    elif not array.flags.writeable and array.itemsize <= 8:  # NumPy distrusts older capsules
+    elif not array.flags.writeable:  # NumPy distrusts older capsules
         return array_at(address_of(array), array, array.shape, array.strides, True)
     return array
 

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from rooftile.errors import DeviceError, LaunchError
-from rooftile.ir.types import DTYPES, DType
+from rooftile.ir.types import ARRAY_DTYPES, DType
 from rooftile.runtime import dlpack, registry, tensors
 from rooftile.runtime.addresses import address_of, array_at
 from rooftile.runtime.device import Device, DeviceView, Operand
 from rooftile.runtime.tensors import PLAIN, Loan, torch_of
 
-_SUPPORTED = frozenset(dtype.dtype for dtype in DTYPES)
-_NEVER_ARRAYS = frozenset((int, float, bool, str, tuple, list, type(None)))
+_SUPPORTED = frozenset(dtype.dtype for dtype in ARRAY_DTYPES)
+_NEVER_ARRAYS = frozenset((int, float, complex, bool, str, tuple, list, type(None)))
 _OVERLAP_WORK = 10_000  # steps spent on an exact answer, before "they may" has to do
 
 
@@ -80,7 +80,7 @@ def to_operand(obj: Any, name: str) -> Operand:
     if not operand.dtype.isnative:
         remedy = f"{name}.astype({name}.dtype.newbyteorder('='))"
         raise _refusal(name, f"is byte-swapped ({operand.dtype.str}): convert it with {remedy}")
-    types = ", ".join(map(str, DTYPES))
+    types = ", ".join(map(str, ARRAY_DTYPES))
     raise _refusal(name, f"has the unsupported dtype {operand.dtype}: convert it to one of {types}")
 
 
@@ -187,6 +187,15 @@ def as_strided(
             pass  # NumPy also wants the strides of an empty view to stay inside the memory
     address = address_of(operand) + offset_bytes
     return array_at(address, operand, shape, strides, operand.flags.writeable)
+
+
+def as_parts(operand: Operand) -> Operand:
+    """A complex operand as floats, with one more axis for the real and the imaginary part."""
+    part = np.dtype(f"f{operand.dtype.itemsize // 2}")
+    if isinstance(operand, np.ndarray):
+        return operand[..., None].view(part)
+    shape, strides = (*operand.shape, 2), (*operand.strides, part.itemsize)
+    return replace(operand, shape=shape, strides=strides, dtype=part)
 
 
 def layout_of(operand: Operand) -> np.ndarray[Any, Any]:

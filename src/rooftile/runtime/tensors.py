@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from rooftile.errors import LaunchError
-from rooftile.ir.types import DTYPES, DType, find_dtype
+from rooftile.ir.types import ARRAY_DTYPES, DType, find_dtype
 
 _AS_AN_OP = "call an op of rooftile.torch, or wrap the call with torch.library.custom_op"
 
@@ -119,7 +119,7 @@ def host_view(torch: Any, tensor: Any, name: str) -> np.ndarray[Any, Any] | None
         address = storage.data_ptr()
     except RuntimeError:  # it is sparse, nested or a wrapper
         dtype = None
-    if dtype is None or tensor.is_neg():
+    if dtype is None or tensor.is_neg() or (dtype.kind == "c" and tensor.is_conj()):
         raise LaunchError(f"argument '{name}' {_unreachable(torch, tensor, name)}")
     size, strides = dtype.itemsize, None
     start = tensor.storage_offset() * size
@@ -188,10 +188,12 @@ def _unreachable(torch: Any, tensor: Any, name: str) -> str:
     if tensor.is_quantized:
         return f"is a quantized tensor: pass {name}.dequantize() or {name}.int_repr()"
     if _NUMPY_DTYPES[tensor.dtype] is None:
-        known = ", ".join(map(str, DTYPES))
+        known = ", ".join(map(str, ARRAY_DTYPES))
         return f"has the unsupported dtype {tensor.dtype}: convert it to one of {known}"
     if tensor.is_neg():
         return f"is a lazily negated view: pass {name}.resolve_neg()"
+    if tensor.is_conj():
+        return f"is a lazily conjugated view: pass {name}.resolve_conj()"
     if tensor._is_zerotensor():
         return f"is a tensor of zeros that has no memory: pass {name}.clone()"
     return (

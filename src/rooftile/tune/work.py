@@ -32,4 +32,4 @@ class Work:
         dtype = find_dtype(self.dtype)
         if dtype is None:
             raise TuneError(f"Work's dtype is {self.dtype!r}, but must be a type such as rt.f32")
-        object.__setattr__(self, "dtype", dtype)
+        object.__setattr__(self, "dtype", dtype.part)

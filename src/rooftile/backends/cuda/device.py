@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -27,6 +27,7 @@ from rooftile.runtime import dlpack
 from rooftile.runtime.device import Device, DeviceView, Operand
 from rooftile.runtime.exiting import check_at_exit
 from rooftile.runtime.faults import Ledger
+from rooftile.runtime.operands import as_parts
 
 _FIRST_SPECIFIC = 90  # from here on, the fastest instructions need a target such as sm_90a
 
@@ -130,6 +131,8 @@ class CudaDevice(Device):
         self._copy(replace(staged, shape=target.shape, strides=strides), target)
 
     def _copy(self, source: DeviceView, target: DeviceView) -> None:
+        if source.dtype.kind == "c":
+            source, target = (cast(DeviceView, as_parts(view)) for view in (source, target))
         size = source.dtype.itemsize
         alignment = math.gcd(size, source.offset, target.offset, *source.strides, *target.strides)
         key = size, len(source.shape), alignment

@@ -84,7 +84,7 @@ class WgpuDevice(Device):
 
     def _allocate(self, shape: tuple[int, ...], dtype: DType) -> Operand:
         refuse_if_forked()
-        if not self._abilities.has(dtype):
+        if not self._abilities.has(dtype.part):
             raise LaunchError(f"{self} has no {dtype}. Convert the array to a 32-bit type")
         nbytes, limit = math.prod(shape) * dtype.itemsize, self._abilities.max_array_bytes
         if nbytes > limit:

@@ -296,7 +296,12 @@ class Tensor(InMemory):
         return _op(offset), lanes
 
 
-def argument(buffer: Buffer) -> Tensor:
+def argument(name: str, dtype: DType, unit_strides: tuple[bool, ...], alignment: int) -> Tensor:
+    """Declare an array parameter of the program."""
+    if dtype.is_complex:
+        raise CompileError(f"{name} is {dtype}, which a kernel cannot compute on")
+    buffer = Buffer(name, "global", dtype, (), unit_strides, alignment)
+    active().program.params.append(buffer)
     b = active().builder
     axes = range(buffer.ndim)
     unit = buffer.dtype.itemsize // buffer.step

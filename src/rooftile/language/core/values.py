@@ -292,7 +292,7 @@ def cast(x: Any, dtype: DType) -> Any:
     if each := elementwise(x):
         return each(dtype, x)
     if tracing.trace is None:
-        return cast_number(x, dtype)[()]
+        return (np.asarray(x, dtype.dtype) if dtype.is_complex else cast_number(x, dtype))[()]
     return Value(cast_op(x, dtype))
 
 

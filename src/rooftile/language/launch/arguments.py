@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from rooftile.errors import CompileError, LaunchError
-from rooftile.ir.nodes import Buffer, Scalar
+from rooftile.ir.nodes import Scalar
 from rooftile.ir.types import DType, bool_, f64, find_dtype, i64
 from rooftile.language.builtins import tensor
 from rooftile.language.core.trace import active
@@ -36,7 +36,7 @@ from rooftile.language.watching.constants import (
     undeclared,
 )
 from rooftile.runtime.device import Device
-from rooftile.runtime.operands import Pinned, is_array, to_operand
+from rooftile.runtime.operands import Pinned, as_parts, is_array, to_operand
 from rooftile.runtime.tensors import PLAIN
 
 _WIDEST_ACCESS = 16  # bytes; a greater alignment helps no device
@@ -81,7 +81,8 @@ class Inline(Constant):
         return type(other) is Inline and self.key == other.key
 
 
-# One of the above; (class, *parts) for a tuple or struct; or (Launched, class, static part, count).
+# One of the above; (class, *parts) for a tuple, a struct or a complex number; or (Launched, class,
+# static part, count).
 Signature = Any
 Owners = list[tuple[int, Any]]  # arrays that are not NumPy's, by their place among the values
 
@@ -104,10 +105,10 @@ def _classify(operand: Any, device: Device | None) -> ArraySignature:
     assert dtype is not None
     units = tuple(stride == dtype.itemsize for stride in operand.strides)
     if isinstance(operand, np.ndarray):
-        alignment = dtype.itemsize if operand.flags.aligned else 1
+        alignment = dtype.part.itemsize if operand.flags.aligned else 1
         writeable = operand.flags.writeable
     else:
-        others = (s for s in operand.strides if s != dtype.itemsize)
+        others = (s for s in operand.strides if dtype.is_complex or s != dtype.itemsize)
         alignment, writeable = math.gcd(_WIDEST_ACCESS, operand.offset, *others), operand.writeable
     sizes = sorted(map(abs, operand.strides))
     may_overlap = any(a == b for a, b in zip([0, *sizes], sizes, strict=False))
@@ -169,7 +170,10 @@ def describe_tensor(x: Any, name: str, values: list[Any], owners: Owners) -> Sig
         if layout := layouts.get(key):
             return layout
     layout = _classify(operand, device)
-    _remember(layouts, key, layout)
+    if layout.dtype.is_complex:  # not remembered, since those in `layouts` are passed as they are
+        values[-1] = as_parts(operand)
+    else:
+        _remember(layouts, key, layout)
     return layout
 
 
@@ -195,6 +199,8 @@ def describe(x: Any, name: str, values: list[Any], owners: Owners) -> Signature:
     if cls is bool:
         values.append(x)
         return _BOOL
+    if cls in (complex, np.complex64, np.complex128):
+        return cls, describe(x.real, name, values, owners), describe(x.imag, name, values, owners)
     if isinstance(x, np.generic) and (dtype := find_dtype(x.dtype)):
         values.append(x)
         return _number(dtype, False)
@@ -228,7 +234,11 @@ Describer = Callable[[Any, str, list[Any], Owners], Signature]
 
 
 def _is_number(x: Any) -> bool:
-    return isinstance(x, int | float) or (isinstance(x, np.generic) and bool(find_dtype(x.dtype)))
+    return (
+        bool(find_dtype(x.dtype))
+        if isinstance(x, np.generic)
+        else isinstance(x, int | float | complex)
+    )
 
 
 def _typed(x: Any, dtype: DType, name: str) -> Any:
@@ -239,7 +249,8 @@ def _typed(x: Any, dtype: DType, name: str) -> Any:
         _fail(name, f"must be a number, for {dtype}{one}")
     whole = isinstance(x, int | np.integer | np.bool_)
     past_floats = isinstance(x, int) and abs(x) > sys.float_info.max
-    if past_floats or (dtype.is_int and not (whole and dtype.holds(int(x)))):
+    loses_part = isinstance(x, complex | np.complexfloating) and not dtype.is_complex
+    if past_floats or loses_part or (dtype.is_int and not (whole and dtype.holds(int(x)))):
         _fail(name, f"is a number that {dtype} cannot hold. Annotate it with a type that can")
     return dtype(x)
 
@@ -267,6 +278,8 @@ def describer_for(role: ParameterRole) -> Describer:
         assert dtype is not None
         if not role.alone and not _is_number(x):
             return describe(x, name, values, owners)
+        if dtype.is_complex:
+            return describe(_typed(x, dtype, name), name, values, owners)
         values.append(_typed(x, dtype, name))
         return _number(dtype, False)
 
@@ -322,6 +335,8 @@ def _named_parts(signature: Signature, name: str) -> list[tuple[Signature, str]]
     cls, *parts = signature
     if cls is Launched:
         return [(_INT, name)] * parts[2]
+    if issubclass(cls, complex | np.complexfloating):
+        return [(parts[0], f"{name}.real"), (parts[1], f"{name}.imag")]
     if issubclass(cls, tuple):
         return [(part, f"{name}[{i}]") for i, part in enumerate(parts)]
     return [(p, f"{name}.{f}") for p, (f, _) in zip(parts, _struct_fields(cls), strict=True)]
@@ -344,14 +359,10 @@ def in_kernel(signature: Signature, name: str) -> Any:
     if isinstance(signature, Constant):
         return snapshot(signature.value)
     if isinstance(signature, ArraySignature | Number) and signature not in (_INT, _FLOAT):
-        if signature.dtype.name in trace.lacking:
+        if signature.dtype.part.name in trace.lacking:
             _fail(name, f"is {signature.dtype}, which {trace.properties.model} lacks. Convert it")
     if isinstance(signature, ArraySignature):
-        buffer = Buffer(
-            name, "global", signature.dtype, (), signature.unit_strides, signature.alignment
-        )
-        trace.program.params.append(buffer)
-        return tensor.argument(buffer)
+        return tensor.argument(name, signature.dtype, signature.unit_strides, signature.alignment)
     if isinstance(signature, Number):
         weak = {_INT: trace.weak_int, _FLOAT: trace.weak_float}
         scalar = Scalar(name, weak.get(signature, signature.dtype))

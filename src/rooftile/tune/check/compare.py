@@ -39,7 +39,7 @@ def same_bits(a: Values, b: Values) -> bool:
 
 def is_inexact(dtype: np.dtype[Any]) -> bool:
     known = find_dtype(dtype)
-    return known.is_float if known else dtype.kind in "fc"
+    return known.part.is_float if known else dtype.kind in "fc"
 
 
 def identical(a: Values, b: Values) -> Values:
