@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -128,8 +129,27 @@ def _fma64(a: float, b: float, c: float) -> float:
         return math.inf if numerator > 0 else -math.inf
 
 
+def _each(function: Callable[[float], float], x: Values) -> Values:
+    return np.asarray(np.frompyfunc(function, 1, 1)(x), f64.dtype).astype(x.dtype)
+
+
 def erf(x: Values) -> Values:
-    return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), f64.dtype).astype(x.dtype)
+    return _each(math.erf, x)
+
+
+def erfc(x: Values) -> Values:
+    return _each(math.erfc, x)
+
+
+def _lgamma(x: float) -> float:
+    try:
+        return math.lgamma(x)
+    except (OverflowError, ValueError):  # too large, or a pole
+        return math.inf
+
+
+def lgamma(x: Values) -> Values:
+    return _each(_lgamma, x)
 
 
 def rsqrt(x: Values) -> Values:

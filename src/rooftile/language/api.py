@@ -79,13 +79,14 @@ from rooftile.language.builtins.position import (
     cube_count,
     cube_dim,
     cube_pos,
+    device_properties,
     lane,
     plane_dim,
     plane_pos,
     position,
     unit_pos,
 )
-from rooftile.language.builtins.tensor import Tensor, local, shared
+from rooftile.language.builtins.tensor import Tensor, local, prefetch, shared
 from rooftile.language.builtins.vectors import vector
 from rooftile.language.flow.loops import unroll
 from rooftile.language.frontend.annotations import Const
@@ -115,6 +116,7 @@ __all__ = [
     "cube_count",
     "cube_dim",
     "cube_pos",
+    "device_properties",
     "erf",
     "exp",
     "exp2",
@@ -160,6 +162,7 @@ __all__ = [
     "plane_sum",
     "popcount",
     "position",
+    "prefetch",
     "rint",
     "rsqrt",
     "shared",

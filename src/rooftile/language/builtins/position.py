@@ -8,6 +8,7 @@ from typing import Any
 from rooftile.errors import CompileError
 from rooftile.language.core.trace import Trace, active
 from rooftile.language.core.values import Value, static_int
+from rooftile.runtime.properties import Properties
 
 
 def cooperating(name: str) -> Trace:
@@ -102,3 +103,8 @@ def cube_pos(axis: int | None = None) -> Any:
     if trace.one_axis:
         return cube_pos(0)
     return (cube_pos(2) * cube_count(1) + cube_pos(1)) * cube_count(0) + cube_pos(0)
+
+
+def device_properties() -> Properties:
+    """The properties of the device that this kernel is being compiled for."""
+    return active("rt.device_properties").properties

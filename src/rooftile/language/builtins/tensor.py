@@ -296,6 +296,15 @@ class Tensor(InMemory):
         return _op(offset), lanes
 
 
+def prefetch(x: Tensor, index: Any) -> None:
+    """Hint that `x[index]` will soon be read. It is harmless out of range."""
+    if tracing.trace is None:
+        return
+    if not isinstance(x, Tensor):
+        raise CompileError("rt.prefetch takes a tensor and an index, as in (x, i)")
+    x._prefetch(index)
+
+
 def argument(name: str, dtype: DType, unit_strides: tuple[bool, ...], alignment: int) -> Tensor:
     """Declare an array parameter of the program."""
     if dtype.is_complex:

@@ -11,8 +11,8 @@ from typing import Any
 from rooftile.errors import CompileError
 from rooftile.ir.nodes import Block, Op
 from rooftile.language.core.arithmetic import truth
-from rooftile.language.core.trace import active
-from rooftile.language.core.values import Value, known, plain_text, to_index
+from rooftile.language.core.trace import active, tracing
+from rooftile.language.core.values import Value, known, plain_text, static_int, to_index
 from rooftile.language.flow.control import Exit, Frame, Values, Variables, leave_if
 from rooftile.language.flow.merging import (
     Form,
@@ -28,6 +28,7 @@ from rooftile.language.flow.merging import (
 from rooftile.language.watching.watch import Watch
 
 MAX_TRACES = 32  # of one loop's body
+MAX_UNROLL_BY = 256
 
 
 @dataclass(frozen=True)
@@ -65,9 +66,17 @@ class Range:
         return ops
 
 
-def unroll(iterable: Iterable[Any]) -> Iterator[Any]:
-    """Make a `for` run at compile time, with its body repeated for each item."""
-    return iter(iterable)
+def unroll(iterable: Iterable[Any], *, by: int | None = None) -> Iterable[Any]:
+    """Make a `for` run at compile time, with its body repeated for each item.
+
+    With `by`, a loop over a `range` stays at run time, and does that many items in each pass.
+    """
+    if by is None or tracing.trace is None:
+        return iter(iterable)
+    times = static_int(by, "`by`")
+    if not isinstance(iterable, range | Range) or not 1 <= times <= MAX_UNROLL_BY:
+        raise CompileError(f"rt.unroll(..., by=n) takes a range, and n from 1 to {MAX_UNROLL_BY}")
+    return Range(iterable.start, iterable.stop, iterable.step, times)
 
 
 @dataclass(frozen=True)
