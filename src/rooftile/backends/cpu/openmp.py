@@ -1,15 +1,20 @@
-"""What a program tells OpenMP about its threads, and what OpenMP does to ours."""
+"""What a program tells OpenMP about its threads, what OpenMP does to ours, and its own team."""
 
 from __future__ import annotations
 
 import ctypes
 import os
 import re
+import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 
 _BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 _RUNTIME = r"(?m)/.*/lib(?:g|i|)omp[^/\n]*\.so[.\d]*$"
+_LEAST_STACK_BYTES = 1 << 20  # a kernel's larger arrays are in scratch memory
+_FORKED_WITHOUT_EXEC = 0x40  # among Linux's flags for a process
+_SOFT_PAUSE = 1
 
 
 def requested_threads() -> int | None:
@@ -41,3 +46,48 @@ def _places(path: str) -> list[set[int]]:
             runtime.omp_get_place_proc_ids(place, cores)
             places.append(set(cores))
     return places
+
+
+def shared_runtime() -> ctypes.CDLL | None:
+    """The runtime that torch, or another library, has loaded for the whole process."""
+    process = ctypes.CDLL(None)
+    needed = "GOMP_parallel", "GOMP_parallel_start", "omp_pause_resource_all"
+    return process if all(hasattr(process, name) for name in needed) else None
+
+
+def team_clock(runtime: ctypes.CDLL, sign_in: int) -> int | None:
+    """The processor-time clock of a thread of the caller's team, if it has one that can help us.
+
+    `sign_in` is a native function, which stores the second thread's id at its argument. The only
+    way to meet a team is to run a region, and that starts one if there is none. We end such a team
+    again: a child that the program forks later would wait for its threads for ever.
+    """
+    if runtime.omp_get_level() or runtime.omp_get_max_threads() < 2 or _may_have_forked():
+        return None
+    threads, member = os.listdir("/proc/self/task"), ctypes.c_ulong()
+    try:
+        runtime.GOMP_parallel(ctypes.c_void_p(sign_in), ctypes.byref(member), 0, 0)
+    finally:  # also after Ctrl-C
+        clock = time.pthread_getcpuclockid(member.value) if member else None
+        if is_new := clock and str(~(clock >> 3)) not in threads:  # the id is in the clock's bits
+            runtime.omp_pause_resource_all(_SOFT_PAUSE)
+    usable = clock and not is_new and _stack_bytes(member) >= _LEAST_STACK_BYTES
+    return clock if usable else None
+
+
+def _may_have_forked() -> bool:
+    """Whether this thread made the process by a fork, even before Rooftile was imported."""
+    if threading.get_native_id() != os.getpid():
+        return False
+    with suppress(OSError):
+        flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
+        return not flags or bool(flags & _FORKED_WITHOUT_EXEC)  # some sandboxes report no flags
+    return True
+
+
+def _stack_bytes(thread: ctypes.c_ulong) -> int:
+    libc, attributes, size = ctypes.CDLL(None), (ctypes.c_uint64 * 16)(), ctypes.c_size_t()
+    if not libc.pthread_getattr_np(thread, attributes):
+        libc.pthread_attr_getstacksize(attributes, ctypes.byref(size))
+        libc.pthread_attr_destroy(attributes)
+    return size.value

@@ -14,6 +14,7 @@ for `print`, one for a failed check, and the address of an i32 that is set when 
 | `call` | reads Python's arguments, and raises its exceptions |
 | `dealing` | who runs which tasks |
 | `pool` | the worker threads |
+| `guests` | OpenMP's threads, in the workers' place |
 | `stints` | calling a kernel's code, and interrupting it |
 | `scratch` | the threads' memory |
 | `system` | the calls to the operating system |
@@ -46,11 +47,22 @@ def _place_workers() -> None:
     ctypes.memmove(_runtime()["affinity"], mask.to_bytes(size, "little"), size)
 
 
+def _find_team(record: int, sign_in: int) -> int:
+    """The processor-time clock of a thread of this thread's OpenMP team, or 0."""
+    if (runtime := openmp.shared_runtime()) is None:
+        return 0
+    for name in layouts.OPENMP.keys() - {"size"}:
+        address = ctypes.cast(runtime[name], ctypes.c_void_p).value
+        _word(record + layouts.OPENMP[name]).value = address or 0
+    return openmp.team_clock(runtime, sign_in) or 0
+
+
 # The Python objects that the native code names.
 _OBJECTS = {
     "ndarray": np.ndarray,
     "thread_count": host.thread_count,
     "place_workers": _place_workers,
+    "find_team": _find_team,
     "LaunchError": LaunchError,
     "DeviceError": DeviceError,
     "None": None,
@@ -116,7 +128,7 @@ def _compile(machine: Machine) -> bytes:
 
 
 # What a forked child sets to 0, since it has only the thread that forked.
-_OF_OTHER_THREADS = ("workers", "taken", "spares_locked", "main_place")
+_OF_OTHER_THREADS = ("workers", "taken", "sleep_bans", "spares_locked", "main_place")
 _linked: dict[str, linker.Library] = {}
 
 
@@ -128,7 +140,7 @@ def _runtime() -> dict[str, int]:
             f"native {layouts.ARRAY} {jit.code_key(machine)}", lambda: _compile(machine)
         )
         imports = {name: id(value) for name, value in _OBJECTS.items()}
-        exports = ("method", "set_up", "main_thread", "affinity", *_OF_OTHER_THREADS)
+        exports = ("method", "set_up", "forget_team", "main_thread", "affinity", *_OF_OTHER_THREADS)
         library = linker.link([code], exports, imports)
         addresses = library.addresses
         if failure := ctypes.PYFUNCTYPE(ctypes.c_int)(addresses["set_up"])():
@@ -148,6 +160,7 @@ def _after_fork() -> None:
         for name in _OF_OTHER_THREADS:
             _word(addresses[name]).value = 0
         _word(addresses["main_thread"]).value = threading.get_ident()
+        ctypes.PYFUNCTYPE(None)(addresses["forget_team"])()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -262,20 +262,9 @@ reserve:
   br i1 %short, label %no_room, label %ready
 ready:
   %memory = load ptr, ptr %scratch->memory
-  br i1 %single, label %one, label %many
-one:
   %state = call ptr @PyEval_SaveThread()
-  call void @run_tasks(ptr %job, i64 0, i64 0, i64 1, ptr %memory)
+  call void @run_job(ptr %job, ptr %memory)
   call void @PyEval_RestoreThread(ptr %state)
-  br label %ended
-many:
-  %seems_tiny = call i1 @seems_tiny(ptr %job)
-  %saved = call ptr @PyEval_SaveThread()
-  %was_tiny = call i1 @lead(ptr %job, ptr %memory, i1 %seems_tiny)
-  call void @PyEval_RestoreThread(ptr %saved)
-  call void @remember(ptr %job, i1 %was_tiny)
-  br label %ended
-ended:
   call void @return_scratch(ptr %scratch)
   %type = load ptr, ptr %job->error_type
   %fine = icmp eq ptr %type, null

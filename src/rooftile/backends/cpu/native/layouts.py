@@ -27,7 +27,7 @@ KERNEL = _record(
     on_fault=1,
     to_bits=1,
     streak=1,  # how many launches of new sizes in a row have turned out tiny
-    history=HISTORY,  # signatures of launches, with the lowest bit set for a tiny one
+    history=HISTORY,  # signatures of launches, each with its duration in the low bits
     kinds=0,  # per parameter: an array's rank, or one of the kinds below
 )
 BOOL, INT, F32, F64, NARROW_FLOAT = range(-1, -6, -1)
@@ -43,6 +43,9 @@ JOB = _record(
     tasks=1,
     threads=1,  # how many may work on it
     team=1,  # how many do, the caller included
+    guests=1,  # how many of the seats after the caller's are for OpenMP's threads
+    first_chunk=1,  # how many tasks a thread takes at first,
+    grain=1,  # and how few are not worth halving
     float_mode=1,  # the caller's
     has_error=1,
     error_type=1,  # the first exception
@@ -52,6 +55,7 @@ JOB = _record(
     signature=1,
     on_main_thread=1,
     polled_at=1,  # when the caller last looked for signals
+    clock=1,  # and at the time
     busy=1,  # nanoseconds that the caller has spent on tasks,
     ran=1,  # and how many those were
 )
@@ -65,13 +69,20 @@ SCRATCH = _record(memory=1, bytes=1, next=1)
 # One per thread of the pool; the first is the caller's. Groups lie on separate cache lines.
 SEAT = _record(
     mail=1,  # null, a job on offer, or 1 while the worker is on one
-    asleep=15,
+    guest_mail=1,  # the same, for an OpenMP thread that takes the worker's place
+    guest=1,
     next=1,  # the share of tasks that this thread starts on
-    end=15,
+    end=12,
+    asleep=16,
     mutex=8,
     wakeup=8,
     thread=1,
     scratch=15,
+)
+
+# The functions of the process's OpenMP runtime, filled by Python.
+OPENMP = _record(
+    GOMP_parallel_start=1, GOMP_parallel_end=1, omp_get_max_threads=1, omp_get_thread_num=1
 )
 
 # What NumPy's C interface inlines into every extension, and so cannot move.
@@ -84,5 +95,6 @@ RECORDS = {
     "stint": STINT,
     "scratch": SCRATCH,
     "seat": SEAT,
+    "openmp": OPENMP,
     "array": ARRAY,
 }

@@ -9,6 +9,7 @@ from rooftile.backends.cpu.machine import Machine
 from rooftile.backends.cpu.native import (
     call,
     dealing,
+    guests,
     layouts,
     notation,
     pool,
@@ -21,6 +22,7 @@ from rooftile.backends.cpu.native import (
 def text(machine: Machine) -> str:
     constants = {
         **dealing.CONSTANTS,
+        **guests.CONSTANTS,
         **pool.CONSTANTS,
         **scratch.CONSTANTS,
         **stints.CONSTANTS,
@@ -30,8 +32,10 @@ def text(machine: Machine) -> str:
         "STINT_BYTES": layouts.STINT["size"],
         "SCRATCH_BYTES": layouts.SCRATCH["size"],
         "SEAT_BYTES": layouts.SEAT["size"],
+        "OPENMP_BYTES": layouts.OPENMP["size"],
         "HISTORY_SHIFT": 65 - layouts.HISTORY.bit_length(),
         "MAX_THREADS": host.MAX_THREADS,
     }
-    parts = call.TEXT, dealing.TEXT, pool.TEXT, scratch.TEXT, stints.TEXT, system.text(machine)
+    modules = call, dealing, guests, pool, scratch, stints
+    parts = *(module.TEXT for module in modules), system.text(machine)
     return notation.expand(Template("".join(parts)).substitute(constants))

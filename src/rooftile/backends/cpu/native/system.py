@@ -12,6 +12,7 @@ from rooftile.backends.cpu.native.layouts import AFFINITY_BYTES
 
 _COMMON = r"""
 @thread_key = internal global i64 0
+@team_key = internal global i64 0
 ; The cores for workers, if they are not to take those of the thread that starts them.
 @affinity = global [$AFFINITY_BYTES x i8] zeroinitializer, align 8
 
@@ -35,6 +36,7 @@ declare i32 @pthread_kill(i64, i32)
 declare i32 @pthread_mutex_init(ptr, ptr)
 declare i32 @pthread_mutex_lock(ptr)
 declare i32 @pthread_mutex_unlock(ptr)
+declare i64 @pthread_self()
 declare i32 @pthread_setspecific(i64, ptr)
 declare i32 @sched_setaffinity(i32, i64, ptr)
 declare i32 @sched_yield()
@@ -44,14 +46,28 @@ declare i32 @usleep(i32)
 ; Python calls this once, before any launch. It gives an error number, or 0.
 define i32 @set_up() nounwind {
   %failure = call i32 @pthread_key_create(ptr @thread_key, ptr null)
-  ret i32 %failure
+  if icmp ne i32 %failure, 0 {
+    ret i32 %failure
+  }
+  %second_failure = call i32 @pthread_key_create(ptr @team_key, ptr null)
+  ret i32 %second_failure
 }
 
 ; Time, in nanoseconds.
 
 define internal i64 @now() nounwind {
+  %now = call i64 @read_clock(i64 $CLOCK)
+  ret i64 %now
+}
+
+; -1 if there is no such clock.
+define internal i64 @read_clock(i64 %clock) nounwind {
   %time = alloca [2 x i64]
-  call i32 @clock_gettime(i32 $CLOCK, ptr %time)
+  %id = trunc i64 %clock to i32
+  %failure = call i32 @clock_gettime(i32 %id, ptr %time)
+  if icmp ne i32 %failure, 0 {
+    ret i64 -1
+  }
   %seconds = load i64, ptr %time
   %second_word = getelementptr i64, ptr %time, i64 1
   %fraction = load i64, ptr %second_word
@@ -108,6 +124,26 @@ define internal i64 @start_thread(ptr %function, ptr %argument, i64 %stack_bytes
   %thread = load i64, ptr %place
   call i32 @pthread_detach(i64 %thread)
   ret i64 %thread
+}
+
+define internal i64 @this_thread() nounwind {
+  %thread = call i64 @pthread_self()
+  ret i64 %thread
+}
+
+; What this thread knows of its OpenMP team: see `guests`. It starts at 0.
+define internal i64 @team_note() nounwind {
+  %key = load i64, ptr @team_key
+  %value = call ptr @pthread_getspecific(i64 %key)
+  %note = ptrtoint ptr %value to i64
+  ret i64 %note
+}
+
+define internal void @set_team_note(i64 %note) nounwind {
+  %key = load i64, ptr @team_key
+  %value = inttoptr i64 %note to ptr
+  call i32 @pthread_setspecific(i64 %key, ptr %value)
+  ret void
 }
 
 define internal ptr @thread_value() nounwind {
@@ -200,8 +236,31 @@ define internal void @adopt_affinity() nounwind {
   call i32 @sched_setaffinity(i32 0, i64 $AFFINITY_BYTES, ptr @affinity)  ; fails if it is empty
   ret void
 }
+
+@threads_folder = private constant [16 x i8] c"/proc/self/task\00"
+
+declare i64 @syscall(i64, ...)
+
+; The process's threads, or 0. Each is a link to their folder. `stat` has no portable record.
+define internal i64 @count_threads() nounwind {
+  %status = alloca [32 x i64]
+  %failure = call i64 (i64, ...)
+      @syscall(i64 $STATX, i64 -100, ptr @threads_folder, i64 0, i64 4, ptr %status)
+  if icmp ne i64 %failure, 0 {
+    ret i64 0
+  }
+  %field = getelementptr i8, ptr %status, i64 16
+  %links = load i32, ptr %field
+  %wide = zext i32 %links to i64
+  %threads = sub i64 %wide, 2
+  ret i64 %threads
+}
 """
 _MACOS = r"""
+define internal i64 @count_threads() nounwind {
+  ret i64 0
+}
+
 define internal void @adopt_affinity() nounwind {
   ret void
 }
@@ -267,6 +326,7 @@ def constants(machine: Machine) -> dict[str, int | str]:
         "ADVICE": getattr(mmap, "MADV_HUGEPAGE", mmap.MADV_NORMAL),
         # macOS's monotonic clock counts only microseconds.
         "CLOCK": getattr(time, "CLOCK_UPTIME_RAW", time.CLOCK_MONOTONIC),
+        "STATX": 332 if machine.is_x86 else 291 if "neon" in machine.features else -1,
         "SIGNAL": int(signal.SIGURG),
         "SPARE_SIGNAL": signal.SIGRTMAX - 5 if linux else int(signal.SIGIO),
         "SIGNAL_FLAGS_OFFSET": 136 if linux else 12,
