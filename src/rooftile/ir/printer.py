@@ -69,7 +69,7 @@ def to_text(program: Program) -> str:
     heading = (
         f"kernel {program.name!r}({params}) {geometry} plane_dim {program.plane_dim}"
         f"{' asked' * program.plane_dim_asked} index {program.index}"
-        f"{' fast_math' * program.fast_math}"
+        f"{' fast_math' * program.fast_math}{' updates_apart' * program.updates_apart}"
     )
     return "\n".join([heading, *printer.declarations, *printer.lines, ""])
 

@@ -20,7 +20,7 @@ from rooftile.runtime import store
 from rooftile.runtime.device import Executable
 
 _MARSHAL_VERSION = 4  # every Python that shares the store reads it
-_LONG_OPS = 1000  # a task with no loop and fewer ops ends soon
+_LONG_OPS = 1000  # a task with fewer ops ends soon, unless it loops or its atomics group tasks
 
 _loaded: WeakValueDictionary[str, native.LoadedCode] = WeakValueDictionary()
 
@@ -40,11 +40,16 @@ def _build(program: Program) -> bytes:
     machine = Machine.host()
     module = codegen.emit(program, machine)
     code, *pieces = (jit.compile_object(text, machine) for text in (module.text, *module.pieces))
-    return marshal.dumps((code, module.scratch_bytes, pieces), _MARSHAL_VERSION)
+    return marshal.dumps((code, module.scratch_bytes, pieces, module.exports), _MARSHAL_VERSION)
 
 
-def link(code: bytes, scratch_bytes: int, pieces: Sequence[bytes] = ()) -> native.LoadedCode:
-    return native.LoadedCode(linker.link([code, *pieces], ("tasks", "run"), {}), scratch_bytes)
+def link(
+    code: bytes,
+    scratch_bytes: int,
+    pieces: Sequence[bytes] = (),
+    exports: Sequence[str] = ("tasks", "run"),
+) -> native.LoadedCode:
+    return native.LoadedCode(linker.link([code, *pieces], exports, {}), scratch_bytes)
 
 
 def bind(code: native.LoadedCode, program: Program) -> Executable:
@@ -64,7 +69,7 @@ def bind(code: native.LoadedCode, program: Program) -> Executable:
             return int.from_bytes(params[position].dtype.dtype.type(number).tobytes(), "little")
 
     kinds = [op.kind for op in program.body.walk()]
-    may_run_long = len(kinds) > _LONG_OPS or "for" in kinds or "loop" in kinds
+    may_run_long = len(kinds) > _LONG_OPS or not {"for", "loop", "atomic"}.isdisjoint(kinds)
     return native.entry(
         code, may_run_long, program.over_rank or 3, params, on_print, on_fault, to_bits
     )

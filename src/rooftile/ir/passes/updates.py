@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 from rooftile.ir.analyses.ownership import Ownership, Structure
@@ -74,6 +74,7 @@ class Updates:
         self.sizes: list[Op] = []  # the leaves on which it depends whether units share an array
         self.combined: list[Buffer] = []  # the arrays that `+=` and atomics change
         self._doubtful: dict[Buffer, list[Op]] = {}
+        self.atomic = [buffer for buffer in program.buffers("atomic") if buffer.space == "global"]
         stored = set(program.buffers("store")) if program.over_rank else set()
         if not any(buffer in stored for buffer in program.buffers("load")):
             return
@@ -89,6 +90,15 @@ class Updates:
         ]
         if self._find_doubtful(program):  # most are plain to see, with no need to simplify
             self._find_doubtful(_simplified(program))
+
+    @property
+    def neighbours(self) -> list[tuple[Buffer, Buffer]]:
+        """Each array that atomics may update on some launch, with each other array in use."""
+        updated = dict.fromkeys([*self.atomic, *self.combined, *self._doubtful])
+        used = self.program.buffers("load", "store", "atomic") if updated else []
+        return [
+            (a, b) for a in updated for b in used if a is not b and a.space == b.space == "global"
+        ]
 
     def _find_doubtful(self, program: Program) -> bool:
         sizes: dict[tuple[str, object], Op] = {}
@@ -117,14 +127,16 @@ class Updates:
         ownership = Ownership(self._structure, lambda leaf: given.get((leaf.kind, leaf.attr)))
         return frozenset(b for b, ops in self._doubtful.items() if not ownership.owned(ops))
 
-    def sharing(self, shared: Collection[Buffer], aliased: bool) -> Program:
+    def sharing(self, shared: Collection[Buffer], aliased: bool, apart: bool = False) -> Program:
         """The program for a launch whose units share these arrays.
 
-        They are `aliased` if one may overlap another array that is written.
+        They are `aliased` if one may overlap another array that is written. The updates are
+        `apart` if no array that is shared, or that atomics update, overlaps another in use.
         """
         if not shared:
-            return self.program
+            return replace(self.program, updates_apart=True) if apart else self.program
         program = _simplified(self.program)
+        program.updates_apart = apart
         program.messages = list(program.messages)
         rewrite(program, _Sharing(program, shared, aliased).rule)
         remove_dead_code(program)

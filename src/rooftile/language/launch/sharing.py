@@ -25,9 +25,10 @@ class SharedVariant(NamedTuple):
     updates: Updates
     shared: frozenset[Buffer]
     aliased: bool
+    apart: bool
 
     def program(self) -> Program:
-        return self.updates.sharing(self.shared, self.aliased)
+        return self.updates.sharing(self.shared, self.aliased, self.apart)
 
 
 class Sharing:
@@ -38,9 +39,10 @@ class Sharing:
         place = program.params.index
         self._pairs = list(combinations(map(place, updates.combined), 2))
         self._aliases = [(place(a), place(b)) for a, b in possible_aliases(program)]
+        self._neighbours = [(place(a), place(b)) for a, b in updates.neighbours]
         self._merged: dict[tuple[int, int], Sharing] = {}
         # If not, no array is shared on any launch.
-        self.varies = bool(self._readers or self._pairs or self._aliases)
+        self.varies = bool(self._readers or self._pairs or self._aliases or updates.atomic)
         self._written: list[tuple[Buffer, int, int]] = []  # pairs, after the first one's buffer
         if self.varies:
             written = {
@@ -66,7 +68,12 @@ class Sharing:
             buffer in shared and _overlap(values[first], values[second])
             for buffer, first, second in self._written
         )
-        return SharedVariant(self._updates, shared, aliased)
+        apart = bool(shared or self._updates.atomic) and not any(
+            (params[first] in shared or params[first] in self._updates.atomic)
+            and _overlap(values[first], values[second])
+            for first, second in self._neighbours
+        )
+        return SharedVariant(self._updates, shared, aliased, apart)
 
 
 def _reader(program: Program, leaf: Op) -> Callable[[Grid, Sequence[Any]], int]:

@@ -30,6 +30,7 @@ class LlvmModule:
     program: Program  # the lowered code that most units run,
     lanes: int  # how many of them run it side by side,
     ways: dict[Op, str]  # and what each of its accesses became
+    exports: tuple[str, ...] = ("tasks", "run")
 
 
 def emit(program: Program, machine: Machine) -> LlvmModule:

@@ -7,7 +7,8 @@ It calls a kernel's two generated functions:
 
 `args` is 8-byte words: the grid, then for a number its bits, and for an array its address, extents
 and strides in bytes. `scratch` is the thread's own, and page-aligned. `context` holds a function
-for `print`, one for a failed check, and the address of an i32 that is set when the launch must end.
+for `print`, one for a failed check, the address of an i32 that is set when the launch must end, and
+the workspace.
 
 | Module | Job |
 |---|---|
@@ -17,6 +18,7 @@ for `print`, one for a failed check, and the address of an i32 that is set when 
 | `guests` | OpenMP's threads, in the workers' place |
 | `stints` | calling a kernel's code, and interrupting it |
 | `scratch` | the threads' memory |
+| `workspace` | the memory that a launch's threads share, and two more generated functions |
 | `system` | the calls to the operating system |
 | `source` | all of those as one text |
 | `layouts`, `notation` | the records, and the shorthand that the others are written in |
@@ -128,7 +130,7 @@ def _compile(machine: Machine) -> bytes:
 
 
 # What a forked child sets to 0, since it has only the thread that forked.
-_OF_OTHER_THREADS = ("workers", "taken", "sleep_bans", "spares_locked", "main_place")
+_OF_OTHER_THREADS = ("workers", "taken", "sleep_bans", "spares_locked", "updating", "main_place")
 _linked: dict[str, linker.Library] = {}
 
 

@@ -28,6 +28,14 @@ declare i64 @llvm.smin.i64(i64, i64)
 
 ; Runs all of a launch. It needs no GIL, and a job that has not stopped may be used again.
 define internal void @run_job(ptr %job, ptr %memory) nounwind {
+  if call i1 @open_job(ptr %job) {
+    call void @deal(ptr %job, ptr %memory)
+  }
+  call void @close_job(ptr %job)
+  ret void
+}
+
+define internal void @deal(ptr %job, ptr %memory) nounwind {
   %tasks = load i64, ptr %job->tasks
   if icmp sgt i64 %tasks, 1 {
     %expected = call i64 @recall(ptr %job)

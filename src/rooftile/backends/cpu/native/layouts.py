@@ -18,6 +18,8 @@ def _record(**words: int) -> dict[str, int]:
 KERNEL = _record(
     tasks=1,  # the generated functions
     run=1,
+    prepare=1,  # these two are null in a kernel that has no workspace
+    finish=1,
     scratch_bytes=1,
     may_run_long=1,  # whether a few tasks may take so long that they need interrupting
     grid_rank=1,
@@ -32,11 +34,13 @@ KERNEL = _record(
 )
 BOOL, INT, F32, F64, NARROW_FLOAT = range(-1, -6, -1)
 
-# One per launch, on the caller's stack. Its first three words are the generated code's context.
+# One per launch, on the caller's stack. Its first four words are the generated code's context.
 JOB = _record(
     print=1,
     fault=1,
     stop_address=1,
+    workspace=1,
+    borrowed=1,  # the scratch record that holds it
     stop=1,
     kernel=1,
     args=1,
@@ -66,6 +70,17 @@ STINT = _record(escape=64, job=1, begin=1, end=1, memory=1, on_main_thread=1)
 # A thread's memory for shared and local arrays, which only ever grows.
 SCRATCH = _record(memory=1, bytes=1, next=1)
 
+# The start of a workspace. The kernel fills in the fields from `threads` on.
+WORKSPACE = _record(
+    next=1,
+    caller=1,
+    offered=1,  # how many threads the job had before
+    threads=1,  # how many should work on it
+    exclusive=1,  # whether it updates arrays with plain stores. The runtime may clear this
+    copies_taken=1,  # by threads, so far
+    arrays=1,  # how many it updates. Where the bytes of each start and end follows
+)
+
 # One per thread of the pool; the first is the caller's. Groups lie on separate cache lines.
 SEAT = _record(
     mail=1,  # null, a job on offer, or 1 while the worker is on one
@@ -94,6 +109,7 @@ RECORDS = {
     "job": JOB,
     "stint": STINT,
     "scratch": SCRATCH,
+    "workspace": WORKSPACE,
     "seat": SEAT,
     "openmp": OPENMP,
     "array": ARRAY,

@@ -15,6 +15,11 @@ declare ptr @calloc(i64, i64)
 ; Whether the scratch memory is, or could be made, large enough for the kernel.
 define internal i1 @reserve(ptr %scratch, ptr %kernel) nounwind {
   %needed = load i64, ptr %kernel->scratch_bytes
+  %enough = call i1 @grow(ptr %scratch, i64 %needed)
+  ret i1 %enough
+}
+
+define internal i1 @grow(ptr %scratch, i64 %needed) nounwind {
   %bytes = load i64, ptr %scratch->bytes
   if icmp ule i64 %needed, %bytes {
     ret i1 true

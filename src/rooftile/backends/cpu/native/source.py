@@ -16,6 +16,7 @@ from rooftile.backends.cpu.native import (
     scratch,
     stints,
     system,
+    workspace,
 )
 
 
@@ -31,11 +32,12 @@ def text(machine: Machine) -> str:
         "JOB_BYTES": layouts.JOB["size"],
         "STINT_BYTES": layouts.STINT["size"],
         "SCRATCH_BYTES": layouts.SCRATCH["size"],
+        "WORKSPACE_ARRAYS": layouts.WORKSPACE["arrays"],
         "SEAT_BYTES": layouts.SEAT["size"],
         "OPENMP_BYTES": layouts.OPENMP["size"],
         "HISTORY_SHIFT": 65 - layouts.HISTORY.bit_length(),
         "MAX_THREADS": host.MAX_THREADS,
     }
-    modules = call, dealing, guests, pool, scratch, stints
+    modules = call, dealing, guests, pool, scratch, stints, workspace
     parts = *(module.TEXT for module in modules), system.text(machine)
     return notation.expand(Template("".join(parts)).substitute(constants))
