@@ -2,6 +2,8 @@
 
 from functools import cache
 
+import numpy as np
+
 from rooftile.backends.cpu import executable, jit
 from rooftile.backends.cpu.machine import Machine
 from rooftile.errors import KernelIndexError
@@ -54,6 +56,26 @@ sign:
   %me = call i64 @pthread_self()
   store i64 %me, ptr %cell
 """
+# Waits until `number` tasks have begun, or for 20 s, and leaves the thread's id in the cell. The
+# cell after the last task's counts them.
+MEET = """
+  %tasks = load i64, ptr %args
+  %begun = getelementptr i64, ptr %out, i64 %tasks
+  atomicrmw add ptr %begun, i64 1 seq_cst
+  br label %wait
+wait:
+  %tries = phi i32 [0, %task], [%tried, %wait]
+  call i32 @usleep(i32 200)
+  %tried = add i32 %tries, 1
+  %count = load atomic i64, ptr %begun seq_cst, align 8
+  %met = icmp sge i64 %count, %number
+  %tired = icmp eq i32 %tried, 100000
+  %over = or i1 %met, %tired
+  br i1 %over, label %sign, label %wait
+sign:
+  %me = call i64 @pthread_self()
+  store i64 %me, ptr %cell
+"""
 SCRATCH = """
   %last = getelementptr i8, ptr %scratch, i64 %number
   store volatile i8 1, ptr %last
@@ -99,3 +121,11 @@ def kernel(body, *params, scratch_bytes=8):
     params = params or (Scalar("number", i64),)
     program = Program("test", [out, *params], over_rank=1, messages=[message])
     return executable.bind(executable.link(compiled(body), scratch_bytes), program)
+
+
+def threads_that_meet(threads, tasks=None):
+    """The ids of the threads of a launch that goes on only once `threads` of them are in it."""
+    tasks = tasks or 3 * threads
+    cells = np.zeros(tasks + 1, np.int64)
+    kernel(MEET)((tasks,), cells, threads)
+    return set(cells[:-1].tolist())

@@ -23,6 +23,7 @@ from tests.backends.cpu.handwritten import (
     SLEEP,
     compiled,
     kernel,
+    threads_that_meet,
 )
 
 
@@ -86,7 +87,7 @@ def test_a_grid_too_large_to_count_is_refused():
 @pytest.mark.parametrize("threads", [1, 2, 7])
 def test_the_threads_setting_holds_for_each_launch(threads):
     with settings(threads=threads):
-        assert len(set(threads_of(kernel(SLEEP), [20_000] * 3 * threads))) == threads
+        assert len(threads_that_meet(threads)) == threads
 
 
 def test_a_tiny_launch_stays_on_the_calling_thread():
@@ -94,6 +95,12 @@ def test_a_tiny_launch_stays_on_the_calling_thread():
     with settings(threads=2):
         helped = sum(set(threads_of(run, [0] * 8)) != {threading.get_ident()} for _ in range(2000))
     assert helped < 200  # the first may be, and those that follow one that was preempted
+
+
+def test_a_launch_of_no_tasks_runs_nothing():
+    out = np.zeros(1, np.int64)
+    kernel(COUNT)((0,), out, 0)
+    assert not out[0]
 
 
 def test_a_launch_that_turns_out_long_recruits_workers():

@@ -14,9 +14,7 @@ from rooftile.runtime.settings import settings
 from tests.backends.cpu.handwritten import *
 
 def team(size):
-    cells = np.full(3 * size, 20_000)
-    kernel(SLEEP)((len(cells),), cells, 0)
-    return len(set(cells))
+    return len(threads_that_meet(size))
 """
 
 
@@ -97,7 +95,7 @@ def test_workers_follow_affinity_sleep_when_idle_and_use_no_more_memory():
         allowed = os.sched_getaffinity(0)
         os.sched_setaffinity(0, [min(allowed)])
         before = set(os.listdir("/proc/self/task"))
-        print(team(4))
+        print(len(threads_that_meet(1, tasks=12)))
         os.sched_setaffinity(0, allowed)
         with settings(threads=3):
             team(3)

@@ -13,7 +13,7 @@ import pytest
 
 import rooftile as rt
 from rooftile.backends.cpu import host, openmp
-from tests.backends.cpu.handwritten import SLEEP, kernel
+from tests.backends.cpu.handwritten import threads_that_meet
 
 
 def python(code, **variables):
@@ -23,9 +23,7 @@ def python(code, **variables):
 
 
 def team():
-    cells = np.full(9, 10_000)
-    kernel(SLEEP)((len(cells),), cells, 0)
-    return len(set(cells))
+    return len(threads_that_meet(rt.device("cpu").properties.cores, tasks=9))
 
 
 @rt.kernel
