@@ -174,7 +174,7 @@ class Program:
     index: DType = i64  # the type of positions, extents, strides and offsets
     fast_math: bool = False
     updates: set[Site | None] = field(default_factory=set)  # the stores of `+=` and its like
-    updates_apart: bool = False  # whether no array that atomics update overlaps another in use
+    updates_apart: bool = False  # known with atomics: no array that is written overlaps another
     messages: list[Message] = field(default_factory=list)  # no pass reorders or changes these
 
     @property

@@ -12,6 +12,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import combinations
 
 from rooftile.ir.analyses.ownership import Ownership, Structure
 from rooftile.ir.analyses.uniformity import Agreement, Uniformity, analyze
@@ -93,12 +94,12 @@ class Updates:
 
     @property
     def neighbours(self) -> list[tuple[Buffer, Buffer]]:
-        """Each array that atomics may update on some launch, with each other array in use."""
-        updated = dict.fromkeys([*self.atomic, *self.combined, *self._doubtful])
-        used = self.program.buffers("load", "store", "atomic") if updated else []
-        return [
-            (a, b) for a in updated for b in used if a is not b and a.space == b.space == "global"
-        ]
+        """The pairs of arrays in use of which one is written, if some launch may have atomics."""
+        if not (self.atomic or self.combined or self._doubtful):
+            return []
+        written = self.program.buffers("store", "atomic")
+        used = [b for b in self.program.buffers("load", "store", "atomic") if b.space == "global"]
+        return [(a, b) for a, b in combinations(used, 2) if a in written or b in written]
 
     def _find_doubtful(self, program: Program) -> bool:
         sizes: dict[tuple[str, object], Op] = {}
@@ -131,7 +132,7 @@ class Updates:
         """The program for a launch whose units share these arrays.
 
         They are `aliased` if one may overlap another array that is written. The updates are
-        `apart` if no array that is shared, or that atomics update, overlaps another in use.
+        `apart` if no two `neighbours` overlap.
         """
         if not shared:
             return replace(self.program, updates_apart=True) if apart else self.program

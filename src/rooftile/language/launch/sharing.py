@@ -69,9 +69,7 @@ class Sharing:
             for buffer, first, second in self._written
         )
         apart = bool(shared or self._updates.atomic) and not any(
-            (params[first] in shared or params[first] in self._updates.atomic)
-            and _overlap(values[first], values[second])
-            for first, second in self._neighbours
+            _overlap(values[first], values[second]) for first, second in self._neighbours
         )
         return SharedVariant(self._updates, shared, aliased, apart)
 

@@ -77,7 +77,6 @@ WORKSPACE = _record(
     offered=1,  # how many threads the job had before
     threads=1,  # how many should work on it
     exclusive=1,  # whether it updates arrays with plain stores. The runtime may clear this
-    copies_taken=1,  # by threads, so far
     arrays=1,  # how many it updates. Where the bytes of each start and end follows
 )
 
