@@ -8,7 +8,7 @@ from tests.ops.streaming import untuned  # noqa: F401
 torch = pytest.importorskip("torch")
 
 import rooftile.torch as rtt  # noqa: E402
-from rooftile.torch import _gradients  # noqa: E402
+from rooftile.torch.library import gradients  # noqa: E402
 
 F = torch.nn.functional
 
@@ -95,9 +95,9 @@ def test_the_gradient_kernels_are_right_where_a_row_has_many_units():
     y, normed = x.softmax(-1), F.layer_norm(x, (70,), weight)
     want = *torch.autograd.grad(y, x, grad), *torch.autograd.grad(normed, (x, weight), grad)
     x, grad, weight, y = (rt.asarray(t.detach().numpy(), "sim") for t in (x, grad, weight, y))
-    of_x, shares = _gradients.norm_gradient(x, grad, weight, 1e-5, True, True)
+    of_x, shares = gradients.norm_gradient(x, grad, weight, 1e-5, True, True)
     got = (
-        _gradients.softmax_gradient(y, grad, -1, False).numpy(),
+        gradients.softmax_gradient(y, grad, -1, False).numpy(),
         of_x.numpy(),
         shares.numpy().sum(0),
     )

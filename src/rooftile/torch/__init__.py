@@ -4,36 +4,36 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from rooftile.torch import _library
+from rooftile.torch.library import definitions as _definitions
 
 __all__ = ["attention", "layer_norm", "log_softmax", "matmul", "rms_norm", "softmax"]
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b`, with 1-D operands and batches that broadcast."""
-    return _library.matmul(a, b)
+    return _definitions.matmul(a, b)
 
 
 def softmax(x: Tensor, axis: int = -1) -> Tensor:
     """exp(x) / sum(exp(x)) along `axis`."""
-    return _library.softmax(x, axis)
+    return _definitions.softmax(x, axis)
 
 
 def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
     """x - logsumexp(x) along `axis`."""
-    return _library.log_softmax(x, axis)
+    return _definitions.log_softmax(x, axis)
 
 
 def layer_norm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
     """(x - mean) / sqrt(var + eps) * weight + bias, along the last axis."""
-    return _library.layer_norm(x, weight, bias, eps)
+    return _definitions.layer_norm(x, weight, bias, eps)
 
 
 def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
     """x / sqrt(mean(x * x) + eps) * weight, along the last axis."""
-    return _library.rms_norm(x, weight, eps)
+    return _definitions.rms_norm(x, weight, eps)
 
 
 def attention(
@@ -46,4 +46,4 @@ def attention(
     scale: float | None = None,
 ) -> Tensor:
     """As `rooftile.ops.attention`. It has no gradient: a backward pass through it raises."""
-    return _library.attention(q, k, v, mask, causal, scale)
+    return _definitions.attention(q, k, v, mask, causal, scale)

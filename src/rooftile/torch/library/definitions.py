@@ -12,8 +12,8 @@ import torch
 
 from rooftile import ops
 from rooftile.errors import Error
-from rooftile.torch import _gradients
-from rooftile.torch._registration import define
+from rooftile.torch.library import gradients
+from rooftile.torch.library.registration import define
 
 
 def _like_first(x: Any, *_: Any) -> Any:
@@ -77,7 +77,7 @@ matmul = define(
 
 softmax_gradient = define(
     "_softmax_gradient(Tensor y, Tensor grad, int axis, bool log) -> Tensor",
-    _gradients.softmax_gradient,
+    gradients.softmax_gradient,
     _like_first,
 )
 
@@ -113,7 +113,7 @@ def _norm_gradients_like(
 norm_gradient = define(
     "_norm_gradient(Tensor x, Tensor grad, Tensor? weight, float eps, bool centred, bool shares)"
     " -> Tensor[]",
-    _gradients.norm_gradient,
+    gradients.norm_gradient,
     _norm_gradients_like,
 )
 

@@ -1,0 +1,1 @@
+"""The custom ops `torch.ops.rooftile.*`. Importing `definitions` registers them."""
