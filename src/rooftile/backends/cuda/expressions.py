@@ -7,8 +7,7 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
+from rooftile.backends.text import COMPARISONS, OPERATORS, bits_of
 from rooftile.ir.types import UNSIGNED, DType, bool_, f32
 
 # The toolkit has these with looser bounds than ours, so only `fast_math` kernels call them.
@@ -19,13 +18,11 @@ _FUNCTIONS = {
     **{name: name for name in LIBRARY_MATH},
     "abs": "fabs",
 }
-_WRAPPING = {"add": "+", "sub": "-", "mul": "*", "shl_raw": "<<"}
-_EXACT = {"and": "&", "or": "|", "xor": "^", "div_trunc": "/", "rem_trunc": "%", "shr_raw": ">>"}
-_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
+_WRAPPING = ("add", "sub", "mul", "shl_raw")
 
 ELEMENTWISE = frozenset(
-    {*_FUNCTIONS, *_WRAPPING, *_EXACT, *_COMPARISONS}
-    | {"div", "neg", "not", "min", "max", "in_range", "mul_hi", "popcount", "clz"}
+    {*_FUNCTIONS, *OPERATORS}
+    | {"neg", "not", "min", "max", "in_range", "mul_hi", "popcount", "clz"}
 )
 
 
@@ -47,8 +44,7 @@ def literal(value: float, dtype: DType) -> str:
         return f"({dtype.name}){int(value) % 2**64:#x}ull"
     if dtype.is_narrow_float or not math.isfinite(value):
         unsigned = UNSIGNED[dtype.bits]
-        bits = np.array(value, dtype.dtype).view(unsigned.dtype).item()
-        return bitcast(literal(bits, unsigned), unsigned, dtype)
+        return bitcast(literal(bits_of(value, dtype), unsigned), unsigned, dtype)
     return f"({float(value)!r}{'f' * (dtype is f32)})"
 
 
@@ -86,8 +82,8 @@ def cast(x: str, source: DType, to: DType) -> str:
 def elementwise(kind: str, dtype: DType, *args: str) -> str:
     """`dtype` is that of the operands, which are names or literals."""
     x, y = args[0], args[-1]
-    if kind in _COMPARISONS:
-        return f"{x} {_COMPARISONS[kind]} {y}"
+    if kind in COMPARISONS:
+        return f"{x} {COMPARISONS[kind]} {y}"
     if dtype.is_float:
         return _on_floats(kind, dtype, args)
     if kind == "in_range":
@@ -106,15 +102,15 @@ def _on_floats(kind: str, dtype: DType, args: tuple[str, ...]) -> str:
         return f"-{args[0]}"
     if kind == "mul":  # unlike `*`, these are never fused with a sum
         return f"__{'f' if dtype is f32 else 'd'}mul_rn({', '.join(args)})"
-    return f" {'/' if kind == 'div' else _WRAPPING[kind]} ".join(args)
+    return f" {OPERATORS[kind]} ".join(args)
 
 
 def _on_ints(kind: str, dtype: DType, x: str, y: str) -> str:
     word, long = word_type(dtype), "ll" * (dtype.bits == 64)
     if kind in _WRAPPING:
-        return f"({word}){x} {_WRAPPING[kind]} ({word}){y}"
-    if kind in _EXACT:
-        return f"{x} {_EXACT[kind]} {y}"
+        return f"({word}){x} {OPERATORS[kind]} ({word}){y}"
+    if kind in OPERATORS:
+        return f"{x} {OPERATORS[kind]} {y}"
     if kind == "mul_hi" and long:
         return f"__{'u' * (dtype.kind == 'u')}mul64hi({x}, {y})"
     return {

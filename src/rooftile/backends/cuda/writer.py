@@ -18,16 +18,16 @@ vector, or None. `emitter.py` gathers the tables, that of `primitives.py` among 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from rooftile.backends.cuda import expressions, report_layout
 from rooftile.backends.cuda.architectures import Architecture
 from rooftile.backends.cuda.dialect import Dialect
+from rooftile.backends.text import FunctionText
 from rooftile.errors import InternalError
-from rooftile.ir.nodes import Block, Buffer, Op, Program, Slot
+from rooftile.ir.nodes import Block, Buffer, Op, Program
 from rooftile.ir.types import DType
 
 Handler: TypeAlias = Callable[["Writer", Op], "str | list[str] | None"]
@@ -49,7 +49,7 @@ class Parameter:
     build: Build | None = None
 
 
-class Writer:
+class Writer(FunctionText):
     def __init__(
         self,
         program: Program,
@@ -57,20 +57,17 @@ class Writer:
         dialect: Dialect,
         handlers: Mapping[str, Handler],
     ) -> None:
+        super().__init__()
         self.program = program
         self.architecture = architecture
         self.dialect = dialect
         self.required: dict[str, None] = {}
         self.prologue: list[str] = []
-        self.lines: list[str] = []
         self.parameters: dict[Hashable, Parameter] = {}
         self.allocations: dict[Buffer, str] = {}  # the shared and local buffers in use
-        self.slots: dict[Slot, str] = {}
         self.values: dict[Op, str | list[str]] = {}
         self._may_fail = any(op.kind == "check" for op in program.body.walk())
         self._handlers = handlers
-        self._count = 0
-        self._depth = 1
 
     def block(self, block: Block) -> None:
         for op in block.ops:
@@ -79,22 +76,6 @@ class Writer:
             value = self._handlers[op.kind](self, op)
             if value is not None:
                 self.values[op] = self.define(op.dtype, value) if isinstance(value, str) else value
-
-    def line(self, text: str) -> None:
-        if text:
-            self.lines.append("  " * self._depth + text)
-
-    @contextmanager
-    def braces(self, heading: str = "") -> Iterator[None]:
-        self.line(f"{heading} {{".lstrip())
-        self._depth += 1
-        yield
-        self._depth -= 1
-        self.line("}")
-
-    def fresh(self, prefix: str = "v") -> str:
-        self._count += 1
-        return f"{prefix}{self._count}"
 
     def define(self, dtype: DType, expression: str) -> str:
         name = self.fresh()
@@ -114,9 +95,6 @@ class Writer:
         value = self.values[op] if op.type.width else [self.name(op)]
         assert isinstance(value, list)
         return value
-
-    def slot(self, slot: Slot) -> str:
-        return self.slots.setdefault(slot, f"slot{len(self.slots)}")
 
     def pointer(self, buffer: Buffer) -> str:
         if buffer.space == "global":

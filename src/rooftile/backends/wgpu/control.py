@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from rooftile.backends.text import FunctionText
 from rooftile.backends.wgpu.expressions import literal
 from rooftile.ir.nodes import Block, Label, Op
 from rooftile.ir.types import UNSIGNED
@@ -21,10 +22,9 @@ class _Frame:
     passing: dict[Label, None] = field(default_factory=dict)  # outer scopes left from inside
 
 
-class ControlWriter(ABC):
+class ControlWriter(FunctionText, ABC):
     def __init__(self) -> None:
-        self.lines: list[str] = []
-        self._depth = 1
+        super().__init__()
         self._frames = [_Frame("return;")]
         self._flags: dict[Label, str] = {}
 
@@ -44,17 +44,6 @@ class ControlWriter(ABC):
     def begin_pass(self, loop: Op) -> None:
         """Write what starts each pass through a loop."""
 
-    def write(self, line: str) -> None:
-        self.lines.append("  " * self._depth + line)
-
-    @contextmanager
-    def braces(self, heading: str) -> Iterator[None]:
-        self.write(f"{heading} {{")
-        self._depth += 1
-        yield
-        self._depth -= 1
-        self.write("}")
-
     def block(self, block: Block, tail: bool, ending: Label | None = None) -> None:
         """`tail`: nothing follows in the innermost frame. `ending`: the last loop's own scope."""
         for op in block.ops:
@@ -66,7 +55,7 @@ class ControlWriter(ABC):
             elif op.kind == "scope":
                 self._scope(op, tail and last)
             elif op.kind == "break":
-                self.write(self._jump(op.attr, raise_flag=True))
+                self.line(self._jump(op.attr, raise_flag=True))
             else:
                 self.statement(op)
 
@@ -88,9 +77,9 @@ class ControlWriter(ABC):
             with self._frame("loop", _Frame("break;", {label: "break;"})):
                 self.block(body, True)
                 if not body.breaks:
-                    self.write("break;")
+                    self.line("break;")
         if label in self._flags:
-            self.lines.insert(start, f"{'  ' * self._depth}var {self._flags[label]} = false;")
+            self.line(f"var {self._flags[label]} = false;", before=start)
 
     def _loop(self, op: Op, ending: Label | None) -> None:
         # By WGSL's rules, units that part at a `continue` do not meet again in the next pass.
@@ -124,7 +113,7 @@ class ControlWriter(ABC):
             yield
         self._frames.pop()
         for label in frame.passing:
-            self.write(f"if {self._flags[label]} {{ {self._jump(label, raise_flag=False)} }}")
+            self.line(f"if {self._flags[label]} {{ {self._jump(label, raise_flag=False)} }}")
 
     def _jump(self, label: Label, raise_flag: bool) -> str:
         frame = self._frames[-1]

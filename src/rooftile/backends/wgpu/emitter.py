@@ -21,7 +21,7 @@ from rooftile.backends.wgpu.shader import Shader, Variant
 from rooftile.backends.wgpu.uniform_flow import doubted_values, follows_a_check
 from rooftile.ir.analyses import uniformity
 from rooftile.ir.analyses.uniformity import Agreement
-from rooftile.ir.nodes import Op, Program, Slot
+from rooftile.ir.nodes import Op, Program
 from rooftile.ir.ops import OPS, Effect
 from rooftile.ir.types import bool_, i32, i64
 
@@ -42,7 +42,6 @@ class _Writer(ControlWriter):
         self.storage_barriers = lowered.storage_barriers
         self.declarations = declarations
         self.names: dict[Op, str] = {}
-        self.slots: dict[Slot, str] = {}
         kinds = {op.kind for op in self.program.body.walk()}
         self.uses_planes = not kinds.isdisjoint(PLANE_OPS)
         self.checks = "check" in kinds
@@ -53,7 +52,6 @@ class _Writer(ControlWriter):
         self.doubted = doubted_values(lowered, self.levels) if self.levels else {}
         self.after_checks = follows_a_check(lowered) if self.must_stay else set()
         self.shared_words: dict[str, str] = {}
-        self.relayed = 0
 
     def function(self) -> str:
         inputs = {"workgroup_id": "cube: vec3<u32>", "local_invocation_index": "unit: u32"}
@@ -61,13 +59,13 @@ class _Writer(ControlWriter):
             inputs |= {"subgroup_size": "lanes: u32", "subgroup_invocation_id": "lane: u32"}
             self.check_planes()
         if self.checks:
-            self.write("var failed = false;")
+            self.line("var failed = false;")
         if self.must_stay:
-            self.write("var stopped = false;")
+            self.line("var stopped = false;")
             self.shared_words["stop"] = "atomic<u32>"
             # wgpu leaves in shared memory whatever the last cube did, whatever the standard says.
-            self.write("if unit == 0u { atomicStore(&stop, 0u); }")
-            self.write("workgroupBarrier();")
+            self.line("if unit == 0u { atomicStore(&stop, 0u); }")
+            self.line("workgroupBarrier();")
         self.block(self.program.body, True)
         parameters = ", ".join(f"@builtin({kind}) {name}" for kind, name in inputs.items())
         return "\n".join(
@@ -84,9 +82,9 @@ class _Writer(ControlWriter):
     def check_planes(self) -> None:
         size = f"{self.program.plane_dim}u"  # a driver may choose it anew for each shader
         report = f"_ = begin_fault({reports.WRONG_PLANES}u);"
-        self.write(f"if lanes != {size} {{ {report} return; }}")
+        self.line(f"if lanes != {size} {{ {report} return; }}")
         # WGSL lets no barrier follow a `return` that only some units may take.
-        self.write(f"if lane != unit % {size} {{ {report}{' return;' * (not self.meets)} }}")
+        self.line(f"if lane != unit % {size} {{ {report}{' return;' * (not self.meets)} }}")
 
     def steering(self, op: Op) -> list[str]:
         doubted = self.doubted.get(op, ())
@@ -97,10 +95,9 @@ class _Writer(ControlWriter):
         self.shared_words["relay"] = "u32"
         parts = []
         for word in words(value, self.name(value)):
-            parts.append(f"r{self.relayed}")
-            self.relayed += 1
-            self.write(f"if unit == 0u {{ relay = {word}; }}")
-            self.write(f"let {parts[-1]} = workgroupUniformLoad(&relay);")
+            parts.append(self.fresh("r"))
+            self.line(f"if unit == 0u {{ relay = {word}; }}")
+            self.line(f"let {parts[-1]} = workgroupUniformLoad(&relay);")
         if value.dtype is bool_:
             return f"({parts[0]} != 0u)"
         bits = parts[0] if len(parts) == 1 else f"u64({parts[0]}) | (u64({parts[1]}) << 32u)"
@@ -115,36 +112,33 @@ class _Writer(ControlWriter):
             return f"i64({self.name(op.args[0])})"
         return self.names.setdefault(op, f"v{len(self.names)}")
 
-    def slot(self, slot: Slot) -> str:
-        return self.slots.setdefault(slot, f"s{len(self.slots)}")
-
     def statement(self, op: Op) -> None:
         args = [self.name(arg) for arg in op.args]
         match op.kind:
             case "get":
-                self.write(f"let {self.name(op)} = {self.slot(op.attr)};")
+                self.line(f"let {self.name(op)} = {self.slot(op.attr)};")
             case "set":
-                self.write(f"{self.slot(op.attr)} = {args[0]};")
+                self.line(f"{self.slot(op.attr)} = {args[0]};")
             case "load":
-                self.write(f"let {self.name(op)} = {self.declarations.load(op, args[0])};")
+                self.line(f"let {self.name(op)} = {self.declarations.load(op, args[0])};")
             case "lookup":
-                self.write(f"let {self.name(op)} = {self.declarations.lookup(op.attr, args[0])};")
+                self.line(f"let {self.name(op)} = {self.declarations.lookup(op.attr, args[0])};")
             case "store":  # one to local memory is harmless, and may be of a uniform value
                 with nullcontext() if op.attr.space == "local" else self.unless_failed():
                     for line in self.declarations.store(op, args[0], args[2]):
-                        self.write(line)
+                        self.line(line)
             case "atomic":
                 self.atomic(op, args)
             case "sync_cube":
                 self.barrier(op)
             case "sync_plane":
-                self.write("subgroupBarrier();")
+                self.line("subgroupBarrier();")
             case "check":
                 self.check(op, self.steering(op)[0])
             case "print":
                 self.print(op)
             case _ if not _widens_index(op):
-                self.write(f"let {self.name(op)} = {expression(op, args)};")
+                self.line(f"let {self.name(op)} = {expression(op, args)};")
 
     @contextmanager
     def unless_failed(self) -> Iterator[None]:
@@ -154,25 +148,25 @@ class _Writer(ControlWriter):
     def atomic(self, op: Op, args: list[str]) -> None:
         (buffer, how), old = op.attr, self.name(op)
         operands = ", ".join([f"&{self.declarations.cell(buffer, op.args[0], args[0])}", *args[1:]])
-        self.write(f"var {old}: {type_name(op.type)};")
+        self.line(f"var {old}: {type_name(op.type)};")
         with self.unless_failed():
             if how != "cas":
-                self.write(f"{old} = atomic{how.title()}({operands});")
+                self.line(f"{old} = atomic{how.title()}({operands});")
                 return
             with self.braces("loop"):  # WGSL's may fail for no reason
-                self.write(f"let attempt = atomicCompareExchangeWeak({operands});")
-                self.write(f"{old} = attempt.old_value;")
-                self.write(f"if attempt.exchanged || {old} != {args[1]} {{ break; }}")
+                self.line(f"let attempt = atomicCompareExchangeWeak({operands});")
+                self.line(f"{old} = attempt.old_value;")
+                self.line(f"if attempt.exchanged || {old} != {args[1]} {{ break; }}")
 
     def barrier(self, op: Op) -> None:
         if op in self.storage_barriers:
-            self.write("storageBarrier();")
+            self.line("storageBarrier();")
         if op not in self.after_checks:
-            self.write("workgroupBarrier();")
+            self.line("workgroupBarrier();")
             return
-        self.write("if failed { atomicStore(&stop, 1u); }")
-        self.write("stopped = workgroupUniformLoad(&stop) != 0u;")  # which is a barrier too
-        self.write("failed |= stopped;")
+        self.line("if failed { atomicStore(&stop, 1u); }")
+        self.line("stopped = workgroupUniformLoad(&stop) != 0u;")  # which is a barrier too
+        self.line("failed |= stopped;")
 
     def fields(self, values: tuple[Op, ...]) -> list[str]:
         return [word for value in values for word in words(value, self.name(value))]
@@ -181,20 +175,20 @@ class _Writer(ControlWriter):
         with self.braces(f"if !{condition}"):
             self.record(f"begin_fault({op.attr}u)", self.fields(op.args[1:]))
             levels = self.levels
-            self.write("failed = true;")
+            self.line("failed = true;")
             if levels and max(levels.control[op], levels.values[op.args[0]]) is Agreement.CUBE:
-                self.write("stopped = true;")
+                self.line("stopped = true;")
 
     def print(self, op: Op) -> None:
         fields = self.fields(op.args)
-        with self.unless_failed(), self.braces(""):
+        with self.unless_failed(), self.braces():
             self.record(f"begin_line({op.attr}u, {len(fields)}u)", fields)
 
     def record(self, begin: str, fields: list[str]) -> None:
-        self.write(f"let at = {begin};")
+        self.line(f"let at = {begin};")
         with self.braces("if at != 0u"):
             for offset, word in enumerate(fields):
-                self.write(f"report.words[at + {offset}u] = {word};")
+                self.line(f"report.words[at + {offset}u] = {word};")
 
     def begin_pass(self, loop: Op) -> None:
         body = loop.blocks[0]
@@ -202,12 +196,12 @@ class _Writer(ControlWriter):
         if not self.checks or ends_anyway:
             return
         if loop in self.waits:  # the unit that it waits for may have failed
-            self.write(f"if {reports.HAS_FAILED} {{ failed = true; }}")
+            self.line(f"if {reports.HAS_FAILED} {{ failed = true; }}")
         together = self.levels and (
             self.levels.blocks[body] is Agreement.CUBE
             or any(op.kind == "sync_cube" for op in body.walk())
         )
-        self.write(f"if {'stopped' if together else 'failed'} {{ break; }}")
+        self.line(f"if {'stopped' if together else 'failed'} {{ break; }}")
 
 
 def _widens_index(op: Op) -> bool:

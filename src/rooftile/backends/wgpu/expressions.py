@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from rooftile.backends.text import OPERATORS, bits_of
 from rooftile.ir.nodes import Op
 from rooftile.ir.types import UNSIGNED, DType, Type, bool_, f16, f32
 
@@ -14,10 +15,6 @@ _FUNCTIONS = {
     **{name: name for name in ("min", "max", "abs", "sqrt", "floor", "ceil", "trunc", "fma")},
     **{"rint": "round", "popcount": "countOneBits", "clz": "countLeadingZeros"},
     **FAST_MATH,
-}
-_OPERATORS = {
-    **{"add": "+", "sub": "-", "mul": "*", "div": "/", "div_trunc": "/", "rem_trunc": "%"},
-    **{"and": "&", "or": "|", "xor": "^", "eq": "==", "ne": "!=", "lt": "<", "le": "<="},
 }
 _SUBGROUP = {"add": "Add", "mul": "Mul", "min": "Min", "max": "Max", "and": "And", "or": "Or"}
 _SUFFIXES = {"i32": "i", "u32": "u", "f32": "f", "i64": "li", "u64": "lu", "f64": "lf"}
@@ -34,11 +31,6 @@ def type_name(type: Type | DType) -> str:
     else:
         name = "i32" if dtype.kind == "i" else "u32"
     return f"vec{width}<{name}>" if width else name
-
-
-def bits_of(value: float, dtype: DType) -> int:
-    with np.errstate(all="ignore"):
-        return int(np.array(value, dtype.dtype).view(UNSIGNED[dtype.bits].dtype))
 
 
 def literal(value: float, dtype: DType) -> str:
@@ -78,7 +70,7 @@ def _unwrapped(op: Op, args: list[str]) -> str:
         case "shl_raw" | "shr_raw":
             count = op.args[1].constant
             y = f"u32({y})" if count is None else f"{count % source.bits}u"
-            return f"{x} {'<<' if op.kind == 'shl_raw' else '>>'} {y}"
+            return f"{x} {OPERATORS[op.kind]} {y}"
         case "select":
             return f"select({y}, {args[1]}, {x})"
         case "cast":
@@ -101,8 +93,8 @@ def _unwrapped(op: Op, args: list[str]) -> str:
             return f"subgroupShuffle(u32({x}), u32({y})) != 0u"
         case "plane_shuffle":
             return f"subgroupShuffle({x}, u32({y}))"
-    if op.kind in _OPERATORS:
-        return f"({x} {_OPERATORS[op.kind]} {y})"
+    if op.kind in OPERATORS:
+        return f"({x} {OPERATORS[op.kind]} {y})"
     return f"{_FUNCTIONS[op.kind]}({', '.join(args)})"
 
 
