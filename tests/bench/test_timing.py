@@ -3,10 +3,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from rooftile import Error
 from rooftile.bench import timing
 from rooftile.bench.matmul_cases import MatmulCase, check
 from rooftile.bench.timing import Contender, compare
-from rooftile.errors import Error
 
 
 class Machine:

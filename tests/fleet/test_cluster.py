@@ -11,7 +11,7 @@ from unittest import mock
 
 import pytest
 
-from rooftile.errors import Error
+from rooftile import Error
 from rooftile.fleet import cluster
 from tests.cli.commands import COMMAND, PROBLEMS, assert_serves_with_no_work
 

@@ -1,6 +1,6 @@
 import pytest
 
-from rooftile.errors import Error
+from rooftile import Error
 from rooftile.fleet.problem_file import read_problems
 
 EXPECTED = ["matmul f32 1024x3072x768", "matmul f64 8x16x32 batch 4 transpose_b"]

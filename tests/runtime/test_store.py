@@ -12,10 +12,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from rooftile.errors import Error
+from rooftile import Error, settings
 from rooftile.runtime import store
 from rooftile.runtime.observe import counters
-from rooftile.runtime.settings import settings
 from rooftile.runtime.store import file as store_file
 from rooftile.runtime.store import upkeep as store_upkeep
 

@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from rooftile.errors import InvalidConfig, LaunchError
+from rooftile import InvalidConfig, LaunchError
 from rooftile.tile import Levels, Partitioning, Scope, Space
 
 LEAF = Levels.leaf(m=4, k=2)

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
-from rooftile.errors import InvalidConfig
+from rooftile import InvalidConfig
 from rooftile.tile import Level, Levels, Partitioning, Scope, Space
 from rooftile.tile.partition.boxes import Instance, as_interior, is_interior, root_box
 from rooftile.tile.partition.placement import most_sharers, place, place_walk, split_axes

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from rooftile.errors import InvalidConfig
+from rooftile import InvalidConfig
 from rooftile.tile import CubeResource, LoadSpecialization, PlaneRoles, Role
 
 MAIN, LOAD = Role.MAIN, Role.LOAD_ONLY

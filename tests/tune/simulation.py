@@ -4,9 +4,8 @@ import random
 
 import numpy as np
 
-from rooftile.errors import InvalidConfig
+from rooftile import InvalidConfig, settings
 from rooftile.runtime.observe import counters
-from rooftile.runtime.settings import settings
 from rooftile.tune import Ceilings, Work, autotune
 
 

@@ -4,10 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from rooftile.ir.types import bf16, f32, f64, i8
-from rooftile.runtime import registry
+import rooftile as rt
+from rooftile import bf16, f32, f64, i8, settings
 from rooftile.runtime.observe import counters
-from rooftile.runtime.settings import settings
 from rooftile.tune import Work, ceilings_for
 from rooftile.tune.roofline import ceilings
 from rooftile.tune.roofline.ceilings import MeasuredCeilings
@@ -21,7 +20,7 @@ class Scripted(MeasuredCeilings):
 
     def __init__(self, rate, loaded=False, **changes):
         changes = {"cache_bytes": (1 << 15, 1 << 20), "matrix_instructions": ()} | changes
-        properties = replace(registry.device("cpu").properties, **changes)
+        properties = replace(rt.device("cpu").properties, **changes)
         super().__init__(SimpleNamespace(name="scripted", _identity="one", properties=properties))
         self.reading, self.probed = (rate, loaded), []
 

@@ -9,11 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from rooftile import ops
-from rooftile.errors import Error, InvalidConfig, TuneError
-from rooftile.runtime import registry
+import rooftile as rt
+from rooftile import Error, InvalidConfig, TuneError, ops, settings
 from rooftile.runtime.observe import counters
-from rooftile.runtime.settings import settings
 from rooftile.tune import autotune
 from rooftile.tune.search.progress import listen
 from tests.tune.simulation import Simulated, scripted, tunes
@@ -309,7 +307,7 @@ def test_nothing_tunes_during_capture_or_on_a_simulator(monkeypatch):
     with settings(device="sim"):
         assert race.call() == race.call(effort="frozen") == [0]
     with monkeypatch.context() as patch:
-        patch.setattr(registry.device("cpu"), "_capturing", True, raising=False)
+        patch.setattr(rt.device("cpu"), "_capturing", True, raising=False)
         assert race.call() == [0]
     assert race.call()[-1] == 1
 

@@ -6,8 +6,7 @@ import statistics
 import numpy as np
 import pytest
 
-from rooftile.errors import TuneError
-from rooftile.runtime.settings import settings
+from rooftile import TuneError, settings
 from rooftile.tune import Ceilings, Effort, Work
 from rooftile.tune.search.race import without
 from tests.tune.simulation import Simulated, fates

@@ -1,6 +1,6 @@
 import pytest
 
-from rooftile.errors import TuneError
+from rooftile import TuneError
 from rooftile.tune import Effort, SampleSet, Work
 
 

@@ -7,8 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from rooftile.errors import DeviceError, InvalidConfig, LaunchError, TuneError
-from rooftile.runtime.array import asarray
+from rooftile import DeviceError, InvalidConfig, LaunchError, TuneError, asarray
 from rooftile.runtime.device import Device, DeviceView
 from rooftile.tune import Ceilings, Work, autotune
 from tests.tune.simulation import fates, scripted

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 import rooftile as rt
+from rooftile import DeviceError, LaunchError, settings
 from rooftile.backends.cpu import executable
-from rooftile.errors import DeviceError, KernelIndexError, LaunchError
+from rooftile.errors import KernelIndexError
 from rooftile.ir import types
 from rooftile.ir.nodes import Buffer, Program, Scalar
-from rooftile.runtime.settings import settings
 from tests.backends.cpu.handwritten import (
     COUNT,
     ECHO,
