@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import importlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -60,7 +61,7 @@ def _our_calls(x: Any, y: Any) -> dict[str, Call]:
 
     tensor_x, tensor_y = torch.from_numpy(x), torch.from_numpy(y)
     array_x, array_y = rt.asarray(x), rt.asarray(y)
-    term, n = _AxpyTerm(2.5, x), len(x)  # type: ignore[call-arg]
+    term, n = _AxpyTerm(2.5, x), len(x)
     return {
         "NumPy arrays": lambda: _axpy.over(n)(2.5, x, y),
         "torch tensors": lambda: _axpy.over(n)(2.5, tensor_x, tensor_y),
@@ -71,15 +72,18 @@ def _our_calls(x: Any, y: Any) -> dict[str, Call]:
     }
 
 
+def _numba_call(saxpy: Callable[[float, Any, Any], None], x: Any, y: Any) -> Call:
+    return lambda: saxpy(2.5, x, y)
+
+
 def _rows(request: Request) -> Iterator[dict[str, Any]]:
     x, y = np.ones(LENGTH, np.float32), np.zeros(LENGTH, np.float32)
     for kind, call in _our_calls(x, y).items():
         if request.wants(name := f"tiny launch with {kind}"):
-            from rooftile.bench.kernels.with_numba import saxpy, start
-
-            start(rt.device("cpu").properties.cores)
+            numba = importlib.import_module("rooftile.bench.kernels.with_numba")
+            numba.start(rt.device("cpu").properties.cores)
             request.progress(name)
-            calls = {"rooftile": call, "numba": lambda: saxpy(2.5, x, y)}
+            calls = {"rooftile": call, "numba": _numba_call(numba.saxpy, x, y)}
             for who, each in calls.items():
                 y[:] = 1
                 each()
