@@ -93,6 +93,10 @@ def test_guests_help_with_any_thread_counts_even_if_openmp_is_loaded_late():
                 count((len(counts),), counts, 0)
             assert (counts == 1).all()
         omp.omp_set_num_threads(2)
+        assert until(has_guest)
+        omp.omp_set_num_threads(1)
+        assert len(threads_that_meet(2)) == 2
+        omp.omp_set_num_threads(2)
         omp.omp_pause_resource_all(1)  # the team's threads end, and the next region starts others
         print(len(helpers()), until(has_guest))
     """
@@ -174,12 +178,13 @@ def test_an_idle_runtime_is_left_with_no_team_so_a_child_can_use_it():
     assert run(OPENMP, ROOFTILE, code) == ["1", "True", "1"]
 
 
-def test_a_team_with_small_stacks_is_not_invited():
+@pytest.mark.parametrize("variable", [{"OMP_STACKSIZE": "256k"}, {"OMP_DYNAMIC": "true"}], ids=str)
+def test_a_team_with_small_stacks_or_of_uncertain_size_is_not_invited(variable):
     code = """
         load_openmp()
-        print(any(has_guest() for _ in range(200)))
+        print(any(region() & threads_that_meet(2) for _ in range(200)))
     """
-    assert run(OPENMP, ROOFTILE, code, OMP_STACKSIZE="256k") == ["False"]
+    assert run(OPENMP, ROOFTILE, code, **variable) == ["False"]
 
 
 def test_the_workers_serve_again_once_the_team_sleeps():

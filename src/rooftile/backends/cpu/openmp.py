@@ -62,7 +62,9 @@ def team_clock(runtime: ctypes.CDLL, sign_in: int) -> int | None:
     way to meet a team is to run a region, and that starts one if there is none. We end such a team
     again: a child that the program forks later would wait for its threads for ever.
     """
-    if runtime.omp_get_level() or runtime.omp_get_max_threads() < 2 or _may_have_forked():
+    size = runtime.omp_get_max_threads()
+    comes_whole = not runtime.omp_get_dynamic() and size <= runtime.omp_get_thread_limit()
+    if size < 2 or not comes_whole or runtime.omp_get_level() or _may_have_forked():
         return None
     threads, member = os.listdir("/proc/self/task"), ctypes.c_ulong()
     try:

@@ -22,15 +22,14 @@ TEXT = r"""
 
 @openmp = internal global [$OPENMP_BYTES x i8] zeroinitializer, align 8
 @next_census = internal global i64 0
-; What the last look decided, for which thread, and until when.
-@guest_count = internal global i64 0
+; The thread whose team was spinning at the last look, or 0.
 @inviter = internal global i64 0
 @next_look = internal global i64 0
 @visits = internal global i64 0
 
 ; Python calls this in a forked child. Its thread still has OpenMP's record of a team that is gone.
 define void @forget_team() nounwind {
-  store i64 0, ptr @guest_count
+  store i64 0, ptr @inviter
   call void @set_team_note(i64 0)
   ret void
 }
@@ -41,17 +40,14 @@ define internal i64 @available_guests(ptr %job) nounwind {
   %me = call i64 @this_thread()
   %due = load i64, ptr @next_look
   if icmp sge i64 %now, %due {
-    %spinning = call i64 @spinning_threads(ptr %job)
-    store atomic i64 %spinning, ptr @guest_count monotonic, align 8
-    store i64 %me, ptr @inviter
+    %spinning = call i1 @team_spins(ptr %job)
+    %found = select i1 %spinning, i64 %me, i64 0
+    store atomic i64 %found, ptr @inviter monotonic, align 8
     %later = add i64 %now, $LOOK
     store i64 %later, ptr @next_look
   }
-  %count = load i64, ptr @guest_count
   %inviter = load i64, ptr @inviter
-  %none = icmp eq i64 %count, 0
-  %anothers = icmp ne i64 %inviter, %me
-  if or i1 %none, %anothers {
+  if icmp ne i64 %inviter, %me {
     store i64 0, ptr @visits
     ret i64 0
   }
@@ -59,27 +55,9 @@ define internal i64 @available_guests(ptr %job) nounwind {
   %one_more = add i64 %visits, 1
   store i64 %one_more, ptr @visits
   if icmp sge i64 %one_more, $MOST_VISITS {
-    store atomic i64 0, ptr @guest_count monotonic, align 8
+    store atomic i64 0, ptr @inviter monotonic, align 8
     %rested = add i64 %now, $REST
     store i64 %rested, ptr @next_look
-  }
-  ret i64 %count
-}
-
-; How many other threads the caller's team has, if they are spinning. One stands for all.
-define internal i64 @spinning_threads(ptr %job) nounwind {
-  %clock = call i64 @team_clock(ptr %job)
-  if icmp sge i64 %clock, 0 {
-    ret i64 0
-  }
-  %first = call i64 @read_clock(i64 %clock)
-  %second = call i64 @read_clock(i64 %clock)
-  if icmp slt i64 %second, 0 {  ; the thread has ended
-    call void @set_team_note(i64 0)
-    ret i64 0
-  }
-  if icmp eq i64 %first, %second {
-    ret i64 0
   }
   %openmp = getelementptr i8, ptr @openmp, i64 0
   %ask = load ptr, ptr %openmp->omp_get_max_threads
@@ -87,6 +65,22 @@ define internal i64 @spinning_threads(ptr %job) nounwind {
   %wide = sext i32 %size to i64
   %others = sub i64 %wide, 1
   ret i64 %others
+}
+
+; Whether the other threads of the caller's team are running. One stands for all.
+define internal i1 @team_spins(ptr %job) nounwind {
+  %clock = call i64 @team_clock(ptr %job)
+  if icmp sge i64 %clock, 0 {
+    ret i1 false
+  }
+  %first = call i64 @read_clock(i64 %clock)
+  %second = call i64 @read_clock(i64 %clock)
+  if icmp slt i64 %second, 0 {  ; the thread has ended
+    call void @set_team_note(i64 0)
+    ret i1 false
+  }
+  %running = icmp ne i64 %first, %second
+  ret i1 %running
 }
 
 ; The processor-time clock of a thread of the caller's team, which is negative. A caller without a

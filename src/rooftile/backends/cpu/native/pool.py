@@ -266,9 +266,9 @@ define internal ptr @await_mail(ptr %seat) nounwind {
     %waited = call i64 @relax(i64 %since)
     if icmp sgt i64 %waited, $SPIN {
       %bans = load atomic i64, ptr @sleep_bans monotonic, align 8
-      %guests = load atomic i64, ptr @guest_count monotonic, align 8
+      %inviter = load atomic i64, ptr @inviter monotonic, align 8
       %allowed = icmp sle i64 %bans, 0
-      %replaced = icmp sgt i64 %guests, 0
+      %replaced = icmp ne i64 %inviter, 0
       if or i1 %allowed, %replaced {
         break
       }
