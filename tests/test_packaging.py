@@ -73,7 +73,10 @@ def test_an_install_outside_the_checkout_runs_the_demo(origin, request, tmp_path
 def test_importing_loads_no_compiler_no_extra_and_no_back_end(tmp_path):
     loaded = run(sys.executable, "-c", "import rooftile, sys; print(*sys.modules)", cwd=tmp_path)
     assert not set(loaded.split()) & set(HEAVY.split())
-    assert [name for name in loaded.split() if "rooftile." in name] == ["rooftile.errors"]
+    assert [name for name in loaded.split() if "rooftile." in name] == [
+        "rooftile._lazy",
+        "rooftile.errors",
+    ]
 
 
 def test_every_public_name_loads_on_first_use_and_still_no_compiler(tmp_path):

@@ -5,6 +5,7 @@ import sys as _sys
 from importlib import import_module as _import
 from typing import TYPE_CHECKING
 
+from rooftile import _lazy
 from rooftile.errors import (
     CompileError,
     DeviceError,
@@ -134,31 +135,16 @@ __all__ = [
     "zeros",
 ]
 
-# Each part is loaded when one of its names is first asked for. The rest are the language's.
-_PARTS = {
-    "runtime.array": ("Array", "asarray", "empty", "zeros"),
-    "runtime.registry": ("device", "devices", "synchronize"),
-    "runtime.settings": ("settings",),
-    "tune": ("Work", "autotune"),
-    "tune.profile": ("profile",),
-}
-
-if not TYPE_CHECKING:  # or a type checker would pass any misspelt name
-
-    def __getattr__(name):
-        if name in ("ops", "tile", "tune"):
-            return _import(f"{__name__}.{name}")
-        if name not in __all__:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        part = next((part for part, names in _PARTS.items() if name in names), "language.api")
-        module = _import(f"{__name__}.{part}")
-        names = _PARTS.get(part) or module.__all__
-        # All at once, so that this module does not change while a kernel is being traced.
-        globals().update({each: getattr(module, each) for each in names})
-        return getattr(module, name)
-
-    def __dir__():
-        return __all__
+if not TYPE_CHECKING:
+    _PARTS = {
+        "runtime.array": "Array asarray empty zeros",
+        "runtime.registry": "device devices synchronize",
+        "runtime.settings": "settings",
+        "tune": "Work autotune",
+        "tune.profile": "profile",
+    }
+    _PARTS["language.api"] = " ".join({*__all__} - {*globals(), *" ".join(_PARTS.values()).split()})
+    __getattr__, __dir__ = _lazy.loader(globals(), _PARTS, packages="ops tile tune")
 
     # These hooks must be in place before any part loads. Their modules load when they are called.
     if hasattr(_os, "register_at_fork"):

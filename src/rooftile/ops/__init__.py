@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import importlib
 from typing import TYPE_CHECKING
+
+from rooftile import _lazy
 
 if TYPE_CHECKING:
     from rooftile.ops._attention import attention
@@ -69,16 +70,6 @@ _FAMILIES = {
     "_quantization": "Quantized quantize dequantize",
     "_random": "uniform normal",
 }
-_HOMES = {name: family for family, names in _FAMILIES.items() for name in names.split()}
 
-if not TYPE_CHECKING:  # or a type checker would pass any misspelt name
-
-    def __getattr__(name):
-        if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        family = importlib.import_module(f"{__name__}.{_HOMES[name]}")
-        found = globals()[name] = getattr(family, name)
-        return found
-
-    def __dir__():
-        return __all__
+if not TYPE_CHECKING:
+    __getattr__, __dir__ = _lazy.loader(globals(), _FAMILIES)

@@ -14,9 +14,9 @@ from typing import Any
 
 import wgpu
 
+from rooftile.backends.text import bits_of
 from rooftile.backends.wgpu.abilities import Abilities
 from rooftile.backends.wgpu.adapters import refuse_if_forked
-from rooftile.backends.wgpu.expressions import bits_of
 from rooftile.backends.wgpu.queue import Queue
 from rooftile.backends.wgpu.shader import (
     OVER_UNITS,

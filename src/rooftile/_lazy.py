@@ -1,0 +1,31 @@
+"""Lets a package load each of its parts when one of the part's names is first asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from importlib import import_module
+
+
+def loader(
+    namespace: dict[str, object], parts: Mapping[str, str], packages: str = ""
+) -> tuple[Callable[[str], object], Callable[[], list[str]]]:
+    """The `__getattr__` and `__dir__` of the package whose globals are `namespace`.
+
+    `parts` maps each module within it to its names, with spaces between. `packages` are those that
+    are attributes themselves. Call this where type checkers don't look, or they would pass any
+    misspelt name, and give them plain imports instead.
+    """
+    package = namespace["__name__"]
+    homes = {name: part for part, names in parts.items() for name in names.split()}
+
+    def find(name: str) -> object:
+        if name in packages.split():
+            return import_module(f"{package}.{name}")
+        if name not in homes:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        module = import_module(f"{package}.{homes[name]}")
+        # All at once, so that the package does not change while a kernel is being traced.
+        namespace.update({each: getattr(module, each) for each in parts[homes[name]].split()})
+        return namespace[name]
+
+    return find, lambda: namespace["__all__"]  # type: ignore[return-value]
