@@ -5,7 +5,7 @@
 | `machine` | the instruction sets that code is generated for |
 | `host` | this computer's cores and caches |
 | `codegen` | a program as LLVM IR |
-| `openmp` | the thread count and the cores that OpenMP's variables ask for |
+| `openmp` | the thread count and the cores that OpenMP's variables ask for, and its threads |
 | `binding` | LLVM itself |
 | `jit` | LLVM IR as an object |
 | `linker` | objects as addresses, for as long as they are used |

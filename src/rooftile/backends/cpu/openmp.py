@@ -8,6 +8,7 @@ import re
 import threading
 import time
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 _BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
@@ -48,11 +49,16 @@ def _places(path: str) -> list[set[int]]:
     return places
 
 
+@cache
+def _process() -> ctypes.CDLL:
+    """The C library, and whatever else is loaded for all to use, now or later."""
+    return ctypes.CDLL(None)
+
+
 def shared_runtime() -> ctypes.CDLL | None:
     """The runtime that torch, or another library, has loaded for the whole process."""
-    process = ctypes.CDLL(None)
     needed = "GOMP_parallel", "GOMP_parallel_start", "omp_pause_resource_all"
-    return process if all(hasattr(process, name) for name in needed) else None
+    return _process() if all(hasattr(_process(), name) for name in needed) else None
 
 
 def team_clock(runtime: ctypes.CDLL, sign_in: int) -> int | None:
@@ -88,8 +94,8 @@ def _may_have_forked() -> bool:
 
 
 def _stack_bytes(thread: ctypes.c_ulong) -> int:
-    libc, attributes, size = ctypes.CDLL(None), (ctypes.c_uint64 * 16)(), ctypes.c_size_t()
-    if not libc.pthread_getattr_np(thread, attributes):
-        libc.pthread_attr_getstacksize(attributes, ctypes.byref(size))
-        libc.pthread_attr_destroy(attributes)
+    attributes, size = (ctypes.c_uint64 * 16)(), ctypes.c_size_t()
+    if not _process().pthread_getattr_np(thread, attributes):
+        _process().pthread_attr_getstacksize(attributes, ctypes.byref(size))
+        _process().pthread_attr_destroy(attributes)
     return size.value
