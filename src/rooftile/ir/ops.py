@@ -43,11 +43,12 @@ def _comparison(kinds: str, **meanings: Callable[..., Any]) -> dict[str, Spec]:
 
 
 OPS: dict[str, Spec] = {
-    # Leaves. All but `const` and `arg` have the program's index type.
+    # Leaves. All but `const`, `arg` and `address` have the program's index type.
     "const": Spec(Effect.LEAF, 0),  # attr: a Python number that the scalar type holds exactly
     "arg": Spec(Effect.LEAF, 0),  # attr: a Scalar parameter
     "extent": Spec(Effect.LEAF, 0),  # attr: (global Buffer, axis). Never negative
     "stride": Spec(Effect.LEAF, 0),  # attr: (global Buffer, axis). In the buffer's steps
+    "address": Spec(Effect.LEAF, 0),  # attr: a global Buffer. An i64, and only on a CPU
     "grid": Spec(Effect.LEAF, 0),  # attr: axis. A cube count, or under `over` an extent. At least 1
     "position": Spec(Effect.LEAF, 0),  # attr: axis. Under `over` only; the last axis is fastest
     "cube": Spec(Effect.LEAF, 0),  # attr: axis. This cube's place in the grid
@@ -76,6 +77,7 @@ OPS: dict[str, Spec] = {
     **_elementwise(1, "f", exp=np.exp, exp2=np.exp2, expm1=np.expm1, rsqrt=numerics.rsqrt),
     **_elementwise(1, "f", log=np.log, log2=np.log2, log1p=np.log1p, erf=numerics.erf),
     **_elementwise(1, "f", sin=np.sin, cos=np.cos, tan=np.tan, tanh=np.tanh),
+    **_elementwise(1, "f", erfc=numerics.erfc, lgamma=numerics.lgamma),
     **_elementwise(2, "f", atan2=np.arctan2, pow=np.power, fmod=np.fmod),
     **_comparison("biuf", eq=np.equal, ne=np.not_equal),
     **_comparison("iuf", lt=np.less, le=np.less_equal),
@@ -134,6 +136,24 @@ OPS: dict[str, Spec] = {
     "group_commit": Spec(Effect.WRITE, 0),
     "group_wait": Spec(Effect.WRITE, 0),
     "set_registers": Spec(Effect.WRITE, 0),  # attr: how many each unit of the plane group keeps
+    # Tiles, which `passes/tiles` lowers as tracing ends. `tiles.py` has their types and attrs.
+    # The element-wise ops, `splat`, `get` and `set` take them as they take vectors. A limit is an
+    # i32: the elements from there on along its axis are padding.
+    "tile_iota": Spec(Effect.PURE, 0),  # i32s that count along the tile's one axis
+    "tile_broadcast": Spec(Effect.PURE, 1),  # repeats its operand along the axes that it lacks
+    "tile_slice": Spec(Effect.PURE, 1),  # attr: (axis, an index or a range) for each axis
+    "tile_pack": Spec(Effect.PURE),  # attr: the axes. Vectors along the last, a row at a time
+    "tile_piece": Spec(Effect.PURE, 1),  # attr: ((axis, index)s, axis). An element, or a vector
+    "tile_turn": Spec(Effect.READ, 1),  # the same tile, held in vectors along another axis
+    "tile_load": Spec(Effect.READ),  # attr: a Transfer. See `Addressing`
+    "tile_store": Spec(Effect.WRITE),
+    "tile_apply": Spec(Effect.WRITE),  # attr: an Application. (mask, *operands); 0 if masked off
+    # attr: a Fold. (limit, *identities, *tiles, *what its body uses). In any order.
+    "tile_reduce": Spec(Effect.READ),
+    "tile_result": Spec(Effect.READ, 1),  # attr: which result of a `tile_reduce`
+    "tile_scan": Spec(Effect.PURE, 1),  # attr: the axis of an inclusive running sum
+    # attr: a Contraction. (a, b, a limit for each of its axes). Padding gets no particular value.
+    "tile_dot": Spec(Effect.PURE),
     # Reporting. attr: an index into the program's messages, whose fields are the last operands.
     # A unit whose check is false touches no more memory, and the launch fails with the message.
     "check": Spec(Effect.WRITE),  # (condition, *fields)

@@ -43,12 +43,12 @@ def rebuild(b: Builder, op: Op) -> Op:
     return b.pure(op.kind, op.type, *op.args, attr=op.attr)
 
 
-def rewrite(program: Program, rule: Rule) -> None:
+def rewrite(program: Program, rule: Rule, builder: Builder | None = None) -> None:
     """Apply `rule` to each op in order, and once to each leaf in use.
 
     The blocks of a kept op are rewritten after it. What a rule builds is not rewritten.
     """
-    b = Builder(program)
+    b = builder or Builder(program)
     replaced: dict[Op, Op] = {}
 
     def current(arg: Op) -> Op:
