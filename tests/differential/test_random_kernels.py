@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from tests.devices import DEVICES
-from tests.differential import python_numbers, run
+from tests.differential import accesses, python_numbers, run
 from tests.differential.generator import generate
 
 BATCH = 10
@@ -28,6 +28,12 @@ def test_random_python_numbers_are_right_or_a_fault(device, tmp_path):
     outcomes = [python_numbers.outcome(seed, device, tmp_path) for seed in seeds]
     assert outcomes.count("right") > 0.75 * len(outcomes)
     assert "fault" in outcomes
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_random_access_patterns_mean_the_same_under_each_strategy(seed, tmp_path):
+    found = accesses.failure(accesses.generate(seed), accesses.STRATEGIES, tmp_path)
+    assert not found, found
 
 
 def test_a_seed_always_gives_the_same_kernel():

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from rooftile.backends.cpu.binding import llvm, lock, pass_builder, pass_manager
-from rooftile.backends.cpu.machine import Machine
+from rooftile.backends.cpu.machine import VECTOR_LOOP, Machine
 from rooftile.errors import InternalError
 from rooftile.runtime import room
 from rooftile.runtime.device import Listing
@@ -50,7 +50,7 @@ def _module(text: str, machine: Machine, optimize: bool) -> Iterator[Any]:
             except RuntimeError as error:
                 raise InternalError(f"generated LLVM IR is not valid: {error}") from None
             if optimize:
-                _optimize(module, target)
+                _optimize(module, target, VECTOR_LOOP in text)
             yield module
 
 
@@ -61,11 +61,11 @@ def _context(text: str) -> Any:
     return llvm.create_context()
 
 
-def _optimize(module: Any, target: Any) -> None:
+def _optimize(module: Any, target: Any, vector_loops: bool) -> None:
     """LLVM's O2, less its vectorisers and unroller: the code generator has made those choices."""
     with llvm.create_pipeline_tuning_options(speed_level=2) as options:
-        options.loop_vectorization = options.slp_vectorization = False
-        options.loop_interleaving = options.loop_unrolling = False
+        options.slp_vectorization = options.loop_unrolling = False
+        options.loop_vectorization = options.loop_interleaving = vector_loops
         with pass_builder(target, options) as builder, pass_manager(builder) as passes:
             passes.run(module, builder)
 

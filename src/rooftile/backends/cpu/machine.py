@@ -7,6 +7,8 @@ from functools import cache
 
 from rooftile.errors import DeviceError
 
+VECTOR_LOOP = "rooftile.loop.vectorize"  # in LLVM IR: marks a loop that LLVM's vectoriser may take
+
 
 @dataclass(frozen=True)
 class Machine:

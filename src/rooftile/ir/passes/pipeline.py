@@ -20,8 +20,8 @@ from rooftile.ir.verifier import verify
 VERIFY = False  # tests turn this on, to check what `lower` gives
 
 _MATH = frozenset(
-    {"exp", "exp2", "expm1", "log", "log2", "log1p", "rsqrt", "erf", "pow"}
-    | {"sin", "cos", "tan", "tanh", "atan2", "fmod", "floordiv", "mod"}
+    {"exp", "exp2", "expm1", "log", "log2", "log1p", "rsqrt", "erf", "erfc", "lgamma"}
+    | {"pow", "sin", "cos", "tan", "tanh", "atan2", "fmod", "floordiv", "mod"}
 )
 
 
@@ -38,6 +38,7 @@ class Lowering:
     flatten_over: int = 0  # units per cube for an `over` program, or 0 to leave it one
     atomic_bits: int = 64  # of the widest element that it updates atomically
     replaces: bool = False  # whether it has the atomic "replace"
+    keeps_division: bool = False  # whether the back end calls `lower_integers` itself
     fma: bool = True  # whether the target has a fused multiply-add
 
 
@@ -61,7 +62,8 @@ def lower(program: Program, lowering: Lowering) -> Program:
 
         lower_narrow_casts(program, native=lowering.native_casts)
 
-    lower_integers(program)
+    if not lowering.keeps_division:
+        lower_integers(program)
     if lowering.flatten_over and program.over_rank:  # late, as it hides the positions' ranges
         flatten_over(program, lowering.flatten_over)
     if lowering.split_vectors:

@@ -9,7 +9,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from rooftile.backends.cpu.codegen import atomics, cubes, over, pieces
-from rooftile.backends.cpu.codegen.facts import Facts
 from rooftile.backends.cpu.codegen.frame import ARGS, CONTEXT, SCRATCH, TaskFrame
 from rooftile.backends.cpu.codegen.grouping import lower_to_lanes
 from rooftile.backends.cpu.codegen.text import LlvmDeclarations, Reg
@@ -34,10 +33,10 @@ class LlvmModule:
 
 
 def emit(program: Program, machine: Machine) -> LlvmModule:
-    program, lanes = lower_to_lanes(program, machine)
-    _refuse_divergent_barriers(program)
-    facts, declarations = Facts(program, lanes), LlvmDeclarations()
-    launch = over if program.over_rank else cubes
+    plan = lower_to_lanes(program, machine)
+    facts, declarations = plan.edge, LlvmDeclarations()
+    _refuse_divergent_barriers(facts.program)
+    launch = over.OverLaunch(plan) if program.over_rank else cubes
 
     counter = TaskFrame(facts, machine, declarations)
     counter.code.do(f"ret {launch.count_tasks(counter)}")
@@ -65,7 +64,9 @@ def emit(program: Program, machine: Machine) -> LlvmModule:
         scratch_bytes += kept_bytes
     functions[0] = counter.code.function(f"i64 @tasks({ARGS})") + functions[0]
     text, *rest = declarations.modules(functions)
-    return LlvmModule(text, scratch_bytes, tuple(rest), program, lanes, runner.ways)
+    return LlvmModule(
+        text, scratch_bytes, tuple(rest), plan.main.program, plan.main.lanes, runner.ways
+    )
 
 
 def _refuse_divergent_barriers(program: Program) -> None:

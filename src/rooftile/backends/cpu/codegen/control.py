@@ -5,9 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
-from rooftile.backends.cpu.codegen import atomics, cooperation, expressions, memory, reports
+from rooftile.backends.cpu.codegen import (
+    atomics,
+    cooperation,
+    expressions,
+    memory,
+    reports,
+    stages,
+    stragglers,
+)
 from rooftile.backends.cpu.codegen.plane import BreakTarget, Cell, Condition, Linear, Plane, Value
-from rooftile.backends.cpu.codegen.text import Code, Reg, constant
+from rooftile.backends.cpu.codegen.text import VECTORIZED, Code, Reg, constant
 from rooftile.ir.analyses.uniformity import Agreement
 from rooftile.ir.nodes import Block, Op
 
@@ -169,6 +177,8 @@ def _passes(plane: Plane, op: Op) -> Callable[[], None]:
     def emit_body() -> None:
         if live:
             plane.mask = code.load(live, plane.mask_element, plane.lanes)
+            if op.kind == "loop":
+                stragglers.finish(plane, op, plane.rejoins[-1], lambda unit: _loop(unit, op))
         emit(plane, op.blocks[0].ops)
         if live and plane.mask:
             code.store(plane.mask, live)
@@ -197,6 +207,7 @@ def counting(plane: Plane, op: Op, start: Reg, stop: Reg, step: Reg) -> Iterator
     """A uniform `for`. It never compares a counter that may have overflowed."""
     code, known, unroll = plane.code, op.args[2].constant, op.attr or _small_trip_count(plane, op)
     if known == 1:
+        unroll = VECTORIZED if op in plane.facts.vector_loops and unroll == 1 else unroll
         with code.count(start, stop, 1, unroll) as counter:
             yield counter
         return
@@ -244,6 +255,7 @@ def _remaining(code: Code, counter: Reg, stop: Reg, step: Reg) -> tuple[Reg, Reg
 
 def _for(plane: Plane, op: Op) -> None:
     start, stop, step = map(plane.uniform, op.args)
+    stages.empty(plane, op)
     if start and stop and step and plane.facts.strides[op] == 0:
         emit_body = _passes(plane, op)
         with counting(plane, op, start, stop, step) as counter:
@@ -301,11 +313,21 @@ def _ragged_passes(plane: Plane, op: Op, cell: Cell, end: str) -> None:
     plane.skip_if_empty(end)
     mask, counter = plane.mask, plane.read(cell)
     plane.values[op] = counter
+    stragglers.finish(plane, op, end, lambda unit: _remaining_passes(unit, op))
     emit(plane, op.blocks[0].ops)
-    more = code.compare("ugt", *_remaining(code, plane.vector(counter), stop, step))
+    if op.args[2].constant == 1:  # a lane that is on is short of its stop, so this cannot wrap
+        more = code.compare("ne", code.binary("add", plane.vector(counter), 1), stop)
+    else:
+        more = code.compare("ugt", *_remaining(code, plane.vector(counter), stop, step))
     code.store(code.binary("and", mask, plane.to_mask(more)), live)
     _advance(plane, op, cell)
     code.jump(head, tag=code.declarations.loop(1))
+
+
+def _remaining_passes(unit: Plane, op: Op) -> None:
+    with counting(unit, op, unit.first(op), *map(unit.first, op.args[1:])) as counter:
+        unit.values[op] = Linear(counter)
+        emit(unit, op.blocks[0].ops)
 
 
 def _set(plane: Plane, op: Op) -> None:

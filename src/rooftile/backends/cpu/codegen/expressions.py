@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from rooftile.backends.cpu.codegen import division, guesses
 from rooftile.backends.cpu.codegen.facts import Irregular
-from rooftile.backends.cpu.codegen.plane import Condition, Linear, Plane, Value
+from rooftile.backends.cpu.codegen.plane import Condition, Guess, Linear, Plane, Value
 from rooftile.backends.cpu.codegen.text import Code, Reg
 from rooftile.ir.nodes import Op
 from rooftile.ir.types import DType
@@ -21,16 +22,29 @@ def pure(plane: Plane, op: Op) -> Value:
         return compare(plane, op.kind, op.args[0].dtype, *args)
     if op.kind in ("and", "or", "not") and op.dtype.kind == "b":
         return _logic(plane, op, [as_condition(plane, arg) for arg in args])
-    if op.kind == "select" and (condition := plane.uniform(op.args[0])):
-        return plane.code.select(condition, *map(plane.vector, args[1:]))
+    if op in plane.facts.indices and op.dtype.is_int:
+        return guesses.guess(plane, op, args, lambda: _each_lane(plane, op, args))
+    return _each_lane(plane, op, args)
+
+
+def _each_lane(plane: Plane, op: Op, args: list[Value]) -> Reg:
+    code, first = plane.code, args[0]
+    if op.kind == "select" and isinstance(first, Linear) and first.stride == 0:
+        return code.select(first.base, *map(plane.vector, args[1:]))
     vectors = [plane.vector(arg) for arg in args]
     if op.kind == "select" and op.dtype.kind == "b":
         yes, no = map(plane.to_mask, vectors[1:])
-        return plane.to_bools(plane.code.select(vectors[0], yes, no))
-    divides = op.kind in ("div_trunc", "rem_trunc") and op.args[1].constant is None
-    if divides and (active := plane.active()):
-        vectors[1] = plane.code.select(active, vectors[1], vectors[1].like(1))
-    return arithmetic.pure(op, *vectors)
+        return plane.to_bools(code.select(vectors[0], yes, no))
+    if op.kind not in ("div_trunc", "rem_trunc"):
+        return plane.frame.arithmetic.pure(op, *vectors)
+    x, y = vectors
+    if op.args[1].constant is not None and op not in plane.facts.arithmetical:
+        return plane.frame.arithmetic.pure(op, x, y)  # 64 bits of data are seldom small
+    if isinstance(args[1], Linear) and args[1].stride == 0:
+        y = args[1].base
+    elif active := plane.active():
+        y = code.select(active, y, y.like(1))
+    return division.divide(code, op.kind, op.dtype.kind == "i", x, y)
 
 
 def _dynamic_stride(plane: Plane, op: Op) -> Reg:
@@ -53,8 +67,18 @@ def compare(plane: Plane, kind: str, dtype: DType, a: Value, b: Value) -> Value:
     def compute() -> Reg:
         return apply(kind, dtype, plane.vector(a), plane.vector(b))
 
-    if not (isinstance(a, Linear) and isinstance(b, Linear) and dtype.is_int):
+    line_a, line_b = guesses.line_of(a), guesses.line_of(b)
+    if not (line_a and line_b and dtype.is_int):
         return compute()
+    if tests := [side.holds for side in (a, b) if isinstance(side, Guess)]:
+        holds, cost = guesses.all_of(code, tests), sum(getattr(x, "cost", 1) for x in (a, b))
+        if line_a.stride == line_b.stride == 0:
+            agreed: Value = Linear(apply(kind, dtype, line_a.base, line_b.base))
+        else:
+            agreed = compare(plane, kind, dtype, line_a, line_b)
+        every, none, *_ = as_condition(plane, agreed)
+        return Condition(_both(code, every, holds), _both(code, none, holds), compute, cost)
+    a, b = line_a, line_b
     line, fixed = (a, b) if b.stride == 0 else (b, a)
     if fixed.stride != 0 or isinstance(line.stride, Reg):
         return compute()
@@ -82,6 +106,7 @@ def as_condition(plane: Plane, value: Value) -> Condition:
         return value
     if isinstance(value, Reg):
         return Condition(None, None, lambda: value, 0)
+    assert isinstance(value, Linear)
     code, agreed = plane.code, value.base
 
     def compute() -> Reg:

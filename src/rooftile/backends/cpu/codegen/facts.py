@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum
 
 from rooftile.backends.cpu.codegen.text import wrap
+from rooftile.ir.analyses.polynomials import Polynomial
 from rooftile.ir.analyses.uniformity import Agreement, Uniformity, analyze
-from rooftile.ir.nodes import Block, Label, Op, Program, Slot
+from rooftile.ir.nodes import Block, Buffer, Label, Op, Program, Slot
 from rooftile.ir.ops import OPS, Effect
 
 
@@ -19,7 +21,30 @@ class Irregular(Enum):
 # How much a value grows from one lane to the next, wrapping as its type does. 0 is uniform.
 Stride = int | Irregular
 
+MAX_SHUFFLED = 4  # the greatest stride at which whole vectors are moved, and then shuffled
+
 _MAY_TRAP = ("div_trunc", "rem_trunc")
+_PERIODIC: dict[str, Callable[[int], int]] = {  # from the second operand to the period
+    **dict.fromkeys((*_MAY_TRAP, "floordiv", "mod"), abs),
+    "and": lambda mask: (mask + 1) & ~mask,
+    "shr_raw": lambda count: 1 << count,
+}
+
+
+@dataclass(eq=False)
+class Stage:
+    """Accesses that move along each lane's own row, by `rate` elements in each pass of `loop`."""
+
+    buffer: Buffer
+    loop: Op
+    shared: Polynomial  # the part of their offsets that is the same in all lanes,
+    rate: int
+    shifts: dict[Op, int]  # and the constant that each of them adds
+    emptied_by: Op | None  # the outermost loop that it stays valid through. None: a whole column
+
+    @property
+    def spread(self) -> int:
+        return max(self.shifts.values()) - min(self.shifts.values())
 
 
 @dataclass
@@ -59,6 +84,58 @@ class Facts:
         for op in program.body.walk():
             if OPS[op.kind].effect is Effect.PURE and self.arithmetical.issuperset(op.args):
                 self.arithmetical.add(op)
+        self.indices = self._find_indices()
+        self.runs = self._find_runs()
+        # What `patterns.py` finds.
+        self.stages: dict[Op, Stage] = {}
+        self.row_lengths: dict[Op, tuple[int, ...]] = {}  # the likely values of a run-time stride
+        self.groups: dict[Op, tuple[Op, ...]] = {}  # for a store, those that are made in its place
+        # What `plan.py` chooses.
+        self.vector_loops: set[Op] = set()
+        self.fewest_lanes: dict[Op, int] = {}  # that a pass of an uneven loop is worth making for
+        self.alone: Facts | None = None  # of the same program, for one unit
+
+    def way(self, access: Op) -> str:
+        """What a load or a store becomes."""
+        offset, buffer = access.args[0], access.attr
+        stride, size = self.strides[offset], buffer.dtype.itemsize // buffer.step
+        if access.type.width or access.args[2 * (access.kind == "store")].type.width:
+            return "vector" if access.args[1].constant == size else "strided"
+        if buffer.space == "local" and self.lanes > 1:
+            stride = Irregular.VARYING if stride else size
+        if access in self.stages:
+            return "transposed"
+        if stride in (0, size) or (offset in self.runs and buffer.space != "local"):
+            in_vector_loop = any(access.block in loop.blocks for loop in self.vector_loops)
+            return "scalar" if stride == 0 and not in_vector_loop else "vector"
+        if stride is Irregular.VARYING:
+            return "gather" if access.kind == "load" else "scatter"
+        short = isinstance(stride, int) and size == 1 and abs(stride) <= MAX_SHUFFLED
+        if access.kind == "load" and (short or access in self.row_lengths):
+            return "shuffled"
+        return "shuffled" if access in self.groups or stride == -size == -1 else "strided"
+
+    def _find_indices(self) -> set[Op]:
+        """The irregular values that offsets are computed from, if no data goes into them."""
+        ops = list(self.program.body.walk())
+        found = {op.args[0] for op in ops if op.kind in ("load", "store")}
+        for op in reversed(ops):
+            if op in found and op in self.arithmetical:
+                found.update(op.args)
+        return {op for op in found & self.arithmetical if self.strides[op] is Irregular.VARYING}
+
+    def _find_runs(self) -> set[Op]:
+        """Those of them that lie on a line in most planes, unlike `i // 2` or `i % 3`."""
+        sloped = {op for op, stride in self.strides.items() if stride in (1, -1, 2, 3, 4)}
+        for op in self.program.body.walk():
+            if op in self.indices:
+                known = op.args[-1].constant
+                period = _PERIODIC[op.kind](known) if op.kind in _PERIODIC and known else None
+                short = period is not None and 0 < period < 2 * self.lanes
+                steep = op.kind == "mul" and known is None and op.args[0].kind != "div_trunc"
+                if not (short or steep) and sloped.issuperset(filter(self.varies, op.args)):
+                    sloped.add(op)
+        return self.indices & sloped
 
     def varies(self, op: Op) -> bool:
         return self.uniformity.values[op] is Agreement.VARYING

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from rooftile.backends.cpu.codegen.arithmetic import native_casts
-from rooftile.backends.cpu.codegen.hoisting import hoist_loads
+from rooftile.backends.cpu.codegen.plan import BodyPlan, general_copy, plan_body
 from rooftile.backends.cpu.machine import Machine
 from rooftile.ir.analyses.uniformity import is_unit_pos, splits_at_planes
 from rooftile.ir.builder import Builder
@@ -14,8 +14,8 @@ from rooftile.ir.rewriting import clone, rewrite
 from rooftile.ir.types import f64
 
 
-def lower_to_lanes(program: Program, machine: Machine) -> tuple[Program, int]:
-    """A lowered copy of the program, and the number of lanes in its planes."""
+def lower_to_lanes(program: Program, machine: Machine) -> BodyPlan:
+    """Lowered copies of the program, and the number of lanes in the planes of each."""
     ops = list(program.body.walk())
     has_vectors = any(op.type.width for op in ops)
     cooperates = any(op.kind.startswith("plane_") or op.kind == "sync_plane" for op in ops)
@@ -36,19 +36,21 @@ def lower_to_lanes(program: Program, machine: Machine) -> tuple[Program, int]:
         native_casts=native_casts(machine),
         split_vectors=has_vectors and lanes > 1,
         replaces=True,
+        keeps_division=bool(program.over_rank) and not has_vectors,
         fma=machine.has_fma,
     )
     program = lower(program, lowering)
-    if lanes > 1:
-        hoist_loads(program, lanes)
-    return program, lanes
+    if lowering.keeps_division:
+        return plan_body(program, lanes, machine, lanes_fixed=program.plane_dim_asked)
+    return BodyPlan(general_copy(program, lanes))
 
 
 def _carries_f64(original: Program) -> bool:
-    """Tracing leaves slots for Python floats that nothing reads, which must not count."""
+    """Tracing leaves slots for Python floats that nothing computes on, which must not count."""
 
     def reads_f64(program: Program) -> bool:
-        return any(op.kind == "get" and op.dtype is f64 for op in program.body.walk())
+        kinds = {op.kind for op in program.body.walk() if op.dtype is f64}
+        return "get" in kinds and not kinds <= {"get", "select"}
 
     if not reads_f64(original):
         return False

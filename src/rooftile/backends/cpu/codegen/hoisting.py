@@ -6,33 +6,46 @@ in front of the loop, checks and all, so that a fault is still the one that woul
 
 from __future__ import annotations
 
-from itertools import takewhile
+from itertools import product, takewhile
 
+from rooftile.backends.cpu.codegen.interior import Separation
 from rooftile.ir.analyses.uniformity import Agreement, analyze
 from rooftile.ir.nodes import VOID, Block, Op, Program
 from rooftile.ir.ops import OPS, Effect
 from rooftile.ir.types import bool_
 
-_CHANGES_MEMORY = ("store", "atomic", "sync_cube", "sync_plane")
 
-
-def hoist_loads(program: Program, lanes: int) -> None:
+def hoist_loads(
+    program: Program, lanes: int, separations: dict[Separation, None] | None = None
+) -> None:
+    """With `separations` to add to, loads also leave loops that write other arrays."""
     loops = [op for op in program.body.walk() if op.kind == "for" and op.args[2].constant]
     levels = analyze(program, lanes).values if loops else {}
     for loop in loops:
         body = loop.blocks[0]
         if any(levels[bound] is Agreement.VARYING for bound in loop.args):
             continue
-        if any(op.kind in _CHANGES_MEMORY for op in body.walk()):
+        ops = list(body.walk())
+        written = [op.attr for op in ops if op.kind == "store"]
+        written += [op.attr[0] for op in ops if op.kind == "atomic"]
+        if any(op.kind.startswith("sync_") for op in ops) or (written and separations is None):
             continue
         start = list(takewhile(_only_reads, body.ops))
         changing = {loop}
         for op in start:
-            if op.kind == "get" or not changing.isdisjoint(op.args):
+            rewritten = op.kind == "load" and op.attr in written
+            if op.kind == "get" or rewritten or not changing.isdisjoint(op.args):
                 changing.add(op)
         loads = [op for op in start if op.kind == "load" and op not in changing]
-        if gathers := [op for op in loads if levels[op] is Agreement.VARYING]:
-            _hoist(loop, start[: start.index(gathers[-1]) + 1], changing)
+        # LLVM takes a scalar out by itself, unless a store might change it.
+        costly = [op for op in loads if levels[op] is Agreement.VARYING or (written and lanes == 1)]
+        if not costly:
+            continue
+        _hoist(loop, start[: start.index(costly[-1]) + 1], changing)
+        if separations is not None:
+            for load, buffer in product(loads[: loads.index(costly[-1]) + 1], written):
+                if load.attr.space == buffer.space == "global":
+                    separations[Separation(load.attr, buffer)] = None
 
 
 def _only_reads(op: Op) -> bool:

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from rooftile.backends.cpu.codegen.plane import Linear, Plane, Value
+from rooftile.backends.cpu.codegen import stages
+from rooftile.backends.cpu.codegen.facts import MAX_SHUFFLED
+from rooftile.backends.cpu.codegen.plane import Guess, Linear, Plane, Value
 from rooftile.backends.cpu.codegen.text import Reg, constant, element_of, sequence
 from rooftile.ir.nodes import Buffer, Op
 
@@ -27,7 +29,7 @@ class _Access:
 
     @property
     def tag(self) -> str:
-        return self.plane.frame.region(self.buffer).tag
+        return self.plane.frame.region(self.buffer, self.plane.lanes).tag
 
     @property
     def unaligned(self) -> str:
@@ -41,6 +43,21 @@ class _Access:
             return None
         consecutive = self.width <= 1 or offsets.stride == buffer.dtype.itemsize // buffer.step
         return address(self.plane, buffer, offsets.base) if consecutive else None
+
+    @property
+    def short_stride(self) -> int:
+        """The distance between the elements, if whole vectors cover them with few to spare."""
+        stride = self.offsets.stride if isinstance(self.offsets, Linear) else None
+        aligned = self.buffer.step == self.buffer.dtype.itemsize
+        usable = isinstance(stride, int) and aligned and self.width >= 4 and self.width % 2 == 0
+        return stride if usable and isinstance(stride, int) and abs(stride) <= MAX_SHUFFLED else 0
+
+    def lowest(self, skipped: int = 0) -> Reg:
+        """With a short stride: the lowest element's address, or that of one `skipped` later."""
+        assert isinstance(self.offsets, Linear)
+        back = min(self.short_stride, 0) * (self.width - 1)
+        offset = self.plane.code.binary("add", self.offsets.base, back + skipped)
+        return address(self.plane, self.buffer, offset)
 
     @property
     def may_overrun(self) -> bool:
@@ -72,7 +89,8 @@ def stored_element(buffer: Buffer) -> str:
 
 
 def address(plane: Plane, buffer: Buffer, offset: Reg) -> Reg:
-    return plane.code.offset(plane.own(plane.frame.region(buffer)), offset, f"i{8 * buffer.step}")
+    start = plane.own(plane.frame.region(buffer, plane.lanes))
+    return plane.code.offset(start, offset, f"i{8 * buffer.step}")
 
 
 def offsets_of(plane: Plane, buffer: Buffer, offset: Op) -> Value:
@@ -99,27 +117,38 @@ def _access(plane: Plane, op: Op, width: int, mask: Op | None, varies: bool) -> 
 
 
 def _perform(op: Op, access: _Access, how: Callable[[_Access], Reg | None]) -> Reg | None:
-    """An index that is clamped, wrapped or widened is still a run in most planes: look."""
-    plane, buffer, offsets = access.plane, access.buffer, access.offsets
-    hopeful = op.args[0] in plane.facts.arithmetical and buffer.space != "local"
-    if not plane.facts.varies(op) and not access.width:
-        way = "scalar"
-    elif isinstance(offsets, Linear):
-        way = "vector" if offsets.stride == buffer.dtype.itemsize // buffer.step else "strided"
-    else:
-        way = "gather" if op.kind == "load" else "scatter"
-    plane.frame.ways.setdefault(op, way)
-    if not (hopeful and isinstance(offsets, Reg)):
-        return how(access)
-    run = Linear(plane.code.extract(offsets, 0), buffer.dtype.itemsize // buffer.step)
-    found = plane.code.all(plane.code.compare("eq", offsets, plane.vector(run)))
-    return plane.code.choose(found, lambda: how(replace(access, offsets=run)), lambda: how(access))
+    """Take the best way that the offsets turn out to allow."""
+    plane, buffer, offsets, code = access.plane, access.buffer, access.offsets, access.plane.code
+
+    def trying(test: Reg, line: Linear, otherwise: Callable[[], Reg | None]) -> Reg:
+        return code.choose(test, lambda: how(replace(access, offsets=line)), otherwise)
+
+    def likely_rows(lengths: tuple[int, ...]) -> Reg | None:
+        if not lengths or not isinstance(offsets, Linear) or isinstance(offsets.stride, int):
+            return how(access)
+        found = code.compare("eq", offsets.stride, lengths[0])
+        return trying(found, Linear(offsets.base, lengths[0]), lambda: likely_rows(lengths[1:]))
+
+    if isinstance(offsets, Guess):
+        if offsets.line.stride or (op.kind == "load" and (access.anchored or not access.mask)):
+            return trying(offsets.holds, offsets.line, lambda: how(access))
+    elif isinstance(offsets, Reg) and op.args[0] in plane.facts.runs and buffer.space != "local":
+        run = Linear(code.extract(offsets, 0), buffer.dtype.itemsize // buffer.step)
+        found = code.all(code.compare("eq", offsets, plane.vector(run)))
+        return trying(found, run, lambda: how(access))
+    shuffles = op.kind == "load" and not access.mask
+    return likely_rows(plane.facts.row_lengths.get(op, ()) if shuffles else ())
 
 
 def load(plane: Plane, op: Op) -> Value:
     varies = plane.facts.varies(op)
     mask = op.args[2] if len(op.args) > 2 else None
-    loaded = _perform(op, _access(plane, op, op.type.width, mask, varies), _load)
+    plane.frame.ways.setdefault(op, plane.facts.way(op))
+    loaded: Reg | None
+    if op in plane.facts.stages:
+        loaded = stages.load(plane, op, stored_element(op.attr))
+    else:
+        loaded = _perform(op, _access(plane, op, op.type.width, mask, varies), _load)
     assert loaded
     if op.dtype.kind == "b":
         loaded = plane.code.compare("ne", loaded, 0)
@@ -130,6 +159,11 @@ def _load(access: _Access) -> Reg:
     code, mask, start = access.plane.code, access.mask, access.start
     zero = constant(0, access.element, access.width)
     if start is None:
+        if access.anchored and isinstance(access.offsets, Linear) and access.offsets.stride == 0:
+            at = address(access.plane, access.buffer, access.offsets.base)
+            return code.splat(code.load(at, zero.element, 0, access.unaligned), access.width)
+        if mask is None and access.short_stride:
+            return _load_and_shuffle(access)
         if mask is None and isinstance(access.offsets, Linear):
             addresses = access.each_address()
             return code.pack([code.load(at, zero.element, 0, access.unaligned) for at in addresses])
@@ -155,13 +189,67 @@ def _load(access: _Access) -> Reg:
     return part() if native else code.choose(code.all(mask), whole, part)
 
 
+def _load_and_shuffle(access: _Access) -> Reg:
+    """In two halves that overlap, so that nothing past the last element is read."""
+    code, stride, width = access.plane.code, abs(access.short_stride), access.width
+    half, overlap = width // 2 * stride, stride - 1
+    low, high = (
+        code.load(access.lowest(skipped), access.element, half, access.unaligned)
+        for skipped in (0, half - overlap)
+    )
+    picks = [at + overlap * (at >= half) for at in range(0, 2 * half, stride)]
+    return code.shuffle(low, high, picks if access.short_stride > 0 else picks[::-1])
+
+
 def store(plane: Plane, op: Op) -> None:
+    plane.frame.ways.setdefault(op, plane.facts.way(op))
+    group = plane.facts.groups.get(op, (op,))
+    if op in plane.facts.stages and not plane.mask:
+        stages.store(plane, op, _stored(plane, op))
+    elif len(group) > 1 and not plane.mask:
+        _store_rows(plane, group)
+    else:
+        for member in group:
+            _store_one(plane, member)
+
+
+def _stored(plane: Plane, op: Op) -> Reg:
+    return plane.code.convert("zext", plane.vector(op.args[2]), stored_element(op.attr))
+
+
+def _store_one(plane: Plane, op: Op) -> None:
     value, mask = op.args[2], op.args[3] if len(op.args) > 3 else None
     varies = plane.facts.varies(op) or (op.attr.space == "local" and plane.lanes > 1)
     access = _access(plane, op, value.type.width, mask, varies)
     stored = plane.vector(value) if varies else plane.first(value)
     stored = plane.code.convert("zext", stored, access.element)
     _perform(op, access, lambda chosen: _store(chosen, stored))
+
+
+def _store_rows(plane: Plane, group: tuple[Op, ...]) -> None:
+    """One store for each column of short rows."""
+    code, lanes, length, offsets = plane.code, plane.lanes, len(group), plane[group[0].args[0]]
+    assert isinstance(offsets, Linear)
+
+    def interleaved() -> None:
+        columns = [_stored(plane, op) for op in group]
+        columns += [columns[0]._replace(name="poison")] * (length == 3)
+        left, right = (
+            code.join(columns[: len(columns) // 2]),
+            code.join(columns[len(columns) // 2 :]),
+        )
+        picks = [at % length * lanes + at // length for at in range(length * lanes)]
+        access = _Access(plane, group[0].attr, Linear(offsets.base, 1), length * lanes, None)
+        _store(access, code.shuffle(left, right, picks))
+
+    def in_turn() -> None:
+        for op in group:
+            _store_one(plane, op)
+
+    if isinstance(offsets.stride, int):
+        interleaved()
+    else:
+        code.choose(code.compare("eq", offsets.stride, length), interleaved, in_turn)
 
 
 def replace_elements(plane: Plane, op: Op) -> Reg:
@@ -188,7 +276,10 @@ def replace_elements(plane: Plane, op: Op) -> Reg:
 def _store(access: _Access, value: Reg) -> None:
     code, mask, start = access.plane.code, access.mask, access.start
     if start is None:
-        if mask is None and isinstance(access.offsets, Linear):
+        if mask is None and access.short_stride == -1:
+            backward = code.shuffle(value, value, range(value.width)[::-1])
+            code.store(backward, access.lowest(), access.unaligned)
+        elif mask is None and isinstance(access.offsets, Linear):
             for lane, at in enumerate(access.each_address()):
                 code.store(code.extract(value, lane), at, access.unaligned)
         else:

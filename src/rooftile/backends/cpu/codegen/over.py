@@ -1,22 +1,31 @@
-"""A launch with one unit per element. Lanes lie along the last axis, and a task is a tile."""
+"""A launch with one unit per element. Lanes lie along the last axis, and a task is a tile.
+
+The interior of each row runs in whole planes, with no mask and few checks. What is left runs the
+edge copy of the body. `plan.py` has chosen the copies.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
 
-from rooftile.backends.cpu.codegen import atomics, control, streaming
-from rooftile.backends.cpu.codegen.facts import Irregular
+from rooftile.backends.cpu.codegen import control, stages, streaming
+from rooftile.backends.cpu.codegen.facts import Facts
 from rooftile.backends.cpu.codegen.frame import TaskFrame
+from rooftile.backends.cpu.codegen.guesses import all_of
+from rooftile.backends.cpu.codegen.interior import Interior, Separation
+from rooftile.backends.cpu.codegen.merging import SCALE_BITS
+from rooftile.backends.cpu.codegen.plan import BodyPlan, Merged
 from rooftile.backends.cpu.codegen.plane import Linear, Plane
 from rooftile.backends.cpu.codegen.text import Code, Reg, constant, element_of
-from rooftile.ir.nodes import Op
 
 _TILE_ELEMENTS = 4096
-_TALLY_TILE_ELEMENTS = 65536  # enough adds to pay for handing the totals in
 _LOOPING_TILE_ELEMENTS = 1024  # at most, where a unit may run for long
 _LOOPING_TASKS = 256  # and how many tasks such a launch should have, if it has the planes
 _STRIDED_COLUMNS = 32  # cache lines that a tile keeps open, where each lane has its own
+_MERGED_PLANES = 8  # in the longest row that is merged with its neighbours
 
 
 @dataclass(frozen=True)
@@ -27,126 +36,259 @@ class _Tiling:
     columns: Reg
     tile_rows: Reg
     tile_columns: Reg
-    across: Reg  # tiles in a row of tiles
+    across: Reg  # tiles in a row of tiles. The last takes what is left, if less than a plane
+
+
+@dataclass(frozen=True)
+class OverLaunch:
+    plan: BodyPlan
+
+    def count_tasks(self, frame: TaskFrame) -> Reg:
+        code, tiling = frame.code, _tiling(frame, self.plan)
+        return code.binary("mul", _ceil_div(code, tiling.rows, tiling.tile_rows), tiling.across)
+
+    def run_tasks(self, frame: TaskFrame, begin: Reg, end: Reg) -> None:
+        _Tiles(frame, self.plan).run(begin, end)
 
 
 def _ceil_div(code: Code, a: Reg, b: Reg) -> Reg:
     return code.binary("udiv", code.binary("add", a, code.binary("sub", b, 1)), b)
 
 
-def _tiling(frame: TaskFrame) -> _Tiling:
-    code, facts, rank = frame.code, frame.facts, frame.program.over_rank
+def _tiling(frame: TaskFrame, plan: BodyPlan) -> _Tiling:
+    code, facts, rank = frame.code, plan.main, frame.program.over_rank
+    lanes = max(facts.lanes, plan.merged.copy.facts.lanes if plan.merged else 1)
     rows = reduce(
         lambda a, b: code.binary("mul", a, b), map(frame.word, range(rank - 1)), constant(1)
     )
-    columns = frame.word(rank - 1)
-    if facts.summaries[frame.program.body].kinds & {"for", "loop"}:
+    columns, size = frame.word(rank - 1), constant(_TILE_ELEMENTS)
+    if facts.summaries[facts.program.body].kinds & {"for", "loop"}:
         share = code.binary("udiv", code.binary("mul", rows, columns), _LOOPING_TASKS)
         size = code.intrinsic("umin", share, constant(_LOOPING_TILE_ELEMENTS))
-        size = code.intrinsic("umax", code.binary("and", size, -facts.lanes), constant(facts.lanes))
-    else:
-        size = constant(_TALLY_TILE_ELEMENTS if atomics.tallied_buffers(frame) else _TILE_ELEMENTS)
+        size = code.intrinsic("umax", code.binary("and", size, -lanes), constant(lanes))
     widest = size
-    if rank > 1 and any(_is_strided(frame, op) for op in frame.program.body.walk()):
-        widest = code.intrinsic("umin", size, constant(_STRIDED_COLUMNS))
+    if rank > 1 and (most := _most_columns(facts)):
+        widest = code.intrinsic("umin", size, constant(most))
     tile_columns = code.intrinsic("umax", code.intrinsic("umin", columns, widest), constant(1))
     tile_rows = code.binary("udiv", size, tile_columns)
-    return _Tiling(rows, columns, tile_rows, tile_columns, _ceil_div(code, columns, tile_columns))
+    if plan.merged:  # so that they are whole planes
+        whole = code.binary("and", tile_rows, -lanes)
+        tile_rows = code.select(code.compare("eq", whole, 0), tile_rows, whole)
+    spanned = code.intrinsic("smax", code.binary("sub", columns, lanes - 1), constant(1))
+    return _Tiling(rows, columns, tile_rows, tile_columns, _ceil_div(code, spanned, tile_columns))
 
 
-def _is_strided(frame: TaskFrame, op: Op) -> bool:
-    accesses = op.kind in ("load", "store") and op.attr.space == "global"
-    return accesses and frame.facts.strides[op.args[0]] is Irregular.DYNAMIC
+def _most_columns(facts: Facts) -> int | None:
+    """A narrow tile uses a stage, or the cache lines of a transposed array, for many rows."""
+    if any(stage.emptied_by is None for stage in facts.stages.values()):
+        return facts.lanes
+    accesses = (op for op in facts.program.body.walk() if op.kind in ("load", "store"))
+    if any(op.attr.space == "global" and facts.way(op) == "strided" for op in accesses):
+        return max(_STRIDED_COLUMNS, facts.lanes)
+    return None
 
 
-def count_tasks(frame: TaskFrame) -> Reg:
-    code, tiling = frame.code, _tiling(frame)
-    return code.binary("mul", _ceil_div(code, tiling.rows, tiling.tile_rows), tiling.across)
+class _Tiles:
+    def __init__(self, frame: TaskFrame, plan: BodyPlan) -> None:
+        self.frame, self.code, self.plan = frame, frame.code, plan
+        self.rank, self.tiling = frame.program.over_rank, _tiling(frame, plan)
+        self.units = self.code.binary("mul", self.tiling.rows, self.tiling.columns)
+        self.stream = plan.rows and streaming.find(plan.rows.facts, frame.machine)
+        self.holds = plan.rows and self._holds(plan.rows.interior)
+        self.repeats = constant(False, "i1")  # whether a row's last plane may overlap another
+        if plan.repeatable and plan.main.lanes > 1:
+            loaded, stored = (frame.program.buffers(kind) for kind in ("load", "store"))
+            pairs = (Separation(a, b) for a in loaded for b in stored)
+            self.repeats = self._apart(
+                p for p in pairs if p.first.space == p.second.space == "global"
+            )
+        lasting = any(stage.emptied_by is None for stage in plan.main.stages.values())
+        self.staged_column = self.code.alloca("i64", lasting=True) if lasting else None
+        if self.staged_column:
+            self.code.store(constant(-1), self.staged_column)
 
+    def _holds(self, interior: Interior) -> Reg:
+        needs = [*map(self.frame.formula, interior.needs), self._apart(interior.separations)]
+        return all_of(self.code, needs)
 
-def run_tasks(frame: TaskFrame, begin: Reg, end: Reg) -> None:
-    code, tiling, rank = frame.code, _tiling(frame), frame.program.over_rank
+    def _apart(self, separations: Iterable[Separation]) -> Reg:
+        frame, code = self.frame, self.code
+        tests = [
+            code.binary("or", frame.apart(a, b), frame.identical(a, b))
+            if same
+            else frame.apart(a, b)
+            for a, b, same in separations
+        ]
+        return all_of(code, tests)
 
-    def span(tile: Reg, size: Reg, extent: Reg) -> tuple[Reg, Reg]:
-        first = code.binary("mul", tile, size)
-        return first, code.intrinsic("smin", code.binary("add", first, size), extent)
+    def run(self, begin: Reg, end: Reg) -> None:
+        code, tiling = self.code, self.tiling
+        with code.count(begin, end) as task:
+            across, down = code.digits(task, [tiling.across, tiling.rows])
+            first = code.binary("mul", across, tiling.tile_columns)
+            at_end = code.compare("eq", code.binary("add", across, 1), tiling.across)
+            last = code.select(
+                at_end, tiling.columns, code.binary("add", first, tiling.tile_columns)
+            )
+            if self.rank == 1:
+                self._row([], first, last)
+            else:
+                self._tile(code.binary("mul", down, tiling.tile_rows), first, last)
+        if self.stream:  # nothing else orders such stores before the news that the task has ended
+            with code.when(code.compare("uge", self.units, streaming.LEAST_BYTES // 8)):
+                code.call("x86.sse.sfence", None)
 
-    stream, units = streaming.find(frame), code.binary("mul", tiling.rows, tiling.columns)
+    def _tile(self, top: Reg, first: Reg, last: Reg) -> None:
+        """In stretches of rows that differ only on the last axis but one."""
+        code, tiling, merged = self.code, self.tiling, self.plan.merged
+        bottom = code.intrinsic("smin", code.binary("add", top, tiling.tile_rows), tiling.rows)
+        extents = [self.frame.word(axis) for axis in range(self.rank - 1)]
+        with _advancing(code, top, bottom) as (flat, following):
+            row, *outer = code.digits(flat, extents[::-1])
+            outer.reverse()
+            stop = code.binary("add", row, code.binary("sub", bottom, flat))
+            stop = code.intrinsic("smin", stop, extents[-1])
+            joined = None
+            if merged:
+                joined, stop = self._stretch(merged, row, stop)
+            code.store(code.binary("add", flat, code.binary("sub", stop, row)), following)
+            if merged and joined:
+                units = code.binary("mul", code.binary("sub", stop, row), tiling.columns)
+                if merged.copy is self.plan.rows:
+                    stop = code.select(joined, code.binary("add", row, 1), stop)
+                    last = code.select(joined, units, last)
+                else:
+                    with code.when(joined):
+                        self._merged_planes(merged, outer, row, units)
+                    stop = code.select(joined, row, stop)
+            with code.count(row, stop) as each:
+                self._row([*outer, each], first, last, joined)
 
-    def run(outer: list[Reg], first: Reg, last: Reg) -> None:
-        if stream is None:
-            _run_row(frame, outer, first, last)
+    def _stretch(self, merged: Merged, row: Reg, stop: Reg) -> tuple[Reg, Reg]:
+        """Whether the rows from `row` on are merged, and where that changes."""
+        code, frame, columns = self.code, self.frame, self.tiling.columns
+        interior, lanes = merged.copy.interior, merged.copy.facts.lanes
+        longest = lanes - 1 if merged.corrected else _MERGED_PLANES * lanes
+        tests = [code.compare("ule", columns, longest), code.compare("eq", self.tiling.across, 1)]
+        usable = all_of(code, [*tests, *map(frame.formula, merged.density), self._holds(interior)])
+        end = stop
+        if interior.bordered:
+            start = frame.formula(interior.first)
+            early = code.binary("and", usable, code.compare("slt", row, start))
+            end = code.intrinsic("smin", stop, frame.formula(interior.end))
+            stop = code.select(early, code.intrinsic("smin", stop, start), stop)
+            usable = code.binary("and", usable, code.invert(early))
+        count = code.binary("sub", end, row)
+        whole = code.binary("and", count, -lanes)
+        count = whole if merged.corrected else code.select(self.repeats, count, whole)
+        enough = code.compare("sge", code.binary("mul", count, columns), lanes)
+        joined = code.binary("and", usable, enough)
+        return joined, code.select(joined, code.binary("add", row, count), stop)
+
+    def _merged_planes(self, merged: Merged, outer: list[Reg], row: Reg, units: Reg) -> None:
+        code, facts, columns = self.code, merged.copy.facts, self.tiling.columns
+        if not merged.corrected:
+            with self._planes(constant(0), units, facts.lanes) as column:
+                self._emit(self._plane(facts, [*outer, row, column]))
             return
-        plane = _plane(frame, [*outer, first], set())
-        on, head = stream.head(plane, units, code.binary("sub", last, first))
-        aligned = code.binary("add", first, head)
-        with code.count(code.resize(code.invert(on), "i64"), constant(2)) as part:
-            rest = code.compare("eq", part, 1)
-            bounds = code.select(rest, aligned, first), code.select(rest, last, aligned)
-            _run_row(frame, outer, *bounds, code.binary("and", on, rest))
+        scale = _ceil_div(code, constant(1 << SCALE_BITS), columns)
+        row_at, column_at = code.variable(row), code.variable(constant(0))
+        with code.count(constant(0), units, facts.lanes):
+            row, column = code.load(row_at, "i64"), code.load(column_at, "i64")
+            self._emit(self._plane(facts, [*outer, row, column]))
+            column = code.binary("add", column, facts.lanes)
+            rows = code.binary("lshr", code.binary("mul", column, scale), SCALE_BITS)
+            code.store(code.binary("add", row, rows), row_at)
+            code.store(code.binary("sub", column, code.binary("mul", rows, columns)), column_at)
 
-    with code.count(begin, end) as task:
-        across, down = code.digits(task, [tiling.across, tiling.rows])
-        columns = span(across, tiling.tile_columns, tiling.columns)
-        if rank == 1:
-            run([], *columns)
-        else:
-            with code.count(*span(down, tiling.tile_rows, tiling.rows)) as row:
-                extents = [frame.word(axis) for axis in range(rank - 1)]
-                run(code.digits(row, extents[::-1])[::-1], *columns)
-    if stream:  # nothing else orders such stores before the news that the task has ended
-        with code.when(code.compare("uge", units, streaming.LEAST_BYTES // 8)):
-            code.call("x86.sse.sfence", None)
+    def _row(self, outer: list[Reg], begin: Reg, end: Reg, joined: Reg | None = None) -> None:
+        code, copy = self.code, self.plan.rows
+        if not (copy and self.holds):
+            self._edge(outer, begin, end)
+            return
+        first, last, lanes, streamed = begin, end, copy.facts.lanes, None
+        repeats = self.repeats
+        if copy.interior.bordered:
+            first = code.intrinsic("smax", first, self.frame.formula(copy.interior.first))
+            last = code.intrinsic("smin", last, self.frame.formula(copy.interior.end))
+        if self.stream:
+            run = code.binary("sub", last, first)
+            run = code.select(joined, constant(0), run) if joined else run
+            streamed, head = self.stream.head(
+                self._plane(copy.facts, [*outer, first]), self.units, run
+            )
+            first = code.binary("add", first, head)
+            repeats = code.binary("and", repeats, code.invert(streamed))
+        length = code.binary("sub", last, first)
+        whole = code.binary("add", first, code.binary("and", length, -lanes))
+        some = code.binary("and", self.holds, code.compare("sge", length, lanes))
+        first, last = code.select(some, first, begin), code.select(repeats, last, whole)
+        last = code.select(some, last, begin)
+
+        def interior() -> None:
+            with self._planes(first, last, lanes) as column:
+                plane = self._plane(copy.facts, [*outer, column])
+                plane.streamed = streamed
+                self._follow_column(plane, column)
+                self._emit(plane)
+
+        if not (copy.interior.bordered or self.stream):
+            interior()
+            self._edge(outer, last, end)
+            return
+        # One copy of the edge serves both sides of the interior.
+        again, done = code.label(), code.label()
+        start_at, stop_at = code.variable(begin), code.variable(first)
+        code.enter(again)
+        stop = code.load(stop_at, "i64")
+        self._edge(outer, code.load(start_at, "i64"), stop)
+        code.require(code.compare("ne", stop, end), done)
+        interior()
+        code.store(last, start_at)
+        code.store(end, stop_at)
+        code.jump(again, done, code.declarations.loop())
+
+    @contextmanager
+    def _planes(self, first: Reg, last: Reg, lanes: int) -> Iterator[Reg]:
+        """If they are not a whole number, the last one overlaps the one before it."""
+        code = self.code
+        with code.count(first, last, lanes) as column:
+            overlaps = self.plan.repeatable and lanes > 1
+            yield (
+                code.intrinsic("smin", column, code.binary("sub", last, lanes))
+                if overlaps
+                else column
+            )
+
+    def _follow_column(self, plane: Plane, column: Reg) -> None:
+        if at := self.staged_column:
+            with self.code.when(self.code.compare("ne", self.code.load(at, "i64"), column)):
+                stages.empty(plane, None)
+                self.code.store(column, at)
+
+    def _edge(self, outer: list[Reg], begin: Reg, end: Reg) -> None:
+        with self.code.count(begin, end, self.plan.edge.lanes) as column:
+            plane = self._plane(self.plan.edge, [*outer, column])
+            if plane.lanes > 1:
+                plane.keep_first(self.code.binary("sub", end, column))
+            self._emit(plane)
+
+    def _emit(self, plane: Plane) -> None:
+        control.emit(plane, plane.facts.program.body.ops)
+
+    def _plane(self, facts: Facts, position: list[Reg]) -> Plane:
+        plane, index = Plane(self.frame, {}, facts), element_of(facts.program.index)
+        for axis, place in enumerate(position):
+            along = plane.lanes > 1 and axis == len(position) - 1
+            plane.places["position", axis] = Linear(self.code.resize(place, index), int(along))
+        return plane
 
 
-def _run_row(
-    frame: TaskFrame, outer: list[Reg], begin: Reg, end: Reg, streamed: Reg | None = None
-) -> None:
-    """Full planes run with no mask and few checks, and what is left over with both."""
-    code, lanes, body = frame.code, frame.facts.lanes, frame.program.body
-    if lanes > 1 and frame.facts.summaries[body].size <= control.MAX_COPIED:
-        safe_end, proven = _safe_end(frame, outer, begin, end)
-        length = code.binary("sub", safe_end, begin)
-        middle = code.binary("add", begin, code.binary("and", length, -lanes))
-        with code.count(begin, middle, lanes) as column:
-            plane = _plane(frame, [*outer, column], proven)
-            plane.streamed = streamed
-            control.emit(plane, body.ops)
-        begin = middle
-    with code.count(begin, end, lanes) as column:
-        plane = _plane(frame, [*outer, column], set())
-        if lanes > 1:
-            plane.keep_first(code.binary("sub", end, column))
-        control.emit(plane, body.ops)
-
-
-def _safe_end(frame: TaskFrame, outer: list[Reg], begin: Reg, end: Reg) -> tuple[Reg, set[Op]]:
-    """How far along a row the checks of `position + constant` hold, and which checks those are."""
-    code, proven = frame.code, set()
-    for op in frame.program.body.walk():
-        if op.kind != "check" or op.args[0].kind != "in_range":
-            continue
-        (index, extent), shift = op.args[0].args, 0
-        if index.kind == "add" and index.args[1].constant is not None:
-            index, shift = index.args[0], index.args[1].constant
-        if index.kind != "position" or extent.kind not in ("extent", "const", "grid"):
-            continue
-        limit = code.resize(frame.leaf(extent), "i64")
-        if index.attr < len(outer):
-            inside = code.compare("ult", code.binary("add", outer[index.attr], shift), limit)
-            end = code.select(inside, end, begin)
-        elif shift >= 0:
-            end = code.intrinsic("smin", end, code.binary("sub", limit, shift))
-        else:
-            continue
-        proven.add(op)
-    return code.intrinsic("smax", end, begin), proven
-
-
-def _plane(frame: TaskFrame, position: list[Reg], proven: set[Op]) -> Plane:
-    plane, index = Plane(frame, {}), element_of(frame.program.index)
-    plane.proven = proven
-    for axis, place in enumerate(position):
-        along = plane.lanes > 1 and axis == len(position) - 1
-        plane.places["position", axis] = Linear(frame.code.resize(place, index), int(along))
-    return plane
+@contextmanager
+def _advancing(code: Code, begin: Reg, end: Reg) -> Iterator[tuple[Reg, Reg]]:
+    """A loop whose body stores the counter's next value at the address that it is given."""
+    head, done, address = code.label(), code.label(), code.variable(begin)
+    code.enter(head)
+    yield code.load(address, begin.element), address
+    code.require(code.compare("slt", code.load(address, begin.element), end), done)
+    code.jump(head, done, code.declarations.loop())

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rooftile.backends.cpu.codegen.facts import Stride
+from rooftile.backends.cpu.codegen.facts import Facts, Stride
 from rooftile.backends.cpu.codegen.frame import MemoryArea, TaskFrame
 from rooftile.backends.cpu.codegen.text import Reg, constant, element_of, sequence, type_name
 from rooftile.ir.nodes import Label, Op, Slot
@@ -29,7 +29,16 @@ class Condition(NamedTuple):
     cost: int = 1
 
 
-Value = Linear | Condition | Reg  # a Reg is a vector with one element for each lane
+class Guess(NamedTuple):
+    """An int for each lane, with a scalar test that mostly spares computing them."""
+
+    line: Linear
+    holds: Reg  # if true, the lanes lie on the line
+    compute: Callable[[], Reg]
+    cost: int
+
+
+Value = Linear | Condition | Guess | Reg  # a Reg is a vector with one element for each lane
 
 
 @dataclass(frozen=True)
@@ -54,16 +63,21 @@ class BreakTarget:
 class Plane:
     """The state of emitting code that one plane runs."""
 
-    def __init__(self, frame: TaskFrame, places: dict[tuple[str, int | None], Linear]) -> None:
+    def __init__(
+        self,
+        frame: TaskFrame,
+        places: dict[tuple[str, int | None], Linear],
+        facts: Facts | None = None,
+    ) -> None:
+        """`facts` are those of the copy of the body that it runs, if not the frame's own."""
         self.frame = frame
         self.code = frame.code
-        self.facts = frame.facts
-        self.lanes = frame.facts.lanes
+        self.facts = facts or frame.facts
+        self.lanes = self.facts.lanes
         self.places = places  # the leaves that say where the plane is, by kind and axis
         self.values: dict[Op, Value] = {}
         self.mask: Reg | None = None  # None: all lanes are on
         self.speculating = False  # otherwise at least one lane is on, wherever code runs
-        self.proven: set[Op] = set()  # checks that the code around this plane has made
         self.streamed: Reg | None = None  # whether its one store is aligned and passes the caches
         self.exits: dict[Label, BreakTarget] = {}
         self.rejoins: list[str] = []  # where to go once no lane is on; the innermost is last
@@ -209,9 +223,9 @@ class Plane:
 
     def slot(self, slot: Slot) -> Cell:
         stride, variables = self.facts.slot_strides[slot], self.frame.variables
-        if slot not in variables:
-            variables[slot] = self.cell(slot.type, stride, lasting=True).address
-        return Cell(variables[slot], slot.type, stride)
+        if (slot, self.facts) not in variables:
+            variables[slot, self.facts] = self.cell(slot.type, stride, lasting=True).address
+        return Cell(variables[slot, self.facts], slot.type, stride)
 
     def read(self, cell: Cell) -> Value:
         held = self.code.load(cell.address, *self.layout(cell.type, cell.stride), cell.tag)

@@ -14,8 +14,6 @@ _SCALAR_CHECK_EFFORT = 20  # LLVM tries to prove each from all the others
 
 
 def check(plane: Plane, op: Op) -> None:
-    if op in plane.proven:
-        return
     code = plane.code
     passed, doubtful = code.label(), code.label()
     lane: Reg | int = 0

@@ -9,10 +9,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from rooftile.backends.cpu.codegen import control
-from rooftile.backends.cpu.codegen.frame import TaskFrame
+from rooftile.backends.cpu.codegen.facts import Facts
 from rooftile.backends.cpu.codegen.memory import address
 from rooftile.backends.cpu.codegen.plane import Plane
 from rooftile.backends.cpu.codegen.text import Reg, constant
+from rooftile.backends.cpu.machine import Machine
 from rooftile.ir.nodes import Op
 from rooftile.ir.ops import OPS, Effect
 
@@ -43,11 +44,11 @@ class Stream:
         return on, code.select(on, code.binary("udiv", gap, size), constant(0))
 
 
-def find(frame: TaskFrame) -> Stream | None:
+def find(facts: Facts, machine: Machine) -> Stream | None:
     """The one store of a kernel in which each unit writes the element after its neighbour's."""
-    program, facts = frame.program, frame.facts
+    program = facts.program
     stores = [op for op in program.body.walk() if op.kind in ("store", "atomic")]
-    if not frame.machine.is_x86 or len(stores) != 1 or stores[0].kind != "store":
+    if not machine.is_x86 or len(stores) != 1 or stores[0].kind != "store":
         return None
     store, buffer = stores[0], stores[0].attr
     offset, size = store.args[0], buffer.dtype.itemsize

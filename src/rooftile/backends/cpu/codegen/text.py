@@ -11,9 +11,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from rooftile.backends.cpu.machine import VECTOR_LOOP
 from rooftile.ir.types import DType
 
 T = TypeVar("T")
+
+VECTORIZED = -1  # in place of a count to unroll by: LLVM may run passes side by side
 
 _FLOAT_BITS = {"half": 16, "float": 32, "double": 64}
 _MAX_INLINE = 32  # copies of one division of a vector of 64-bit ints by a constant
@@ -113,8 +116,11 @@ class LlvmDeclarations:
 
     def loop(self, unroll: int = 1) -> str:
         """A tag for a back edge."""
+        if unroll == VECTORIZED:
+            return ", !llvm.loop " + self.node(f'distinct !{{!self, !{{!"{VECTOR_LOOP}"}}}}')
         hint = f'count", i32 {unroll}' if unroll > 1 else 'disable"'
-        return ", !llvm.loop " + self.node(f'distinct !{{!self, !{{!"llvm.loop.unroll.{hint}}}}}')
+        hints = f'!{{!"llvm.loop.unroll.{hint}}}, !{{!"llvm.loop.isvectorized", i32 1}}'
+        return ", !llvm.loop " + self.node(f"distinct !{{!self, {hints}}}")
 
     def modules(self, functions: Iterable[str]) -> Iterator[str]:
         """Each text, followed by what it refers to."""
@@ -135,7 +141,7 @@ class LlvmDeclarations:
 
 def function_text(signature: str, prologue: Iterable[str], lines: Iterable[str]) -> str:
     body = ["entry:", *prologue, "br label %body", "body:", *lines]
-    return "\n".join([f"define {signature} nounwind {{", *body, "}", ""])
+    return "\n".join([f'define {signature} nounwind "no-builtins" {{', *body, "}", ""])
 
 
 class Code:
@@ -287,6 +293,13 @@ class Code:
         instruction = f"shufflevector {a}, {b}, {sequence(picks, 'i32')}"
         return self.value(instruction, a.element, len(picks))
 
+    def join(self, vectors: Sequence[Reg]) -> Reg:
+        """Vectors of one type, end to end. There must be a power of two of them."""
+        while len(vectors) > 1:
+            pairs = zip(vectors[::2], vectors[1::2], strict=True)
+            vectors = [self.shuffle(a, b, range(2 * a.width)) for a, b in pairs]
+        return vectors[0]
+
     def halves(self, vector: Reg) -> list[Reg]:
         """An odd element at the end is left out."""
         half = vector.width // 2
@@ -327,10 +340,9 @@ class Code:
         self.do(f"store {value}, {address}{tag}")
 
     def clear(self, address: Reg, size: Reg) -> None:
-        """Zero `size` bytes, rounded up to a cache line. The stores are volatile only so that LLVM
-        does not call the C library instead."""
+        """Zero `size` bytes, rounded up to a cache line."""
         with self.count(constant(0), size, 64) as at:
-            self.do(f"store volatile <64 x i8> zeroinitializer, {self.offset(address, at)}")
+            self.do(f"store <64 x i8> zeroinitializer, {self.offset(address, at)}")
 
     # Control.
 
