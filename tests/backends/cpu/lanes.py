@@ -14,7 +14,8 @@ def compiled(program, vector_bytes=0):
     host = Machine.host()
     module = codegen.emit(program, replace(host, vector_bytes=vector_bytes or host.vector_bytes))
     code, *pieces = (jit.compile_object(text, host) for text in (module.text, *module.pieces))
-    return executable.bind(executable.link(code, module.scratch_bytes, pieces), program)
+    loaded = executable.link(code, module.scratch_bytes, pieces, module.exports)
+    return executable.bind(loaded, program)
 
 
 def agree(program, grid, *args, vector_bytes=0):

@@ -2,20 +2,24 @@
 
 A module has two functions. `tasks(args)` counts a launch's independent tasks, and
 `run(args, begin, end, scratch, context)` runs some of them, returning 1 after a fault and else 0.
+A kernel whose atomics update arguments has two more, which `postponing.py` writes.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-from rooftile.backends.cpu.codegen import atomics, cubes, over, pieces
+from rooftile.backends.cpu.codegen import cubes, over, pieces, postponing, slots
 from rooftile.backends.cpu.codegen.frame import ARGS, CONTEXT, SCRATCH, TaskFrame
 from rooftile.backends.cpu.codegen.grouping import lower_to_lanes
+from rooftile.backends.cpu.codegen.ledger import Ledger
 from rooftile.backends.cpu.codegen.text import LlvmDeclarations, Reg
+from rooftile.backends.cpu.codegen.workspace import updated_arrays
 from rooftile.backends.cpu.machine import Machine
 from rooftile.errors import CompileError
 from rooftile.ir.analyses.uniformity import divergent_barriers
 from rooftile.ir.nodes import Op, Program
+from rooftile.ir.passes.rows import update_whole_rows
 
 _MAX_WHOLE_EFFORT = 20_000  # a longer function is cut into pieces
 _PAGE = 4096
@@ -29,29 +33,39 @@ class LlvmModule:
     program: Program  # the lowered code that most units run,
     lanes: int  # how many of them run it side by side,
     ways: dict[Op, str]  # and what each of its accesses became
-    exports: tuple[str, ...] = ("tasks", "run")
+    exports: tuple[str, ...]
 
 
 def emit(program: Program, machine: Machine) -> LlvmModule:
+    ledger = Ledger(updated_arrays(program))
+    if ledger.updated:
+        program, ledger.queues = slots.queue_counters(program)
+        program = update_whole_rows(program, machine.vector_bytes)
     plan = lower_to_lanes(program, machine)
     facts, declarations = plan.edge, LlvmDeclarations()
     _refuse_divergent_barriers(facts.program)
     launch = over.OverLaunch(plan) if program.over_rank else cubes
 
-    counter = TaskFrame(facts, machine, declarations)
-    counter.code.do(f"ret {launch.count_tasks(counter)}")
+    def new_frame() -> TaskFrame:
+        return TaskFrame(facts, machine, declarations, ledger)
 
-    runner, begin, end = (
-        TaskFrame(facts, machine, declarations),
-        Reg("%begin", "i64"),
-        Reg("%end", "i64"),
-    )
-    atomics.open_tallies(runner)
-    launch.run_tasks(runner, begin, end)
-    atomics.flush_tallies(runner)
+    runner, begin, end = new_frame(), Reg("%begin", "i64"), Reg("%end", "i64")
+    if ledger.updated:
+        postponing.run_groups(runner, begin, end, launch.run_tasks)
+    else:
+        launch.run_tasks(runner, begin, end)
     runner.code.do("ret i32 0")
     runner.code.start(runner.failed)
     runner.code.do("ret i32 1")
+
+    counter = new_frame()
+    counter.code.do(f"ret {postponing.groups(counter, launch.count_tasks(counter))[1]}")
+    others = {"tasks": counter.code.function(f"i64 @tasks({ARGS})")}
+    if ledger.updated:
+        others["prepare"] = postponing.prepare(new_frame(), launch.count_tasks)
+        others["finish"] = postponing.finish(new_frame())
+    for queue in ledger.queues:
+        slots.serve(runner, queue)
 
     parameters = f"{ARGS}, {begin}, {end}, ptr noalias align {_PAGE} {SCRATCH.name}, {CONTEXT}"
     scratch_bytes = runner.scratch_bytes
@@ -62,10 +76,16 @@ def emit(program: Program, machine: Machine) -> LlvmModule:
         kept = f"getelementptr i8, {SCRATCH}, i64 {scratch_bytes}"
         functions, kept_bytes = pieces.cut(runner.code, "run", parameters, kept)
         scratch_bytes += kept_bytes
-    functions[0] = counter.code.function(f"i64 @tasks({ARGS})") + functions[0]
+    functions[0] = "".join(others.values()) + functions[0]
     text, *rest = declarations.modules(functions)
     return LlvmModule(
-        text, scratch_bytes, tuple(rest), plan.main.program, plan.main.lanes, runner.ways
+        text,
+        scratch_bytes,
+        tuple(rest),
+        plan.main.program,
+        plan.main.lanes,
+        runner.ways,
+        ("run", *others),
     )
 
 

@@ -1,67 +1,77 @@
-"""Atomics, one lane after another, and the private totals that keep threads from contending."""
+"""A plane's atomics. The pattern of its lanes' offsets decides how many updates reach memory."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable
-from typing import NamedTuple
 
-from rooftile.backends.cpu.codegen import memory
+from rooftile.backends.cpu.codegen import cooperation, memory, private_copies, queues, totals
 from rooftile.backends.cpu.codegen.arithmetic import native_casts
-from rooftile.backends.cpu.codegen.frame import Tally, TaskFrame
+from rooftile.backends.cpu.codegen.combining import locked, plainly
+from rooftile.backends.cpu.codegen.frame import TaskFrame
+from rooftile.backends.cpu.codegen.ledger import Update
 from rooftile.backends.cpu.codegen.plane import Linear, Plane, Value
-from rooftile.backends.cpu.codegen.text import Reg, constant, element_of, type_name
+from rooftile.backends.cpu.codegen.text import Reg, constant, type_name
+from rooftile.backends.cpu.codegen.workspace import Workspace
 from rooftile.errors import CompileError
+from rooftile.ir.analyses.atomics import Postponement, as_sum
 from rooftile.ir.nodes import Buffer, Op
-from rooftile.ir.types import DType, bf16, f32, u8
+from rooftile.ir.types import bf16
 
-_TALLY_ELEMENTS = 4096
+_MAX_ROW = 16  # elements in one update
+_UNROLLED_LANES = 2
+_MAX_UNROLLED_ATOMICS = 2
+
+# Given the address of element 0 and the tag of its memory. It gives what was found, or None.
+Way = Callable[[Reg, str], Reg | None]
 
 
-class _Update(NamedTuple):
-    how: str
-    dtype: DType
-    given: DType  # the type of its operand
-
-
-def atomic(plane: Plane, op: Op) -> Value:
-    frame, code, (buffer, how) = plane.frame, plane.code, op.attr
+def atomic(plane: Plane, op: Op) -> Value | None:
+    frame, (buffer, how) = plane.frame, op.attr
     if how == "replace" and plane.lanes > 1:
         return memory.replace_elements(plane, op)
     _refuse_unsupported(frame, op)
-    element, width = memory.stored_element(buffer), plane.lanes * (plane.lanes > 1)
+    if queue := next((q for q in frame.ledger.queues if q.length is buffer), None):
+        frame.ways.setdefault(op, "queued")
+        return queues.join(plane, queue)
+    analysis, uniform = frame.ledger.analysis(plane.facts.program), plane.uniform(op.args[0])
     offsets = memory.offsets_of(plane, buffer, op.args[0])
-    values = [plane[arg] for arg in op.args[1:]]
-    values = [value if isinstance(value, Linear) else plane.vector(value) for value in values]
-    update = _Update(how, op.dtype, op.args[1].dtype)
-    results = code.alloca(type_name(element, width))
-
-    def apply(lane: Reg | int, locked: bool, tally: Tally | None) -> None:
-        offset = plane.lane_of(offsets, lane)
-        operands = [plane.lane_of(value, lane) for value in values]
-        operands = [code.resize(x, "i8") if x.element == "i1" else x for x in operands]
-        region = tally.region if tally else frame.region(buffer)
-        at = code.offset(plane.own(region), offset, element)
-        if locked:
-            old = _locked(frame, update, at, operands)
-        else:
-            old = code.load(at, element, 0, region.tag)
-            code.store(_updated(frame, update, old, operands), at, region.tag)
-        if op in plane.facts.used:
-            code.store(
-                code.insert(code.load(results, element, width), old, lane) if width else old,
-                results,
-            )
-
-    def run(locked: bool, tally: Tally | None = None) -> Callable[[], None]:
-        return lambda: plane.each_lane(lambda lane: apply(lane, locked, tally), not locked)
-
-    if tally := frame.tallies.get(buffer):
-        code.choose(tally.enabled, run(False, tally), run(True))
+    offsets = offsets if isinstance(offsets, Linear) else plane.vector(offsets)
+    several = plane.lanes > 1 and buffer.space != "local"
+    consecutive = several and isinstance(offsets, Linear) and offsets.stride == 1
+    counts = how == "add" and op.dtype.is_int and op.args[1].dtype is op.dtype
+    found = None
+    if uniform and analysis.is_total(op) and totals.add(plane, op):
+        way = "total"
+    elif several and uniform and analysis.is_blind(op):
+        way, (lanes, dtype) = "per plane", totals.combined_lanes(plane, op)
+        update = Update(how, op.dtype, dtype if op.dtype.is_float else op.dtype)
+        _once(plane, buffer, update, uniform, frame.arithmetic.reduce(how, dtype, lanes))
+    elif several and uniform and counts:
+        way, found = "per plane", _count(plane, op, uniform)
+    elif not consecutive and (row := _rows(frame, analysis).get(op)):
+        way = "row"
+        if op is row[-1]:
+            _row(plane, sorted(row, key=lambda member: as_sum(member.args[0]).constant))
+    elif several and not consecutive and _is_one_of_many(plane, analysis, op):
+        way = "per unit"
+        _row(plane, [op])
     else:
-        run(buffer.space == "global" and how != "replace")()  # one thread runs a whole cube
-    old = code.load(results, element, width)
-    old = code.compare("ne", old, 0) if op.dtype.kind == "b" else old
-    return old if width else Linear(old)
+        way, found = (
+            "vector" if consecutive else "per unit",
+            _lanes(plane, op, offsets, consecutive),
+        )
+    frame.ways.setdefault(op, way)
+    if found is None:
+        return None
+    found = plane.code.compare("ne", found, 0) if op.dtype.kind == "b" else found
+    return found if found.width else Linear(found)
+
+
+def _is_one_of_many(plane: Plane, analysis: Postponement, op: Op) -> bool:
+    """Whether its lanes are best left in a loop, which is far less code."""
+    many = plane.mask or len(analysis.atomics) > _MAX_UNROLLED_ATOMICS
+    return bool(many) and op not in analysis.used and len(op.args) == 2
 
 
 def _refuse_unsupported(frame: TaskFrame, op: Op) -> None:
@@ -77,114 +87,175 @@ def _refuse_unsupported(frame: TaskFrame, op: Op) -> None:
         raise CompileError(f"this CPU has no atomic {how} of {op.dtype}. Use an f32 array.{where}")
 
 
-def _updated(frame: TaskFrame, update: _Update, old: Reg, operands: list[Reg]) -> Reg:
-    code, arithmetic, (how, dtype, given) = frame.code, frame.arithmetic, update
-    if how in ("exchange", "replace"):
-        return operands[0]
-    if how == "cas":
-        same = code.compare("eq", code.as_int(old), code.as_int(operands[0]))
-        return code.select(same, operands[1], old)
-    held, given = (u8 if type.kind == "b" else type for type in (dtype, given))
-    wide = f32 if given.is_narrow_float else given
-    sides = arithmetic.cast(old, held, wide), arithmetic.cast(operands[0], given, wide)
-    new = arithmetic.cast(arithmetic.apply(how, wide, *sides), wide, dtype)
-    return code.resize(new, "i8") if dtype.kind == "b" else new
+def _either(plane: Plane, buffer: Buffer, how: str, plain: Way, contended: Way) -> Reg | None:
+    """Emit an update both ways, unless it is known whether other threads may be at the element."""
+    frame, code, region = plane.frame, plane.code, plane.frame.region(buffer)
+    if buffer.space != "global" or how == "replace":  # one thread runs a whole cube
+        return plain(plane.own(region), region.tag)
+    if (to := private_copies.destination(frame, buffer)) is None:
+        return contended(region.address, region.tag)
+    found = code.choose(
+        Workspace(frame).allows("plain", to.place),
+        lambda: plain(code.load(to.base, "ptr"), to.tag),
+        lambda: contended(region.address, to.tag),
+    )
+    return found if found.name else None
 
 
-def _locked(frame: TaskFrame, update: _Update, at: Reg, operands: list[Reg]) -> Reg:
-    code, (how, dtype, given) = frame.code, update
-    element, bits = "i8" if dtype.kind == "b" else element_of(dtype), f"i{dtype.bits}"
+def _once(plane: Plane, buffer: Buffer, update: Update, offset: Reg, operand: Reg) -> Reg:
+    frame, element = plane.frame, memory.stored_element(buffer)
 
-    def swap(expected: Reg, new: Reg) -> Reg:
-        both = f"{code.as_int(expected)}, {code.as_int(new)}"
-        pair = code.value(f"cmpxchg {at}, {both} monotonic monotonic", f"{{{bits}, i1}}")
-        return code.value(f"extractvalue {pair}, 0", bits)
-
-    if how == "cas":
-        found = swap(*operands)
-    elif how == "exchange" or (given is dtype and how != "mul" and not dtype.is_float):
-        unsigned = "u" if how in ("min", "max") and dtype.kind != "i" else ""
-        opcode = "xchg" if how == "exchange" else unsigned + how
-        found = code.value(f"atomicrmw {opcode} {at}, {code.as_int(operands[0])} monotonic", bits)
-    else:
-        retry = code.label()
-        first = code.value(f"load atomic {bits}, {at} monotonic, align {dtype.itemsize}", bits)
-        guess = code.variable(first)
-        code.enter(retry)
-        seen = code.load(guess, bits)
-        found = swap(
-            seen, _updated(frame, update, code.convert("bitcast", seen, element), operands)
+    def way(perform: Callable[..., Reg]) -> Way:
+        return lambda base, tag: perform(
+            frame, update, frame.code.offset(base, offset, element), [operand], tag
         )
-        code.store(found, guess)
-        code.require(code.compare("eq", found, seen), retry)
-    return code.convert("bitcast", found, element)
+
+    found = _either(plane, buffer, update.how, way(plainly), way(locked))
+    assert found
+    return found
 
 
-def tallied_buffers(frame: TaskFrame) -> list[Buffer]:
-    """The dense int arrays that the kernel only adds to, never looking at what they held.
-
-    Atomics are relaxed and no cube may wait for another, so those adds can all be put off.
-    """
-    only_added: dict[Buffer, bool] = {}
-    for op in frame.program.body.walk():
-        if op.kind == "atomic":
-            adds = op.attr[1] == "add" and op.args[1].dtype is op.dtype
-            blind = adds and op not in frame.facts.used
-            only_added[op.attr[0]] = blind and only_added.get(op.attr[0], True)
-        elif op.kind in ("load", "store"):
-            only_added[op.attr] = False
-    return [
-        buffer
-        for buffer, added in only_added.items()
-        if added and buffer.space == "global" and buffer.dtype.is_int
-        if buffer.unit_strides in ((), (True,))
-    ]
+def _count(plane: Plane, op: Op, offset: Reg) -> Reg:
+    """One add for the plane. Each lane gets what it would have found after those before it."""
+    code, (steps, dtype) = plane.code, totals.combined_lanes(plane, op)
+    running = cooperation.running_sum(plane, dtype, steps)
+    found = _once(plane, op.attr[0], Update.of(op), offset, code.extract(running, plane.lanes - 1))
+    return code.binary("add", code.splat(found, plane.lanes), code.binary("sub", running, steps))
 
 
-def open_tallies(frame: TaskFrame) -> None:
-    code = frame.code
-    for buffer in tallied_buffers(frame):
-        low, high = _bounds(frame, buffer)
-        enabled = code.compare("ule", _length(frame, buffer), _TALLY_ELEMENTS)
-        for other in frame.program.params:
-            if isinstance(other, Buffer) and other is not buffer:
-                other_low, other_high = _bounds(frame, other)
-                below, above = (
-                    code.compare("ule", other_high, low),
-                    code.compare("ule", high, other_low),
+def _operand(plane: Plane, op: Op) -> Linear | Reg:
+    """Bools are bytes in memory."""
+    value, code = plane[op], plane.code
+    if op.dtype.kind != "b":
+        return value if isinstance(value, Linear) else plane.vector(value)
+    return code.resize(plane.vector(value), "i8")
+
+
+def _lanes(plane: Plane, op: Op, offsets: Value, consecutive: bool) -> Reg | None:
+    """One lane after another, or all at once where they are neighbours."""
+    frame, code, update, buffer = plane.frame, plane.code, Update.of(op), op.attr[0]
+    element, width = memory.stored_element(buffer), plane.lanes * (plane.lanes > 1)
+    values = [_operand(plane, arg) for arg in op.args[1:]]
+    results = code.alloca(type_name(element, width)) if op in plane.facts.used else None
+
+    def in_turn(perform: Callable[..., Reg], base: Reg, tag: str) -> Reg | None:
+        def apply(lane: Reg | int) -> None:
+            at = code.offset(base, plane.lane_of(offsets, lane), element)
+            old = perform(frame, update, at, [plane.lane_of(x, lane) for x in values], tag)
+            if results:
+                all_old = (
+                    code.insert(code.load(results, element, width), old, lane) if width else old
                 )
-                enabled = code.binary("and", enabled, code.binary("or", below, above))
-        region = frame.reserve(_TALLY_ELEMENTS * buffer.dtype.itemsize)
-        with code.when(enabled):
-            code.clear(region.address, code.binary("sub", high, low))
-        frame.tallies[buffer] = Tally(enabled, region)
+                code.store(all_old, results)
+
+        plane.each_lane(apply, unrolled=perform is plainly)
+        return results and code.load(results, element, width)
+
+    def plain(base: Reg, tag: str) -> Reg | None:
+        def at_once() -> Reg | None:
+            at = code.offset(base, plane.lane_of(offsets, 0), element)
+            old = plainly(frame, update, at, [plane.vector(x) for x in values], tag)
+            return results and old
+
+        if not consecutive:
+            return in_turn(plainly, base, tag)
+        if not (active := plane.active()):
+            return at_once()
+        found = code.choose(code.all(active), at_once, lambda: in_turn(plainly, base, tag))
+        return results and found
+
+    return _either(plane, buffer, update.how, plain, lambda *where: in_turn(locked, *where))
 
 
-def flush_tallies(frame: TaskFrame) -> None:
-    code = frame.code
-    for buffer, tally in frame.tallies.items():
-        element = memory.stored_element(buffer)
-        with code.when(tally.enabled), code.count(constant(0), _length(frame, buffer)) as index:
-            total = code.load(code.offset(tally.region.address, index, element), element)
-            with code.when(code.compare("ne", total, 0)):
-                at = code.offset(frame.region(buffer).address, index, element)
-                _locked(frame, _Update("add", buffer.dtype, buffer.dtype), at, [total])
+def _rows(frame: TaskFrame, analysis: Postponement) -> dict[Op, list[Op]]:
+    """For each atomic that updates a neighbour of another's element: all of those, in order."""
+    if analysis.program in frame.ledger.rows:
+        return frame.ledger.rows[analysis.program]
+    found = frame.ledger.rows[analysis.program] = {}
+    private = {op.attr[0] for op in analysis.atomics}
+    private = {buffer for buffer in private if analysis.private_update(buffer)}
+    for block in dict.fromkeys(op.block for op in analysis.atomics):
+        assert block
+        lines: dict[object, dict[int, Op]] = defaultdict(dict)
+        exits = 0  # lanes may leave there, so no update may be put off past one
+        for op in block.ops:
+            nested = (inner for part in op.blocks for inner in part.walk())
+            exits += any(inner.kind == "break" for inner in nested)
+            if op.kind == "atomic" and op.attr[0] in private and not analysis.is_total(op):
+                terms, place = as_sum(op.args[0])
+                key = exits, op.attr, op.args[1].dtype, frozenset(terms.items())
+                lines[key].setdefault(place, op)
+        for line in lines.values():
+            for place in sorted(line):
+                run: list[Op] = []
+                while place + len(run) in line and len(run) < _MAX_ROW:
+                    run.append(line.pop(place + len(run)))
+                row = [op for op in block.ops if op in run] if len(run) > 1 else []
+                found.update(dict.fromkeys(row, row))
+    return found
 
 
-def _length(frame: TaskFrame, buffer: Buffer) -> Reg:
-    return frame.extent(buffer, 0) if buffer.ndim else constant(1)
+def _row(plane: Plane, row: list[Op]) -> None:
+    """Each lane updates its neighbouring elements at once."""
+    frame, code, lanes, count = plane.frame, plane.code, plane.lanes, len(row)
+    buffer, update = row[0].attr[0], Update.of(row[0])
+    element, columns = memory.stored_element(buffer), [_operand(plane, op.args[1]) for op in row]
+    if lanes == 1:
+        rows = code.pack([plane.lane_of(column, 0) for column in columns])
+    else:
+        rows = _interleave(plane, [plane.vector(column) for column in columns])
+    pitch, size = rows.width // lanes, f", align {rows.bits // 8}"
+    offsets = plane.vector(row[0].args[0])
+    kept_rows, kept_offsets = code.variable(rows), code.variable(offsets)
+
+    def each(body: Callable[[Reg, Reg], object], base: Reg, unrolled: bool) -> None:
+        def apply(lane: Reg | int) -> None:
+            lane = lane if isinstance(lane, Reg) else constant(lane, "i32")
+            offset = code.load(code.offset(kept_offsets, lane, offsets.element), offsets.element)
+            values = code.offset(kept_rows, code.binary("mul", lane, pitch), rows.element)
+            body(code.offset(base, offset, element), values)
+
+        if lanes == 1 or plane.mask or not unrolled:
+            plane.each_lane(apply)
+            return
+        step = min(lanes, _UNROLLED_LANES)
+        with code.count(constant(0, "i32"), constant(lanes, "i32"), step) as first:
+            for lane in range(step):
+                apply(code.binary("add", first, lane))
+
+    def plain(base: Reg, tag: str) -> None:
+        def body(at: Reg, values: Reg) -> None:
+            done = 0
+            while done < count:  # in vectors that the processor has
+                width = 1 << (count - done).bit_length() - 1
+                part = code.offset(values, done, rows.element)
+                part = code.load(part, rows.element, width * (width > 1), size)
+                plainly(frame, update, code.offset(at, done, element), [part], tag)
+                done += width
+
+        each(body, base, True)
+
+    def contended(base: Reg, tag: str) -> None:
+        def body(at: Reg, values: Reg) -> None:
+            spilled = values
+            if lanes == 1:  # a copy of its own, so that the plain way keeps the row in registers
+                spilled = code.variable(rows)
+            with code.count(constant(0), constant(count)) as index:
+                value = code.load(code.offset(spilled, index, rows.element), rows.element)
+                locked(frame, update, code.offset(at, index, element), [value], tag)
+
+        each(body, base, False)
+
+    _either(plane, buffer, update.how, plain, contended)
 
 
-def _bounds(frame: TaskFrame, buffer: Buffer) -> tuple[Reg, Reg]:
-    """The first address of an array's bytes, and the one past its last."""
-    code = frame.code
-    low = code.convert("ptrtoint", frame.region(buffer).address, "i64")
-    high = code.binary("add", low, buffer.dtype.itemsize)
-    for axis, unit in enumerate(buffer.unit_strides):
-        last = code.binary("sub", frame.extent(buffer, axis), 1)
-        reach = code.binary(
-            "mul", last, buffer.dtype.itemsize if unit else frame.byte_stride(buffer, axis)
-        )
-        low = code.binary("add", low, code.intrinsic("smin", reach, constant(0)))
-        high = code.binary("add", high, code.intrinsic("smax", reach, constant(0)))
-    return low, high
+def _interleave(plane: Plane, columns: list[Reg]) -> Reg:
+    """One vector with each lane's values side by side, padded to a power of two."""
+    code = plane.code
+    count = 1 << (len(columns) - 1).bit_length()
+    parts = columns + columns[-1:] * (count - len(columns))
+    while len(parts) > 1:
+        half, width = len(parts) // 2, parts[0].width
+        picks = [side * width + place for place in range(width) for side in range(2)]
+        parts = [code.shuffle(parts[i], parts[i + half], picks) for i in range(half)]
+    return parts[0]

@@ -2,26 +2,18 @@
 
 from __future__ import annotations
 
-import math
-
 from rooftile.backends.cpu.codegen.plane import Linear, Plane, Value
 from rooftile.backends.cpu.codegen.text import Reg, literal
+from rooftile.ir.analyses.atomics import identity
 from rooftile.ir.nodes import Op
 from rooftile.ir.types import DType
-
-
-def _identity(kind: str, dtype: DType) -> float:
-    least, greatest = (-math.inf, math.inf) if dtype.is_float else dtype.bounds
-    return {"add": -0.0, "mul": 1, "min": greatest, "max": least, "and": -1, "or": 0}[kind]
 
 
 def _operand(plane: Plane, op: Op, kind: str) -> Reg:
     """The first operand, with `kind`'s identity in the lanes that are off."""
     vector, dtype = plane.vector(op.args[0]), op.args[0].dtype
     if active := plane.active():
-        return plane.code.select(
-            active, vector, literal(_identity(kind, dtype), dtype, plane.lanes)
-        )
+        return plane.code.select(active, vector, literal(identity(kind, dtype), dtype, plane.lanes))
     return vector
 
 
@@ -33,21 +25,22 @@ def ballot(plane: Plane, op: Op) -> Value:
     return Linear(plane.code.resize(plane.code.bitmask(_operand(plane, op, "or")), "i64"))
 
 
+def _shifted(plane: Plane, vector: Reg, distance: int, fill: float) -> Reg:
+    picks = [lane - distance if lane >= distance else plane.lanes for lane in range(plane.lanes)]
+    return plane.code.shuffle(vector, vector.like(fill), picks)
+
+
+def running_sum(plane: Plane, dtype: DType, total: Reg) -> Reg:
+    for power in range(plane.lanes.bit_length() - 1):
+        earlier = _shifted(plane, total, 1 << power, -0.0)
+        total = plane.frame.arithmetic.apply("add", dtype, total, earlier)
+    return total
+
+
 def scan(plane: Plane, op: Op) -> Value:
-    code, lanes = plane.code, plane.lanes
-
-    def shifted(vector: Reg, distance: int, fill: float) -> Reg:
-        picks = [lane - distance if lane >= distance else lanes for lane in range(lanes)]
-        return code.shuffle(vector, vector.like(fill), picks)
-
-    total = _operand(plane, op, "add")
-    if not op.attr:
-        total = shifted(total, 1, 0)
-    for power in range(lanes.bit_length() - 1):
-        total = plane.frame.arithmetic.apply(
-            "add", op.dtype, total, shifted(total, 1 << power, -0.0)
-        )
-    return total if lanes > 1 else Linear(code.extract(total, 0))
+    operand = _operand(plane, op, "add")
+    total = running_sum(plane, op.dtype, operand if op.attr else _shifted(plane, operand, 1, 0))
+    return total if plane.lanes > 1 else Linear(plane.code.extract(total, 0))
 
 
 def shuffle(plane: Plane, op: Op) -> Value:

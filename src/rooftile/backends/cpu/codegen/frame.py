@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from rooftile.backends.cpu.codegen.arithmetic import Arithmetic
 from rooftile.backends.cpu.codegen.facts import Facts, Stage
+from rooftile.backends.cpu.codegen.ledger import Ledger
 from rooftile.backends.cpu.codegen.text import (
     Code,
     LlvmDeclarations,
@@ -33,14 +34,6 @@ class MemoryArea:
 
 
 @dataclass(frozen=True)
-class Tally:
-    """A thread's own totals for an array that the kernel only adds to."""
-
-    enabled: Reg
-    region: MemoryArea
-
-
-@dataclass(frozen=True)
 class StageState:
     area: MemoryArea
     capacity: int  # elements of each lane's row
@@ -52,7 +45,9 @@ class StageState:
 class TaskFrame:
     """One function under construction."""
 
-    def __init__(self, facts: Facts, machine: Machine, declarations: LlvmDeclarations) -> None:
+    def __init__(
+        self, facts: Facts, machine: Machine, declarations: LlvmDeclarations, ledger: Ledger
+    ) -> None:
         self.facts = facts
         self.program = program = facts.program
         self.machine = machine
@@ -62,7 +57,8 @@ class TaskFrame:
         self.failed = self.code.label()  # returns 1
         self.variables: dict[tuple[Slot, Facts], Reg] = {}
         self.stages: dict[Stage, StageState] = {}
-        self.tallies: dict[Buffer, Tally] = {}
+        self.ledger = ledger
+        self.placed: dict[Buffer, MemoryArea] = {}  # the arrays of queues, which lay out their own
         self.ways: dict[Op, str] = {}  # what each access became
         self.report_words: Reg | None = None
         # Whether planes take turns, so that each must keep its own state.
@@ -130,7 +126,7 @@ class TaskFrame:
         """`lanes` are those of the plane that asks, if it has not the frame's own."""
         key = buffer, lanes if lanes and buffer.space == "local" else self.facts.lanes
         if key not in self._regions:
-            self._regions[key] = self._place(*key)
+            self._regions[key] = self.placed.get(buffer) or self._place(*key)
         return self._regions[key]
 
     def offset_range(self, buffer: Buffer) -> tuple[Reg, Reg]:
