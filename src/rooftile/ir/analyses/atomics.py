@@ -106,8 +106,13 @@ class Postponement:
             alike = other.kind == "atomic" and other.attr[1] == atomic.attr[1]
             if alike and other.dtype is atomic.dtype and all(map(self.is_blind, (other, atomic))):
                 continue
-            if self.may_follow(other, atomic):
+            if self.may_follow(other, atomic) or self.may_wait(other):
                 yield other
+
+    def may_wait(self, access: Op) -> bool:
+        """Whether it is an atomic that a `while` may repeat until another unit's update comes."""
+        looks = access.kind == "atomic" and access in self.used
+        return looks and any(outer.kind == "loop" for outer in self.enclosing(access))
 
     def meet(self, first: Op, second: Op) -> bool:
         """Whether two accesses, of which one writes, may be to the same memory."""

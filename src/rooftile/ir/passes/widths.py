@@ -49,7 +49,8 @@ def narrow_ints(program: Program, irregular: Callable[[Op], bool]) -> None:
             return _in_range(b, op)
         dtype = _narrowest(op, needs[op], varying[op]) if op in needs else None
         if dtype is None:
-            return rebuild(b, op) if op.kind == "cast" else op
+            folded = rebuild(b, op) if op.kind == "cast" else op
+            return op if folded in counters else folded  # a bare counter would be widened again
         args = [b.cast(arg, dtype) if arg.dtype.is_int else arg for arg in op.args]
         if op.kind == "for":
             counters[op], op.type, op.args = op.dtype, dtype.scalar, tuple(args)

@@ -74,18 +74,18 @@ def choose(frame: TaskFrame, threads: Reg, sizes: dict[Buffer, Reg]) -> Choice:
     return Choice(code.select(alone, constant(1), team), copies)
 
 
-def _passes(loop: Op) -> float:
-    """A loop of unknown length that updates nothing may be all of the work: keep the threads."""
-    updates = any(op.kind == "atomic" for op in loop.blocks[0].walk())
-    return UNKNOWN_PASSES if updates else _ENDLESS
-
-
 def _count(frame: TaskFrame) -> tuple[Terms, dict[Buffer, Terms]]:
     """For one unit: the cycles of all but the updates, and the updates of each array."""
     facts, analysis = frame.facts, frame.ledger.analysis(frame.program)
+
+    def passes(loop: Op) -> float:
+        """A loop of unknown length that updates nothing may be all of the work."""
+        atomics = (op for op in loop.blocks[0].walk() if op.kind == "atomic")
+        return _ENDLESS if all(map(analysis.may_wait, atomics)) else UNKNOWN_PASSES
+
     other: Terms = defaultdict(float)
     updates: dict[Buffer, Terms] = defaultdict(lambda: defaultdict(float))
-    for op, (times, loops) in frequencies(frame.program.body, _passes):
+    for op, (times, loops) in frequencies(frame.program.body, passes):
         accesses = op.kind in ACCESSES
         varies = facts.varies(op.args[0] if accesses else op)
         if op.kind == "atomic" and op.attr[0].space == "global" and not analysis.is_total(op):

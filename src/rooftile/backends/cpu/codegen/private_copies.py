@@ -24,10 +24,8 @@ def destination(frame: TaskFrame, buffer: Buffer) -> Destination | None:
     found = frame.ledger.destinations
     if buffer not in found:
         analysis = frame.ledger.analysis(frame.program)
-        for op in analysis.atomics:
-            waits = any(outer.kind == "loop" for outer in analysis.enclosing(op))
-            if op.attr[0] is buffer and op in analysis.used and waits:
-                return None
+        if any(op.attr[0] is buffer and analysis.may_wait(op) for op in analysis.atomics):
+            return None
         counts = any(queue.counter.attr[0] is buffer for queue in frame.ledger.queues)
         how = None if counts else analysis.private_update(buffer)
         unseen = how and frame.program.updates_apart
