@@ -71,6 +71,7 @@ class Postponement:
             self.fixed.update(leaf for leaf in op.args if leaf.kind in _OF_THE_LAUNCH)
             if self.is_constant(op) and self.fixed.issuperset(op.args):
                 self.fixed.add(op)
+        self.waits = any(map(self.may_wait, self.atomics))  # if so, no update is put off
 
     def is_constant(self, op: Op) -> bool:
         """Whether it depends on its operands alone, as a load of what no unit writes does."""
@@ -85,14 +86,14 @@ class Postponement:
     def is_total(self, atomic: Op) -> bool:
         """Whether all units update one element with it, and that can wait for the launch's end."""
         shared = buffer_of(atomic).space == "global" and atomic.args[0] in self.fixed
-        return shared and self.is_blind(atomic) and not any(self.rivals(atomic))
+        return shared and self.is_blind(atomic) and not self.waits and not any(self.rivals(atomic))
 
     def private_update(self, buffer: Buffer) -> str | None:
         """The one kind of atomic on an array, if private copies of it can take them all."""
         own = [op for op in self.atomics if buffer_of(op) is buffer]
         alone = self.program.updates_apart or len(own) == len(self.atomics)
         kinds: set[str] = {op.attr[1] for op in own}
-        if not (alone and len(kinds) == 1 and all(map(self.is_blind, own))):
+        if self.waits or not (alone and len(kinds) == 1 and all(map(self.is_blind, own))):
             return None
         others = [op for op in self.accesses if op.kind != "atomic" and self.meet(op, own[0])]
         seen = any(self.may_follow(other, op) for other in others for op in own)
@@ -106,7 +107,7 @@ class Postponement:
             alike = other.kind == "atomic" and other.attr[1] == atomic.attr[1]
             if alike and other.dtype is atomic.dtype and all(map(self.is_blind, (other, atomic))):
                 continue
-            if self.may_follow(other, atomic) or self.may_wait(other):
+            if self.may_follow(other, atomic):
                 yield other
 
     def may_wait(self, access: Op) -> bool:

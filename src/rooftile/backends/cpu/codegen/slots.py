@@ -54,7 +54,7 @@ def _counts(analysis: Postponement, op: Op) -> bool:
     step = op.args[1].constant if op.attr[1] == "add" and op.args[1].dtype is op.dtype else None
     fits = op.dtype.is_int and op.dtype.bits >= 32 and op.attr[0].step == op.dtype.itemsize
     shared = op in analysis.used and op.args[0] in analysis.fixed
-    return fits and shared and step is not None and 0 < step <= _MAX_STEP
+    return fits and shared and not analysis.waits and step is not None and 0 < step <= _MAX_STEP
 
 
 def _nest(op: Op) -> list[Op]:
