@@ -66,6 +66,7 @@ def to_text(program: Program) -> str:
     params = ", ".join(map(printer.name, program.params))
     printer.block(program.body, "  ")
     geometry = f"over {program.over_rank}" if program.over_rank else f"cube_dim {program.cube_dim}"
+    geometry += f" by {program.short_axis}" * bool(program.short_axis)
     heading = (
         f"kernel {program.name!r}({params}) {geometry} plane_dim {program.plane_dim}"
         f"{' asked' * program.plane_dim_asked} index {program.index}"
