@@ -22,6 +22,7 @@ from random import Random
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
 import rooftile as rt
 from rooftile.backends.cpu.codegen import plan
@@ -30,8 +31,8 @@ from tests.differential import oracle
 STRATEGIES = {
     "by cost": plan.Forced(),
     "one at a time": plan.Forced(one_at_a_time=True),
-    "masked edges": plan.Forced(False, scalar_edges=False, merged=False, fewest_lanes=1),
-    "scalar edges": plan.Forced(False, scalar_edges=True, merged=True, fewest_lanes=9),
+    "masked edges": plan.Forced(False, scalar_edges=False, short_axis="folded", fewest_lanes=1),
+    "scalar edges": plan.Forced(False, scalar_edges=True, short_axis="narrow", fewest_lanes=9),
 }
 LAUNCHES = 5
 
@@ -265,7 +266,8 @@ def _fenced(size, at_end):
 def arguments(case, launch):
     """The launch's shape, its arguments, and the whole memory of each array."""
     random, rng = Random(f"{case.seed} {launch}"), np.random.default_rng([case.seed, launch])
-    last = random.choice([2, 3, 3, 5, 17, 40, 71] if case.rank > 1 else [5, 16, 70, 150])
+    short_axis = Random(case.seed).choice([2, 3, 3, 3, 4, 5, 8, 13])
+    last = random.choice([short_axis] * 3 + [17, 40, 71] if case.rank > 1 else [5, 16, 70, 150])
     shape = [
         *[random.choice([2, 3])] * (case.rank == 3),
         *[max(2, random.randint(90, 200) // last)] * (case.rank > 1),
@@ -349,15 +351,16 @@ def in_cpython(case, launch):
 
 
 @contextmanager
-def forcing(strategy):
-    before, plan.FORCED = plan.FORCED, STRATEGIES[strategy]
-    try:
+def forcing(strategy, short_axes):
+    """With `short_axes`, even a small launch gets the code for its own short last axis."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(plan, "FORCED", STRATEGIES[strategy])
+        if short_axes:
+            patch.setattr("rooftile.language.launch.kernel.LEAST_SHORT_UNITS", 0)
         yield
-    finally:
-        plan.FORCED = before
 
 
-def failure(case, strategies, folder, device="cpu"):
+def failure(case, strategies, folder):
     """None, or what went wrong. Results must have CPython's very bits."""
     expected = [in_cpython(case, launch) for launch in range(LAUNCHES)]
     for strategy in strategies:
@@ -370,7 +373,7 @@ def failure(case, strategies, folder, device="cpu"):
             shape, args, memories = arguments(case, launch)
             where = f"seed {case.seed}, {strategy}, launch {launch} over {shape}"
             try:
-                with forcing(strategy), rt.settings(device=device):
+                with forcing(strategy, short_axes=launch > 0):
                     kernel.over(shape if case.rank > 1 else shape[0])(*args.values())
             except IndexError as error:
                 found = re.search(r"(?s)index (-?\d+).*line (\d+)", str(error))

@@ -38,7 +38,7 @@ class Lowering:
     flatten_over: int = 0  # units per cube for an `over` program, or 0 to leave it one
     atomic_bits: int = 64  # of the widest element that it updates atomically
     replaces: bool = False  # whether it has the atomic "replace"
-    keeps_division: bool = False  # whether the back end calls `lower_integers` itself
+    keeps_ints: bool = False  # whether the back end calls `lower_ints` itself
     fma: bool = True  # whether the target has a fused multiply-add
 
 
@@ -49,7 +49,6 @@ def lower(program: Program, lowering: Lowering) -> Program:
     if apply_ranges(program):
         simplify(program)
 
-    lower_overflow_tests(program)
     avoid_missing_atomics(program, lowering.atomic_bits)
     # These two are imported on demand: many kernels need neither, and a first call is timed.
     missing = _MATH - lowering.native_math
@@ -62,8 +61,8 @@ def lower(program: Program, lowering: Lowering) -> Program:
 
         lower_narrow_casts(program, native=lowering.native_casts)
 
-    if not lowering.keeps_division:
-        lower_integers(program)
+    if not lowering.keeps_ints:
+        lower_ints(program)
     if lowering.flatten_over and program.over_rank:  # late, as it hides the positions' ranges
         flatten_over(program, lowering.flatten_over)
     if lowering.split_vectors:
@@ -73,6 +72,11 @@ def lower(program: Program, lowering: Lowering) -> Program:
     if VERIFY:
         verify(program)
     return program
+
+
+def lower_ints(program: Program) -> None:
+    lower_overflow_tests(program)
+    lower_integers(program)
 
 
 def _casts_narrow_float(op: Op) -> bool:

@@ -9,16 +9,19 @@ from rooftile.ir.nodes import Block, Label, Op, Program
 
 
 def unroll_loops(program: Program, most_ops: int, wanted: Callable[[Op, int], bool]) -> bool:
-    """Unroll, innermost first, each loop that is `wanted(loop, trips)` and grows to no more than
-    `most_ops`. Says whether there was one; `simplify` should follow."""
+    """Unroll each innermost loop that is `wanted(loop, trips)` and grows to no more than
+    `most_ops`. Says whether there was one; `simplify` should follow, and then another call."""
     b, changed = Builder(program), False
-    for loop in reversed([op for op in program.body.walk() if op.kind == "for"]):
+    for loop in [op for op in program.body.walk() if op.kind == "for" and not _nests(op)]:
         bounds = [arg.constant for arg in loop.args]
         if None in bounds:
             continue
         counters, body = range(*bounds)[: most_ops + 1], list(loop.blocks[0].walk())
-        nests = any(op.kind in ("for", "loop") for op in body) or loop.blocks[0].breaks
-        if nests or len(counters) * len(body) > most_ops or not wanted(loop, len(counters)):
+        if (
+            len(counters) * len(body) > most_ops
+            or loop.blocks[0].breaks
+            or not wanted(loop, len(counters))
+        ):
             continue
         outer = loop.block
         assert outer
@@ -29,6 +32,10 @@ def unroll_loops(program: Program, most_ops: int, wanted: Callable[[Op, int], bo
         outer.ops[at : at + 1] = passes
         changed = True
     return changed
+
+
+def _nests(loop: Op) -> bool:
+    return any(op.kind in ("for", "loop") for op in loop.blocks[0].walk())
 
 
 def copy_ops(ops: Iterable[Op], home: Block, copies: dict[Op, Op]) -> list[Op]:

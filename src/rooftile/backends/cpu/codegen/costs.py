@@ -10,12 +10,15 @@ from rooftile.backends.cpu.machine import Machine
 from rooftile.ir.nodes import Block, Op
 from rooftile.ir.ops import OPS, Effect
 
-_TRIPS = 32  # of a loop whose bounds are not constants
+_TRIPS = 64  # of a loop whose bounds are not constants
 _UNEVEN = 2.5  # the longest of a plane's loops over their mean, where units differ
 _MISPREDICTED = 14
 _SCALAR, _VECTOR, _ACCESS = 0.25, 0.35, 0.5  # for one instruction
-_LANE_BY_LANE = {"strided": 0.8, "gather": 1.4, "scatter": 1.6}  # for each lane
-_BY_REGISTERS = {"vector": 1, "shuffled": 4, "transposed": 4}  # in accesses, for each register
+_LANE_BY_LANE = {  # for each lane
+    **{"strided": 0.8, "gather": 1.2, "scatter": 1.4},
+    **{"row gather": 0.6, "row scatter": 1.0},
+}
+_BY_REGISTERS = {"vector": 1, "shuffled": 4, "transposed": 6}  # in accesses, for each register
 _MASKED_STORE = 20  # for each register, without mask registers
 _SLOW = {"div": 4, "sqrt": 5, "div_trunc": 6, "rem_trunc": 6, "floordiv": 6, "mod": 6, "lookup": 1}
 
@@ -33,7 +36,7 @@ class Costs:
     def of_pass(self, loop: Op, masked: bool = False) -> float:
         work = self.of(loop.blocks[0], masked) + 2 * _SCALAR
         if loop in self.facts.vector_loops:
-            return work * 2 / (self.machine.vector_bytes // 4)
+            return work / (self.machine.vector_bytes // 4)
         return max(work, _carried_latency(loop))
 
     def _op(self, op: Op, masked: bool) -> float:
@@ -74,14 +77,18 @@ class Costs:
             way = "gather"
         if way in _LANE_BY_LANE:
             return _LANE_BY_LANE[way] * self.lanes
+        if way == "transposed" and self.facts.stages[op].is_reread:
+            way = "vector"
         cost = _BY_REGISTERS[way] * _ACCESS * self._registers(op.attr.dtype.bits)
         if not masked or way != "vector" or op.attr.space != "global":
             return cost
         if self.machine.vector_bytes == 64:
             return cost
+        if op.kind == "load":
+            return 2 * cost
         if op.attr.dtype.bits < 32 or not self.machine.is_x86:
-            return 2 * self.lanes  # a branch for each lane
-        return cost * (_MASKED_STORE / _ACCESS if op.kind == "store" else 2)
+            return _LANE_BY_LANE["scatter"] * self.lanes
+        return cost * _MASKED_STORE / _ACCESS
 
     def _registers(self, bits: int) -> float:
         return max(1, self.lanes * bits / 8 / self.machine.vector_bytes)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from rooftile.ir.analyses.spans import SIZE_LIMIT
 from rooftile.ir.builder import Builder
 from rooftile.ir.nodes import Op
+from rooftile.ir.ops import FITS
 from rooftile.ir.types import i64, u64
 
 _MAX_DEPTH = 32
@@ -33,12 +34,16 @@ class Extremes(NamedTuple):
 
 class ExtremeFinder:
     """Along `axis`, if there is one, values keep a slope. `spans` holds the first and the last
-    position on any axis that is not run from end to end."""
+    position on any axis that is not run from end to end. With `loose`, any bounds will do."""
 
     def __init__(
-        self, b: Builder, axis: int | None = None, spans: dict[int, tuple[Op, Op]] | None = None
+        self,
+        b: Builder,
+        axis: int | None = None,
+        spans: dict[int, tuple[Op, Op]] | None = None,
+        loose: bool = False,
     ) -> None:
-        self._b, self._axis, self._spans = b, axis, spans or {}
+        self._b, self._axis, self._spans, self._loose = b, axis, spans or {}, loose
         self._known: dict[Op, Extremes | None] = {}
 
     def of(self, op: Op, depth: int = _MAX_DEPTH) -> Extremes | None:
@@ -55,6 +60,17 @@ class ExtremeFinder:
         if test.kind == "and":
             left, right = map(self.proof, test.args)
             return None if left is None or right is None else left + right
+        if test.kind in FITS:
+            result = self.of(Op(FITS[test.kind], test.args[0].type, test.args))
+            return result and result.needs
+        if test.kind == "cast":  # that a divisor is not 0
+            divisor = self.of(test.args[0])
+            usable = divisor and not divisor.sources
+            return (
+                (*divisor.needs, b.apply("lt", b.index(0), divisor.low))
+                if divisor and usable
+                else None
+            )
         if test.kind not in ("lt", "le", "in_range"):
             return None
         x, y = map(self.of, test.args)
@@ -80,7 +96,7 @@ class ExtremeFinder:
         return x._replace(needs=x.needs + fits)
 
     def _find(self, op: Op, depth: int) -> Extremes | None:
-        if op.block is None:
+        if not op.args:
             return self._leaf(op)
         if op.kind == "mod":
             return self._remainder(op, depth)
@@ -132,7 +148,7 @@ class ExtremeFinder:
 
     def _binary(self, kind: str, x: Extremes, y: Extremes) -> Extremes | None:
         b = self._b
-        if x.sources & y.sources:  # as in `i - j` for a `j` in `range(i)`
+        if x.sources & y.sources and not self._loose:  # as in `i - j` for a `j` in `range(i)`
             return None
         if kind in ("add", "sub"):
             y = y if kind == "add" else self._scaled(y, -1)
@@ -166,7 +182,7 @@ class ExtremeFinder:
     def _remainder(self, op: Op, depth: int) -> Extremes | None:
         """By a size, whatever is divided. A constant may well exceed what it divides."""
         b, divisor = self._b, self.of(op.args[1], depth)
-        if not divisor or divisor.sources or op.args[1].constant is not None:
+        if not divisor or divisor.sources or (op.args[1].constant is not None and not self._loose):
             return None
         high = b.apply("sub", divisor.high, b.index(1))
         needs = *divisor.needs, b.apply("le", b.index(0), high)

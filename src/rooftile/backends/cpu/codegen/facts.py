@@ -24,6 +24,7 @@ Stride = int | Irregular
 MAX_SHUFFLED = 4  # the greatest stride at which whole vectors are moved, and then shuffled
 
 _MAY_TRAP = ("div_trunc", "rem_trunc")
+_QUOTIENTS = ("div_trunc", "floordiv", "shr_raw")
 _PERIODIC: dict[str, Callable[[int], int]] = {  # from the second operand to the period
     **dict.fromkeys((*_MAY_TRAP, "floordiv", "mod"), abs),
     "and": lambda mask: (mask + 1) & ~mask,
@@ -43,8 +44,23 @@ class Stage:
     emptied_by: Op | None  # the outermost loop that it stays valid through. None: a whole column
 
     @property
+    def is_reread(self) -> bool:
+        return self.emptied_by is not self.loop
+
+    @property
     def spread(self) -> int:
         return max(self.shifts.values()) - min(self.shifts.values())
+
+
+@dataclass(eq=False)
+class ShortRow:
+    """Loads, or stores, of neighbouring elements: each with its column, in the program's order."""
+
+    columns: dict[Op, int]
+
+    @property
+    def length(self) -> int:
+        return max(self.columns.values()) + 1
 
 
 @dataclass
@@ -88,8 +104,8 @@ class Facts:
         self.runs = self._find_runs()
         # What `patterns.py` finds.
         self.stages: dict[Op, Stage] = {}
-        self.row_lengths: dict[Op, tuple[int, ...]] = {}  # the likely values of a run-time stride
-        self.groups: dict[Op, tuple[Op, ...]] = {}  # for a store, those that are made in its place
+        self.short_rows: dict[Op, ShortRow] = {}
+        self.likely_strides: dict[Op, tuple[int, ...]] = {}  # of loads, where it is not a constant
         # What `plan.py` chooses.
         self.vector_loops: set[Op] = set()
         self.fewest_lanes: dict[Op, int] = {}  # that a pass of an uneven loop is worth making for
@@ -109,11 +125,12 @@ class Facts:
             in_vector_loop = any(access.block in loop.blocks for loop in self.vector_loops)
             return "scalar" if stride == 0 and not in_vector_loop else "vector"
         if stride is Irregular.VARYING:
-            return "gather" if access.kind == "load" else "scatter"
+            way = "gather" if access.kind == "load" else "scatter"
+            return f"row {way}" if access in self.short_rows else way
         short = isinstance(stride, int) and size == 1 and abs(stride) <= MAX_SHUFFLED
-        if access.kind == "load" and (short or access in self.row_lengths):
+        if access.kind == "load" and (short or access in self.likely_strides):
             return "shuffled"
-        return "shuffled" if access in self.groups or stride == -size == -1 else "strided"
+        return "shuffled" if access in self.short_rows or stride == -size == -1 else "strided"
 
     def _find_indices(self) -> set[Op]:
         """The irregular values that offsets are computed from, if no data goes into them."""
@@ -125,17 +142,24 @@ class Facts:
         return {op for op in found & self.arithmetical if self.strides[op] is Irregular.VARYING}
 
     def _find_runs(self) -> set[Op]:
-        """Those of them that lie on a line in most planes, unlike `i // 2` or `i % 3`."""
+        """Those of them that lie on a line in most planes, unlike `i % 3`."""
         sloped = {op for op, stride in self.strides.items() if stride in (1, -1, 2, 3, 4)}
+        level: set[Op] = set()  # in most planes, the same for all lanes
         for op in self.program.body.walk():
-            if op in self.indices:
-                known = op.args[-1].constant
-                period = _PERIODIC[op.kind](known) if op.kind in _PERIODIC and known else None
-                short = period is not None and 0 < period < 2 * self.lanes
-                steep = op.kind == "mul" and known is None and op.args[0].kind != "div_trunc"
-                if not (short or steep) and sloped.issuperset(filter(self.varies, op.args)):
-                    sloped.add(op)
-        return self.indices & sloped
+            varying = [arg for arg in op.args if self.varies(arg)]
+            if op not in self.indices or not all(x in sloped or x in level for x in varying):
+                continue
+            known = op.args[-1].constant
+            period = _PERIODIC[op.kind](known) if op.kind in _PERIODIC and known else 0
+            if level.issuperset(varying) or op.dtype.kind == "b":
+                level.add(op)
+            elif 0 < period < 2 * self.lanes:
+                sloped.update([op] * (op.kind in _QUOTIENTS and period.bit_count() == 1))
+            elif op.kind in _QUOTIENTS:
+                level.add(op)
+            elif op.kind != "mul" or known is not None:
+                sloped.add(op)
+        return self.indices & (sloped | level)
 
     def varies(self, op: Op) -> bool:
         return self.uniformity.values[op] is Agreement.VARYING

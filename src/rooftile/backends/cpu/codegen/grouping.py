@@ -36,11 +36,11 @@ def lower_to_lanes(program: Program, machine: Machine) -> BodyPlan:
         native_casts=native_casts(machine),
         split_vectors=has_vectors and lanes > 1,
         replaces=True,
-        keeps_division=bool(program.over_rank) and not has_vectors,
+        keeps_ints=bool(program.over_rank) and not has_vectors,
         fma=machine.has_fma,
     )
     program = lower(program, lowering)
-    if lowering.keeps_division:
+    if lowering.keeps_ints:
         return plan_body(program, lanes, machine, lanes_fixed=program.plane_dim_asked)
     return BodyPlan(general_copy(program, lanes))
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 
 from rooftile.backends.cpu.codegen.plane import Condition, Guess, Linear, Plane, Value
-from rooftile.backends.cpu.codegen.text import Code, Reg, constant, element_of
+from rooftile.backends.cpu.codegen.text import Code, Reg, constant, element_of, sequence
 from rooftile.ir.nodes import Op
 from rooftile.ir.types import DType
 
@@ -27,7 +27,14 @@ def guess(plane: Plane, op: Op, args: Sequence[Value], compute: Callable[[], Reg
     usable = op.dtype.bits >= 32 and op.args[-1].dtype.is_int and op.args[-1].dtype.bits >= 32
     if not usable or len(lines) < len(operands):
         return compute()
-    found = _choice(plane, args) if op.kind == "select" else _follow(plane, op, *lines)
+    sloped = [arg for arg, line in zip(operands, lines, strict=True) if line.stride]
+    repeats = {arg.repeats if isinstance(arg, Guess) else 1 for arg in sloped} or {1}
+    if len(repeats) > 1:
+        return compute()
+    if repeats == {1} and (period := _short_period(plane, op, lines[0])):
+        found, repeats = _repeating(plane, op, lines[0], period), {period}
+    else:
+        found = _choice(plane, args) if op.kind == "select" else _follow(plane, op, *lines)
     if not found or not isinstance(stride := found[0].stride, int) or abs(stride) > _MAX_STRIDE:
         return compute()
     line, tests = found
@@ -35,10 +42,24 @@ def guess(plane: Plane, op: Op, args: Sequence[Value], compute: Callable[[], Reg
         tests += [arg.holds for arg in args if isinstance(arg, Guess)]
     holds = all_of(plane.code, tests)
     cost = 1 + sum(arg.cost for arg in args if isinstance(arg, Guess | Condition))
-    if cost <= _MAX_DEFERRED:
-        return Guess(line, holds, compute, cost)
-    vector = compute()
-    return Guess(line, holds, lambda: vector, 0)
+    found_guess = Guess(line, holds, compute, cost, repeats.pop() if stride else 1)
+    divides = op.kind in ("div_trunc", "rem_trunc")
+    return _computed_once(plane, found_guess) if divides or cost > _MAX_DEFERRED else found_guess
+
+
+def _computed_once(plane: Plane, guess: Guess) -> Guess:
+    """The lanes are computed here, and only if the guess is wrong."""
+    code, base = plane.code, guess.line.base
+    unused = Reg("undef", base.element, plane.lanes)
+    kept = code.choose(guess.holds, lambda: unused, guess.compute)
+
+    def compute() -> Reg:
+        assert isinstance(guess.line.stride, int)
+        steps = [lane // guess.repeats * guess.line.stride for lane in range(plane.lanes)]
+        line = code.binary("add", code.splat(base, plane.lanes), sequence(steps, base.element))
+        return code.select(guess.holds, line, kept)
+
+    return guess._replace(compute=compute, cost=1)
 
 
 def line_of(value: Value) -> Linear | None:
@@ -104,7 +125,7 @@ def _within_period(plane: Plane, op: Op, x: Linear, y: Reg) -> _Found | None:
         if known.bit_count() != 1 or not op.dtype.holds(known):
             return None
         y = y.like(known)
-    if known is not None and known <= 2 * span:
+    if known is not None and known <= span:
         return None
     divisor = code.intrinsic("umax", y, y.like(1))
     if known is None and op.kind == "rem_trunc":  # which mostly has nothing to do
@@ -119,6 +140,22 @@ def _within_period(plane: Plane, op: Op, x: Linear, y: Reg) -> _Found | None:
     if op.kind in ("rem_trunc", "and"):
         return Linear(rest, x.stride), tests
     return Linear(code.binary("udiv", x.base, divisor)), tests
+
+
+def _short_period(plane: Plane, op: Op, x: Linear) -> int:
+    """For `i // 2` and its like, the divisor. Or 0."""
+    count = op.args[-1].constant
+    short = op.kind == "shr_raw" and x.stride == 1 and count and 1 << count < 2 * plane.lanes
+    return min(1 << count, plane.lanes) if short else 0
+
+
+def _repeating(plane: Plane, op: Op, x: Linear, period: int) -> _Found | None:
+    code = plane.code
+    aligned = code.compare("eq", code.binary("and", x.base, period - 1), 0)
+    base = plane.frame.arithmetic.apply(
+        "shr_raw", op.dtype, x.base, x.base.like(op.args[1].constant)
+    )
+    return Linear(base, 1), [aligned, _ends(plane, x, op.dtype)[2]]
 
 
 def _choice(plane: Plane, args: Sequence[Value]) -> _Found | None:

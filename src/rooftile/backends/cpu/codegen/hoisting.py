@@ -41,9 +41,11 @@ def hoist_loads(
         costly = [op for op in loads if levels[op] is Agreement.VARYING or (written and lanes == 1)]
         if not costly:
             continue
-        _hoist(loop, start[: start.index(costly[-1]) + 1], changing)
+        checks = [op for op in start if op.kind == "check" and op not in changing]
+        hoisted = start[: max(map(start.index, costly + checks)) + 1]
+        _hoist(loop, hoisted, changing)
         if separations is not None:
-            for load, buffer in product(loads[: loads.index(costly[-1]) + 1], written):
+            for load, buffer in product((op for op in loads if op in hoisted), written):
                 if load.attr.space == buffer.space == "global":
                     separations[Separation(load.attr, buffer)] = None
 

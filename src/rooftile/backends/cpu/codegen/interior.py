@@ -6,6 +6,7 @@ unit that fails the test runs the copy that assumes nothing.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,11 +14,14 @@ from rooftile.backends.cpu.codegen.extremes import ExtremeFinder, Extremes
 from rooftile.ir.analyses.polynomials import Polynomials
 from rooftile.ir.builder import Builder
 from rooftile.ir.nodes import Block, Buffer, Label, Op, Program
-from rooftile.ir.ops import OPS, Effect
+from rooftile.ir.ops import FITS, OPS, Effect
 from rooftile.ir.passes.dead_code import remove_dead_code
 from rooftile.ir.passes.simplify import simplify
-from rooftile.ir.rewriting import clone
+from rooftile.ir.passes.unroll import unroll_loops
+from rooftile.ir.rewriting import clone, rewrite
+from rooftile.ir.types import bool_
 
+_MAX_UNROLLED = 300  # ops
 _MAX_BORDER = 64  # a comparison with a greater constant is not about the start of an axis
 _DATA, _LAUNCH = "loaded values", "the launch's sizes and numbers alone"
 
@@ -44,20 +48,46 @@ class Interior:
     thin: bool = True  # whether the border's width is a constant
 
 
-def find_interior(original: Program, axis: int) -> Interior:
-    """With a border along `axis`. The program must still have its `floordiv` and `mod`."""
-    b = Builder(Program("formulas"))
-    interior = Interior(clone(original), b, b.index(0), b.leaf("grid", axis))
+def find_interior(original: Program, axis: int, unrolls: Callable[[Op, int], bool]) -> Interior:
+    """With a border along `axis`, and the loops unrolled that `unrolls(loop, trips)` asks for.
+
+    The program must still have its `floordiv`, its `mod` and its tests for overflow.
+    """
+    b, program = Builder(Program("formulas")), clone(original)
+    interior = Interior(program, b, b.index(0), b.leaf("grid", axis))
     _Borders(interior, axis).assume()
     spans = {}
     if interior.bordered:
-        simplify(interior.program)
+        simplify(program)
         interior.first = b.apply("min", interior.first, b.leaf("grid", axis))
         interior.end = b.apply("max", interior.end, interior.first)
         spans[axis] = interior.first, b.apply("sub", interior.end, b.index(1))
-    _Checks(interior, ExtremeFinder(b, spans=spans)).assume(interior.program.body, set())
-    remove_dead_code(interior.program)
+    while True:
+        _Checks(interior, spans).assume(program.body, set())
+        remove_dead_code(program)
+        if not unroll_loops(program, _MAX_UNROLLED, unrolls):
+            break
+        simplify(program)
+    _assume_positive_divisors(interior)
     return interior
+
+
+def _assume_positive_divisors(interior: Interior) -> None:
+    """Those that all units share. A clamp tells the ranges so."""
+    finder, divisions = ExtremeFinder(interior.b), set[Op]()
+    for op in interior.program.body.walk():
+        if op.kind in ("floordiv", "mod") and op.dtype.kind == "i" and op.args[1].constant is None:
+            if (needs := finder.proof(Op("cast", bool_.scalar, op.args[1:]))) is not None:
+                interior.needs |= dict.fromkeys(needs)
+                divisions.add(op)
+
+    def rule(b: Builder, op: Op) -> Op:
+        if op not in divisions:
+            return op
+        return b.apply(op.kind, op.args[0], b.apply("max", op.args[1], b.const(1, op.type)))
+
+    if divisions:
+        rewrite(interior.program, rule)
 
 
 class _Borders:
@@ -150,8 +180,10 @@ class _Checks:
     and only if the guard does not speak of it.
     """
 
-    def __init__(self, interior: Interior, finder: ExtremeFinder) -> None:
-        self.interior, self.finder = interior, finder
+    def __init__(self, interior: Interior, spans: dict[int, tuple[Op, Op]]) -> None:
+        self.interior, self.finder = interior, ExtremeFinder(interior.b, spans=spans)
+        self.loose_finder = ExtremeFinder(interior.b, spans=spans, loose=True)
+        self.index_sums = _index_sums(interior.program)
         self.subjects: dict[Op, frozenset[object]] = {}
         for op in interior.program.body.walk():
             if OPS[op.kind].effect is Effect.PURE:
@@ -188,12 +220,26 @@ class _Checks:
         return {_DATA, *(subject for branch in branches for subject in self._tested(branch))}
 
     def _proof(self, test: Op, guards: set[object]) -> tuple[Op, ...] | None:
+        if test.kind in FITS:  # an index is far from overflowing, but a seed or a hash may not be
+            indexes = (FITS[test.kind], frozenset(test.args)) in self.index_sums
+            return self.loose_finder.proof(test) if indexes else None
         if guards:
             bare = test.kind == "in_range" and test.args[0].kind in ("position", "for", "const")
-            if not bare or _LAUNCH in guards or guards & self._subjects(test.args[0]):
+            about = self._subjects(test)
+            if _LAUNCH in guards or guards & about or not (bare or test.kind == "cast"):
                 return None
         needs = self.finder.proof(test)
         return None if needs is None or any(need.constant is False for need in needs) else needs
+
+
+def _index_sums(program: Program) -> set[tuple[str, frozenset[Op]]]:
+    """The kind and the operands of each sum and product that grows an offset."""
+    ops = list(program.body.walk())
+    found = {op.args[0] for op in ops if op.kind in ("load", "store", "atomic")}
+    for op in reversed(ops):
+        if op in found and op.kind in ("add", "sub", "mul", "min", "max", "cast"):
+            found.update(op.args)
+    return {(op.kind, frozenset(op.args)) for op in found}
 
 
 def leaves_outward(op: Op) -> list[Label]:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import permutations
 
-from rooftile.backends.cpu.codegen import stages
+from rooftile.backends.cpu.codegen import short_rows, stages
 from rooftile.backends.cpu.codegen.facts import MAX_SHUFFLED
 from rooftile.backends.cpu.codegen.plane import Guess, Linear, Plane, Value
 from rooftile.backends.cpu.codegen.text import Reg, constant, element_of, sequence
@@ -22,6 +23,7 @@ class _Access:
     width: int  # 0: one element
     mask: Reg | None
     anchored: bool = False  # whether at least one element is known to be on
+    narrow: tuple[Op | None, Op] | None = None  # the offsets, as a shared one plus smaller ints
 
     @property
     def element(self) -> str:
@@ -49,15 +51,9 @@ class _Access:
         """The distance between the elements, if whole vectors cover them with few to spare."""
         stride = self.offsets.stride if isinstance(self.offsets, Linear) else None
         aligned = self.buffer.step == self.buffer.dtype.itemsize
+        aligned &= self.buffer.space == "global"
         usable = isinstance(stride, int) and aligned and self.width >= 4 and self.width % 2 == 0
         return stride if usable and isinstance(stride, int) and abs(stride) <= MAX_SHUFFLED else 0
-
-    def lowest(self, skipped: int = 0) -> Reg:
-        """With a short stride: the lowest element's address, or that of one `skipped` later."""
-        assert isinstance(self.offsets, Linear)
-        back = min(self.short_stride, 0) * (self.width - 1)
-        offset = self.plane.code.binary("add", self.offsets.base, back + skipped)
-        return address(self.plane, self.buffer, offset)
 
     @property
     def may_overrun(self) -> bool:
@@ -68,9 +64,41 @@ class _Access:
     def has_mask_registers(self) -> bool:
         return self.plane.mask_element == "i1"
 
-    def each_address(self) -> list[Reg]:
-        offsets = (self.plane.lane_of(self.offsets, lane) for lane in range(self.width))
-        return [address(self.plane, self.buffer, offset) for offset in offsets]
+    def each_address(self) -> Iterator[Reg]:
+        plane, code, element = self.plane, self.plane.code, f"i{8 * self.buffer.step}"
+        if self.mask is not None:
+            places = code.convert("ptrtoint", self.addresses()[0], "i64")
+            return (
+                code.convert("inttoptr", x, "ptr") for x in plane.each_offset(places, self.width)
+            )
+        if self.narrow is None or isinstance(self.offsets, Linear):
+            return (
+                address(plane, self.buffer, x) for x in plane.each_offset(self.offsets, self.width)
+            )
+        shared, index = self.narrow
+        start = address(plane, self.buffer, plane.first(shared) if shared else constant(0))
+        indices = plane.each_offset(plane[index], self.width)
+        return (
+            code.offset(start, code.resize(x, "i64", index.dtype.kind == "i"), element)
+            for x in indices
+        )
+
+    @property
+    def has_gathers(self) -> bool:
+        """Whether the processor's own gather is quicker than a load for each lane."""
+        machine = self.plane.frame.machine
+        wide = self.buffer.dtype.bits >= 32 and machine.vector_bytes >= 32
+        return wide and (self.has_mask_registers or not machine.cpu.startswith("znver"))
+
+    def within_array(self) -> Reg:
+        """Whether the elements that are off lie between the array's ends too."""
+        assert isinstance(self.offsets, Linear) and isinstance(self.offsets.stride, int)
+        code, span = self.plane.code, self.offsets.stride * (self.width - 1)
+        lowest, highest = self.plane.frame.offset_range(self.buffer)
+        first = code.resize(self.offsets.base, "i64", signed=True)
+        above = code.compare("sge", first, code.binary("sub", lowest, min(span, 0)))
+        below = code.compare("sle", first, code.binary("sub", highest, max(span, 0)))
+        return code.binary("and", above, below)
 
     def addresses(self) -> tuple[Reg, Reg]:
         """The operands of a gather or a scatter: the addresses, and the mask."""
@@ -113,7 +141,22 @@ def _access(plane: Plane, op: Op, width: int, mask: Op | None, varies: bool) -> 
     on = plane.active()
     if mask:
         on = plane.code.binary("and", on, plane.vector(mask)) if on else plane.vector(mask)
-    return _Access(plane, op.attr, offsets_of(plane, op.attr, offset), plane.lanes, on, not mask)
+    offsets, narrow = offsets_of(plane, op.attr, offset), _narrow_offsets(plane, op)
+    return _Access(plane, op.attr, offsets, plane.lanes, on, not mask, narrow)
+
+
+def _narrow_offsets(plane: Plane, op: Op) -> tuple[Op | None, Op] | None:
+    offset = op.args[0]
+    for shared, own in permutations(offset.args) if offset.kind == "add" else [(None, offset)]:
+        widened = (
+            own.kind == "cast"
+            and own.args[0].dtype.is_int
+            and 8 <= own.args[0].dtype.bits < own.dtype.bits
+        )
+        at_hand = widened and own.args[0] in plane.values and op.attr.space == "global"
+        if at_hand and (shared is None or plane.facts.strides[shared] == 0):
+            return shared, own.args[0]
+    return None
 
 
 def _perform(op: Op, access: _Access, how: Callable[[_Access], Reg | None]) -> Reg | None:
@@ -129,15 +172,22 @@ def _perform(op: Op, access: _Access, how: Callable[[_Access], Reg | None]) -> R
         found = code.compare("eq", offsets.stride, lengths[0])
         return trying(found, Linear(offsets.base, lengths[0]), lambda: likely_rows(lengths[1:]))
 
-    if isinstance(offsets, Guess):
+    def repeated(guess: Guess) -> Reg:
+        few = how(replace(access, offsets=guess.line, width=access.width // guess.repeats))
+        assert few
+        return code.shuffle(few, few, [lane // guess.repeats for lane in range(access.width)])
+
+    if isinstance(offsets, Guess) and offsets.repeats > 1:
+        if op.kind == "load" and not access.mask:
+            return code.choose(offsets.holds, lambda: repeated(offsets), lambda: how(access))
+    elif isinstance(offsets, Guess):
         if offsets.line.stride or (op.kind == "load" and (access.anchored or not access.mask)):
             return trying(offsets.holds, offsets.line, lambda: how(access))
     elif isinstance(offsets, Reg) and op.args[0] in plane.facts.runs and buffer.space != "local":
         run = Linear(code.extract(offsets, 0), buffer.dtype.itemsize // buffer.step)
         found = code.all(code.compare("eq", offsets, plane.vector(run)))
         return trying(found, run, lambda: how(access))
-    shuffles = op.kind == "load" and not access.mask
-    return likely_rows(plane.facts.row_lengths.get(op, ()) if shuffles else ())
+    return likely_rows(() if access.mask else plane.facts.likely_strides.get(op, ()))
 
 
 def load(plane: Plane, op: Op) -> Value:
@@ -147,6 +197,10 @@ def load(plane: Plane, op: Op) -> Value:
     loaded: Reg | None
     if op in plane.facts.stages:
         loaded = stages.load(plane, op, stored_element(op.attr))
+    elif row := plane.facts.short_rows.get(op):
+        if op is next(iter(row.columns)):
+            plane.columns[row] = short_rows.load(plane, row, stored_element(op.attr))
+        loaded = plane.columns[row][row.columns[op]]
     else:
         loaded = _perform(op, _access(plane, op, op.type.width, mask, varies), _load)
     assert loaded
@@ -157,60 +211,62 @@ def load(plane: Plane, op: Op) -> Value:
 
 def _load(access: _Access) -> Reg:
     code, mask, start = access.plane.code, access.mask, access.start
-    zero = constant(0, access.element, access.width)
-    if start is None:
-        if access.anchored and isinstance(access.offsets, Linear) and access.offsets.stride == 0:
-            at = address(access.plane, access.buffer, access.offsets.base)
-            return code.splat(code.load(at, zero.element, 0, access.unaligned), access.width)
-        if mask is None and access.short_stride:
-            return _load_and_shuffle(access)
-        if mask is None and isinstance(access.offsets, Linear):
-            addresses = access.each_address()
-            return code.pack([code.load(at, zero.element, 0, access.unaligned) for at in addresses])
-        pointers, on = access.addresses()
-        name = f"masked.gather.{zero.suffix}.{pointers.suffix}"
-        gathered = code.call(name, zero, pointers, on, zero)
-        return code.select(mask, gathered, zero) if mask and not access.anchored else gathered
+    zero, offsets = constant(0, access.element, access.width), access.offsets
 
     def whole() -> Reg:
-        return code.load(start, access.element, access.width, access.unaligned)
+        if start:
+            return code.load(start, access.element, access.width, access.unaligned)
+        assert isinstance(offsets, Linear)
+        return short_rows.load_every(access.plane, access.buffer, offsets, zero)
 
     def part() -> Reg:
         assert mask
+        native = access.has_mask_registers or (
+            "avx" in access.plane.frame.machine.features and zero.bits >= 32
+        )
+        if not (start and native):
+            return _gather(access)
         return code.call(f"masked.load.{zero.suffix}.p0", zero, start, mask, zero, tag=access.tag)
 
-    if mask is None or access.may_overrun:
+    if not (start or access.short_stride):
+        return _gather(access)
+    if mask is None or (start and access.may_overrun):
         return whole()
     if not access.width:
         return code.choose(mask, whole, lambda: zero)
-    native = access.has_mask_registers or (
-        "avx" in access.plane.frame.machine.features and zero.bits >= 32
-    )
-    return part() if native else code.choose(code.all(mask), whole, part)
+    wide = zero.bits >= 32 and "avx" in access.plane.frame.machine.features
+    if start and (wide or access.has_mask_registers):
+        return part()
+    harmless = access.anchored and access.buffer.space == "global"
+    return code.choose(access.within_array() if harmless else code.all(mask), whole, part)
 
 
-def _load_and_shuffle(access: _Access) -> Reg:
-    """In two halves that overlap, so that nothing past the last element is read."""
-    code, stride, width = access.plane.code, abs(access.short_stride), access.width
-    half, overlap = width // 2 * stride, stride - 1
-    low, high = (
-        code.load(access.lowest(skipped), access.element, half, access.unaligned)
-        for skipped in (0, half - overlap)
-    )
-    picks = [at + overlap * (at >= half) for at in range(0, 2 * half, stride)]
-    return code.shuffle(low, high, picks if access.short_stride > 0 else picks[::-1])
+def _gather(access: _Access) -> Reg:
+    code, mask, offsets = access.plane.code, access.mask, access.offsets
+    zero, linear = constant(0, access.element, access.width), isinstance(offsets, Linear)
+    if access.anchored and isinstance(offsets, Linear) and offsets.stride == 0:
+        at = address(access.plane, access.buffer, offsets.base)
+        return code.splat(code.load(at, zero.element, 0, access.unaligned), access.width)
+    if (linear and mask is None) or not (access.has_gathers or access.has_mask_registers):
+        tag = ", align 1" if mask else access.unaligned
+        gathered = code.pack([code.load(at, zero.element, 0, tag) for at in access.each_address()])
+    else:
+        pointers, on = access.addresses()
+        name = f"masked.gather.{zero.suffix}.{pointers.suffix}"
+        gathered = code.call(name, zero, pointers, on, zero)
+    return code.select(mask, gathered, zero) if mask and not access.anchored else gathered
 
 
 def store(plane: Plane, op: Op) -> None:
     plane.frame.ways.setdefault(op, plane.facts.way(op))
-    group = plane.facts.groups.get(op, (op,))
     if op in plane.facts.stages and not plane.mask:
         stages.store(plane, op, _stored(plane, op))
-    elif len(group) > 1 and not plane.mask:
-        _store_rows(plane, group)
-    else:
-        for member in group:
-            _store_one(plane, member)
+    elif not (row := plane.facts.short_rows.get(op)):
+        _store_one(plane, op)
+    elif op is next(reversed(row.columns)):
+        stores = sorted(row.columns, key=row.columns.__getitem__)
+        columns = [_stored(plane, each) for each in stores]
+        short_rows.store(plane, op.attr, plane[stores[0].args[0]], columns)
 
 
 def _stored(plane: Plane, op: Op) -> Reg:
@@ -224,32 +280,6 @@ def _store_one(plane: Plane, op: Op) -> None:
     stored = plane.vector(value) if varies else plane.first(value)
     stored = plane.code.convert("zext", stored, access.element)
     _perform(op, access, lambda chosen: _store(chosen, stored))
-
-
-def _store_rows(plane: Plane, group: tuple[Op, ...]) -> None:
-    """One store for each column of short rows."""
-    code, lanes, length, offsets = plane.code, plane.lanes, len(group), plane[group[0].args[0]]
-    assert isinstance(offsets, Linear)
-
-    def interleaved() -> None:
-        columns = [_stored(plane, op) for op in group]
-        columns += [columns[0]._replace(name="poison")] * (length == 3)
-        left, right = (
-            code.join(columns[: len(columns) // 2]),
-            code.join(columns[len(columns) // 2 :]),
-        )
-        picks = [at % length * lanes + at // length for at in range(length * lanes)]
-        access = _Access(plane, group[0].attr, Linear(offsets.base, 1), length * lanes, None)
-        _store(access, code.shuffle(left, right, picks))
-
-    def in_turn() -> None:
-        for op in group:
-            _store_one(plane, op)
-
-    if isinstance(offsets.stride, int):
-        interleaved()
-    else:
-        code.choose(code.compare("eq", offsets.stride, length), interleaved, in_turn)
 
 
 def replace_elements(plane: Plane, op: Op) -> Reg:
@@ -276,15 +306,7 @@ def replace_elements(plane: Plane, op: Op) -> Reg:
 def _store(access: _Access, value: Reg) -> None:
     code, mask, start = access.plane.code, access.mask, access.start
     if start is None:
-        if mask is None and access.short_stride == -1:
-            backward = code.shuffle(value, value, range(value.width)[::-1])
-            code.store(backward, access.lowest(), access.unaligned)
-        elif mask is None and isinstance(access.offsets, Linear):
-            for lane, at in enumerate(access.each_address()):
-                code.store(code.extract(value, lane), at, access.unaligned)
-        else:
-            pointers, on = access.addresses()
-            code.call(f"masked.scatter.{value.suffix}.{pointers.suffix}", None, value, pointers, on)
+        _scatter(access, value)
         return
 
     def whole() -> None:
@@ -300,7 +322,11 @@ def _store(access: _Access, value: Reg) -> None:
 
     def part() -> None:
         assert mask
-        code.call(f"masked.store.{value.suffix}.p0", None, value, start, mask, tag=access.tag)
+        wide = value.bits >= 32 and "avx" in access.plane.frame.machine.features
+        if wide or access.has_mask_registers:
+            code.call(f"masked.store.{value.suffix}.p0", None, value, start, mask, tag=access.tag)
+        else:
+            _scatter(access, value)
 
     if mask is None and access.plane.streamed:
         code.choose(code.invert(access.plane.streamed), whole, streamed)
@@ -317,6 +343,20 @@ def _store(access: _Access, value: Reg) -> None:
         part()
     else:  # a masked store takes dozens of cycles on AMD's cores
         code.choose(code.all(mask), whole, part)
+
+
+def _scatter(access: _Access, value: Reg) -> None:
+    code, mask, offsets = access.plane.code, access.mask, access.offsets
+    if mask is None and isinstance(offsets, Linear) and access.short_stride == -1:
+        lowest = access.plane.lane_of(offsets, value.width - 1)
+        backward = code.shuffle(value, value, range(value.width)[::-1])
+        code.store(backward, address(access.plane, access.buffer, lowest), access.unaligned)
+    elif access.has_mask_registers and not (mask is None and isinstance(offsets, Linear)):
+        pointers, on = access.addresses()
+        code.call(f"masked.scatter.{value.suffix}.{pointers.suffix}", None, value, pointers, on)
+    else:
+        for lane, at in enumerate(access.each_address()):
+            code.store(code.extract(value, lane), at, ", align 1" if mask else access.unaligned)
 
 
 def prefetch(plane: Plane, op: Op) -> None:

@@ -1,21 +1,37 @@
-"""Lanes that run on from the end of one row into the next, for a short last axis such as RGB.
+"""Two ways to fill planes when the last axis is short, as RGB and xyz are.
 
 In a dense array, `row * stride + col` with `col` past the row's end is an element of a later row.
-So such offsets stay as they are, and only other uses of the last two positions are corrected.
+So where positions matter only in such offsets, lanes simply run on into the next rows. Otherwise
+the axis becomes a loop inside each unit, and lanes lie along the axis before it.
 """
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from rooftile.backends.cpu.codegen.interior import Interior
 from rooftile.ir.analyses.polynomials import Polynomial, Polynomials
 from rooftile.ir.builder import Builder
-from rooftile.ir.nodes import Op, Program
+from rooftile.ir.nodes import Block, Op, Program, Scalar
 from rooftile.ir.ops import OPS, Effect
-from rooftile.ir.passes.dead_code import remove_dead_code
-from rooftile.ir.rewriting import rewrite
-from rooftile.ir.types import i32, i64
+from rooftile.ir.rewriting import clone
+from rooftile.ir.types import i64
 
-SCALE_BITS = 16  # a column under 256 is divided by one under 256 as a product with this many
+
+def fold_short_axis(original: Program) -> Program:
+    """Each unit does the work of a whole row. The row's length becomes an unused parameter."""
+    rank, body = original.over_rank - 1, clone(original).body
+    params = [Scalar("columns", original.index), *original.params]
+    program = replace(original, params=params, body=Block(), over_rank=rank, short_axis=0)
+    b = Builder(program)
+    loop = b.control("for", b.index(0), b.index(original.short_axis), b.index(1))
+    leaves = {"position": loop, "grid": loop.args[1]}
+    with b.inside(loop.blocks[0]):
+        for op in body.walk():
+            op.args = tuple([leaves.get(x.kind, x) if x.attr == rank else x for x in op.args])
+        for op in body.ops:
+            b.append(op)
+    return program
 
 
 class Merger:
@@ -26,34 +42,20 @@ class Merger:
             for back in (2, 1)
         )
         ops = program.body.walk()
-        self.accesses = [x for x in ops if x.kind in ("load", "store") and x.attr.space == "global"]
+        accesses = (x for x in ops if x.kind in ("load", "store") and x.attr.space == "global")
         # The accesses that go along rows, with the distance between two rows.
-        self.pitches = {op: pitch for op in self.accesses if (pitch := self._pitch(op))}
+        self.pitches = {op: pitch for op in accesses if (pitch := self._pitch(op))}
 
     def _pitch(self, op: Op) -> Polynomial | None:
         offset = self.polynomials.of(op.args[0])
         pitch = offset.factor(self.row)
         fixed = all(x.block is None and x.kind != "position" for x in pitch.atoms)
-        return pitch if offset.factor(self.column).constant == 1 and pitch.terms and fixed else None
+        likely = [1] if pitch.constant is None else [self.program.short_axis or abs(pitch.constant)]
+        along = offset.factor(self.column).constant == 1 and list(pitch.terms.values()) == likely
+        return pitch if along and fixed else None
 
-    def suggests_long_rows(self) -> bool:
-        """Whether an index is computed from the column, as a stencil's is."""
-        computed = {self.column}
-        for op in self.program.body.walk():
-            args = map(self.polynomials.atom, op.args)
-            if OPS[op.kind].effect is Effect.PURE and not computed.isdisjoint(args):
-                computed.add(op)
-        for op in self.accesses:
-            offset = self.polynomials.of(op.args[0])
-            slope = offset.factor(self.column).constant
-            if any(atom.block and atom in computed for atom in offset.atoms):
-                return True
-            if slope and (slope != 1 or offset.shift):
-                return True
-        return False
-
-    def uses_positions(self) -> bool:
-        """Whether the last two positions matter but in those offsets."""
+    def can_merge(self) -> bool:
+        """Whether the last two positions matter only in those offsets."""
         pending, seen = [], set[Op]()
         for op in self.program.body.walk():
             if op in self.pitches:
@@ -64,7 +66,7 @@ class Merger:
             if (op := self.polynomials.atom(pending.pop())) not in seen:
                 seen.add(op)
                 pending += op.args if OPS[op.kind].effect is Effect.PURE else ()
-        return self.row in seen or self.column in seen
+        return bool(self.pitches) and seen.isdisjoint([self.row, self.column])
 
     def _rest(self, op: Op) -> Polynomial:
         offset = self.polynomials.of(op.args[0])
@@ -76,37 +78,3 @@ class Merger:
         length = b.leaf("grid", self.column.attr)
         pitches = (p.build(b, lambda x: b.leaf(x.kind, x.attr)) for p in self.pitches.values())
         return list(dict.fromkeys(b.apply("eq", pitch, length) for pitch in pitches))
-
-    def correct(self) -> None:
-        """Give every other use the true row and column. The column must stay under 256.
-
-        No analysis of ranges may follow, as it would take the column to be inside the row.
-        """
-
-        def rule(b: Builder, op: Op) -> Op:
-            if op.kind == "position" and op.attr >= self.row.attr:
-                row, column = self._true_positions(b)
-                return row if op.attr == self.row.attr else column
-            if op in self.pitches:
-                row, column = (b.leaf("position", x.attr) for x in (self.row, self.column))
-
-                def value(x: Op) -> Op:
-                    return x if x.block else b.leaf(x.kind, x.attr)
-
-                start = b.apply("mul", row, self.pitches[op].build(b, value))
-                start = b.apply("add", start, self._rest(op).build(b, value))
-                op.args = (b.apply("add", start, column), *op.args[1:])
-            return op
-
-        rewrite(self.program, rule)
-        remove_dead_code(self.program)
-
-    def _true_positions(self, b: Builder) -> tuple[Op, Op]:
-        row, column = (b.leaf("position", x.attr) for x in (self.row, self.column))
-        column, length = b.cast(column, i32), b.cast(b.leaf("grid", column.attr), i32)
-        scale = b.apply(
-            "div_trunc", b.apply("add", length, b.const(2**SCALE_BITS - 1, i32)), length
-        )
-        rows = b.apply("shr_raw", b.apply("mul", column, scale), b.const(SCALE_BITS, i32))
-        column = b.apply("sub", column, b.apply("mul", rows, length))
-        return b.apply("add", row, b.cast(rows, i64)), b.cast(column, i64)

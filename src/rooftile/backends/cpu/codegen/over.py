@@ -16,7 +16,6 @@ from rooftile.backends.cpu.codegen.facts import Facts
 from rooftile.backends.cpu.codegen.frame import TaskFrame
 from rooftile.backends.cpu.codegen.guesses import all_of
 from rooftile.backends.cpu.codegen.interior import Interior, Separation
-from rooftile.backends.cpu.codegen.merging import SCALE_BITS
 from rooftile.backends.cpu.codegen.plan import BodyPlan, Merged
 from rooftile.backends.cpu.codegen.plane import Linear, Plane
 from rooftile.backends.cpu.codegen.text import Code, Reg, constant, element_of
@@ -57,7 +56,7 @@ def _ceil_div(code: Code, a: Reg, b: Reg) -> Reg:
 
 def _tiling(frame: TaskFrame, plan: BodyPlan) -> _Tiling:
     code, facts, rank = frame.code, plan.main, frame.program.over_rank
-    lanes = max(facts.lanes, plan.merged.copy.facts.lanes if plan.merged else 1)
+    lanes = facts.lanes
     rows = reduce(
         lambda a, b: code.binary("mul", a, b), map(frame.word, range(rank - 1)), constant(1)
     )
@@ -158,8 +157,9 @@ class _Tiles:
                     stop = code.select(joined, code.binary("add", row, 1), stop)
                     last = code.select(joined, units, last)
                 else:
-                    with code.when(joined):
-                        self._merged_planes(merged, outer, row, units)
+                    facts = merged.copy.facts
+                    with code.when(joined), self._planes(constant(0), units, facts.lanes) as column:
+                        self._emit(self._plane(facts, [*outer, row, column]))
                     stop = code.select(joined, row, stop)
             with code.count(row, stop) as each:
                 self._row([*outer, each], first, last, joined)
@@ -168,7 +168,7 @@ class _Tiles:
         """Whether the rows from `row` on are merged, and where that changes."""
         code, frame, columns = self.code, self.frame, self.tiling.columns
         interior, lanes = merged.copy.interior, merged.copy.facts.lanes
-        longest = lanes - 1 if merged.corrected else _MERGED_PLANES * lanes
+        longest = _MERGED_PLANES * lanes
         tests = [code.compare("ule", columns, longest), code.compare("eq", self.tiling.across, 1)]
         usable = all_of(code, [*tests, *map(frame.formula, merged.density), self._holds(interior)])
         end = stop
@@ -180,26 +180,10 @@ class _Tiles:
             usable = code.binary("and", usable, code.invert(early))
         count = code.binary("sub", end, row)
         whole = code.binary("and", count, -lanes)
-        count = whole if merged.corrected else code.select(self.repeats, count, whole)
+        count = code.select(self.repeats, count, whole)
         enough = code.compare("sge", code.binary("mul", count, columns), lanes)
         joined = code.binary("and", usable, enough)
         return joined, code.select(joined, code.binary("add", row, count), stop)
-
-    def _merged_planes(self, merged: Merged, outer: list[Reg], row: Reg, units: Reg) -> None:
-        code, facts, columns = self.code, merged.copy.facts, self.tiling.columns
-        if not merged.corrected:
-            with self._planes(constant(0), units, facts.lanes) as column:
-                self._emit(self._plane(facts, [*outer, row, column]))
-            return
-        scale = _ceil_div(code, constant(1 << SCALE_BITS), columns)
-        row_at, column_at = code.variable(row), code.variable(constant(0))
-        with code.count(constant(0), units, facts.lanes):
-            row, column = code.load(row_at, "i64"), code.load(column_at, "i64")
-            self._emit(self._plane(facts, [*outer, row, column]))
-            column = code.binary("add", column, facts.lanes)
-            rows = code.binary("lshr", code.binary("mul", column, scale), SCALE_BITS)
-            code.store(code.binary("add", row, rows), row_at)
-            code.store(code.binary("sub", column, code.binary("mul", rows, columns)), column_at)
 
     def _row(self, outer: list[Reg], begin: Reg, end: Reg, joined: Reg | None = None) -> None:
         code, copy = self.code, self.plan.rows

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
-from rooftile.backends.cpu.codegen.facts import MAX_SHUFFLED, Facts, Irregular, Stage
+from rooftile.backends.cpu.codegen.facts import MAX_SHUFFLED, Facts, Irregular, ShortRow, Stage
 from rooftile.backends.cpu.codegen.interior import Separation, leaves_outward
 from rooftile.ir.analyses.polynomials import Polynomial, Polynomials
 from rooftile.ir.nodes import Block, Buffer, Op
@@ -29,16 +29,19 @@ def find_patterns(facts: Facts, separations: Separations | None, by_columns: boo
         finder = _Finder(facts, separations)
         if "sync_cube" not in facts.summaries[facts.program.body].kinds:
             finder.stage(accesses, by_columns)
-        accesses = [op for op in accesses if op not in facts.stages]
-        finder.guess_row_lengths(accesses)
-        finder.group([op for op in accesses if op.kind == "store"])
+            finder.group([op for op in accesses if op not in facts.stages])
+        finder.guess_strides([op for op in accesses if op.kind == "load"])
 
 
 def _is_spread(facts: Facts, op: Op) -> bool:
     plain = len(op.args) == {"load": 2, "store": 3}.get(op.kind)
     if not plain or op.attr.space != "global" or op.attr.step != op.attr.dtype.itemsize:
         return False
-    return facts.strides[op.args[0]] not in (0, 1) and not (op.type.width or op.args[-1].type.width)
+    return facts.lanes >= 4 and facts.strides[op.args[0]] not in (0, 1) and not _is_vector(op)
+
+
+def _is_vector(access: Op) -> bool:
+    return bool(access.type.width or access.args[-1].type.width)
 
 
 class _Finder:
@@ -174,51 +177,65 @@ class _Finder:
 
     # Short rows.
 
-    def guess_row_lengths(self, accesses: list[Op]) -> None:
-        """A kernel that reads `p[i, 0]` to `p[i, 2]` is most likely given rows of three."""
-        columns: defaultdict[Buffer, dict[Op, int]] = defaultdict(dict)
-        for op in accesses:
-            own, _, shift = self._parts(op)
+    def guess_strides(self, loads: list[Op]) -> None:
+        """Along the second last of several axes of bytes, neighbours are most likely pixels."""
+        for op in loads:
+            buffer, (own, _, _) = op.attr, self._parts(op)
+            factors = [atom.attr for atom in own.atoms if atom.kind == "stride"]
+            pixels = buffer.ndim > 2 and buffer.dtype.itemsize == 1 and buffer.unit_strides[-1]
             strided = self.facts.strides[op.args[0]] is Irregular.DYNAMIC
-            if strided and list(own.terms.values()) == [1]:
-                columns[op.attr][op] = shift
-        for buffer, shifts in columns.items():
-            length = max(shifts.values()) + 1
-            if 1 < length <= MAX_SHUFFLED and min(shifts.values()) >= 0:
-                padded = (4,) * (length == 3 and buffer.dtype.itemsize == 1)  # as RGBA is
-                self.facts.row_lengths |= dict.fromkeys(shifts, (length, *padded))
+            if pixels and strided and factors == [(buffer, buffer.ndim - 2)]:
+                self.facts.likely_strides[op] = 3, 4
 
-    def group(self, stores: list[Op]) -> None:
-        """Stores that fill a short row between them are all made when the last of them is."""
-        rows: defaultdict[object, list[Op]] = defaultdict(list)
-        for op in stores:
-            own, shared, _ = self._parts(op)
-            row = rows[op.block, op.attr, frozenset(own.plus(shared).terms.items())]
-            stride = self.facts.strides[op.args[0]]
-            length = self.facts.row_lengths.get(op, [stride])[0]
-            if not isinstance(length, int) or not 1 < length <= MAX_SHUFFLED:
-                continue
-            row[:] = [*row, op][-length:]
-            ordered = sorted(row, key=lambda store: self._parts(store)[2])
-            first = self._parts(ordered[0])[2]
-            whole = [self._parts(store)[2] - first for store in ordered] == list(range(length))
-            if whole and self._may_gather(row):
-                self.facts.groups |= dict.fromkeys(row, ()) | {op: tuple(ordered)}
-                row.clear()
+    def group(self, accesses: list[Op]) -> None:
+        """A row's loads are all made when the first is, and its stores when the last is."""
+        rows: defaultdict[object, dict[Op, int]] = defaultdict(dict)
+        for op in accesses:
+            own, shared, shift = self._parts(op)
+            short = self.facts.strides[op.args[0]] in range(-MAX_SHUFFLED, MAX_SHUFFLED + 1)
+            if op.args[0] not in self.facts.runs and not (short and op.kind == "load"):
+                rows[op.block, op.attr, op.kind, frozenset(own.plus(shared).terms.items())][op] = (
+                    shift
+                )
+        for shifts in rows.values():
+            for row in _in_short_rows(shifts):
+                if self._may_move_together(row):
+                    self.facts.short_rows |= dict.fromkeys(row.columns, row)
 
-    def _may_gather(self, stores: list[Op]) -> bool:
-        assert stores[0].block
-        ops, needed, waiting = stores[0].block.ops, [], []
-        for op in ops[ops.index(stores[0]) : ops.index(stores[-1])]:
-            kinds = {op.kind}.union(*(self.facts.summaries[block].kinds for block in op.blocks))
-            if op in stores:
-                waiting.append(op)
-            elif op.kind in ("load", "store") and not (op.type.width or op.args[-1].type.width):
-                apart = all(self.polynomials.distance(store, op) for store in waiting)
-                needed += [Separation(op.attr, stores[0].attr, apart)] * (op.attr.space == "global")
-            elif not kinds <= _QUIET:
-                return False
+    def _may_move_together(self, row: ShortRow) -> bool:
+        first, *_, last = row.columns
+        assert first.block
+        ops, needed = first.block.ops, []
+        for top in ops[ops.index(first) : ops.index(last)]:
+            for op in (top, *(inner for block in top.blocks for inner in block.walk())):
+                if op in row.columns or op.kind in _QUIET or op.kind == first.kind == "load":
+                    continue
+                if op.kind in ("load", "store") and not _is_vector(op):
+                    later = first.kind == "load"  # the ones that are moved past `op`
+                    moved = (x for x in row.columns if (self.order[x] > self.order[op]) == later)
+                    apart = all(self.polynomials.distance(x, op) for x in moved)
+                    needed += [Separation(op.attr, first.attr, apart)] * (op.attr.space == "global")
+                elif first.kind == "store" or op.kind not in ("check", "scope", "break", "print"):
+                    return False
         return self._assume(needed)
+
+
+def _in_short_rows(shifts: dict[Op, int]) -> Iterator[ShortRow]:
+    """A row of stores has each column once. One of loads may skip some, and fits 16 bytes."""
+    first = next(iter(shifts))
+    loads, left = first.kind == "load", sorted(set(shifts.values()))
+    if not loads and len(left) < len(shifts):
+        return
+    longest = min(MAX_SHUFFLED, 16 // first.attr.dtype.itemsize) if loads else MAX_SHUFFLED
+    while left:
+        near = [
+            x
+            for k, x in enumerate(left[:longest])
+            if x - left[0] in (range(longest) if loads else [k])
+        ]
+        if len(near) > 1:
+            yield ShortRow({op: shift - near[0] for op, shift in shifts.items() if shift in near})
+        left = left[len(near) :]
 
 
 def _is_cast_of(atom: Op, loop: Op) -> bool:

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from rooftile.backends.cpu.codegen.costs import Costs, is_uneven
 from rooftile.backends.cpu.codegen.facts import Facts, Irregular
 from rooftile.backends.cpu.codegen.hoisting import hoist_loads
 from rooftile.backends.cpu.codegen.interior import Interior, find_interior, leaves_outward
-from rooftile.backends.cpu.codegen.merging import Merger
+from rooftile.backends.cpu.codegen.merging import Merger, fold_short_axis
 from rooftile.backends.cpu.codegen.own_loops import check_ends_first, vector_loops
 from rooftile.backends.cpu.codegen.patterns import find_patterns
 from rooftile.backends.cpu.machine import Machine
 from rooftile.ir.analyses.polynomials import Polynomials
 from rooftile.ir.nodes import Op, Program
 from rooftile.ir.passes.dead_code import remove_dead_code
-from rooftile.ir.passes.integers import lower_integers
+from rooftile.ir.passes.pipeline import lower_ints
 from rooftile.ir.passes.simplify import simplify
+from rooftile.ir.passes.stores import forward_stores, join_stores
 from rooftile.ir.passes.unroll import unroll_loops
 from rooftile.ir.passes.widths import narrow_ints
 from rooftile.ir.rewriting import clone
@@ -27,6 +29,7 @@ _MAX_COPIED = 400
 _MAX_UNROLLED = 300
 _MAX_FINISHED_ALONE = 150
 
+_ROW_CYCLES = 4  # to start on a row
 _MAX_BORDER_UNITS = 4  # that an edge mostly has to run at once, where planes may overlap
 
 
@@ -36,7 +39,7 @@ class Forced:
 
     one_at_a_time: bool | None = None
     scalar_edges: bool | None = None
-    merged: bool | None = None
+    short_axis: Literal["folded", "narrow"] | None = None
     fewest_lanes: int | None = None
 
 
@@ -55,7 +58,6 @@ class Merged:
 
     copy: FastCopy  # which may be the one for single rows
     density: list[Op]
-    corrected: bool  # whether it works out each lane's own row and column
 
 
 @dataclass(frozen=True)
@@ -67,30 +69,25 @@ class BodyPlan:
 
     @property
     def main(self) -> Facts:
-        return self.rows.facts if self.rows else self.edge
+        fast = self.merged.copy if self.merged else self.rows
+        return fast.facts if fast else self.edge
 
 
 def plan_body(program: Program, lanes: int, machine: Machine, lanes_fixed: bool) -> BodyPlan:
     """`program` is lowered, but for its ints. It becomes the edge."""
-    ops = list(program.body.walk())
-    kinds = {op.kind for op in ops}
-    if len(ops) > _MAX_COPIED:
-        return BodyPlan(_edge(program, lanes))
-    if "atomic" in kinds and unroll_loops(program, _MAX_UNROLLED, _updates_few):
+    if sum(1 for _ in program.body.walk()) > _MAX_COPIED:
+        folds = program.short_axis and not lanes_fixed
+        return BodyPlan(_edge(fold_short_axis(program) if folds else program, lanes))
+    while unroll_loops(program, _MAX_UNROLLED, _updates_few):
         simplify(program)
-    in_order = bool(kinds & {"atomic", "print"})
-    planner = _Planner(program, lanes, machine, lanes_fixed or in_order)
-    writes = {b for b in program.buffers("store") if b.space == "global"}
-    repeatable = (
-        program.over_rank > 1 and not in_order and writes.isdisjoint(program.buffers("load"))
-    )
-    rows = planner.rows()
-    merged = None if in_order else planner.merged(rows)
-    return BodyPlan(planner.edge(rows, repeatable), rows, merged, repeatable)
+    planner = _Planner(program, lanes, machine, lanes_fixed)
+    if program.short_axis and not lanes_fixed:
+        return planner.for_short_axis()
+    return planner.around(planner.rows())
 
 
 def _edge(program: Program, lanes: int) -> Facts:
-    lower_integers(program)
+    lower_ints(program)
     remove_dead_code(program)
     return general_copy(program, lanes)
 
@@ -115,8 +112,41 @@ def _decide(forced: bool | None, cheaper: bool) -> bool:
 class _Planner:
     def __init__(self, program: Program, lanes: int, machine: Machine, lanes_fixed: bool) -> None:
         self.program, self.lanes, self.machine = program, lanes, machine
-        self.lanes_fixed = lanes_fixed
+        self.in_order = any(op.kind in ("atomic", "print") for op in program.body.walk())
+        self.lanes_fixed = lanes_fixed or self.in_order
         self.along = program.over_rank - 1
+        writes = {buffer for buffer in program.buffers("store") if buffer.space == "global"}
+        reads_back = not writes.isdisjoint(program.buffers("load"))
+        self.repeatable = self.along > 0 and not (self.in_order or reads_back)
+
+    def around(self, rows: FastCopy) -> BodyPlan:
+        merged = None if rows.interior.bordered else self._merged(rows)
+        return BodyPlan(self._edge(rows), rows, merged, self.repeatable)
+
+    def for_short_axis(self) -> BodyPlan:
+        length, forced = self.program.short_axis, FORCED.short_axis
+        if forced is None and not self.in_order:
+            interior = self._interior(self.along - 1)
+            if Merger(interior.program).can_merge():
+                if merged := self._merged(self._side_by_side(interior)):
+                    return BodyPlan(_edge(self.program, 1), None, merged, self.repeatable)
+        program = fold_short_axis(self.program)
+        while unroll_loops(program, _MAX_UNROLLED, _updates_few):
+            simplify(program)
+        folded = _Planner(program, self.lanes, self.machine, False)
+        rows = folded.rows()
+        if length >= 4 and forced != "folded" and not self.in_order:
+            lanes = min(1 << length.bit_length() - 1, self.lanes)
+            narrow = _Planner(self.program, lanes, self.machine, True)
+            own = narrow.rows()
+            planes, rest = divmod(length, lanes)
+            left = bool(rest) * lanes if self.repeatable else rest * lanes / 2
+            cost = narrow._per_unit(own.facts) * (planes * lanes + left) + _ROW_CYCLES
+            if forced == "narrow" or (
+                cost < folded._per_unit(rows.facts) and not own.interior.bordered
+            ):
+                return BodyPlan(_edge(self.program, 1), own, None, self.repeatable)
+        return folded.around(rows)
 
     def rows(self) -> FastCopy:
         interior = self._interior(self.along)
@@ -124,7 +154,7 @@ class _Planner:
             return self._one_at_a_time(interior)
         spare = replace(interior, program=clone(interior.program), separations={})
         planes = self._side_by_side(interior)
-        ways = {planes.facts.way(op) for op in interior.program.body.walk() if _accesses(op)}
+        ways = {planes.facts.way(op) for op in _accesses_of(planes.facts)}
         doubtful = not ways <= {"scalar", "vector", "shuffled"}
         if self.lanes_fixed or not _decide(FORCED.one_at_a_time, doubtful):
             return self._with_stragglers(planes)
@@ -132,44 +162,30 @@ class _Planner:
         cheaper = self._per_unit(units.facts) < self._per_unit(planes.facts)
         return units if _decide(FORCED.one_at_a_time, cheaper) else self._with_stragglers(planes)
 
-    def merged(self, rows: FastCopy) -> Merged | None:
-        usable = self.along and rows.facts.lanes > 1 and self.program.index is i64
-        if not usable or FORCED.merged is False:
+    def _merged(self, copy: FastCopy) -> Merged | None:
+        if (
+            self.in_order
+            or not self.along
+            or copy.facts.lanes == 1
+            or self.program.index is not i64
+        ):
             return None
-        merger = Merger(rows.facts.program)
-        if merger.pitches and not rows.interior.bordered and not merger.uses_positions():
-            return Merged(rows, merger.density(rows.interior), False)
-        if not FORCED.merged and Merger(self.program).suggests_long_rows():
-            return None
-        interior = self._interior(self.along - 1)
-        merger = Merger(interior.program)
-        reads = any(op.kind == "load" for op in merger.pitches)
-        if not _decide(FORCED.merged, reads):
-            return None
-        lanes = self._lowered(interior)
-        merger = Merger(interior.program)
-        density, corrected = merger.density(interior), merger.uses_positions()
-        if corrected:
-            merger.correct()
-            lanes = self.lanes
-        facts = Facts(interior.program, lanes)
-        facts.indices, facts.runs = set(), set()  # no corrected position lies on a line
-        alone = Costs(rows.facts, self.machine, alone=True).of(rows.facts.program.body) + 1
-        if _decide(FORCED.merged, self._per_unit(facts) < alone):
-            return Merged(FastCopy(facts, interior), density, corrected)
-        return None
+        merger = Merger(copy.facts.program)
+        return Merged(copy, merger.density(copy.interior)) if merger.can_merge() else None
 
-    def edge(self, rows: FastCopy, repeatable: bool) -> Facts:
+    def _edge(self, rows: FastCopy) -> Facts:
         if rows.facts.lanes == 1 or self.lanes_fixed:
             return _edge(self.program, rows.facts.lanes)
         facts = rows.facts
         if rows.interior.bordered:  # its clamps and wraps then make gathers
             facts = Facts(self.program, self.lanes)
             facts.runs = set()
-        units = _MAX_BORDER_UNITS if repeatable else self.lanes // 2
+        units = _MAX_BORDER_UNITS if self.repeatable else self.lanes // 2
         alone = Costs(facts, self.machine, alone=True).of(facts.program.body)
         plane = Costs(facts, self.machine).of(facts.program.body, masked=True)
-        often = rows.interior.thin and (self.along > 0 or rows.interior.bordered)
+        # A mask keeps runs of elements whole, so one axis with no border may as well have it.
+        runs_only = all(facts.way(op) in ("scalar", "vector") for op in _accesses_of(facts))
+        often = rows.interior.thin and (self.along > 0 or rows.interior.bordered or not runs_only)
         scalar = _decide(FORCED.scalar_edges, often and units * alone <= plane)
         return _edge(self.program, 1 if scalar else self.lanes)
 
@@ -177,8 +193,9 @@ class _Planner:
         return (Costs(facts, self.machine).of(facts.program.body) + 0.5) / facts.lanes
 
     def _interior(self, axis: int) -> Interior:
-        interior = find_interior(self.program, axis)
-        if unroll_loops(interior.program, _MAX_UNROLLED, self._gains_from_unrolling):
+        interior = find_interior(self.program, axis, self._gains_from_unrolling)
+        forward_stores(interior.program)
+        if join_stores(interior.program):
             simplify(interior.program)
         return interior
 
@@ -186,14 +203,16 @@ class _Planner:
         """A sum of bytes then has a range, and a short row's columns are constants."""
         polynomials = Polynomials()
         position = polynomials.atom(Op("position", self.program.index.scalar, attr=self.along))
+        rows = False
         for op in filter(_accesses, loop.blocks[0].walk()):
             offset = polynomials.of(op.args[0])
-            spread = offset.factor(position).constant not in (0, 1)
-            if trips <= 4 and spread and offset.factor(loop).constant == 1:
-                return True
+            if offset.factor(loop).constant == 1 and offset.factor(position).constant != 1:
+                rows |= trips <= 4 and any(
+                    x is position or x.block for x in offset.atoms if x is not loop
+                )
             if trips <= 9 and op.dtype.is_int and op.dtype.bits <= 16:
                 return True
-        return False
+        return rows
 
     def _lowered(self, interior: Interior) -> int:
         """Lowers the program for planes, and gives their lanes."""
@@ -203,7 +222,7 @@ class _Planner:
         if narrows:
             strides = Facts(program, self.lanes).strides
             narrow_ints(program, lambda op: strides.get(op) is Irregular.VARYING)
-        lower_integers(program)
+        lower_ints(program)
         remove_dead_code(program)
         small = any(op.kind == "load" and op.dtype.bits <= 16 for op in program.body.walk())
         if small and not self.lanes_fixed and _has_small_lanes(Facts(program, self.lanes)):
@@ -219,7 +238,7 @@ class _Planner:
     def _one_at_a_time(self, interior: Interior) -> FastCopy:
         program = interior.program
         hoist_loads(program, 1, interior.separations)
-        lower_integers(program)
+        lower_ints(program)
         check_ends_first(program)
         remove_dead_code(program)
         facts = Facts(program, 1)
@@ -241,6 +260,10 @@ class _Planner:
 
 def _accesses(op: Op) -> bool:
     return op.kind in ("load", "store")
+
+
+def _accesses_of(facts: Facts) -> list[Op]:
+    return list(filter(_accesses, facts.program.body.walk()))
 
 
 def _has_small_lanes(facts: Facts) -> bool:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rooftile.backends.cpu.codegen.facts import Facts, Stride
+from rooftile.backends.cpu.codegen.facts import Facts, ShortRow, Stride
 from rooftile.backends.cpu.codegen.frame import MemoryArea, TaskFrame
 from rooftile.backends.cpu.codegen.text import Reg, constant, element_of, sequence, type_name
 from rooftile.ir.nodes import Label, Op, Slot
@@ -36,6 +36,7 @@ class Guess(NamedTuple):
     holds: Reg  # if true, the lanes lie on the line
     compute: Callable[[], Reg]
     cost: int
+    repeats: int = 1  # how many lanes in a row have each point of the line, as in `i // 2`
 
 
 Value = Linear | Condition | Guess | Reg  # a Reg is a vector with one element for each lane
@@ -79,6 +80,7 @@ class Plane:
         self.mask: Reg | None = None  # None: all lanes are on
         self.speculating = False  # otherwise at least one lane is on, wherever code runs
         self.streamed: Reg | None = None  # whether its one store is aligned and passes the caches
+        self.columns: dict[ShortRow, list[Reg]] = {}  # as each row was last loaded
         self.exits: dict[Label, BreakTarget] = {}
         self.rejoins: list[str] = []  # where to go once no lane is on; the innermost is last
         # Without mask registers, a mask is a vector of ints whose sign bits count.
@@ -132,6 +134,19 @@ class Plane:
             else value.base.like(lane)
         )
         return code.binary("add", value.base, code.binary("mul", at, value.stride))
+
+    def each_offset(self, offsets: Value, width: int = 0) -> Iterator[Reg]:
+        """Every lane, for addresses. Loading one back costs less than extracting it does."""
+        code, width = self.code, width or self.lanes
+        if isinstance(offsets, Linear):
+            yield from (self.lane_of(offsets, lane) for lane in range(width))
+            return
+        vector = self.vector(offsets, width)
+        kept, element = code.variable(vector), vector.element
+        for lane in range(width):
+            yield code.value(
+                f"load volatile {element}, {code.offset(kept, lane, element)}", element
+            )
 
     def own(self, region: MemoryArea) -> Reg:
         """The address of this plane's part of a region."""

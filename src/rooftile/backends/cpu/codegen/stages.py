@@ -29,7 +29,7 @@ def _state(plane: Plane, stage: Stage) -> StageState:
     frame, code = plane.frame, plane.code
     if stage not in frame.stages:
         size = stage.buffer.dtype.itemsize
-        stretch = _STRETCH if stage.emptied_by is stage.loop else _REREAD_STRETCH
+        stretch = _REREAD_STRETCH if stage.is_reread else _STRETCH
         frame.stages[stage] = StageState(
             frame.reserve(stretch * plane.lanes),
             stretch // size,
@@ -187,31 +187,14 @@ class _Mover:
                 staged = [self._staged(code.binary("add", place, k), first) for k in range(side)]
                 if self.loads:
                     loaded = [code.load(part, element, side, loose) for part in parts]
-                    vectors = self._transposed([code.join(loaded[k::side]) for k in range(side)])
+                    vectors = code.transposed([code.join(loaded[k::side]) for k in range(side)])
                     for vector, at in zip(vectors, staged, strict=True):
                         code.store(vector, at, loose)
                 else:
-                    vectors = self._transposed(
+                    vectors = code.transposed(
                         [code.load(at, element, self.group, loose) for at in staged]
                     )
                     for lane, at in enumerate(parts):
                         vector, begin = vectors[lane % side], lane - lane % side
                         part = code.shuffle(vector, vector, range(begin, begin + side))
                         code.store(part, at, loose)
-
-    def _transposed(self, vectors: list[Reg]) -> list[Reg]:
-        """Each square of `side` elements of all the vectors, by rounds of perfect shuffles."""
-        side, half = self.side, self.side // 2
-        for _ in range(half.bit_length()):
-            vectors = [
-                self.code.shuffle(
-                    vectors[k // 2],
-                    vectors[k // 2 + half],
-                    [
-                        at - at % side + k % 2 * half + at % side // 2 + at % 2 * self.group
-                        for at in range(self.group)
-                    ],
-                )
-                for k in range(side)
-            ]
-        return vectors

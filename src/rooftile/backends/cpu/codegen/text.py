@@ -300,6 +300,16 @@ class Code:
             vectors = [self.shuffle(a, b, range(2 * a.width)) for a, b in pairs]
         return vectors[0]
 
+    def transposed(self, vectors: Sequence[Reg]) -> list[Reg]:
+        """With n vectors, each square of n elements of them all, by rounds of perfect shuffles."""
+        side, half, width = len(vectors), len(vectors) // 2, vectors[0].width
+        low = [at - at % side + at % side // 2 + at % 2 * width for at in range(width)]
+        picks = low, [at + half for at in low]
+        for _ in range(half.bit_length()):
+            pairs = zip(vectors[:half], vectors[half:], strict=True)
+            vectors = [self.shuffle(a, b, part) for a, b in pairs for part in picks]
+        return list(vectors)
+
     def halves(self, vector: Reg) -> list[Reg]:
         """An odd element at the end is left out."""
         half = vector.width // 2
