@@ -26,6 +26,7 @@ import pytest
 
 import rooftile as rt
 from rooftile.backends.cpu.codegen import plan
+from rooftile.ir.passes import pipeline
 from tests.differential import oracle
 
 STRATEGIES = {
@@ -356,7 +357,7 @@ def forcing(strategy, short_axes):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(plan, "FORCED", STRATEGIES[strategy])
         if short_axes:
-            patch.setattr("rooftile.language.launch.kernel.LEAST_SHORT_UNITS", 0)
+            patch.setattr("rooftile.language.launch.kernel.LEAST_SHORT_UNITS", 0, raising=False)
         yield
 
 
@@ -388,7 +389,7 @@ def failure(case, strategies, folder):
 
 
 def main(first, count):
-    failed = 0
+    failed, pipeline.VERIFY = 0, True
     with tempfile.TemporaryDirectory() as folder, rt.settings(cache_dir=folder):
         for seed in range(first, first + count):
             try:

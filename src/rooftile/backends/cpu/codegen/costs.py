@@ -11,7 +11,8 @@ from rooftile.ir.nodes import Block, Op
 from rooftile.ir.ops import OPS, Effect
 
 _TRIPS = 64  # of a loop whose bounds are not constants
-_UNEVEN = 2.5  # the longest of a plane's loops over their mean, where units differ
+_UNEVEN = 2  # the longest of a plane's loops over their mean, where units differ
+_MASKING = 4  # to see which lanes go on, in each pass of such a loop
 _MISPREDICTED = 14
 _SCALAR, _VECTOR, _ACCESS = 0.25, 0.35, 0.5  # for one instruction
 _LANE_BY_LANE = {  # for each lane
@@ -35,6 +36,8 @@ class Costs:
 
     def of_pass(self, loop: Op, masked: bool = False) -> float:
         work = self.of(loop.blocks[0], masked) + 2 * _SCALAR
+        if self.lanes > 1 and is_uneven(self.facts, loop):
+            work += _MASKING
         if loop in self.facts.vector_loops:
             return work / (self.machine.vector_bytes // 4)
         return max(work, _carried_latency(loop))
@@ -54,19 +57,21 @@ class Costs:
             fixed = op.kind == "for" and None not in bounds
             trips = len(range(*bounds)[:1024]) if fixed else _TRIPS
             if self.lanes > 1 and is_uneven(facts, op):
-                return trips * _UNEVEN * (self.of_pass(op, True) + 2) + _MISPREDICTED
+                return trips * _UNEVEN * self.of_pass(op, True) + _MISPREDICTED
             return trips * self.of_pass(op, masked) + (0 if fixed else 4)
         if op.kind in ("load", "store") and self.lanes > 1:
             return self._access(op, masked)
         if op.kind in ("load", "store", "check"):
             return _ACCESS
+        if op.kind == "set" and masked and self.lanes > 1 and facts.is_partial(op):
+            return 2 * _VECTOR * self._registers(op.args[0].dtype.bits)
         if OPS[op.kind].effect is not Effect.PURE:
             return 0
         slow = 0 if op.args[-1].constant is not None and op.dtype.is_int else _SLOW.get(op.kind, 0)
         on_line = op in facts.runs or all(x in facts.runs or _is_linear(facts, x) for x in op.args)
         cheap = op in facts.runs or (on_line and op.dtype.kind == "b")
         if not varies or cheap or _is_linear(facts, op):
-            return slow or _SCALAR
+            return slow / 2 or _SCALAR
         return (slow or _VECTOR) * self._registers(max(x.dtype.bits for x in (op, *op.args)))
 
     def _access(self, op: Op, masked: bool) -> float:

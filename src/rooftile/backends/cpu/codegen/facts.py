@@ -11,6 +11,8 @@ from rooftile.ir.analyses.polynomials import Polynomial
 from rooftile.ir.analyses.uniformity import Agreement, Uniformity, analyze
 from rooftile.ir.nodes import Block, Buffer, Label, Op, Program, Slot
 from rooftile.ir.ops import OPS, Effect
+from rooftile.ir.passes import pipeline
+from rooftile.ir.verifier import verify
 
 
 class Irregular(Enum):
@@ -84,6 +86,8 @@ class Summary:
 
 class Facts:
     def __init__(self, program: Program, lanes: int) -> None:
+        if pipeline.VERIFY:
+            verify(program)
         self.program = program
         self.lanes = lanes
         self.uniformity: Uniformity = analyze(program, lanes)

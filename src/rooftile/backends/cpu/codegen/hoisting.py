@@ -23,7 +23,7 @@ def hoist_loads(
     levels = analyze(program, lanes).values if loops else {}
     for loop in loops:
         body = loop.blocks[0]
-        if any(levels[bound] is Agreement.VARYING for bound in loop.args):
+        if separations is None and any(levels[bound] is Agreement.VARYING for bound in loop.args):
             continue
         ops = list(body.walk())
         written = [op.attr for op in ops if op.kind == "store"]

@@ -44,6 +44,7 @@ class Interior:
     end: Op
     needs: dict[Op, None] = field(default_factory=dict)
     separations: dict[Separation, None] = field(default_factory=dict)
+    periods: list[Op] = field(default_factory=list)  # what the position on that axis is divided by
     bordered: bool = False
     thin: bool = True  # whether the border's width is a constant
 
@@ -68,18 +69,21 @@ def find_interior(original: Program, axis: int, unrolls: Callable[[Op, int], boo
         if not unroll_loops(program, _MAX_UNROLLED, unrolls):
             break
         simplify(program)
-    _assume_positive_divisors(interior)
+    _assume_positive_divisors(interior, axis)
     return interior
 
 
-def _assume_positive_divisors(interior: Interior) -> None:
+def _assume_positive_divisors(interior: Interior, axis: int) -> None:
     """Those that all units share. A clamp tells the ranges so."""
-    finder, divisions = ExtremeFinder(interior.b), set[Op]()
+    finder, divisions = ExtremeFinder(interior.b, axis), set[Op]()
     for op in interior.program.body.walk():
         if op.kind in ("floordiv", "mod") and op.dtype.kind == "i" and op.args[1].constant is None:
             if (needs := finder.proof(Op("cast", bool_.scalar, op.args[1:]))) is not None:
                 interior.needs |= dict.fromkeys(needs)
                 divisions.add(op)
+                dividend, divisor = map(finder.of, op.args)
+                if dividend and dividend.slope and divisor:
+                    interior.periods.append(divisor.low)
 
     def rule(b: Builder, op: Op) -> Op:
         if op not in divisions:

@@ -8,6 +8,7 @@ from itertools import permutations
 
 from rooftile.backends.cpu.codegen import short_rows, stages
 from rooftile.backends.cpu.codegen.facts import MAX_SHUFFLED
+from rooftile.backends.cpu.codegen.frame import MemoryArea
 from rooftile.backends.cpu.codegen.plane import Guess, Linear, Plane, Value
 from rooftile.backends.cpu.codegen.text import Reg, constant, element_of, sequence
 from rooftile.ir.nodes import Buffer, Op
@@ -31,7 +32,7 @@ class _Access:
 
     @property
     def tag(self) -> str:
-        return self.plane.frame.region(self.buffer, self.plane.lanes).tag
+        return _region(self.plane, self.buffer).tag
 
     @property
     def unaligned(self) -> str:
@@ -116,8 +117,12 @@ def stored_element(buffer: Buffer) -> str:
     return "i8" if buffer.dtype.kind == "b" else element_of(buffer.dtype)
 
 
+def _region(plane: Plane, buffer: Buffer) -> MemoryArea:
+    return plane.frame.region(buffer, plane.host[0] if plane.host else plane.lanes)
+
+
 def address(plane: Plane, buffer: Buffer, offset: Reg) -> Reg:
-    start = plane.own(plane.frame.region(buffer, plane.lanes))
+    start = plane.own(_region(plane, buffer))
     return plane.code.offset(start, offset, f"i{8 * buffer.step}")
 
 
@@ -136,8 +141,14 @@ def _access(plane: Plane, op: Op, width: int, mask: Op | None, varies: bool) -> 
     offset, stride = op.args[:2]
     if not varies:
         step = 0 if not width else stride.constant or plane.first(stride)
-        offsets = Linear(plane.first(offset), step)
-        return _Access(plane, op.attr, offsets, width, plane.first(mask) if mask else None)
+        first = plane.first(offset)
+        if plane.host and op.attr.space == "local":
+            lanes, lane = plane.host
+            lane = plane.code.resize(lane, first.element)
+            first = plane.code.binary("add", plane.code.binary("mul", first, lanes), lane)
+        return _Access(
+            plane, op.attr, Linear(first, step), width, plane.first(mask) if mask else None
+        )
     on = plane.active()
     if mask:
         on = plane.code.binary("and", on, plane.vector(mask)) if on else plane.vector(mask)

@@ -52,7 +52,8 @@ class Merger:
         fixed = all(x.block is None and x.kind != "position" for x in pitch.atoms)
         likely = [1] if pitch.constant is None else [self.program.short_axis or abs(pitch.constant)]
         along = offset.factor(self.column).constant == 1 and list(pitch.terms.values()) == likely
-        return pitch if along and fixed else None
+        stencil = offset.shift and not self.program.short_axis  # whose rows have margins
+        return pitch if along and fixed and not stencil else None
 
     def can_merge(self) -> bool:
         """Whether the last two positions matter only in those offsets."""

@@ -117,7 +117,8 @@ class _Planner:
         self.along = program.over_rank - 1
         writes = {buffer for buffer in program.buffers("store") if buffer.space == "global"}
         reads_back = not writes.isdisjoint(program.buffers("load"))
-        self.repeatable = self.along > 0 and not (self.in_order or reads_back)
+        loops = any(op.kind in ("for", "loop") for op in program.body.walk())
+        self.repeatable = (self.along > 0 or loops) and not (self.in_order or reads_back)
 
     def around(self, rows: FastCopy) -> BodyPlan:
         merged = None if rows.interior.bordered else self._merged(rows)
@@ -176,8 +177,8 @@ class _Planner:
     def _edge(self, rows: FastCopy) -> Facts:
         if rows.facts.lanes == 1 or self.lanes_fixed:
             return _edge(self.program, rows.facts.lanes)
-        facts = rows.facts
-        if rows.interior.bordered:  # its clamps and wraps then make gathers
+        facts, interior = rows.facts, rows.interior
+        if interior.bordered:  # its clamps and wraps then make gathers
             facts = Facts(self.program, self.lanes)
             facts.runs = set()
         units = _MAX_BORDER_UNITS if self.repeatable else self.lanes // 2
@@ -185,9 +186,26 @@ class _Planner:
         plane = Costs(facts, self.machine).of(facts.program.body, masked=True)
         # A mask keeps runs of elements whole, so one axis with no border may as well have it.
         runs_only = all(facts.way(op) in ("scalar", "vector") for op in _accesses_of(facts))
-        often = rows.interior.thin and (self.along > 0 or rows.interior.bordered or not runs_only)
-        scalar = _decide(FORCED.scalar_edges, often and units * alone <= plane)
+        often = self.along > 0 or interior.bordered or not runs_only
+        seldom = self.repeatable and not interior.bordered  # and this copy compiles sooner
+        scalar = seldom or (interior.thin and often and units * alone <= plane)
+        scalar = _decide(FORCED.scalar_edges, self._avoids_short_periods(rows) or scalar)
         return _edge(self.program, 1 if scalar else self.lanes)
+
+    def _avoids_short_periods(self, rows: FastCopy) -> bool:
+        """`x[i // n]` is a gather for a small n. If that loses, leave such launches to the edge."""
+        interior, b = rows.interior, rows.interior.b
+        if not interior.periods:
+            return False
+        facts = Facts(rows.facts.program, rows.facts.lanes)
+        facts.runs = set()
+        if 1.5 * self._per_unit(facts) < Costs(facts, self.machine, alone=True).of(
+            facts.program.body
+        ):
+            return False
+        least = b.index(facts.lanes)
+        interior.needs |= {b.apply("le", least, period): None for period in interior.periods}
+        return True
 
     def _per_unit(self, facts: Facts) -> float:
         return (Costs(facts, self.machine).of(facts.program.body) + 0.5) / facts.lanes
@@ -282,8 +300,6 @@ def _can_finish_alone(facts: Facts, loop: Op) -> bool:
     body = loop.blocks[0]
     summary = facts.summaries[body]
     if summary.size > _MAX_FINISHED_ALONE or summary.kinds & {"atomic", "print"}:
-        return False
-    if any(_accesses(op) and op.attr.space != "global" for op in body.walk()):
         return False
     ragged = is_uneven(facts, loop) if loop.kind == "loop" else any(map(facts.varies, loop.args))
     return ragged and set(leaves_outward(loop)) <= set(facts.escapes(loop))

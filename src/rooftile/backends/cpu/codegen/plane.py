@@ -80,6 +80,7 @@ class Plane:
         self.mask: Reg | None = None  # None: all lanes are on
         self.speculating = False  # otherwise at least one lane is on, wherever code runs
         self.streamed: Reg | None = None  # whether its one store is aligned and passes the caches
+        self.host: tuple[int, Reg] | None = None  # of a unit that has left a plane: lanes and lane
         self.columns: dict[ShortRow, list[Reg]] = {}  # as each row was last loaded
         self.exits: dict[Label, BreakTarget] = {}
         self.rejoins: list[str] = []  # where to go once no lane is on; the innermost is last

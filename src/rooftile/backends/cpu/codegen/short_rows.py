@@ -162,13 +162,13 @@ def _interleaved(plane: Plane, columns: list[Reg]) -> list[Reg]:
     # One permutation of each column puts every element where it lies in its vector: blends follow.
     width, parts = min(lanes, 8 * machine.vector_bytes // max(columns[0].bits, 32)), []
     for first in range(0, lanes, width):
+        orders = (
+            sorted(((3 * lane + k) % width, lane) for lane in range(first, first + width))
+            for k in range(3)
+        )
         x, y, z = (
-            code.shuffle(
-                column,
-                column,
-                sorted(range(first, first + width), key=lambda i, k=k: (3 * i + k) % width),
-            )
-            for k, column in enumerate(columns)
+            code.shuffle(column, column, [lane for _, lane in order])
+            for column, order in zip(columns, orders, strict=True)
         )
         for start in range(0, 3 * width, width):
             second, third = (

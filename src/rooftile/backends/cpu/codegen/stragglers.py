@@ -36,6 +36,7 @@ def finish(plane: Plane, loop: Op, end: str, rest_of_loop: Callable[[Plane], Non
 
         unit = Plane(plane.frame, {key: own(at) for key, at in plane.places.items()}, facts.alone)
         unit.values = {op: own(value) for op, value in values.items()}
+        unit.host = plane.lanes, lane if isinstance(lane, Reg) else constant(lane)
         unit.exits = {label: BreakTarget(code.label()) for label in facts.escapes(loop)}
         exits, done = dict(unit.exits), code.label()
         for slot in slots:
