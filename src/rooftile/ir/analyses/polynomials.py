@@ -7,15 +7,21 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import reduce
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from rooftile.ir.builder import Builder
 from rooftile.ir.nodes import Buffer, Op
 
 _MAX_TERMS = 12
 _MAX_DEPTH = 24
 
 Product = tuple[Op, ...]  # of atoms: leaves, and ops that are no sum or product
+
+
+class OpMaker(Protocol):
+    """The part of a `Builder` that sums and products need."""
+
+    def index(self, value: int, /) -> Op: ...
+    def apply(self, kind: str, /, *args: Op) -> Op: ...
 
 
 class Polynomial(NamedTuple):
@@ -51,7 +57,7 @@ class Polynomial(NamedTuple):
         places = ((p, p.index(atom), c) for p, c in self.terms.items() if atom in p)
         return Polynomial({p[:at] + p[at + 1 :]: c for p, at, c in places})
 
-    def build(self, b: Builder, value: Callable[[Op], Op] = lambda atom: atom) -> Op:
+    def build(self, b: OpMaker, value: Callable[[Op], Op] = lambda atom: atom) -> Op:
         total = b.index(0)
         for product, coefficient in sorted(self.terms.items(), key=lambda term: not term[0]):
             factors = [*map(value, product), b.index(coefficient)]
