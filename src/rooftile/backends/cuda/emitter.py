@@ -16,7 +16,7 @@ from rooftile.errors import CompileError
 from rooftile.ir.nodes import Buffer, Op, Program
 from rooftile.ir.passes import pipeline
 from rooftile.ir.passes.dead_code import remove_dead_code
-from rooftile.ir.passes.over import flatten_over
+from rooftile.ir.passes.totals import flatten_with_totals
 from rooftile.ir.passes.vectors import split_vectors
 from rooftile.ir.types import bf16, f16
 from rooftile.ir.verifier import verify
@@ -73,7 +73,7 @@ def _lower(program: Program) -> tuple[Program, Groups]:
     groups = Groups()
     if lowered.over_rank:
         groups = widen_over(lowered, _ACCESS_BYTES)
-        flatten_over(lowered, _OVER_UNITS)
+        flatten_with_totals(lowered, _OVER_UNITS)
     split_vectors(lowered, _ACCESS_BYTES)
     remove_dead_code(lowered)
     if pipeline.VERIFY:

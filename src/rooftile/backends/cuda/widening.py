@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from rooftile.ir.analyses.atomics import Postponement
 from rooftile.ir.builder import Builder
 from rooftile.ir.nodes import Block, Label, Op, Program, Scalar, Slot
 from rooftile.ir.ops import OPS, Effect
@@ -118,8 +119,9 @@ def _loads(program: Program) -> list[Op]:
 
 
 def _width(program: Program, accesses: list[Op], access_bytes: int) -> int:
-    ops = list(program.body.walk())
-    if program.allocations("local") or any(op.type.width or op.kind in _SLOW for op in ops):
+    ops, analysis = list(program.body.walk()), Postponement(program)
+    slow = {op for op in ops if op.type.width or op.kind in _SLOW}
+    if program.allocations("local") or slow - set(filter(analysis.is_total, analysis.atomics)):
         return 1
     sizes: list[int] = [op.attr.dtype.itemsize for op in accesses]
     width = access_bytes // max(sizes, default=access_bytes)

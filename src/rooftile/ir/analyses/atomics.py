@@ -7,7 +7,7 @@ until the launch ends, unless its own unit or cube goes on to touch the element.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 from rooftile.ir.analyses.linear import ZERO, AffineSum
 from rooftile.ir.nodes import Block, Buffer, Op, Program
@@ -54,6 +54,14 @@ def as_sum(offset: Op, depth: int = _MAX_DEPTH) -> AffineSum:
     if depth and offset.kind == "mul" and offset.args[1].constant is not None:
         return as_sum(offset.args[0], depth - 1).times(offset.args[1].constant)
     return AffineSum({offset: 1})
+
+
+def form_of(op: Op, known: dict[Op, Hashable] | None = None) -> Hashable:
+    """Equal for ops that compute the same, in whichever copy of a program."""
+    known = {} if known is None else known
+    if op not in known:
+        known[op] = op.kind, op.type, op.attr, *(form_of(arg, known) for arg in op.args)
+    return known[op]
 
 
 class Postponement:

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from rooftile.ir.nodes import Op, Program
 from rooftile.ir.passes.dead_code import remove_dead_code
 from rooftile.ir.passes.integers import lower_integers
-from rooftile.ir.passes.over import flatten_over
 from rooftile.ir.passes.overflow import lower_overflow_tests
 from rooftile.ir.passes.proofs import apply_ranges
 from rooftile.ir.passes.serial import avoid_missing_atomics, without_replacements
 from rooftile.ir.passes.simplify import simplify
+from rooftile.ir.passes.totals import flatten_with_totals
 from rooftile.ir.passes.vectors import split_vectors
 from rooftile.ir.rewriting import clone
 from rooftile.ir.types import DType
@@ -64,7 +64,7 @@ def lower(program: Program, lowering: Lowering) -> Program:
     if not lowering.keeps_ints:
         lower_ints(program)
     if lowering.flatten_over and program.over_rank:  # late, as it hides the positions' ranges
-        flatten_over(program, lowering.flatten_over)
+        flatten_with_totals(program, lowering.flatten_over)
     if lowering.split_vectors:
         split_vectors(program, lowering.wide_access_bytes)
     remove_dead_code(program)

@@ -6,13 +6,12 @@ end. The groups depend on the launch's sizes alone, so a sum has the same bits o
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-
 from rooftile.backends.cpu.codegen.combining import locked, neutral, working_type
 from rooftile.backends.cpu.codegen.frame import TaskFrame
 from rooftile.backends.cpu.codegen.ledger import Total, Update
 from rooftile.backends.cpu.codegen.plane import Plane
 from rooftile.backends.cpu.codegen.text import Code, Reg, constant, element_of, type_name
+from rooftile.ir.analyses.atomics import form_of
 from rooftile.ir.nodes import Op
 from rooftile.ir.types import DType, f64, u8
 
@@ -40,7 +39,7 @@ def _start(how: str, given: DType, width: int = 0) -> Reg:
 def add(plane: Plane, op: Op) -> bool:
     """Put off a plane's updates, unless the kernel has too many totals."""
     frame, code = plane.frame, plane.code
-    key = op.attr[0], Update.of(op), plane.lanes, _form(op.args[0], {})
+    key = op.attr[0], Update.of(op), plane.lanes, form_of(op.args[0])
     if key not in frame.ledger.totals:
         if len(frame.ledger.totals) == _MAX_TOTALS:
             return False
@@ -59,13 +58,6 @@ def add(plane: Plane, op: Op) -> bool:
         _carry(frame, total)
         code.enter(done)
     return True
-
-
-def _form(op: Op, known: dict[Op, Hashable]) -> Hashable:
-    """Equal for ops that compute the same, in whichever copy of the program."""
-    if op not in known:
-        known[op] = op.kind, op.type, op.attr, *(_form(arg, known) for arg in op.args)
-    return known[op]
 
 
 def _make(plane: Plane, op: Op) -> Total:
