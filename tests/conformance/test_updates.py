@@ -359,3 +359,40 @@ def test_random_affine_updates_all_count(seed):
             np.add.at(expected, (a * i + b * j + c * np.arange(count) + start) % modulus, 1)
         counts_affine.over(shape)(out, factors)
         assert (out.numpy() == expected).all(), (factors, shape)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (3, 85), (37, 129)])
+def test_totals_take_the_parts_of_units_that_loop_or_leave_early(on, shape):
+    @rt.kernel
+    def survey(x, where, sums, extremes, flags):
+        row, col = rt.position()
+        v = x[row, col]
+        rt.atomic_min(extremes, 0, v)
+        rt.atomic_max(extremes, 1, v)
+        if v < -50:
+            return
+        for _ in range(col % 3):
+            sums[where[0]] += v
+        flags[0] |= rt.i32(1) << col % 20
+        if v > 1000:  # which no unit does
+            flags[99] |= 1
+
+    x = RANDOM.integers(-99, 100, shape).astype(np.float32)
+    sums, extremes, flags = np.float32([-0.0, 7]), np.float32([200, -200]), np.int32([0])
+    on.run(survey.over(shape), x, np.int32([1]), sums, extremes, flags)
+    columns = np.indices(shape)[1][x >= -50]
+    assert sums.tobytes() == np.float32([-0.0, 7 + x[x >= -50] @ (columns % 3)]).tobytes()
+    assert [*extremes, *flags] == [x.min(), x.max(), np.bitwise_or.reduce(1 << columns % 20)]
+
+
+def test_a_total_out_of_range_is_a_fault_and_touches_nothing(on):
+    @rt.kernel
+    def add(total):
+        if rt.position() % 7 == 3:
+            total[2] += 1
+
+    whole = on.zeros(4)
+    with pytest.raises(IndexError, match="index 2"):
+        add.over(1000)(whole[:2])
+        on.device.synchronize()
+    assert not whole.numpy().any()

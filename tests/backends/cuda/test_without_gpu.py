@@ -96,3 +96,22 @@ def test_the_compiler_takes_arrays_of_different_types_to_alias():
     x = np.zeros(1, "f4")
     assembly = punned[1, 1].compile(x, x.view("i4"), x, target="cuda:sm_90a").assembly
     assert re.findall(r"\b(STG|LDG)\.", assembly) == ["STG", "STG", "LDG", "STG"]
+
+
+def test_a_total_is_one_atomic_for_a_cube_and_a_counter_one_for_a_plane():
+    @rt.kernel
+    def add(x, total):
+        total[0] += x[rt.position()]
+
+    @rt.kernel(checked=False)
+    def keep(x, count, out):
+        if x[i := rt.position()] > 0:
+            out[rt.atomic_add(count, 0, 1)] = x[i]
+
+    x, one = np.ones(99, np.int32), np.zeros(1, np.int32)
+    summing = add.over(99).compile(x, one, target="cuda:sm_80").assembly
+    assert len(re.findall(r"RED\.E\.ADD", summing)) == 1
+    assert summing.rindex("BAR.SYNC") < summing.index("RED.E.ADD")
+    # NVIDIA's assembler has the lanes vote, and one of them add the count for all.
+    counting = keep.over(99).compile(x, one, x.copy(), target="cuda:sm_80").assembly
+    assert re.search(r"VOTE.*POPC.*@P\d ATOMG\.E\.ADD.*SHFL", counting, re.DOTALL)
