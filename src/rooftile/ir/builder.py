@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from rooftile.ir import numerics
-from rooftile.ir.analyses.spans import Spans
 from rooftile.ir.identities import IDENTITIES
 from rooftile.ir.messages import Site
 from rooftile.ir.nodes import VOID, Block, Buffer, Op, Program, Slot
@@ -29,7 +28,6 @@ class Builder:
         self.block = program.body
         self.block.open = True
         self.count = 0  # ops appended so far
-        self.spans = Spans(program)
         self.merging = False  # whether ops go at the end of a path whose blocks have closed
         self._known: dict[tuple[Any, ...], Op] = {}
 

@@ -26,12 +26,14 @@ class Site(NamedTuple):
         return "\n".join(_quote(code, *_position(code, offset)) for code, offset in self.frames)
 
     @property
+    def lines(self) -> list[tuple[str, int]]:
+        """The file and the line of each frame."""
+        return [(code.co_filename, _position(code, offset)[0]) for code, offset in self.frames]
+
+    @property
     def brief(self) -> str:
         """`file:line` of the innermost frame."""
-        if not self.frames:
-            return "an unknown line"
-        code, offset = self.frames[-1]
-        return f"{code.co_filename}:{_position(code, offset)[0]}"
+        return "{}:{}".format(*self.lines[-1]) if self.frames else "an unknown line"
 
 
 def _position(code: CodeType, offset: int) -> tuple[int, int | None, int | None]:

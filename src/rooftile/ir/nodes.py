@@ -137,7 +137,7 @@ class Op:
         self.args = args
         self.attr = attr
         self.blocks = blocks
-        self.site = site  # set on ops that touch memory or cooperate
+        self.site = site  # set on ops that touch memory or cooperate, and on traced f64s
         self.block: Block | None = None
 
     @property

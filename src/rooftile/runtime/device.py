@@ -15,13 +15,16 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from rooftile.ir.nodes import Program
 from rooftile.ir.types import DType
 from rooftile.runtime.properties import Properties
+
+if TYPE_CHECKING:
+    from rooftile.ir.report.outcome import Outcome
 
 
 @dataclass(eq=False, slots=True)  # not frozen, which would slow each launch on GPU tensors
@@ -57,6 +60,7 @@ Executable: TypeAlias = Callable[..., None]
 class Listing:
     source: str
     assembly: str
+    outcome: Outcome | None = None  # for a kernel's report, unless it is that of any GPU
 
 
 class Target(ABC):

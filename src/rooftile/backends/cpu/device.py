@@ -26,7 +26,8 @@ class CpuTarget(Target):
         machine = self._machine or Machine.host()
         module = codegen.emit(program, machine)
         parts = [jit.listing(text, machine) for text in (module.text, *module.pieces)]
-        return Listing("".join(p.source for p in parts), "".join(p.assembly for p in parts))
+        source, assembly = "".join(p.source for p in parts), "".join(p.assembly for p in parts)
+        return Listing(source, assembly, module.outcome())
 
 
 class CpuDevice(Device):

@@ -120,8 +120,9 @@ def _loads(program: Program) -> list[Op]:
 
 def _width(program: Program, accesses: list[Op], access_bytes: int) -> int:
     ops, analysis = list(program.body.walk()), Postponement(program)
-    slow = {op for op in ops if op.type.width or op.kind in _SLOW}
-    if program.allocations("local") or slow - set(filter(analysis.is_total, analysis.atomics)):
+    totals = {op for op in analysis.atomics if analysis.is_total(op)}
+    slow = any(op.type.width or (op.kind in _SLOW and op not in totals) for op in ops)
+    if program.allocations("local") or slow:
         return 1
     sizes: list[int] = [op.attr.dtype.itemsize for op in accesses]
     width = access_bytes // max(sizes, default=access_bytes)

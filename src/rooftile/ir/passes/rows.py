@@ -34,7 +34,8 @@ def update_whole_rows(original: Program, vector_bytes: int) -> Program:
     for op, frequency in frequencies(program.body):
         if op.kind == "for" and (slopes := _slopes(analysis, op, vector_bytes)):
             rows[op] = slopes
-        if (owner := analysis.owners.get(op.block)) not in rows:  # type: ignore[arg-type]
+        owner = next(iter(analysis.enclosing(op)), None)
+        if owner is None or owner not in rows:
             gain -= frequency.guess * _SCALAR_OP
         elif op.kind in ("load", "atomic") and op.args[0] in rows[owner]:
             gain += frequency.guess * _SCATTERED_ACCESS

@@ -36,7 +36,7 @@ class _CubeTotal:
 
 def flatten_with_totals(program: Program, units: int) -> None:
     """As `flatten_over`, with one atomic in each cube for each total."""
-    kept = _find_totals(program, units)
+    kept = find_totals(program, units)
     flatten_over(program, units)
     if not kept:
         return
@@ -80,7 +80,7 @@ def _part_type(atomic: Op) -> DType:
     return f32 if given in (f16, bf16) else given
 
 
-def _find_totals(program: Program, units: int) -> dict[Op, _CubeTotal]:
+def find_totals(program: Program, units: int) -> dict[Op, _CubeTotal]:
     if not any(op.kind == "atomic" for op in program.body.walk()):
         return {}
     analysis, room = Postponement(program), _SHARED_BYTES

@@ -10,10 +10,11 @@ from types import CodeType, FrameType, ModuleType
 from typing import Any, NoReturn
 
 from rooftile.errors import CompileError, KernelError
+from rooftile.ir.analyses.spans import Spans
 from rooftile.ir.builder import Builder
 from rooftile.ir.messages import Field, Message, Site
 from rooftile.ir.nodes import Op, Program
-from rooftile.ir.types import DTYPES, DType
+from rooftile.ir.types import DTYPES, DType, f64
 from rooftile.runtime.properties import Properties
 
 MAX_OPS = 100_000
@@ -35,12 +36,25 @@ class TooLong(CompileError):
     """A kernel is past a limit on its size."""
 
 
+class TracingBuilder(Builder):
+    """It knows the bounds of its ints, and notes for a kernel's report where each f64 is made."""
+
+    def __init__(self, program: Program) -> None:
+        super().__init__(program)
+        self.spans = Spans(program)
+
+    def append(self, op: Op) -> Op:
+        if op.type.dtype is f64 and op.site is None and tracing.trace:
+            op.site = tracing.trace.site()
+        return super().append(op)
+
+
 class Trace:
     def __init__(
         self, program: Program, properties: Properties, weak_float: DType, checked: bool
     ) -> None:
         self.program = program
-        self.builder = Builder(program)
+        self.builder = TracingBuilder(program)
         self.properties = properties
         self.lacking = {dtype.name for dtype in DTYPES if dtype not in properties.dtypes}
         self.weak_int = program.index

@@ -7,19 +7,23 @@ A kernel whose atomics update arguments has two more, which `postponing.py` writ
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from rooftile.backends.cpu.codegen import cubes, over, pieces, postponing, slots
 from rooftile.backends.cpu.codegen.frame import ARGS, CONTEXT, SCRATCH, TaskFrame
 from rooftile.backends.cpu.codegen.grouping import lower_to_lanes
 from rooftile.backends.cpu.codegen.ledger import Ledger
+from rooftile.backends.cpu.codegen.outcome import describe
 from rooftile.backends.cpu.codegen.text import LlvmDeclarations, Reg
 from rooftile.backends.cpu.codegen.workspace import updated_arrays
 from rooftile.backends.cpu.machine import Machine
 from rooftile.errors import CompileError
 from rooftile.ir.analyses.uniformity import divergent_barriers
-from rooftile.ir.nodes import Op, Program
+from rooftile.ir.nodes import Program
 from rooftile.ir.passes.rows import update_whole_rows
+from rooftile.ir.report.outcome import Outcome
 
 _MAX_WHOLE_EFFORT = 20_000  # a longer function is cut into pieces
 _PAGE = 4096
@@ -30,9 +34,7 @@ class LlvmModule:
     text: str
     scratch_bytes: int  # that each thread needs
     pieces: tuple[str, ...]  # further modules, which a long kernel's `run` calls
-    program: Program  # the lowered code that most units run,
-    lanes: int  # how many of them run it side by side,
-    ways: dict[Op, str]  # and what each of its accesses became
+    outcome: Callable[[], Outcome]
     exports: tuple[str, ...]
 
 
@@ -78,15 +80,8 @@ def emit(program: Program, machine: Machine) -> LlvmModule:
         scratch_bytes += kept_bytes
     functions[0] = "".join(others.values()) + functions[0]
     text, *rest = declarations.modules(functions)
-    return LlvmModule(
-        text,
-        scratch_bytes,
-        tuple(rest),
-        plan.main.program,
-        plan.main.lanes,
-        runner.ways,
-        ("run", *others),
-    )
+    outcome = partial(describe, [plan.main, *ledger.served], runner.ways, ledger)
+    return LlvmModule(text, scratch_bytes, tuple(rest), outcome, ("run", *others))
 
 
 def _refuse_divergent_barriers(program: Program) -> None:

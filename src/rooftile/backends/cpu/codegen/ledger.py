@@ -6,9 +6,10 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from rooftile.backends.cpu.codegen.facts import Facts
 from rooftile.backends.cpu.codegen.text import Reg
 from rooftile.ir.analyses.atomics import Postponement
-from rooftile.ir.nodes import Buffer, Op, Program
+from rooftile.ir.nodes import Buffer, Op, Program, Scalar
 from rooftile.ir.types import DType
 
 
@@ -53,14 +54,14 @@ class Queue:
     target: Buffer  # this holds the counter's offset,
     columns: list[Buffer]  # and each of these holds one value of each unit
     rest: Program  # what they do with their slots. Its last position is the place in the queue
-    first_slot: Op  # a leaf of `rest`
+    first_slot: Scalar  # which `rest` takes as an argument
 
 
 @dataclass
 class Ledger:
     updated: list[Buffer] = field(default_factory=list)  # the arguments that atomics update
     queues: list[Queue] = field(default_factory=list)
-    served: list[Program] = field(default_factory=list)  # each queue's `rest`, once lowered
+    served: list[Facts] = field(default_factory=list)  # each queue's `rest`, once lowered
     totals: dict[Hashable, Total] = field(default_factory=dict)
     destinations: dict[Buffer, Destination] = field(default_factory=dict)
     # A kernel's code may hold several copies of its program.

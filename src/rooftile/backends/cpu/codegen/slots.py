@@ -64,7 +64,7 @@ def _nest(op: Op) -> list[Op]:
 def _users(analysis: Postponement, counter: Op) -> list[Op]:
     """The ops after it in its block that use its slot, or memory or variables that those use."""
     assert counter.block
-    users, values, touched = [], {counter}, set()
+    users, values, touched = [], {counter}, set[object]()
     for op in counter.block.ops[counter.block.ops.index(counter) + 1 :]:
         nest = _nest(op)
         state = {
@@ -204,14 +204,14 @@ def serve(caller: TaskFrame, queue: Queue) -> None:
     end = code.intrinsic("umin", code.binary("add", code.binary("add", begin, fitting), 1), length)
     wide = element_of(queue.first_slot.dtype)
     slot = code.resize(slot, wide, counter.dtype.kind == "i")
-    start = Linear(code.binary("sub", slot, code.resize(passed, wide)))
+    base = Linear(code.binary("sub", slot, code.resize(passed, wide)))
     leaves = {arg for op in program.body.walk() for arg in op.args if arg.attr is queue.first_slot}
     middle = code.binary("add", begin, code.binary("and", code.binary("sub", end, begin), -lanes))
     for low, high in ((begin, middle), (middle, end))[: 1 + (lanes > 1)]:
         with code.count(low, high, lanes) as place:
             along = Linear(code.resize(place, index), int(lanes > 1))
             plane = Plane(frame, {("position", program.over_rank - 1): along})
-            plane.values.update(dict.fromkeys(leaves, start))
+            plane.values.update(dict.fromkeys(leaves, base))
             if high is end:
                 plane.keep_first(code.binary("sub", end, place))
             control.emit(plane, program.body.ops)
@@ -225,4 +225,4 @@ def serve(caller: TaskFrame, queue: Queue) -> None:
     signature = f"internal i32 {name}({ARGS}, {length}, {memory}, {CONTEXT}) noinline"
     code.declarations.intrinsics[name] = code.function(signature)
     caller.ways.update(frame.ways)
-    caller.ledger.served.append(program)
+    caller.ledger.served.append(facts)
