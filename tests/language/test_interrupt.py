@@ -11,23 +11,24 @@ import numpy as np
 import rooftile as rt
 
 @rt.kernel
-def counts(count):
+def counts(count, started):
+    rt.atomic_exchange(started, 0, 1)  # the count may reach memory only when the launch ends
     rt.atomic_add(count, 0, 1)
 
-def interrupt(count):
-    while not count[0]:
+def interrupt(started):
+    while not started[0]:
         time.sleep(0.01)
     os.kill(os.getpid(), signal.SIGINT)
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 with rt.settings(device=sys.argv[1]):
-    count = np.zeros(1, np.int64)
-    threading.Thread(target=interrupt, args=(count,), daemon=True).start()
+    count, started = np.zeros(1, np.int64), np.zeros(1, np.int64)
+    threading.Thread(target=interrupt, args=(started,), daemon=True).start()
     try:
-        counts[(2**30, 2**10), 32](count)
+        counts[(2**30, 2**10), 32](count, started)
     except KeyboardInterrupt:
         count[:] = 0
-        counts[3, 32](count)
+        counts[3, 32](count, started)
         print(count[0])
 """
 
