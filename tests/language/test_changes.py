@@ -114,8 +114,6 @@ def test_a_kernel_that_is_changed_in_place_is_seen_by_a_launcher_that_is_held():
         launch(out)
         assert out == expected
     puts.__code__ = swapped.__code__
-    with pytest.raises(rt.LaunchError, match=r"now takes \(a, out\)"):
-        launch(7, out)
     launch(7, out)
     assert out == 7
 

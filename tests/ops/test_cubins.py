@@ -71,7 +71,6 @@ def test_a_convolution_builds_to_cubins(last, groups, monkeypatch):
     cubins = []
     for kernels in (tuned.PRODUCT, tuned.SUM_PARTIALS):
         monkeypatch.setitem(kernels, False, Building(kernels[False], cubins))
-    monkeypatch.setattr(tuned, "_launchers", tuned._launchers.__wrapped__)
     monkeypatch.setattr(depthwise, "depthwise_runs", Building(depthwise.depthwise_runs, cubins))
     x, weight = (
         rt.empty((n, side, side, c) if last else (n, c, side, side), rt.bf16, "sim:h100")

@@ -52,7 +52,6 @@ def short_runs(monkeypatch):
     """Runs of one step, so that the simulator gets through several."""
     for name in ("_RUN", "_MATRIX_RUN", "_NARROW_RUNS"):
         monkeypatch.setattr(plan, name, 1)
-    monkeypatch.setattr(tuned, "_launchers", tuned._launchers.__wrapped__)
     fresh = rt.kernel(checked=False)(tuned.LONG_PRODUCT[False].__wrapped__)
     monkeypatch.setitem(tuned.LONG_PRODUCT, False, fresh)
 

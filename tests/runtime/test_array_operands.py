@@ -15,6 +15,7 @@ from rooftile.runtime.array import Array, asarray
 from rooftile.runtime.device import DeviceView
 from rooftile.runtime.operands import to_operand
 from rooftile.runtime.outputs import empty_like_kind
+from rooftile.runtime.overlap import overlap, overlaps_itself
 
 
 class OnlyDLPack:
@@ -131,13 +132,13 @@ def test_overlap_agrees_with_a_list_of_every_byte():
     for _ in range(1000):
         (firsts, first_bytes), (seconds, second_bytes) = draw(), draw()
         for a, b in zip(firsts, seconds, strict=True):
-            assert operands.overlap(a, b) == bool(set(first_bytes) & set(second_bytes))
-            assert operands.overlaps_itself(a) == (len(set(first_bytes)) < len(first_bytes))
+            assert overlap(a, b) == bool(set(first_bytes) & set(second_bytes))
+            assert overlaps_itself(a) == (len(set(first_bytes)) < len(first_bytes))
 
 
 def test_views_of_different_memories_do_not_overlap():
     a, b = (DeviceView(None, object(), 0, (2,), (4,), f32.dtype) for _ in range(2))
-    assert not operands.overlap(a, b) and not operands.overlap(a, np.ones(2))
+    assert not overlap(a, b) and not overlap(a, np.ones(2))
 
 
 @pytest.mark.parametrize("dtype", [f32, bf16])
@@ -161,12 +162,12 @@ def test_as_strided_gives_a_view_that_keeps_its_memory_alive(dtype, step, writea
 )
 def test_a_result_is_of_the_kind_of_the_argument(like, kind):
     like = asarray([1]) if like is None else like
-    result = empty_like_kind(like, (2, 3), bf16)
+    result = empty_like_kind(like, (2, 3), bf16.dtype)
     operand = to_operand(result, "x")
     assert type(result) is kind and (operand.dtype, operand.strides) == (bf16.dtype, (6, 2))
     for shape in [(2**58,), (2**58, 2**58)]:
         with pytest.raises(DeviceError, match="out of memory"):
-            empty_like_kind(like, shape, f32)
+            empty_like_kind(like, shape, f32.dtype)
 
 
 def test_the_remedy_for_what_is_no_array_works():

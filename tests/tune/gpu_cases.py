@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import rooftile as rt
+from rooftile.runtime.lists.table import LaunchLists
 from rooftile.runtime.store import upkeep as store_upkeep
-from rooftile.tune import dispatch
 from rooftile.tune.check import regions
 from rooftile.tune.keys.arguments import leaves, operand_of
 from rooftile.tune.keys.configs import name_configs
@@ -46,14 +46,14 @@ def played_candidates(monkeypatch, empty_store):
                 filled.flat[: filled.size - config["missed"]] = 3
                 regions.write(operand, filled)
 
-    def begin_with_them(chooser, definition, *rest):
+    def begin_with_them(chooser, definition, *rest, **options):
         configs = name_configs([[{"missed": 0}, {"missed": 1}]], repr)
         monkeypatch.setattr(definition, "configs", lambda values: configs)
         monkeypatch.setattr(definition, "invoke", partial(fill, definition))
-        begin(chooser, definition, *rest)
+        begin(chooser, definition, *rest, **options)
 
     monkeypatch.setattr(Chooser, "__init__", begin_with_them)
-    monkeypatch.setattr(dispatch._Memo, "add", lambda *_: None)
+    monkeypatch.setattr(LaunchLists, "_add", lambda *_: None)
     with rt.settings(tune_effort="full"):
         yield
 

@@ -109,22 +109,23 @@ def test_a_config_key_is_never_run_as_source():
         autotune([{"n=print()": 1}])(lambda x, **config: None)
 
 
-def test_a_warm_call_enters_no_python_function_but_its_own():
+def test_a_warm_call_enters_no_python_function_but_its_own(no_collector):
     @autotune(ONE)
     def function(x, out, *, n):
         pass
 
     function(X, X)
+    function(X, X)
     entered = []
     sys.setprofile(lambda frame, event, _: event == "call" and entered.append(frame.f_code.co_name))
     function(X, X)
     sys.setprofile(None)
-    assert entered == ["dispatch", "function"]
+    assert entered == ["dispatch", "<lambda>", "<lambda>", "function"]  # with its guards
 
 
-def test_the_memo_of_shapes_is_bounded(monkeypatch):
-    monkeypatch.setattr(dispatch, "_MEMO_SIZE", 4)
+def test_the_lists_of_shapes_are_bounded(monkeypatch):
+    monkeypatch.setattr(dispatch, "_MOST_LISTS", 4)
     function = autotune(ONE)(lambda x, *, n: None)
     for length in range(17, 33):
         function(np.zeros(length))
-    assert 0 < len(function.__globals__["_rt_memo"]) <= 4
+    assert 0 < len(function.__globals__["_rt_dispatcher"].lists) <= 4

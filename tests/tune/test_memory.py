@@ -92,8 +92,8 @@ def test_an_op_copies_nothing_for_a_new_shape(effort):
     assert peak < out.nbytes / 2
 
 
-def test_a_few_shapes_more_than_the_memo_holds_cost_a_few_misses(monkeypatch):
-    monkeypatch.setattr(dispatch, "_MEMO_SIZE", 200)
+def test_a_few_shapes_more_than_the_lists_hold_cost_a_few_misses(monkeypatch):
+    monkeypatch.setattr(dispatch, "_MOST_LISTS", 200)
     function, x, misses = rt.autotune([{"n": 0}])(lambda x, *, n: None), data(512), []
     choose = Chooser.choose
     monkeypatch.setattr(Chooser, "choose", lambda self: misses.append(1) or choose(self))

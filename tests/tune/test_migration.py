@@ -53,7 +53,7 @@ def configs_chosen():
     """Nothing is launched: compiling every op would take most of a minute."""
     chosen = []
 
-    def note(attempt, running, saving):
+    def note(attempt, invoke, running, saving):
         chosen.append((attempt.result.record.seconds, attempt.config.values))
         return Choice(attempt.config, attempt.result, suspect=True)
 

@@ -1,10 +1,15 @@
 """The checks that every op shares. They all come before the first launch, so nothing is written.
 
-call = Call("scale")
-source = call.input("x", x)
-result, target = call.output(out, source.shape, source.dtype, in_place="x")
-tuned_scale(call.bind(source), call.bind(target))
-return result
+    @listed
+    def scale(x, out=None):
+        call = Call("scale")
+        source = call.input("x", x)
+        result, target = call.output(out, source.shape, source.dtype, in_place="x")
+        tuned_scale(call.bind(source), call.bind(target))
+        return result
+
+An op runs once for each kind of call, on stand-ins whose sizes may be symbolic, and its launch list
+serves the rest. Each comparison of a size becomes a guard, so compare no more than you must.
 """
 
 from __future__ import annotations
@@ -15,26 +20,31 @@ import operator
 import reprlib
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
 from rooftile.errors import LaunchError
 from rooftile.ir.types import DTYPES, DType, bf16, f16, f32, f64, find_dtype
+from rooftile.language.launch.listed import listed
 from rooftile.runtime import registry
 from rooftile.runtime.array import Array
-from rooftile.runtime.device import Device, Operand
+from rooftile.runtime.device import Device
 from rooftile.runtime.operands import (
-    allocate,
+    ArrayView,
     as_strided,
-    layout_of,
+    is_writeable,
     note_written,
-    overlap,
-    overlaps_itself,
     pinned_device,
-    to_operand,
+    to_view,
 )
-from rooftile.runtime.outputs import empty_like_kind, operand_of_new
+from rooftile.runtime.outputs import DeviceArrays, empty_like_kind
+from rooftile.runtime.overlap import overlap, overlaps_itself, same_elements
+from rooftile.runtime.settings import current
+from rooftile.runtime.symbolic.arrays import StandIn
+from rooftile.runtime.symbolic.numbers import real, value_of, whole
+
+__all__ = ["FLOATS", "NUMBERS", "Call", "device_for", "listed", "new_array", "scratch", "shown"]
 
 DTypes: TypeAlias = "frozenset[np.dtype[Any]]"
 
@@ -49,7 +59,7 @@ class Call:
 
     def __init__(self, op: str) -> None:
         self.op = op
-        self._inputs: dict[str, Operand] = {}
+        self._inputs: dict[str, ArrayView] = {}
         self._first: Any = None
         self._pinned: Device | None = None  # None: wherever host arrays run
 
@@ -62,21 +72,18 @@ class Call:
         shapes = ", ".join(f"{name} has shape {x.shape}" for name, x in self._inputs.items())
         return LaunchError(f"{self.op}: {problem}" + (f" ({shapes})" if shapes else ""))
 
-    def input(self, name: str, given: Any, dtypes: DTypes = FLOATS) -> Operand:
+    def input(self, name: str, given: Any, dtypes: DTypes = FLOATS) -> ArrayView:
         """The memory of an array that the op reads."""
-        if type(given) is np.ndarray and self._pinned is None and given.dtype in dtypes:
-            operand: Operand = given
-        else:
-            operand = self._operand(name, given)
-            if operand.dtype not in dtypes:
-                known = ", ".join(str(dtype) for dtype in DTYPES if dtype.dtype in dtypes)
-                raise self.error(f"{name} is {find_dtype(operand.dtype)}: convert it to {known}")
+        operand = self._operand(name, given)
+        if operand.dtype not in dtypes:
+            known = ", ".join(str(dtype) for dtype in DTYPES if dtype.dtype in dtypes)
+            raise self.error(f"{name} is {find_dtype(operand.dtype)}: convert it to {known}")
         if self._first is None:
             self._first = given
         self._inputs[name] = operand
         return operand
 
-    def like(self, name: str, given: Any) -> Operand:
+    def like(self, name: str, given: Any) -> ArrayView:
         """For an op with no input: take the device from this array, which it does not read."""
         operand = self._operand(name, given)
         self._first = given
@@ -89,7 +96,7 @@ class Call:
         dtype: np.dtype[Any],
         in_place: str | None = None,
         name: str = "out",
-    ) -> tuple[Any, Operand]:
+    ) -> tuple[Any, ArrayView]:
         """What the op returns, and its memory: `out`, or with None a new dense array.
 
         `out` may be the very elements of the input named `in_place`, and overlaps no other.
@@ -98,22 +105,21 @@ class Call:
             self.require(dtype)
         if out is None:
             result = empty_like_kind(self._first, shape, dtype)
-            plain = type(result) is np.ndarray
-            return result, result if plain else operand_of_new(result, shape, dtype, name)
-        plain = type(out) is np.ndarray and self._pinned is None and out.dtype == dtype
-        target = out if plain else self._operand(name, out)
+            return result, to_view(result, name)
+        target = self._operand(name, out)
         if target.shape != shape or target.dtype != dtype:
             given = f"{find_dtype(target.dtype)} of shape {target.shape}"
             raise self.error(f"{name} is {given}, but must be {find_dtype(dtype)} of shape {shape}")
-        if not (target.flags.writeable if isinstance(target, np.ndarray) else target.writeable):
+        if not is_writeable(target):
             raise self.error(f"{name} is read-only: pass a copy")
         if overlaps_itself(target):
             raise self.error(f"the elements of {name} share memory, as a broadcast array's do")
         for other, source in self._inputs.items():
-            if overlap(source, target) and not (other == in_place and _same(source, target)):
+            if overlap(source, target) and not (
+                other == in_place and same_elements(source, target)
+            ):
                 raise self.error(f"{name} overlaps {other}: pass separate memory, or no {name}")
-        if not plain:
-            note_written(out)
+        note_written(out)
         return out, target
 
     def require(self, dtype: np.dtype[Any]) -> None:
@@ -132,50 +138,45 @@ class Call:
 
     def integer(self, name: str, given: Any) -> int:
         """An int of up to 64 bits and a sign, so that a message or a float can hold it."""
-        number = given if type(given) is int else _index(given)
+        number = _index(given)
         if number is None:
             raise self.error(f"{name} must be an int, not {shown(given)}")
-        if number.bit_length() > 64:
+        if not -(2**64) < number < 2**64:
             raise self.error(f"{name} is {shown(number)}, but must fit in 64 bits")
         return number
 
     def real(self, name: str, given: Any) -> float:
         """A finite Python float."""
-        if type(given) is float and math.isfinite(given):
-            return given
-        if isinstance(given, numbers.Real) and not isinstance(given, bool):
+        if isinstance(now := value_of(given), numbers.Real) and not isinstance(now, bool):
             with suppress(OverflowError):
-                if math.isfinite(number := float(given)):
-                    return number
+                if -math.inf < (number := real(given)) < math.inf:
+                    return cast(float, number)
         raise self.error(f"{name} must be a finite number that a float holds, not {shown(given)}")
 
     def axis(self, given: Any, rank: int) -> int:
         """An axis, counted from the start."""
-        axis = self.integer("axis", given)
+        axis = operator.index(self.integer("axis", given))
         if not -rank <= axis < rank:
             raise self.error(f"axis {axis} is out of range for {rank} axes")
         return axis % rank
 
-    def bind(self, operand: Operand) -> Any:
+    def bind(self, operand: ArrayView) -> Any:
         """`operand` as a launch's argument. A simulator's memory must say whose it is."""
         device = self._pinned
-        return Array(operand, device) if device is not None and device.on_host else operand
+        return _on(device, operand) if device is not None and device.on_host else operand
 
     def view(
-        self, operand: Operand, shape: Sequence[int], strides: Sequence[int], offset: int = 0
+        self, operand: ArrayView, shape: Sequence[int], strides: Sequence[int], offset: int = 0
     ) -> Any:
         """Another view of `operand`, as a launch's argument. Strides and offset are in bytes."""
-        if offset or operand.shape != shape or operand.strides != strides:
-            operand = as_strided(operand, shape, strides, offset)
-        return operand if self._pinned is None else self.bind(operand)
+        return self.bind(as_strided(operand, shape, strides, offset))
 
-    def _operand(self, name: str, given: Any) -> Operand:
+    def _operand(self, name: str, given: Any) -> ArrayView:
         try:
-            operand = to_operand(given, name)
+            operand = to_view(given, name)
         except LaunchError as error:
             raise self.error(str(error)) from None
-        host = type(operand) is np.ndarray and not isinstance(given, Array)
-        device = None if host else _home(pinned_device(given) or pinned_device(operand))
+        device = _home(pinned_device(given) or pinned_device(operand))
         if self._first is None:
             self._pinned = device
         elif device is not self._pinned and (device or registry.host_device()) is not self.device:
@@ -187,7 +188,7 @@ class Call:
 
 def _index(given: Any) -> int | None:
     with suppress(TypeError):
-        return None if isinstance(given, bool) else operator.index(given)
+        return None if isinstance(given, bool) else cast(int, whole(given))
     return None
 
 
@@ -204,32 +205,33 @@ def _home(device: Device | None) -> Device | None:
     return None if device is None or (device.on_host and not device.simulated) else device
 
 
-def _same(a: Operand, b: Operand) -> bool:
-    if a is b:
-        return True
-    if a.shape != b.shape or a.dtype != b.dtype:
-        return False
-    steps = zip(a.strides, b.strides, a.shape, strict=True)
-    starts = {layout_of(x).__array_interface__["data"][0] for x in (a, b)}
-    return len(starts) == 1 and all(left == right or n == 1 for left, right, n in steps)
-
-
 def device_for(argument: Any) -> Device:
     """Where a launch on this argument, from `Call.bind` or `Call.view`, runs."""
-    if type(argument) is np.ndarray:
-        return registry.host_device()
     return _home(pinned_device(argument)) or registry.host_device()
 
 
 def scratch(like: Any, shape: tuple[int, ...], dtype: Any, last_slowest: bool = False) -> Any:
     """A dense, uninitialised argument for a launch that also takes `like`."""
     stored = (shape[-1], *shape[:-1]) if last_slowest else shape
-    if type(like) is np.ndarray:
-        array = empty_like_kind(like, stored, dtype)
-        return array.transpose(*range(1, len(shape)), 0) if last_slowest else array
-    device, element = device_for(like), find_dtype(dtype)
+    element = find_dtype(dtype)
     assert element is not None
-    operand = allocate(device, stored, element)
+    array = new_array(device := device_for(like), stored, element.dtype)
+    view = to_view(array, "scratch")
     if last_slowest:
-        operand = as_strided(operand, shape, (*operand.strides[1:], operand.strides[0]))
-    return Array(operand, device) if device.simulated else operand
+        view = as_strided(view, shape, (*view.strides[1:], view.strides[0]))
+    return _on(device, view) if device.simulated else view
+
+
+def new_array(device: Device, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+    """An `rt.Array`, or in a recording its stand-in."""
+    kind = DeviceArrays(device)
+    return (
+        current.recorder.allocate(kind, shape, dtype)
+        if current.recorder
+        else kind.empty(shape, dtype)
+    )
+
+
+def _on(device: Device, view: ArrayView) -> Any:
+    """A simulator's memory must say whose it is. A stand-in knows."""
+    return view if isinstance(view, StandIn) else Array(view, device)

@@ -15,7 +15,7 @@ from functools import cache
 from typing import Any
 
 from rooftile.language import api as rt
-from rooftile.ops._arguments import NUMBERS, Call, scratch
+from rooftile.ops._arguments import NUMBERS, Call, listed, scratch
 from rooftile.ops._lines import axes as _axes
 from rooftile.ops._lines.exponents import SHRINK, is_finite, may_have_overflowed, mended, shrunk
 from rooftile.ops._lines.spread import Spread, computed_in, configs, spreads, streaming
@@ -226,6 +226,7 @@ def tuned_cumsum(x: Any, out: Any, *, spread: Spread) -> None:
     scan_lines[spread.launch(x.shape, chunks)](x, levels, out, spread)
 
 
+@listed
 def cumsum(x: Any, axis: int, *, out: Any = None) -> Any:
     """The running sum along `axis`. Ints and bools are summed in 64 bits."""
     call = Call("cumsum")

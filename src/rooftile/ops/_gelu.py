@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from rooftile.language import api as rt
-from rooftile.ops._arguments import Call, shown
+from rooftile.ops._arguments import Call, listed, shown
 from rooftile.ops._lines import axes as _axes
 from rooftile.ops._lines.spread import Spread, computed_in, configs, elementwise_spreads, streaming
 from rooftile.ops._lines.walk import walk
@@ -48,6 +48,7 @@ def tuned_gelu(x: Any, out: Any, approximate: str, *, spread: Spread) -> None:
     gelu_lines[spread.launch(shape, spread.chunks(shape[-1]))](x, out, approximate, spread)
 
 
+@listed
 def gelu(x: Any, approximate: str = "none", *, out: Any = None) -> Any:
     """x times the normal distribution function of x, or with "tanh" the usual approximation."""
     call = Call("gelu")

@@ -12,7 +12,7 @@ from rooftile.ir.types import find_dtype
 from rooftile.language import api as rt
 from rooftile.language.core.trace import tracing
 from rooftile.language.core.values import is_number, to_index
-from rooftile.ops._arguments import Call, shown
+from rooftile.ops._arguments import Call, listed, shown
 from rooftile.ops._lines.exponents import is_finite, least_normal
 from rooftile.ops._lines.spread import computed_in
 from rooftile.tune import Work, autotune
@@ -153,7 +153,7 @@ def _stored_shapes(call: Call, shape: tuple[int, ...], scheme: Any, block: Any) 
     if not isinstance(scheme, str) or scheme not in _SCHEMES:
         raise call.error(f"unknown scheme {shown(scheme)}: there are {', '.join(_SCHEMES)}")
     paired = scheme == "int4"
-    if not 1 <= call.integer("block", block) < 2**31 or (paired and block % 2):
+    if not 1 <= int(call.integer("block", block)) < 2**31 or (paired and block % 2):
         raise call.error(
             f"block is {block}, but must be positive, under 2**31{', and even' * paired}"
         )
@@ -185,6 +185,7 @@ def _tuned_dequantize(x: Any, q: Quantized) -> None:
     _dequantize.over(x.shape)(q, x)
 
 
+@listed
 def quantize(x: Any, scheme: str, block: int = 32, *, out: Quantized | None = None) -> Quantized:
     """`x` in "int8", "int4" or "fp8", with one f32 scale for each `block` along the last axis."""
     call = Call("quantize")
@@ -206,6 +207,7 @@ def quantize(x: Any, scheme: str, block: int = 32, *, out: Quantized | None = No
     return result
 
 
+@listed
 def dequantize(q: Quantized, *, out: Any = None) -> Any:
     """The array that `q` stands for."""
     call = Call("dequantize")

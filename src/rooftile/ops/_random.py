@@ -16,12 +16,13 @@ from rooftile.ir.types import DType, find_dtype
 from rooftile.language import api as rt
 from rooftile.language.core.trace import tracing
 from rooftile.language.core.values import is_number, kind_of
-from rooftile.ops._arguments import FLOATS, Call, shown
+from rooftile.ops._arguments import FLOATS, Call, listed, new_array, shown
 from rooftile.ops._lines import axes as _axes
 from rooftile.ops._lines.spread import Spread, computed_in, configs, elementwise_spreads, streaming
 from rooftile.ops._lines.walk import ravel, walk
 from rooftile.runtime import registry
-from rooftile.runtime.array import _shape, empty
+from rooftile.runtime.array import shape_of
+from rooftile.runtime.symbolic.numbers import typed
 from rooftile.tune import autotune
 
 Words = tuple[Any, Any]  # two u32, the low one first
@@ -103,6 +104,11 @@ def _in_kernel(name: str, index: Any, seed: Any, dtype: Any, misplaced: bool) ->
 def _random(name: str, shape: Any, seed: Any, dtype: Any, device: Any, out: Any) -> Any:
     if tracing.trace is not None:
         return _in_kernel(name, shape, seed, dtype, device is not None or out is not None)
+    return _on_host(name, shape, seed, dtype, device, out)
+
+
+@listed
+def _on_host(name: str, shape: Any, seed: Any, dtype: Any, device: Any, out: Any) -> Any:
     call = Call(name)
     seed = call.integer("seed", seed)
     if not rt.u64.holds(seed):
@@ -114,18 +120,19 @@ def _random(name: str, shape: Any, seed: Any, dtype: Any, device: Any, out: Any)
         raise call.error(f"dtype is {element or shown(dtype)}, but must be f16, bf16, f32 or f64")
     extents = [call.integer("an extent", n) for n in (shape if np.iterable(shape) else [shape])]
     try:
-        shape = _shape(extents)
+        shape = shape_of(extents)
     except LaunchError as error:
         raise call.error(str(error)) from None
     if out is None:
-        out = empty(shape, element, device)
+        out = new_array(registry.device(device), shape, element.dtype)
     call.like("out", out)
     if device is not None and not call.is_on(registry.device(device)):
         raise call.error(f"out is on {call.device}, and not on {device}")
     _, target = call.output(out, shape, element.dtype)
     if 0 not in shape:
         lines, strides = _axes.elements(shape, element.itemsize, True, target.strides)
-        tuned_draw(call.view(target, lines, strides), _words(seed), name)
+        key = typed(seed % 2**32, rt.u32), typed(seed // 2**32, rt.u32)
+        tuned_draw(call.view(target, lines, strides), key, name)
     return out
 
 

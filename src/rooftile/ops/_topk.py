@@ -6,12 +6,12 @@ import math
 from typing import Any
 
 from rooftile.language import api as rt
-from rooftile.ops._arguments import NUMBERS, Call, device_for, scratch
+from rooftile.ops._arguments import NUMBERS, Call, device_for, listed, scratch
 from rooftile.ops._lines import axes as _axes
 from rooftile.ops._lines.spread import streaming
 from rooftile.ops._lines.walk import unravel
 from rooftile.ops._reductions.reducers import above, ordered_in
-from rooftile.runtime.operands import overlap
+from rooftile.runtime.overlap import overlap
 from rooftile.tune import autotune
 
 Entry = tuple[Any, Any]  # a value and its index
@@ -112,6 +112,7 @@ def tuned_topk(x: Any, values: Any, indices: Any, *, units: int, width: int, spa
     select[rt.cdiv(lines, units), units](x, places, values, indices, k, width)
 
 
+@listed
 def topk(x: Any, k: int, axis: int = -1, *, out: Any = None) -> tuple[Any, Any]:
     """The `k` greatest elements along `axis`, greatest first, and their indices.
 

@@ -25,6 +25,7 @@ from rooftile.runtime.operands import (
     pinned_device,
     to_operand,
 )
+from rooftile.runtime.symbolic.numbers import whole
 
 _MAX_AXES = 64  # NumPy's limit
 
@@ -220,11 +221,12 @@ class Array(Pinned):
 
     def _view(self, layout: np.ndarray[Any, Any], view: np.ndarray[Any, Any]) -> Array:
         """The elements that `view` takes from this array's `layout`."""
-        known, lender = self._known, self._lender
-        if layout is known and lender is None:
+        if layout is self._known and self._lender is None:
             return Array(view, self._device)
-        offset = address_of(view) - address_of(layout)
-        operand = view if layout is known else as_strided(known, view.shape, view.strides, offset)
+        return self._strided(view.shape, view.strides, address_of(view) - address_of(layout))
+
+    def _strided(self, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Array:
+        operand, lender = as_strided(self._known, shape, strides, offset), self._lender
         return Array(operand, self._device, lender and (lender[0], lender[1] + offset))
 
 
@@ -256,12 +258,12 @@ def asarray(x: Any, device: str | Device | None = None, *, dtype: Any = None) ->
 def empty(shape: Any, dtype: Any = f32, device: str | Device | None = None) -> Array:
     """A dense, row-major array whose elements are not set."""
     target = registry.device(device)
-    return Array(allocate(target, _shape(shape), _dtype(dtype)), target)
+    return Array(allocate(target, shape_of(shape), _dtype(dtype)), target)
 
 
 def zeros(shape: Any, dtype: Any = f32, device: str | Device | None = None) -> Array:
     """A dense, row-major array of zeros."""
-    target, extents, element = registry.device(device), _shape(shape), _dtype(dtype)
+    target, extents, element = registry.device(device), shape_of(shape), _dtype(dtype)
     if target.on_host:
         with suppress(MemoryError, ValueError):  # which `empty` reports
             return Array(np.zeros(extents, element.dtype), target)  # it touches no page
@@ -311,11 +313,11 @@ def _dtype(given: Any) -> DType:
     return dtype
 
 
-def _shape(given: Any) -> tuple[int, ...]:
+def shape_of(given: Any) -> tuple[int, ...]:
     try:
-        shape = tuple(map(operator.index, given if np.iterable(given) else (given,)))
+        shape = tuple(map(whole, given if np.iterable(given) else (given,)))
     except TypeError:
         raise LaunchError(f"a shape is an int or a tuple of ints, not {given!r}") from None
-    if min(shape, default=0) < 0 or len(shape) > _MAX_AXES:
+    if any(n < 0 for n in shape) or len(shape) > _MAX_AXES:
         raise LaunchError(f"shape {shape} must have at most {_MAX_AXES} extents, none negative")
     return shape

@@ -94,6 +94,10 @@ class Device(ABC):
     def _load(self, program: Program) -> Executable:
         """Compile `program`, which stays unchanged, or fetch its code from the store."""
 
+    def _native_launch(self, run: Executable, grid: tuple[Any, ...], values: list[Any]) -> Any:
+        """A `symbolic.launches.NativeLaunch`, or None if a list must call `run` through Python."""
+        return None
+
     def _allocate(self, shape: tuple[int, ...], dtype: DType) -> Operand:
         """Dense, row-major and uninitialised."""
         return np.empty(shape, dtype.dtype)

@@ -26,6 +26,12 @@ _READ_ONLY, _COPIED = 1, 2  # flags
 _IMMUTABLE = {"jax", "jaxlib", "pyarrow", "tensorflow"}  # libraries whose arrays never change
 
 
+def type_word(dtype: np.dtype[Any]) -> int:
+    """The four bytes of a DLDataType: its code, its bits, and one lane."""
+    code = _CODES.get(dtype) or {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}[dtype.kind]
+    return code | 8 * dtype.itemsize << 8 | 1 << 16
+
+
 class _Tensor(ctypes.Structure):
     """The start of a DLTensor, with which an unversioned capsule begins."""
 

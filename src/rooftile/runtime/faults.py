@@ -21,7 +21,7 @@ from rooftile.errors import Error, KernelError
 from rooftile.ir.messages import Message
 from rooftile.ir.nodes import Program
 from rooftile.runtime.addresses import array_at
-from rooftile.runtime.operands import overlap
+from rooftile.runtime.overlap import overlap
 
 # A view that keeps no memory alive: a weak reference to the allocation, or None for another
 # library's memory; then the first element's address, the shape, the strides and the dtype.

@@ -52,6 +52,13 @@ def _others_are_importing() -> bool:
 def before() -> None:
     """Takes all the locks or none, since their holders may need each other's."""
     release()  # a reloaded `rooftile` has registered us twice
+    had_logging = "logging" in sys.modules
+    _wait()
+    if not had_logging and (guard := getattr(sys.modules.get("logging"), "_lock", None)):
+        guard.acquire()  # it was imported too late to do so, but will release it after the fork
+
+
+def _wait() -> None:
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while time.monotonic() < deadline:
         _imp.acquire_lock()  # no import can start while we hold this

@@ -5,15 +5,16 @@ from __future__ import annotations
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from rooftile.runtime.device import Device
+from rooftile.runtime.settings import current
 
 # "traced": kernels traced; "compiled": programs compiled, not fetched from the store;
-# "measured": timed samples of candidates and probes.
+# "measured": timed samples of candidates and probes; "recorded": launch lists.
 counters: Counter[str] = Counter()
 
 
@@ -40,14 +41,24 @@ observing = _Observing()
 
 
 @contextmanager
-def observe(observer: Observer, *, alone: bool = False) -> Iterator[None]:
-    """Pass this thread's launches through `observer`, and unless `alone` through earlier ones."""
-    before = observing.observers
-    observing.observers = (observer,) if alone else (*before, observer)
+def _observed_by(observers: tuple[Observer, ...]) -> Iterator[None]:
+    before, observing.observers = observing.observers, observers
+    current.change("observed", bool(observers))
     try:
         yield
     finally:
         observing.observers = before
+        current.change("observed", bool(before))
+
+
+def observe(observer: Observer, *, alone: bool = False) -> AbstractContextManager[None]:
+    """Pass this thread's launches through `observer`, and unless `alone` through earlier ones."""
+    return _observed_by((observer,) if alone else (*observing.observers, observer))
+
+
+def unobserved() -> AbstractContextManager[None]:
+    """Hide the tuner's own launches from a profiler, and from the tuning of an outer function."""
+    return _observed_by(())
 
 
 def run_observed(launch: Launch, run: Callable[[], None]) -> None:

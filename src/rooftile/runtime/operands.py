@@ -6,7 +6,7 @@ import math
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 
@@ -15,11 +15,17 @@ from rooftile.ir.types import ARRAY_DTYPES, DType
 from rooftile.runtime import dlpack, registry, tensors
 from rooftile.runtime.addresses import address_of, array_at
 from rooftile.runtime.device import Device, DeviceView, Operand
+from rooftile.runtime.settings import current
+from rooftile.runtime.symbolic.arrays import Disguised, Ints, StandIn
+from rooftile.runtime.symbolic.numbers import value_of
 from rooftile.runtime.tensors import PLAIN, Loan, torch_of
 
+ArrayView: TypeAlias = "Operand | StandIn"
+_View = TypeVar("_View", bound="ArrayView")
+
+WRITEABLE = 0x400  # NumPy's flag. `flags.writeable` warns for what `broadcast_arrays` gives
 _SUPPORTED = frozenset(dtype.dtype for dtype in ARRAY_DTYPES)
 _NEVER_ARRAYS = frozenset((int, float, complex, bool, str, tuple, list, type(None)))
-_OVERLAP_WORK = 10_000  # steps spent on an exact answer, before "they may" has to do
 
 
 class Pinned:
@@ -45,7 +51,7 @@ class Pinned:
 
 def is_array(obj: object) -> bool:
     """Whether `obj` is meant as an array. `to_operand` may still refuse it."""
-    if isinstance(obj, (np.ndarray, Pinned, DeviceView)) or type(obj) in PLAIN:
+    if isinstance(obj, (np.ndarray, Pinned, DeviceView, StandIn, Disguised)) or type(obj) in PLAIN:
         return True
     if type(obj) in _NEVER_ARRAYS or isinstance(obj, np.generic):
         return False
@@ -84,6 +90,20 @@ def to_operand(obj: Any, name: str) -> Operand:
     raise _refusal(name, f"has the unsupported dtype {operand.dtype}: convert it to one of {types}")
 
 
+def to_view(obj: Any, name: str) -> ArrayView:
+    """As `to_operand`, for code that only works out launches. In a recording it gets a stand-in."""
+    if type(obj) is StandIn:
+        return obj
+    if isinstance(obj, Disguised):
+        return obj._unwrap()
+    operand = to_operand(obj, name)
+    return operand if current.recorder is None else to_view(current.recorder.adopt(obj), name)
+
+
+def is_writeable(view: ArrayView) -> bool:
+    return bool(view.flags.num & WRITEABLE) if isinstance(view, np.ndarray) else view.writeable
+
+
 def _refusal(name: str, reason: str) -> LaunchError:
     return LaunchError(f"argument '{name}' {reason}")
 
@@ -91,6 +111,8 @@ def _refusal(name: str, reason: str) -> LaunchError:
 def _from_other(obj: Any, name: str) -> Operand:
     if isinstance(obj, DeviceView):
         return obj
+    if isinstance(obj, StandIn | Disguised):
+        raise _refusal(name, "is an array in a graph, whose elements the host cannot read")
     if isinstance(obj, np.ndarray):
         if isinstance(obj, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
             reason = f"is a masked array, and its mask would be ignored: pass {name}.filled(0)"
@@ -142,6 +164,8 @@ def pinned_device(obj: object) -> Device | None:
     """The device that `obj` must run on. None for plain host arrays, which follow the settings."""
     if isinstance(obj, Pinned):
         return obj._device
+    if isinstance(obj, StandIn | Disguised):
+        return (obj if isinstance(obj, StandIn) else obj._unwrap()).block.device
     return obj.device if isinstance(obj, DeviceView) else None
 
 
@@ -174,9 +198,20 @@ def no_room(where: object, shape: tuple[int, ...], dtype: DType) -> DeviceError:
 
 
 def as_strided(
-    operand: Operand, shape: Sequence[int], strides: Sequence[int], offset_bytes: int = 0
-) -> Operand:
+    operand: _View, shape: Sequence[int], strides: Sequence[int], offset_bytes: int = 0
+) -> _View:
     """Another view of the elements of `operand`. Strides are in bytes."""
+    view: Any
+    if isinstance(operand, StandIn):
+        view = operand.view(shape, strides, offset_bytes)
+    else:
+        view = _strided(operand, shape, strides, offset_bytes)
+    return cast(_View, view)
+
+
+def _strided(
+    operand: Operand, shape: Sequence[int], strides: Sequence[int], offset_bytes: int
+) -> Operand:
     if isinstance(operand, DeviceView):
         offset = operand.offset + offset_bytes
         return replace(operand, offset=offset, shape=tuple(shape), strides=tuple(strides))
@@ -189,13 +224,38 @@ def as_strided(
     return array_at(address, operand, shape, strides, operand.flags.writeable)
 
 
-def as_parts(operand: Operand) -> Operand:
+def as_parts(operand: Any) -> Any:
     """A complex operand as floats, with one more axis for the real and the imaginary part."""
     part = np.dtype(f"f{operand.dtype.itemsize // 2}")
     if isinstance(operand, np.ndarray):
         return operand[..., None].view(part)
     shape, strides = (*operand.shape, 2), (*operand.strides, part.itemsize)
+    if isinstance(operand, StandIn):
+        operand = operand.view(shape, strides)
+        operand.dtype = part
+        return operand
     return replace(operand, shape=shape, strides=strides, dtype=part)
+
+
+def view_of(whole: Operand, shape: Ints, strides: Ints, offset: int, parts: bool) -> Any:
+    """What a stand-in describes. With `parts`, its last axis is that of `as_parts`."""
+    if parts:
+        return as_parts(_strided(whole, shape[:-1], strides[:-1], offset))
+    return _strided(whole, shape, strides, offset)
+
+
+def start_of(x: ArrayView) -> Any:
+    """A number that 16 divides exactly when it divides the address of the first element."""
+    if not isinstance(x, StandIn):
+        return address_of(x) if isinstance(x, np.ndarray) else x.offset
+    return x.offset + (x.block.start if isinstance(x.operand, np.ndarray) else x.block.misalignment)
+
+
+def operand_in_this_call(x: StandIn) -> Any:
+    if x.is_whole:
+        return x.operand
+    shape, strides = tuple(map(value_of, x.shape)), tuple(map(value_of, x.strides))
+    return view_of(x.operand, shape, strides, value_of(x.offset), x.dtype is not x.operand.dtype)
 
 
 def layout_of(operand: Operand) -> np.ndarray[Any, Any]:
@@ -207,38 +267,3 @@ def layout_of(operand: Operand) -> np.ndarray[Any, Any]:
         return operand
     address = getattr(operand.memory, "address", 0) or 1 << 62
     return array_at(address + operand.offset, operand, operand.shape, operand.strides, False)
-
-
-def overlap(a: Operand, b: Operand) -> bool:
-    """Whether two operands may share a byte."""
-    if isinstance(a, DeviceView) or isinstance(b, DeviceView):
-        if not (isinstance(a, DeviceView) and isinstance(b, DeviceView) and a.device is b.device):
-            return False
-        if a.memory is not b.memory and not hasattr(a.memory, "address"):
-            return False
-        a, b = layout_of(a), layout_of(b)
-    try:
-        return bool(np.shares_memory(a, b, _OVERLAP_WORK))  # type: ignore[arg-type]
-    except (np.exceptions.TooHardError, OverflowError):
-        return True
-
-
-def overlaps_itself(operand: Operand) -> bool:
-    """Whether two of an operand's elements may share a byte, as those of a broadcast array do."""
-    if (isinstance(operand, np.ndarray) and operand.flags.forc) or 0 in operand.shape:
-        return False
-    itemsize = operand.dtype.itemsize
-    axes = sorted((abs(s), n) for s, n in zip(operand.strides, operand.shape, strict=True) if n > 1)
-    span = itemsize
-    for stride, extent in axes:
-        if stride < span:
-            break
-        span += stride * (extent - 1)
-    else:
-        return False  # each axis steps over all of the finer ones
-    if math.prod(operand.shape) > _OVERLAP_WORK:
-        return True
-    offsets = np.zeros(1, np.int64)
-    for stride, extent in axes:
-        offsets = np.add.outer(offsets, stride * np.arange(extent)).ravel()
-    return bool((np.diff(np.sort(offsets)) < itemsize).any())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import sys
 import threading
@@ -87,6 +88,23 @@ def _setting() -> Any:
     return _FromEnvironment()
 
 
+class _Stamp:
+    """A number that is the same whenever all that a launch list takes for granted is."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[tuple[object, ...], int] = {}
+        self._counter = itertools.count()
+
+    def __get__(self, state: Any, owner: type) -> Any:
+        if state is None:
+            return self
+        own = vars(state)
+        chosen = state.device, state.threads, own.get("tune_effort"), own.get("cache_dir")
+        key = *chosen, state.observed, state.recorder is None, os.getpid()
+        state.stamp = self._numbers.setdefault(key, next(self._counter))
+        return state.stamp
+
+
 class _Current(threading.local):
     """This thread's settings."""
 
@@ -96,9 +114,33 @@ class _Current(threading.local):
     tune_effort: str = _setting()
     log: bool = _setting()
     thread_limit: int | None = None  # threadpoolctl's. It is set on the class, for all threads.
+    observed: bool = False  # whether launches pass through observers
+    recorder: Any = None  # the `lists.recorder.Recorder` that notes this thread's launches
+    stamp: int = _Stamp()  # type: ignore[assignment]
+
+    def change(self, name: str, value: object) -> None:
+        setattr(self, name, value)
+        vars(self).pop("stamp", None)
 
 
 current = _Current()
+
+if hasattr(os, "register_at_fork"):  # the child may have other cores
+    os.register_at_fork(after_in_child=lambda: vars(current).pop("stamp", None))
+
+
+class recorded_by:
+    """Within it, this thread's launches go to another recorder, or with None to none."""
+
+    def __init__(self, recorder: object) -> None:
+        self._other = recorder
+
+    def __enter__(self) -> None:
+        self._other, wanted = current.recorder, self._other
+        current.change("recorder", wanted)
+
+    def __exit__(self, *_: object) -> None:
+        self.__enter__()
 
 
 @contextmanager
@@ -110,12 +152,14 @@ def settings(**changes: Any) -> Iterator[None]:
     state = vars(current)
     before = {name: state[name] for name in parsed if name in state}
     state.update(parsed)
+    state.pop("stamp", None)
     try:
         yield
     finally:
         for name in parsed:
             del state[name]
         state.update(before)
+        state.pop("stamp", None)
 
 
 def log(event: str) -> None:

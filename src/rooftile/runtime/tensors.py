@@ -85,17 +85,15 @@ class Loan:
         )
 
 
-def view_of_new(tensor: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
-    """The memory of what `torch.empty` has just made. None if it needs `host_view`'s checks."""
-    try:
-        address = tensor.data_ptr()
-    except RuntimeError:
-        return None
-    if not (address and tensor.is_cpu):
-        return None
-    memory = _at_address(address)
-    memory.owner = tensor
-    return np.ndarray(shape, dtype, memory)
+def is_watching(torch: Any) -> bool:
+    """Whether torch may be tracing, or be in a mode that changes what tensors mean."""
+    native = torch._C
+    return bool(
+        torch.autograd.forward_ad._current_level >= 0
+        or native._is_tracing()
+        or native._len_torch_dispatch_stack()
+        or native._is_torch_function_mode_enabled()
+    )
 
 
 def host_view(torch: Any, tensor: Any, name: str) -> np.ndarray[Any, Any] | None:
@@ -103,14 +101,10 @@ def host_view(torch: Any, tensor: Any, name: str) -> np.ndarray[Any, Any] | None
 
     The view is good until torch next runs, as `resize_` and `share_memory_` move storage.
     """
-    native = torch._C
     if (
         type(tensor) not in PLAIN
         or (tensor.requires_grad and torch.is_grad_enabled())
-        or torch.autograd.forward_ad._current_level >= 0
-        or native._is_tracing()
-        or native._len_torch_dispatch_stack()
-        or native._is_torch_function_mode_enabled()
+        or is_watching(torch)
     ) and (reason := _unseen_by_torch(torch, tensor, name)):
         raise LaunchError(f"argument '{name}' {reason}")
     dtype = _NUMPY_DTYPES[tensor.dtype]

@@ -198,7 +198,7 @@ class Partitioning:
                 static.append(None)
                 passed.append(extent)
             else:
-                static.append(extent)
+                static.append(int(extent))
         signature = _signature(levels, self.space.axes, tuple(static), tuple(overhanging))
         return signature, tuple(passed)
 

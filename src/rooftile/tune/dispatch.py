@@ -1,10 +1,8 @@
-"""The function that users call. It is generated, so that a warm call costs one look-up."""
+"""The function that users call, and the launch lists that give its warm calls their config."""
 
 from __future__ import annotations
 
-import os
-import random
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from enum import Enum
@@ -14,14 +12,16 @@ from inspect import Parameter, Signature
 from itertools import combinations, count
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from rooftile.errors import InvalidConfig, TuneError
-from rooftile.runtime import forking, observe
-from rooftile.runtime.observe import observing
-from rooftile.runtime.operands import is_array, overlap
-from rooftile.runtime.settings import current
-from rooftile.tune.keys import arguments
+from rooftile.runtime import forking
+from rooftile.runtime.lists.description import Undescribable
+from rooftile.runtime.lists.recorder import Recorder
+from rooftile.runtime.lists.table import MISS, LaunchLists
+from rooftile.runtime.operands import is_array
+from rooftile.runtime.overlap import overlap
+from rooftile.runtime.settings import current, recorded_by
+from rooftile.runtime.symbolic.numbers import Size
+from rooftile.tune.keys import arguments, guards
 from rooftile.tune.keys.definition import Definition
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from rooftile.tune.search.choice import Chooser
     from rooftile.tune.search.results import Results
 
-_MEMO_SIZE = 1 << 16
+_MOST_LISTS = 4096
 _serials = count()
 
 # cloudpickle sends the globals of this code with it, so each of them must pickle. `%autoreload`
@@ -39,31 +39,24 @@ _SOURCE = """
 def dispatch{signature}:
     if _rt_serial != {serial}:
         return _rt_self.explain.__globals__["_rt_self"]({everything})
+    _rt_current = _rt_settings.current
     if {pinned}:
-        if {incomplete} or _rt_observe.observing.observers:
+        if {incomplete} or _rt_current.observed:
             return _rt_dispatcher.pinned(({values}), {{{given}}})
         return _rt_function({pinned_arguments})
-    _rt_state = _rt_settings.current.__dict__
-    _rt_variable = _rt_environment.read
-    _rt_key = (
-        _rt_state.get("tune_effort") or _rt_variable(_rt_environment.effort),
-        _rt_state.get("cache_dir") or _rt_variable(_rt_environment.cache_dir),
-        _rt_state["device"] if "device" in _rt_state else _rt_settings.current.device,
-        _rt_state["threads"] if "threads" in _rt_state else _rt_settings.current.threads,
-        _rt_Settings.thread_limit,
-        {key}
+    _rt_entry = _rt_dispatcher.lists.replay(
+        _rt_current.stamp, _rt_current.thread_limit, {values}{key}
     )
-    _rt_entry = _rt_memo.get(_rt_key)
-    if _rt_entry is None or (_rt_entry.watch and _rt_entry.watch(({values}))):
-        return _rt_dispatcher.first(({values}), _rt_key)
+    if _rt_entry is _rt_MISS or (_rt_entry.watch and _rt_entry.watch(({values}))):
+        return _rt_dispatcher.first(({values}), keep=True)
     try:
-        if _rt_observe.observing.observers:
+        if _rt_entry.observed:
             return _rt_dispatcher.run(({values}), _rt_entry.config)
         return _rt_function({arguments}**_rt_entry.config)
     except _rt_InvalidConfig:
         if not _rt_entry.can_start_again(({values})):
             raise
-    return _rt_dispatcher.first(({values}), None)
+    return _rt_dispatcher.first(({values}), keep=False)
 
 def explain{signature}:
     return _rt_dispatcher.explain(({values}), {{{given}}})
@@ -84,27 +77,13 @@ class _Missing(Enum):
 _UNSET = _Missing.UNSET
 
 
-class _Environment:
-    """`os.environ.get` costs a microsecond. CPython's dict behind it sees the same changes free."""
-
-    def __init__(self) -> None:
-        environment: Any = os.environ
-        try:
-            self.read, encode = environment._data.get, environment.encodekey
-        except AttributeError:
-            self.read, encode = lambda name: os.environ.get(name), str
-        self.effort, self.cache_dir = encode("ROOFTILE_TUNE_EFFORT"), encode("ROOFTILE_CACHE_DIR")
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Environment, ()
-
-
 @dataclass(frozen=True, slots=True)
 class _Entry:
     config: dict[str, Any]
     watch: Watch | None
     launches: int
     repeatable: bool  # whether it only overwrites its outputs
+    observed: bool
 
     def can_start_again(self, values: tuple[Any, ...]) -> bool:
         """After the config refused a warm call, of which an earlier launch may have written."""
@@ -114,43 +93,31 @@ class _Entry:
         return self.launches <= 1 or (self.repeatable and not aliased)
 
 
-class _Memo(dict[Hashable, _Entry]):
-    """When it is full, a new key displaces one at random: a cycle of shapes defeats any order."""
+class _OwnKey:
+    """What the `key` function gave, which counts by its value, whatever that is."""
 
-    def __init__(self) -> None:
-        self._order: list[Hashable] = []
-        self._efforts: set[str] = set()
-        self._chance, self._lock = random.Random(0), forking.lock()
+    def __init__(self, key: Any) -> None:
+        self.key = arguments.hashable(key)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Memo, ()
+    def __eq__(self, other: object) -> bool:
+        return type(other) is _OwnKey and other.key == self.key
 
-    def add(self, key: Hashable, entry: _Entry) -> None:
-        with self._lock:
-            if key not in self and len(self._order) < _MEMO_SIZE:
-                self._order.append(key)
-            elif key not in self:
-                place = self._chance.randrange(len(self._order))
-                self.pop(self._order[place], None)
-                self._order[place] = key
-            self._efforts.add(current.tune_effort)
-            self[key] = entry
-
-    def renew(self, *, displaced: bool) -> None:
-        """After a tuning, which may answer calls at other efforts that had to do with less."""
-        with self._lock:
-            if displaced or self._efforts - {current.tune_effort}:
-                self.clear()
-                self._order, self._efforts = [], set()
+    def __hash__(self) -> int:
+        return hash(self.key)
 
 
 class Dispatcher:
-    def __init__(self, definition: Definition, memo: _Memo | None = None) -> None:
+    def __init__(self, definition: Definition) -> None:
         self.definition = definition
-        self._memo = _Memo() if memo is None else memo
+        self._rules = guards.ChoiceRules()
+        self.lists = LaunchLists(self._rules, _MOST_LISTS)
+        self._lock = forking.lock()
+        self._efforts: set[str] = set()  # at which choices have been made
+        self._stand = [True]  # emptied once those no longer do
+        self._test: tuple[Callable[[], bool], Callable[[], object]] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Dispatcher, (self.definition, self._memo)
+        return Dispatcher, (self.definition,)
 
     @cached_property
     def _results(self) -> Results:
@@ -159,7 +126,7 @@ class Dispatcher:
         return Results(self.definition)
 
     def _running(self, values: tuple[Any, ...]) -> AbstractContextManager[Any]:
-        if not observing.observers:
+        if not current.observed:
             return nullcontext()
         from rooftile.tune.profile import call
 
@@ -179,24 +146,85 @@ class Dispatcher:
         return self.run(values, config)
 
     @contextmanager
-    def _chooser(self, values: tuple[Any, ...], *, run: bool) -> Iterator[Chooser]:
+    def _chooser(self, values: tuple[Any, ...], *, run: bool, **options: Any) -> Iterator[Chooser]:
         from rooftile.tune.search.choice import Chooser
 
         running = partial(self._running, values) if run else None
-        chooser = Chooser(self.definition, self._results, values, running)
+        chooser = Chooser(self.definition, self._results, values, running, **options)
         try:
             yield chooser
         finally:
             if chooser.tuned or chooser.displaced:
-                self._memo.renew(displaced=chooser.displaced)
+                self._renew(displaced=chooser.displaced)
 
-    def first(self, values: tuple[Any, ...], key: Hashable) -> Any:
+    def _renew(self, *, displaced: bool) -> None:
+        """After a tuning, which may answer calls at other efforts that had to do with less."""
+        with self._lock:
+            if displaced or self._efforts - {current.tune_effort}:
+                self._stand.clear()
+                self._stand, self._efforts, self._test = [True], set(), None
+
+    def _require_choices(self, recorder: Recorder) -> None:
+        """The list lasts for as long as the choices made so far do."""
+        with self._lock:
+            self._efforts.add(current.tune_effort)
+            if self._test is None or not self._test[0]():
+                same_environment, stand = guards.environment_test(), self._stand
+                self._test = same_environment, lambda: stand and same_environment()
+            recorder.require(self._test[1])
+
+    def first(self, values: tuple[Any, ...], *, keep: bool) -> Any:
+        """Without `keep`, the choice is for this call alone."""
+        if recorder := current.recorder:
+            return self._record(recorder, values)
         with self._chooser(values, run=True) as chooser:
+            recorder = self._read(values) if keep else None  # before the call changes them
             choice = chooser.choose()
-        if key is not None and chooser.lasting:
+        if recorder and chooser.lasting:
             repeatable = bool(choice.result and choice.result.repeatable)
-            entry = _Entry(choice.config.values, chooser.watch, choice.launches, repeatable)
-            self._memo.add(key, entry)
+            config, launches = choice.config.values, choice.launches
+            self._require_choices(recorder)
+            self.lists.keep(
+                recorder, _Entry(config, chooser.watch, launches, repeatable, current.observed)
+            )
+        return choice.returned
+
+    def _read(self, values: tuple[Any, ...]) -> Recorder | None:
+        """A recording that holds only the guards for the key of this call."""
+        definition, recorder = self.definition, Recorder(self._rules)
+        own_key = (_OwnKey(definition.key(*values)),) if definition.key else ()
+        try:
+            with self._lock:
+                constants = [*guards.constant_leaves(definition, values), *own_key]
+                self._rules.constants = set(map(id, constants))
+                stand_ins = self.lists.read(recorder, (*values, *own_key))
+        except Undescribable:
+            return None
+        guards.guard_constants(definition, tuple(stand_ins))
+        if definition.configs_function:  # it may look at a size that is passed as a number
+            _ = [x.pin() for x in stand_ins if type(x) is Size]
+        return recorder
+
+    def _record(self, recorder: Recorder, stand_ins: tuple[Any, ...]) -> Any:
+        """An op's own tuned function, whose launches belong to the list that is being recorded."""
+        definition, start = self.definition, len(recorder.actions)
+        recorder.may_start_again = False
+
+        def invoke(config: dict[str, Any], *_: Any) -> Any:
+            recorder.forget_since(start)  # what a config did before it turned out not to fit
+            with recorded_by(recorder):
+                return definition.invoke(config, *stand_ins)
+
+        values = recorder.launch_arguments(stand_ins)
+        with recorded_by(None), self._chooser(values, run=True, invoke=invoke) as chooser:
+            choice = chooser.choose()
+        guards.guard_key(definition, stand_ins, chooser.finest_effort(choice))
+        if definition.configs_function and recorder.has_symbols:
+            definition.configs_function(*stand_ins)
+        recorder.lasts &= chooser.lasting
+        self._require_choices(recorder)
+        if watch := chooser.watch:  # an op's looks only at the clock
+            recorder.require(lambda: not watch(()))
         return choice.returned
 
     def explain(self, values: tuple[Any, ...], given: dict[str, Any]) -> Record:
@@ -207,40 +235,23 @@ class Dispatcher:
 
     def _key_source(self) -> str:
         definition = self.definition
-        # A function that gives the configs may look at a size that is passed as a number.
-        reader = "_rt_raw_with_ints" if definition.configs_function else "_rt_raw"
-        parts = []
-        for parameter, constant in zip(
-            definition.parameters.arguments, definition.constants, strict=True
-        ):
-            x = parameter.name
-            array = f"({x}.shape, {x}.strides, {x}.dtype) if _rt_type({x}) is _rt_ndarray"
-            parts.append(f"{array} else {'_rt_exact' if constant else reader}({x})")
-        if definition.key:
-            passed = definition.parameters.forwarding_to(definition.key_function, "`key`")
-            parts.append(f"_rt_hashable(_rt_own_key({', '.join(passed)}))")
-        return ", ".join(parts)
+        if not definition.key:
+            return ""
+        passed = definition.parameters.forwarding_to(definition.key_function, "`key`")
+        return f"_rt_OwnKey(_rt_own_key({', '.join(passed)}))"
 
     def build(self) -> Any:
         definition, parameters = self.definition, self.definition.parameters
         scope: dict[str, Any] = {
             "serial": (serial := next(_serials)),
             "dispatcher": self,
-            "memo": self._memo,
             "function": definition.function,
             "own_key": definition.key_function,
+            "OwnKey": _OwnKey,
             "settings": import_module("rooftile.runtime.settings"),
-            "Settings": type(current),
-            "observe": observe,
-            "environment": _Environment(),
             "InvalidConfig": InvalidConfig,
+            "MISS": MISS,
             "unset": _UNSET,
-            "type": type,
-            "ndarray": np.ndarray,
-            "raw": arguments.raw,
-            "raw_with_ints": arguments.raw_with_ints,
-            "exact": arguments.exact,
-            "hashable": arguments.hashable,
         }
         declared = []
         for n, parameter in enumerate(parameters.all):

@@ -18,7 +18,8 @@ from rooftile.backends.cuda import emitter, launch, report_layout, tensor_maps
 from rooftile.backends.cuda.driver import Driver
 from rooftile.runtime import dlpack, tensors
 from rooftile.runtime.observe import counters
-from rooftile.runtime.operands import overlap, to_operand
+from rooftile.runtime.operands import to_operand
+from rooftile.runtime.overlap import overlap
 from tests.backends.cuda.stand_in.driver import FIRST_CONTEXT
 
 

@@ -11,6 +11,7 @@
 | `linker` | objects as addresses, for as long as they are used |
 | `native` | the launch itself and the thread pool, in LLVM IR |
 | `executable` | ties a kernel's code and its messages to that launch |
+| `lists` | loads the interpreter of launch lists |
 | `device` | the device and the target |
 """
 

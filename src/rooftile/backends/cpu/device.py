@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 from rooftile.backends.cpu import host
 from rooftile.backends.cpu.machine import Machine
@@ -46,6 +48,16 @@ class CpuDevice(Device):
         from rooftile.backends.cpu import executable
 
         return executable.load(program)
+
+    def _native_launch(self, run: Executable, grid: tuple[Any, ...], values: list[Any]) -> Any:
+        from rooftile.backends.cpu import native
+
+        return native.launch_in_list(run, grid, values)
+
+    def _list_interpreter(self) -> Callable[[tuple[object, ...]], Callable[..., Any]]:
+        from rooftile.backends.cpu import lists
+
+        return lists.entry_maker()
 
 
 @cache

@@ -26,6 +26,7 @@ from rooftile.language.core.values import (
     to_op,
 )
 from rooftile.language.flow.merging import either
+from rooftile.runtime.symbolic.numbers import Size
 
 OfOne = Callable[[Any], Any]
 OfTwo = Callable[[Any, Any], Any]
@@ -157,7 +158,7 @@ def isinf(x: Any) -> Any:
 
 def cdiv(a: Any, b: Any) -> Any:
     """a / b, rounded up."""
-    if type(a) is int and type(b) is int:  # first, since most launches work out a cube count
+    if type(a) in (int, Size) and type(b) in (int, Size):  # first: most launches count their cubes
         return -(-a // b)
     if each := elementwise(a, b):
         return each(cdiv, a, b)

@@ -134,6 +134,7 @@ class Dependencies:
             comparable = False
         if comparable:
             self.walk.hold_equal(lambda: elements(view()))
+            self.walk.holds_elements = True
             return
         error = CompileError(
             f"{f'`{name}`' if name else 'a compile-time argument'} is or holds an array that is "
@@ -143,8 +144,8 @@ class Dependencies:
         self.trace.refusal = error, self.site_of(name)
         raise error
 
-    def test(self) -> Callable[[], bool]:
-        """A quick test that none of it has changed. It may raise if something has."""
+    def test(self) -> Callable[[], bool] | None:
+        """A quick test that none of it has changed, if any can. It may raise if something has."""
         scope: dict[str, Any] = {"same": same_constant, "missing": MISSING}
         names: dict[int, str] = {}
 
@@ -158,8 +159,7 @@ class Dependencies:
                 tests += _function_tests(f, name)
         tests += [f"{name(test)}()" for test in self.walk.held]
         text = " and ".join(dict.fromkeys(filter(None, tests)))
-        fresh: Callable[[], bool] = eval(f"lambda: {text or True}", scope)
-        return fresh
+        return eval(f"lambda: {text}", scope) if text else None
 
 
 def _path_test(path: Path, name: Callable[[Any], str]) -> str:

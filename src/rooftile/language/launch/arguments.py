@@ -5,7 +5,8 @@ Signatures are interned, so a launch hashes and compares them by identity.
 
 from __future__ import annotations
 
-import math
+import dataclasses
+import operator
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -36,11 +37,23 @@ from rooftile.language.watching.constants import (
     undeclared,
 )
 from rooftile.runtime.device import Device
-from rooftile.runtime.operands import Pinned, as_parts, is_array, to_operand
+from rooftile.runtime.operands import (
+    Pinned,
+    as_parts,
+    is_array,
+    is_writeable,
+    pinned_device,
+    to_view,
+)
+from rooftile.runtime.settings import current
+from rooftile.runtime.symbolic.arrays import StandIn
+from rooftile.runtime.symbolic.numbers import Size, typed, value_of, whole
+from rooftile.runtime.symbolic.worksheet import Symbol
 from rooftile.runtime.tensors import PLAIN
 
 _WIDEST_ACCESS = 16  # bytes; a greater alignment helps no device
 _TABLE_LIMIT = 4096
+_DEEPEST = 24
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +62,6 @@ class ArraySignature:
     unit_strides: tuple[bool, ...]
     alignment: int
     writeable: bool
-    may_overlap: bool  # whether its elements may share memory, which depends on its shape
     device: Device | None  # None: host memory
 
 
@@ -89,7 +101,6 @@ Owners = list[tuple[int, Any]]  # arrays that are not NumPy's, by their place am
 _layout = cache(ArraySignature)
 _number = cache(Number)
 _INT, _FLOAT, _BOOL = (_number(dtype, True) for dtype in (i64, f64, bool_))
-layouts: dict[Hashable, ArraySignature] = {}  # the binder looks NumPy's arrays up here too
 _constants: dict[Hashable, Constant] = {}
 _constants_by_id: dict[int, tuple[Any, Constant]] = {}
 
@@ -100,24 +111,48 @@ def _remember(table: dict[Any, Any], key: Hashable, value: Any) -> None:
     table[key] = value
 
 
-def _classify(operand: Any, device: Device | None) -> ArraySignature:
-    dtype = find_dtype(operand.dtype)
+def _classify(view: Any, device: Device | None) -> ArraySignature:
+    dtype = find_dtype(view.dtype)
     assert dtype is not None
-    units = tuple(stride == dtype.itemsize for stride in operand.strides)
-    if isinstance(operand, np.ndarray):
-        alignment = dtype.part.itemsize if operand.flags.aligned else 1
-        writeable = operand.flags.writeable
+    units = tuple([stride == dtype.itemsize for stride in view.strides])
+    block = view.block if type(view) is StandIn else None
+    if isinstance(view.operand if block else view, np.ndarray):
+        alignment = dtype.part.itemsize if (block or view.flags).aligned else 1
     else:
-        others = (s for s in operand.strides if dtype.is_complex or s != dtype.itemsize)
-        alignment, writeable = math.gcd(_WIDEST_ACCESS, operand.offset, *others), operand.writeable
-    sizes = sorted(map(abs, operand.strides))
-    may_overlap = any(a == b for a, b in zip([0, *sizes], sizes, strict=False))
-    return _layout(dtype, units, alignment, writeable, may_overlap, device)
+        others = [s for s in view.strides if dtype.is_complex or s != dtype.itemsize]
+        alignment, offset = _WIDEST_ACCESS, view.offset + (block.misalignment if block else 0)
+        while any(size % alignment for size in (offset, *others)):
+            alignment //= 2
+    return _layout(dtype, units, alignment, is_writeable(view), device)
+
+
+def _pinned(x: Any, depth: int = 0) -> Any:
+    """A compile-time value, with plain numbers in place of any symbolic ones."""
+    if isinstance(x, Symbol):
+        return x.pin()
+    if isinstance(x, Split):
+        _pinned(x.parts)
+        return x.whole
+    parts: list[Any]
+    if isinstance(x, tuple) or type(x) in (list, dict):
+        parts = list(x.values() if type(x) is dict else x)
+    elif hasattr(type(x), "_rooftile_struct"):
+        parts = [getattr(x, field.name) for field in dataclasses.fields(x)]
+    else:
+        return x
+    plain = [_pinned(part, depth + 1) for part in parts] if depth < _DEEPEST else parts
+    if all(map(operator.is_, plain, parts)):
+        return x
+    if type(x) in (list, dict):
+        return dict(zip(x, plain, strict=True)) if type(x) is dict else plain
+    return with_parts(type(x), plain)
 
 
 def describe_constant(x: Any, name: str, values: list[Any], owners: Owners) -> Signature:
     if known := _constants_by_id.get(id(x)):
         return known[1]
+    if current.recorder is not None:
+        x = _pinned(x)
     if is_inline(x):
         return Inline(x, inline_key(x, []))
     if x is MISSING:
@@ -147,61 +182,47 @@ def _fail(name: str, problem: str) -> NoReturn:
 
 
 def describe_tensor(x: Any, name: str, values: list[Any], owners: Owners) -> Signature:
-    if x.__class__ is np.ndarray:
-        values.append(x)
-        key: Hashable = x.dtype, x.strides, x.flags.num
-        if layout := layouts.get(key):
-            return layout
-        operand, device = to_operand(x, name), None
-    elif x is None:
+    if x is None:
         return describe_constant(x, name, values, owners)
-    elif x is MISSING:
+    if x is MISSING:
         _fail(name, "is missing")
-    else:
-        operand = to_operand(x, name)
+    view = to_view(x, name)
+    if type(view) is not StandIn and x is not view:
         owners.append((len(values), x))
-        values.append(operand)
-        if isinstance(operand, np.ndarray):
-            device = x._device if isinstance(x, Pinned) else None
-            key = operand.dtype, operand.strides, operand.flags.num, device
-        else:
-            device = operand.device
-            key = operand.dtype, operand.strides, operand.offset % 16, operand.writeable, device
-        if layout := layouts.get(key):
-            return layout
-    layout = _classify(operand, device)
-    if layout.dtype.is_complex:  # not remembered, since those in `layouts` are passed as they are
-        values[-1] = as_parts(operand)
-    else:
-        _remember(layouts, key, layout)
+    layout = _classify(view, pinned_device(x) or pinned_device(view))
+    values.append(as_parts(view) if layout.dtype.is_complex else view)
     return layout
 
 
 def describe(x: Any, name: str, values: list[Any], owners: Owners) -> Signature:
     cls = x.__class__
+    if isinstance(x, Symbol):
+        if cls is Size and not -(2**63) <= whole(x) < 2**63:
+            x = x.pin()
+        cls = type(x.value if isinstance(x, Symbol) else x)
     if cls is float:
         values.append(x)
         return _FLOAT
     if cls is int:
         if not -(2**63) <= x < 2**63:
-            typed = "rt.u64" if 0 < x < 2**64 else "float"
-            _fail(name, f"is an int that does not fit 64 bits. Pass {typed}(...), or use rt.Const")
+            cast = "rt.u64" if 0 < x < 2**64 else "float"
+            _fail(name, f"is an int that does not fit 64 bits. Pass {cast}(...), or use rt.Const")
         values.append(x)
         return _INT
-    if cls is np.ndarray or cls in PLAIN or x is MISSING or issubclass(cls, Pinned):
+    if cls in (StandIn, np.ndarray) or cls in PLAIN or x is MISSING or issubclass(cls, Pinned):
         return describe_tensor(x, name, values, owners)
     if cls is FunctionType:
         return describe_constant(x, name, values, owners)
-    if hasattr(cls, "_launch"):
-        static, numbers = x._launch()
+    if cls is Split or hasattr(cls, "_launch"):
+        static, numbers = x.parts if cls is Split else x._launch()
         values += numbers
-        return Launched, cls, static, len(numbers)
+        return Launched, type(x.whole if cls is Split else x), static, len(numbers)
     if cls is bool:
         values.append(x)
         return _BOOL
     if cls in (complex, np.complex64, np.complex128):
         return cls, describe(x.real, name, values, owners), describe(x.imag, name, values, owners)
-    if isinstance(x, np.generic) and (dtype := find_dtype(x.dtype)):
+    if issubclass(cls, np.generic) and (dtype := find_dtype(x.dtype)):
         values.append(x)
         return _number(dtype, False)
     if isinstance(x, tuple):
@@ -209,12 +230,12 @@ def describe(x: Any, name: str, values: list[Any], owners: Owners) -> Signature:
             return _describe_tuple(x, describers, name, values, owners)
         return cls, *[describe(item, f"{name}[{i}]", values, owners) for i, item in enumerate(x)]
     if hasattr(cls, "_rooftile_struct"):
-        fields = _struct_fields(cls)
-        if len(getattr(x, "__dict__", ())) > len(fields) and (extra := undeclared(x)):
+        declared = _struct_fields(cls)
+        if len(getattr(x, "__dict__", ())) > len(declared) and (extra := undeclared(x)):
             _fail(name, f"holds {', '.join(extra)}, which is not a field. Declare it as one")
         return cls, *[
             describer(getattr(x, field), f"{name}.{field}", values, owners)
-            for field, describer in fields
+            for field, describer in declared
         ]
     plain = x is None or isinstance(x, str | Enum | np.dtype) or is_frozen_dataclass(x)
     if plain or (not is_array(x) and (callable(x) or find_dtype(x) or hasattr(x, "cube_dim"))):
@@ -230,10 +251,18 @@ class Launched:
     """
 
 
+class Split:
+    """In a recording, such an object, and its parts with stand-ins for the ints."""
+
+    def __init__(self, whole: Any, parts: tuple[Hashable, tuple[Any, ...]]) -> None:
+        self.whole, self.parts = whole, parts
+
+
 Describer = Callable[[Any, str, list[Any], Owners], Signature]
 
 
 def _is_number(x: Any) -> bool:
+    x = value_of(x)
     return (
         bool(find_dtype(x.dtype))
         if isinstance(x, np.generic)
@@ -247,12 +276,14 @@ def _typed(x: Any, dtype: DType, name: str) -> Any:
     if not _is_number(x):
         one = ". Pass its .item()" if getattr(x, "shape", None) == () else ""
         _fail(name, f"must be a number, for {dtype}{one}")
-    whole = isinstance(x, int | np.integer | np.bool_)
-    past_floats = isinstance(x, int) and abs(x) > sys.float_info.max
-    loses_part = isinstance(x, complex | np.complexfloating) and not dtype.is_complex
-    if past_floats or loses_part or (dtype.is_int and not (whole and dtype.holds(int(x)))):
+    now = value_of(x)
+    past_floats = isinstance(now, int) and abs(now) > sys.float_info.max
+    loses_part = isinstance(now, complex | np.complexfloating) and not dtype.is_complex
+    is_whole = isinstance(now, int | np.integer | np.bool_)
+    fits = not dtype.is_int or (is_whole and dtype.holds(whole(x) if x is not now else int(x)))
+    if past_floats or loses_part or not fits:
         _fail(name, f"is a number that {dtype} cannot hold. Annotate it with a type that can")
-    return dtype(x)
+    return typed(x, dtype)
 
 
 def _describe_tuple(
@@ -265,7 +296,9 @@ def _describe_tuple(
 
 
 def _holds_python_numbers(x: Any) -> bool:
-    return type(x) in (int, float) or (type(x) is tuple and any(map(_holds_python_numbers, x)))
+    return type(value_of(x)) in (int, float) or (
+        type(x) is tuple and any(map(_holds_python_numbers, x))
+    )
 
 
 def describer_for(role: ParameterRole) -> Describer:
@@ -284,8 +317,8 @@ def describer_for(role: ParameterRole) -> Describer:
         return _number(dtype, False)
 
     def constant(x: Any, name: str, values: list[Any], owners: Owners) -> Signature:
-        typed = _typed(x, dtype, name) if dtype and _is_number(x) else x
-        return describe_constant(typed, name, values, owners)
+        cast = _typed(x, dtype, name) if dtype and _is_number(x) else x
+        return describe_constant(cast, name, values, owners)
 
     def array(x: Any, name: str, values: list[Any], owners: Owners) -> Signature:
         found = describe_tensor(x, name, values, owners)
@@ -305,8 +338,8 @@ def describer_for(role: ParameterRole) -> Describer:
             raise CompileError(f"the annotation of {name} cannot be applied: {role.problem}")
         return describe(x, name, values, owners)
 
-    typed = {"number": number, "const": constant, "tensor": array, "tuple": items}
-    return typed.get(role.kind, unclear)
+    annotated = {"number": number, "const": constant, "tensor": array, "tuple": items}
+    return annotated.get(role.kind, unclear)
 
 
 def _struct_fields(cls: Any) -> list[tuple[str, Describer]]:

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import combinations, permutations
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from rooftile.ir.nodes import Buffer, Op, Program
 from rooftile.ir.passes.aliases import merged, possible_aliases
 from rooftile.ir.passes.updates import Updates
-from rooftile.runtime.addresses import address_of
-from rooftile.runtime.device import Operand
-from rooftile.runtime.operands import layout_of, overlap
+from rooftile.runtime.overlap import overlap, same_elements
+from rooftile.runtime.symbolic.numbers import computed, value_of, whole
 
 Grid = tuple[int, ...]
 
@@ -50,26 +47,31 @@ class Sharing:
             }
             self._written = [(a, written[a], written[b]) for a, b in permutations(written, 2)]
 
+    def _shares(self, shared: frozenset[Buffer], *sizes: int) -> bool:
+        return self._by_sizes is not None and self._by_sizes(sizes) == shared
+
     def variant(self, grid: Grid, values: Sequence[Any]) -> SharedVariant:
         params: Sequence[Any] = self._updates.program.params
         for first, second in self._aliases:
-            if _same_elements(values[first], values[second]):
+            if same_elements(values[first], values[second]):
                 if (first, second) not in self._merged:
                     program = merged(self._updates.program, params[first], params[second])
                     self._merged[first, second] = Sharing(program)
                 return self._merged[first, second].variant(grid, values)
         shared: frozenset[Buffer] = frozenset()
         if self._by_sizes:
-            shared = self._by_sizes(tuple([read(grid, values) for read in self._readers]))
+            sizes = [read(grid, values) for read in self._readers]
+            shared = self._by_sizes(tuple(map(value_of, sizes)))
+            computed(partial(self._shares, shared), *sizes)
         for first, second in self._pairs:
-            if _overlap(values[first], values[second]):
+            if overlap(values[first], values[second]):
                 shared |= {params[first], params[second]}
         aliased = bool(shared and self._written) and any(
-            buffer in shared and _overlap(values[first], values[second])
+            buffer in shared and overlap(values[first], values[second])
             for buffer, first, second in self._written
         )
         apart = bool(shared or self._updates.atomic) and not any(
-            _overlap(values[first], values[second]) for first, second in self._neighbours
+            overlap(values[first], values[second]) for first, second in self._neighbours
         )
         return SharedVariant(self._updates, shared, aliased, apart)
 
@@ -80,17 +82,6 @@ def _reader(program: Program, leaf: Op) -> Callable[[Grid, Sequence[Any]], int]:
         return lambda grid, values: grid[axis]
     if leaf.kind == "arg":
         place = program.params.index(leaf.attr)
-        return lambda grid, values: int(values[place])
+        return lambda grid, values: whole(values[place])
     place, axis = program.params.index(leaf.attr[0]), leaf.attr[1]
     return lambda grid, values: values[place].shape[axis]
-
-
-def _overlap(a: Operand, b: Operand) -> bool:
-    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and a.base is None is b.base:
-        return a is b
-    return overlap(a, b)
-
-
-def _same_elements(a: Operand, b: Operand) -> bool:
-    alike = a.shape == b.shape and a.strides == b.strides and _overlap(a, b)
-    return alike and address_of(layout_of(a)) == address_of(layout_of(b))

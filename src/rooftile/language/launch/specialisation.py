@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from rooftile.errors import LaunchError
-from rooftile.ir.nodes import Program
 from rooftile.ir.printer import fingerprint
 from rooftile.ir.types import i32
 from rooftile.language.launch.arguments import ArraySignature, Owners
 from rooftile.language.launch.sharing import SharedVariant, Sharing
+from rooftile.language.launch.tracer import Traced
 from rooftile.runtime import registry
 from rooftile.runtime.device import Device, Executable
-from rooftile.runtime.observe import Launch, observing, run_observed
-from rooftile.runtime.operands import note_written, overlaps_itself
+from rooftile.runtime.observe import Launch, run_observed
+from rooftile.runtime.operands import note_written
+from rooftile.runtime.overlap import overlaps_itself
+from rooftile.runtime.settings import current, recorded_by
+from rooftile.runtime.symbolic.numbers import Size
+from rooftile.runtime.symbolic.worksheet import Symbol
 
 _MAX_UNITS = 2**62  # in one launch, so that flat positions cannot wrap
 
@@ -38,27 +43,23 @@ def fits_32_bits(grid: tuple[int, ...], units: int, values: Sequence[Any]) -> bo
     """Whether every position, int argument, size and offset does."""
     sizes = [math.prod(grid) * units]
     for value in values:
-        if type(value) is int:
+        if type(value) in (int, Size):
             sizes.append(abs(value))
-        elif getattr(value, "shape", ()):
+        elif not isinstance(value, Symbol) and len(getattr(value, "shape", ())):
             reach = sum(abs(s) * n for s, n in zip(value.strides, value.shape, strict=True))
             sizes += [math.prod(value.shape), reach, *value.shape]
-    return i32.holds(max(sizes))
+    return all(size < 2**31 for size in sizes)
 
 
 class Specialisation:
     """`parameters` are the signature and name of each run-time value."""
 
     def __init__(
-        self,
-        program: Program,
-        device: Device,
-        parameters: Sequence[tuple[Any, str]],
-        fresh: Callable[[], bool],
+        self, traced: Traced, device: Device, parameters: Sequence[tuple[Any, str]]
     ) -> None:
+        program, self.fresh, self.reads_arrays = traced
         self.name = program.name
         self.device = device
-        self.fresh = fresh
         self.fingerprint = fingerprint(program)
         self.narrow = program.index is i32
         self.units = program.units
@@ -73,49 +74,47 @@ class Specialisation:
         for layout, name in (parameters[i] for i in self.writes):
             if not layout.writeable:
                 raise LaunchError(f"{self.name} writes to {name}, which is read-only. Pass a copy")
-        self.doubtful = [(i, parameters[i][1]) for i in self.writes if parameters[i][0].may_overlap]
-        self.max_grid = () if program.over_rank else device.properties.max_cube_count
-        self.sharing = Sharing(program)
-        self.variants: dict[SharedVariant, Executable] = {}
-        self.safe_size = min(self.max_grid or [_MAX_UNITS])
-        # A launch whose grid has no more cubes than this can skip `launch` and call `run`.
-        self.plain_size = (
-            0 if self.narrow or self.doubtful or self.sharing.varies else self.safe_size
-        )
-        if not self.sharing.varies:
-            self.run = device._load(program)
+        self._names = [name for _, name in parameters]
+        self._max_grid = () if program.over_rank else device.properties.max_cube_count
+        self._sharing = Sharing(program)
+        self._variants: dict[SharedVariant, Executable] = {}
+        self._run = None if self._sharing.varies else device._load(program)
 
     def _executable(self, grid: tuple[int, ...], values: list[Any]) -> Executable:
-        if not self.sharing.varies:
-            return self.run
-        variant = self.sharing.variant(grid, values)
-        if variant not in self.variants:
-            self.variants[variant] = self.device._load(variant.program())
-        return self.variants[variant]
+        if self._run is not None:
+            return self._run
+        variant = self._sharing.variant(grid, values)
+        if variant not in self._variants:
+            self._variants[variant] = self.device._load(variant.program())
+        return self._variants[variant]
 
-    def launch(self, grid: tuple[int, ...], values: list[Any], owners: Owners) -> None:
-        for i, name in self.doubtful:
+    def _check(self, grid: tuple[int, ...], values: list[Any]) -> None:
+        for i in self.writes:
             if overlaps_itself(values[i]):
                 raise LaunchError(
-                    f"{self.name} writes to {name}, whose elements share memory, as a broadcast "
-                    "array's do. Pass a copy"
+                    f"{self.name} writes to {self._names[i]}, whose elements share memory, as a "
+                    "broadcast array's do. Pass a copy"
                 )
-        size = math.prod(grid)
-        if size > self.safe_size:
-            too_many = any(n > limit for n, limit in zip(grid, self.max_grid, strict=False))
-            if too_many or size * self.units > _MAX_UNITS:
-                limit = f"{self.max_grid} cubes" if too_many else "2**62 units"
-                raise LaunchError(f"a launch of {grid} is past the {limit} of {self.device}")
-        if not size:
+        too_many = any(map(operator.gt, grid, self._max_grid))
+        if too_many or math.prod(grid) * (self.units if self._max_grid else 1) > _MAX_UNITS:
+            limit = f"{self._max_grid} cubes" if too_many else "2**62 units"
+            raise LaunchError(f"a launch of {grid} is past the {limit} of {self.device}")
+
+    def launch(self, grid: tuple[int, ...], values: list[Any], owners: Owners) -> None:
+        self._check(grid, values)
+        if 0 in grid:
             return
         run = self._executable(grid, values)
+        if recorder := current.recorder:
+            grid, values = recorder.launch(self.device, run, grid, values, self.writes)
         for i, owner in owners:
             if i in self.writes:
                 note_written(owner)
-        if not observing.observers:
+        if not current.observed:
             run(grid, *values)
             return
         launch = Launch(
             self.name, self.fingerprint, self.device, grid, tuple(values), self.reads, self.writes
         )
-        run_observed(launch, partial(run, grid, *values))
+        with recorded_by(None):
+            run_observed(launch, partial(run, grid, *values))

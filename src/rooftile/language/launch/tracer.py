@@ -27,7 +27,7 @@ from rooftile.language.frontend.guard import Dependencies
 from rooftile.language.frontend.helpers import Helpers
 from rooftile.language.frontend.monitor import Impure, Monitor
 from rooftile.language.launch.arguments import Constant, Signature, in_kernel, leaves
-from rooftile.language.launch.binder import parameter_names
+from rooftile.language.launch.parameters import parameter_names
 from rooftile.language.rewriting.twins import PythonSource
 from rooftile.language.watching import harmless
 from rooftile.language.watching.draws import Draws
@@ -55,11 +55,13 @@ class Geometry:
     plane_dim: int = 1
     one_axis: bool = False
     over_shape: int | str | None = None  # as `Trace.over_shape`
+    short_axis: int = 0  # as `Program.short_axis`
 
 
 class Traced(NamedTuple):
     program: Program
-    fresh: Callable[[], bool]  # whether all that tracing read is still the same
+    fresh: Callable[[], bool] | None  # whether all that tracing read is still the same
+    reads_arrays: bool  # whether that includes the elements of an array
 
 
 def trace_kernel(
@@ -106,7 +108,7 @@ def trace_kernel(
         impurity = None
         if not in_doubt or repeats == _MAX_REPEATS:
             verify(trace.program)
-            return Traced(trace.program, dependencies.test())
+            return Traced(trace.program, dependencies.test(), dependencies.walk.holds_elements)
         earlier, repeats = trace, repeats + 1
 
 
@@ -124,6 +126,7 @@ def _blank_trace(
         over_rank=0 if shape is None else max(1, shape) if isinstance(shape, int) else 1,
         index=i32 if narrow_ints else i64,
         fast_math=options.fast_math,
+        short_axis=geometry.short_axis,
     )
     trace = Trace(program, properties, f32 if narrow_floats else f64, options.checked)
     trace.over_shape, trace.one_axis = shape, geometry.one_axis

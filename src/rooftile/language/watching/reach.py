@@ -115,6 +115,7 @@ class ObjectWalk:
         self.held: list[Callable[[], bool]] = []  # whether a mutable object is unchanged
         self.containers: list[tuple[str | None, Callable[[], bool]]] = []  # some of `held`, named
         self.paths: list[Path] = []
+        self.holds_elements = False  # whether any of `held` compares an array's elements
         self.computes = False  # whether a path may lead through a user's property or its like
         self.functions: list[FunctionType] = []
         self.arrays: list[tuple[str | None, Any]] = []  # those whose elements are not held
@@ -224,6 +225,7 @@ class ObjectWalk:
             self.hold_equal(lambda: (view().shape, view().dtype))
             return ()
         self.hold_equal(lambda: elements(view()))
+        self.holds_elements = True
         self.containers.append((name, self.held[-1]))
         return _unnamed(view().flat) if view().dtype == object else ()
 

@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 
 from rooftile.ir.types import bool_, f32, find_dtype
-from rooftile.ops._arguments import FLOATS, Call, shown
+from rooftile.ops._arguments import FLOATS, Call, listed, shown
 from rooftile.ops._attention import tuned
 from rooftile.ops._attention.plans import Runs
-from rooftile.runtime.device import Operand
+from rooftile.runtime.operands import ArrayView
 
 _SHORT_CACHE = 1024  # keys
 
 
+@listed
 def attention(
     q: Any,
     k: Any,
@@ -55,7 +56,7 @@ def attention(
     if not count or not d:
         pinned["plan"] = Runs(1)
     elif shape[-2] == 1 and count <= _SHORT_CACHE:
-        # Each length is new to the tuner, whose look-up would take longer than the kernel.
+        # Its candidates are all the same one, and decoding would stall at each power of two.
         pinned["plan"] = tuned.plans_for(operands[1], operands[4])[0]
     tuned.attention(*operands, scale, bool(causal), **pinned)
     return result
@@ -89,7 +90,7 @@ def _result_shape(
 def _mask(call: Call, given: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Any:
     """A view whose last two axes are whole."""
     allowed = FLOATS & {dtype, f32.dtype} | {bool_.dtype}
-    mask: Operand = call.input("mask", given, allowed)
+    mask: ArrayView = call.input("mask", given, allowed)
     pairs = zip(mask.shape[::-1], shape[::-1], strict=False)
     if len(mask.shape) > len(shape) or any(n not in (1, whole) for n, whole in pairs):
         raise call.error(f"mask does not broadcast to the scores' shape, {shape}")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from functools import lru_cache
 from typing import Any
 
 from rooftile.language.launch.kernel import Launcher
@@ -21,17 +20,11 @@ def _rounded(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
-@lru_cache(maxsize=1024)
-def _plans(
-    shape: tuple[int, ...], keys: int, d: int, dtype: Any, device: Device
-) -> list[Blocks | Runs]:
-    *batches, queries, e = shape
-    counts = _rounded(math.prod(batches)), _rounded(queries), keys
-    return plans(AttentionProblem(*counts, d, e, computed_in(dtype).itemsize, device.properties))
-
-
 def plans_for(k: Any, out: Any) -> list[Blocks | Runs]:
-    return _plans(out.shape, _rounded(k.shape[-2]), k.shape[-1], out.dtype, device_for(out))
+    *batches, queries, e = out.shape
+    counts = _rounded(math.prod(batches)), _rounded(queries), _rounded(k.shape[-2])
+    sizes = *counts, int(k.shape[-1]), int(e), computed_in(out.dtype).itemsize
+    return plans(AttentionProblem(*sizes, device_for(out).properties))
 
 
 def _configs(k: Any, out: Any) -> list[dict[str, Any]]:
@@ -52,9 +45,8 @@ def _work(q: Any, k: Any, v: Any, mask: Any, out: Any, causal: bool) -> Work:
     return Work(flops=flops, bytes=streaming(0, q, out).bytes + cached, dtype=dtype)
 
 
-@lru_cache(maxsize=1024)
 def _flash(plan: Blocks, shape: tuple[int, ...], keys: int, d: int, device: Device) -> Launcher:
-    *batches, queries, e = shape
+    *batches, queries, e = *shape[:-1], int(shape[-1])
     space = Space(b=math.prod(batches), m=queries, n=keys, d=d, e=e)
     p = Partitioning(space, plan.levels(d, e, device.properties)).all_dynamic()
     return FLASH[device.properties.serial_units][p]
@@ -65,12 +57,13 @@ def attention(
     q: Any, k: Any, v: Any, mask: Any, out: Any, scale: float, causal: bool, *, plan: Blocks | Runs
 ) -> None:
     """The last two axes of `mask` are whole. Others may be missing, or divide those of `out`."""
-    device, shape, (keys, d) = device_for(out), out.shape, k.shape[-2:]
+    device, shape, keys = device_for(out), out.shape, k.shape[-2]
+    d, e = int(k.shape[-1]), int(shape[-1])  # each has code of its own
     if isinstance(plan, Blocks):
         launcher = _flash(plan, shape, keys, d, device)
         launcher(q, k, v, mask, out, scale, causal, plan.rows, plan.is_long(keys))
         return
-    one_unit, rows, e = device.properties.serial_units, math.prod(shape[:-1]), shape[-1]
+    one_unit, rows = device.properties.serial_units, math.prod(shape[:-1])
     units = 1 if one_unit else device.properties.plane_dim
     if plan.parts == 1:
         DECODE[one_unit][rows, units](q, k, v, mask, out, None, scale, causal, d, e)

@@ -9,16 +9,17 @@ from typing import Any
 
 from rooftile.ir.types import f32, find_dtype
 from rooftile.language import api as rt
-from rooftile.ops._arguments import Call, scratch
+from rooftile.ops._arguments import Call, listed, scratch
 from rooftile.ops._conv.depthwise import depthwise_conv
 from rooftile.ops._conv.implicit import implicit_matmul
 from rooftile.ops._conv.window import Window, window_of
-from rooftile.runtime.device import Operand
-from rooftile.runtime.operands import as_strided, to_operand
+from rooftile.runtime.operands import ArrayView, as_strided, to_view
+from rooftile.runtime.outputs import transposed
 
 _FEW_OUTPUTS = 4  # of a group with one channel: up to here, they do not fill a register tile
 
 
+@listed
 def conv(
     x: Any,
     weight: Any,
@@ -38,7 +39,7 @@ def conv(
     call = Call("conv")
     source, filters = call.input("x", x), call.input("weight", weight)
     extra = None if bias is None else call.input("bias", bias)
-    groups = call.integer("groups", groups)
+    groups = int(call.integer("groups", groups))
     _check(call, source, filters, extra, groups)
     rank, outputs = len(filters.shape) - 2, filters.shape[0]
     window, sizes = window_of(
@@ -63,7 +64,9 @@ def conv(
     return result
 
 
-def _check(call: Call, x: Operand, weight: Operand, bias: Operand | None, groups: int) -> None:
+def _check(
+    call: Call, x: ArrayView, weight: ArrayView, bias: ArrayView | None, groups: int
+) -> None:
     rank = len(weight.shape) - 2
     if not 1 <= rank <= 3:
         raise call.error("weight must have 3 to 5 axes: outputs, channels, and 1 to 3 spatial ones")
@@ -91,7 +94,7 @@ def _check(call: Call, x: Operand, weight: Operand, bias: Operand | None, groups
         )
 
 
-def _has_channels_last(x: Operand, rank: int) -> bool:
+def _has_channels_last(x: ArrayView, rank: int) -> bool:
     step = abs(x.strides[-rank - 1])
     pixels = zip(x.shape[-rank:], x.strides[-rank:], strict=True)
     return step > 0 and all(step <= abs(stride) for n, stride in pixels if n > 1)
@@ -99,18 +102,16 @@ def _has_channels_last(x: Operand, rank: int) -> bool:
 
 def _new_with_channels_last(
     call: Call, shape: tuple[int, ...], dtype: Any, rank: int
-) -> tuple[Any, Operand]:
+) -> tuple[Any, ArrayView]:
     *images, channels = shape[:-rank]
     stored, memory = call.output(None, (*images, *shape[-rank:], channels), dtype)
     axes = range(len(shape))
     order = (*axes[: len(images)], axes[-1], *axes[len(images) : -1])
     target = as_strided(memory, shape, tuple([memory.strides[axis] for axis in order]))
-    if stored is memory:
-        return target, target
-    return (stored.permute if hasattr(stored, "permute") else stored.transpose)(order), target
+    return transposed(stored, order), target
 
 
-def _flat_stride(x: Operand, axes: Sequence[int]) -> int | None:
+def _flat_stride(x: ArrayView, axes: Sequence[int]) -> int | None:
     """The stride of these axes taken as one, the last fastest. None if they are not even."""
     shape, strides = x.shape, x.strides
     long = [axis for axis in axes if shape[axis] > 1]
@@ -125,13 +126,13 @@ def _copy_elements(source: rt.Tensor, target: rt.Tensor) -> None:
     target[rt.position()] = source[rt.position()]
 
 
-def _dense_like(call: Call, x: Operand, order: Sequence[int]) -> Operand:
+def _dense_like(call: Call, x: ArrayView, order: Sequence[int]) -> ArrayView:
     """Uninitialised, of the shape of `x`, with its axes in this order in memory."""
-    made = to_operand(scratch(call.bind(x), tuple(x.shape[a] for a in order), x.dtype), "scratch")
+    made = to_view(scratch(call.bind(x), tuple(x.shape[a] for a in order), x.dtype), "scratch")
     return as_strided(made, x.shape, [made.strides[order.index(a)] for a in range(len(order))])
 
 
-def _copy(call: Call, source: Operand, target: Operand, order: Sequence[int]) -> None:
+def _copy(call: Call, source: ArrayView, target: ArrayView, order: Sequence[int]) -> None:
     shape = tuple(source.shape[a] for a in order)
     views = [call.view(x, shape, tuple(x.strides[a] for a in order)) for x in (source, target)]
     _copy_elements.over(shape)(*views)
@@ -139,10 +140,10 @@ def _copy(call: Call, source: Operand, target: Operand, order: Sequence[int]) ->
 
 def _multiply(
     call: Call,
-    x: Operand,
-    weight: Operand,
-    bias: Operand | None,
-    out: Operand,
+    x: ArrayView,
+    weight: ArrayView,
+    bias: ArrayView | None,
+    out: ArrayView,
     window: Window,
     groups: int,
     last: bool,
@@ -172,7 +173,7 @@ def _multiply(
         image = images, 0, target.strides[0], 0
         of_weights, of_result = [image, group, output, k], [image, group, output, pixel]
 
-    def view(operand: Operand, axes: Sequence[tuple[int, ...]], side: int) -> Any:
+    def view(operand: ArrayView, axes: Sequence[tuple[int, ...]], side: int) -> Any:
         return call.view(operand, tuple([a[0] for a in axes]), tuple([a[side] for a in axes]))
 
     implicit_matmul(
@@ -190,7 +191,7 @@ def _multiply(
 
 
 def _image_views(
-    call: Call, x: Operand, window: Window, groups: int, last: bool
+    call: Call, x: ArrayView, window: Window, groups: int, last: bool
 ) -> tuple[Any, Any]:
     """`Patches.x` and `Patches.rows`."""
     (images, channels, *extents), (image, channel, *steps) = x.shape, x.strides

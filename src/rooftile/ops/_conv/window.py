@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 from rooftile.ops._arguments import Call, shown
@@ -42,9 +41,6 @@ class Window:
         return Work(flops=flops, bytes=moved * x.dtype.itemsize, dtype=x.dtype)
 
 
-_window = lru_cache(maxsize=256)(Window)  # a launch knows a constant quickest by its identity
-
-
 def inside(place: Sequence[Any], extents: Sequence[Any]) -> Any:
     found: Any = True
     for at, extent in zip(place, extents, strict=False):
@@ -63,6 +59,7 @@ def window_of(
     """The window, and the result's spatial extents."""
     if 0 in taps:
         raise call.error("the spatial axes of weight must not be empty")
+    taps = tuple(map(int, taps))  # each window has code of its own
     strides = _per_axis(call, "stride", stride, len(taps), 1)
     dilations = _per_axis(call, "dilation", dilation, len(taps), 1)
     spans = tuple([(n - 1) * d + 1 for n, d in zip(taps, dilations, strict=True)])
@@ -78,7 +75,7 @@ def window_of(
     if any(span > n for span, n in zip(spans, padded, strict=True)):
         raise call.error(f"the window spans {spans}, more than the padded image's {padded}")
     sizes = [(n - span) // s + 1 for n, span, s in zip(padded, spans, strides, strict=True)]
-    return _window(taps, strides, tuple([pad // 2 for pad in pads]), dilations), tuple(sizes)
+    return Window(taps, strides, tuple([pad // 2 for pad in pads]), dilations), tuple(sizes)
 
 
 def _per_axis(call: Call, name: str, given: Any, rank: int, least: int) -> tuple[int, ...]:
@@ -87,7 +84,7 @@ def _per_axis(call: Call, name: str, given: Any, rank: int, least: int) -> tuple
         raise call.error(
             f"{name} is {shown(given)}, but must be one int, or one for each of {rank} axes"
         )
-    values = tuple([call.integer(name, item) for item in items])
+    values = tuple([int(call.integer(name, item)) for item in items])
     if min(values) < least or max(values) >= _LIMIT:
         raise call.error(f"{name} is {shown(given)}, but must be at least {least}, and below 2**31")
     return values * (rank // len(values))

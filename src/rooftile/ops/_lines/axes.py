@@ -6,7 +6,6 @@ Kernels see an array as lines along its last axis, with at least one axis before
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
 Ints = tuple[int, ...]
@@ -53,7 +52,6 @@ def _views(axes: list[Axis]) -> tuple[Ints, ...]:
     return tuple(axis.extent for axis in axes), *zip(*(a.strides for a in axes), strict=True)
 
 
-@lru_cache(maxsize=1024)
 def lines(shape: Ints, axis: int, *strides: Ints) -> tuple[Ints, ...]:
     """A shape with `axis` last, and then the strides of each array in that shape."""
     others = _axes(shape, strides, range(len(shape)))
@@ -61,7 +59,6 @@ def lines(shape: Ints, axis: int, *strides: Ints) -> tuple[Ints, ...]:
     return _views([*(_collapse(others) or [_single(line)]), line])
 
 
-@lru_cache(maxsize=1024)
 def elements(shape: Ints, itemsize: int, keep_order: bool, *strides: Ints) -> tuple[Ints, ...]:
     """As `lines`, for an op that does not mind where its lines run."""
     others = _collapse(_axes(shape, strides, range(len(shape))), keep_order)
@@ -69,7 +66,6 @@ def elements(shape: Ints, itemsize: int, keep_order: bool, *strides: Ints) -> tu
     return _views([*(others or [_single(line)]), line])
 
 
-@lru_cache(maxsize=1024)
 def reduced(
     shape: Ints, strides: Ints, axes: Ints, out_strides: Ints, itemsizes: Ints, keep_order: bool
 ) -> tuple[Ints, ...]:

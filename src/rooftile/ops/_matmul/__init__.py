@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rooftile.ir.types import f32, find_dtype, i8, i32
-from rooftile.ops._arguments import FLOATS, Call, shown
+from rooftile.ops._arguments import FLOATS, Call, listed, shown
 from rooftile.ops._matmul import layouts, tuned
 from rooftile.ops._quantization import Quantized, checked_input
-from rooftile.runtime.device import Operand
-from rooftile.runtime.operands import as_strided, to_operand
-from rooftile.runtime.outputs import empty_like_kind
+from rooftile.runtime.operands import ArrayView, as_strided, to_view
+from rooftile.runtime.outputs import as_numpy_would
 from rooftile.tile import Partitioning
 
 if TYPE_CHECKING:
@@ -21,13 +20,9 @@ if TYPE_CHECKING:
 
 _INPUTS = FLOATS | {i8.dtype}
 _OUTPUTS = FLOATS | {i8.dtype, i32.dtype}
-_MEMO_SIZE = 1024
-
-# For the layouts of NumPy operands that passed the checks: the result's shape and dtype, and the
-# kernel's views if it needs any. A product with one row evicts Python from the cache on every call.
-_checked: dict[tuple[Any, ...], tuple[Any, Any, Any]] = {}
 
 
+@listed
 def matmul(
     a: Any,
     b: Any,
@@ -48,14 +43,11 @@ def matmul(
     """
     if tf32 is not False and tf32 is not True:
         raise Call("matmul").error(f"tf32 must be True or False, not {shown(tf32)}")
-    if type(a) is type(b) is np.ndarray and out is out_dtype is bias is epilogue is None:
-        result, arguments = _prepare_plain(a, b)
-    else:
-        result, arguments = _prepare(a, b, out, out_dtype, bias, epilogue)
+    result, arguments = _prepare(a, b, out, out_dtype, bias, epilogue)
     if arguments:
         function, arguments = tuned.for_call(arguments, tf32)
         function(*arguments)
-    return result[()] if out is None and type(result) is np.ndarray and not result.ndim else result
+    return as_numpy_would(result) if out is None else result
 
 
 def explain(a: Any, b: Any) -> Record:
@@ -70,28 +62,6 @@ def partitioning(a: Any, b: Any) -> Partitioning:
     lhs, _, target, *_ = _prepare(a, b, None, None, None, None)[1]
     winner: Any = explain(a, b).winner
     return tuned.partitioning_of(winner["plan"], target.shape, lhs.shape[-1])
-
-
-def _prepare_plain(a: Any, b: Any) -> tuple[Any, tuple[Any, ...]]:
-    """`_prepare` for two NumPy arrays alone."""
-    key = a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype
-    if known := _checked.get(key):
-        shape, dtype, views = known
-        result = empty_like_kind(a, shape, dtype)
-        arrays: tuple[Any, ...] = a, b, result
-        if views:
-            arrays = tuple([as_strided(arrays[which], *layout) for which, *layout in views])
-        return result, (*arrays, None, None)
-    result, arguments = _prepare(a, b, None, None, None, None)
-    if arguments:
-        if len(_checked) >= _MEMO_SIZE:
-            _checked.clear()
-        views = None
-        if not layouts.is_plain(a.shape, b.shape):
-            given = [(x.shape, x.strides) for x in (a, b, result)]
-            views = layouts.views(*given, ((), ()), result.itemsize, None)[:3]
-        _checked[key] = result.shape, result.dtype, views
-    return result, arguments
 
 
 def _prepare(
@@ -139,12 +109,12 @@ def _prepare(
     return result, (views[0], weights or views[1], *views[2:], epilogue)
 
 
-def _weights(call: Call, name: str, given: Quantized) -> tuple[Quantized, Operand]:
+def _weights(call: Call, name: str, given: Quantized) -> tuple[Quantized, ArrayView]:
     """The weights as a launch's argument, and an array that only stands for their shape."""
     weights = checked_input(call, name, given)
     if len(shape := weights.shape) != 2:
         raise call.error(f"{name} is quantised, so it must have 2 axes, not {len(shape)}")
-    return weights, as_strided(to_operand(weights.scales, name), shape, (0, 0))
+    return weights, as_strided(to_view(weights.scales, name), shape, (0, 0))
 
 
 def _result_shape(call: Call, left: tuple[int, ...], right: tuple[int, ...]) -> tuple[int, ...]:
@@ -172,7 +142,7 @@ def _result_type(call: Call, given: np.dtype[Any], out_dtype: Any) -> np.dtype[A
     return dtype.dtype
 
 
-def _bias(call: Call, bias: Any, given: np.dtype[Any], shape: tuple[int, ...]) -> Operand:
+def _bias(call: Call, bias: Any, given: np.dtype[Any], shape: tuple[int, ...]) -> ArrayView:
     allowed = {i8.dtype, i32.dtype} if given == i8.dtype else {given, f32.dtype}
     extra = call.input("bias", bias, frozenset(allowed))
     pairs = zip(extra.shape[::-1], shape[::-1], strict=False)

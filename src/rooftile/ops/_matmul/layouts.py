@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
-
 _NARROW = 4  # a result with no more columns than this is computed transposed
 
 Ints = tuple[int, ...]
@@ -11,7 +9,6 @@ Layout = tuple[Ints, Ints]  # a shape and its strides
 Axes = list[Ints]  # for each axis: its extent, then each operand's stride
 
 
-@lru_cache(maxsize=1024)
 def views(
     lhs: Layout, rhs: Layout, target: Layout, bias: Layout, itemsize: int, swap: bool | None
 ) -> tuple[tuple[int, Ints, Ints], ...]:
@@ -49,7 +46,6 @@ def is_plain(lhs: Ints, rhs: Ints) -> bool:
     return len(lhs) == len(rhs) == 2 and (rhs[1] > _NARROW or lhs[0] <= rhs[1])
 
 
-@lru_cache(maxsize=1024)
 def bias_view(bias: Layout, shape: Ints) -> Layout:
     return shape, _broadcast(bias, len(shape))
 

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
-
-import numpy as np
 
 from rooftile.ir import matrix
 from rooftile.language.api import cdiv
 from rooftile.ops._matmul import gpu_plans
 from rooftile.ops._matmul.plan import MatmulProblem, Plan
-from rooftile.runtime.operands import to_operand
+from rooftile.runtime.operands import start_of, to_view
 from rooftile.runtime.properties import Properties
 from rooftile.tile import Levels, LoadSpecialization, Reader, Role
 
@@ -38,33 +34,22 @@ class Fit:
 
 def fit_of(a: Any, b: Any, properties: Properties, tf32: bool) -> Fit | None:
     """None where matrix instructions lack the type, or have too few rows to pay."""
-    kind = _KINDS.get(a.dtype)
+    kind = _KINDS.get(a.dtype, "")
     if f"mma.{kind}" not in properties.matrix_instructions or (kind == "tf32" and not tf32):
         return None
     if a.shape[-2] <= gpu_plans.FEW_ROWS or not a.shape[-1]:
         return None
-    return _fit(kind, _layout(a), _layout(b))
-
-
-def _layout(array: Any) -> tuple[Any, ...]:
-    x = to_operand(array, "an operand")
-    address = x.ctypes.data if isinstance(x, np.ndarray) else x.offset
-    return address % matrix.CHUNK, x.shape, x.strides, x.dtype.itemsize
-
-
-@lru_cache(maxsize=1024)
-def _fit(kind: str, a: tuple[Any, ...], b: tuple[Any, ...]) -> Fit:
-    (left, a_dense), (right, b_dense) = _access(*a), _access(*b)
+    (left, a_dense), (right, b_dense) = _access(a), _access(b)
     return Fit(kind, (left, right), (a_dense != -2, b_dense != -1))
 
 
-def _access(
-    address: int, shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int
-) -> tuple[Reader, int | None]:
+def _access(array: Any) -> tuple[Reader, int | None]:
     """The best reader for an operand, and its dense axis among the last two."""
+    x = to_view(array, "an operand")
+    address, shape, strides, itemsize = start_of(x), x.shape, x.strides, x.dtype.itemsize
     dense = next((axis for axis in (-1, -2) if strides[axis] == itemsize), None)
     others = tuple(stride for axis, stride in enumerate(strides, -len(strides)) if axis != dense)
-    if dense is None or math.gcd(address, *others) % matrix.CHUNK:
+    if dense is None or any(n % matrix.CHUNK for n in (address, *others)):
         return Reader.SWIZZLED, dense
     return Reader.ASYNC if matrix.bulk_refusal(address, shape, others) else Reader.BULK, dense
 

@@ -7,15 +7,12 @@ from functools import lru_cache
 from typing import Any
 
 from rooftile.ir.types import DType, find_dtype
-from rooftile.language.core.values import as_dtype
-from rooftile.language.launch.kernel import Launcher
 from rooftile.ops._arguments import device_for, scratch
 from rooftile.ops._matmul import cpu_plans, gpu_plans, tensor_plans
 from rooftile.ops._matmul.kernels import LONG_PRODUCT, PRODUCT, SUM_PARTIALS
 from rooftile.ops._matmul.plan import MatmulProblem, Plan, accumulation_type
 from rooftile.ops._matmul.tensor_plans import Fit
 from rooftile.ops._quantization import Quantized
-from rooftile.runtime.device import Device
 from rooftile.runtime.properties import Properties
 from rooftile.tile import Partitioning, Space
 from rooftile.tune import Work, autotune
@@ -43,15 +40,10 @@ def problem_of(a: Any, b: Any, properties: Properties) -> MatmulProblem:
     )
 
 
+@lru_cache(maxsize=1024)
 def plans_for(problem: MatmulProblem) -> list[Plan]:
     family = cpu_plans if problem.properties.serial_units else gpu_plans
-    return list(dict.fromkeys(map(_first_equal, family.plans(problem))))
-
-
-@lru_cache(maxsize=4096)
-def _first_equal(plan: Plan) -> Plan:
-    """So that a launch finds its plan in a cache by identity, and never compares levels."""
-    return plan
+    return list(dict.fromkeys(family.plans(problem)))
 
 
 def _configs(a: Any, b: Any, c: Any, bias: Any, epilogue: Any) -> list[dict[str, Plan]]:
@@ -75,21 +67,6 @@ def partitioning_of(plan: Plan, shape: tuple[int, ...], k: int) -> Partitioning:
     *batches, m, n = shape
     space = Space(b=math.prod(batches), m=m, n=n, k=(k + 1) // 2 if plan.paired else k)
     return Partitioning(space, plan.levels)
-
-
-@lru_cache(maxsize=1024)
-def _launchers(
-    plan: Plan, shape: tuple[int, ...], k: int, device: Device, given: Any, result: Any
-) -> tuple[Launcher, Launcher, int]:
-    """The two kernels' launchers, and the most cubes that share one tile of the result."""
-    p = partitioning_of(plan, shape, k).all_dynamic()
-    one_unit = device.properties.serial_units
-    long = as_dtype(given).is_float and k > plan.run_length(as_dtype(result), one_unit)
-    return (
-        (LONG_PRODUCT if long else PRODUCT)[one_unit][p],
-        SUM_PARTIALS[one_unit][p],
-        p.sharers("k"),
-    )
 
 
 @autotune(_configs, name="ops.matmul", work=_work, _writes=("c",))
@@ -128,12 +105,14 @@ def for_call(arguments: tuple[Any, ...], tf32: bool) -> tuple[Any, tuple[Any, ..
 
 def launch(a: Any, b: Any, c: Any, bias: Any, epilogue: Any, plan: Plan, k: int) -> None:
     """Either operand may also be a struct that gives a tile view when indexed by a batch."""
-    shape = c.shape
-    product, sum_partials, sharers = _launchers(plan, shape, k, device_for(c), a.dtype, c.dtype)
+    shape, one_unit = c.shape, device_for(c).properties.serial_units
+    p = partitioning_of(plan, shape, k).all_dynamic()
+    long = _dtype(a).is_float and k > plan.run_length(_dtype(c), one_unit)
+    product, sharers = (LONG_PRODUCT if long else PRODUCT)[one_unit][p], p.sharers("k")
     if sharers == 1:
         product(a, b, c, bias, None, plan, epilogue)
         return
     parts = sharers, math.prod(shape[:-2]), *shape[-2:]
     partials = scratch(c, parts, accumulation_type(_dtype(a)))
     product(a, b, c, bias, partials, plan, epilogue)
-    sum_partials(partials, c, bias, epilogue)
+    SUM_PARTIALS[one_unit][p](partials, c, bias, epilogue)

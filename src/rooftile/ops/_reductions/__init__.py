@@ -5,14 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import replace
-from functools import lru_cache
 from typing import Any, Protocol
 
 import numpy as np
 
 from rooftile.ir.types import DType
 from rooftile.language import api as rt
-from rooftile.ops._arguments import NUMBERS, Call, shown
+from rooftile.ops._arguments import NUMBERS, Call, listed, shown
 from rooftile.ops._lines import axes as _axes
 from rooftile.ops._lines.spread import Spread, computed_in, configs, spreads, streaming
 from rooftile.ops._reductions.kernel import reduce_lines
@@ -64,7 +63,6 @@ def _read_axes(call: Call, axis: Axes, rank: int) -> tuple[int, ...]:
     return axes
 
 
-@lru_cache(maxsize=1024)
 def _result_shape(shape: tuple[int, ...], axes: tuple[int, ...], keep: bool) -> tuple[int, ...]:
     return tuple(1 if i in axes else n for i, n in enumerate(shape) if keep or i not in axes)
 
@@ -103,7 +101,7 @@ def _reduction(name: str, doc: str) -> Reduction:
 
     op.__name__ = op.__qualname__ = name
     op.__doc__ = doc
-    return op
+    return listed(op)
 
 
 sum = _reduction("sum", "The sum over `axis`. Ints and bools are summed in 64 bits.")
@@ -124,6 +122,7 @@ def _holds(dtype: DType, value: Any) -> bool:
     return isinstance(value, int | float) and not greatest < abs(value) < math.inf
 
 
+@listed
 def reduce(
     x: Any,
     combine: Callable[[Any, Any], Any],

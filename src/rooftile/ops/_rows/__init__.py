@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from rooftile.language import api as rt
-from rooftile.ops._arguments import Call
+from rooftile.ops._arguments import Call, listed
 from rooftile.ops._lines import axes as _axes
 from rooftile.ops._lines.spread import Spread, computed_in, configs, spreads, streaming
 from rooftile.ops._lines.walk import walk
@@ -126,11 +126,13 @@ def _softmax(name: str, x: Any, axis: int, out: Any, log: bool) -> Any:
     return result
 
 
+@listed
 def softmax(x: Any, axis: int = -1, *, out: Any = None) -> Any:
     """exp(x) / sum(exp(x)) along `axis`, without overflow."""
     return _softmax("softmax", x, axis, out, False)
 
 
+@listed
 def log_softmax(x: Any, axis: int = -1, *, out: Any = None) -> Any:
     """x - logsumexp(x) along `axis`."""
     return _softmax("log_softmax", x, axis, out, True)
@@ -163,6 +165,7 @@ def _norm(name: str, x: Any, weight: Any, bias: Any, eps: Any, out: Any, centred
     return result
 
 
+@listed
 def layer_norm(
     x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, *, out: Any = None
 ) -> Any:
@@ -170,6 +173,7 @@ def layer_norm(
     return _norm("layer_norm", x, weight, bias, eps, out, True)
 
 
+@listed
 def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6, *, out: Any = None) -> Any:
     """x / sqrt(mean(x * x) + eps) * weight, along the last axis."""
     return _norm("rms_norm", x, weight, None, eps, out, False)

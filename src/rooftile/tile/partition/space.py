@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from rooftile.errors import InvalidConfig
+from rooftile.runtime.symbolic.numbers import Size
 
 
 def whole_number(what: str, value: Any, least: int = 1) -> int:
@@ -37,7 +38,7 @@ class Space(Mapping[str, int]):
 
     def __init__(self, /, **extents: int) -> None:
         for axis, extent in extents.items():
-            if type(extent) is not int or extent < 0:
+            if type(extent) not in (int, Size) or extent < 0:
                 extents[axis] = whole_number(f"the extent of {axis!r}", extent, 0)
         self._extents = extents
         self._dynamic = ()

@@ -18,7 +18,8 @@ import numpy as np
 from rooftile.language.watching.constants import attributes_of
 from rooftile.runtime.addresses import address_of
 from rooftile.runtime.device import DeviceView
-from rooftile.runtime.operands import Pinned, is_array, layout_of, overlap
+from rooftile.runtime.operands import Pinned, is_array, layout_of
+from rooftile.runtime.overlap import overlap
 from rooftile.runtime.tensors import torch_of
 from rooftile.tune.check.twins import Twin
 from rooftile.tune.failures import interruptible, is_shortage

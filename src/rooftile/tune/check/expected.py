@@ -10,7 +10,8 @@ import numpy as np
 
 from rooftile.ir.types import find_dtype
 from rooftile.runtime.device import DeviceView, Operand
-from rooftile.runtime.operands import is_array, overlap, pinned_device
+from rooftile.runtime.operands import is_array, pinned_device
+from rooftile.runtime.overlap import overlap
 from rooftile.tune.check import compare
 from rooftile.tune.check.compare import Comparison, Tolerance, Values
 from rooftile.tune.check.regions import ArraySpan, copy_of, read, same_view, write

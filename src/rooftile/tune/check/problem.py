@@ -11,7 +11,8 @@ from rooftile.ir.types import find_dtype
 from rooftile.runtime import registry
 from rooftile.runtime.addresses import address_of
 from rooftile.runtime.device import Device, Operand
-from rooftile.runtime.operands import device_of, is_array, layout_of, overlap, pinned_device
+from rooftile.runtime.operands import device_of, is_array, layout_of, pinned_device
+from rooftile.runtime.overlap import overlap
 from rooftile.runtime.store.keys import unqualified
 from rooftile.tune.check.regions import same_view
 from rooftile.tune.effort import Effort

@@ -9,18 +9,14 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from rooftile.runtime.device import DeviceView, Operand
-from rooftile.runtime.operands import layout_of, overlap
+from rooftile.runtime.operands import is_writeable, layout_of
+from rooftile.runtime.overlap import overlap
 from rooftile.tune.check.compare import Values, chunks, same_bits
 from rooftile.tune.failures import require_room
 
-_WRITEABLE = 0x400  # `flags.writeable` warns for what `broadcast_arrays` gives
 
-
-def is_writeable(operand: Operand) -> bool:
-    writeable = (
-        operand.writeable if isinstance(operand, DeviceView) else operand.flags.num & _WRITEABLE
-    )
-    return bool(writeable) and 0 not in operand.shape
+def can_change(operand: Operand) -> bool:
+    return is_writeable(operand) and 0 not in operand.shape
 
 
 def read(operand: Operand) -> Values:

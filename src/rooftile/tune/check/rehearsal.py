@@ -9,16 +9,17 @@ from typing import Any
 
 from rooftile.errors import KernelError
 from rooftile.runtime.device import DeviceView, Operand
-from rooftile.runtime.operands import overlap
+from rooftile.runtime.observe import unobserved
+from rooftile.runtime.overlap import overlap
 from rooftile.tune.check import twins
 from rooftile.tune.check.copies import Copies
 from rooftile.tune.check.problem import TuningProblem
 from rooftile.tune.check.regions import (
     ArraySpan,
+    can_change,
     checksum,
     contains,
     copy_of,
-    is_writeable,
     read,
     same_view,
     write,
@@ -29,7 +30,6 @@ from rooftile.tune.failures import is_fatal, require_room
 from rooftile.tune.keys.definition import Definition
 from rooftile.tune.keys.naming import is_own_namespace, named_values
 from rooftile.tune.keys.reach import arrays_in, namespaces_in, parts_of, variables_of
-from rooftile.tune.launches import unobserved
 
 
 class Disturbed(Exception):
@@ -103,7 +103,7 @@ class Rehearsal(Sandbox):
         return {
             f"the arguments{part.path}": part.value
             for part, operand in (arrays_in(self.values) if self._stateful else ())
-            if is_writeable(operand) and not any(overlap(operand, r.operand) for r in self.regions)
+            if can_change(operand) and not any(overlap(operand, r.operand) for r in self.regions)
         }
 
     def reset(self) -> None:
@@ -185,7 +185,7 @@ def _named_arrays(
     found: list[Operand] = []
     named = [*named_values(definition.function, classes), *map(variables_of, namespaces)]
     for part, operand in arrays_in(named, growing=True):
-        if is_writeable(operand) and not isinstance(operand, DeviceView):
+        if can_change(operand) and not isinstance(operand, DeviceView):
             if id(part.value) not in clock and not any(contains(f, operand) for f in found):
                 found.append(operand)
     return found

@@ -13,12 +13,11 @@ from typing import Any
 import numpy as np
 
 from rooftile.runtime.device import Device, Operand
-from rooftile.runtime.observe import Launch, observe
-from rooftile.runtime.operands import overlap
+from rooftile.runtime.observe import Launch, observe, unobserved
+from rooftile.runtime.overlap import overlap
 from rooftile.tune.check.compare import Values, identical
-from rooftile.tune.check.regions import ArraySpan, contains, copy_of, is_writeable, read
+from rooftile.tune.check.regions import ArraySpan, can_change, contains, copy_of, read
 from rooftile.tune.failures import interruptible, is_fatal
-from rooftile.tune.launches import unobserved
 
 # A function of a call's values: a candidate, or the reference.
 Function = Callable[..., Any]
@@ -101,7 +100,7 @@ class Sandbox(ABC):
     def _see(self, launch: Launch, run: Callable[[], None]) -> None:
         last = self.last
         last.fingerprints.append(launch.fingerprint)
-        writes = [launch.args[n] for n in launch.writes if is_writeable(launch.args[n])]
+        writes = [launch.args[n] for n in launch.writes if can_change(launch.args[n])]
         for operand in writes if self._watches_others else ():
             if not any(contains(r.operand, operand) for r in (*self.regions, *last.others)):
                 self._save(f"an array that {launch.name} writes", operand)

@@ -15,7 +15,7 @@ from rooftile.runtime.addresses import address_of
 from rooftile.runtime.device import DeviceView, Operand
 from rooftile.runtime.operands import Pinned, allocate, as_strided, layout_of, to_operand
 from rooftile.runtime.tensors import torch_of
-from rooftile.tune.check.regions import is_writeable, same_view
+from rooftile.tune.check.regions import can_change, same_view
 
 _PAGE = 4096
 _ALIGNMENT = 256
@@ -38,10 +38,10 @@ class Twin:
             place = self.offset // array.element_size(), array.shape, array.stride()
             return array.new_empty(0).set_(self.storage, *place)
         if isinstance(operand, DeviceView):
-            operand = replace(operand, writeable=is_writeable(self.original))
+            operand = replace(operand, writeable=can_change(self.original))
         else:
             operand = operand[...]
-            operand.flags.writeable = is_writeable(self.original)
+            operand.flags.writeable = can_change(self.original)
         return type(array)(operand, array._device) if isinstance(array, Pinned) else operand
 
 
@@ -66,7 +66,7 @@ def blocks_of(twins: Sequence[Twin]) -> Iterator[list[Twin]]:
         spaces[space][-1].append(twin)
         ends[space] = max(high, ends.get(space, 0))
     for blocks in spaces.values():
-        yield from (block for block in blocks if any(is_writeable(t.original) for t in block))
+        yield from (block for block in blocks if any(can_change(t.original) for t in block))
 
 
 def bytes_needed(block: list[Twin]) -> int:

@@ -9,9 +9,9 @@ from typing import Any
 from rooftile.errors import KernelError
 from rooftile.runtime.device import Operand
 from rooftile.runtime.observe import Launch
-from rooftile.runtime.operands import overlap
+from rooftile.runtime.overlap import overlap
 from rooftile.tune.check.problem import ArrayArgument, TuningProblem
-from rooftile.tune.check.regions import is_writeable, same_view
+from rooftile.tune.check.regions import can_change, same_view
 from rooftile.tune.check.sandbox import Function, Sandbox, restore
 from rooftile.tune.check.snapshot import Snapshot
 from rooftile.tune.failures import is_shortage
@@ -36,11 +36,11 @@ class Undo(Sandbox):
         super().__init__(problem.device, others=others)
         self._values = problem.values
         self._snapshot = snapshot
-        self.exposed = [array.operand for array in exposed if is_writeable(array.operand)]
+        self.exposed = [array.operand for array in exposed if can_change(array.operand)]
         self.spoilt = False  # whether a launch has written what is exposed
         for array in saved:
             known = any(same_view(array.operand, region.operand) for region in self.regions)
-            if is_writeable(array.operand) and not known:
+            if can_change(array.operand) and not known:
                 self._save(array.path, array.operand)
                 self.regions += self.last.others
                 self.last.others.clear()

@@ -9,9 +9,9 @@ import numpy as np
 from rooftile.ir.types import u32
 from rooftile.language import api as rt
 from rooftile.runtime.device import DeviceView
+from rooftile.runtime.observe import unobserved
 from rooftile.runtime.operands import allocate, layout_of
 from rooftile.tune.check.regions import read, write
-from rooftile.tune.launches import unobserved
 
 
 @rt.kernel

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import sys
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from enum import Enum
 from functools import lru_cache, partial
 from numbers import Number
@@ -17,7 +16,7 @@ from rooftile.ir.types import find_dtype
 from rooftile.language.frontend.annotations import is_const
 from rooftile.language.rewriting.twins import is_decorated, source_behind
 from rooftile.runtime.device import DeviceView, Operand
-from rooftile.runtime.operands import Pinned, is_array, to_operand
+from rooftile.runtime.operands import is_array, pinned_device, to_operand
 from rooftile.tune.keys.naming import captured, describe
 
 _BY_VALUE = frozenset((int, bool, str, bytes, type, type(None)))
@@ -78,7 +77,7 @@ def counts_by_value(value: Any, constant: bool) -> bool:
     return callable(value) or type(value).__module__ == "torch"
 
 
-# The rest makes the dispatcher's memo key, on every call. It only has to be quick, and to tell
+# The rest is for what a launch list cannot describe by itself. It only has to be quick, and to tell
 # apart whatever the stored key tells apart.
 
 
@@ -106,7 +105,7 @@ def exact(value: Any, depth: int = 0) -> Any:
     if is_array(value):
         return raw(value)
     if kind.__hash__ is object.__hash__ and not _has_name(value):
-        return kind  # as in the stored key, and so that the memo does not keep it alive
+        return kind  # as in the stored key, and so that no list keeps it alive
     try:
         hash(value)
     except TypeError:
@@ -121,76 +120,17 @@ def _has_name(value: Any) -> bool:
 
 
 def raw(value: Any) -> Hashable:
-    kind = type(value)
-    return (_READERS.get(kind) or _reader(value))(value)
-
-
-def raw_with_ints(value: Any) -> Hashable:
-    return (int, value) if type(value) is int else raw(value)
-
-
-def _raw_view(view: Any) -> Hashable:
-    return view.shape, view.strides, view.dtype, getattr(view, "device", None)
-
-
-def _raw_pinned(array: Pinned) -> Hashable:
-    operand = array._known
-    return operand.shape, operand.strides, operand.dtype, array._device
-
-
-def _raw_foreign(array: Any) -> Hashable:
-    return _raw_view(to_operand(array, type(array).__name__))
-
-
-def _raw_nested(value: Any) -> Hashable:
-    return tuple(
-        (path, exact(leaf) if constant and not is_array(leaf) else raw(leaf))
-        for path, leaf, constant in leaves(value, "")
-    )
-
-
-def _raw_sequence(value: Any) -> Hashable:
-    nested = any(type(item) in (tuple, list) for item in value)  # and so perhaps in itself
-    return _raw_nested(value) if nested else tuple(map(raw, value))
-
-
-def _struct_reader(kind: Any) -> Callable[[Any], Hashable]:
-    """Generated, since quantised weights are a struct, and decoding passes them on every call."""
-    fields = (f"{'exact' if const else 'raw'}(s.{name}), " for name, const in _fields_of(kind))
-    reader: Callable[[Any], Hashable] = eval(
-        f"lambda s: ({''.join(fields)})", {"exact": exact, "raw": raw}
-    )
-    return reader
-
-
-_READERS: dict[type, Callable[[Any], Hashable]] = {tuple: _raw_sequence, list: _raw_sequence}
-
-
-def _reader(value: Any) -> Callable[[Any], Hashable]:
-    reader: Callable[[Any], Hashable]
-    if isinstance(value, np.ndarray | DeviceView):
-        reader = _raw_view
-    elif isinstance(value, Pinned):
-        reader = _raw_pinned
-    elif isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
-        reader = _raw_tensor
-    elif is_array(value):
-        reader = _raw_foreign
-    elif hasattr(type(value), "_rooftile_struct"):
-        reader = _struct_reader(type(value))
-    elif isinstance(value, tuple | list | Mapping) or hasattr(type(value), "__dataclass_fields__"):
-        reader = _raw_nested
-    else:
-        reader = exact if counts_by_value(value, False) else type
-    _READERS[type(value)] = reader
-    return reader
-
-
-def _raw_tensor(tensor: Any) -> Hashable:
-    try:
-        return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
-    except RuntimeError:  # sparse or nested: the slow path refuses it by name
-        return None
+    """For an argument that is not annotated as a constant."""
+    if is_array(value):
+        operand = operand_of(value, type(value).__name__)
+        return operand.shape, operand.strides, operand.dtype, pinned_device(value)
+    if isinstance(value, tuple | list | Mapping) or hasattr(type(value), "__dataclass_fields__"):
+        return tuple(
+            (path, exact(leaf) if constant and not is_array(leaf) else raw(leaf))
+            for path, leaf, constant in leaves(value, "")
+        )
+    kind: type = type(value)
+    return exact(value) if counts_by_value(value, False) else kind
 
 
 def operand_of(array: Any, name: str) -> Operand:

@@ -8,8 +8,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from rooftile.runtime.device import Device
+from rooftile.runtime.observe import unobserved
 from rooftile.runtime.settings import settings
-from rooftile.tune.launches import unobserved
 from rooftile.tune.work import Work
 
 

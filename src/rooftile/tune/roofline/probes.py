@@ -13,11 +13,10 @@ from rooftile.ir.types import DType, f32
 from rooftile.language import api as rt
 from rooftile.runtime.array import Array
 from rooftile.runtime.device import Device
-from rooftile.runtime.observe import counters
+from rooftile.runtime.observe import counters, unobserved
 from rooftile.runtime.operands import allocate
 from rooftile.runtime.settings import settings
 from rooftile.tune.failures import require_room
-from rooftile.tune.launches import unobserved
 
 _SAMPLE_SECONDS = 1.5e-3  # long enough to hide a launch, short enough to fit between interruptions
 _READING_SECONDS = 0.025

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
@@ -50,9 +51,11 @@ class Attempt:
     required: list[str]  # the kernels that it must launch
     allowed: list[str] | None  # the only ones that it may
 
-    def run(self, running: AbstractContextManager[Any], *, saving: bool) -> Choice:
+    def run(
+        self, invoke: Callable[..., Any], running: AbstractContextManager[Any], *, saving: bool
+    ) -> Choice:
         """On the caller's arguments. Without `saving`, no memory is copied."""
-        function, snapshot = partial(self.definition.invoke, self.config.values), None
+        function, snapshot = partial(invoke, self.config.values), None
         if self.definition.writes is None and (saving or self.required):
             values, own = self.problem.values, self.definition.function
             snapshot = Snapshot(values)

@@ -50,7 +50,10 @@ class Chooser:
         results: Results,
         values: tuple[Any, ...],
         running: Callable[[], AbstractContextManager[Any]] | None,
+        invoke: Callable[..., Any] | None = None,
     ) -> None:
+        """`invoke` stands in for the definition's, in the one run that is not on copies."""
+        self._invoke = invoke or definition.invoke
         self._definition, self._results, self._running = definition, results, running
         mode = current.tune_effort
         self._problem = TuningProblem(definition, values)
@@ -103,6 +106,13 @@ class Chooser:
             self._results.outdate(self._device, result)
             self.displaced = True
             raise
+
+    def finest_effort(self, choice: Choice) -> Effort:
+        """The effort whose key is as fine as any that could have led to another choice."""
+        effort = self._effort or Effort.MINIMAL
+        if choice.result and choice.result.key != self._key:
+            return Effort.FULL
+        return Effort.FULL if self._results.has_finer(self._device, self._key, effort) else effort
 
     def _lock(self) -> threading.RLock:
         place = store.location(), self._results.row_key(self._device, self._key)
@@ -223,7 +233,7 @@ class Chooser:
         has_rival = len(self._configs) > 1 or self._definition.reference is not None
         # While launches are only recorded, memory can't be read.
         saving = has_rival and not self._capturing and not self._why_untuned
-        choice = attempt.run(self._running(), saving=saving)
+        choice = attempt.run(self._invoke, self._running(), saving=saving)
         if choice.suspect and result:  # too late for this call, but the next one is tuned
             self._results.outdate(self._device, result)
             self.lasting = False
@@ -234,7 +244,7 @@ class Chooser:
         if self._running:
             self._arm(config, result)
             with self._running():
-                returned = self._definition.invoke(config.values, *self._problem.values)
+                returned = self._invoke(config.values, *self._problem.values)
         return Choice(config, result, returned, len(result.kernels) if result else 0)
 
     def _arm(self, config: Config, result: Result | None) -> None:

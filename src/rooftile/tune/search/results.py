@@ -83,6 +83,7 @@ class _Memory:
     latest: deque[Result] = field(default_factory=lambda: deque(maxlen=2 * _NEIGHBOURS))
     has_finer: dict[Key, bool] = field(default_factory=dict)  # whether the store has, of its kind
     retries: dict[Key, tuple[float, int]] = field(default_factory=dict)  # when next, and how many
+    tuned_finely: bool = False  # whether this process has stored a result under a finer key
 
 
 class Results:
@@ -116,6 +117,12 @@ class Results:
             prefix = " ".join((*self._address(device, key)[:2], "fine"))
             known[key] = bool(store.starting_with("tuning", prefix, 1))
         return known[key]
+
+    def has_finer(self, device: Device, key: Key, effort: Effort) -> bool:
+        """Whether a result of an effort above this one may answer some of the calls on this key."""
+        if effort is Effort.FULL:
+            return False
+        return self._memory(device).tuned_finely or self._has_finer(device, key)
 
     def find(self, problem: TuningProblem, effort: Effort | None) -> Iterator[Result]:
         """The results that answer at `effort`, the exact key's first. None: then outdated ones."""
@@ -154,6 +161,7 @@ class Results:
         memory, definition = self._memory(device), self._definition
         memory.results[result.key] = result
         memory.latest.append(result)
+        memory.tuned_finely |= Effort(result.record.effort)._covers(Effort.EXTENSIVE)
         shown = label(definition.id or definition.name, result.key.text)
         store.put(
             "tuning",

@@ -9,7 +9,7 @@ from itertools import groupby
 from textwrap import indent
 
 from rooftile.errors import LaunchError, TuneError
-from rooftile.runtime.operands import overlap
+from rooftile.runtime.overlap import overlap
 from rooftile.runtime.settings import log
 from rooftile.tune.check.copies import NoCopy
 from rooftile.tune.check.coverage import Inputs

@@ -13,7 +13,7 @@ import numpy as np
 
 from rooftile.errors import DeviceError, TuneError
 from rooftile.runtime.device import Device, Operand
-from rooftile.runtime.observe import counters
+from rooftile.runtime.observe import counters, unobserved
 from rooftile.tune.check import compare
 from rooftile.tune.check.copies import NoCopy
 from rooftile.tune.check.coverage import Check, Inputs
@@ -25,7 +25,6 @@ from rooftile.tune.failures import interruptible, is_fatal, is_shortage
 from rooftile.tune.keys.arguments import operand_of
 from rooftile.tune.keys.configs import Config
 from rooftile.tune.keys.definition import Definition
-from rooftile.tune.launches import unobserved
 from rooftile.tune.record import show_config
 from rooftile.tune.search.race import Rejected
 

@@ -13,6 +13,7 @@ the workspace.
 | Module | Job |
 |---|---|
 | `call` | reads Python's arguments, and raises its exceptions |
+| `batches` | does the same for the launches of a list |
 | `dealing` | who runs which tasks |
 | `pool` | the worker threads |
 | `guests` | OpenMP's threads, in the workers' place |
@@ -21,6 +22,7 @@ the workspace.
 | `workspace` | the memory that a launch's threads share, and two more generated functions |
 | `system` | the calls to the operating system |
 | `source` | all of those as one text |
+| `interpreter`, `describing`, `tensors` | a second text, which replays launch lists |
 | `layouts`, `notation` | the records, and the shorthand that the others are written in |
 """
 
@@ -41,6 +43,7 @@ from rooftile.errors import DeviceError, LaunchError
 from rooftile.ir.nodes import Buffer, Scalar
 from rooftile.runtime import store
 from rooftile.runtime.device import Executable
+from rooftile.runtime.symbolic.launches import ArrayStart, NativeLaunch, word_for
 
 
 def _place_workers() -> None:
@@ -70,9 +73,10 @@ _OBJECTS = {
     "None": None,
 }
 
-_new_builtin = ctypes.PYFUNCTYPE(
-    ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
-)(("PyCFunction_NewEx", ctypes.pythonapi))
+# From the address of a PyMethodDef, and the object that it gets as `self`.
+new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object)(
+    ("PyCFunction_New", ctypes.pythonapi)
+)
 
 
 class LoadedCode:
@@ -110,8 +114,23 @@ def entry(
     record = np.array([0] * (layouts.KERNEL["kinds"] // 8) + kinds, np.int64)
     for name, value in fields.items():
         record[layouts.KERNEL[name] // 8] = value
-    run: Executable = _new_builtin(_runtime()["method"], (record, callbacks, code), None)
+    run: Executable = new_builtin(_runtime()["method"], (record, params, callbacks, code))
     return run
+
+
+def launch_in_list(run: Any, grid: tuple[Any, ...], values: list[Any]) -> NativeLaunch:
+    """For a function from `entry`."""
+    record, params = run.__self__[:2]
+    words, sizes = list(grid), list(grid)
+    for param, value in zip(params, values, strict=True):
+        if isinstance(param, Buffer):
+            words += (ArrayStart(value.block, value.offset), *value.shape, *value.strides)
+            sizes += value.shape
+        else:
+            words.append(word_for(value, param.dtype))
+            sizes += words[-1:] if not param.dtype.is_float else ()
+    head = _runtime()["launch_batch"], host.thread_count()
+    return NativeLaunch(head, record.ctypes.data, words, sizes, run)
 
 
 def _kind(param: Buffer | Scalar) -> int:
@@ -142,7 +161,8 @@ def _runtime() -> dict[str, int]:
             f"native {layouts.ARRAY} {jit.code_key(machine)}", lambda: _compile(machine)
         )
         imports = {name: id(value) for name, value in _OBJECTS.items()}
-        exports = ("method", "set_up", "forget_team", "main_thread", "affinity", *_OF_OTHER_THREADS)
+        functions = "method", "launch_batch", "set_up", "forget_team"
+        exports = (*functions, "main_thread", "affinity", *_OF_OTHER_THREADS)
         library = linker.link([code], exports, imports)
         addresses = library.addresses
         if failure := ctypes.PYFUNCTYPE(ctypes.c_int)(addresses["set_up"])():

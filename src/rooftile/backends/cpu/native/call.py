@@ -54,9 +54,7 @@ define internal ptr @launch(ptr %self, ptr %objects, i64 %count) nounwind {
   %kernel = load ptr, ptr %array->data
   %words = load i64, ptr %kernel->words
   %args = alloca i64, i64 %words
-  store ptr @print, ptr %job->print
-  store ptr @fault, ptr %job->fault
-  store ptr %job->stop, ptr %job->stop_address
+  call void @introduce(ptr %job)
   store ptr %kernel, ptr %job->kernel
   store ptr %args, ptr %job->args
   %params = load i64, ptr %kernel->params
@@ -235,52 +233,47 @@ zero:
   ret i64 0
 }
 
+; Fills in what a job takes from its caller.
+define internal void @introduce(ptr %job) nounwind {
+  store ptr @print, ptr %job->print
+  store ptr @fault, ptr %job->fault
+  store ptr %job->stop, ptr %job->stop_address
+  store i64 (call i64 @float_mode()), ptr %job->float_mode
+  %me = call i64 @PyThread_get_thread_ident()
+  store i1 (icmp eq i64 %me, (load i64, ptr @main_thread)), ptr %job->on_main_thread
+  ret void
+}
+
 ; Runs a job whose arguments have been read. False if that set an exception.
 define internal i1 @start(ptr %job) nounwind {
   %kernel = load ptr, ptr %job->kernel
-  %args = load ptr, ptr %job->args
   %count_tasks = load ptr, ptr %kernel->tasks
-  %tasks = call i64 %count_tasks(ptr %args)
-  store i64 %tasks, ptr %job->tasks
-  %mode = call i64 @float_mode()
-  store i64 %mode, ptr %job->float_mode
-  %me = call i64 @PyThread_get_thread_ident()
-  %main = load i64, ptr @main_thread
-  %is_main = icmp eq i64 %me, %main
-  store i1 %is_main, ptr %job->on_main_thread
-  %single = icmp eq i64 %tasks, 1
-  br i1 %single, label %reserve, label %plan
-plan:
+  store i64 (call i64 %count_tasks(ptr (load ptr, ptr %job->args))), ptr %job->tasks
   %setting = call ptr @PyObject_CallNoArgs(ptr @thread_count)
-  %threads = call i64 @take_int(ptr %setting)
-  store i64 %threads, ptr %job->threads
-  %raised = icmp eq ptr %setting, null
-  br i1 %raised, label %failed, label %reserve
-reserve:
+  if icmp eq ptr %setting, null {
+    ret i1 false
+  }
+  store i64 (call i64 @take_int(ptr %setting)), ptr %job->threads
   %scratch = call ptr @borrow_scratch(ptr %kernel)
-  %short = icmp eq ptr %scratch, null
-  br i1 %short, label %no_room, label %ready
-ready:
-  %memory = load ptr, ptr %scratch->memory
+  if icmp eq ptr %scratch, null {
+    call void @PyErr_SetString(ptr @DeviceError, ptr @no_room)
+    ret i1 false
+  }
   %state = call ptr @PyEval_SaveThread()
-  call void @run_job(ptr %job, ptr %memory)
+  call void @run_job(ptr %job, ptr (load ptr, ptr %scratch->memory))
   call void @PyEval_RestoreThread(ptr %state)
   call void @return_scratch(ptr %scratch)
+  ret i1 (call i1 @raise_kept_error(ptr %job))
+}
+
+; False if there was one.
+define internal i1 @raise_kept_error(ptr %job) nounwind {
   %type = load ptr, ptr %job->error_type
-  %fine = icmp eq ptr %type, null
-  br i1 %fine, label %done, label %raise
-done:
-  ret i1 true
-raise:
-  %value = load ptr, ptr %job->error_value
-  %traceback = load ptr, ptr %job->error_traceback
-  call void @PyErr_Restore(ptr %type, ptr %value, ptr %traceback)
-  br label %failed
-no_room:
-  call void @PyErr_SetString(ptr @DeviceError, ptr @no_room)
-  br label %failed
-failed:
-  ret i1 false
+  if icmp ne ptr %type, null {
+    %value = load ptr, ptr %job->error_value
+    call void @PyErr_Restore(ptr %type, ptr %value, ptr (load ptr, ptr %job->error_traceback))
+  }
+  ret i1 (icmp eq ptr %type, null)
 }
 
 ; The functions below run without the GIL, and take it.

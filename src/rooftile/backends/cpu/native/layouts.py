@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import itertools
 
+from rooftile.runtime import torch_access
+
 AFFINITY_BYTES = 1024  # a bit for each core
 HISTORY = 32  # how many launches of different sizes a kernel remembers
 
@@ -101,7 +103,54 @@ OPENMP = _record(
 
 # What NumPy's C interface inlines into every extension, and so cannot move.
 _HEADER = object.__basicsize__ // 8
-ARRAY = _record(counts=_HEADER - 1, type=1, data=1, ndim=1, shape=1, strides=1)
+ARRAY = _record(
+    counts=_HEADER - 1, type=1, data=1, ndim=1, shape=1, strides=1, base=1, dtype=1, flags=1
+)
+# The third of its `characters` is the byte order.
+DTYPE = _record(header=_HEADER, scalar_type=1, characters=1, flags=1, itemsize=1)
+
+# The same of CPython's. The slots of a class lie in the order of their names.
+_ITEMS = tuple.__basicsize__ // 8
+OBJECT = _record(counts=_HEADER - 1, type=1, tensor=1)  # the last only in one of torch's
+TUPLE = _record(header=_HEADER, length=_ITEMS - _HEADER, items=0)
+PINNED = _record(header=_HEADER, _device=1, _known=1, _lender=1)
+OF_PYTHON = f"{_HEADER} {_ITEMS} {bytes.__basicsize__}"
+
+# DLPack's DLTensor, and our table of torch's functions.
+TENSOR = _record(data=1, device=1, rank_and_type=1, shape=1, strides=1, byte_offset=1)
+TORCH = _record(**torch_access.FIELDS)
+
+# The tuple that a table of launch lists gives its native entry, and the array that starts it.
+SHELF = _record(header=_ITEMS, table=1, lists=1, handling_of=1, array_words=1, miss=1)
+TABLE = _record(words=1, slots=1, hints=0)  # the most of each that a list needs
+
+# A list's code, and its parts. See `runtime/lists/assembly.py` and `NativeLaunch`.
+LIST = _record(described_words=1, described_slots=1, words=1, slots=1, bounds=0)
+STEP = _record(code=1, length=1, fields=0)
+BATCH = _record(code=1, length=1, function=1, threads=1, launches=0)
+LAUNCH = _record(length=1, kernel=1, first_word=1, signature=1, sizes=1, rest=0)
+
+# One per call of the interpreter, on its stack.
+REPLAY = _record(
+    words=1,
+    slots=1,
+    filled=1,  # how many slots may hold an object
+    word=1,  # where the description goes on,
+    word_end=1,  # and must end
+    slot=1,
+    slot_end=1,
+    hash=1,
+    described_words=1,  # how many the arguments took
+    described_slots=1,
+    handling_of=1,  # as on the shelf
+    array_words=1,
+    torch_is_idle=1,  # once that has been seen
+    least=1,  # of the list that is being tried
+    greatest=1,
+    constants=1,
+    committed=1,
+    result=1,
+)
 
 RECORDS = {
     "kernel": KERNEL,
@@ -112,4 +161,17 @@ RECORDS = {
     "seat": SEAT,
     "openmp": OPENMP,
     "array": ARRAY,
+    "dtype": DTYPE,
+    "object": OBJECT,
+    "tuple": TUPLE,
+    "pinned": PINNED,
+    "tensor": TENSOR,
+    "torch": TORCH,
+    "shelf": SHELF,
+    "table": TABLE,
+    "list": LIST,
+    "step": STEP,
+    "batch": BATCH,
+    "launch": LAUNCH,
+    "replay": REPLAY,
 }

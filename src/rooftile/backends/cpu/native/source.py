@@ -7,6 +7,7 @@ from string import Template
 from rooftile.backends.cpu import host
 from rooftile.backends.cpu.machine import Machine
 from rooftile.backends.cpu.native import (
+    batches,
     call,
     dealing,
     guests,
@@ -38,6 +39,6 @@ def text(machine: Machine) -> str:
         "HISTORY_SHIFT": 65 - layouts.HISTORY.bit_length(),
         "MAX_THREADS": host.MAX_THREADS,
     }
-    modules = call, dealing, guests, pool, scratch, stints, workspace
+    modules = call, batches, dealing, guests, pool, scratch, stints, workspace
     parts = *(module.TEXT for module in modules), system.text(machine)
     return notation.expand(Template("".join(parts)).substitute(constants))

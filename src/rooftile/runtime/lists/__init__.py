@@ -1,0 +1,15 @@
+"""Launch lists: Python decides what a call does once, and native code repeats it.
+
+| Module | Job |
+|---|---|
+| `description` | a call's arguments as words |
+| `reading` | the stand-ins for them |
+| `recorder` | runs a function on stand-ins, and notes what it allocates and launches |
+| `actions` | those notes |
+| `planning` | where each temporary lies |
+| `assembly` | a recording as a list |
+| `table` | the lists that one function keeps, and its way in |
+
+The interpreter is native code of the CPU's back end. It serves every device, and calls Python to
+launch on the others.
+"""

@@ -1,0 +1,126 @@
+"""The launch lists that one function keeps, and the way into them.
+
+result = lists.replay(current.stamp, current.thread_limit, *arguments)
+if result is MISS:
+    result = lists.run(function, *arguments)
+"""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable
+from enum import Enum
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from rooftile.errors import DeviceError, LaunchError
+from rooftile.runtime import forking, registry
+from rooftile.runtime.lists.assembly import LaunchList, assemble
+from rooftile.runtime.lists.description import HINTS, Undescribable, array_words
+from rooftile.runtime.lists.planning import SpareMemory
+from rooftile.runtime.lists.reading import ListRules
+from rooftile.runtime.lists.recorder import Recorder, Test, passes
+from rooftile.runtime.observe import counters
+from rooftile.runtime.settings import current, recorded_by
+
+_MOST_TYPES = 256
+
+
+class _Outcome(Enum):
+    MISS = "no list applies"
+
+
+MISS = _Outcome.MISS
+_changing = forking.lock()
+_chance = random.Random(0)
+
+
+@cache
+def _interpreter() -> Callable[[tuple[object, ...]], Callable[..., Any]] | None:
+    """What makes a table's native entry. None where the CPU's back end does not run."""
+    try:
+        return registry.device("cpu")._list_interpreter()  # type: ignore[attr-defined,no-any-return]
+    except DeviceError:
+        return None
+
+
+class LaunchLists:
+    """When it is full, a new list displaces one at random: a cycle of shapes defeats any order."""
+
+    def __init__(
+        self, rules: ListRules, most_lists: int = 256, spare_bytes: float = 1 << 20
+    ) -> None:
+        self.rules, self._most_lists = rules, most_lists
+        self._spares = SpareMemory(spare_bytes)
+        self._lists: list[LaunchList] = []
+        self._tests: set[Test] = set()
+        self._record = np.zeros(2 + HINTS, np.int64)  # the most words and slots, and the hints
+        self.replay: Callable[..., Any] = self._enter
+
+    def __len__(self) -> int:
+        return len(self._lists)
+
+    def _enter(self, *roots: Any) -> Any:
+        """The first call after a change. One that is never repeated so loads no interpreter."""
+        if not self._lists or (entry := _interpreter()) is None:
+            return MISS
+        with _changing:
+            natives = tuple([each.native for each in self._lists])
+            shelf = self._record, natives, self.rules.handlings.get, array_words, MISS
+            replay = self.replay = entry(shelf)
+        return replay(*roots)
+
+    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call a function of the library's, and record it if nothing else is."""
+        if current.recorder is None and not current.observed:
+            recorder = Recorder(self.rules)
+            try:
+                stand_ins = self.read(recorder, arguments)
+                with recorded_by(recorder):
+                    result = function(*stand_ins)
+                return self.keep(recorder, result)
+            except (Undescribable, LaunchError, TypeError):
+                # With the caller's own objects, an odd argument works, or the error describes it.
+                if recorder.actions or not recorder.may_start_again:
+                    raise
+        return function(*arguments)
+
+    def read(self, recorder: Recorder, arguments: tuple[Any, ...]) -> list[Any]:
+        if len(self.rules.handlings) > _MOST_TYPES:  # they may be classes that nothing else needs
+            self.rules.handlings.clear()
+            self.clear()
+        stamps = current.stamp, current.thread_limit
+        stand_ins = recorder.read_arguments((*stamps, *arguments))
+        for stamp in stand_ins[:2]:
+            hash(stamp)  # which pins it
+        return stand_ins[2:]
+
+    def keep(self, recorder: Recorder, result: Any) -> Any:
+        """Keep the list of a finished recording, and give this call's result."""
+        built, now = recorder.built(result)
+        counters["recorded"] += 1
+        if recorder.lasts:
+            self._add(assemble(recorder, built, self._spares))
+        return now
+
+    def _add(self, new: LaunchList) -> None:
+        stale = {test for test in self._tests.copy() if not passes(test)}
+        with _changing:
+            lists = self._lists
+            if stale or len(self._tests) > self._most_lists:
+                lists = [each for each in lists if stale.isdisjoint(each.tests)]
+                self._tests = {test for each in lists for test in each.tests}
+            if len(lists) >= self._most_lists:
+                del lists[_chance.randrange(len(lists))]
+            lists.append(new)
+            self._tests |= new.tests
+            if new.words > self._record[0] or new.slots > self._record[1]:
+                self._record = self._record.copy()  # a replay under way has its memory already
+                self._record[:2] = np.maximum(self._record[:2], (new.words, new.slots))
+            self._lists, self.replay = lists, self._enter
+
+    def clear(self) -> None:
+        with _changing:
+            self._lists, self._tests, self.replay = [], set(), self._enter
