@@ -42,6 +42,14 @@ def squares(radius):
     return mp.mpf(0), (radius * SLACK) ** 2
 
 
+def scaled_erfc(a):
+    return (1 + 2 * a) * mp.exp(a * a) * mp.erfc(a)
+
+
+def stirling_rest(a):
+    return mp.loggamma(a) - (a - 0.5) * mp.log(a) + a - mp.log(2 * mp.pi) / 2
+
+
 ATANH_RADIUS = 3 - 2 * mp.sqrt(2)  # of s = (m - 1) / (m + 1), for m within a factor √2 of 1
 
 FITS = [
@@ -148,6 +156,38 @@ FITS = [
         (mp.mpf(0), mp.mpf(5)),
         lambda u: mp.log(mp.erfc(1 + u), 2),
         lambda u: LN2 * mp.erfc(1 + u) / mp.erf(1 + u),
+    ),
+    Fit(
+        "ERFC",
+        "(1 + 2a) exp(a²) erfc(a) = 1 + P(q), for q = (a - 3) / (a + 3), up to 28",
+        {32: 11, 64: 24},
+        (mp.mpf(-1), mp.mpf(25) / 31),
+        lambda q: scaled_erfc(3 * (1 + q) / (1 - q)) - 1,
+        lambda q: 1 / scaled_erfc(3 * (1 + q) / (1 - q)),
+    ),
+    Fit(
+        "LGAMMA_ONE",
+        "lgamma(1 + t) = t (t - 1) P(t)",
+        {32: 12, 64: 27},
+        around(mp.mpf(0.5)),
+        lambda t: mp.loggamma(1 + t) / (t * (t - 1)),
+        lambda t: t * (t - 1) / mp.loggamma(1 + t),
+    ),
+    Fit(
+        "LGAMMA_TWO",
+        "lgamma(2 + t) = t P(t)",
+        {32: 9, 64: 18},
+        around(mp.mpf(0.5)),
+        lambda t: mp.loggamma(2 + t) / t,
+        lambda t: t / mp.loggamma(2 + t),
+    ),
+    Fit(
+        "STIRLING",
+        "lgamma(a) = (a - ½) (log(a) - 1) + (log(2π) - 1) / 2 + P(1 / a²) / a, from 7.5",
+        {32: 2, 64: 6},
+        squares(1 / mp.mpf(7.5)),
+        of_root(lambda r: stirling_rest(1 / r) / r),
+        of_root(lambda r: r / mp.loggamma(1 / r)),
     ),
 ]
 

@@ -28,7 +28,7 @@ def tabulate(on, functions, x, y, dtype=None):
     )
 
 
-SAME_NAME = "exp exp2 expm1 log log2 log1p sqrt sin cos tan tanh erf"
+SAME_NAME = "exp exp2 expm1 log log2 log1p sqrt sin cos tan tanh erf erfc"
 ORACLES = {
     **{unary(getattr(rt, name)): unary(getattr(math, name)) for name in SAME_NAME.split()},
     unary(rt.rsqrt): lambda x, y: x**-0.5,

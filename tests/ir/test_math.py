@@ -1,6 +1,7 @@
 """The math functions on the CPU, against wider arithmetic and the bounds in docs/math.md."""
 
 import itertools
+import math
 import re
 from functools import cache
 from pathlib import Path
@@ -24,6 +25,7 @@ BOUNDS = {
 }
 EXACT = ["fmod", "mod", "floordiv"]
 COUNT = 20_000
+LGAMMA_ZEROS = 32
 
 each_float = pytest.mark.parametrize("dtype", [f32, f64], ids=str)
 each_fma = pytest.mark.parametrize("fma", [True, False], ids=["fma", "no_fma"])
@@ -69,6 +71,19 @@ def compute(name, *arrays, fma=True, width=0, fast_math=False):
     return launch(program, arrays, width)
 
 
+def lgamma_by_mpmath(x):
+    if math.isinf(x) or (x <= 0 and x == round(x)):
+        return math.inf
+    return x if math.isnan(x) else mpmath.re(mpmath.loggamma(x))
+
+
+BY_MPMATH = {
+    "erf": lambda x: mpmath.erf(np.clip(x, -10, 10).item()),
+    "erfc": lambda x: x if math.isnan(x) else 0 if x > 30 else mpmath.erfc(max(x, -30)),
+    "lgamma": lgamma_by_mpmath,
+}
+
+
 def exact(name, *arrays):
     """The function in a wider type. For the remainders, NumPy's result is the definition."""
     wide = np.float64 if arrays[0].dtype == np.float32 else np.longdouble
@@ -76,10 +91,10 @@ def exact(name, *arrays):
         pytest.skip("this platform's long double is no wider than a double")
     if name in EXACT:
         return OPS[name].evaluate(*arrays).astype(wide)
-    if name == "erf" and wide is np.longdouble:
+    if name in BY_MPMATH and wide is np.longdouble:
         with mpmath.workdps(25):
-            digits = [str(mpmath.erf(x)) for x in np.clip(arrays[0], -10, 10).tolist()]
-        return np.copysign(np.array([wide(text) for text in digits]), arrays[0])
+            values = np.array([wide(str(BY_MPMATH[name](x))) for x in arrays[0].tolist()])
+        return np.copysign(values, arrays[0]) if name == "erf" else values
     return OPS[name].evaluate(*[array.astype(wide) for array in arrays])
 
 
@@ -131,8 +146,8 @@ def hard_points(dtype):
 def cases(name, dtype):
     """Arguments, and the exact results."""
     rng, info = np.random.default_rng(0), np.finfo(dtype.dtype)
-    if (name, dtype) == ("erf", f64):  # mpmath is slow
-        parts = [[specials(dtype)], [spread(dtype, rng, 600)]]
+    if name in BY_MPMATH and dtype is f64:  # mpmath is slow
+        parts = [[specials(dtype)], [spread(dtype, rng, 600)], [rng.uniform(0, 28, 600)]]
     elif OPS[name].arity == 1:
         parts = [[specials(dtype)], [spread(dtype, rng, COUNT)], [hard_points(dtype)]]
     else:
@@ -146,6 +161,8 @@ def cases(name, dtype):
         else:  # quotients next to an integer
             parts.append([x.astype(dtype) * whole, x])
     arrays = [np.concatenate(column, dtype=dtype.dtype) for column in zip(*parts, strict=True)]
+    if name == "lgamma":  # whose zeros between these have a test of their own
+        arrays = [arrays[0][~((arrays[0] > -LGAMMA_ZEROS) & (arrays[0] < -0.5))]]
     return arrays, exact(name, *arrays)
 
 
@@ -159,6 +176,18 @@ def test_the_manual_bounds_every_function():
 def test_a_function_keeps_its_bound_over_the_whole_range(name, dtype, fma):
     arrays, want = cases(name, dtype)
     assert_within(BOUNDS[name][dtype], compute(name, *arrays, fma=fma), want, arrays)
+
+
+@each_fma
+@each_float
+def test_lgamma_is_close_among_its_negative_zeros(dtype, fma):
+    rng, eps = np.random.default_rng(0), np.finfo(dtype.dtype).eps
+    near_poles = -rng.integers(1, LGAMMA_ZEROS, 500) + rng.normal(size=500) * eps ** rng.random(500)
+    x = np.concatenate([-rng.uniform(0.5, LGAMMA_ZEROS, 1000), near_poles]).astype(dtype)
+    x = x[x != np.rint(x)]
+    want = exact("lgamma", x)
+    ulp = np.spacing(np.maximum(abs(want), 16).astype(dtype))
+    assert (abs(compute("lgamma", x, fma=fma) - want) <= BOUNDS["lgamma"][dtype] * ulp).all()
 
 
 @each_fma

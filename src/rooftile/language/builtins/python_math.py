@@ -115,7 +115,10 @@ def _dist(p: Iterable[Any], q: Iterable[Any]) -> Any:
     return STAND_INS[math.hypot](*differences)
 
 
-_SAME_NAME = "exp exp2 expm1 log2 log1p sqrt sin cos tan tanh atan2 erf copysign fmod isnan isinf"
+_SAME_NAME = (
+    "exp exp2 expm1 log2 log1p sqrt sin cos tan tanh atan2 erf erfc lgamma "
+    "copysign fmod isnan isinf"
+)
 _FORMULAS: dict[str, Callable[..., Any]] = {
     **{name: getattr(rt_math, name) for name in _SAME_NAME.split()},
     "log": _log,

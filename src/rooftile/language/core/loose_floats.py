@@ -82,16 +82,21 @@ def _span_of(name: str, x: _Span, y: _Span) -> _Span:
         case "sin" | "tanh" | "erf" | "atan" | "asin" | "log1p" | "tan":
             most = {"atan": 2, "asin": 2, "log1p": 745, "tan": 2.0**40}.get(name, 1)
             return _span([-most, most], min(x.least / 2, 2.0**-40))
+        case "erfc":
+            return _span([0, 2], 0)
+        case "lgamma":
+            return _span([-_FAR, _FAR], 2.0**-60)
         case "atan2":
             return _span([-math.pi, math.pi], 0)
     return _span([-_FAR, _FAR], 0)
 
 
 # The steps that can give a result under the least normal f32 from operands that are exact.
-_UNDERFLOWING = ("mul", "truediv", "exp", "exp2", "pow", "atan2", "radians", "wide")
+_UNDERFLOWING = ("mul", "truediv", "exp", "exp2", "pow", "atan2", "erfc", "radians", "wide")
 FUNCTIONS = frozenset(
     {"exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "pow", "fabs", "copysign"}
     | {"sin", "cos", "tan", "asin", "acos", "atan", "atan2", "tanh", "erf", "radians", "degrees"}
+    | {"erfc", "lgamma"}
 )
 
 
@@ -191,7 +196,7 @@ def _doubts(
             huge = tiny_is_zero and other.most <= 4
         elif step.name == "truediv":
             tiny = tiny_is_zero and other.nearest >= 1 / 4
-        elif step.name in ("exp", "exp2", "cos"):
+        elif step.name in ("exp", "exp2", "cos", "erfc"):
             tiny = True
         elif step.name in ("log1p", "expm1", "sin", "tanh", "erf", "atan"):
             huge, tiny = step.name in ("tanh", "erf", "atan"), tiny_is_zero

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from rooftile.ir.builder import Builder
 from rooftile.ir.nodes import Op, Program
-from rooftile.ir.passes.math import exponential, logarithm, power, remainder, trigonometry
+from rooftile.ir.passes.math import exponential, logarithm, power, remainder, special, trigonometry
 from rooftile.ir.passes.math.formula import Term
 from rooftile.ir.rewriting import rewrite
 
@@ -16,6 +16,8 @@ FORMULAS: dict[str, Callable[..., Term]] = {
     "expm1": exponential.expm1,
     "tanh": exponential.tanh,
     "erf": exponential.erf,
+    "erfc": special.erfc,
+    "lgamma": special.lgamma,
     "log": logarithm.log,
     "log2": logarithm.log2,
     "log1p": logarithm.log1p,

@@ -22,7 +22,7 @@ def cos(x: Term) -> Term:
 
 def tan(x: Term) -> Term:
     r, quadrant = _reduce(abs(x))
-    sine, cosine = _near_zero(r)
+    sine, cosine = near_zero(r)
     even = (quadrant & 1).eq(0)
     return _flip(where(even, sine, cosine) / where(even, cosine, -sine), x.bits)
 
@@ -43,14 +43,14 @@ def _flip(x: Term, sign: Term) -> Term:
     return x.with_bits(x.bits ^ (sign & x.layout.sign_mask))
 
 
-def _near_zero(r: Term) -> tuple[Term, Term]:
+def near_zero(r: Term) -> tuple[Term, Term]:
     z = r * r
     sine = mad(r * z, polynomial(z, coefficients.SIN[r.size]), r)
     return sine, polynomial(z, (1, *coefficients.COS[r.size]))
 
 
 def _sine(r: Term, quadrant: Term) -> Term:
-    return _flip(where((quadrant & 1).eq(0), *_near_zero(r)), quadrant << (r.size - 2))
+    return _flip(where((quadrant & 1).eq(0), *near_zero(r)), quadrant << (r.size - 2))
 
 
 def _reduce(a: Term) -> list[Term]:
