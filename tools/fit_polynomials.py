@@ -159,7 +159,7 @@ FITS = [
     ),
     Fit(
         "ERFC",
-        "(1 + 2a) exp(a²) erfc(a) = 1 + P(q), for q = (a - 3) / (a + 3), up to 28",
+        "(1 + 2a) exp(a²) erfc(a) = 1 + P(q), q = (a - 3) / (a + 3), up to 28",
         {32: 11, 64: 24},
         (mp.mpf(-1), mp.mpf(25) / 31),
         lambda q: scaled_erfc(3 * (1 + q) / (1 - q)) - 1,
@@ -183,7 +183,7 @@ FITS = [
     ),
     Fit(
         "STIRLING",
-        "lgamma(a) = (a - ½) (log(a) - 1) + (log(2π) - 1) / 2 + P(1 / a²) / a, from 7.5",
+        "lgamma(a) = (a - ½) log a - a + log √(2π) + P(1 / a²) / a, from 7.5",
         {32: 2, 64: 6},
         squares(1 / mp.mpf(7.5)),
         of_root(lambda r: stirling_rest(1 / r) / r),

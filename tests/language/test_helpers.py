@@ -363,7 +363,7 @@ def text_names_an_attribute(v):
 
 @refused("NumPy cannot hold")
 def a_library_catches_the_refusal(v):
-    return np.array_equal(v, 2)  # here
+    return np.array_equiv(v, 2)  # here
 
 
 @refused("Name the variables")

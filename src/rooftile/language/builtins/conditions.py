@@ -7,11 +7,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence, Set, ValuesV
 from functools import partial, reduce
 from typing import Any
 
+import numpy as np
+
 from rooftile.errors import CompileError
 from rooftile.language.builtins.tensor import Tensor
 from rooftile.language.core.arithmetic import truth
+from rooftile.language.core.complexes import is_complex
 from rooftile.language.core.trace import MAX_NESTED_ARMS, active
 from rooftile.language.core.values import (
+    InSlots,
     Value,
     convert,
     has_values,
@@ -108,7 +112,11 @@ all_of = partial(_short_circuit, False)
 
 
 def _at_run_time(x: Any) -> bool:
-    return has_values([x]) or (isinstance(x, tuple | list) and any(map(_at_run_time, x)))
+    return (
+        has_values([x])
+        or isinstance(x, InSlots)
+        or (isinstance(x, tuple | list) and any(map(_at_run_time, x)))
+    )
 
 
 def _like_sequences(x: Any, y: Any) -> bool:
@@ -143,10 +151,12 @@ def _identical(x: Any, y: Any) -> Any:
     if _is_python_bool(x) and _is_python_bool(y):
         return x == y
     numbers = is_number(x) and is_number(y) and _at_run_time((x, y))
-    if numbers and kind_of(x) == kind_of(y):
+    complexes = is_complex(x) and is_complex(y) and _at_run_time((x, y))
+    if complexes or (numbers and kind_of(x) == kind_of(y)):
         raise CompileError("`is` cannot compare run-time numbers. Use ==")
     tensors = isinstance(x, Tensor) and isinstance(y, Tensor)
     alike = x._buffer is y._buffer if tensors else isinstance(x, type(y)) or isinstance(y, type(x))
+    alike |= not tensors and all(isinstance(a, Tensor | InSlots | np.ndarray) for a in (x, y))
     if alike and active().chosen.keys() & {id(x), id(y)}:
         raise CompileError(
             "`is` cannot tell which object run-time control flow chose. Keep the condition in a "
@@ -169,6 +179,9 @@ def _contains(x: Any, container: Any) -> Any:
         if isinstance(x, Value) and x.dtype.is_int:  # a narrow int would wrap in the subtraction
             x = Value(convert(x, active().weak_int), True)
         return truth(between & ((x - start) % step == 0))
+    is_array = isinstance(container, Tensor | InSlots)
+    if is_array or (isinstance(container, np.ndarray) and _at_run_time(x)):
+        return truth((container == x).any())
     listed = isinstance(container, tuple | list | Set | dict | ValuesView | Value)
     if listed and _at_run_time([x, *container]):
         return any_of([_equal(x, item) for item in container])

@@ -1,22 +1,20 @@
-"""Gives run-time values Python's operators, NumPy's ufuncs and the methods of a vector."""
+"""Gives run-time numbers Python's operators, and vectors their methods."""
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from itertools import product
 from numbers import Number
 from typing import Any
 
-import numpy as np
-
 from rooftile.errors import CompileError
 from rooftile.ir.nodes import Block
-from rooftile.ir.types import DType, bool_
-from rooftile.language.builtins import math, python_math, vectors
+from rooftile.ir.types import DType, bool_, f64
+from rooftile.language.builtins import complex_math, math, vectors
 from rooftile.language.core import loose_floats
 from rooftile.language.core.arithmetic import binary, compare, power, unary
+from rooftile.language.core.complexes import ComplexValue, is_complex
 from rooftile.language.core.mixed import (
     Constants,
     Mixed,
@@ -27,10 +25,10 @@ from rooftile.language.core.mixed import (
     python_number,
     unrounded,
 )
+from rooftile.language.core.promotion import Kind
 from rooftile.language.core.python_ints import to_int
 from rooftile.language.core.trace import active
 from rooftile.language.core.values import (
-    InMemory,
     Value,
     assigned,
     bits_of,
@@ -114,7 +112,7 @@ def _round(x: Value, digits: None = None) -> Value:
 def _power(x: Value, y: Any, modulus: Any = None) -> Any:
     if modulus is not None:
         raise CompileError("pow() takes no modulus in a kernel. Square and reduce in a loop")
-    return _on_numbers(_BINARY["pow"])(x, y)
+    return _method("pow")(x, y)
 
 
 def _item(x: Value) -> Value:
@@ -127,17 +125,14 @@ def _swapped(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     return lambda x, y: function(y, x)
 
 
-def _on_numbers(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    def apply(x: Any, y: Any) -> Any:
-        numeric = isinstance(y, Number) or is_number(y) or holds_one_number(y)
-        return function(x, y) if numeric else NotImplemented
-
-    return apply
+def is_operand(x: Any) -> bool:
+    """Whether an operator takes `x` as a number, if only to say why it cannot."""
+    return isinstance(x, Number | ComplexValue) or is_number(x) or holds_one_number(x)
 
 
 def _in_place(function: Operator) -> Operator:
     def apply(x: Any, y: Any) -> Any:
-        if isinstance(result := function(x, y), Value):
+        if isinstance(result := function(x, y), Value | ComplexValue):
             result.in_place = True
         return result
 
@@ -163,82 +158,67 @@ _UNARY = {
     name: _operator(name, partial(unary, "not" if name == "invert" else name))
     for name in ("neg", "pos", "abs", "invert")
 }
-_SAME_NAME = "exp exp2 expm1 log log2 log1p sqrt sin cos tan tanh floor ceil trunc rint copysign"
-_OF_MATH = "log10 sinh cosh cbrt hypot fabs radians degrees"
-_UFUNCS: dict[str, Operator] = {
-    **{
-        name: getattr(math, name)
-        for name in f"{_SAME_NAME} minimum maximum isnan isinf erf".split()
-    },
-    **{name: python_math.keeping_type(name) for name in _OF_MATH.split()},
-    **{f"arc{n}": python_math.keeping_type(f"a{n}") for n in "sin cos tan sinh cosh tanh".split()},
-    "deg2rad": python_math.keeping_type("radians"),
-    "rad2deg": python_math.keeping_type("degrees"),
-    "isfinite": lambda x: abs(x) < np.inf,
-    "square": lambda x: x * x,
-    "arctan2": math.atan2,
-    "add": _BINARY["add"],
-    "subtract": _BINARY["sub"],
-    "multiply": _BINARY["mul"],
-    "divide": _BINARY["truediv"],
-    "floor_divide": _BINARY["floordiv"],
-    "remainder": _BINARY["mod"],
-    "divmod": _divmod,
-    "power": _BINARY["pow"],
-    "bitwise_and": _BINARY["and"],
-    "bitwise_or": _BINARY["or"],
-    "bitwise_xor": _BINARY["xor"],
-    "left_shift": _BINARY["lshift"],
-    "right_shift": _BINARY["rshift"],
-    "equal": _COMPARISONS["eq"],
-    "not_equal": _COMPARISONS["ne"],
-    "less": _COMPARISONS["lt"],
-    "less_equal": _COMPARISONS["le"],
-    "greater": _COMPARISONS["gt"],
-    "greater_equal": _COMPARISONS["ge"],
-    "negative": operator.neg,
-    "absolute": operator.abs,
-    "invert": operator.invert,
+# For each of Python's operators, the ufunc that NumPy's arrays give it.
+UFUNC_NAMES = {
+    **{name: name for name in ("add", "divmod", "matmul", "invert")},
+    **{name: f"bitwise_{name}" for name in ("and", "or", "xor")},
+    **{"sub": "subtract", "mul": "multiply", "truediv": "divide", "floordiv": "floor_divide"},
+    **{"mod": "remainder", "pow": "power", "lshift": "left_shift", "rshift": "right_shift"},
+    **{"eq": "equal", "ne": "not_equal", "lt": "less", "le": "less_equal", "gt": "greater"},
+    **{"ge": "greater_equal", "neg": "negative", "pos": "positive", "abs": "absolute"},
 }
+OPERATORS = {UFUNC_NAMES[name]: f for name, f in (_BINARY | _COMPARISONS | _UNARY).items()}
 
 
-def apply_ufunc(_: Any, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-    name = ufunc.__name__
-    if name not in _UFUNCS:
-        raise CompileError(
-            f"the ufunc {name} cannot take a run-time value. Write it as an @rt.function of "
-            f"operators and of these, which can: {', '.join(sorted(_UFUNCS))}"
-        )
-    if method != "__call__" or options:
-        raise CompileError(f"in a kernel, call {name} with its operands alone, and cast the result")
-    numbers = [x[()] if isinstance(x, np.ndarray) and not x.ndim else loaded(x) for x in inputs]
-    if all(kind_of(x).weak for x in numbers):  # a ufunc gives NumPy's types, never Python's
-        numbers = [Value(to_op(x)) for x in numbers]
-    return _UFUNCS[name](*numbers)
+def _method(name: str, reflected: bool = False) -> Operator:
+    """An operator of two numbers, of which either may be complex."""
+    function = (_BINARY | _COMPARISONS)[name]
+
+    def apply(x: Any, y: Any) -> Any:
+        if not is_operand(y):
+            return NotImplemented
+        x, y = (loaded(y), x) if reflected else (x, loaded(y))
+        if not (is_complex(x) or is_complex(y)):
+            return function(x, y)
+        return complex_math.apply(UFUNC_NAMES[name], x, _as_python_takes(x, y))
+
+    return apply
 
 
-def _no_array(*_: Any, **__: Any) -> Any:
-    active().refuse(  # NumPy's own functions may catch the error, as `array_equal` does
-        "NumPy cannot hold a run-time value. Use Rooftile's math, a tuple, or rt.local for an array"
-    )
+def _as_python_takes(x: Any, y: Any) -> Any:
+    """An np.float64 is a Python float too, so Python's complex `x` computes with it as with one."""
+    is_python = type(x) is complex or (isinstance(x, ComplexValue) and x.weak)
+    if is_python and is_number(y) and kind_of(y) == Kind(f64) and active().weak_float is f64:
+        return Value(to_op(y), True)
+    return y
+
+
+def _imaginary_part(x: Value) -> Any:
+    return Value(convert(0, _real_part(x).dtype, kind_of(x).width), x.weak)
+
+
+def _real_part(x: Value) -> Any:
+    return to_int(x) if x.weak and x.dtype is bool_ and not x.shape else x
 
 
 def _immutable(*_: Any) -> None:
     raise CompileError("a vector cannot be changed in place. Make a new one, or use rt.local")
 
 
-_METHODS: dict[str, Callable[..., Any]] = {
-    **{f"__{name}__": _on_numbers(f) for name, f in (_BINARY | _COMPARISONS).items()},
-    **{f"__r{name}__": _on_numbers(_swapped(f)) for name, f in _BINARY.items()},
+_METHODS: dict[str, Any] = {
+    **{f"__{name}__": _method(name) for name in _BINARY | _COMPARISONS},
+    **{f"__r{name}__": _method(name, reflected=True) for name in _BINARY},
     "__pow__": _power,
-    **{f"__i{name}__": _in_place(_on_numbers(_BINARY[name])) for name in _UPDATES},
+    **{f"__i{name}__": _in_place(_method(name)) for name in _UPDATES},
     **{f"__{name}__": function for name, function in _UNARY.items()},
     "__floor__": lambda x: to_int(math.floor(unrounded(x)) if x.dtype.is_float else x),
     "__ceil__": lambda x: to_int(math.ceil(unrounded(x)) if x.dtype.is_float else x),
     "__trunc__": to_int,
     "__round__": _round,
-    "__array_ufunc__": apply_ufunc,
-    "__array__": _no_array,
+    "real": property(_real_part),
+    "imag": property(_imaginary_part),
+    "conjugate": _real_part,
+    "conj": _real_part,
     "__getitem__": vectors.element,
     "__setitem__": _immutable,
     "item": _item,
@@ -251,36 +231,17 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "all": lambda v: vectors.reduce(v, "and"),
     "any": lambda v: vectors.reduce(v, "or"),
 }
-for _name, _method in _METHODS.items():
-    setattr(Value, _name, _method)
+for _name, _function in _METHODS.items():
+    setattr(Value, _name, _function)
 
-
-def _element(tensor: Any) -> Value:
-    if tensor.shape:
-        raise CompileError(f"{tensor!r} has axes, and a number is needed. Work on its elements")
-    element: Value = tensor[()]
-    return element
-
-
-def _loading(method: Operator) -> Operator:
-    return lambda tensor, *others: method(_element(tensor), *others)
-
-
-def _updating(function: Operator) -> Operator:
-    """As in NumPy, `total += v` changes an array with no axes, and does not rebind its name."""
-
-    def update(tensor: Any, other: Any) -> Any:
-        tensor[()] = function(_element(tensor), other)
-        return tensor
-
-    return update
-
-
-for _name in (*_BINARY, *(f"r{n}" for n in _BINARY), *_UNARY, "lt", "le", "gt", "ge"):
-    setattr(InMemory, f"__{_name}__", _loading(_METHODS[f"__{_name}__"]))
-for _name in ("__floor__", "__ceil__", "__trunc__", "__round__"):
-    setattr(InMemory, _name, _loading(_METHODS[_name]))
-InMemory.item = lambda self: _item(_element(self))  # type: ignore[attr-defined]
-for _name in _BINARY.keys() - {"divmod"}:
-    setattr(InMemory, f"__i{_name}__", _updating(getattr(operator, f"i{_name}")))
-InMemory.__array_ufunc__ = apply_ufunc  # type: ignore[attr-defined]
+_OF_COMPLEX: dict[str, Callable[..., Any]] = {
+    **{f"__{name}__": _method(name) for name in _BINARY | _COMPARISONS},
+    **{f"__r{name}__": _method(name, reflected=True) for name in _BINARY},
+    **{f"__i{name}__": _in_place(_method(name)) for name in ("add", "sub")},
+    **{f"__{n}__": lambda z, n=n: complex_math.apply(UFUNC_NAMES[n], z) for n in _UNARY},
+    "conjugate": lambda z: complex_math.apply("conjugate", z),
+    "conj": lambda z: complex_math.apply("conjugate", z),
+    "item": lambda z: complex_math.python_complex(z),
+}
+for _name, _function in _OF_COMPLEX.items():
+    setattr(ComplexValue, _name, _function)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rooftile.errors import CompileError
-from rooftile.ir.types import f64
+from rooftile.ir.types import DType, f64
 from rooftile.language.builtins import math as rt_math
 from rooftile.language.builtins.math import (
     atan2,
@@ -32,7 +32,16 @@ from rooftile.language.core.arithmetic import common_kind, power, truth, widened
 from rooftile.language.core.mixed import mixed_of
 from rooftile.language.core.promotion import floating
 from rooftile.language.core.trace import active
-from rooftile.language.core.values import Value, convert, elementwise, has_values, kind_of, loaded
+from rooftile.language.core.values import (
+    InSlots,
+    Paired,
+    Value,
+    convert,
+    elementwise,
+    has_values,
+    kind_of,
+    loaded,
+)
 
 _AS_THEY_ARE = ("floor", "ceil", "trunc", "prod")  # they only call a number's own methods
 _LARGE = 1e8  # past this, 1 is lost beside its square
@@ -49,6 +58,14 @@ def _pow(x: Any, y: Any) -> Any:
     return power(Value(convert(x, kind.dtype, kind.width), kind.weak), y)
 
 
+def widest_float() -> DType:
+    return f64 if f64 in active().properties.dtypes else active().weak_float
+
+
+def modf(x: Any) -> tuple[Any, Any]:
+    return copysign(where(isinf(x), 0, x - trunc(x)), x), trunc(x)
+
+
 def _in_double(formula: Callable[..., Any]) -> Callable[..., Any]:
     """A function made of several others, in the widest float so that its roundings don't show."""
 
@@ -56,8 +73,7 @@ def _in_double(formula: Callable[..., Any]) -> Callable[..., Any]:
         if not has_values(numbers):
             return float(formula(*map(np.float64, numbers)))
         kind = floating(common_kind(*numbers))
-        wide = f64 if f64 in active().properties.dtypes else active().weak_float
-        result = formula(*map(wide, numbers))
+        result = formula(*map(widest_float(), numbers))
         return Value(convert(result, kind.dtype, kind.width), kind.weak)
 
     return function
@@ -125,7 +141,7 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "log10": _log10,
     "pow": _pow,
     "fabs": lambda x: copysign(x, 1.0),
-    "modf": lambda x: (copysign(where(isinf(x), 0, x - trunc(x)), x), trunc(x)),
+    "modf": modf,
     "isfinite": lambda x: abs(x) < math.inf,
     "isclose": _isclose,
     "radians": lambda x: x * (math.pi / 180),
@@ -199,7 +215,11 @@ def _stand_in(name: str) -> Callable[..., Any]:
             raise CompileError(
                 f"{name}() cannot take a run-time value. These of `math` can: {known}"
             )
-        if elementwise(*given):
+        if (each := elementwise(*given)) in (InSlots._elementwise, Paired._elementwise):
+            raise CompileError(
+                f"math.{name} takes real numbers. For an array or a complex number, use NumPy's"
+            )
+        if each:
             return _FORMULAS[name](*given, **options)
         if has_values((*given, *options.values())):
             return _on_values(name, given, options)

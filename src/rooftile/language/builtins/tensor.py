@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
-
-import numpy as np
+from typing import Any, ClassVar
 
 from rooftile.errors import CompileError, InvalidConfig, KernelIndexError
+from rooftile.ir.analyses.linear import ZERO, AffineSum
 from rooftile.ir.messages import MAX_FIELDS
 from rooftile.ir.nodes import Buffer, Op, Space
 from rooftile.ir.types import DType, bool_
@@ -17,7 +17,10 @@ from rooftile.language.builtins.math import cdiv, maximum, minimum, where
 from rooftile.language.builtins.position import cooperating
 from rooftile.language.builtins.vectors import reduce, vector, vector_width
 from rooftile.language.core.arithmetic import compare
+from rooftile.language.core.array_log import ArrayLog
+from rooftile.language.core.complexes import ComplexValue, to_complex
 from rooftile.language.core.python_ints import ADDRESS, as_index
+from rooftile.language.core.rows import MAX_ELEMENTS, Length, Uncut, uncut_slice
 from rooftile.language.core.trace import active, apparent_class, tracing
 from rooftile.language.core.values import (
     InMemory,
@@ -25,6 +28,7 @@ from rooftile.language.core.values import (
     as_dtype,
     assigned,
     convert,
+    has_values,
     kind_of,
     known,
     loaded,
@@ -51,6 +55,34 @@ def _op(x: Any) -> Op:
     return convert(x, active().weak_int)
 
 
+def _constant(item: slice) -> slice | None:
+    """The slice in Python ints, unless it has a run-time part."""
+    parts = item.start, item.stop, item.step
+    return None if has_values(parts) else slice(*(p and operator.index(p) for p in parts))
+
+
+def _as_sum(op: Op, depth: int = 4) -> AffineSum:
+    if op.constant is not None:
+        return ZERO.shifted(op.constant)
+    if depth and op.kind in ("add", "sub"):
+        x, y = (_as_sum(arg, depth - 1) for arg in op.args)
+        return x.plus(y, 1 if op.kind == "add" else -1)
+    if depth and op.kind == "mul" and op.args[1].constant is not None:
+        return _as_sum(op.args[0], depth - 1).times(op.args[1].constant)
+    return AffineSum({op: 1})
+
+
+def _distance(start: Any, stop: Any) -> int | None:
+    """How far apart two run-time bounds are, where that is as plain as in `k - 1 : k + 2`.
+
+    Each is checked to lie in the array, so one of a signed type cannot have wrapped alone.
+    """
+    if not all(isinstance(x, Value) and x.dtype.kind == "i" for x in (start, stop)):
+        return None
+    apart = _as_sum(stop.op).plus(_as_sum(start.op), -1)
+    return None if apart.terms or not start.dtype.holds(apart.constant) else apart.constant
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Tensor(InMemory):
     """An array in a kernel. As an annotation, it says that the argument is one."""
@@ -60,12 +92,17 @@ class Tensor(InMemory):
     _steps: tuple[Any, ...]  # the strides, in the buffer's steps
     _offset: Any = 0
     _checked: bool = True
+    _complex: DType | None = None  # its type, if each element is two of the buffer's in a row
+    _uncut: Uncut | None = None  # if it has slices
 
     __class__ = apparent_class
+    __hash__ = None  # type: ignore[assignment]
+    # Set by `arrays`, as its operators are: stores an array, and says whether it was given one.
+    _assign_array: ClassVar[Callable[[Tensor, Any], bool]]
 
     @property
     def dtype(self) -> DType:
-        return self._buffer.dtype
+        return self._complex or self._buffer.dtype
 
     @property
     def ndim(self) -> int:
@@ -82,7 +119,17 @@ class Tensor(InMemory):
 
     @property
     def T(self) -> Tensor:
-        return replace(self, shape=self.shape[::-1], _steps=self._steps[::-1])
+        uncut = self._uncut and replace(self._uncut, lengths=self._uncut.lengths[::-1])
+        return replace(self, shape=self.shape[::-1], _steps=self._steps[::-1], _uncut=uncut)
+
+    def _part(self, imaginary: bool) -> Tensor:
+        """A view of the real or the imaginary parts of a complex tensor."""
+        gap = imaginary * self._buffer.dtype.itemsize // self._buffer.step
+        uncut = self._uncut and replace(self._uncut, offset=self._uncut.offset + gap)
+        return replace(self, _offset=self._offset + gap, _complex=None, _uncut=uncut)
+
+    def _whole(self) -> Uncut:
+        return self._uncut or Uncut(self._offset, tuple(map(known, self.shape)))
 
     def __repr__(self) -> str:
         return f"the tensor {self._buffer.name}"
@@ -99,34 +146,39 @@ class Tensor(InMemory):
         return self.shape[0].__index__()  # type: ignore[no-any-return]
 
     def __iter__(self) -> Any:
-        if not self.shape or known(self.shape[0]) is None:
+        if not self.shape or (length := (whole := self._whole()).lengths[0]) is None:
             raise CompileError(f"{self!r} cannot be iterated. Use `for i in range(len(x))`")
-        return (self[i] for i in range(len(self)))
+        if known(self.shape[0]) is None:
+            for need in whole.needs:
+                ArrayLog.current().require(need, self._buffer.name)
+            return (replace(self, shape=(length, *self.shape[1:]))[i] for i in range(length))
+        return (self[i] for i in range(length))
 
     def __bool__(self) -> bool:
         raise CompileError(f"{self!r} has no single truth. Test an element, or use `is None`")
 
-    def __ne__(self, other: object) -> Any:
-        return (self == other) ^ True
-
-    def __eq__(self, other: object) -> Any:
-        if isinstance(other, Tensor | Value | int | float | np.number):
-            if not self.shape:
-                return self[()] == other
-            raise CompileError(f"{self!r} cannot be compared as a whole. Compare its elements")
-        return False
-
     def __getitem__(self, index: Any) -> Any:
         view = self._view(index)
-        if view.shape:
-            return view
+        return view if view.shape else view._load()
+
+    def _load(self) -> Any:
+        if self._complex:
+            return ComplexValue(self._part(False)._load(), self._part(True)._load())
         trace = active()
-        return Value(trace.builder.load(self._buffer, _op(view._offset), site=trace.site()))
+        return Value(trace.builder.load(self._buffer, _op(self._offset), site=trace.site()))
 
     def __setitem__(self, index: Any, value: Any) -> None:
         view, trace = self._view(index), active()
-        view._fill(assigned(value, self.dtype))
-        if isinstance(value, Value) and value.in_place and not view.shape:
+        if view.shape and view._assign_array(value):
+            return
+        value = loaded(value)
+        if self._complex:
+            number = to_complex(value, self._buffer.dtype)
+            view._part(False)._fill(number.real.op)
+            view._part(True)._fill(number.imag.op)
+        else:
+            view._fill(assigned(value, self.dtype))
+        if isinstance(value, Value | ComplexValue) and value.in_place and not view.shape:
             trace.program.updates.add(trace.builder.block.ops[-1].site)
 
     def _fill(self, value: Op) -> None:
@@ -137,7 +189,7 @@ class Tensor(InMemory):
             return
         loop = b.control("for", b.index(0), _op(self.shape[0]), b.index(1))
         with b.inside(loop.blocks[0]):
-            self._unchecked()._view(Value(loop, True))._fill(value)
+            replace(self, _checked=False, _uncut=None)._view(Value(loop, True))._fill(value)
 
     def load(self, index: Any, width: int, mask: Any = None, fill: Any = 0) -> Any:
         """`width` neighbours along the last axis, as a vector. Masked-off ones are `fill`."""
@@ -216,6 +268,7 @@ class Tensor(InMemory):
         gap = next((i for i, item in enumerate(items) if item is ...), len(items))
         items[gap : gap + 1] = [slice(None)] * (self.ndim - named)
         offset, shape, steps, axis = self._offset, [], [], 0
+        starts = []
         for item in items:
             if item is None:
                 shape.append(1)
@@ -230,8 +283,43 @@ class Tensor(InMemory):
                 from_end = type(item) is int and item < 0
                 self._require(axis, start, self.shape[axis], given=item if from_end else None)
             offset = offset + start * self._steps[axis]
+            starts.append(start)
             axis += 1
-        return Tensor(self._buffer, tuple(shape), tuple(steps), offset, self._checked)
+        bounded = any(type(s) is slice and not (s.start is s.stop is None) for s in items)
+        uncut = (
+            self._uncut_view(items, starts, shape) if shape and (self._uncut or bounded) else None
+        )
+        fields = offset, self._checked, self._complex, uncut
+        return Tensor(self._buffer, tuple(shape), tuple(steps), *fields)
+
+    def _uncut_view(self, items: Sequence[Any], starts: Sequence[Any], shape: list[Any]) -> Uncut:
+        """`starts` and `shape` are those of the view itself, whose slices may be cut short."""
+        whole, lengths = self._whole(), list(map(known, shape))
+        offset, needs, axis, place = whole.offset, list(whole.needs), 0, 0
+        for item in items:
+            if item is None:
+                place += 1
+                continue
+            start, length = starts[axis], whole.lengths[axis]
+            if type(item) is int and length is not None:
+                start = item % length if -length <= item < 0 else item
+            elif isinstance(item, slice) and (constant := _constant(item)):
+                if length is not None:
+                    indices = range(length)[constant]
+                    start, lengths[place] = indices.start, len(indices)
+                elif found := uncut_slice(constant):
+                    indices, least = found
+                    start, lengths[place] = self._place(axis, indices.start), len(indices)
+                    needs.append(Length(_op(self.shape[axis]), least))
+            offset = offset + start * self._steps[axis]
+            axis, place = axis + 1, place + isinstance(item, slice)
+        origin = whole.origin
+        bounds = [(s.start, s.stop) if isinstance(s, slice) else (s,) for s in items]
+        if origin is None or any(map(has_values, bounds)):
+            small = None not in lengths and 0 < math.prod(lengths) <= MAX_ELEMENTS
+            is_argument = self._buffer.space == "global"
+            origin = ArrayLog.current().origin(self._buffer) if small and is_argument else None
+        return Uncut(offset, tuple(lengths), tuple(needs), origin)
 
     def _slice(self, axis: int, item: slice) -> tuple[Any, Any, Any]:
         """The first index, the count and the step. Constant bounds are clamped, as in NumPy."""
@@ -259,10 +347,13 @@ class Tensor(InMemory):
         if item.start is None and item.stop is None and known(step) in (1, -1):
             return start, extent, step
         span = start - stop if backward else stop - start
+        if (apart := _distance(item.start, item.stop)) is not None:
+            span = -apart if backward else apart
         return start, cdiv(maximum(span, 0), -step if backward else step), step
 
     def _span(self, index: Any, width: int, mask: Any) -> tuple[Op, Op | None]:
         """The checked offset and the mask of a vector access."""
+        active().having(self.dtype)
         items = index if isinstance(index, tuple) else (index,)
         if len(items) != self.ndim or not items:
             raise CompileError(f"{self!r} has {self.ndim} axes: give an int index for each")
@@ -307,21 +398,17 @@ def prefetch(x: Tensor, index: Any) -> None:
 
 def argument(name: str, dtype: DType, unit_strides: tuple[bool, ...], alignment: int) -> Tensor:
     """Declare an array parameter of the program."""
-    if dtype.is_complex:
-        raise CompileError(f"{name} is {dtype}, which a kernel cannot compute on")
-    buffer = Buffer(name, "global", dtype, (), unit_strides, alignment)
+    strides = (*(False for _ in unit_strides), True) if dtype.is_complex else unit_strides
+    buffer = Buffer(name, "global", dtype.part, (), strides, alignment)
     active().program.params.append(buffer)
     b = active().builder
-    axes = range(buffer.ndim)
-    unit = buffer.dtype.itemsize // buffer.step
+    unit = dtype.itemsize // buffer.step
     steps = [
-        unit
-        if buffer.unit_strides[axis]
-        else Value(b.leaf("stride", (buffer, axis)), True, ADDRESS)
-        for axis in axes
+        unit if is_unit else Value(b.leaf("stride", (buffer, axis)), True, ADDRESS)
+        for axis, is_unit in enumerate(unit_strides)
     ]
-    shape = tuple(Value(b.leaf("extent", (buffer, axis)), True) for axis in axes)
-    return Tensor(buffer, shape, tuple(steps))
+    shape = tuple(Value(b.leaf("extent", (buffer, axis)), True) for axis in range(len(steps)))
+    return Tensor(buffer, shape, tuple(steps), _complex=dtype if dtype.is_complex else None)
 
 
 def allocate(space: Space, shape: Any, dtype: Any, name: str = "") -> Tensor:
@@ -330,10 +417,13 @@ def allocate(space: Space, shape: Any, dtype: Any, name: str = "") -> Tensor:
     extents = tuple(static_int(n, f"the shape of a {space} array") for n in given)
     if min(extents, default=0) < 0:
         raise CompileError(f"the shape of a {space} array cannot be negative, but is {extents}")
-    buffer = Buffer(name or _NAMELESS[space], space, as_dtype(dtype), extents)
+    paired = element if (element := as_dtype(dtype)).is_complex else None
+    sizes = (*extents, 2) if paired else extents
+    buffer = Buffer(name or _NAMELESS[space], space, element.part, sizes)
     trace.having(buffer.dtype)
     require_room(space, [buffer])
-    return Tensor(buffer, extents, tuple(math.prod(extents[i + 1 :]) for i in range(len(extents))))
+    steps = tuple(math.prod(sizes[i + 1 :]) for i in range(len(extents)))
+    return Tensor(buffer, extents, steps, _complex=paired)
 
 
 class TooMuchMemory(CompileError, InvalidConfig):

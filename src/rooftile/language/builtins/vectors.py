@@ -10,15 +10,18 @@ from typing import Any
 import numpy as np
 
 from rooftile.errors import CompileError, KernelIndexError
-from rooftile.ir.nodes import ConstantTable
+from rooftile.ir.nodes import ConstantTable, Op
 from rooftile.ir.types import SIGNED, UNSIGNED, bool_, i8, i16, i32, u8, u16, u32, u64
 from rooftile.language.core.arithmetic import common_kind, compare, select, widened
+from rooftile.language.core.complexes import ComplexValue, is_complex, parts_of
 from rooftile.language.core.mixed import may_be_python
 from rooftile.language.core.promotion import Kind, merged
 from rooftile.language.core.trace import active, tracing
 from rooftile.language.core.values import (
+    InSlots,
     Value,
     convert,
+    elementwise,
     fits,
     has_values,
     kind_of,
@@ -76,14 +79,22 @@ def pick(items: Sequence[Any], index: Value) -> Any:
     trace = active()
     if kind_of(index) == Kind(bool_, weak=True):
         index = Value(convert(index, trace.weak_int), True)
-    position, b = to_index(index, "an index"), trace.builder
     if not items:
         raise CompileError("an empty sequence cannot be indexed")
-    if trace.checked:
-        inside = b.apply("in_range", position, b.index(len(items)))
-        text = f" is out of range for {len(items)} elements"
-        trace.check(inside, "index ", position, text, error=KernelIndexError)
+    checked_index(index, len(items))
     return _picked(items, index)
+
+
+def checked_index(index: Value, count: int) -> Op:
+    trace = active()
+    position, b = to_index(index, "an index"), trace.builder
+    if index.dtype.bits > position.dtype.bits:  # it must not wrap into range
+        position = b.select(compare("eq", index, Value(position)).op, position, b.index(-1))
+    if trace.checked:
+        inside = b.apply("in_range", position, b.index(count))
+        text = f" is out of range for {count} elements"
+        trace.check(inside, "index ", position, text, error=KernelIndexError)
+    return position
 
 
 def _picked(items: Sequence[Any], index: Value) -> Any:
@@ -91,6 +102,12 @@ def _picked(items: Sequence[Any], index: Value) -> Any:
     rows = type(result) in (tuple, list)
     if rows and all(type(row) in (tuple, list) and len(row) == len(result) for row in items):
         return tuple(_picked(column, index) for column in zip(*items, strict=True))
+    if any(map(is_complex, items)):
+        return ComplexValue(*_picked([parts_of(item) for item in _complexes(items)], index))
+    if elementwise(result) is InSlots._elementwise:
+        for i, item in enumerate(items[1:], 1):
+            result = either(compare("eq", index, i).op, lambda: item, lambda: result)  # noqa: B023
+        return result
     constants = len(items) > _MAX_SELECTED and not has_values(items)
     kinds = map(kind_of, {type(item): item for item in items}.values() if constants else items)
     kind = functools.reduce(_one_kind, sorted(kinds, key=lambda kind: kind.weak))
@@ -100,6 +117,13 @@ def _picked(items: Sequence[Any], index: Value) -> Any:
         active().count_iteration()
         result = choice(compare("eq", index, i), item, result)
     return result
+
+
+def _complexes(items: Sequence[Any]) -> list[Any]:
+    """With each Python int or float as a complex number too."""
+    if not all(is_complex(x) or kind_of(x).weak for x in items):
+        raise CompileError("a run-time index needs elements that are all complex or all real")
+    return [x if is_complex(x) else x + 0j for x in items]
 
 
 def _one_kind(a: Kind, b: Kind) -> Kind:

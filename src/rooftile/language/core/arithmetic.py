@@ -14,7 +14,16 @@ from rooftile.ir.types import UNSIGNED, DType, bool_, f32, i8
 from rooftile.language.core import python_ints
 from rooftile.language.core.promotion import Kind, computable, floating, promote, promote_typed
 from rooftile.language.core.trace import active
-from rooftile.language.core.values import Value, convert, fits, kind_of, known, loaded, to_op
+from rooftile.language.core.values import (
+    Paired,
+    Value,
+    convert,
+    fits,
+    kind_of,
+    known,
+    loaded,
+    to_op,
+)
 
 _BITWISE = ("and", "or", "xor")
 _ON_BOOLS = {"add": "or", "mul": "and", "min": "and", "max": "or"}
@@ -147,7 +156,9 @@ def _compare_ints(name: str, x: Any, y: Any, width: int) -> Op:
 
 def truth(x: Any) -> Any:
     """`bool(x)`: a Python bool where that is known, and else a weak run-time one."""
-    if not isinstance(x := loaded(x), Value):
+    if isinstance(x := loaded(x), Paired):
+        return truth(x != 0)
+    if not isinstance(x, Value):
         return bool(x)
     if x.shape:
         raise CompileError("a vector has no single truth. Use .any(), .all() or rt.where")

@@ -89,6 +89,8 @@ class Trace:
 
     def having(self, dtype: DType) -> Trace:
         """This trace, if its device has the type."""
+        if dtype.is_complex:
+            raise CompileError(f"a real type is needed here, not {dtype}. Use .real and .imag")
         if dtype.name in self.lacking:
             raise CompileError(
                 f"{self.properties.model} has no {dtype}. Cast to a type that it has: "

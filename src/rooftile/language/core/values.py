@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -45,6 +45,20 @@ class InMemory:
     shape: tuple[Any, ...]
 
 
+class Paired:
+    """A run-time complex number. `complexes.py` has the class."""
+
+    __slots__ = ()
+    _elementwise: ClassVar[Callable[..., Any]]
+
+
+class InSlots:
+    """A small array that is a value. `arrays/small.py` has the class."""
+
+    __slots__ = ()
+    _elementwise: ClassVar[Callable[..., Any]]
+
+
 class Value:
     """A number or a vector that is only known at run time. `operators.py` adds its operators."""
 
@@ -65,6 +79,10 @@ class Value:
     @property
     def shape(self) -> tuple[int, ...]:
         return (self.op.type.width,) if self.op.type.width else ()
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
 
     @property
     def visible(self) -> bool:
@@ -150,7 +168,7 @@ def as_dtype(given: Any) -> DType:
 def is_number(x: Any) -> bool:
     if isinstance(x, Value | int | float):
         return True
-    return isinstance(x, np.generic) and find_dtype(x.dtype) is not None
+    return isinstance(x, np.generic) and find_dtype(x.dtype) is not None and x.dtype.kind != "c"
 
 
 def holds_one_number(x: Any) -> bool:
@@ -163,7 +181,7 @@ def loaded(x: Any) -> Any:
 
 
 def has_values(items: Iterable[Any]) -> bool:
-    return any(isinstance(item, Value) or holds_one_number(item) for item in items)
+    return any(isinstance(item, Value | Paired) or holds_one_number(item) for item in items)
 
 
 def known(x: Any) -> Any:
@@ -172,7 +190,7 @@ def known(x: Any) -> Any:
         if x.op.kind != "const":
             return None
         return x.beyond.known(x) if x.beyond else x.op.attr
-    if isinstance(x, InMemory):
+    if isinstance(x, InMemory | InSlots | Paired):
         return None
     return x.item() if isinstance(x, np.generic) else x
 
@@ -180,6 +198,10 @@ def known(x: Any) -> Any:
 def kind_of(x: Any) -> Kind:
     if isinstance(x, Value):
         return Kind(x.op.type.dtype, x.weak, x.op.type.width)
+    if isinstance(x, Paired | complex | np.complexfloating) or (
+        holds_one_number(x) and x.dtype.is_complex
+    ):
+        raise CompileError("a real number is needed here, not a complex one. Take .real or abs()")
     if isinstance(x, np.generic):  # first, since np.float64 is a float too
         return Kind(as_dtype(x.dtype))
     if isinstance(x, bool):
@@ -189,7 +211,8 @@ def kind_of(x: Any) -> Kind:
     if holds_one_number(x):
         return Kind(x.dtype)
     hint = ". Index it to get an element" if hasattr(x, "ndim") else ""
-    raise CompileError(f"a number is needed here, not a {type(x).__name__}{hint}")
+    what = "an array" if isinstance(x, InSlots) else f"a {type(x).__name__}"
+    raise CompileError(f"a number is needed here, not {what}{hint}")
 
 
 def bits_of(x: Value) -> Op:
@@ -262,12 +285,17 @@ def static_int(x: Any, what: str) -> int:
 
 
 def elementwise(*operands: Any) -> Callable[..., Any] | None:
-    """For a tile among the operands, its class's `_elementwise(function, *operands)`."""
-    for operand in operands:
-        each: Callable[..., Any] | None = getattr(type(operand), "_elementwise", None)
-        if each:
-            return each
-    return None
+    """For a tile, an array or a complex number among them: `each(function, *operands)`."""
+    found = None
+    for x in operands:
+        if isinstance(x, InSlots | InMemory | np.ndarray):
+            if tracing.trace and (x.shape or x.dtype.kind == "c"):  # type: ignore[union-attr]
+                found = InSlots._elementwise
+        elif isinstance(x, Paired | complex | np.complexfloating):
+            found = found or (Paired._elementwise if tracing.trace else None)
+        elif each := getattr(type(x), "_elementwise", None):
+            return each  # type: ignore[no-any-return]
+    return found
 
 
 def cast_op(x: Any, dtype: DType) -> Op:
@@ -293,7 +321,7 @@ def cast(x: Any, dtype: DType) -> Any:
         return each(dtype, x)
     if tracing.trace is None:
         return (np.asarray(x, dtype.dtype) if dtype.is_complex else cast_number(x, dtype))[()]
-    return Value(cast_op(x, dtype))
+    return Paired._elementwise(dtype, x) if dtype.is_complex else Value(cast_op(x, dtype))
 
 
 DType.cast = cast

@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from types import FunctionType
-from typing import Any
+from typing import Any, ClassVar
+
+import numpy as np
 
 from rooftile.errors import CompileError
 from rooftile.ir.nodes import Block, Op, Slot
 from rooftile.ir.types import bool_
-from rooftile.language.core import mixed, promotion, python_ints
+from rooftile.language.core import mixed, promotion, python_ints, rows
+from rooftile.language.core.complexes import ComplexValue, is_complex, parts_of
 from rooftile.language.core.promotion import Kind
 from rooftile.language.core.trace import active
 from rooftile.language.core.values import (
+    InMemory,
+    InSlots,
     Value,
     cast_op,
     convert,
@@ -92,20 +98,37 @@ class _Group:
     sources: Sequence[Any] = field(compare=False)
 
 
-Form = Unset | _Kept | _Cell | _Mixed | _Group
+class ArrayForm(ABC):
+    """The form of small arrays and views that differ between paths."""
+
+    # Set by `arrays`. It gives None for values that are not all small arrays.
+    of: ClassVar[Callable[[Sequence[Any]], ArrayForm | Unset | None]]
+
+    @abstractmethod
+    def store(self, value: Any) -> None: ...
+
+    @abstractmethod
+    def load(self) -> Any: ...
+
+
+Form = Unset | _Kept | _Cell | _Mixed | _Group | ArrayForm
 
 
 def _split(x: Any) -> tuple[Any, Sequence[Any]] | None:
     """For a container: what must agree between paths, and its parts."""
     if isinstance(x, tuple | list):
         return (list if isinstance(x, list) else type(x), len(x)), x
+    if is_complex(x):
+        return ComplexValue, parts_of(x)
     if is_frozen_dataclass(x) and not undeclared(x):
         return type(x), [getattr(x, f.name) for f in dataclasses.fields(x)]
     return None
 
 
 def with_parts(like: Any, parts: Sequence[Any]) -> Any:
-    """A tuple or dataclass of the class `like`, made without running its constructor."""
+    """A tuple or dataclass of the class `like`, made without its constructor; or a complex."""
+    if issubclass(like, ComplexValue | complex | np.complexfloating):
+        return ComplexValue(*parts)
     if issubclass(like, tuple):
         return tuple.__new__(like, parts)
     result = object.__new__(like)
@@ -129,6 +152,14 @@ def unify(values: Sequence[Any], carried: bool = False, eager: bool = False) -> 
         if same and not eager and (not isinstance(first, Value) or first.visible):
             return _Kept(first)
         return _unify_numbers(values, carried, eager)
+    if any(map(is_complex, values)) and all(_is_any_number(v) for v in values):
+        return _unify_complex(values, carried, eager)
+    if any(isinstance(v, rows.Uncut) for v in values):
+        values = rows.agreed(values)
+        first = values[0]
+    elif any(isinstance(v, InSlots | InMemory | np.ndarray) for v in values):
+        if form := ArrayForm.of(values):
+            return form
     numeric = all(is_number(v) or holds_one_number(v) for v in values)
     if numeric and len({getattr(v, "_buffer", None) for v in values}) > 1:
         return _unify_numbers(values, carried, eager)
@@ -152,7 +183,30 @@ def unify(values: Sequence[Any], carried: bool = False, eager: bool = False) -> 
     )
 
 
+def _is_any_number(x: Any) -> bool:
+    return is_number(x) or is_complex(x)
+
+
+def _unify_complex(values: Sequence[Any], carried: bool, eager: bool) -> Form:
+    """A Python int or float, as the 0 that starts a sum is, may stand for a complex number."""
+    columns = zip(*map(parts_of, values), strict=True)
+    forms = tuple(unify(column, carried, eager) for column in columns)
+    if any(isinstance(f, Unset) for f in forms) or any(
+        not (is_complex(v) or kind_of(v).weak) or getattr(v, "shape", ()) for v in values
+    ):
+        names = list(dict.fromkeys(map(_describe, values)))
+        return Unset(f"is {names[0]} on one run-time path and {names[-1]} on another. Cast them")
+    if all(isinstance(form, _Kept) for form in forms) and is_complex(values[0]):
+        return _Kept(values[0])
+    return _Group(forms, [0j])
+
+
 def _describe(x: Any) -> str:
+    if is_complex(x):
+        is_weak = type(x) is complex or getattr(x, "weak", False)
+        return "Python complex" if is_weak else x.dtype.name
+    if isinstance(x, InSlots | np.ndarray):
+        return f"an array of shape {x.shape}"  # type: ignore[union-attr]
     if isinstance(x, FunctionType):
         return f"the function {x.__name__}"
     return str(kind_of(x)) if is_number(x) else f"{x!r:.60}"
@@ -208,8 +262,11 @@ def store(form: Form, value: Any) -> None:
         b.set(form.is_python, mixed.flag_of(value) if python else b.const(False, bool_))
         if not isinstance(form.python, str):
             store(form.python, mixed.python_number(value) if python else 0)
-    elif isinstance(form, _Group) and (split := _split(value)):
-        for part_form, part in zip(form.parts, split[1], strict=True):
+    elif isinstance(form, ArrayForm):
+        form.store(value)
+    elif isinstance(form, _Group):
+        _, parts = _split(value) or (None, parts_of(value))
+        for part_form, part in zip(form.parts, parts, strict=True):
             store(part_form, part)
 
 
@@ -220,6 +277,9 @@ def load(form: Form) -> Any:
         b = active().builder
         python = form.constants if isinstance(form.python, str) else load(form.python)
         return Value(b.get(form.cell.slot), False, mixed.Mixed(b.get(form.is_python), python))
+    if isinstance(form, ArrayForm):
+        chosen = form.load()
+        return active().chosen.setdefault(id(chosen), chosen)
     if not isinstance(form, _Group):
         return form.value if isinstance(form, _Kept) else form
     parts = [load(part) for part in form.parts]
@@ -253,13 +313,14 @@ def join(edges: Sequence[Edge]) -> list[Any]:
     return [load(form) for form in forms]
 
 
-def either(condition: Op, yes: Callable[[], Any], no: Callable[[], Any]) -> Any:
+def either(condition: Op, yes: Callable[[], Any], no: Callable[[], Any], rare: bool = False) -> Any:
     """A choice between two pieces of arithmetic, which change nothing and never leave."""
     if condition.constant is not None:
         return yes() if condition.constant else no()
     b = active().builder
     edges: list[Edge] = []
-    for block, arm in zip(b.control("if", condition).blocks, (yes, no), strict=True):
+    branch = b.control("if", condition, attr="rare" if rare else None)
+    for block, arm in zip(branch.blocks, (yes, no), strict=True):
         with b.inside(block):
             edges.append((block, [arm()]))
     [result] = join(edges)
@@ -281,7 +342,7 @@ def as_started(start: Any, entering: Any, end: Any) -> Any:
         return Value(
             end.op, False, mixed.Mixed(number.is_python, mixed.constants_of(start) or start)
         )
-    if isinstance(end, tuple) and (parts := _parts(start, entering, end)):
+    if isinstance(end, tuple | ComplexValue) and (parts := _parts(start, entering, end)):
         return with_parts(type(end), [as_started(*part) for part in parts])
     return end
 
@@ -289,7 +350,7 @@ def as_started(start: Any, entering: Any, end: Any) -> Any:
 def refitted(form: Form, start: Any, end: Any, outermost: bool = True) -> Form:
     """A first guess for a loop that was traced before, and then settled on `form` and `end`."""
     guess: Form | None = None
-    if isinstance(form, _Cell | _Mixed):
+    if isinstance(form, _Cell | _Mixed | ArrayForm) or is_complex(end):
         guess = unify([start, end], carried=True, eager=True)
     elif isinstance(form, _Group) and (parts := _parts(start, end)):
         forms = (refitted(f, x, y, False) for f, (x, y) in zip(form.parts, parts, strict=False))

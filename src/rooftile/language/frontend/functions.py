@@ -10,8 +10,9 @@ from types import FunctionType
 from typing import Any, TypeVar, cast, dataclass_transform
 
 from rooftile.errors import CompileError
+from rooftile.language.core.complexes import is_complex
 from rooftile.language.core.trace import tracing
-from rooftile.language.core.values import Value, is_number
+from rooftile.language.core.values import has_values, is_number
 from rooftile.language.frontend import declared
 from rooftile.language.frontend.annotations import Annotations, Fields
 from rooftile.language.rewriting.origins import in_library
@@ -52,8 +53,12 @@ def _cast_fields(made: Any) -> None:
         return
     for name, role in fields_of(type(made)).roles.items():
         value = getattr(made, name, None)
-        if role.kind in ("number", "const") and role.dtype and is_number(value):
-            stays_known = role.kind == "const" and not isinstance(value, Value)
+        if (
+            role.kind in ("number", "const")
+            and role.dtype
+            and (is_number(value) or is_complex(value))
+        ):
+            stays_known = role.kind == "const" and not has_values([value])
             convert = role.dtype.dtype.type if stays_known else role.dtype
             object.__setattr__(made, name, convert(value))
 

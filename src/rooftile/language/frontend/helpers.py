@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
+from rooftile.language.arrays.constants import ConstantArrays
 from rooftile.language.core.trace import active
 from rooftile.language.rewriting.origins import Origin, origin_of
 from rooftile.language.rewriting.source import nested_code
@@ -23,6 +24,7 @@ class Helpers:
         self._called: dict[CodeType, FunctionType] = {}  # as they are, by rewritten code
         self._blamed: set[CodeType] = set()
         self.twins: set[int] = set()  # the ids of the code inside those that were rewritten
+        self.constants = ConstantArrays()
         self._sources: dict[FunctionType, PythonSource | None] = {}
 
     def version_of(self, function: Any) -> Any:
@@ -66,7 +68,7 @@ class Helpers:
         """Take the functions that an error came through. True if another trace may fare better."""
         hopeful = self.could_rewrite(chain)
         self._blamed.update(chain)
-        return hopeful
+        return self.constants.learn(wanted=not hopeful) or hopeful
 
 
 def _package(function: FunctionType) -> str:

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from rooftile.errors import CompileError
+from rooftile.language.arrays import constants
+from rooftile.language.arrays.tables import ConstantIndexer
 from rooftile.language.builtins import conditions
 from rooftile.language.builtins.conditions import and_, choose_among, not_, or_
 from rooftile.language.builtins.reporting import assert_
@@ -18,7 +20,7 @@ from rooftile.language.builtins.vectors import pick
 from rooftile.language.core.arithmetic import truth
 from rooftile.language.core.python_ints import require_divisor
 from rooftile.language.core.trace import active
-from rooftile.language.core.values import Value, loaded, plain_text
+from rooftile.language.core.values import Paired, Value, loaded, plain_text
 from rooftile.language.flow.control import Branch, Frame, choose
 from rooftile.language.flow.loops import Loop
 from rooftile.language.flow.merging import UNSET, MergedList, Unset
@@ -89,7 +91,7 @@ def chain(left: Any, name: str, right: Any, *rest: Any) -> Any:
 
 def subject(x: Any) -> Any:
     """What a `match` tests. Patterns test identity and class, which no operator sees."""
-    if isinstance(x, Value):
+    if isinstance(x, Value | Paired):
         raise CompileError("`match` cannot test a run-time value. Use `if` and `elif`")
     for item in x if isinstance(x, tuple | list) else ():
         subject(item)
@@ -98,6 +100,8 @@ def subject(x: Any) -> Any:
 
 def divide(name: str, x: Any, y: Any) -> Any:
     """An operator that Python's numbers raise from, where a kernel's floats give IEEE values."""
+    if name[0] == "i":
+        updated(x)
     try:
         result = getattr(operator, name)(x, y)
         if not isinstance(result, complex) or isinstance(x, complex) or isinstance(y, complex):
@@ -136,9 +140,22 @@ def indexable(x: Any) -> Any:
         x.verify()
     elif isinstance(x, np.ndarray) and x.nbytes > MAX_ARRAY_BYTES:
         raise CompileError("this array is too large to be a constant. Pass it as an argument")
+    elif type(x) is np.ndarray:
+        return ConstantIndexer(x)
     elif isinstance(x, dict):
         return _Lookup(x)
     return _Table(x) if isinstance(x, tuple | list) else plain_text(x)
+
+
+def assignable(x: Any) -> Any:
+    """What an item is assigned to."""
+    return ConstantIndexer(x) if type(x) is np.ndarray else x
+
+
+def updated(x: Any) -> None:
+    """Called with a variable's value before `+=` and its like."""
+    if type(x) is np.ndarray:
+        constants.suspect(x)
 
 
 def counted(iterable: Iterable[Any]) -> Iterator[Any]:

@@ -6,20 +6,18 @@ import functools
 import operator
 import sys
 from collections.abc import Callable
-from types import FunctionType, MethodType
+from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
 
 from rooftile.errors import CompileError
-from rooftile.ir.types import DTYPES
-from rooftile.language.builtins import math as rt_math
-from rooftile.language.builtins import python_math
+from rooftile.language.arrays import functions as numpy_functions
+from rooftile.language.builtins import complex_math, python_math
 from rooftile.language.builtins.conditions import all_of, any_of, chain
-from rooftile.language.builtins.operators import numpy_scalar
 from rooftile.language.builtins.reporting import print_
 from rooftile.language.builtins.run_time_text import call_with_plain, only_carries, require_plain
-from rooftile.language.builtins.stand_ins import has_attribute, is_instance, stood_for
+from rooftile.language.builtins.stand_ins import StandIn, has_attribute, is_instance, stood_for
 from rooftile.language.builtins.tensor import Tensor
 from rooftile.language.builtins.vectors import choice
 from rooftile.language.core.arithmetic import truth
@@ -83,7 +81,7 @@ def _either(condition: Any, yes: Any, no: Any) -> Any:
 
 
 def _isinstance(x: Any, classes: Any) -> bool:
-    if isinstance(x, Value | Tensor):
+    if isinstance(x, StandIn):
         return is_instance(x, classes)
     return isinstance(x, classes) or (isinstance(x, Range) and issubclass(range, classes))
 
@@ -95,7 +93,7 @@ def _type(*args: Any, **options: Any) -> Any:
 
 
 def _getattr(x: Any, name: str, *default: Any) -> Any:
-    if not isinstance(x, Value | Tensor):
+    if not isinstance(x, StandIn):
         return getattr(x, name, *default)
     return default[0] if default and not has_attribute(x, name) else getattr(x, name)
 
@@ -111,14 +109,13 @@ def _applying(original: Callable[..., Any]) -> Callable[..., Any]:
 
 _STAND_INS: dict[Any, Callable[..., Any]] = {
     **python_math.STAND_INS,
-    **{
-        dtype.dtype.type: _with_values(dtype.dtype.type, functools.partial(numpy_scalar, dtype))
-        for dtype in DTYPES
-    },
+    **complex_math.STAND_INS,
+    **numpy_functions.STAND_INS,
     range: _range,
     len: _len,
     int: _with_values(int, to_int),
     float: _with_values(float, _float),
+    complex: _with_values(complex, complex_math.python_complex),
     bool: _with_values(bool, truth),
     type: _type,
     hasattr: has_attribute,
@@ -134,13 +131,12 @@ _STAND_INS: dict[Any, Callable[..., Any]] = {
     operator.is_: lambda x, y: chain(x, "Is", y),
     operator.is_not: lambda x, y: chain(x, "IsNot", y),
     np.isscalar: _with_values(np.isscalar, lambda x: not x.shape),
-    np.where: _with_values(np.where, rt_math.where),
 }
 _BY_IDENTITY = {id(original): stand_in for original, stand_in in _STAND_INS.items()}
 
 
 _BY_NAME = {id(f) for f in (eval, exec, globals, locals)}
-_READ_TEXT = {id(f) for f in (hasattr, getattr, int, float)}
+_READ_TEXT = {id(f) for f in (hasattr, getattr, int, float, complex, *numpy_functions.STAND_INS)}
 _READ_THEIR_CALLER = {id(f) for f in (vars, dir, breakpoint)}
 
 
@@ -155,13 +151,15 @@ def _random_state(seed: Any = None) -> Any:
 def callee(function: Any) -> Any:
     """What a call of `function` in rewritten code calls."""
     inner = function.__func__ if type(function) is MethodType else function
+    if stand_in := _BY_IDENTITY.get(id(function)):
+        reads_text = id(function) in _READ_TEXT
+        return functools.partial(call_with_plain, stand_in) if reads_text else stand_in
     if type(inner) is FunctionType:
         module = inner.__globals__.get("__name__")
         if origin_of(module) is Origin.OURS or is_rewritten(inner.__code__) or is_decorated(inner):
             return function
-    elif stand_in := _BY_IDENTITY.get(id(function)):
-        reads_text = id(function) in _READ_TEXT
-        return functools.partial(call_with_plain, stand_in) if reads_text else stand_in
+    elif type(function) is BuiltinMethodType and type(function.__self__) is np.ndarray:
+        return functools.partial(call_with_plain, numpy_functions.method_of_constant, function)
     elif origin_of(getattr(function, "__module__", None)) is Origin.OURS:
         return function
     if id(function) in _BY_NAME:

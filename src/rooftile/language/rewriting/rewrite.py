@@ -252,7 +252,7 @@ class _Rewriter(ExpressionRewriter):
             node.value = self.visit(node.value)
             if guarded := self.guarded(node.op, current, node.value, "i"):
                 return [ast.Assign([node.target], guarded)]
-            return [ast.Expr(current), node]
+            return [ast.Expr(hook("updated", current)), node]
         self.generic_visit(node)
         return [node]
 

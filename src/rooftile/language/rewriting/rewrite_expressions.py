@@ -117,6 +117,8 @@ class ExpressionRewriter(ast.NodeTransformer):
         outer = root is not None and root.id not in self.locals
         text = ast.unparse(node) if outer else ""
         self.generic_visit(node)
+        if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
+            node.value = ast.copy_location(hook("assignable", node.value), node.value)
         if not isinstance(node.ctx, ast.Load):
             return node
         if isinstance(node, ast.Subscript):

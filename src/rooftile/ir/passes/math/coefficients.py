@@ -267,7 +267,7 @@ ERF_FAR: Table = {
     ),
 }
 
-# (1 + 2a) exp(a²) erfc(a) = 1 + P(q), for q = (a - 3) / (a + 3), up to 28, within 3.3e-08 and 1.6e-17
+# (1 + 2a) exp(a²) erfc(a) = 1 + P(q), q = (a - 3) / (a + 3), up to 28, within 3.3e-08 and 1.6e-17
 ERFC: Table = {
     32: (
         0.25300806760787964,
@@ -392,7 +392,7 @@ LGAMMA_TWO: Table = {
     ),
 }
 
-# lgamma(a) = (a - ½) (log(a) - 1) + (log(2π) - 1) / 2 + P(1 / a²) / a, from 7.5, within 1.6e-10 and 3.7e-19
+# lgamma(a) = (a - ½) log a - a + log √(2π) + P(1 / a²) / a, from 7.5, within 1.6e-10 and 3.7e-19
 STIRLING: Table = {
     32: (
         0.08333320915699005,

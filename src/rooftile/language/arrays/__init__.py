@@ -1,0 +1,1 @@
+"""Small arrays: NumPy's arrays of up to 16 elements, as values in a kernel."""
