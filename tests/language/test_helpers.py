@@ -295,10 +295,10 @@ def a_queue_is_emptied(v):
     return v + QUEUE.pop()  # here
 
 
-@refused("has no `.ndim`")
+@refused("has no `.itemsize`")
 def a_missing_attribute_is_caught(v):
     try:
-        return v.ndim  # here
+        return v.itemsize  # here
     except AttributeError:
         return 5
 

@@ -5,6 +5,7 @@ import functools
 import threading
 import types
 from dataclasses import dataclass
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -210,7 +211,7 @@ def scales(x: rt.Tensor, by, n: rt.i8 = 0, *, step: rt.f32 = 0):
         (lambda x: scales.over(1)(x, 1, other=2), "no argument other"),
         (lambda x: scales.over(1)(x, 2**64), "by .* 64 bits"),
         (lambda x: scales.over(1)(x, 10**5000), "by .* 64 bits"),
-        (lambda x: scales.over(1)(x, 1j), "by"),
+        (lambda x: scales.over(1)(x, Fraction(1, 2)), "by"),
         (lambda x: scales.over(1)(x, 1, 300), "i8 cannot hold"),
         (lambda x: scales.over(1)(x, 1, step=10**400), "f32 cannot hold"),
         (lambda x: scales.over(1)(2.0, 1), "'x'"),

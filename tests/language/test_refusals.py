@@ -18,7 +18,7 @@ from tests.language.running import imported, refusal
 CASES = []
 MUTATION = "changed under run-time control flow"
 total = 0
-table = np.arange(3)
+table = np.arange(30)
 
 
 def refused(text):

@@ -35,6 +35,7 @@ class ConstantArrays:
 
     def __init__(self) -> None:
         self.changed: set[Hashable] = set()  # the calls whose arrays change at run time
+        self.outside: dict[int, Constant] = {}  # those that this trace has captured, by id
         self._made: dict[int, tuple[Constant, Hashable]] = {}  # in this trace, by id
         self._sure: set[Hashable] = set()
         self._suspected: set[Hashable] = set()
@@ -57,7 +58,7 @@ class ConstantArrays:
         """After a trace that failed. True if another may fare better."""
         new = self._sure - self.changed or self._suspected - self.changed
         self.changed |= new if wanted else set()
-        self._made, self._sure, self._suspected = {}, set(), set()
+        self.outside, self._made, self._sure, self._suspected = {}, {}, set(), set()
         return wanted and bool(new)
 
 
@@ -69,22 +70,39 @@ def _constants() -> ConstantArrays:
 def making(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
     """Call one of NumPy's functions that may make a new array."""
     result = function(*args, **options)
-    is_new = is_small(result) and not any(x is result or x is result.base for x in args)
-    if not is_new or any(isinstance(x, np.ndarray) and np.shares_memory(x, result) for x in args):
+    given = (x for x in (*args, *options.values()) if isinstance(x, np.ndarray))
+    if not is_small(result) or any(np.may_share_memory(x, result) for x in given):
         return result
     if function in (np.empty, np.empty_like):
         result[...] = 0  # or each trace would give another program
     return _constants().made(result)
 
 
+def captured(array: Constant) -> None:
+    """Note an array from outside the kernel, which the kernel may only read."""
+    if id(array) not in (outside := _constants().outside):
+        outside[id(array)] = array
+        copied(array)
+
+
+def _require_own(array: Constant) -> None:
+    if any(np.may_share_memory(array, other) for other in _constants().outside.values()):
+        raise CompileError(
+            "a kernel cannot change an array from outside it. Pass it as an argument, or change a "
+            ".copy() of it"
+        )
+
+
 def suspect(array: Constant) -> None:
     """Note a change in place, which is refused if run-time control flow began since it was made."""
+    _require_own(array)
     if active().under_runtime_flow:
         _constants().note_change(array, sure=False)
 
 
 def refuse_change(array: Constant) -> NoReturn:
     _constants().note_change(array, sure=True)
+    _require_own(array)
     raise CompileError(
         "this array was made at compile time, and cannot change at run time. Change a copy from "
         f"np.array(...), or an rt.local if it has over {MAX_ELEMENTS} elements"
@@ -93,11 +111,11 @@ def refuse_change(array: Constant) -> NoReturn:
 
 def copied(array: Constant) -> object:
     """Note that a run-time array stands for this one, which therefore neither may change."""
-    before, token = array.tobytes(), object()
+    before = array.tobytes()
 
     def verify(is_written: bool) -> None:
         if is_written or array.tobytes() != before:
             refuse_change(array)
 
-    ArrayLog.current().constants[token] = verify
+    ArrayLog.current().constants[token := object()] = verify
     return token

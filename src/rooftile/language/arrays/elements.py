@@ -39,7 +39,7 @@ _DEEPEST = 8  # of the tuples and lists that are searched for run-time values
 
 def is_array(x: Any) -> bool:
     """Whether `x` is an array with axes: a small one, a tensor or a constant."""
-    return isinstance(x, InSlots | InMemory | np.ndarray) and bool(x.shape)  # type: ignore[union-attr]
+    return isinstance(x, InSlots | InMemory | np.ndarray) and bool(x.shape)
 
 
 def is_array_like(x: Any) -> bool:

@@ -40,6 +40,8 @@ from rooftile.language.core.values import Value, as_dtype, kind_of, loaded
 
 Function = Callable[..., Any]
 
+_PYTHONS = bool, int, float, complex
+
 
 def mapped(function: Function, *operands: Any) -> Any:
     """`function` of numbers, on each element of the arrays among the operands."""
@@ -104,7 +106,7 @@ def _viewed(a: Any) -> SmallArray:
     """An array whose views are views of `a`."""
     if isinstance(a, SmallArray):
         return a
-    return as_small(a) if is_array(a) else _with_axes(elements_of(a))  # type: ignore[no-any-return]
+    return as_small(a) if is_array(a) else _with_axes(elements_of(a))
 
 
 def _viewing(function: Function) -> Function:
@@ -174,7 +176,8 @@ def angle(z: Any) -> Any:
 
 
 def where(condition: Any, x: Any, y: Any) -> Any:
-    return mapped(rt_math.where, condition, x, y)
+    result = mapped(rt_math.where, condition, x, y)
+    return _typed(result) if getattr(result, "weak", False) or type(result) in _PYTHONS else result
 
 
 def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
@@ -244,7 +247,8 @@ FUNCTIONS: dict[Any, Function] = {
     **{getattr(np, n): getattr(linear_algebra, n) for n in "dot vdot inner outer cross".split()},
     **{getattr(np.linalg, n): getattr(linear_algebra, n) for n in "norm det inv solve".split()},
     **{f: _viewing(f) for f in (np.transpose, np.swapaxes, np.diagonal, np.flip)},
-    **{f: _rearranging(f) for f in (np.roll, np.tril, np.triu)},
+    **{f: _viewing(f) for f in (np.squeeze, np.expand_dims)},
+    **{f: _rearranging(f) for f in (np.roll, np.tril, np.triu, np.tile, np.repeat)},
     **{
         f: _rearranging(f, several=True)
         for f in (np.stack, np.concatenate, np.hstack, np.vstack, np.column_stack)
@@ -284,6 +288,12 @@ def _stand_in(function: Any, /, *args: Any, **options: Any) -> Any:
     if function in _MAKING:
         return constants.making(function, *args, **options)
     return function(*args, **options)
+
+
+def call_ufunc(ufunc: np.ufunc, /, *args: Any, **options: Any) -> Any:
+    """NumPy would try to make its own array of a list of run-time numbers."""
+    operands = (array(x) if isinstance(x, tuple | list) and at_run_time(x) else x for x in args)
+    return ufunc(*operands, **options)
 
 
 def method_of_constant(method: Any, /, *args: Any, **options: Any) -> Any:

@@ -234,7 +234,7 @@ def _solved(m: Rows, right: Rows) -> list[Any]:
 
 
 def det(a: Any) -> Any:
-    m = _square(*_inexact(a), "det")
+    m = _square(_inexact(a)[0], "det")
     every = tuple(range(len(m)))
     quick = _minors(m)(every, every)
 
@@ -247,7 +247,7 @@ def det(a: Any) -> Any:
 
 
 def inv(a: Any) -> Any:
-    m = _square(*_inexact(a), "inv")
+    m = _square(_inexact(a)[0], "inv")
     every, minor = tuple(range(len(m))), _minors(m)
     determinant = minor(every, every)
     scales = (scale := 1 / determinant), -scale

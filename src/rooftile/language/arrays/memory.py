@@ -5,10 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from rooftile.errors import CompileError
 from rooftile.ir.nodes import Buffer, Op
-from rooftile.ir.types import DType
-from rooftile.language.arrays.elements import Elements, Shape, arranged, require_small
+from rooftile.ir.types import DType, bool_
+from rooftile.language.arrays.elements import (
+    Elements,
+    Shape,
+    arranged,
+    each,
+    gathered,
+    require_small,
+)
 from rooftile.language.builtins.tensor import Tensor
 from rooftile.language.core.aliasing import Event
 from rooftile.language.core.array_log import ArrayLog
@@ -16,7 +25,7 @@ from rooftile.language.core.complexes import ComplexValue
 from rooftile.language.core.python_ints import ADDRESS
 from rooftile.language.core.rows import Length
 from rooftile.language.core.trace import active
-from rooftile.language.core.values import Value, bits_of, convert, known
+from rooftile.language.core.values import Value, bits_of, convert, kind_of, known
 
 Update = Callable[[Any, Any], Any]  # from the old element and an operand, the new element
 
@@ -78,6 +87,28 @@ def load(tensor: Tensor, place: Located) -> Elements:
 
 def read(tensor: Tensor, like: Shape = ()) -> Elements:
     return load(tensor, locate(tensor, like))
+
+
+def gather(tensor: Tensor, index: tuple[Any, ...]) -> Elements:
+    """A copy of what an index with arrays of ints picks, as in `points[corners, :3]`."""
+    if any(part is None or part is ... for part in index):
+        raise CompileError("an index that holds an array can hold only ints and slices beside it")
+    axes = [axis for axis, part in enumerate(index) if not isinstance(part, slice)]
+
+    def picked(*places: Any) -> Elements:
+        plain = list(index)
+        for axis, place in zip(axes, places, strict=True):
+            plain[axis] = place if known(place) is None else known(place)
+            if kind_of(place).dtype is bool_:
+                raise CompileError("a mask would give a length that varies. Choose with np.where")
+        return gathered(tensor[tuple(plain)])
+
+    rows = each(picked, *(gathered(index[axis]) for axis in axes))
+    items = arranged((x for row in rows.flat for x in row.flat), rows.shape + rows.flat[0].shape)
+    require_small(items.shape)
+    # NumPy puts the indices' axes in their place, or first if a slice parts them.
+    first = axes[0] if axes[-1] - axes[0] < len(axes) else 0
+    return np.moveaxis(items, range(rows.ndim), range(first, first + rows.ndim))
 
 
 def change(element: Tensor, item: Any, update: Update | None) -> None:

@@ -91,7 +91,7 @@ def _copy(array: SmallArray, target: Storage) -> None:
 
 def _layout(x: Any) -> tuple[Shape, DType] | None:
     if isinstance(x, SmallArray):
-        return x.shape, x.dtype
+        return (x.shape, x.dtype) if x.shape else None
     if isinstance(x, Tensor) and (shape := memory.fixed_shape(x)):
         return (shape, x.dtype) if 0 < math.prod(shape) <= MAX_ELEMENTS else None
     return (x.shape, on_device(as_dtype(x.dtype))) if constants.is_small(x) else None

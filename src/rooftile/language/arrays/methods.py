@@ -33,6 +33,7 @@ from rooftile.language.builtins.tensor import Tensor
 from rooftile.language.core.complexes import ComplexValue
 from rooftile.language.core.trace import active
 from rooftile.language.core.values import InSlots, Value, loaded
+from rooftile.language.flow.control import choose
 
 Function = Callable[..., Any]
 Target = SmallArray | Tensor
@@ -135,7 +136,7 @@ def _operator(name: str, reflected: bool = False) -> Function:
     def method(array: Target, *others: Any) -> Any:
         operands = (*others, array) if reflected else (array, *others)
         if not array.shape:
-            function = divmod if name == "divmod" else getattr(operator, f"__{name}__")
+            function: Any = divmod if name == "divmod" else getattr(operator, f"__{name}__")
             return function(*(loaded(x) if x is array else x for x in operands))
         if not all(is_operand(x) or is_array_like(x) for x in others):
             return NotImplemented
@@ -158,11 +159,17 @@ def _in_place(name: str) -> Function:
 
 def _of_element(name: str) -> Function:
     def method(array: Target, *args: Any) -> Any:
-        if array.shape and (name != "item" or _shape(array) != (1,) * array.ndim):
+        if array.shape:
             raise CompileError(f"{array!r} has axes, and a number is needed. Work on its elements")
-        return getattr(array[(0,) * array.ndim], name)(*args)
+        return getattr(array[()], name)(*args)
 
     return method
+
+
+def _item(self: Target) -> Any:
+    if self.shape and _shape(self) != (1,) * self.ndim:
+        raise CompileError(f"{self!r} has several elements, and .item() needs one")
+    return self[(0,) * self.ndim].item()
 
 
 def _part(imaginary: bool) -> property:
@@ -183,12 +190,33 @@ def _listed(items: Elements) -> Any:
     return [_listed(items[k, ...]) for k in range(len(items))] if items.ndim else items[()].item()
 
 
+def _is_mask(index: Any, value: Any) -> bool:
+    """As in `v[v < 0] = 0`."""
+    return isinstance(index, SmallArray) and index.dtype is bool_ and not is_array_like(value)
+
+
+def _scatter(tensor: Tensor, index: Any, value: Any) -> None:
+    if not _is_mask(index, value):
+        raise CompileError(
+            f"{tensor!r} cannot be written through an array of indices. Loop over them, as in "
+            "`for k in corners: x[k, :3] += v`, or write x[tuple(cell)] for one element"
+        )
+    chosen = index._read()
+    if chosen.shape != _shape(tensor, chosen.shape):
+        raise CompileError(f"a mask of shape {chosen.shape} does not fit {tensor!r}")
+    number = loaded(value)
+    for offset, wanted in zip(
+        memory.locate(tensor, chosen.shape).offsets, chosen.flat, strict=True
+    ):
+        element = memory.element_at(tensor._buffer, offset, tensor.dtype)
+        choose(wanted, partial(element.__setitem__, (), number), lambda: None)
+
+
 def _set_item(array: SmallArray, index: Any, value: Any) -> None:
-    if isinstance(index, SmallArray) and index.dtype is bool_ and not is_array_like(value):
-        if index.shape == array.shape:
-            new = typed(gathered(value), array.dtype)
-            array._write(each(math.where, index._read(), new, array._read()))
-            return
+    if _is_mask(index, value) and index.shape == array.shape:
+        new = typed(gathered(value), array.dtype)
+        array._write(each(math.where, index._read(), new, array._read()))
+        return
     view, _ = array._indexed(index)
     if not _is_written_back(view, value):
         _assign(view, value)
@@ -218,7 +246,8 @@ _METHODS: dict[str, Any] = {
         if hasattr(np.ndarray, f"__r{name}__")
     },
     **{f"__i{n}__": _in_place(n) for n in UFUNC_NAMES if hasattr(np.ndarray, f"__i{n}__")},
-    **{n: _of_element(n) for n in ("__floor__", "__ceil__", "__trunc__", "__round__", "item")},
+    **{n: _of_element(n) for n in ("__floor__", "__ceil__", "__trunc__", "__round__")},
+    "item": _item,
     **{
         name: lambda *args, _name=name, **options: functions.call(
             getattr(np, _name), *args, **options
@@ -230,12 +259,14 @@ _METHODS: dict[str, Any] = {
     },
     "real": _part(False),
     "imag": _part(True),
-    "conj": lambda a: _ufunc("conjugate", a) if a.dtype.is_complex else a,
-    "fill": lambda a, value: a.__setitem__(..., value),
-    "flatten": lambda a: new_array(gathered(a).reshape(-1)),
-    "reshape": lambda a, *shape: functions.reshape(a, _as_tuple(shape)),
-    "tolist": lambda a: _listed(gathered(a)),
-    "transpose": lambda a, *axes: FUNCTIONS[np.transpose](a, _as_tuple(axes)) if axes else a.T,
+    "conj": lambda self: _ufunc("conjugate", self) if self.dtype.is_complex else self,
+    "fill": lambda self, value: self.__setitem__(..., value),
+    "flatten": lambda self: new_array(gathered(self).reshape(-1)),
+    "reshape": lambda self, *shape: functions.reshape(self, _as_tuple(shape)),
+    "tolist": lambda self: _listed(gathered(self)),
+    "transpose": lambda self, *axes: (
+        FUNCTIONS[np.transpose](self, _as_tuple(axes)) if axes else self.T
+    ),
 }
 _METHODS["conjugate"] = _METHODS["conj"]
 for _cls in (SmallArray, Tensor):
@@ -248,11 +279,13 @@ for _any in (SmallArray, Tensor, Value, ComplexValue):
 for _name, _method in {
     "_read": memory.read,
     "_write": memory.write,
+    "_gather": lambda tensor, index: new_array(memory.gather(tensor, index)),
+    "_scatter": _scatter,
     "_assign_array": _assign_to_tensor,
     "_lacks_length": lambda tensor: memory.fixed_shape(tensor) is None,
 }.items():
     setattr(Tensor, _name, _method)
-SmallArray.__setitem__ = _set_item  # type: ignore[attr-defined]
+setattr(SmallArray, "__setitem__", _set_item)  # noqa: B010 - mypy would take it for a use
 SmallArray.__copy__ = SmallArray.__deepcopy__ = lambda a, _=None: a.copy()  # type: ignore[attr-defined]
 InSlots._elementwise = staticmethod(mapped)
 stand_ins.refuse_missing(SmallArray, np.ndarray)

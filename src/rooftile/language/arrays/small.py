@@ -114,7 +114,7 @@ class SmallArray(InSlots):
 
     @property
     def shape(self) -> Shape:
-        return self._places.shape
+        return tuple(self._places.shape)
 
     @property
     def ndim(self) -> int:
@@ -140,6 +140,8 @@ class SmallArray(InSlots):
     def __format__(self, spec: str) -> str:
         if tracing.trace is not self._storage.trace:
             return f"<run-time array of shape {self.shape}>"
+        if not self.shape:
+            return format(self[()], spec)
         return f"[{' '.join(format(row, spec) for row in self)}]"
 
     def __repr__(self) -> str:
@@ -200,7 +202,7 @@ class SmallArray(InSlots):
         fixed += [] if any(part is ... for part in fixed) else [...]
         places, choices = self._places[tuple(fixed)], self._choices
         for k, value in chosen.items():
-            shifts = []
+            shifts: list[int] = []
             while (other := self._moved(fixed, k, len(shifts))) is not None:
                 shifts.append(int(other.flat[0] - places.flat[0]))
             choices = _choose(choices, value, shifts)
@@ -209,13 +211,14 @@ class SmallArray(InSlots):
 
     def _moved(self, index: list[Any], place: int, value: int) -> Places | None:
         try:
-            return self._places[(*index[:place], value, *index[place + 1 :])]
+            return np.asarray(self._places[(*index[:place], value, *index[place + 1 :])])
         except IndexError:
             return None
 
     def __getitem__(self, index: Any) -> Any:
         picked, is_view = self._indexed(index)
-        return picked if is_view and picked.shape else new_array(picked._read())
+        has_dots = any(part is ... for part in (index if isinstance(index, tuple) else (index,)))
+        return picked if is_view and (picked.shape or has_dots) else new_array(picked._read())
 
 
 def _is_run_time_int(x: Any) -> bool:

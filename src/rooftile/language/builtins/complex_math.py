@@ -43,7 +43,8 @@ def _promoted(*numbers: Any) -> list[ComplexValue]:
 
 def _parts(*numbers: Any) -> list[Any]:
     """Of each number in turn. Those that need no cast keep what more is known of them."""
-    kind, parts = _part_kind(*numbers), []
+    kind = _part_kind(*numbers)
+    parts: list[Any] = []
     for x in numbers:
         own = kind_of(parts_of(x)[0])
         if not own.weak and (own.dtype is not kind.dtype or not is_complex(x)):
@@ -231,7 +232,7 @@ def _elementwise(function: Callable[..., Any], *numbers: Any) -> Any:
         return apply(function.__name__, *numbers)
     if not function.is_complex:
         raise CompileError(f"a complex number cannot be cast to {function}. Take .real or abs()")
-    return to_complex(*numbers, function.part)
+    return to_complex(numbers[0], function.part)
 
 
 Paired._elementwise = staticmethod(_elementwise)

@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
+import numpy as np
+
 from rooftile.errors import CompileError, InvalidConfig, KernelIndexError
 from rooftile.ir.analyses.linear import ZERO, AffineSum
 from rooftile.ir.messages import MAX_FIELDS
@@ -24,6 +26,7 @@ from rooftile.language.core.rows import MAX_ELEMENTS, Length, Uncut, uncut_slice
 from rooftile.language.core.trace import active, apparent_class, tracing
 from rooftile.language.core.values import (
     InMemory,
+    InSlots,
     Value,
     as_dtype,
     assigned,
@@ -37,6 +40,7 @@ from rooftile.language.core.values import (
 )
 from rooftile.language.flow.control import choose
 
+_ARRAYS = InSlots, InMemory, np.ndarray
 _NAMELESS = {"shared": "a shared array", "local": "a local array"}
 
 
@@ -53,6 +57,13 @@ def _weak(x: Any) -> Any:
 
 def _op(x: Any) -> Op:
     return convert(x, active().weak_int)
+
+
+def _holds_arrays(index: Any) -> bool:
+    for item in index if isinstance(index, tuple) else (index,):
+        if type(item) is list or (isinstance(item, _ARRAYS) and item.shape):
+            return True
+    return False
 
 
 def _constant(item: slice) -> slice | None:
@@ -97,8 +108,11 @@ class Tensor(InMemory):
 
     __class__ = apparent_class
     __hash__ = None  # type: ignore[assignment]
-    # Set by `arrays`, as its operators are: stores an array, and says whether it was given one.
-    _assign_array: ClassVar[Callable[[Tensor, Any], bool]]
+    # Set by `arrays`, as its operators are.
+    _assign_array: ClassVar[Callable[[Tensor, Any], bool]]  # False if it is not given an array
+    _gather: ClassVar[Callable[[Tensor, tuple[Any, ...]], Any]]  # for an index that holds arrays
+    _scatter: ClassVar[Callable[[Tensor, Any, Any], None]]
+    _write: ClassVar[Callable[..., None]]
 
     @property
     def dtype(self) -> DType:
@@ -143,21 +157,25 @@ class Tensor(InMemory):
     def __len__(self) -> int:
         if not self.shape:
             raise CompileError(f"{self!r} has no axes, so no length. Read it with [()]")
-        return self.shape[0].__index__()  # type: ignore[no-any-return]
+        whole = self._whole()
+        if (length := whole.lengths[0]) is None or known(self.shape[0]) is not None:
+            return operator.index(self.shape[0])
+        for need in whole.needs:
+            ArrayLog.current().require(need, self._buffer.name)
+        return length
 
     def __iter__(self) -> Any:
-        if not self.shape or (length := (whole := self._whole()).lengths[0]) is None:
+        if not self.shape or self._whole().lengths[0] is None:
             raise CompileError(f"{self!r} cannot be iterated. Use `for i in range(len(x))`")
-        if known(self.shape[0]) is None:
-            for need in whole.needs:
-                ArrayLog.current().require(need, self._buffer.name)
-            return (replace(self, shape=(length, *self.shape[1:]))[i] for i in range(length))
-        return (self[i] for i in range(length))
+        whole = replace(self, shape=(len(self), *self.shape[1:]))
+        return (whole[i] for i in range(len(whole)))
 
     def __bool__(self) -> bool:
         raise CompileError(f"{self!r} has no single truth. Test an element, or use `is None`")
 
     def __getitem__(self, index: Any) -> Any:
+        if _holds_arrays(index):
+            return self._gather(index if isinstance(index, tuple) else (index,))
         view = self._view(index)
         return view if view.shape else view._load()
 
@@ -168,6 +186,9 @@ class Tensor(InMemory):
         return Value(trace.builder.load(self._buffer, _op(self._offset), site=trace.site()))
 
     def __setitem__(self, index: Any, value: Any) -> None:
+        if _holds_arrays(index):
+            self._scatter(index, value)
+            return
         view, trace = self._view(index), active()
         if view.shape and view._assign_array(value):
             return

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rooftile.errors import CompileError
-from rooftile.ir.types import bool_, f32
+from rooftile.ir.types import bool_, f32, i8
 from rooftile.language.builtins import complex_math, math, python_math
 from rooftile.language.builtins.math import isnan, maximum, minimum, where
 from rooftile.language.builtins.operators import OPERATORS
@@ -46,6 +46,10 @@ def _reciprocal(x: Any) -> Any:
     if not x.dtype.is_float:
         raise CompileError(f"np.reciprocal needs a float, not {x.dtype}. Write 1 / x")
     return 1 / x
+
+
+def _as_number(x: Any) -> Any:
+    return i8(x) if x.dtype is bool_ else x
 
 
 def _sign(x: Any) -> Any:
@@ -85,8 +89,8 @@ _REAL: dict[str, Function] = {
     "rad2deg": python_math.keeping_type("degrees"),
     "arctan2": math.atan2,
     "isfinite": lambda x: abs(x) < np.inf if x.dtype.is_float else x == x,
-    "square": lambda x: x * x,
-    "conjugate": lambda x: x,
+    "square": lambda x: _as_number(x) * _as_number(x),
+    "conjugate": _as_number,
     "reciprocal": _reciprocal,
     "sign": _sign,
     "signbit": _alike(lambda x: math.copysign(1, x) < 0, floats=True),

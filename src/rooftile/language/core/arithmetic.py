@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -157,7 +158,7 @@ def _compare_ints(name: str, x: Any, y: Any, width: int) -> Op:
 def truth(x: Any) -> Any:
     """`bool(x)`: a Python bool where that is known, and else a weak run-time one."""
     if isinstance(x := loaded(x), Paired):
-        return truth(x != 0)
+        return truth(operator.ne(x, 0))
     if not isinstance(x, Value):
         return bool(x)
     if x.shape:

@@ -40,6 +40,8 @@ class ArrayLog:
 
     def note(self, event: Event) -> Op:
         b = self.trace.builder
+        for verify in self.constants.values() if event.kind == "read" else ():
+            verify(False)  # a change may be undone before the trace ends
         self.events[op := b.get(self._mark)] = event
         b.count -= 1
         return op
@@ -123,8 +125,9 @@ class ArrayLog:
     def _refuse(self, read: Site | None, write: object) -> NoReturn:
         assert isinstance(write, Site)
         error = CompileError(
-            "run-time control flow decides whether this array is also the one that is changed in "
-            f"place at {write.brief}. Part them with .copy(), or write `v = v + w` for `v += w`"
+            "a run-time choice or a reshape decides whether this array is also the one that is "
+            f"changed in place at {write.brief}. Part them with .copy(), or write `v = v + w` for "
+            "`v += w`"
         )
         self.trace.refusal = error, read or write
         raise error

@@ -58,6 +58,10 @@ class InSlots:
     __slots__ = ()
     _elementwise: ClassVar[Callable[..., Any]]
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        raise NotImplementedError
+
 
 class Value:
     """A number or a vector that is only known at run time. `operators.py` adds its operators."""
@@ -172,11 +176,11 @@ def is_number(x: Any) -> bool:
 
 
 def holds_one_number(x: Any) -> bool:
-    return isinstance(x, InMemory) and not x.shape
+    return isinstance(x, (InMemory, InSlots)) and not x.shape
 
 
 def loaded(x: Any) -> Any:
-    """`x`, or its element if it is a tensor with no axes."""
+    """`x`, or its element if it is a view with no axes."""
     return x[()] if holds_one_number(x) else x
 
 

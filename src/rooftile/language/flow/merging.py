@@ -206,7 +206,7 @@ def _describe(x: Any) -> str:
         is_weak = type(x) is complex or getattr(x, "weak", False)
         return "Python complex" if is_weak else x.dtype.name
     if isinstance(x, InSlots | np.ndarray):
-        return f"an array of shape {x.shape}"  # type: ignore[union-attr]
+        return f"an array of shape {x.shape}"
     if isinstance(x, FunctionType):
         return f"the function {x.__name__}"
     return str(kind_of(x)) if is_number(x) else f"{x!r:.60}"

@@ -66,7 +66,9 @@ def read(value: Any, name: str) -> Any:
 
 def read_outer(value: Any, name: str) -> Any:
     """Read a global, a closure variable, or an attribute or item of one."""
-    if not callable(value) and not isinstance(value, np.generic | bytes) and is_array(value):
+    if constants.is_small(value):  # each launch compares its elements, as it does a number
+        constants.captured(value)
+    elif not callable(value) and not isinstance(value, np.generic | bytes) and is_array(value):
         raise CompileError(f"`{name}` is an array from outside the kernel. Pass it as an argument")
     return read(value, name)
 

@@ -160,6 +160,8 @@ def callee(function: Any) -> Any:
             return function
     elif type(function) is BuiltinMethodType and type(function.__self__) is np.ndarray:
         return functools.partial(call_with_plain, numpy_functions.method_of_constant, function)
+    elif type(function) is np.ufunc and getattr(np, function.__name__, None) is function:
+        return functools.partial(call_with_plain, numpy_functions.call_ufunc, function)
     elif origin_of(getattr(function, "__module__", None)) is Origin.OURS:
         return function
     if id(function) in _BY_NAME:

@@ -9,6 +9,7 @@ from rooftile.language.rewriting import scopes
 
 HOOKS = "_rt_"
 
+_Collecting = ast.ListComp | ast.SetComp | ast.DictComp
 _EXHAUSTING = ("sum", "min", "max", "tuple", "list")
 _GUARDED = {ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod", ast.Pow: "pow"}
 
@@ -134,8 +135,15 @@ class ExpressionRewriter(ast.NodeTransformer):
         node.iter = ast.copy_location(hook("counted", node.iter), node.iter)
         return node
 
-    def visit_ListComp(self, node: ast.ListComp | ast.SetComp | ast.DictComp) -> ast.AST:
+    def visit_GeneratorExp(self, node: ast.GeneratorExp | _Collecting) -> ast.AST:
+        before = self.locals
+        self.locals = before | {*scopes.assigned(part.target for part in node.generators)}
         self.generic_visit(node)
+        self.locals = before
+        return node
+
+    def visit_ListComp(self, node: _Collecting) -> ast.AST:
+        self.visit_GeneratorExp(node)
         _runs_to_the_end(node.generators)
         return node
 
