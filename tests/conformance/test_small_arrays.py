@@ -144,6 +144,37 @@ def constants_take_run_time_indices(a, b, k):
     return f32([3, 5, 8])[k], np.eye(3, dtype=f32)[k], table[k + 7], table[k, -1], rows[k]
 
 
+GRAVITY = f32([0, -9.8, 1])
+
+
+@case(EXACT)
+def a_small_array_may_be_captured(a, b, k):
+    v, own = GRAVITY, GRAVITY.copy()
+    for j in range(k):
+        v = v + a[j, :3]
+        own += v
+    return v, own, GRAVITY[k], [b[0, :3] * c for c in (GRAVITY, np.ones(3, f32))]
+
+
+@case(EXACT)
+def a_keyword_and_an_ellipsis_give_views(a, b, k):
+    alias = np.asarray(a=(z := np.zeros(3, f32)))
+    alias += a[0, :3]
+    v = a[1, :3] * 1
+    no_axes = v[..., 0]
+    v += 1
+    no_axes *= 2
+    return z, v, no_axes + 0
+
+
+@case(EXACT)
+def rows_take_arrays_of_indices(a, b, k):
+    v, corners = a[0, :3], np.array([k, 3, k], np.int32)
+    picked = v[[-1, 0]], a[corners, :3], a[:2, [k, 1]], a[[[0], [1]], [k, 3]], b[0, corners]
+    v[v > 0] = b[0, 0]
+    return picked, tuple(reversed(v)), np.maximum([v[0], v[1]], 0)
+
+
 @case(EXACT)
 def loops_carry_arrays(a, b, k):
     p, v, m = a[0, :3], np.zeros(3, f32), np.eye(2, dtype=f32)
@@ -217,7 +248,8 @@ def functions_rearrange(a, b, k):
     v, m = a[0, :3], b[:2, :2]
     joined = np.concatenate([v, m[0]]), np.stack([v, v], axis=1), np.append(v, a[1, 1])
     shaped = a[0].reshape(2, 2), (m * 1).T.ravel(), m.flatten(), np.transpose(m), np.roll(v, 1)
-    return joined, shaped, np.diag(v[:2]), np.triu(m), m.trace()
+    repeated = np.tile(v, 2), np.repeat(v, 2), np.squeeze(v[None]), np.expand_dims(v, 0)
+    return joined, shaped, repeated, np.diag(v[:2]), np.triu(m), m.trace()
 
 
 @case(EXACT)
@@ -245,7 +277,8 @@ def products(a, b, k):
 def norms(a, b, k):
     norm, v = np.linalg.norm, a[0, :3]
     kinds = norm(v), norm(v, 1), norm(v, np.inf), norm(a), norm(a, axis=1), norm((v[0], v[1]))
-    return kinds, v / norm(v), a.mean(), np.mean(a, axis=0), np.cumsum(v), a.cumsum(0)[1]
+    means = a.mean(), np.mean(a, axis=0)
+    return kinds, v / norm(v), means, np.cumsum(v), a.cumsum(0)[1], a.var(), np.std(a, axis=0)
 
 
 @case(ROUNDED)
@@ -273,6 +306,23 @@ def python_numbers_are_64_bit_in_an_array(a, b, k):
     return made, total, v.argmax(), np.argmin(a, axis=0), (v > 0).sum(), np.dot(2.0, v), v.tolist()
 
 
+@case(WIDE)
+def bools_and_choices_have_numpys_types(a, b, k):
+    up = a[0, :3] > 0
+    of_bools = up**2, np.square(up), np.conj(up), np.round(up), np.count_nonzero(up), up + up
+    return of_bools, np.where(k > 0, 1.0, 2) * a[0, 0], np.where(up, 1, 2)
+
+
+@case(WIDE)
+def a_change_that_is_undone_was_still_seen(a, b, k):
+    m = np.eye(3)
+    row = m[k]
+    m[0, 0] = 5
+    seen = row * 1
+    m[0, 0] = 1
+    return seen
+
+
 @cases(EXACT)
 def test_it_has_numpys_bits(on, function):
     assert_like_numpy(on, function, inputs(f32), 0 if on.wide else 1e-5)
@@ -287,3 +337,66 @@ def test_it_is_numpys_but_for_rounding(on, function):
 def test_it_has_numpys_wide_types(on, function):
     on.needs(rt.f64)
     assert_like_numpy(on, function, inputs(f32))
+
+
+@rt.function
+def added(total, k, v):
+    total[k, :3] += v
+
+
+@rt.function
+def stored_as_a_sum(total, k, v):
+    total[k, :3] = total[k, :3] + v
+
+
+@rt.function
+def added_to_a_whole_row(total, k, v):
+    total[k] += v
+
+
+@pytest.mark.parametrize("add", [added, stored_as_a_sum, added_to_a_whole_row])
+def test_units_may_share_a_row_that_they_update(on, add):
+    @rt.kernel
+    def scatter(v, rows, total):
+        i = rt.position()
+        add(total, rows[i], v[i, :3])
+
+    rng = np.random.default_rng(0)
+    v, rows = rng.integers(0, 9, (300, 3)).astype(f32), rng.integers(0, 4, 300, np.int32)
+    np.add.at(want := np.zeros((4, 3), f32), rows, v)
+    assert (on.result(scatter.over(300), v, rows, shape=(4, 3), dtype=f32) == want).all()
+
+
+def test_a_short_row_is_refused_before_anything_is_written(on):
+    @rt.kernel
+    def shift(x, out):
+        i = rt.position()
+        out[i, 0] = 1
+        if i == 3:
+            out[i, :3] = x[i, 1:4]
+
+    out = np.zeros((4, 3), f32)
+    with pytest.raises(rt.LaunchError, match="at least 4 elements along axis 1 of x, which has 3"):
+        on.run(shift.over(4), np.ones((4, 3), f32), out)
+    assert not out.any()
+
+
+def test_a_singular_matrix_raises_as_in_numpy(on):
+    @rt.kernel
+    def invert(m):
+        m[:2, :2] = np.linalg.inv(m[:2, :2])
+
+    with pytest.raises(np.linalg.LinAlgError, match="Singular"):
+        on.run(invert.over(1), f32([[1, 2], [2, 4]]))
+
+
+def test_a_launch_sees_a_change_to_a_captured_array(on):
+    wind = f32([1, 2])
+
+    @rt.kernel
+    def blow(out):
+        out[:2] = 2 * wind
+
+    assert on.result(blow.over(1), shape=2, dtype=f32).tolist() == [2, 4]
+    wind[1] = 5
+    assert on.result(blow.over(1), shape=2, dtype=f32).tolist() == [2, 10]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rooftile.errors import CompileError
-from rooftile.ir.types import ARRAY_DTYPES, DType, f64
+from rooftile.ir.types import ARRAY_DTYPES, DType, bool_, f64
 from rooftile.language.arrays import constants, linear_algebra, memory
 from rooftile.language.arrays.elements import (
     Elements,
@@ -35,7 +35,7 @@ from rooftile.language.builtins import complex_math, ufuncs
 from rooftile.language.builtins import math as rt_math
 from rooftile.language.builtins.operators import numpy_scalar
 from rooftile.language.builtins.tensor import Tensor
-from rooftile.language.core.complexes import is_complex
+from rooftile.language.core.complexes import ComplexValue, is_complex
 from rooftile.language.core.values import Value, as_dtype, kind_of, loaded
 
 Function = Callable[..., Any]
@@ -196,6 +196,8 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: 
 
 def round_(a: Any, decimals: int = 0) -> Any:
     def rounded(x: Any) -> Any:
+        if is_complex(x):
+            return ComplexValue(rounded(x.real), rounded(x.imag))
         if kind_of(x).dtype.is_float:
             scale = 10.0 ** abs(decimals)
             if decimals < 0:
@@ -203,7 +205,7 @@ def round_(a: Any, decimals: int = 0) -> Any:
             return rt_math.rint(x * scale) / scale if decimals else rt_math.rint(x)
         if decimals < 0:
             raise CompileError("np.round cannot round an int to tens in a kernel. Use // and *")
-        return x
+        return rt_math.rint(x) if x.dtype is bool_ else x
 
     return mapped(rounded, _typed(a))
 
@@ -255,6 +257,8 @@ FUNCTIONS: dict[Any, Function] = {
     },
     **{f: (lambda a, dtype=None, n=n: full_like(a, n, dtype)) for f, n in _LIKE.items()},
     np.append: lambda arr, values, axis=None: FUNCTIONS[np.concatenate]((arr, values), axis),
+    np.linalg.cross: linear_algebra.cross,
+    np.count_nonzero: lambda a, axis=None: sum_(_typed(a) != 0, axis),
     np.copy: lambda a: array(a),
     np.amin: REDUCTIONS["min"],
     np.amax: REDUCTIONS["max"],

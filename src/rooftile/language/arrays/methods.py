@@ -46,9 +46,6 @@ _OPERATORS = {ufunc: name for name, ufunc in UFUNC_NAMES.items()}
 def _ufunc(name: str, *operands: Any) -> Any:
     if name in _PRODUCTS:
         return _PRODUCTS[name](*operands)
-    if name == "power" and type(operands[1]) is float and operands[1] == 0.5:
-        if is_array(operands[0]) and operands[0].dtype.kind == "f":  # as NumPy takes it
-            return _ufunc("sqrt", operands[0])
     return mapped(partial(ufuncs.apply, name), *operands)
 
 
@@ -132,6 +129,13 @@ def _no_array(*_: Any, **__: Any) -> NoReturn:
     )
 
 
+def _as_power(array: Target, exponent: Any) -> str | None:
+    """The ufunc that NumPy's `**` calls in place of `power`, if there is one."""
+    if type(exponent) is float and exponent == 0.5 and array.dtype.kind == "f":
+        return "sqrt"
+    return "square" if type(exponent) is int and exponent == 2 else None
+
+
 def _operator(name: str, reflected: bool = False) -> Function:
     def method(array: Target, *others: Any) -> Any:
         operands = (*others, array) if reflected else (array, *others)
@@ -140,6 +144,8 @@ def _operator(name: str, reflected: bool = False) -> Function:
             return function(*(loaded(x) if x is array else x for x in operands))
         if not all(is_operand(x) or is_array_like(x) for x in others):
             return NotImplemented
+        if name == "pow" and not reflected and (quick := _as_power(array, *others)):
+            return _ufunc(quick, array)
         return _ufunc(UFUNC_NAMES[name], *operands)
 
     return method
@@ -186,6 +192,10 @@ def _as_tuple(given: tuple[Any, ...]) -> Any:
     return given[0] if len(given) == 1 else given or None
 
 
+def _transpose(self: Target, *axes: Any) -> Any:
+    return FUNCTIONS[np.transpose](self, _as_tuple(axes)) if axes else self.T
+
+
 def _listed(items: Elements) -> Any:
     return [_listed(items[k, ...]) for k in range(len(items))] if items.ndim else items[()].item()
 
@@ -205,9 +215,8 @@ def _scatter(tensor: Tensor, index: Any, value: Any) -> None:
     if chosen.shape != _shape(tensor, chosen.shape):
         raise CompileError(f"a mask of shape {chosen.shape} does not fit {tensor!r}")
     number = loaded(value)
-    for offset, wanted in zip(
-        memory.locate(tensor, chosen.shape).offsets, chosen.flat, strict=True
-    ):
+    offsets = memory.locate(tensor, chosen.shape).offsets
+    for offset, wanted in zip(offsets, chosen.flat, strict=True):
         element = memory.element_at(tensor._buffer, offset, tensor.dtype)
         choose(wanted, partial(element.__setitem__, (), number), lambda: None)
 
@@ -264,9 +273,7 @@ _METHODS: dict[str, Any] = {
     "flatten": lambda self: new_array(gathered(self).reshape(-1)),
     "reshape": lambda self, *shape: functions.reshape(self, _as_tuple(shape)),
     "tolist": lambda self: _listed(gathered(self)),
-    "transpose": lambda self, *axes: (
-        FUNCTIONS[np.transpose](self, _as_tuple(axes)) if axes else self.T
-    ),
+    "transpose": _transpose,
 }
 _METHODS["conjugate"] = _METHODS["conj"]
 for _cls in (SmallArray, Tensor):

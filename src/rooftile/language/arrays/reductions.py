@@ -14,7 +14,7 @@ import numpy as np
 from rooftile.ir.types import DType, bool_, f32, f64, i64, u64
 from rooftile.language.arrays.elements import Elements, arranged, elements_of, on_device, typed
 from rooftile.language.arrays.small import new_array
-from rooftile.language.builtins.math import isnan, maximum, minimum, where
+from rooftile.language.builtins.math import isnan, maximum, minimum, sqrt, where
 from rooftile.language.core.values import as_dtype
 
 Numbers = list[Any]
@@ -75,6 +75,18 @@ def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False)
     return along(lambda line: result(total(line) / len(line)), items, axis, keepdims)
 
 
+def var(a: Any, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
+    items = elements_of(a)
+
+    def of_line(line: Numbers) -> Any:
+        line = line if line[0].dtype.part.is_float else [*map(on_device(f64), line)]
+        middle = total(line) / len(line)
+        squares = [((x - middle) * (x - middle).conjugate()).real for x in line]
+        return total(squares) / max(len(line) - ddof, 0)
+
+    return along(of_line, items, axis, keepdims)
+
+
 def _folding(function: Callable[[Any, Any], Any], truths: bool = False) -> Callable[..., Any]:
     def fold(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
         def of_line(line: Numbers) -> Any:
@@ -106,6 +118,8 @@ REDUCTIONS: dict[str, Callable[..., Any]] = {
     "prod": prod,
     "cumsum": cumsum,
     "mean": mean,
+    "var": var,
+    "std": lambda a, axis=None, **options: sqrt(var(a, axis, **options)),
     "min": _folding(minimum),
     "max": _folding(maximum),
     "any": _folding(operator.or_, truths=True),
