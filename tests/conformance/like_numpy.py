@@ -1,11 +1,14 @@
 """Runs a function of small arrays in a kernel and in CPython, and compares all that it leaves."""
 
 import numpy as np
+import pytest
 
 import rooftile as rt
 
 UNITS, ROOM = 11, 160
 KINDS = "biufc"
+# Arrays and complex numbers are scalars before any back end sees them, so one runs most cases.
+simulated = pytest.mark.parametrize("on", ["sim"], indirect=True)
 
 
 @rt.function

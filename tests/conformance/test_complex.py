@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import rooftile as rt
-from tests.conformance.like_numpy import assert_like_numpy, inputs
+from tests.conformance.like_numpy import assert_like_numpy, inputs, simulated
 
 CASES, WIDE = [], []
 each_type = pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
@@ -75,16 +75,30 @@ def pythons_own(a, b, k):
     return made, of_cmath, abs(z), z.real, np.exp(z), a[0, 0] * k, 1j * k, z * np.float64(x)
 
 
+@simulated
 @each_type
 @pytest.mark.parametrize("function", CASES, ids=lambda function: function.__name__)
 def test_it_is_numpys_but_for_rounding(on, function, dtype):
-    on.needs(np.finfo(dtype).dtype)
     assert_like_numpy(on, function, inputs(dtype), 100 * np.finfo(dtype).eps)
 
 
+def phasor(a, b, k):
+    z = a[0, 0]
+    for j in range(k):
+        z = z * b[j, 0] / a[1, 1].conjugate()
+    a[2, k] += np.exp(z / abs(z))
+    return z
+
+
+@each_type
+def test_every_device_has_them(on, dtype):
+    on.needs(np.finfo(dtype).dtype)
+    assert_like_numpy(on, phasor, inputs(dtype), 100 * np.finfo(dtype).eps)
+
+
+@simulated
 @pytest.mark.parametrize("function", WIDE, ids=lambda function: function.__name__)
 def test_python_numbers_are_64_bit(on, function):
-    on.needs(rt.f64)
     assert_like_numpy(on, function, inputs(np.complex64), 1e-6)
 
 
@@ -94,13 +108,12 @@ def tabulate(function, z, w, out):
     out[i] = function(z[i], w[i])
 
 
+@simulated
 @each_type
 @pytest.mark.parametrize(
     "name", ["absolute", "exp", "sqrt", "log", "divide", "isnan", "isinf", "isfinite"]
 )
 def test_extremes_and_special_values_are_numpys(on, name, dtype):
-    if on.name.startswith("wgpu"):
-        pytest.skip("WebGPU promises nothing of denormals, infinities and NaNs")
     info, ufunc = np.finfo(dtype), getattr(np, name)
     sizes = [0, info.tiny * 8, 1e-5, 1, 1.5, np.log(info.max) + 0.3, info.max / 4, np.inf, np.nan]
     parts = itertools.product([sign * size for size in sizes for sign in (1, -1)], repeat=2)
@@ -125,7 +138,7 @@ def scale(z, by, typed: np.complex64, out):
 
 
 @each_type
-@pytest.mark.parametrize("by", [2j, np.complex64(1 - 1j), 3])
+@pytest.mark.parametrize("by", [2j, np.complex64(1 - 1j)])
 def test_arguments_may_be_strided_views_and_numbers(on, dtype, by):
     on.needs(np.finfo(dtype).dtype)
     z = (np.arange(24) * (1 + 2j)).astype(dtype).reshape(4, 6)

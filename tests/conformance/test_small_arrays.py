@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import rooftile as rt
-from tests.conformance.like_numpy import assert_like_numpy, inputs
+from tests.conformance.like_numpy import assert_like_numpy, inputs, simulated
 
 f32 = np.float32
 EXACT, ROUNDED, WIDE = [], [], []  # WIDE: those in which NumPy picks a 64-bit type
@@ -323,20 +323,32 @@ def a_change_that_is_undone_was_still_seen(a, b, k):
     return seen
 
 
+@simulated
 @cases(EXACT)
 def test_it_has_numpys_bits(on, function):
-    assert_like_numpy(on, function, inputs(f32), 0 if on.wide else 1e-5)
+    assert_like_numpy(on, function, inputs(f32))
 
 
+@simulated
 @cases(ROUNDED)
 def test_it_is_numpys_but_for_rounding(on, function):
     assert_like_numpy(on, function, inputs(f32), 2e-5)
 
 
+@simulated
 @cases(WIDE)
 def test_it_has_numpys_wide_types(on, function):
-    on.needs(rt.f64)
     assert_like_numpy(on, function, inputs(f32))
+
+
+def algebra(a, b, k):
+    m, v = a[:3, :3] + 4 * np.eye(3, dtype=f32), b[0, :3]
+    return np.linalg.inv(m) @ v, np.linalg.det(m), np.cross(v, m[k]), np.linalg.norm(v)
+
+
+@cases([loops_carry_arrays, a_chosen_row_stays_a_view, algebra])
+def test_every_device_has_them(on, function):
+    assert_like_numpy(on, function, inputs(f32), 2e-5)
 
 
 @rt.function

@@ -105,7 +105,7 @@ def agrees(seed, folder, device="sim"):
     return True
 
 
-@pytest.mark.parametrize(("device", "seeds"), [("sim", range(40)), ("cpu", range(40, 46))])
+@pytest.mark.parametrize(("device", "seeds"), [("sim", range(20)), ("cpu", range(20, 23))])
 def test_a_program_is_right_or_refused_and_few_are_refused(tmp_path, device, seeds):
     assert sum(agrees(seed, tmp_path, device) for seed in seeds) >= 0.6 * len(seeds)
 

@@ -19,7 +19,7 @@ from rooftile.language.arrays.elements import (
     require_small,
 )
 from rooftile.language.builtins.tensor import Tensor
-from rooftile.language.core.aliasing import Event
+from rooftile.language.core.aliasing import ArrayEvent
 from rooftile.language.core.array_log import ArrayLog
 from rooftile.language.core.complexes import ComplexValue
 from rooftile.language.core.python_ints import ADDRESS
@@ -80,7 +80,7 @@ def load(tensor: Tensor, place: Located) -> Elements:
         log = ArrayLog.current()
         for item in items:
             for part in (item.real, item.imag) if isinstance(item, ComplexValue) else (item,):
-                log.events[part.op] = Event("read", origin)
+                log.events[part.op] = ArrayEvent("read", origin)
                 log.loads[part.op] = origin, place.checks
     return arranged(items, place.shape)
 

@@ -12,7 +12,7 @@ from rooftile.ir.nodes import Buffer
 from rooftile.ir.types import DType, bool_
 from rooftile.language.arrays import constants, memory
 from rooftile.language.arrays.elements import Shape, elements_of, on_device
-from rooftile.language.arrays.small import SmallArray, Storage, cell_values
+from rooftile.language.arrays.small import ArrayStorage, SmallArray, cell_values
 from rooftile.language.builtins.tensor import Tensor
 from rooftile.language.core.array_log import ArrayLog
 from rooftile.language.core.rows import MAX_ELEMENTS
@@ -34,9 +34,9 @@ class _Form(ArrayForm):
     def _key(self) -> object:
         return self.shape, self.dtype, set(self.buffers)
 
-    def _storage(self) -> Storage:
+    def _storage(self) -> ArrayStorage:
         count = math.prod(self.shape) * (1 + self.dtype.is_complex)
-        return Storage(self.dtype.part, count, self.buffers)
+        return ArrayStorage(self.dtype.part, count, self.buffers)
 
     def store(self, value: Any) -> None:
         if isinstance(value, SmallArray):
@@ -68,14 +68,14 @@ class _Form(ArrayForm):
         return SmallArray.filling(storage, self.shape, self.dtype)
 
 
-def _view_nothing(storage: Storage, buffer: Buffer) -> None:
+def _view_nothing(storage: ArrayStorage, buffer: Buffer) -> None:
     b, (is_view, offsets) = active().builder, storage.views[buffer]
     is_view.set(0, b.const(False, bool_))
     for at in range(storage.count):
         offsets.set(at, b.index(0))
 
 
-def _copy(array: SmallArray, target: Storage) -> None:
+def _copy(array: SmallArray, target: ArrayStorage) -> None:
     source, places, choices = array._storage, array._cell_places(), array._choices
     target.note("copy", source)
     for at, place in enumerate(places):

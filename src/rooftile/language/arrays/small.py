@@ -29,7 +29,7 @@ from rooftile.language.arrays.elements import (
     typed,
 )
 from rooftile.language.builtins.vectors import checked_index
-from rooftile.language.core.aliasing import Event
+from rooftile.language.core.aliasing import ArrayEvent
 from rooftile.language.core.array_log import ArrayLog
 from rooftile.language.core.complexes import ComplexValue
 from rooftile.language.core.trace import active, apparent_class, tracing
@@ -41,7 +41,7 @@ Choices: TypeAlias = tuple[tuple[Op | None, int], ...]
 _FIXED: Choices = ((None, 0),)
 
 
-class Cells:
+class SlotGroup:
     """Some slots of one type."""
 
     def __init__(self, dtype: DType, count: int) -> None:
@@ -68,7 +68,7 @@ class Cells:
         return value
 
 
-class Storage:
+class ArrayStorage:
     """An array's own elements, with two cells for a complex one.
 
     After a merge it may stand for a view of memory instead. For each Buffer, `views` then has a
@@ -77,15 +77,15 @@ class Storage:
 
     def __init__(self, part: DType, count: int, buffers: Sequence[Buffer] = ()) -> None:
         self.trace, self.count = active(), count
-        self.cells = Cells(part, count)
+        self.cells = SlotGroup(part, count)
         index = self.trace.weak_int
-        self.views = {buffer: (Cells(bool_, 1), Cells(index, count)) for buffer in buffers}
+        self.views = {buffer: (SlotGroup(bool_, 1), SlotGroup(index, count)) for buffer in buffers}
 
     def note(self, kind: Any, source: object = None) -> Op:
         if tracing.trace is not self.trace:
             raise CompileError("this array belongs to another kernel. Pass data through a tensor")
         site = self.trace.site() if kind in ("read", "write") else None
-        return ArrayLog.current().note(Event(kind, self, source, site))
+        return ArrayLog.current().note(ArrayEvent(kind, self, source, site))
 
 
 @contextmanager
@@ -102,13 +102,15 @@ class SmallArray(InSlots):
     __class__ = apparent_class
     __hash__ = None  # type: ignore[assignment]
 
-    def __init__(self, storage: Storage, places: Places, dtype: DType, choices: Choices = _FIXED):
+    def __init__(
+        self, storage: ArrayStorage, places: Places, dtype: DType, choices: Choices = _FIXED
+    ):
         require_small(places.shape)
         self._storage, self._places, self._choices = storage, places, choices
         self.dtype = dtype
 
     @staticmethod
-    def filling(storage: Storage, shape: Shape, dtype: DType) -> SmallArray:
+    def filling(storage: ArrayStorage, shape: Shape, dtype: DType) -> SmallArray:
         places = np.arange(0, storage.count, 1 + dtype.is_complex).reshape(shape)
         return SmallArray(storage, places, dtype)
 
@@ -260,7 +262,7 @@ def new_array(items: Elements) -> Any:
         return items[()]
     dtype = first_of(items).dtype
     values = cell_values(items, dtype)
-    storage = Storage(dtype.part, len(values))
+    storage = ArrayStorage(dtype.part, len(values))
     storage.note("new")
     for place, value in enumerate(values):
         storage.cells.set(place, value)

@@ -29,6 +29,7 @@ from rooftile.language.core.promotion import Kind
 from rooftile.language.core.python_ints import to_int
 from rooftile.language.core.trace import active
 from rooftile.language.core.values import (
+    REAL_CLASSES,
     Value,
     assigned,
     bits_of,
@@ -175,6 +176,8 @@ def _method(name: str, reflected: bool = False) -> Operator:
     function = (_BINARY | _COMPARISONS)[name]
 
     def apply(x: Any, y: Any) -> Any:
+        if type(x) is Value and type(y) in REAL_CLASSES:
+            return function(y, x) if reflected else function(x, y)
         if not is_operand(y):
             return NotImplemented
         x, y = (loaded(y), x) if reflected else (x, loaded(y))

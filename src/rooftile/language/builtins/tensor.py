@@ -61,7 +61,7 @@ def _op(x: Any) -> Op:
 
 def _holds_arrays(index: Any) -> bool:
     for item in index if isinstance(index, tuple) else (index,):
-        if type(item) is list or (isinstance(item, _ARRAYS) and item.shape):
+        if type(item) is list or (issubclass(type(item), _ARRAYS) and item.shape):
             return True
     return False
 

@@ -17,7 +17,7 @@ from rooftile.ir.ops import OPS, Effect
 _TOUCH_NO_ARRAY = ("set", "check", "print", "prefetch")
 
 
-class Event(NamedTuple):
+class ArrayEvent(NamedTuple):
     """What happens to an array at an op. "new" and "copy" start it afresh."""
 
     kind: Literal["new", "copy", "read", "write"]
@@ -44,7 +44,9 @@ _Facts = frozenset[_Fact]
 class Aliasing:
     """The findings for a program's `events`, of which only those of the `arrays` count."""
 
-    def __init__(self, body: Block, events: Mapping[Op, Event], arrays: Collection[object]) -> None:
+    def __init__(
+        self, body: Block, events: Mapping[Op, ArrayEvent], arrays: Collection[object]
+    ) -> None:
         self.stale: dict[Op, object] = {}  # reads, each with the Site of a write that it misses
         self.outdated: set[Op] = set()  # reads that must go to memory again
         self.shared: defaultdict[Op, set[object]] = defaultdict(set)  # whom else a write changes
@@ -82,7 +84,7 @@ class Aliasing:
         surely_runs = None not in bounds and bounds[2] and range(*bounds)
         return end if surely_runs else end | before
 
-    def _event(self, op: Op, event: Event, facts: _Facts) -> _Facts:
+    def _event(self, op: Op, event: ArrayEvent, facts: _Facts) -> _Facts:
         array, source = event.array, event.source
         own = [fact for fact in facts if fact.array is array]
         if event.kind == "read":

@@ -13,7 +13,7 @@ from rooftile.errors import CompileError, KernelIndexError
 from rooftile.ir.messages import Site
 from rooftile.ir.nodes import Buffer, Op, Slot
 from rooftile.ir.types import bool_
-from rooftile.language.core.aliasing import Aliasing, Event
+from rooftile.language.core.aliasing import Aliasing, ArrayEvent
 from rooftile.language.core.row_loads import load_at_origins
 from rooftile.language.core.rows import Length, check_at_launch
 from rooftile.language.core.trace import Trace, active
@@ -22,7 +22,7 @@ from rooftile.language.core.trace import Trace, active
 class ArrayLog:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
-        self.events: dict[Op, Event] = {}
+        self.events: dict[Op, ArrayEvent] = {}
         self.slots: set[Slot] = set()  # of the arrays
         self.reloads: dict[Op, Op] = {}  # each `if` that reloads a merged view, with its read
         self.loads: dict[Op, tuple[Op, list[Op]]] = {}  # each with its view's origin and checks
@@ -38,7 +38,7 @@ class ArrayLog:
         assert isinstance(log, ArrayLog)
         return log
 
-    def note(self, event: Event) -> Op:
+    def note(self, event: ArrayEvent) -> Op:
         b = self.trace.builder
         for verify in self.constants.values() if event.kind == "read" else ():
             verify(False)  # a change may be undone before the trace ends
@@ -48,8 +48,8 @@ class ArrayLog:
 
     def origin(self, buffer: Buffer) -> Op:
         """Mark where a view is made."""
-        op = self.note(Event("new", None))
-        self.events[op] = Event("copy", op, buffer)
+        op = self.note(ArrayEvent("new", None))
+        self.events[op] = ArrayEvent("copy", op, buffer)
         return op
 
     def require(self, need: Length, name: str) -> Op:
@@ -93,7 +93,7 @@ class ArrayLog:
         unread = self.slots - {op.attr for op in program.body.walk() if op.kind == "get"}
         self._drop({op for op in ops if op.kind == "set" and op.attr in unread})
 
-    def _unused(self, events: dict[Op, Event]) -> Iterable[Op]:
+    def _unused(self, events: dict[Op, ArrayEvent]) -> Iterable[Op]:
         """Load nothing for a merged view that is never read. Give the checks of any not used."""
         b, sources = self.trace.builder, defaultdict(list)
         for event in events.values():

@@ -63,7 +63,7 @@ def complex_of(part: DType) -> DType:
 
 
 def is_complex(x: Any) -> bool:
-    return isinstance(x, ComplexValue | complex | np.complexfloating)
+    return issubclass(type(x), (ComplexValue, complex, np.complexfloating))
 
 
 def parts_of(x: Any) -> tuple[Any, Any]:

@@ -18,7 +18,7 @@ from rooftile.ir.ops import OPS, Effect
 MAX_ELEMENTS = 16  # in an array that is a value
 
 
-class ShortRow(KernelIndexError, LaunchError):
+class WrongRowLength(KernelIndexError, LaunchError):
     """An argument whose rows do not have the length that the kernel computes on."""
 
 
@@ -102,6 +102,6 @@ def check_at_launch(program: Program, checks: dict[Op, Length]) -> set[Op]:
     program.body.ops = []
     for need, op in {need: op for op, need in reversed(moved.items())}.items():
         b.effect("check", need.holds(b), *op.args[1:], attr=op.attr)
-        program.messages[op.attr] = replace(program.messages[op.attr], error=ShortRow)
+        program.messages[op.attr] = replace(program.messages[op.attr], error=WrongRowLength)
     program.body.ops += rest
     return set(moved)

@@ -153,6 +153,9 @@ class Value:
         return format(self)
 
 
+REAL_CLASSES = frozenset({Value, int, float, bool})  # the commonest operands' classes
+
+
 def plain_text(x: Any) -> Any:
     """`x`, unless it is a string whose characters are only known at run time."""
     if isinstance(x, str) and FIELD_MARK in x and active().formatted:
@@ -176,7 +179,8 @@ def is_number(x: Any) -> bool:
 
 
 def holds_one_number(x: Any) -> bool:
-    return isinstance(x, (InMemory, InSlots)) and not x.shape
+    # `isinstance` would ask each stand-in for its `__class__`, which takes a call.
+    return issubclass(type(x), (InMemory, InSlots)) and not x.shape
 
 
 def loaded(x: Any) -> Any:
@@ -194,7 +198,7 @@ def known(x: Any) -> Any:
         if x.op.kind != "const":
             return None
         return x.beyond.known(x) if x.beyond else x.op.attr
-    if isinstance(x, InMemory | InSlots | Paired):
+    if issubclass(type(x), (InMemory, InSlots, Paired)):
         return None
     return x.item() if isinstance(x, np.generic) else x
 
@@ -202,6 +206,8 @@ def known(x: Any) -> Any:
 def kind_of(x: Any) -> Kind:
     if isinstance(x, Value):
         return Kind(x.op.type.dtype, x.weak, x.op.type.width)
+    if type(x) in (int, float):
+        return Kind(active().weak_int if type(x) is int else active().weak_float, True)
     if isinstance(x, Paired | complex | np.complexfloating) or (
         holds_one_number(x) and x.dtype.is_complex
     ):
@@ -292,6 +298,8 @@ def elementwise(*operands: Any) -> Callable[..., Any] | None:
     """For a tile, an array or a complex number among them: `each(function, *operands)`."""
     found = None
     for x in operands:
+        if type(x) in REAL_CLASSES:
+            continue
         if isinstance(x, InSlots | InMemory | np.ndarray):
             if tracing.trace and (x.shape or x.dtype.kind == "c"):  # type: ignore[union-attr]
                 found = InSlots._elementwise

@@ -154,10 +154,10 @@ def unify(values: Sequence[Any], carried: bool = False, eager: bool = False) -> 
         return _unify_numbers(values, carried, eager)
     if any(map(is_complex, values)) and all(_is_any_number(v) for v in values):
         return _unify_complex(values, carried, eager)
-    if any(isinstance(v, rows.Uncut) for v in values):
+    if any(type(v) is rows.Uncut for v in values):
         values = rows.agreed(values)
         first = values[0]
-    elif any(isinstance(v, InSlots | InMemory | np.ndarray) for v in values):
+    elif any(issubclass(type(v), (InSlots, InMemory, np.ndarray)) for v in values):
         if form := ArrayForm.of(values):
             return form
     numeric = all(is_number(v) or holds_one_number(v) for v in values)
