@@ -5,7 +5,7 @@ import pytest
 
 import rooftile as rt
 from rooftile import tile
-from rooftile.tile.kernel.tiles import tabulate
+from rooftile.tile.kernel.vectors import tabulate
 
 CASES = {
     "exp": (rt.exp, np.exp),

@@ -112,13 +112,13 @@ def test_tile_math_is_numpys(device):
         (lambda x: x[0, 0, 0], "fewer indices"),
         (lambda x: x[rt.lane()], "a tile's index"),
         (lambda x: x[rt.lane() :], "a tile's slice"),
-        (lambda x: x[3:3], "1 to 4096 elements"),
+        (lambda x: x[3:3], "at least one element"),
         (lambda x: x.transpose("n"), "in some order"),
         (lambda x: bool(x > 0), "no single truth"),
         (lambda x: x + rt.vector(rt.f32(1), 4), "a vector has no named axis"),
         (lambda x: tile.dot(x, 2, "n"), "dot multiplies tiles"),
         (lambda x: tile.full(0, rt.f32), "at least one axis"),
-        (lambda x: tile.full(0, rt.f32, m=100, n=100), "lives in registers"),
+        (lambda x: tile.full(0, rt.f32, m=10**5, n=10**5), "10,000,000,000 elements"),
     ],
 )
 def test_a_mistake_with_a_tile_is_named(mistake, message):

@@ -4,7 +4,7 @@ from rooftile.tile.accumulating import accumulator
 from rooftile.tile.kernel.accumulators import Accumulator
 from rooftile.tile.kernel.regions import Region
 from rooftile.tile.kernel.stages import Reader
-from rooftile.tile.kernel.tiles import Tile, dot, full
+from rooftile.tile.kernel.tiles import Tile, dot, full, reduce
 from rooftile.tile.kernel.views import View, view
 from rooftile.tile.partition.level import Level, Scope
 from rooftile.tile.partition.levels import Levels
@@ -31,6 +31,7 @@ __all__ = [
     "accumulator",
     "dot",
     "full",
+    "reduce",
     "staged",
     "view",
 ]

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rooftile.errors import InvalidConfig, LaunchError
-from rooftile.tile.kernel.regions import root_region
+from rooftile.tile.kernel.regions import Region, root_region
 from rooftile.tile.partition.boxes import cdiv, root_box
 from rooftile.tile.partition.level import Level, Scope
 from rooftile.tile.partition.levels import Levels
@@ -35,6 +36,10 @@ class Partitioning:
             raise InvalidConfig(f"Partitioning takes a Space and Levels, not {given}")
         if not self.levels._reach.keys() <= self.space._extents.keys():
             require_axes(self.levels._reach, self.space.axes, "the space")
+
+    if TYPE_CHECKING:  # in a kernel, it is the region that is the whole space
+
+        def __iter__(self) -> Iterator[Region]: ...
 
     def dynamic(self, *axes: str) -> Partitioning:
         """The same partitioning, with these axes' extents passed at run time."""

@@ -15,7 +15,8 @@ from rooftile.ops._attention import overflow, scores
 from rooftile.ops._attention.scores import HIDDEN
 from rooftile.ops._lines.spread import computed_in
 from rooftile.tile.kernel.long_sums import carry
-from rooftile.tile.kernel.tiles import lanes, multiply_add, tabulate
+from rooftile.tile.kernel.lowering import lanes
+from rooftile.tile.kernel.vectors import multiply_add, tabulate, vectors_of
 
 _MOST_KEYS = 8  # in one step
 _STEPS_IN_A_RUN = 32
@@ -139,7 +140,7 @@ def _scores(query: rt.Tensor, k: rt.Tensor, keys: list[Any], d: int) -> Any:
     if len(query) > run:
         parts = tuple([total + rest for total, rest in zip(earlier, parts, strict=True)])
     held = tabulate({"n": len(keys), "d": width}, lambda place, _: parts[place["n"]])
-    (own_sums,) = held.transpose("d", "n").sum("d")._vectors
+    (own_sums,) = vectors_of(held.sum("d"))
     return rt.plane_sum(own_sums) if rt.plane_dim() > 1 else own_sums
 
 

@@ -21,8 +21,9 @@ from rooftile.ops._attention.scores import HIDDEN
 from rooftile.ops._lines.spread import computed_in
 from rooftile.tile import Region, Tile, View
 from rooftile.tile.kernel.long_sums import carry
+from rooftile.tile.kernel.lowering import lanes
 from rooftile.tile.kernel.regions import cut_box
-from rooftile.tile.kernel.tiles import lanes, multiply_add, pieces, tabulate
+from rooftile.tile.kernel.vectors import multiply_add, pieces, tabulate, vectors_of
 
 _UNROLL = 4
 _PEAK, _TOTAL, _FACTOR = range(3)
@@ -47,7 +48,7 @@ class _Rows:
         return tabulate(shape, piece)
 
     def store(self, at: Any, rows: Tile, first: Any = 0) -> None:
-        for (place, width), vector in zip(pieces(rows._sizes), rows._vectors, strict=True):
+        for (place, width), vector in zip(pieces(rows._sizes), vectors_of(rows), strict=True):
             if width:
                 self.memory.store(self._index(at, first, place), vector)
             else:

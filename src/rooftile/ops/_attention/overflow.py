@@ -20,7 +20,8 @@ from rooftile.ops._attention import scores
 from rooftile.ops._attention.scores import HIDDEN
 from rooftile.ops._lines.spread import computed_in
 from rooftile.tile.kernel.long_sums import carry
-from rooftile.tile.kernel.tiles import lanes, multiply_add
+from rooftile.tile.kernel.lowering import lanes
+from rooftile.tile.kernel.vectors import multiply_add
 
 _HEADROOM = 14  # bits that each side of a product leaves for the sum
 

@@ -10,7 +10,7 @@ from rooftile.ops._conv.window import Window, inside
 from rooftile.ops._lines.spread import computed_in
 from rooftile.tile.kernel.long_sums import carry
 from rooftile.tile.kernel.regions import nest
-from rooftile.tile.kernel.tiles import multiply_add
+from rooftile.tile.kernel.vectors import multiply_add
 from rooftile.tune import Work, autotune
 
 _TAPS_IN_A_RUN = 128

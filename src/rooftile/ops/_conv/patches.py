@@ -14,9 +14,9 @@ from rooftile.language import api as rt
 from rooftile.language.core.values import known
 from rooftile.ops._conv.window import Window, inside
 from rooftile.tile import View
+from rooftile.tile.kernel.lowering import lanes
 from rooftile.tile.kernel.regions import nest
 from rooftile.tile.kernel.sources import FunctionSource
-from rooftile.tile.kernel.tiles import lanes
 from rooftile.tile.partition.boxes import Box, Int, Span
 
 

@@ -12,8 +12,8 @@ from rooftile.ops._matmul.plan import IN_PLACE, Plan, accumulation_type
 from rooftile.ops._quantization import Quantized
 from rooftile.tile import Accumulator, PlaneRoles, Region, Tile, View
 from rooftile.tile.kernel.long_sums import in_runs
+from rooftile.tile.kernel.lowering import lanes
 from rooftile.tile.kernel.sources import FunctionSource
-from rooftile.tile.kernel.tiles import lanes
 
 
 def product(

@@ -27,7 +27,8 @@ from rooftile.tile.kernel.sharing import (
     splitting,
 )
 from rooftile.tile.kernel.sources import FunctionSource, fill_edge, restrict
-from rooftile.tile.kernel.tiles import Place, Tile, full, of_vectors, pieces, tabulate
+from rooftile.tile.kernel.tiles import Tile, full
+from rooftile.tile.kernel.vectors import Place, of_vectors, pieces, tabulate, vectors_of
 from rooftile.tile.kernel.views import Through, View, together
 from rooftile.tile.partition.boxes import Box, Int, is_interior
 
@@ -75,7 +76,7 @@ class _Blocks:
         if self.memory is not None:
             store_flat(self.memory[index], tile)
             return
-        for slot, vector in zip(self.slots, tile._vectors, strict=True):
+        for slot, vector in zip(self.slots, vectors_of(tile), strict=True):
             active().builder.set(slot, convert(vector, self.dtype, slot.type.width))
 
 
@@ -89,7 +90,7 @@ def load_flat(row: Tensor, shape: dict[str, int]) -> Tile:
 
 def store_flat(row: Tensor, tile: Tile) -> None:
     at = 0
-    for (_, width), vector in zip(pieces(tile._sizes), tile._vectors, strict=True):
+    for (_, width), vector in zip(pieces(tile._sizes), vectors_of(tile), strict=True):
         if width:
             row.store(at, vector)
         else:
@@ -134,8 +135,8 @@ class Accumulator(View):
         for block in blocks(self._bound, held.shape):
             index = held.index(block)
             tile = held.read(index)
-            vectors = revision(tile._vectors, index * math.prod(tile.shape))
-            held.write(index, replace(tile, _vectors=tuple(vectors)))
+            vectors = revision(vectors_of(tile), index * math.prod(tile.shape))
+            held.write(index, of_vectors(held.shape, vectors))
 
     def _line_up(self, lhs: View, rhs: View) -> tuple[Region, View, View, str]:
         """A product's region, its operands there, and the axis that it sums over."""
@@ -151,8 +152,9 @@ class Accumulator(View):
         return into._bound, lhs, rhs, summed
 
     @rt.function
-    def load(self, fill: Any = None) -> Tile:
+    def load(self, fill: Any = None, *, mask: Any = None) -> Tile:
         """This unit's tile, at a leaf that it holds whole."""
+        _refuse_mask(mask)
         region, held, parts = self._bound, self._blocks, self._parts()
         for box in by_edge(restrict(region._box, self.axes)):
             tiles = [self._read_inside(part, box) for part in parts]
@@ -183,7 +185,8 @@ class Accumulator(View):
         return [block_at(region, shape, counts, i, Turn(None, i, total)) for i in range(total)]
 
     @rt.function
-    def _store_tile(self, tile: Tile, combine: Combine | None) -> None:
+    def _store_tile(self, tile: Tile, combine: Combine | None, mask: Any) -> None:
+        _refuse_mask(mask)
         shape, sizes = self._blocks.shape, self._shape(self._bound)
         whole = self._spread(tile, sizes)
         corners = itertools.product(*(range(0, sizes[axis], shape[axis]) for axis in shape))
@@ -282,6 +285,11 @@ class Accumulator(View):
                 partials[rt.unit_pos() + sum(distances), held.index(block)], held.shape
             )
         return total
+
+
+def _refuse_mask(mask: Any) -> None:
+    if mask is not None:
+        raise CompileError("an accumulator takes no mask=. Choose among its sums with rt.where")
 
 
 def _joined(tiles: list[Tile], shape: dict[str, int], whole: dict[str, int]) -> Tile:

@@ -18,8 +18,8 @@ from rooftile.language import api as rt
 from rooftile.language.builtins.tensor import Tensor, allocate
 from rooftile.language.core.values import kind_of
 from rooftile.language.flow.loops import Range
+from rooftile.tile.kernel.lowering import lanes
 from rooftile.tile.kernel.regions import Region
-from rooftile.tile.kernel.tiles import lanes
 from rooftile.tile.partition.boxes import Int, cut_run
 
 # From the vectors of a block of sums, and its offset among the unit's sums, to their new values.

@@ -12,7 +12,7 @@ from rooftile.language.core.trace import active
 from rooftile.language.core.values import Value
 from rooftile.language.frontend.functions import function
 
-_GUARDED = ("load", "store", "check", "print", *TOUCHES)
+_GUARDED = ("load", "store", "check", "print", "tile_load", "tile_store", "tile_apply", *TOUCHES)
 
 
 @function

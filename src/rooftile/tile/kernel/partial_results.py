@@ -13,7 +13,7 @@ from typing import Any, cast
 
 from rooftile.errors import CompileError
 from rooftile.ir.messages import Site
-from rooftile.ir.nodes import Block, Label, Op, Slot
+from rooftile.ir.nodes import VOID, Block, Buffer, Label, Op, Slot
 from rooftile.language.core.trace import Trace, active
 from rooftile.language.core.values import Value, known, to_op
 from rooftile.tile.partition.boxes import Int
@@ -51,7 +51,7 @@ class Audit:
             self.levels.append(level)
         return 1 << self.levels.index(level)
 
-    def reduced(self, axis: str, split: Int, vectors: Sequence[Any], partial: bool) -> list[Any]:
+    def reduced(self, axis: str, split: Int, values: Sequence[Any], partial: bool) -> list[Any]:
         """Note the result of a reduction, and give the values to use for it."""
         if self.in_through:
             raise CompileError(
@@ -59,13 +59,13 @@ class Audit:
                 f"{axis!r}. Load the tile, reduce it, and store the result without through="
             )
         if partial or known(split) == 0:
-            return list(vectors)
+            return list(values)
         b, results = self.trace.builder, []
-        for vector in vectors:  # an op of its own, since equal pure ones are shared
-            b.set(slot := Slot(vector.op.type), to_op(vector))
+        for value in values:  # an op of its own, since equal pure ones are shared
+            b.set(slot := Slot(value.op.type), to_op(value))
             results.append(b.get(slot))
         self.reductions.append(_Reduction(axis, to_op(split), results, self.trace.site()))
-        return [Value(op, vector.weak) for op, vector in zip(results, vectors, strict=True)]
+        return [Value(op, value.weak) for op, value in zip(results, values, strict=True)]
 
     def through(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def guarded(*args: Any) -> Any:
@@ -123,10 +123,8 @@ class _Flow:
                 scopes[op.attr] = op
             elif op.kind == "break":
                 self._link(op, scopes[op.attr])
-            elif op.kind == "get" or (op.kind == "load" and op.attr.space == "local"):
-                self._link(op.attr, op)
-            elif _is_private_write(op):
-                self._link(op, op.attr)
+            elif place := _private_place(op):
+                self._link(*((op, place) if op.type is VOID else (place, op)))
             if op.kind == "set":
                 self.assigned.setdefault(op.attr, []).append(op.args[0])
 
@@ -151,14 +149,20 @@ class _Flow:
         return [
             op
             for op in _reached(results, lambda node: self.users.get(node, ()))
-            if isinstance(op, Op)
-            and op.kind in ("store", "atomic", "print")
-            and not _is_private_write(op)
+            if isinstance(op, Op) and _is_seen(op) and not _private_place(op)
         ]
 
 
-def _is_private_write(op: Op) -> bool:
-    return op.kind == "set" or (op.kind == "store" and op.attr.space == "local")
+def _is_seen(op: Op) -> bool:
+    writes = op.kind in ("store", "tile_store", "atomic", "print")
+    return writes or (op.kind == "tile_apply" and op.attr.body.has_effects)
+
+
+def _private_place(op: Op) -> Slot | Buffer | None:
+    """The slot or the local memory that an op reads or writes."""
+    place: Slot | Buffer = op.attr.buffer if op.kind in ("tile_load", "tile_store") else op.attr
+    moves = op.kind.removeprefix("tile_") in ("get", "set", "load", "store")
+    return place if moves and (isinstance(place, Slot) or place.space == "local") else None
 
 
 def _reached(starts: Sequence[Any], following: Callable[[Any], Sequence[Any]]) -> set[Any]:

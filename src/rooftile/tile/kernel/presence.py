@@ -16,7 +16,7 @@ from rooftile.language.core.trace import active
 from rooftile.language.core.values import Value, known, to_op
 from rooftile.tile.partition.boxes import Bool, Int
 
-_FAR = 1 << 13  # more than any tile's size
+_FAR = 1 << 20  # more than the size of any tile that is sliced
 
 
 class Edge(NamedTuple):
@@ -29,11 +29,9 @@ class Edge(NamedTuple):
     shift: Int = 0  # how far slicing has moved them
     split: Int = 0  # a bit for each level that gave the rest of the axis to other instances
 
-    def has(self, start: int, width: int, size: int) -> Bool:
-        """The mask of `width` elements, or of one for 0. True: all are present."""
-        places = rt.i32(rt.vector(range(start, start + width))) if width else start
-        above = known(self.low) == 0 or places >= self.low
-        below = known(self.high) == size or places < self.high
+    def has(self, index: int, size: int) -> Bool:
+        above = known(self.low) == 0 or index >= self.low
+        below = known(self.high) == size or index < self.high
         return both(above, below)
 
     def sliced(self, taken: range) -> Edge:
@@ -90,7 +88,7 @@ class Presence(NamedTuple):
         edges = {axis: own[axis].sliced(at) for axis, at in taken.items() if isinstance(at, range)}
         for axis, at in taken.items():
             if isinstance(at, int):
-                present = own[axis].has(at, 0, sizes[axis])
+                present = own[axis].has(at, sizes[axis])
                 edges = {name: edge.only_if(present, at) for name, edge in edges.items()}
         return self.with_edges(edges)
 

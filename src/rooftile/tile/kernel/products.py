@@ -10,9 +10,18 @@ from rooftile.errors import CompileError
 from rooftile.ir.types import DType
 from rooftile.language import api as rt
 from rooftile.language.flow.loops import Range
+from rooftile.tile.kernel.lowering import lanes
 from rooftile.tile.kernel.regions import Region, by_edge
 from rooftile.tile.kernel.sources import Corner, Source, Strided, corner_of, inside_along, restrict
-from rooftile.tile.kernel.tiles import Place, Tile, lanes, multiply_add, pieces, tabulate
+from rooftile.tile.kernel.tiles import Tile
+from rooftile.tile.kernel.vectors import (
+    Place,
+    multiply_add,
+    of_vectors,
+    pieces,
+    tabulate,
+    vectors_of,
+)
 from rooftile.tile.kernel.views import View
 from rooftile.tile.partition.boxes import Box, Int, cdiv, cut_tile
 
@@ -137,11 +146,11 @@ def _outer_product(total: Tile, given: Operands, box: Box, offset: Int) -> Tile:
     corner = {**corner_of(box), k: box[k].origin + offset}
     lhs, rhs = (_Reader(source, box, total.dtype, last) for source in given.sources)
     vectors = []
-    for (place, width), so_far in zip(pieces(total._sizes), total._vectors, strict=True):
+    for (place, width), so_far in zip(pieces(total._sizes), vectors_of(total), strict=True):
         mask = inside_along(box, last, place[last], width)
         y, x = (side.read(corner, place, width, mask) for side in (rhs, lhs))
         vectors.append(given.multiply(x, y, so_far))
-    return replace(total, _vectors=tuple(vectors))
+    return of_vectors(total._sizes, vectors)
 
 
 @rt.function

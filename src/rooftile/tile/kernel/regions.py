@@ -8,12 +8,16 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from rooftile.errors import CompileError
+from rooftile.ir.tiles import Team
 from rooftile.language import api as rt
+from rooftile.language.core.trace import active
+from rooftile.language.core.values import Value, cast_op, to_index
 from rooftile.language.flow.loops import Range
 from rooftile.tile.kernel.masking import only_if
+from rooftile.tile.kernel.masks import counting
 from rooftile.tile.kernel.partial_results import Audit
 from rooftile.tile.kernel.presence import Edge
-from rooftile.tile.kernel.tiles import Tile, tabulate
+from rooftile.tile.kernel.tiles import Tile, tile_of
 from rooftile.tile.partition.boxes import (
     Box,
     Instance,
@@ -86,16 +90,34 @@ class Region:
             return reach // stride * tile + rt.minimum(reach % stride, tile)
         return rt.maximum(span.length, 0) if span.ragged or span.size is None else span.size
 
+    def shape(self, *axes: str) -> dict[str, int]:
+        """The sizes of its tiles along these axes, with what overhangs."""
+        return {axis: self._static_size(axis) for axis in axes}
+
     def indices(self, axis: str) -> Tile:
         """The coordinates along this axis, as a 1-D tile."""
-        origin = self.origin(axis)
-        coordinates = tabulate(
-            {axis: self._static_size(axis)},
-            lambda at, width: (
-                origin + (rt.vector(range(at[axis], at[axis] + width)) if width else at[axis])
-            ),
-        )
-        return self._place(coordinates)
+        size = self._static_size(axis)
+        steps: Any = Value(cast_op(counting(axis, size), active().weak_int), True)
+        return self._place(tile_of(self.origin(axis) + steps, {axis: size}))
+
+    def until(self, **stops: Int) -> Region:
+        """The part of the region before these coordinates. A walk over it ends there."""
+        box = dict(self._box)
+        for axis, stop in stops.items():
+            span, stop = self._plain_span(axis, "until"), _coordinate(stop)
+            grain = math.gcd(span.grain, stop - span.origin) if is_plain(stop - span.origin) else 1
+            end = rt.minimum(span.end, stop)
+            box[axis] = replace(span, end=end, ragged=span.size is not None, grain=grain)
+        return replace(self, _box=box)
+
+    def since(self, **starts: Int) -> Region:
+        """The part of the region from these coordinates on. Its tiles and its steps start there."""
+        box, turns = dict(self._box), [Turn(axis, 0, None) for axis in starts]
+        for axis, start in starts.items():
+            span = self._plain_span(axis, "since")
+            origin = rt.maximum(span.origin, _coordinate(start))
+            box[axis] = replace(span, origin=origin, ragged=span.size is not None, grain=1)
+        return replace(self, _box=box, _turns=(*self._turns, *turns))
 
     def share(self, *reduced: str) -> tuple[Int, Int]:
         """This cube's index among those that split these axes of its tile, and their count."""
@@ -129,6 +151,11 @@ class Region:
     def _span(self, axis: str) -> Span:
         require_axes((axis,), tuple(self._box), "the space")
         return self._box[axis]
+
+    def _plain_span(self, axis: str, what: str) -> Span:
+        if (span := self._span(axis)).comb:
+            raise CompileError(f"{what}() cannot cut {axis!r}, along which cubes are interleaved")
+        return span
 
     def _place(self, tile: Tile, filled: bool = False) -> Tile:
         """The tile as this region's: it knows what overhangs, and which axes others share."""
@@ -199,18 +226,34 @@ class Region:
             child._share = lambda reduced: placement.sharing(reduced, *counters)
         return child
 
+    def _team(self) -> Team:
+        """The units that hold this region, and how the levels below deal it out among them."""
+        roles = self._launch.roles
+        planes, group, first = roles.main, 1, roles.load_only * roles.loaders_first
+        cuts: dict[bool, tuple[tuple[str, int], ...]] = {True: (), False: ()}
+        for level in self._levels:
+            by_plane = level.scope in (Scope.PLANE, Scope.PLANE_GROUP) or level._launch_planes
+            group = level.group_size if by_plane else group
+            if by_plane and level.scope in self._scopes:
+                planes = level.group_size
+            elif level.scope not in (None, Scope.CUBE, *self._scopes) and not level._launch_planes:
+                counts = ((cut.axis, cut.across or cut.count or 1) for cut in level._cuts)
+                cuts[level.scope is not Scope.UNIT] = tuple(counts)
+        working = range(first, first + roles.main)
+        return Team(planes, Scope.UNIT not in self._scopes, working, group, cuts[True], cuts[False])
+
     def _spare_workers(self) -> tuple[Int, int]:
         """This unit's index among those that hold this same region, and how many they are."""
-        instance = self._launch.instance
-        dealt = [level for level in self._levels if level.scope in self._scopes]
-        planes = self._launch.roles.main
-        for level in dealt:
-            if level.scope in (Scope.PLANE, Scope.PLANE_GROUP) or level._launch_planes:
-                planes = level.group_size
+        instance, planes = self._launch.instance, self._team().planes
         plane = 0 if planes == 1 else instance.plane % planes
         if Scope.UNIT in self._scopes:
             return plane, planes
         return plane * instance.plane_dim + instance.lane, planes * instance.plane_dim
+
+
+def _coordinate(given: Any) -> Int:
+    op = to_index(given, "a region's bound")
+    return Value(op, True) if op.constant is None else op.constant
 
 
 def _turns(level: Level, outer: Box, inner: Box, counters: Sequence[Int]) -> list[Turn]:

@@ -14,7 +14,8 @@ from rooftile.language.builtins.tensor import Tensor
 from rooftile.language.core.trace import active
 from rooftile.language.core.values import Value, convert, known, to_index
 from rooftile.language.flow.control import choose
-from rooftile.tile.kernel.tiles import Place, Tile, pieces, tabulate
+from rooftile.tile.kernel.tiles import Tile
+from rooftile.tile.kernel.vectors import Place, pieces, tabulate, vectors_of
 from rooftile.tile.partition.boxes import Box, Int
 
 Corner = Mapping[str, Int]  # coordinates in the space
@@ -31,18 +32,19 @@ class Source(ABC):
     zero_filled = False  # whether all that overhangs is there, as zeros
     pack: Callable[[Any, Box], None] | None = None  # a quicker way for one unit to fill a stage
 
+    @property
+    def named(self) -> tuple[str, ...]:
+        """The axes that a region gives."""
+        return self.axes
+
     @abstractmethod
     def read(
         self, corner: Corner, step: Mapping[str, Int], axis: str, width: int, mask: Any
     ) -> Any:
         """`width` elements along `axis`, or a scalar for 0. Masked-off ones are 0, untouched."""
 
-    def write(self, corner: Corner, step: Place, axis: str, value: Any, mask: Any) -> None:
+    def require_writable(self, adds: bool) -> None:
         raise CompileError("this view cannot be written to. Store to a view of a tensor")
-
-    def add(self, corner: Corner, step: Place, value: Any) -> None:
-        """Atomically add to one element."""
-        raise CompileError('combine="add" needs a view of a tensor')
 
     def prefetch(self, corner: Corner, step: Mapping[str, Int]) -> None:  # noqa: B027 - a hint
         """Start to fetch the cache line of an element, which may lie outside the space."""
@@ -64,6 +66,10 @@ class Strided(Source):
     def locate(self, corner: Corner, step: Mapping[str, Int], axis: str) -> tuple[Int, Int]:
         """The element's offset, and the distance to its neighbour along `axis`."""
 
+    def require_writable(self, adds: bool) -> None:
+        if adds:
+            raise CompileError('combine="add" needs a view of a tensor')
+
     def _operands(self, corner: Corner, step: Mapping[str, Int], axis: str) -> list[Any]:
         return [to_index(x, "an offset") for x in self.locate(corner, step, axis)]
 
@@ -84,13 +90,21 @@ class Strided(Source):
         op = convert(value, self.dtype, width)
         trace.builder.store(self.tensor._buffer, offset, op, stride, on, trace.site())
 
+    def add(self, corner: Corner, step: Place, value: Any) -> None:
+        """Atomically add to one element."""
+        trace, offset = active(), self._operands(corner, step, "")[0]
+        op, how = convert(value, self.dtype), (self.tensor._buffer, "add")
+        trace.builder.effect("atomic", offset, op, type=op.type, attr=how, site=trace.site())
+
 
 class TensorSource(Strided):
     def __init__(self, tensor: Tensor, axes: tuple[str, ...]) -> None:
         if len(axes) != tensor.ndim:
             raise CompileError(f"{tensor} has {tensor.ndim} axes, but the view names {axes}")
         self.tensor, self.axes, self.dtype = tensor, axes, tensor.dtype
+        active("tile.view").having(tensor.dtype)
         self.memory = tensor._buffer.space
+        self.extents = dict(zip(axes, tensor.shape, strict=True))
         self.steps = dict(zip(axes, tensor._steps, strict=True))
         unit = self.dtype.itemsize // tensor._buffer.step
         adjacent = [axis for axis, step in self.steps.items() if known(step) == unit]
@@ -106,13 +120,16 @@ class TensorSource(Strided):
         offset = self._operands(corner, step, "")[0]
         active().builder.effect("prefetch", offset, attr=self.tensor._buffer)
 
-    def add(self, corner: Corner, step: Place, value: Any) -> None:
-        index = tuple(corner[axis] + step.get(axis, 0) for axis in self.axes)
-        rt.atomic_add(self.tensor._unchecked(), index, value)
+    def require_writable(self, adds: bool) -> None:
+        dtype = self.dtype
+        if adds and not (dtype.is_int or (dtype.is_float and dtype.bits > 8)):
+            raise CompileError(f'combine="add" does not work on {dtype}. Use a wider tensor')
+        if adds and self.tensor._buffer.step != dtype.itemsize:
+            raise CompileError(f"atomics need aligned elements, and {self.tensor} has none")
 
     def require(self, space: Box) -> None:
         trace = active()
-        for axis, extent in zip(self.axes, self.tensor.shape, strict=True):
+        for axis, extent in self.extents.items():
             if trace.checked and self.tensor._checked:
                 has, needs = (to_index(n, "an extent") for n in (extent, space[axis].end))
                 trace.check(
@@ -210,6 +227,8 @@ def fill_edge(tile: Tile, box: Box, fill: Any) -> Tile:
 
 def write_tile(source: Source, box: Box, tile: Tile, atomic: bool = False) -> None:
     """Write, or add, the part of the tile that lies in the space."""
+    source.require_writable(atomic)
+    assert isinstance(source, Strided)
     along, corner = source.contiguous, corner_of(box)
     tile = tile.astype(source.dtype)
     if along and tile._sizes.get(along, 1) > 1:
@@ -224,7 +243,7 @@ def write_tile(source: Source, box: Box, tile: Tile, atomic: bool = False) -> No
         for i, element in enumerate(vector if width else [vector], place[last]):
             _when(inside_along(box, last, i, 0), source.add, corner, place | {last: i}, element)
 
-    for (place, width), vector in zip(pieces(tile._sizes), tile._vectors, strict=True):
+    for (place, width), vector in zip(pieces(tile._sizes), vectors_of(tile), strict=True):
         _when(_row_inside(box, place, last), write, place, width, vector)
 
 

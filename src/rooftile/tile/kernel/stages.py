@@ -13,6 +13,7 @@ from rooftile.ir.types import DType
 from rooftile.language import api as rt
 from rooftile.language.builtins.tensor import Tensor, allocate
 from rooftile.language.core.values import as_dtype
+from rooftile.tile.kernel.lowering import lanes
 from rooftile.tile.kernel.regions import Region, by_edge, cut_box, largest_divisor, nest, unravel
 from rooftile.tile.kernel.sources import (
     Corner,
@@ -24,7 +25,6 @@ from rooftile.tile.kernel.sources import (
     restrict,
     write_tile,
 )
-from rooftile.tile.kernel.tiles import lanes
 from rooftile.tile.kernel.views import View
 from rooftile.tile.partition.boxes import Box, Int, as_interior, cdiv
 from rooftile.tile.partition.level import Level, Scope

@@ -1,93 +1,78 @@
-"""Tiles: small arrays with named axes, which one unit holds in registers."""
+"""Tiles: arrays with named axes, which the units of a region hold between them."""
 
 from __future__ import annotations
 
-import itertools
-import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial, reduce
-from typing import Any, ClassVar
+from functools import cached_property
+from typing import Any
 
 from rooftile.errors import CompileError
 from rooftile.ir.messages import MAX_FIELDS
-from rooftile.ir.types import DType
+from rooftile.ir.passes.tiles.looping.storage import Registers
+from rooftile.ir.tiles import Shape, Sizes, sizes_of, tile_type, without
+from rooftile.ir.types import DType, Type
 from rooftile.language import api as rt
-from rooftile.language.builtins.vectors import permute
-from rooftile.language.core.arithmetic import common_kind
+from rooftile.language.builtins.tensor import TooMuchMemory
 from rooftile.language.core.trace import active, tracing
-from rooftile.language.core.values import Value, as_dtype, is_number, kind_of, static_int
+from rooftile.language.core.values import Value, as_dtype, is_number, kind_of, static_int, to_op
+from rooftile.tile.kernel import folding
+from rooftile.tile.kernel.functions import map_elements
+from rooftile.tile.kernel.lowering import lanes, lower_at_the_end
+from rooftile.tile.kernel.masks import common, counting, in_any, meeting, repeated
 from rooftile.tile.kernel.partial_results import Audit
-from rooftile.tile.kernel.presence import (
-    NUMBER,
-    Edge,
-    Presence,
-    both,
-    chosen,
-    either,
-    meet,
-    where_apart,
-)
-from rooftile.tile.kernel.widening import map_elements
+from rooftile.tile.kernel.presence import NUMBER, Edge, Presence
 from rooftile.tile.partition.space import require_axes
 
-MAX_ELEMENTS = 4096
-
-Place = dict[str, int]
-
-_REDUCTIONS: dict[str, Callable[..., Any]] = {
-    "sum": operator.add,
-    "max": rt.maximum,
-    "min": rt.minimum,
-}
-# What a walk gathers its steps with. A missing element leaves the other operand as it is.
-_ADDING = (
-    *(*_REDUCTIONS.values(), operator.or_, operator.xor, rt.fma, rt.where),
-    *(operator.isub, operator.imul, operator.itruediv, operator.iand),
-)
+_MOST_ELEMENTS = 2**31 - 1
+_MOST_PRINTED = 4096  # elements. Of a larger tile, only the ends of each axis are shown
+_PRINTED_ENDS = 3
 
 
-def lanes() -> int:
-    """The elements in one of a tile's vectors."""
-    return active().properties.vector_bytes // 4
-
-
-def chunks(size: int) -> list[tuple[int, int]]:
-    """The start and width of each vector of a row. Width 0 is a scalar."""
-    pieces, start = [], 0
-    while start < size:
-        width = min(lanes(), 1 << (size - start).bit_length() - 1)
-        pieces.append((start, 0 if width == 1 else width))
-        start += width
-    return pieces
-
-
-def pieces(shape: Mapping[str, int]) -> Iterator[tuple[Place, int]]:
-    """The place of the first element, and the width, of each vector of a tile."""
-    *leading, last = shape
-    for row in itertools.product(*(range(shape[axis]) for axis in leading)):
-        for start, width in chunks(shape[last]):
-            yield dict(zip(shape, (*row, start), strict=True)), width
-
-
-def tabulate(shape: Mapping[str, int], piece: Callable[[Place, int], Any]) -> Tile:
-    """The tile whose vector of this width at this place is `piece(place, width)`."""
-    if min(shape.values()) < 1 or reduce(operator.mul, shape.values()) > MAX_ELEMENTS:
-        raise CompileError(
-            f"a tile lives in registers, and has 1 to {MAX_ELEMENTS} elements, but this one is "
-            f"{dict(shape)}. Go down to a smaller region"
+def require_shape(sizes: Sizes) -> None:
+    if min(sizes.values()) < 1:
+        raise CompileError(f"a tile has at least one element, but this one is {dict(sizes)}")
+    if (count := int(Shape(sizes))) > _MOST_ELEMENTS:
+        raise TooMuchMemory(
+            f"a tile of {Shape(sizes)} does not fit: it has {count:,} elements, and the limit is "
+            f"{_MOST_ELEMENTS:,}. Use a smaller region, or walk an axis"
         )
-    return of_vectors(shape, [_spread(piece(place, n), n) for place, n in pieces(shape)])
 
 
-def of_vectors(shape: Mapping[str, int], vectors: Iterable[Any]) -> Tile:
-    """The tile of these vectors, in the order of `pieces`."""
-    return Tile(tuple(shape), tuple(shape.values()), tuple(vectors), Presence.whole(shape))
+def tile_of(value: Any, sizes: Sizes, presence: Presence | None = None) -> Tile:
+    """A number or a tile's value, repeated to these sizes."""
+    require_shape(sizes)
+    lower_at_the_end()
+    presence = Presence.whole(sizes) if presence is None else presence.over(sizes)
+    return Tile(tuple(sizes), tuple(sizes.values()), repeated(value, sizes), presence)
 
 
-def _spread(x: Any, width: int) -> Any:
-    return rt.vector(x, width) if width and not kind_of(x).width else x
+def joint_sizes(tiles: Sequence[Tile]) -> dict[str, int]:
+    """What they broadcast to, in the order of the one with most axes."""
+    sizes: dict[str, int] = {}
+    for tile in sorted(tiles, key=lambda tile: -len(tile.axes)):
+        for axis, size in tile._sizes.items():
+            if sizes.setdefault(axis, size) != size:
+                raise CompileError(f"tiles of {sizes[axis]} and {size} along {axis!r} differ")
+    require_shape(sizes)
+    return sizes
+
+
+Operator = Callable[..., "Tile"]
+
+
+def _operator(function: Callable[..., Any], reflected: bool = False) -> Operator:
+    def method(tile: Tile, *others: Any) -> Any:
+        if not all(isinstance(other, Tile) or is_number(other) for other in others):
+            return NotImplemented
+        return Tile._elementwise(function, *((*others, tile) if reflected else (tile, *others)))
+
+    return method
+
+
+def _both_ways(function: Callable[..., Any]) -> tuple[Operator, Operator]:
+    return _operator(function), _operator(function, reflected=True)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -96,147 +81,147 @@ class Tile:
 
     axes: tuple[str, ...]
     shape: tuple[int, ...]
-    _vectors: tuple[Any, ...]  # along the last axis, in the order of `pieces`
+    _value: Value  # whose width is a Shape
     _presence: Presence
 
     __array_ufunc__ = None  # so that a NumPy scalar on the left defers to us
-    __add__: ClassVar[Callable[[Tile, Any], Tile]]  # the operators are set below
-    __mul__: ClassVar[Callable[[Tile, Any], Tile]]
+
+    __add__, __radd__ = _both_ways(operator.add)
+    __sub__, __rsub__ = _both_ways(operator.sub)
+    __mul__, __rmul__ = _both_ways(operator.mul)
+    __truediv__, __rtruediv__ = _both_ways(operator.truediv)
+    __floordiv__, __rfloordiv__ = _both_ways(operator.floordiv)
+    __mod__, __rmod__ = _both_ways(operator.mod)
+    __pow__, __rpow__ = _both_ways(operator.pow)
+    __and__, __rand__ = _both_ways(operator.and_)
+    __or__, __ror__ = _both_ways(operator.or_)
+    __xor__, __rxor__ = _both_ways(operator.xor)
+    __lshift__, __rlshift__ = _both_ways(operator.lshift)
+    __rshift__, __rrshift__ = _both_ways(operator.rshift)
+    __lt__, __le__ = _operator(operator.lt), _operator(operator.le)
+    __gt__, __ge__ = _operator(operator.gt), _operator(operator.ge)
+    __neg__, __abs__ = _operator(operator.neg), _operator(operator.abs)
+    __invert__ = _operator(operator.invert)
+    # These differ from the plain ones where a step has padding.
+    __isub__, __imul__ = _operator(operator.isub), _operator(operator.imul)
+    __itruediv__, __iand__ = _operator(operator.itruediv), _operator(operator.iand)
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> Any:
+        return _operator(operator.eq)(self, other)
+
+    def __ne__(self, other: object) -> Any:
+        return _operator(operator.ne)(self, other)
 
     @property
     def dtype(self) -> DType:
-        return kind_of(self._vectors[0]).dtype
+        return self._value.dtype
 
     @property
     def _sizes(self) -> dict[str, int]:
         return dict(zip(self.axes, self.shape, strict=True))
 
+    @cached_property
+    def _registers(self) -> Registers | None:
+        op = self._value.op
+        return Registers.of(op, lanes()) if op.kind == "tile_pack" else None
+
     def _piece(self, place: Mapping[str, int], axis: str, width: int) -> Any:
         """`width` elements along `axis` from `place`, or one where the tile lacks that axis."""
-        row = 0
-        for name, size in zip(self.axes[:-1], self.shape, strict=False):
-            row = row * size + place[name]
-        cuts, column = chunks(self.shape[-1]), place[self.axes[-1]]
-        index = max(i for i, (start, _) in enumerate(cuts) if start <= column)
-        vector, (start, held) = self._vectors[row * len(cuts) + index], cuts[index]
-        if not width or axis not in self.axes:
-            return vector[column - start] if held else vector
-        if axis == self.axes[-1] and (start, held) == (column, width):
-            return vector
-        steps = ({**place, axis: place[axis] + i} for i in range(width))
-        return rt.vector([self._piece(step, axis, 0) for step in steps])
+        b, op, width = active().builder, to_op(self._value), width * (axis in self.axes)
+        if self._registers:
+            return Value(self._registers.read(b, place, axis, width), self._value.weak)
+        at = tuple([(name, place[name]) for name in sizes_of(op)]), axis if width else self.axes[-1]
+        return Value(b.pure("tile_piece", Type(op.dtype, width), op, attr=at), self._value.weak)
 
     @staticmethod
-    def _elementwise(function: Callable[..., Any] | _Mapping, *operands: Any) -> Tile:
-        tiles = sorted((x for x in operands if isinstance(x, Tile)), key=lambda t: -len(t.axes))
+    def _elementwise(
+        function: Callable[..., Any], *operands: Any, by_element: bool = False
+    ) -> Tile:
         if any(isinstance(x, Value) and kind_of(x).width for x in operands):
             raise CompileError("a vector has no named axis, so it cannot meet a tile")
-        sizes: dict[str, int] = {}
-        for axis, size in (pair for tile in tiles for pair in tile._sizes.items()):
-            if sizes.setdefault(axis, size) != size:
-                raise CompileError(f"tiles of {sizes[axis]} and {size} along {axis!r} differ")
-        last, (presence, prepare) = list(sizes)[-1], _meeting(function, operands, sizes)
-
-        def piece(place: Place, width: int) -> Any:
-            given = [x._piece(place, last, width) if isinstance(x, Tile) else x for x in operands]
-            if isinstance(function, _Mapping):
-                real = partial(_in_any, tiles, sizes, place, width)
-                return map_elements(function.function, given, real)
-            return function(*prepare(given, place, width))
-
-        return replace(tabulate(sizes, piece), _presence=presence.over(sizes))
+        tiles = [x for x in operands if isinstance(x, Tile)]
+        sizes = joint_sizes(tiles)
+        values = [repeated(x._value, sizes) if isinstance(x, Tile) else x for x in operands]
+        given = [x._presence if isinstance(x, Tile) else NUMBER for x in operands]
+        if by_element or _loops(function, values):
+            own = [tile._presence for tile in tiles]
+            result = map_elements(function, values, lambda: in_any(own, sizes))
+            return tile_of(result, sizes, common(given, sizes))
+        presence, prepare = meeting(function, given, sizes)
+        return tile_of(function(*prepare(values)), sizes, presence)
 
     def map(self, function: Callable[..., Any], *others: Any) -> Tile:
         """Apply a function of single elements. It may branch, and stays vectorised if it can."""
-        return Tile._elementwise(_Mapping(function), self, *others)
+        return Tile._elementwise(function, self, *others, by_element=True)
 
     def astype(self, dtype: Any) -> Tile:
         return Tile._elementwise(as_dtype(dtype), self)
 
     def transpose(self, *axes: str) -> Tile:
-        """The same elements, with the axes in this order. Vectors run along the last."""
+        """The same elements, with the axes in this order for indexing and printing."""
         if sorted(axes) != sorted(self.axes):
             raise CompileError(f"transpose needs the tile's axes, {self.axes}, in some order")
-        if axes == self.axes:
-            return self
-        old, new, squares = self.axes[-1], axes[-1], {}
-        widths = {start + i: (start, w) for start, w in chunks(self.shape[-1]) for i in range(w)}
+        return tile_of(self._value, {axis: self._sizes[axis] for axis in axes}, self._presence)
 
-        def piece(place: Place, width: int) -> Any:
-            start, held = widths.get(place[old], (0, 0))
-            if old == new or not width or held != width:
-                return self._piece(place, new, width)
-            corner = {**place, old: start}
-            if (key := tuple(corner.values())) not in squares:
-                rows = [
-                    self._piece({**corner, new: place[new] + i}, old, width) for i in range(width)
-                ]
-                squares[key] = _transposed(rows)
-            return squares[key][place[old] - start]
-
-        sizes = {axis: self._sizes[axis] for axis in axes}
-        return replace(tabulate(sizes, piece), _presence=self._presence.over(sizes))
-
-    def _filled(self, axis: str, edge: Edge, fill: Any) -> Tile:
-        """With `fill` for the elements that this edge leaves out, which are then present."""
-        sizes, only = self._sizes, NUMBER.with_edges({axis: edge})
-        vectors = [
-            _or_else(_mask(only, sizes, place, width), vector, fill)
-            for (place, width), vector in zip(pieces(sizes), self._vectors, strict=True)
-        ]
-        self._presence.require_intact()
-        others = self._presence.by_axis | {axis: Edge(0, sizes[axis])}
-        presence = self._presence.with_edges(others)._replace(stale=False)
-        return replace(self, _vectors=tuple(vectors), _presence=presence)
-
-    def _reduce(self, axis: str, method: str, partial: bool) -> Any:
+    def _edge(self, axis: str) -> Edge:
+        """Along an axis that is about to be reduced."""
         require_axes((axis,), self.axes, "the tile")
-        edge, combine = self._presence.by_axis[axis], _REDUCTIONS[method]
-        filled = self._filled(axis, edge, _neutral(combine, self.dtype))
-        return _audited(filled._fold(axis, combine, method), axis, edge, partial)
+        self._presence.require_intact()
+        return self._presence.by_axis[axis]
 
-    def _fold(self, axis: str, combine: Callable[[Any, Any], Any], method: str) -> Any:
-        rest = {name: size for name, size in self._sizes.items() if name != axis}
-
-        def across(place: Place) -> Any:
-            parts = [self._piece({**place, axis: at}, axis, w) for at, w in chunks(self.shape[-1])]
-            groups = itertools.groupby(parts, key=lambda part: kind_of(part).width)
-            totals = [reduce(combine, group) for _, group in groups]
-            return reduce(
-                combine, [getattr(t, method)() if kind_of(t).width else t for t in totals]
-            )
-
-        def piece(place: Place, width: int) -> Any:
-            last = list(rest)[-1]
-            if axis != self.axes[-1]:
-                count = self._sizes[axis]
-                return reduce(
-                    combine, (self._piece({**place, axis: i}, last, width) for i in range(count))
-                )
-            totals = [across({**place, last: place[last] + i}) for i in range(width or 1)]
-            return rt.vector(totals) if width else totals[0]
-
-        if not rest:
-            return self.dtype(across({}))
-        folded = tabulate(rest, piece).astype(self.dtype)
-        return replace(folded, _presence=self._presence.over(rest))
+    def _fold(self, axis: str, kind: str, partial: bool) -> Any:
+        result = folding.fold(self._value, axis, self._edge(axis), kind)
+        return _reduced([result], axis, self._sizes, self._presence, partial)[0]
 
     def sum(self, axis: str, *, partial: bool = False) -> Any:
         """Reduce one axis away. Narrow floats are summed in f32, and narrow ints in i32.
 
         `partial` allows it where other units, planes or cubes hold the rest of the axis.
         """
-        return self._widened()._reduce(axis, "sum", partial)
-
-    def _widened(self) -> Tile:
-        narrow = self.dtype.bits < 32
-        return self.astype(rt.f32 if self.dtype.is_float else rt.i32) if narrow else self
+        return self._fold(axis, "add", partial)
 
     def max(self, axis: str, *, partial: bool = False) -> Any:
-        return self._reduce(axis, "max", partial)
+        return self._fold(axis, "max", partial)
 
     def min(self, axis: str, *, partial: bool = False) -> Any:
-        return self._reduce(axis, "min", partial)
+        return self._fold(axis, "min", partial)
+
+    def argmax(self, axis: str, *, partial: bool = False) -> Any:
+        """Where in the tile the first greatest element is, or the first NaN, as an i32."""
+        return self._place_of(self.max(axis, partial=partial), axis, partial)
+
+    def argmin(self, axis: str, *, partial: bool = False) -> Any:
+        """Where in the tile the first least element is, or the first NaN, as an i32."""
+        return self._place_of(self.min(axis, partial=partial), axis, partial)
+
+    def _place_of(self, extreme: Any, axis: str, partial: bool) -> Any:
+        value: Any = self._value
+        sizes, extreme = self._sizes, extreme._value if isinstance(extreme, Tile) else extreme
+        found = (value == repeated(extreme, sizes)) | (value != value)
+        places = rt.where(found, repeated(counting(axis, sizes[axis]), sizes), sizes[axis])
+        return tile_of(places, sizes, self._presence).min(axis, partial=partial)
+
+    def cumsum(self, axis: str, *, partial: bool = False) -> Tile:
+        """The running sums along an axis, in the type that `sum` gives."""
+        edge = self._edge(axis)
+        sums = folding.running_sum(self._value, axis, edge)
+        [sums] = Audit.current().reduced(axis, edge.split, [sums], partial)
+        return replace(self, _value=sums)
+
+    def reduce(
+        self,
+        function: Callable[..., Any],
+        axis: str,
+        identity: Any = None,
+        *,
+        partial: bool = False,
+    ) -> Any:
+        """Combine the elements along an axis, two at a time and in any order."""
+        identities = None if identity is None else [identity]
+        return reduce(
+            lambda a, b: [function(a[0], b[0])], [self], axis, identities, partial=partial
+        )[0]
 
     def __getitem__(self, index: Any) -> Any:
         """An element or a sub-tile, by compile-time ints and slices."""
@@ -250,18 +235,14 @@ class Tile:
                 raise CompileError(f"{self!r} has no element {at} along {axis!r}")
             chosen[axis] = chosen[axis][at]
         kept = {axis: len(taken) for axis, taken in chosen.items() if isinstance(taken, range)}
-
-        def piece(place: Place, width: int) -> Any:
-            last = list(kept)[-1]
-            source = chosen | {axis: chosen[axis][at] for axis, at in place.items()}
-            if not width or chosen[last].step == 1:
-                return self._piece(source, last, width)
-            run = chosen[last][place[last] :][:width]
-            return rt.vector([self._piece(source | {last: at}, last, 0) for at in run])
-
         if not kept:
             return self._piece(chosen, "", 0)
-        return replace(tabulate(kept, piece), _presence=self._presence.part(chosen, self._sizes))
+        require_shape(kept)
+        op = to_op(self._value)
+        if chosen != {axis: range(size) for axis, size in self._sizes.items()}:
+            taken = tuple([(axis, chosen[axis]) for axis in sizes_of(op)])
+            op = active().builder.pure("tile_slice", tile_type(op.dtype, kept), op, attr=taken)
+        return tile_of(Value(op, self._value.weak), kept, self._presence.part(chosen, self._sizes))
 
     def __iter__(self) -> Iterator[Any]:
         return (self[i] for i in range(self.shape[0]))
@@ -277,102 +258,36 @@ class Tile:
 
     def __format__(self, spec: str) -> str:
         """The elements in brackets, a row to a line, as NumPy shows them."""
+        shortened = Shape(self._sizes) > _MOST_PRINTED
 
-        def text(place: Place, depth: int) -> str:
-            axis, indent = self.axes[depth], "\n" + " " * (depth + 1)
-            places = [place | {axis: i} for i in range(self.shape[depth])]
-            if axis != self.axes[-1]:
-                return f"[{indent.join([text(inner, depth + 1) for inner in places])}]"
-            fields = [format(self._piece(inner, "", 0), spec) for inner in places]
-            lines = [fields[i : i + MAX_FIELDS] for i in range(0, len(fields), MAX_FIELDS)]
-            return f"[{indent.join(map(' '.join, lines))}]"
+        def text(place: dict[str, int], depth: int) -> str:
+            if depth == len(self.axes):
+                return format(self._piece(place, "", 0), spec)
+            axis, size, indent = self.axes[depth], self.shape[depth], "\n" + " " * (depth + 1)
+            shown: list[int | None] = list(range(min(size, _MOST_PRINTED)))
+            if shortened and size > 2 * _PRINTED_ENDS:
+                shown[_PRINTED_ENDS:] = None, *range(size - _PRINTED_ENDS, size)
+            parts = ["..." if i is None else text(place | {axis: i}, depth + 1) for i in shown]
+            most = MAX_FIELDS if axis == self.axes[-1] else 1
+            lines = (" ".join(parts[i : i + most]) for i in range(0, len(parts), most))
+            return f"[{indent.join(lines)}]"
 
         return text({}, 0) if tracing.trace else repr(self)
 
 
-def _mask(presence: Presence, sizes: Mapping[str, int], place: Place, width: int) -> Any:
-    last = list(sizes)[-1]
-    return both(
-        *(
-            edge.has(place[axis], width if axis == last else 0, sizes[axis])
-            for axis, edge in presence.by_axis.items()
-        )
-    )
+def _loops(function: Callable[..., Any], operands: Sequence[Any]) -> bool:
+    """Whether it is an int to a run-time power."""
+    ints = function is operator.pow and not any(kind_of(x).dtype.is_float for x in operands)
+    return ints and isinstance(operands[1], Value)
 
 
-@dataclass(frozen=True, eq=False)
-class _Mapping:
-    function: Callable[..., Any]
-
-
-def _in_any(tiles: Sequence[Tile], sizes: Mapping[str, int], place: Place, width: int) -> Any:
-    """The mask of the elements that, along each axis, some tile has."""
-    masks, last = [], list(sizes)[-1]
-    for axis, size in sizes.items():
-        edges = (tile._presence.by_axis[axis] for tile in tiles if axis in tile.axes)
-        masks.append(either(*[e.has(place[axis], width * (axis == last), size) for e in edges]))
-    return both(*masks)
-
-
-def _or_else(mask: Any, value: Any, fill: Any) -> Any:
-    return value if mask is True else rt.where(mask, value, fill)
-
-
-def _neutral(function: Callable[..., Any], dtype: DType) -> Any:
-    """The operand that leaves the other as it is."""
-    if function in (rt.maximum, rt.minimum):
-        bounds = (
-            (-math.inf, math.inf) if dtype.is_float else dtype.bounds if dtype.is_int else (0, 1)
-        )
-        number = bounds[function is rt.minimum]
-    elif function is operator.iand:
-        number = -1 if dtype.kind == "i" else dtype.bounds[1] if dtype.is_int else 1
-    else:
-        number = int(function in (operator.imul, operator.itruediv))
-    return bool(number) if dtype is rt.bool_ else number
-
-
-Prepare = Callable[[list[Any], Place, int], list[Any]]
-
-
-def _meeting(
-    function: Any, operands: tuple[Any, ...], sizes: Mapping[str, int]
-) -> tuple[Presence, Prepare]:
-    """The presence of an element-wise result, and what to do to its operands' vectors first."""
-    given = [x._presence if isinstance(x, Tile) else NUMBER for x in operands]
-
-    def common(presences: list[Presence]) -> Presence:
-        return reduce(lambda a, b: meet(a, b, sizes)[0], presences)
-
-    if function not in _ADDING:
-        return common(given), lambda vectors, *_: vectors
-    sides = given[1:] if function is rt.where else [common(given[:-1]), given[-1]]
-    presence, apart = meet(sides[0], sides[1], sizes, adding=True)
-    own = [where_apart(side, apart, sizes) for side in sides]
-    if function is rt.where:
-        guarded = common([given[0], presence]).over(sizes)
-        presence = chosen(either(*apart.values()), presence.over(sizes), guarded)
-
-    def prepare(vectors: list[Any], place: Place, width: int) -> list[Any]:
-        left, right = (_mask(side, sizes, place, width) for side in own)
-        if left is True and right is True:
-            return vectors
-        if function is rt.where:
-            return [rt.where(left ^ right, left, vectors[0] != 0), *vectors[1:]]
-        kind = common_kind(*vectors)
-        neutral = _neutral(function, kind.dtype)
-        fill = neutral if kind.weak else kind.dtype(neutral)
-        masks = [left] * (len(vectors) - 1) + [right]
-        return [_or_else(mask, x, fill) for mask, x in zip(masks, vectors, strict=True)]
-
-    return presence, prepare
-
-
-def _audited(result: Any, axis: str, edge: Edge, partial: bool) -> Any:
-    """The result of reducing along an edge."""
-    vectors = result._vectors if isinstance(result, Tile) else [result]
-    noted = Audit.current().reduced(axis, edge.split, vectors, partial)
-    return replace(result, _vectors=tuple(noted)) if isinstance(result, Tile) else noted[0]
+def _reduced(
+    values: Sequence[Any], axis: str, sizes: Sizes, presence: Presence, partial: bool
+) -> list[Any]:
+    """The tiles or the numbers that reducing an axis has left."""
+    values = Audit.current().reduced(axis, presence.by_axis[axis].split, values, partial)
+    rest, presence = without(sizes, axis), presence.aged()._replace(stale=False)
+    return [tile_of(value, rest, presence) if rest else value for value in values]
 
 
 def _static_index(item: Any) -> int | slice:
@@ -382,89 +297,63 @@ def _static_index(item: Any) -> int | slice:
     return slice(*(None if n is None else static_int(n, "a tile's slice") for n in bounds))
 
 
-def _transposed(rows: list[Value]) -> list[Value]:
-    """A square of vectors turned over, by swapping blocks of half the size, then a quarter..."""
-    width = step = len(rows)
-    while step := step // 2:
-        low = [i if not i & step else width + i - step for i in range(width)]
-        high = [i + step for i in low]
-        rows = [
-            permute(rows[i & ~step], rows[i | step], high if i & step else low)
-            for i in range(width)
-        ]
-    return rows
-
-
 def full(value: Any, dtype: Any, /, **sizes: int) -> Tile:
     """A tile of one value: `full(0, rt.f32, m=4, n=8)`."""
     if not sizes:
         raise CompileError("a tile has at least one axis, as in tile.full(0, rt.f32, m=4)")
-    element = as_dtype(dtype)(value)
-    return tabulate(
-        {a: static_int(n, "a tile's size") for a, n in sizes.items()}, lambda *_: element
+    if isinstance(value, Tile) or kind_of(value).width:
+        raise CompileError("tile.full takes one number. To repeat a tile, add it to one of zeros")
+    known = {axis: static_int(size, "a tile's size") for axis, size in sizes.items()}
+    return tile_of(as_dtype(dtype)(value), known)
+
+
+def _along(axis: str, tiles: Sequence[Tile]) -> tuple[dict[str, int], Presence]:
+    """The sizes and the presence of tiles that are reduced together."""
+    sizes = joint_sizes(tiles)
+    edges = [NUMBER.with_edges({axis: tile._edge(axis)}) for tile in tiles]
+    others = common([tile._presence.over(without(tile._sizes, axis)) for tile in tiles], sizes)
+    return sizes, others.with_edges(others.by_axis | common(edges, sizes).by_axis)
+
+
+def reduce(
+    function: Callable[..., Sequence[Any]],
+    tiles: Sequence[Tile],
+    axis: str,
+    identity: Sequence[Any] | None = None,
+    *,
+    partial: bool = False,
+) -> tuple[Any, ...]:
+    """Reduce several tiles together. `function(a, b)` takes and gives a number for each."""
+    several = isinstance(tiles, tuple | list) and all(isinstance(x, Tile) for x in tiles)
+    if not (several and tiles and callable(function)):
+        raise CompileError(
+            "tile.reduce takes a function and a tuple of tiles. For one, use t.reduce"
+        )
+
+    def one_for_each(given: Any, what: str) -> Sequence[Any]:
+        if not isinstance(given, tuple | list) or len(given) != len(tiles):
+            raise CompileError(f"{what} must be a tuple of {len(tiles)} numbers, one for each tile")
+        return given
+
+    sizes, presence = _along(axis, tiles)
+    results = folding.fold_by(
+        lambda a, b: one_for_each(function(a, b), "what the function gives"),
+        [tile.dtype(repeated(tile._value, sizes)) for tile in tiles],
+        axis,
+        presence.by_axis[axis],
+        None if identity is None else one_for_each(identity, "the identity"),
     )
+    return tuple(_reduced(results, axis, sizes, presence, partial))
 
 
-def multiply_add(x: Any, y: Any, total: Any) -> Any:
-    """`x * y + total`, which is rounded once if they are floats and the device can."""
-    fused = total.dtype.is_float and active().properties.fma
-    return rt.fma(x, y, total) if fused else total + x * y
+def dot(a: Tile, b: Tile, axis: str, *, partial: bool = False, tf32: bool = False) -> Any:
+    """The product of two tiles, summed over `axis`. Narrow types are widened, as by `Tile.sum`.
 
-
-def dot(a: Tile, b: Tile, axis: str, *, partial: bool = False) -> Any:
-    """The product of two tiles, summed over `axis`. Narrow types are widened, as by `Tile.sum`."""
+    `tf32` lets matrix instructions multiply f32s, of whose fractions they keep 10 bits.
+    """
     for side in (a, b):
         if not isinstance(side, Tile):
             raise CompileError(f"dot multiplies tiles, not {side!r}. For views, use an accumulator")
-        require_axes((axis,), side.axes, "the tile")
-    if a._sizes[axis] != b._sizes[axis]:
-        raise CompileError(f"tiles of {a._sizes[axis]} and {b._sizes[axis]} along {axis!r} differ")
-    edge = meet(a._presence, b._presence, a._sizes)[0].by_axis[axis]
-    a, b = (side._widened()._filled(axis, edge, 0) for side in (a, b))
-    return _audited(_sum_of_products(a, b, axis), axis, edge, partial)
-
-
-def _sum_of_products(a: Tile, b: Tile, axis: str) -> Any:
-    size = a._sizes[axis]
-
-    def total(indices: Sequence[int | slice], start: Callable[[Any, Any], Any]) -> Any:
-        first, *rest = (
-            [
-                side[tuple(i if name == axis else slice(None) for name in side.axes)]
-                for side in (a, b)
-            ]
-            for i in indices
-        )
-        return reduce(
-            lambda so_far, pair: multiply_add(pair[0], pair[1], so_far), rest, start(*first)
-        )
-
-    if not axis == b.axes[-1] == a.axes[-1]:
-        return total(range(size), operator.mul)
-
-    def framed(x: Tile, y: Tile) -> Tile:
-        sizes = {name: n for name, n in (x._sizes | y._sizes).items() if name != axis}
-        frame = full(True, rt.bool_, **sizes, **{axis: x.shape[-1]})  # orders the product's axes
-        return Tile._elementwise(lambda _, u, v: u * v, frame, x, y)
-
-    whole = size - size % lanes()
-    runs = [slice(at, at + lanes()) for at in range(0, whole, lanes())]
-    groups = filter(None, [runs, [slice(whole, size)] * (whole < size)])
-    parts = [total(group, framed)._fold(axis, operator.add, "sum") for group in groups]
-    return reduce(operator.add, parts)
-
-
-def _operator(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
-    def method(tile: Tile, *others: Any) -> Any:
-        if not all(isinstance(other, Tile) or is_number(other) for other in others):
-            return NotImplemented
-        return Tile._elementwise(function, *((*others, tile) if reflected else (tile, *others)))
-
-    return method
-
-
-for _name in "add sub mul truediv floordiv mod pow and or xor lshift rshift".split():
-    setattr(Tile, f"__r{_name}__", _operator(getattr(operator, f"__{_name}__"), reflected=True))
-    setattr(Tile, f"__{_name}__", _operator(getattr(operator, f"__{_name}__")))
-for _name in "eq ne lt le gt ge neg abs invert isub imul itruediv iand".split():
-    setattr(Tile, f"__{_name}__", _operator(getattr(operator, f"__{_name}__")))
+    sizes, presence = _along(axis, [a, b])
+    result = folding.product(a._value, b._value, axis, presence.by_axis, bool(tf32))
+    return _reduced([result], axis, sizes, presence, partial)[0]

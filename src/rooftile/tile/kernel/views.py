@@ -23,7 +23,8 @@ from rooftile.tile.kernel.sources import (
     restrict,
     write_tile,
 )
-from rooftile.tile.kernel.tiles import Tile, full
+from rooftile.tile.kernel.tiles import Tile, tile_of
+from rooftile.tile.kernel.transfers import IndexedSource, load_tile, sizes_of_part, store_tile
 from rooftile.tile.partition.space import require_axes
 
 Through = Callable[[Tile, Region], Tile]
@@ -50,7 +51,7 @@ class View:
         if not isinstance(region, Region):
             raise CompileError(f"at() takes a region of a partitioning, not {region!r}")
         if self._region is None:
-            require_axes(self.axes, tuple(region._box), "the space")
+            require_axes(self._source.named, tuple(region._box), "the space")
             self._source.require(region._launch.root)
         if self._home and not region._lies_in(self._home):
             raise CompileError(
@@ -59,22 +60,26 @@ class View:
             )
         return replace(self, _region=region)
 
-    def load(self, fill: Any = None) -> Tile:
-        """The whole region as this unit's tile.
+    def load(self, fill: Any = None, *, mask: Any = None) -> Tile:
+        """The whole region as a tile.
 
         Elements past the space's edge are `fill`. With none they are 0, and they and whatever is
-        made from them take no part in a reduction or a `dot`.
+        made from them take no part in a reduction or a `dot`. Those that `mask` turns off are not
+        read, and are ordinary elements of value `fill`, or 0.
         """
-        region = self._bound
-        padding = 0 if fill is None else fill
-        tile = _load(self._source_for(region), region, self._shape(region), padding)
-        return region._place(tile, filled=fill is not None)
+        return load_tile(self._source_for(self._bound), self._bound, fill, mask)
 
     def store(
-        self, value: Any, *, combine: Combine | None = None, through: Through | None = None
+        self,
+        value: Any,
+        *,
+        mask: Any = None,
+        combine: Combine | None = None,
+        through: Through | None = None,
     ) -> None:
         """Write a tile, a number, another view or an accumulator over this region.
 
+        `mask` picks the elements of a tile or a number that are written.
         `through(tile, region)` changes each tile on its way. Where several instances hold partial
         results, `combine` says what to do with them: "sum" adds those of one cube and stores the
         total; "add" adds each atomically to what is there; "separate" sums within each cube, for a
@@ -84,12 +89,19 @@ class View:
             raise CompileError(f'combine is "sum", "add" or "separate", not {combine!r}')
         audit = Audit.current()
         with audit.storing(self.axes, combines=combine is not None):
-            self._store(value, combine, through and audit.through(through))
+            self._store(value, mask, combine, through and audit.through(through))
 
-    def _store(self, value: Any, combine: Combine | None, through: Through | None) -> None:
+    def _store(
+        self, value: Any, mask: Any, combine: Combine | None, through: Through | None
+    ) -> None:
+        if is_number(value) and (mask is not None or isinstance(self._source, IndexedSource)):
+            value = tile_of(value, sizes_of_part(self._source, self._bound))
         if isinstance(value, Tile):
-            self._store_tile(through(value, self._bound) if through else value, combine)
+            value = _require_tile(through(value, self._bound)) if through else value
+            self._store_tile(value, combine, mask)
             return
+        if mask is not None:
+            raise CompileError(f"mask= is for storing a tile or a number, not {value!r}")
         if is_number(value):
             number = value
             value = View(FunctionSource(lambda *_: number, self.axes, self.dtype))
@@ -114,7 +126,7 @@ class View:
         return self._source.for_box(region._box, lambda axis: region._is_regular(axis, home))
 
     def _shape(self, region: Region) -> dict[str, int]:
-        return {axis: region._static_size(axis) for axis in self.axes}
+        return region.shape(*self.axes)
 
     def _block_shape(self, region: Region) -> dict[str, int]:
         return block_shape(region, self.axes, self.dtype.itemsize)
@@ -125,11 +137,9 @@ class View:
 
     def _spread(self, tile: Tile, shape: dict[str, int]) -> Tile:
         """The tile, broadcast to a shape."""
-        if not isinstance(tile, Tile):
-            raise CompileError(f"through= must give a tile, not {tile!r}")
-        if not tile._sizes.items() <= shape.items():
+        if not _require_tile(tile)._sizes.items() <= shape.items():
             raise CompileError(f"{tile!r} cannot be stored in a region of {shape}")
-        return Tile._elementwise(lambda _, x: x, full(0, self.dtype, **shape), tile)
+        return tile_of(tile._value, shape, tile._presence)
 
     def _put(self, block: Region, tile: Tile, atomic: bool = False) -> None:
         shape = self._shape(block)
@@ -137,14 +147,12 @@ class View:
         write_tile(self._source, block._box, tile if fits else self._spread(tile, shape), atomic)
 
     @rt.function
-    def _store_tile(self, tile: Tile, combine: Combine | None) -> None:
+    def _store_tile(self, tile: Tile, combine: Combine | None, mask: Any) -> None:
         region = self._bound
         # No level below deals a tile out, so every cube that comes here would write all of it.
         replace(self, _region=replace(region, _depth=len(region._levels)))._check_store(combine)
-        first = region._spare_workers()[0] == 0 or self._source.memory == "local"
-        if first & (region._main_only or region._launch.is_main):
-            for box in by_edge(restrict(region._box, self.axes)):
-                self._put(replace(region, _box={**region._box, **box}), tile, combine == "add")
+        if region._main_only or region._launch.is_main:
+            store_tile(self._source_for(region), region, tile, mask, combine == "add")
 
     def _take(self, block: Region, first: Any, combine: Combine | None) -> Any:
         """Whether this instance writes the block, given whether it is the first that has it."""
@@ -175,25 +183,26 @@ def together(first: View, *others: View) -> list[Any]:
     return [view.at(inner) for view in (first, *others)]
 
 
-@rt.function
-def _load(source: Source, region: Region, shape: dict[str, int], fill: Any) -> Tile:
-    for box in by_edge(restrict(region._box, source.axes)):
-        tile = read_tile(source, box, shape, fill)
-    return tile
+def _require_tile(given: Any) -> Tile:
+    if not isinstance(given, Tile):
+        raise CompileError(f"through= must give a tile, not {given!r}")
+    return given
 
 
-def view(source: Any, *axes: str, dtype: Any = None, vectors_along: str | None = None) -> View:
+def view(source: Any, *axes: Any, dtype: Any = None, vectors_along: str | None = None) -> View:
     """Name the axes of a tensor, or of a function from coordinates to elements of `dtype`.
 
+    In place of a name, an axis of a tensor may have a tile of indices, which gathers or scatters.
     A function is only called inside the space. With `vectors_along`, it is also called with
     `width=`, and then gives that many neighbours along that axis as a vector.
     """
-    if not axes or len({*axes}) != len(axes) or not all(isinstance(a, str) for a in axes):
+    names = [axis for axis in axes if not (isinstance(axis, Tile) and isinstance(source, Tensor))]
+    if not axes or not all(isinstance(a, str) for a in names) or len({*names}) != len(names):
         raise CompileError(f"a view needs distinct axis names, not {axes}")
     if isinstance(source, Tensor):
         if dtype is not None or vectors_along:
             raise CompileError("dtype= and vectors_along= are for a view of a function")
-        return View(TensorSource(source, axes))
+        return View((TensorSource if len(names) == len(axes) else IndexedSource)(source, axes))
     if not callable(source) or dtype is None:
         raise CompileError("tile.view takes a tensor, or a function together with dtype=")
     require_axes([vectors_along] if vectors_along else [], axes, "the view")

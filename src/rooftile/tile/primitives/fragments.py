@@ -16,7 +16,8 @@ from rooftile.tile.kernel.products import summed_axis
 from rooftile.tile.kernel.regions import Region, by_edge, cut_box
 from rooftile.tile.kernel.sharing import Combine, check_whole_sum
 from rooftile.tile.kernel.sources import FunctionSource, Strided, corner_of, restrict
-from rooftile.tile.kernel.tiles import Tile, tabulate
+from rooftile.tile.kernel.tiles import Tile
+from rooftile.tile.kernel.vectors import tabulate
 from rooftile.tile.kernel.views import Through, View, together
 from rooftile.tile.partition.boxes import Box
 from rooftile.tile.partition.level import Scope
@@ -92,7 +93,7 @@ class Fragments(View):
     def store(self, value: Any, **how: Any) -> None:
         _only_stored()
 
-    def load(self, fill: Any = None) -> Tile:
+    def load(self, fill: Any = None, *, mask: Any = None) -> Tile:
         _only_stored()
 
     @rt.function

@@ -1,0 +1,34 @@
+"""The lowering of tiles, which runs as tracing ends. No other pass sees a tile.
+
+`spreading` gives each unit its part of the tiles that several units hold, and `looping` turns one
+unit's tiles into vectors.
+"""
+
+from __future__ import annotations
+
+from rooftile.ir.nodes import Program
+from rooftile.ir.passes.dead_code import remove_dead_code
+from rooftile.ir.passes.simplify import simplify
+from rooftile.ir.passes.tiles.contractions import reduce_thin_products, widen_products
+from rooftile.ir.passes.tiles.graph import is_tile_op
+from rooftile.ir.passes.tiles.looping import lower_to_vectors
+from rooftile.ir.passes.tiles.teams import drop_idle_units, teams_in
+from rooftile.ir.passes.tiles.writer import TileTarget
+
+
+def lower_tiles(program: Program, target: TileTarget) -> None:
+    simplify(program)
+    if not any(map(is_tile_op, program.body.walk())):
+        return
+    reduce_thin_products(program)
+    wholes = {}
+    if target.serial and teams_in(program):
+        drop_idle_units(program)
+    if teams_in(program):
+        from rooftile.ir.passes.tiles.spreading import spread  # a first call is timed
+
+        wholes = spread(program, target)
+        remove_dead_code(program)
+    widen_products(program)
+    lower_to_vectors(program, target, wholes)
+    remove_dead_code(program)

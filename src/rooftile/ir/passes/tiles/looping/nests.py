@@ -1,0 +1,82 @@
+"""Loop nests over a tile's vectors. Masks are left to the last few vectors of a row."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from rooftile.ir.passes.tiles.looping.elements import Visit
+from rooftile.ir.passes.tiles.looping.fusion import Limits
+from rooftile.ir.passes.tiles.looping.storage import Place
+from rooftile.ir.passes.tiles.writer import TileWriter
+from rooftile.ir.tiles import Int, Sizes, chunks
+
+Run = tuple[list[tuple[Place, int]], Visit]  # some vectors of a row, each with its width
+
+
+@dataclass
+class Nest:
+    w: TileWriter
+    sizes: Sizes  # outermost first
+    axis: str  # that vectors run along
+    unrolled: bool
+    bounds: Limits = field(default_factory=dict)  # past which it need not go
+    limits: Sequence[tuple[str, Int]] = ()  # past which what it reads or writes needs a mask
+    whole: bool = False  # whether the limits are known to leave nothing out
+    lanes: int = 0  # by default, the target's
+
+    def rows(self) -> Iterator[dict[str, Int]]:
+        return self._rows([axis for axis in self.sizes if axis != self.axis], {})
+
+    def _rows(self, axes: list[str], place: dict[str, Int]) -> Iterator[dict[str, Int]]:
+        if not axes:
+            yield place
+            return
+        axis, size = axes[0], self.sizes[axes[0]]
+        stop = size if self.unrolled else self.bounds.get(axis, size)
+        for index in self.w.loop(0, stop, unrolled=self.unrolled):
+            yield from self._rows(axes[1:], place | {axis: index})
+
+    def runs(self, row: Place, group: int = 1, repeat: int = 1) -> Iterator[Run]:
+        """A row, up to `group` vectors at a time. The back end repeats the main loop's body."""
+        w, axis, lanes = self.w, self.axis, self.lanes or self.w.target.lanes
+        size, width = self.sizes[axis], 0 if lanes == 1 else lanes
+        bounds = {} if self.unrolled else {a: n for a, n in self.bounds.items() if a != axis}
+
+        def visit(inside: bool) -> Visit:
+            return Visit(axis, tuple(self.sizes) if inside or self.whole else (), bounds)
+
+        def straight(start: int, inside: bool) -> Iterator[Run]:
+            rest = [({**row, axis: at}, n) for at, n in chunks(size, lanes, start)]
+            for first in range(0, len(rest), group):
+                yield rest[first : first + group], visit(inside)  # type: ignore[misc]
+
+        if self.unrolled:
+            yield from straight(0, False)
+            return
+        limits = [(a, n) for a, n in self.limits if a in self.sizes and bounds.get(a) != n]
+        vectors, bound = size - size % lanes, self.bounds.get(axis, size)
+        stop = w.least(vectors, bound)
+        safe = w.least(stop, *(n for a, n in limits if a == axis))
+        inside = w.all(w.less(row[a], n) for a, n in limits if a != axis)
+        if inside.constant is not True:
+            safe = w.select(inside, w.at(safe), w.index(0))
+        if limits or group > 1:
+            safe = w.rounded_down(safe, group * lanes) if size >= group * lanes else 0
+        for start in w.loop(0, safe, group * lanes, repeat=repeat):
+            places = [{**row, axis: w.plus(start, i * lanes)} for i in range(group)]
+            yield [(place, width) for place in places], visit(True)
+        if not limits and bound == size:
+            assert isinstance(safe, int)
+            yield from straight(safe, True)
+            return
+        if limits or group > 1:
+            for start in w.loop(safe, stop, lanes):
+                yield [({**row, axis: start}, width)], visit(not limits)
+        yield from straight(vectors, not limits)
+
+    def pieces(self, repeat: int = 1) -> Iterator[tuple[Place, int, Visit]]:
+        for row in self.rows():
+            for run, visit in self.runs(row, repeat=repeat):
+                for place, width in run:
+                    yield place, width, visit

@@ -1,0 +1,56 @@
+"""Has a kernel's tiles lowered when its tracing ends, and refuses those that do not fit."""
+
+from __future__ import annotations
+
+import math
+
+from rooftile.ir.nodes import Buffer, Space
+from rooftile.ir.passes.tiles import lower_tiles
+from rooftile.ir.passes.tiles.writer import TileTarget
+from rooftile.language.builtins.tensor import TooMuchMemory
+from rooftile.language.core.trace import Trace, active
+from rooftile.tile.kernel.partial_results import Audit
+
+
+def lanes() -> int:
+    """The elements in one of a tile's vectors."""
+    return active().properties.vector_bytes // 4
+
+
+class _Lowering:
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+
+    def __call__(self) -> None:
+        program, has = self.trace.program, self.trace.properties
+        before = {*program.allocations("shared"), *program.allocations("local")}
+        target = TileTarget(
+            lanes=lanes(),
+            registers=has.vector_registers,
+            serial=has.serial_units,
+            fma=has.fma,
+            plane_ops="plane_ops" in has.features,
+            shared_bytes=has.shared_bytes,
+            matrix_instructions=has.matrix_instructions,
+        )
+        lower_tiles(program, target)
+        self._require_room("shared", "cube", has.shared_bytes, before)
+        self._require_room("local", "unit", has.local_bytes, before)
+
+    def _require_room(self, space: Space, owner: str, limit: int, others: set[Buffer]) -> None:
+        buffers = self.trace.program.allocations(space)
+        sizes = {buffer: math.prod(buffer.shape) * buffer.dtype.itemsize for buffer in buffers}
+        tiles = [buffer for buffer in buffers if buffer not in others]
+        if tiles and sum(sizes.values()) > limit:
+            raise TooMuchMemory(
+                f"{max(tiles, key=sizes.__getitem__).name}, does not fit. The kernel needs "
+                f"{sum(sizes.values()):,} bytes of {space} memory for each {owner}, and "
+                f"{self.trace.properties.model} has {limit:,}. Use a smaller region"
+            )
+
+
+def lower_at_the_end() -> None:
+    trace = active("a tile")
+    if _Lowering not in trace.audits:
+        Audit.current()  # first, since it follows the tiles
+        trace.audits[_Lowering] = _Lowering(trace)

@@ -1,0 +1,153 @@
+"""Tiles at a cube's region: what ragged work needs, and the cases where sharing one is delicate."""
+
+import numpy as np
+import pytest
+
+import rooftile as rt
+from rooftile import tile
+from rooftile.tile import Levels, Partitioning, Space
+from tests.devices import DEVICES
+from tests.tile.cases import integers
+
+ROWS = Levels.leaf(m=2, n=20).planes(n=2).cubes("m")
+P = Partitioning(Space(m=5, n=37), ROWS)
+
+on_devices = pytest.mark.parametrize("device", DEVICES)
+
+
+def run(function, p, *arguments, device="sim"):
+    """Launch on copies of the arrays, and give them all back."""
+    arrays = [i for i, x in enumerate(arguments) if isinstance(x, np.ndarray)]
+    given = [*arguments]
+    for i in arrays:
+        given[i] = rt.asarray(given[i].copy(), device=device)
+    rt.kernel(function)[p](*given)
+    return [given[i].numpy() for i in arrays]
+
+
+@on_devices
+def test_argmax_gives_the_first_extreme_or_the_first_nan(device):
+    def kernel(p, x, most, least):
+        for cube in p:
+            rows = tile.view(x, "m", "n").at(cube).load()
+            tile.view(most, "m").at(cube).store(rows.argmax("n"))
+            tile.view(least, "m").at(cube).store(rows.argmin("n"))
+
+    x, places = integers(5, 37) - 20, np.zeros(5, "i4")
+    x[1, [30, 7]], x[2] = np.nan, -np.inf
+    _, most, least = run(kernel, P, x, places, places, device=device)
+    assert most.tolist() == x.argmax(1).tolist() and least.tolist() == x.argmin(1).tolist()
+
+
+@on_devices
+def test_several_tiles_reduce_together_by_a_function(device):
+    def merge(a, b):
+        (count, mean), (more, its_mean) = a, b
+        return count + more, (count * mean + more * its_mean) / (count + more)
+
+    def kernel(p, x, out):
+        for cube in p:
+            rows = tile.view(x, "m", "n").at(cube).load()
+            _, mean = tile.reduce(merge, (rows * 0 + 1, rows), "n")
+            tile.view(out, "m").at(cube).store(mean)
+
+    x, out = run(kernel, P, integers(5, 37), np.zeros(5, "f4"), device=device)
+    np.testing.assert_allclose(out, x.mean(1), atol=1e-5)
+
+
+@on_devices
+def test_a_mask_keeps_a_load_and_a_store_from_their_elements(device):
+    def kernel(p, x, ids, out):
+        for cube in p:
+            wanted = tile.view(ids, "m").at(cube).load()
+            rows = tile.view(x, wanted, "n").at(cube).load(-1, mask=wanted < len(x))
+            tile.view(out, "m", "n").at(cube).store(rows, mask=cube.indices("n") % 3 != 0)
+
+    ids = np.array([2, 10**9, 0, 3, 2], "i4")
+    x, _, out = run(kernel, P, integers(3, 37), ids, np.full((5, 37), 99, "f4"), device=device)
+    expected = np.where(ids[:, None] < 3, x[ids % 3], -1)
+    expected[:, ::3] = 99
+    np.testing.assert_array_equal(out, expected)
+
+
+@on_devices
+@pytest.mark.parametrize("index", [-1, 3])
+def test_an_index_outside_the_tensor_is_an_error(device, index):
+    def kernel(p, x, ids):
+        for cube in p:
+            tile.view(x, tile.view(ids, "m").at(cube).load(), "n").at(cube).store(1, combine="add")
+
+    with pytest.raises(IndexError, match=str(index)):
+        run(kernel, P, integers(3, 37), np.array([0, 1, 2, index, 0], "i4"), device=device)
+
+
+@on_devices
+def test_a_walk_has_run_time_bounds(device):
+    def kernel(p, x, bounds, out):
+        for cube in p:
+            m, total = cube.origin("m"), tile.full(0, rt.f32, m=1)
+            for step in cube.since(n=bounds[m, 0]).until(n=bounds[m, 1]):
+                total += rt.exp2(tile.view(x, "m", "n").at(step).load()).sum("n")
+            tile.view(out, "m").at(cube).store(total)
+
+    p = Partitioning(Space(m=6, n=37), Levels.leaf(n=8).walk_every("n").cubes("m"))
+    bounds = np.array([[0, 37], [3, 20], [-5, 99], [9, 9], [30, 2], [40, 50]], "i4")
+    x, _, out = run(kernel, p, integers(6, 37), bounds, np.ones(6, "f4"), device=device)
+    expected = [np.exp2(row[max(a, 0) : b]).sum() for row, (a, b) in zip(x, bounds, strict=True)]
+    np.testing.assert_allclose(out, expected, rtol=1e-6)
+
+
+@on_devices
+def test_a_tile_that_differs_by_unit_is_copied_in_each(device):
+    def kernel(p, x, out):
+        for cube in p:
+            view, unit = tile.view(x, "m", "n").at(cube), rt.unit_pos()
+            view.store(view.load() + rt.f32(unit > 0))  # the first unit's is the one stored
+            total = (view.load() * rt.f32(unit)).sum("n").sum("m", partial=True)
+            if unit % 2:
+                total = view.load().max("n").max("m", partial=True)
+            if unit < 4:
+                out[cube.origin("m") // 2, unit] = total
+
+    x = integers(5, 37)
+    after, out = run(kernel, P, x, np.zeros((3, 4), "f4"), device=device)
+    blocks = [x[i : i + 2] for i in (0, 2, 4)]
+    assert out.tolist() == [[0, b.max(), 2 * b.sum(), b.max()] for b in blocks]
+    np.testing.assert_array_equal(after, x)
+
+
+@pytest.mark.parametrize("device", ["cpu", "sim"])
+def test_a_tile_is_loaded_whole_before_it_is_stored_over_itself(device):
+    def kernel(p, x):
+        for cube in p:
+            tile.view(x, "n", "m").at(cube).store(tile.view(x, "m", "n").at(cube).load())
+            tile.view(x[:, ::-1], "m", "n").at(cube).store(tile.view(x, "m", "n").at(cube).load())
+
+    x = integers(40, 40)
+    p = Partitioning(Space(m=40, n=40), Levels.leaf(m=20, n=40).planes(m=2).cubes("m", "n"))
+    np.testing.assert_array_equal(run(kernel, p, x, device=device)[0], x.T[:, ::-1])
+
+
+@rt.kernel
+def normalised(p, x, out):
+    for cube in p:
+        row = rt.exp(tile.view(x, "n").at(cube).load())
+        tile.view(out, "n").at(cube).store(row / row.sum("n"))
+
+
+def in_one_tile(size, count=100):
+    return normalised[Partitioning(Space(n=count), Levels.leaf(n=size).cubes("n"))]
+
+
+@pytest.mark.parametrize("target", ["cpu", "sim", "cuda:sm_80"])
+def test_a_tile_that_does_not_fit_names_its_size_and_the_limit(target):
+    x = np.zeros(100, "f4")
+    with pytest.raises(rt.CompileError, match=r"a tile of .*does not fit.* has [\d,]+") as caught:
+        in_one_tile(2**28).compile(x, x, target=target)
+    assert isinstance(caught.value, rt.InvalidConfig) and "268435456" in str(caught.value)
+
+
+def test_the_code_of_a_large_tile_does_not_grow_with_it():
+    x = np.zeros(100, "f4")
+    small, large = (in_one_tile(n, n).compile(x, x, target="cpu").source for n in (4096, 40960))
+    assert large.count("\n") <= small.count("\n") * 1.1
