@@ -33,4 +33,7 @@ def test_it_has_numpys_type_and_values(ufunc, dtype):
     out = rt.zeros(want.shape, want.dtype, "sim")
     applies.over(len(x))(ufunc, want.dtype, rt.asarray(x, "sim"), rt.asarray(y, "sim"), out)
     limits = np.finfo(dtype)
-    np.testing.assert_allclose(out.numpy(), want, rtol=8 * limits.eps, atol=limits.tiny)
+    # Near the zeros of lgamma, docs/math.md gives the error of a result of 16.
+    near_zeros = (ufunc is special.gammaln) & (x > -32) & (x < -0.5)
+    least = np.where(near_zeros, 4.5 * np.spacing(dtype(16)), limits.tiny)
+    assert np.isclose(out.numpy(), want, rtol=8 * limits.eps, atol=least, equal_nan=True).all()
