@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from tests.devices import DEVICES
-from tests.differential import accesses, python_numbers, run
+from tests.differential import accesses, python_numbers, run, updates
 from tests.differential.generator import generate
 
 BATCH = 10
@@ -34,6 +34,22 @@ def test_random_python_numbers_are_right_or_a_fault(device, tmp_path):
 def test_random_access_patterns_mean_the_same_under_each_strategy(seed, tmp_path):
     found = accesses.failure(accesses.generate(seed), accesses.STRATEGIES, tmp_path)
     assert not found, found
+
+
+@pytest.mark.parametrize("seed", range(18))
+def test_random_updates_mean_the_same_under_each_strategy(seed, tmp_path):
+    case = updates.generate(seed)
+    expected, strategies = updates.in_cpython(case), list(updates.STRATEGIES)
+    updates.check(case, expected, tmp_path)
+    with updates.dealt(strategies[seed % len(strategies)], seed=seed):
+        updates.check(case, expected, tmp_path)
+
+
+@pytest.mark.parametrize("device", [device for device in DEVICES if device != "cpu"])
+def test_random_updates_mean_the_same_on_gpus(device, tmp_path):
+    for seed in range(100, 106):
+        case = updates.generate(seed, wide=False)
+        updates.check(case, updates.in_cpython(case), tmp_path, device)
 
 
 def test_a_seed_always_gives_the_same_kernel():

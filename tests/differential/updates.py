@@ -22,7 +22,7 @@ import numpy as np
 
 import rooftile as rt
 from rooftile.backends.cpu import codegen, executable, jit
-from rooftile.backends.cpu.codegen import contention, postponing, queues, slots, totals
+from rooftile.backends.cpu.codegen import contention, plan, postponing, queues, slots, totals
 from rooftile.backends.cpu.device import CpuDevice
 from rooftile.backends.cpu.machine import Machine
 from rooftile.backends.cpu.native.layouts import JOB, WORKSPACE
@@ -43,6 +43,9 @@ STRATEGIES = {
         (slots, "MAX_QUEUES"): 0,
         (totals, "_MAX_TOTALS"): 0,
     },
+    "one at a time": {(plan, "FORCED"): plan.Forced(one_at_a_time=True, short_axis="folded")},
+    "masked edges": {(plan, "FORCED"): plan.Forced(False, False, "folded", fewest_lanes=1)},
+    "scalar edges": {(plan, "FORCED"): plan.Forced(False, True, "narrow", fewest_lanes=9)},
     "short queues": {(queues, "CAPACITY"): 70, (postponing, "_MAX_GROUPS"): 3},
 }
 
@@ -61,7 +64,8 @@ class _Writer:
     def __init__(self, seed, wide):
         self.rng, self.numbers, self.wide = random.Random(seed), np.random.default_rng(seed), wide
         pick = self.rng.choice
-        self.shape = pick([(pick([1, 15, 100, 4200, 9001]),), (pick([3, 70]), pick([1, 19, 64]))])
+        line, table = (pick([1, 15, 100, 4200, 9001]),), (pick([3, 70]), pick([1, 19, 28, 64]))
+        self.shape = pick([line, line, table, table, pick([(2750, 3), (1400, 6)])])
         self.width = pick([1, 3, 8, 13, 20])
         self.units = int(np.prod(self.shape))
         self.arrays = {
@@ -94,7 +98,9 @@ class _Writer:
         pick = self.rng.choice
         dtype = pick(["f4", "f4", "i4", "u4", *["f8", "i8", "u1", "i2"] * self.wide])
         how = pick(["add"] * 4 + ["min", "max"] + ["and", "or", "xor", "mul"] * (dtype[0] != "f"))
-        name = self.array((max(_ROWS, self.shape[0] % 100), max(self.width, 64)), dtype)
+        name = self.array(
+            (max(_ROWS, self.shape[0] * (len(self.shape) > 1)), max(self.width, 64)), dtype
+        )
 
         def one(index, value="v", how=how):
             value = f"2 * ({value}) + 1" if how == "mul" else value
@@ -104,7 +110,7 @@ class _Writer:
             return f"rt.atomic_{how}({name}, ({index}), {value})"
 
         spelled, flat = self.rng.random() < 0.5, len(self.shape) == 1
-        row = pick(["k", "k", "2"])
+        row, leave = pick(["k", "k", "2"]), pick(["break", "continue", "return"])
         patterns = [
             [one("0, 0")],
             [one("1, 2"), one("2, 1", "k", "max"), one("1, 2", "k")],
@@ -116,6 +122,11 @@ class _Writer:
             ["for d in range(rows.shape[1]):", "    " + one(f"{row}, d", "rows[n, d] * k")],
             ["for d in range(1, k + 9):", "    " + one(f"{row}, d - 1", "d + v")],
             ["for d in range(3):", "    " + one(f"{row}, d", "v + d")],
+            [one("0, 0", "k > 3"), one("0, 1", "rt.u8(v)")],
+            [one("keys[n], 1"), one("keys[n], 2", "k")],
+            ["for d in range(k):", "    " + one("keys[n], 5", "d"), "    " + one("d, 5")],
+            ["for d in range(6):", "    if d > k:", "        " + leave, "    " + one("k, 1", "d")],
+            ["for d in range(6):", "    " + one("1, d", "v + d")],
             [one("k, 0"), "if v > 1:", "    return", one("k, 1")],
         ]
         return self.guarded(pick(patterns))

@@ -94,7 +94,11 @@ class Postponement:
     def is_total(self, atomic: Op) -> bool:
         """Whether all units update one element with it, and that can wait for the launch's end."""
         shared = buffer_of(atomic).space == "global" and atomic.args[0] in self.fixed
-        return shared and self.is_blind(atomic) and not self.waits and not any(self.rivals(atomic))
+        return shared and self.can_wait(atomic)
+
+    def can_wait(self, atomic: Op) -> bool:
+        """Whether no unit could tell if it were put off."""
+        return self.is_blind(atomic) and not self.waits and not any(self.rivals(atomic))
 
     def private_update(self, buffer: Buffer) -> str | None:
         """The one kind of atomic on an array, if private copies of it can take them all."""

@@ -8,7 +8,9 @@ from rooftile.ir.nodes import Op, Program
 from rooftile.ir.passes.dead_code import remove_dead_code
 from rooftile.ir.passes.integers import lower_integers
 from rooftile.ir.passes.overflow import lower_overflow_tests
+from rooftile.ir.passes.own_sums import sum_in_units
 from rooftile.ir.passes.proofs import apply_ranges
+from rooftile.ir.passes.repeats import drop_repeats
 from rooftile.ir.passes.serial import avoid_missing_atomics, without_replacements
 from rooftile.ir.passes.simplify import simplify
 from rooftile.ir.passes.totals import flatten_with_totals
@@ -46,7 +48,10 @@ def lower(program: Program, lowering: Lowering) -> Program:
     """A copy of `program` with the same meaning, in the ops that the target has."""
     program = clone(program if lowering.replaces else without_replacements(program))
     simplify(program)
+    drop_repeats(program)
     if apply_ranges(program):
+        simplify(program)
+    if sum_in_units(program):
         simplify(program)
 
     avoid_missing_atomics(program, lowering.atomic_bits)

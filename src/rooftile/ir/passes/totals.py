@@ -8,30 +8,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass
 
-from rooftile.ir.analyses.atomics import Postponement, form_of, identity
+from rooftile.ir.analyses.atomics import Postponement, form_of
 from rooftile.ir.builder import Builder
 from rooftile.ir.nodes import Block, Buffer, Op, Program, Slot
 from rooftile.ir.passes.over import flatten_over
+from rooftile.ir.passes.own_sums import Part
 from rooftile.ir.rewriting import rewrite
-from rooftile.ir.types import UNSIGNED, DType, bf16, f16, f32
+from rooftile.ir.types import DType, bf16, f16, f32
 
 _SHARED_BYTES = 15 << 10  # every GPU has this much. Totals that do not fit stay as they are
 
 
-@dataclass(frozen=True)
-class _CubeTotal:
-    atomic: Op  # one of those that it stands for
-    own: Slot
-    parts: Buffer
-
-    @property
-    def how(self) -> str:
-        return str(self.atomic.attr[1])
-
-    def nothing(self, b: Builder) -> Op:
-        return b.const(identity(self.how, self.parts.dtype), self.parts.dtype)
+class _CubeTotal(Part):
+    def __init__(self, atomic: Op, dtype: DType, units: int) -> None:
+        super().__init__(atomic, Slot(dtype.scalar))
+        self.parts = Buffer(atomic.attr[0].name, "shared", dtype, (units,))
 
 
 def flatten_with_totals(program: Program, units: int) -> None:
@@ -44,24 +36,23 @@ def flatten_with_totals(program: Program, units: int) -> None:
     def keep_part(b: Builder, op: Op) -> Op | None:
         if (total := kept.get(op)) is None:
             return op
-        operand = b.cast(op.args[1], total.parts.dtype)
-        b.set(total.own, b.apply(total.how, b.get(total.own), operand))
+        total.take(b, op.args[1])
         return None
 
     rewrite(program, keep_part)
     totals = list(dict.fromkeys(kept.values()))
     body, program.body = program.body, Block()
-    b = Builder(program)
+    b, hidden = Builder(program), set(body.walk())
     unit = b.apply(
         "add", b.apply("mul", b.leaf("plane"), b.index(program.plane_dim)), b.leaf("lane")
     )
     for total in totals:
-        b.set(total.own, total.nothing(b))
+        b.set(total.slot, total.nothing(b))
         b.store(total.parts, unit, total.nothing(b))  # a unit that fails a check stores no more
     for op in body.ops:
         b.append(op)
     for total in totals:
-        b.store(total.parts, unit, b.get(total.own))
+        b.store(total.parts, unit, b.get(total.slot))
     b.effect("sync_cube")
     columns = math.isqrt(units)
     assert columns * columns == units
@@ -72,7 +63,9 @@ def flatten_with_totals(program: Program, units: int) -> None:
     b.effect("sync_cube")
     with b.inside(b.control("if", b.apply("eq", unit, b.index(0))).blocks[0]):
         for total in totals:
-            _hand_in(b, total, _combined(b, total, [*map(b.index, range(columns))]))
+            value = _combined(b, total, [*map(b.index, range(columns))])
+            with total.if_changes(b, value):
+                total.hand_in(b, value, hidden)
 
 
 def _part_type(atomic: Op) -> DType:
@@ -90,8 +83,7 @@ def find_totals(program: Program, units: int) -> dict[Op, _CubeTotal]:
         dtype = _part_type(op)
         key, size = (op.attr, dtype, form_of(op.args[0])), units * max(4, dtype.itemsize)
         if key not in totals and size <= room and not dtype.is_narrow_float:
-            parts = Buffer(op.attr[0].name, "shared", dtype, (units,))
-            totals[key], room = _CubeTotal(op, Slot(dtype.scalar), parts), room - size
+            totals[key], room = _CubeTotal(op, dtype, units), room - size
         if key in totals:
             kept[op] = totals[key]
     return kept
@@ -103,22 +95,3 @@ def _combined(b: Builder, total: _CubeTotal, places: list[Op]) -> Op:
     while len(values) > 1:
         values = [*values[2:], b.apply(total.how, *values[:2])]
     return values[0]
-
-
-def _hand_in(b: Builder, total: _CubeTotal, value: Op) -> None:
-    """If the value changes anything, then some unit has found the offset to be in range."""
-    atomic, sides = total.atomic, (value, total.nothing(b))
-    if value.dtype.is_float:
-        first, second = (b.bitcast(side, UNSIGNED[value.dtype.bits]) for side in sides)
-        sides = first, second
-    copies: dict[Op, Op] = {}
-
-    def again(op: Op) -> Op:
-        if op.block is not None and op not in copies:
-            twin = Op(op.kind, op.type, tuple(map(again, op.args)), op.attr, site=op.site)
-            copies[op] = b.append(twin)
-        return copies.get(op, op)
-
-    with b.inside(b.control("if", b.apply("ne", *sides)).blocks[0]):
-        offset = again(atomic.args[0])
-        b.effect("atomic", offset, value, type=atomic.type, attr=atomic.attr, site=atomic.site)

@@ -24,7 +24,7 @@ class Outcome:
     ways: dict[Op, str]  # for each access and each check: a word that `findings.py` knows
     masked: set[Op]  # those that a plane may run with some lanes off
     on_cpu: bool = False
-    # For an array that atomics update on the CPU: "private", "alone" or "locked".
+    # For an array that atomics update on the CPU: "owned", "private", "alone" or "locked".
     updates: dict[Buffer, str] = field(default_factory=dict)
 
 

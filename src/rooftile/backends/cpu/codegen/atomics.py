@@ -7,20 +7,20 @@ from collections.abc import Callable
 
 from rooftile.backends.cpu.codegen import cooperation, memory, private_copies, queues, totals
 from rooftile.backends.cpu.codegen.arithmetic import native_casts
-from rooftile.backends.cpu.codegen.combining import locked, plainly
+from rooftile.backends.cpu.codegen.combining import locked, masked, plainly
 from rooftile.backends.cpu.codegen.frame import TaskFrame
 from rooftile.backends.cpu.codegen.ledger import Update
 from rooftile.backends.cpu.codegen.plane import Linear, Plane, Value
-from rooftile.backends.cpu.codegen.text import Reg, constant, type_name
+from rooftile.backends.cpu.codegen.text import Reg, constant, sequence, type_name
 from rooftile.backends.cpu.codegen.workspace import Workspace
 from rooftile.errors import CompileError
 from rooftile.ir.analyses.atomics import Postponement, as_sum
+from rooftile.ir.analyses.uniformity import Agreement
 from rooftile.ir.nodes import Buffer, Op
 from rooftile.ir.types import bf16
 
 _MAX_ROW = 16  # elements in one update
-_UNROLLED_LANES = 2
-_MAX_UNROLLED_ATOMICS = 2
+_UNROLLED_UPDATES = 16  # in all of a kernel's loops over lanes, though each takes two at least
 
 # Given the address of element 0 and the tag of its memory. It gives what was found, or None.
 Way = Callable[[Reg, str], Reg | None]
@@ -53,7 +53,7 @@ def atomic(plane: Plane, op: Op) -> Value | None:
         way = "row"
         if op is row[-1]:
             _row(plane, sorted(row, key=lambda member: as_sum(member.args[0]).constant))
-    elif several and not consecutive and _is_one_of_many(plane, analysis, op):
+    elif several and not consecutive and op not in analysis.used and len(op.args) == 2:
         way = "per unit"
         _row(plane, [op])
     else:
@@ -66,12 +66,6 @@ def atomic(plane: Plane, op: Op) -> Value | None:
         return None
     found = plane.code.compare("ne", found, 0) if op.dtype.kind == "b" else found
     return found if found.width else Linear(found)
-
-
-def _is_one_of_many(plane: Plane, analysis: Postponement, op: Op) -> bool:
-    """Whether its lanes are best left in a loop, which is far less code."""
-    many = plane.mask or len(analysis.atomics) > _MAX_UNROLLED_ATOMICS
-    return bool(many) and op not in analysis.used and len(op.args) == 2
 
 
 def _refuse_unsupported(frame: TaskFrame, op: Op) -> None:
@@ -151,17 +145,47 @@ def _lanes(plane: Plane, op: Op, offsets: Value, consecutive: bool) -> Reg | Non
         plane.each_lane(apply, unrolled=perform is plainly)
         return results and code.load(results, element, width)
 
-    def plain(base: Reg, tag: str) -> Reg | None:
-        def at_once() -> Reg | None:
-            at = code.offset(base, plane.lane_of(offsets, 0), element)
-            old = plainly(frame, update, at, [plane.vector(x) for x in values], tag)
-            return results and old
+    def at_once(base: Reg, tag: str, lanes: range) -> Reg:
+        at = code.offset(base, plane.lane_of(offsets, lanes[0]), element)
+        operands = [code.shuffle(x, x, lanes) for x in map(plane.vector, values)]
+        return plainly(frame, update, at, operands, tag)
 
+    def in_fours(base: Reg, tag: str, active: Reg) -> None:
+        """For the end of a row. The next row's load would wait long for a masked store."""
+        for distance in (1, 2):
+            others = code.shuffle(active, active, [lane ^ distance for lane in range(width)])
+            active = code.binary("and", active, others)
+        for first in range(0, width, 4):
+            with code.when(code.extract(active, first)):
+                at_once(base, tag, range(first, first + 4))
+        mask, done = plane.mask, code.label()
+        plane.restrict(plane.to_mask(code.invert(active)))
+        plane.skip_if_empty(done)
+        in_turn(plainly, base, tag)
+        code.enter(done)
+        plane.mask = mask
+
+    def some(base: Reg, tag: str, active: Reg) -> Reg | None:
+        at_an_edge = plane.facts.uniformity.control[op] is not Agreement.VARYING
+        if at_an_edge and width > 4 and not results:
+            in_fours(base, tag, active)
+            return None
+        if op.dtype.bits < 32 or "avx" not in frame.machine.features:
+            return in_turn(plainly, base, tag)
+        at = code.offset(base, plane.lane_of(offsets, 0), element)
+        return masked(frame, update, at, [plane.vector(x) for x in values], active, tag)
+
+    def plain(base: Reg, tag: str) -> Reg | None:
         if not consecutive:
             return in_turn(plainly, base, tag)
+
+        def every() -> Reg | None:
+            old = at_once(base, tag, range(width))
+            return results and old
+
         if not (active := plane.active()):
-            return at_once()
-        found = code.choose(code.all(active), at_once, lambda: in_turn(plainly, base, tag))
+            return every()
+        found = code.choose(code.all(active), every, lambda: some(base, tag, active))
         return results and found
 
     return _either(plane, buffer, update.how, plain, lambda *where: in_turn(locked, *where))
@@ -205,48 +229,58 @@ def _row(plane: Plane, row: list[Op]) -> None:
     else:
         rows = _interleave(plane, [plane.vector(column) for column in columns])
     pitch, size = rows.width // lanes, f", align {rows.bits // 8}"
-    offsets = plane.vector(row[0].args[0])
-    kept_rows, kept_offsets = code.variable(rows), code.variable(offsets)
+    offsets, given = plane.vector(row[0].args[0]), columns[0]
+    same = given.base if count == 1 and isinstance(given, Linear) and not given.stride else None
+    kept_rows = code.variable(rows)
 
-    def each(body: Callable[[Reg, Reg], object], base: Reg, unrolled: bool) -> None:
-        def apply(lane: Reg | int) -> None:
-            lane = lane if isinstance(lane, Reg) else constant(lane, "i32")
-            offset = code.load(code.offset(kept_offsets, lane, offsets.element), offsets.element)
-            values = code.offset(kept_rows, code.binary("mul", lane, pitch), rows.element)
-            body(code.offset(base, offset, element), values)
+    def values_of(lane: Reg | int, kept: Reg = kept_rows) -> Reg:
+        lane = lane if isinstance(lane, Reg) else constant(lane, "i32")
+        return code.offset(kept, code.binary("mul", lane, pitch), rows.element)
 
-        if lanes == 1 or plane.mask or not unrolled:
-            plane.each_lane(apply)
-            return
-        step = min(lanes, _UNROLLED_LANES)
-        with code.count(constant(0, "i32"), constant(lanes, "i32"), step) as first:
-            for lane in range(step):
-                apply(code.binary("add", first, lane))
+    def apply(at: Reg, lane: Reg | int, tag: str) -> None:
+        done = 0
+        while done < count:  # in vectors that the processor has
+            width = 1 << (count - done).bit_length() - 1
+            part = code.offset(values_of(lane), done, rows.element)
+            part = same or code.load(part, rows.element, width * (width > 1), size)
+            plainly(frame, update, code.offset(at, done, element), [part], tag)
+            done += width
 
     def plain(base: Reg, tag: str) -> None:
-        def body(at: Reg, values: Reg) -> None:
-            done = 0
-            while done < count:  # in vectors that the processor has
-                width = 1 << (count - done).bit_length() - 1
-                part = code.offset(values, done, rows.element)
-                part = code.load(part, rows.element, width * (width > 1), size)
-                plainly(frame, update, code.offset(at, done, element), [part], tag)
-                done += width
-
-        each(body, base, True)
+        if lanes == 1:
+            apply(code.offset(base, code.extract(offsets, 0), element), 0, tag)
+            return
+        places = offsets
+        if active := plane.active():  # spare memory costs less than a branch for each lane
+            spare = code.alloca(f"[{lanes * pitch} x {element}]")
+            spares = code.offset(spare, sequence(range(0, lanes * pitch, pitch), "i64"), element)
+            places = code.select(active, code.offset(base, offsets, element), spares)
+        kept = code.variable(places)  # loading each back costs less than extracting it
+        step = min(lanes, _unrolled_lanes(plane))
+        with code.count(constant(0, "i32"), constant(lanes, "i32"), step) as first:
+            for lane in (code.binary("add", first, later) for later in range(step)):
+                at = code.offset(kept, lane, places.element)
+                at = code.value(f"load volatile {places.element}, {at}", places.element)
+                apply(at if active else code.offset(base, at, element), lane, tag)
 
     def contended(base: Reg, tag: str) -> None:
-        def body(at: Reg, values: Reg) -> None:
-            spilled = values
-            if lanes == 1:  # a copy of its own, so that the plain way keeps the row in registers
-                spilled = code.variable(rows)
+        spilled = code.variable(rows)  # a copy, so that the plain way may keep a row in registers
+
+        def lock(lane: Reg | int) -> None:
+            at = code.offset(base, code.extract(offsets, lane), element)
             with code.count(constant(0), constant(count)) as index:
-                value = code.load(code.offset(spilled, index, rows.element), rows.element)
+                value = code.offset(values_of(lane, spilled), index, rows.element)
+                value = code.load(value, rows.element)
                 locked(frame, update, code.offset(at, index, element), [value], tag)
 
-        each(body, base, False)
+        plane.each_lane(lock)
 
     _either(plane, buffer, update.how, plain, contended)
+
+
+def _unrolled_lanes(plane: Plane) -> int:
+    atomics = len(plane.frame.ledger.analysis(plane.facts.program).atomics) or 1
+    return max(2, _UNROLLED_UPDATES >> (atomics - 1).bit_length())
 
 
 def _interleave(plane: Plane, columns: list[Reg]) -> Reg:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from rooftile.backends.cpu.codegen.frame import TaskFrame
 from rooftile.backends.cpu.codegen.ledger import Update
-from rooftile.backends.cpu.codegen.text import Reg, element_of, literal
+from rooftile.backends.cpu.codegen.text import Reg, constant, element_of, literal
 from rooftile.ir.analyses.atomics import identity
 from rooftile.ir.types import DType, f32, u8
 
@@ -39,6 +39,17 @@ def plainly(frame: TaskFrame, update: Update, at: Reg, operands: list[Reg], tag:
     code, tag = frame.code, f", align {update.dtype.itemsize}{tag}"
     old = code.load(at, _stored(update.dtype), operands[0].width, tag)
     code.store(updated(frame, update, old, operands), at, tag)
+    return old
+
+
+def masked(
+    frame: TaskFrame, update: Update, at: Reg, operands: list[Reg], mask: Reg, tag: str
+) -> Reg:
+    """As `plainly`, for the neighbours that `mask` names."""
+    code, zero = frame.code, constant(0, _stored(update.dtype), mask.width)
+    old = code.call(f"masked.load.{zero.suffix}.p0", zero, at, mask, zero, tag=tag)
+    new = updated(frame, update, old, operands)
+    code.call(f"masked.store.{zero.suffix}.p0", None, new, at, mask, tag=tag)
     return old
 
 

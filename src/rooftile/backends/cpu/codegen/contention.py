@@ -55,7 +55,7 @@ def choose(frame: TaskFrame, threads: Reg, sizes: dict[Buffer, Reg]) -> Choice:
             length = code.convert("uitofp", size, "double")
             avoidable = total(avoidable, code.select(small, zero, times(count, LOCKED)))
             copied = total(copied, code.select(small, zero, length))
-        else:
+        elif not destinations[buffer].owned:
             locking = total(locking, times(count, LOCKED))
             waiting = total(waiting, code.select(small, times(count, CONTENDED), zero))
     shared, merging = total(work, locking), times(copied, COPIED_BYTE)

@@ -19,6 +19,7 @@ _LANE_BY_LANE = {  # for each lane
     **{"strided": 0.8, "gather": 1.2, "scatter": 1.4},
     **{"row gather": 0.6, "row scatter": 1.0},
 }
+_UPDATE, _LANE_UPDATE = 1.25, 2.0  # an atomic by a unit alone, and by one lane of a plane
 _BY_REGISTERS = {"vector": 1, "shuffled": 4, "transposed": 6}  # in accesses, for each register
 _MASKED_STORE = 20  # for each register, without mask registers
 _SLOW = {"div": 4, "sqrt": 5, "div_trunc": 6, "rem_trunc": 6, "floordiv": 6, "mod": 6, "lookup": 1}
@@ -59,6 +60,8 @@ class Costs:
             if self.lanes > 1 and is_uneven(facts, op):
                 return trips * _UNEVEN * self.of_pass(op, True) + _MISPREDICTED
             return trips * self.of_pass(op, masked) + (0 if fixed else 4)
+        if op.kind == "atomic":
+            return self._update(op, masked)
         if op.kind in ("load", "store") and self.lanes > 1:
             return self._access(op, masked)
         if op.kind in ("load", "store", "check"):
@@ -94,6 +97,15 @@ class Costs:
         if op.attr.dtype.bits < 32 or not self.machine.is_x86:
             return _LANE_BY_LANE["scatter"] * self.lanes
         return cost * _MASKED_STORE / _ACCESS
+
+    def _update(self, op: Op, masked: bool) -> float:
+        """Mostly a plain one. A lock costs the same on any lanes."""
+        way = self.facts.way(op)
+        if self.lanes == 1:
+            return _UPDATE
+        if way == "scatter":
+            return _LANE_UPDATE * self.lanes + _MISPREDICTED * masked
+        return _UPDATE * self._registers(op.dtype.bits) * (1 + masked)
 
     def _registers(self, bits: int) -> float:
         return max(1, self.lanes * bits / 8 / self.machine.vector_bytes)

@@ -116,7 +116,10 @@ class Facts:
         self.alone: Facts | None = None  # of the same program, for one unit
 
     def way(self, access: Op) -> str:
-        """What a load or a store becomes."""
+        """What a load or a store becomes, or an atomic unless it is put off."""
+        if access.kind == "atomic":
+            stride = self.strides[access.args[0]]
+            return "scalar" if stride == 0 else "vector" if stride == 1 else "scatter"
         offset, buffer = access.args[0], access.attr
         stride, size = self.strides[offset], buffer.dtype.itemsize // buffer.step
         if access.type.width or access.args[2 * (access.kind == "store")].type.width:

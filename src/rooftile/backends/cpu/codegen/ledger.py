@@ -32,7 +32,9 @@ class Total:
     lanes: int
     offset: Reg
     near: list[Reg]  # used in turn, to hide the latency of a float's add
-    far: list[Reg]  # for a sum of floats: where `near` goes, before its rounding errors grow
+    near_type: DType
+    # For a sum: where `near` goes before its rounding errors grow, or its narrow ints overflow.
+    far: list[Reg]
     countdown: Reg | None  # until then
 
 
@@ -43,6 +45,7 @@ class Destination(NamedTuple):
     how: str | None  # if the array may have private copies: what combines them
     base: Reg  # a variable: the address of element 0, in the array or in a copy
     tag: str
+    owned: bool  # whether no two units update one element, so that all threads may update it
 
 
 @dataclass(frozen=True)

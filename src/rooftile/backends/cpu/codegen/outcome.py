@@ -23,7 +23,8 @@ def describe(copies: list[Facts], emitted: dict[Op, str], ledger: Ledger) -> Out
             if op in ways and facts.uniformity.control[op] is Agreement.VARYING:
                 masked.add(op)
     updates = dict.fromkeys(ledger.updated, "locked")
-    updates |= {b: "private" if to.how else "alone" for b, to in ledger.destinations.items()}
+    for buffer, to in ledger.destinations.items():
+        updates[buffer] = "owned" if to.owned else "private" if to.how else "alone"
     return Outcome(copies[0].lanes, ways, masked, True, updates)
 
 

@@ -215,6 +215,8 @@ class _Finder:
                     moved = (x for x in row.columns if (self.order[x] > self.order[op]) == later)
                     apart = all(self.polynomials.distance(x, op) for x in moved)
                     needed += [Separation(op.attr, first.attr, apart)] * (op.attr.space == "global")
+                elif op.kind == "atomic" and first.kind == "load":
+                    needed += [Separation(op.attr[0], first.attr)] * (op.attr[0].space == "global")
                 elif first.kind == "store" or op.kind not in ("check", "scope", "break", "print"):
                     return False
         return self._assume(needed)

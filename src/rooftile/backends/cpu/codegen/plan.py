@@ -16,7 +16,9 @@ from rooftile.backends.cpu.machine import Machine
 from rooftile.ir.analyses.polynomials import Polynomials
 from rooftile.ir.nodes import Op, Program
 from rooftile.ir.passes.dead_code import remove_dead_code
+from rooftile.ir.passes.own_sums import sum_in_units
 from rooftile.ir.passes.pipeline import lower_ints
+from rooftile.ir.passes.repeats import drop_repeats
 from rooftile.ir.passes.simplify import simplify
 from rooftile.ir.passes.stores import forward_stores, join_stores
 from rooftile.ir.passes.unroll import unroll_loops
@@ -29,6 +31,7 @@ _MAX_COPIED = 400
 _MAX_UNROLLED = 300
 _MAX_FINISHED_ALONE = 150
 
+_MAX_TOTALS_UNROLLED = 16
 _ROW_CYCLES = 4  # to start on a row
 _MAX_BORDER_UNITS = 4  # that an edge mostly has to run at once, where planes may overlap
 
@@ -78,8 +81,7 @@ def plan_body(program: Program, lanes: int, machine: Machine, lanes_fixed: bool)
     if sum(1 for _ in program.body.walk()) > _MAX_COPIED:
         folds = program.short_axis and not lanes_fixed
         return BodyPlan(_edge(fold_short_axis(program) if folds else program, lanes))
-    while unroll_loops(program, _MAX_UNROLLED, _updates_few):
-        simplify(program)
+    _unroll_updates(program)
     planner = _Planner(program, lanes, machine, lanes_fixed)
     if program.short_axis and not lanes_fixed:
         return planner.for_short_axis()
@@ -101,8 +103,18 @@ def general_copy(program: Program, lanes: int) -> Facts:
     return facts
 
 
+def _unroll_updates(program: Program) -> None:
+    while unroll_loops(program, _MAX_UNROLLED, _updates_few):
+        simplify(program)
+        drop_repeats(program)
+
+
 def _updates_few(loop: Op, trips: int) -> bool:
-    return trips <= 4 and any(op.kind == "atomic" for op in loop.blocks[0].walk())
+    """Its updates can then be rows, or totals where the counter alone picks the element."""
+    offsets = [op.args[0] for op in loop.blocks[0].walk() if op.kind == "atomic"]
+    atoms = (atom for offset in offsets for atom in Polynomials().of(offset).atoms)
+    shared = all(atom is loop or atom.kind in ("stride", "arg") for atom in atoms)
+    return bool(offsets) and trips <= (_MAX_TOTALS_UNROLLED if shared else 4)
 
 
 def _decide(forced: bool | None, cheaper: bool) -> bool:
@@ -112,13 +124,15 @@ def _decide(forced: bool | None, cheaper: bool) -> bool:
 class _Planner:
     def __init__(self, program: Program, lanes: int, machine: Machine, lanes_fixed: bool) -> None:
         self.program, self.lanes, self.machine = program, lanes, machine
-        self.in_order = any(op.kind in ("atomic", "print") for op in program.body.walk())
+        kinds = {op.kind for op in program.body.walk()}
+        queues = any(buffer.space == "shared" for buffer in program.buffers("atomic"))
+        self.in_order = "print" in kinds or queues
         self.lanes_fixed = lanes_fixed or self.in_order
         self.along = program.over_rank - 1
         writes = {buffer for buffer in program.buffers("store") if buffer.space == "global"}
         reads_back = not writes.isdisjoint(program.buffers("load"))
-        loops = any(op.kind in ("for", "loop") for op in program.body.walk())
-        self.repeatable = (self.along > 0 or loops) and not (self.in_order or reads_back)
+        once = reads_back or bool(kinds & {"atomic", "print"})
+        self.repeatable = (self.along > 0 or bool(kinds & {"for", "loop"})) and not once
 
     def around(self, rows: FastCopy) -> BodyPlan:
         merged = None if rows.interior.bordered else self._merged(rows)
@@ -132,8 +146,9 @@ class _Planner:
                 if merged := self._merged(self._side_by_side(interior)):
                     return BodyPlan(_edge(self.program, 1), None, merged, self.repeatable)
         program = fold_short_axis(self.program)
-        while unroll_loops(program, _MAX_UNROLLED, _updates_few):
+        if sum_in_units(program):
             simplify(program)
+        _unroll_updates(program)
         folded = _Planner(program, self.lanes, self.machine, False)
         rows = folded.rows()
         if length >= 4 and forced != "folded" and not self.in_order:
@@ -281,7 +296,7 @@ def _accesses(op: Op) -> bool:
 
 
 def _accesses_of(facts: Facts) -> list[Op]:
-    return list(filter(_accesses, facts.program.body.walk()))
+    return [op for op in facts.program.body.walk() if _accesses(op) or op.kind == "atomic"]
 
 
 def _has_small_lanes(facts: Facts) -> bool:
@@ -299,7 +314,9 @@ def _has_small_lanes(facts: Facts) -> bool:
 def _can_finish_alone(facts: Facts, loop: Op) -> bool:
     body = loop.blocks[0]
     summary = facts.summaries[body]
-    if summary.size > _MAX_FINISHED_ALONE or summary.kinds & {"atomic", "print"}:
+    if summary.size > _MAX_FINISHED_ALONE or "print" in summary.kinds:
         return False
+    if any(op.kind == "atomic" and op.attr[0].space == "shared" for op in body.walk()):
+        return False  # a queue takes whole planes
     ragged = is_uneven(facts, loop) if loop.kind == "loop" else any(map(facts.varies, loop.args))
     return ragged and set(leaves_outward(loop)) <= set(facts.escapes(loop))

@@ -115,7 +115,7 @@ def prepare(frame: TaskFrame, count_tasks: CountTasks) -> str:
     seat_bytes = _lines(code, code.binary("mul", threads, 8 * bool(ledger.destinations)))
     needed, alone = code.binary("add", seats, seat_bytes), code.compare("eq", threads, 1)
     exclusive = never = constant(False, "i1")
-    for buffer, (place, how, _, _) in ledger.destinations.items():
+    for buffer, (place, how, _, _, owned) in ledger.destinations.items():
         low, length = spans[buffer]
         by_group = (
             code.compare("ule", length, ORDERED_BYTES) if buffer in _ordered(frame) else never
@@ -124,6 +124,7 @@ def prepare(frame: TaskFrame, count_tasks: CountTasks) -> str:
         copied = code.binary("or", small, choice.copies_large) if how else never
         by_thread = code.select(code.binary("or", by_group, alone), never, copied)
         plain = code.binary("or", alone, code.binary("or", by_group, by_thread))
+        plain = constant(True, "i1") if owned else plain
         copies = code.select(by_group, count, code.select(by_thread, threads, constant(1)))
         put(place, plain=plain, by_group=by_group, by_thread=by_thread, low=low, bytes=length)
         put(place, pitch=(pitch := _lines(code, length)), copies=needed)

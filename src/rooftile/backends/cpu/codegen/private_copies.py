@@ -1,4 +1,4 @@
-"""Updates with plain stores: by the launch's only thread, or into private copies of the array.
+"""Updates with plain stores: by the only thread or unit that can be there, or into copies.
 
 The first thread to come updates the array itself, and the others' copies are merged into it at the
 end. A small array of float sums has a copy for each group of tasks instead. Those are merged in
@@ -14,6 +14,8 @@ from rooftile.backends.cpu.codegen.frame import SCRATCH, TaskFrame
 from rooftile.backends.cpu.codegen.ledger import Destination, Update
 from rooftile.backends.cpu.codegen.text import Reg, constant
 from rooftile.backends.cpu.codegen.workspace import Workspace
+from rooftile.ir.analyses.atomics import Postponement
+from rooftile.ir.analyses.ownership import Ownership, Structure
 from rooftile.ir.nodes import Buffer
 
 CACHE_LINE = 64
@@ -27,12 +29,20 @@ def destination(frame: TaskFrame, buffer: Buffer) -> Destination | None:
         if any(op.attr[0] is buffer and analysis.may_wait(op) for op in analysis.atomics):
             return None
         counts = any(queue.counter.attr[0] is buffer for queue in frame.ledger.queues)
-        how = None if counts else analysis.private_update(buffer)
+        owned = not counts and _is_owned(analysis, buffer)
+        how = None if counts or owned else analysis.private_update(buffer)
         unseen = how and frame.program.updates_apart
         unseen = unseen and buffer not in frame.program.buffers("load", "store")
         tag = frame.code.declarations.region() if unseen else frame.region(buffer).tag
-        found[buffer] = Destination(len(found), how, frame.code.alloca("ptr", lasting=True), tag)
+        base = frame.code.alloca("ptr", lasting=True)
+        found[buffer] = Destination(len(found), how, base, tag, owned)
     return found[buffer]
+
+
+def _is_owned(analysis: Postponement, buffer: Buffer) -> bool:
+    program, own = analysis.program, [op for op in analysis.atomics if op.attr[0] is buffer]
+    hopeful = program.over_rank and program.updates_apart and own
+    return bool(hopeful) and Ownership(Structure(program), lambda leaf: None).owned(own)
 
 
 def span(frame: TaskFrame, buffer: Buffer) -> tuple[Reg, Reg]:
@@ -80,7 +90,7 @@ def choose(
     frame: TaskFrame, workspace: Workspace, buffer: Buffer, group: Reg, seat: Reg, fresh: Reg
 ) -> None:
     """Point a group's updates of an array at the copy that takes them, and clear a new copy."""
-    code, (place, how, base, tag) = frame.code, frame.ledger.destinations[buffer]
+    code, (place, how, base, tag, _) = frame.code, frame.ledger.destinations[buffer]
     if how is None:
         code.store(frame.region(buffer).address, base)
         return
@@ -98,7 +108,7 @@ def choose(
 
 
 def merge(frame: TaskFrame, workspace: Workspace, buffer: Buffer) -> None:
-    code, (place, how, _, _) = frame.code, frame.ledger.destinations[buffer]
+    code, (place, how, *_) = frame.code, frame.ledger.destinations[buffer]
     if how is None:
         return
     count = code.variable(
@@ -122,7 +132,7 @@ def merge(frame: TaskFrame, workspace: Workspace, buffer: Buffer) -> None:
 def _merge_two(
     frame: TaskFrame, workspace: Workspace, buffer: Buffer, into: Reg, copy: Reg
 ) -> None:
-    code, (place, how, _, _), dtype = frame.code, frame.ledger.destinations[buffer], buffer.dtype
+    code, (place, how, *_), dtype = frame.code, frame.ledger.destinations[buffer], buffer.dtype
     assert how
     target, source = (_start(frame, workspace, buffer, index) for index in (into, copy))
     length, update = workspace.read("bytes", place), Update(how, dtype, dtype)
