@@ -28,6 +28,7 @@ from rooftile.backends.cpu.machine import Machine
 from rooftile.backends.cpu.native.layouts import JOB, WORKSPACE
 from rooftile.ir.nodes import Buffer
 from rooftile.ir.passes import pipeline
+from rooftile.runtime.device import Device
 
 # What to change in the code generator, so that it takes one way whatever the sizes.
 _UNORDERED = {(postponing, "ORDERED_BYTES"): 0, (contention, "SMALL_BYTES"): 0}
@@ -256,6 +257,7 @@ def dealt(strategy="as chosen", threads=3, seed=0):
             stack.enter_context(mock.patch.object(module, name, value))
         load = lambda device, program: load_dealt(program, threads, rng)  # noqa: E731
         stack.enter_context(mock.patch.object(CpuDevice, "_load", load))
+        stack.enter_context(mock.patch.object(CpuDevice, "_native_launch", Device._native_launch))
         yield
 
 

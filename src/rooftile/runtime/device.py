@@ -24,7 +24,7 @@ from rooftile.ir.types import DType
 from rooftile.runtime.properties import Properties
 
 if TYPE_CHECKING:
-    from rooftile.ir.report.outcome import Outcome
+    from rooftile.ir.report.outcome import CodeOutcome
 
 
 @dataclass(eq=False, slots=True)  # not frozen, which would slow each launch on GPU tensors
@@ -60,7 +60,7 @@ Executable: TypeAlias = Callable[..., None]
 class Listing:
     source: str
     assembly: str
-    outcome: Outcome | None = None  # for a kernel's report, unless it is that of any GPU
+    outcome: CodeOutcome | None = None  # for a kernel's report, unless it is that of any GPU
 
 
 class Target(ABC):

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from rooftile.ir.nodes import Program
 from rooftile.runtime.device import Device
 from rooftile.runtime.settings import current
 
@@ -27,6 +28,7 @@ class Launch:
     args: tuple[Any, ...]  # operands and numbers
     reads: tuple[int, ...]  # positions in `args`; an atomic both reads and writes
     writes: tuple[int, ...]
+    program: Program  # as traced
 
 
 # Called with a compiled launch and a function that runs it.

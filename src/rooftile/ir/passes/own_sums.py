@@ -18,7 +18,7 @@ _MAX_SUMS = 32  # more would not stay in registers
 _MAX_OFFSET_OPS = 64
 
 
-class Part:
+class UnitPart:
     """A slot in which a unit combines the operands of atomics that are like this one."""
 
     def __init__(self, atomic: Op, slot: Slot) -> None:
@@ -62,9 +62,13 @@ def sum_in_units(program: Program) -> bool:
     if not program.over_rank or not any(x.kind == "atomic" for op in loops for x in _within(op)):
         return False
     analysis = Postponement(program)
-    parts: dict[Op, dict[Hashable, Part]] = {}  # by the control op after which they are handed in
-    taken: dict[Op, Part] = {}
-    certain: set[Part] = set()  # those whose atomic every unit that gets past the loop has reached
+    parts: dict[
+        Op, dict[Hashable, UnitPart]
+    ] = {}  # by the control op after which they are handed in
+    taken: dict[Op, UnitPart] = {}
+    certain: set[UnitPart] = (
+        set()
+    )  # those whose atomic every unit that gets past the loop has reached
     for op in analysis.atomics:
         given = op.args[-1].dtype
         if given.is_narrow_float or analysis.is_total(op) or not analysis.can_wait(op):
@@ -73,7 +77,9 @@ def sum_in_units(program: Program) -> bool:
             inside = set(_within(outer))
             before: dict[Op, Hashable] = {x: x for y in inside for x in y.args if x not in inside}
             key = op.attr, given, form_of(op.args[0], before)
-            taken[op] = parts.setdefault(outer, {}).setdefault(key, Part(op, Slot(given.scalar)))
+            taken[op] = parts.setdefault(outer, {}).setdefault(
+                key, UnitPart(op, Slot(given.scalar))
+            )
             if op.block is outer.blocks[0] and _always_runs(outer):
                 certain.add(taken[op])
     if not taken:

@@ -13,14 +13,14 @@ from rooftile.ir.analyses.atomics import Postponement, form_of
 from rooftile.ir.builder import Builder
 from rooftile.ir.nodes import Block, Buffer, Op, Program, Slot
 from rooftile.ir.passes.over import flatten_over
-from rooftile.ir.passes.own_sums import Part
+from rooftile.ir.passes.own_sums import UnitPart
 from rooftile.ir.rewriting import rewrite
 from rooftile.ir.types import DType, bf16, f16, f32
 
 _SHARED_BYTES = 15 << 10  # every GPU has this much. Totals that do not fit stay as they are
 
 
-class _CubeTotal(Part):
+class _CubeTotal(UnitPart):
     def __init__(self, atomic: Op, dtype: DType, units: int) -> None:
         super().__init__(atomic, Slot(dtype.scalar))
         self.parts = Buffer(atomic.attr[0].name, "shared", dtype, (units,))

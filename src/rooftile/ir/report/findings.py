@@ -13,7 +13,7 @@ from rooftile.ir.messages import Site
 from rooftile.ir.nodes import Op, Program, Slot
 from rooftile.ir.ops import OPS
 from rooftile.ir.passes.dead_code import remove_dead_code
-from rooftile.ir.report.outcome import Outcome
+from rooftile.ir.report.outcome import CodeOutcome
 from rooftile.ir.rewriting import clone
 from rooftile.ir.types import f64
 
@@ -92,7 +92,7 @@ _WIDE = (
 _MAX_QUOTED = 50
 
 
-def find(program: Program, outcome: Outcome) -> Iterator[Finding]:
+def find(program: Program, outcome: CodeOutcome) -> Iterator[Finding]:
     """`program` is the traced one."""
     for op, way in outcome.ways.items():
         if op.kind == "check":
@@ -104,12 +104,12 @@ def find(program: Program, outcome: Outcome) -> Iterator[Finding]:
     yield from _wide_floats(program)
 
 
-def _access(op: Op, way: str, outcome: Outcome) -> tuple[str, str]:
+def _access(op: Op, way: str, outcome: CodeOutcome) -> tuple[str, str]:
     text, advice = _ACCESSES.get(way, (way, ""))
     return text.format(irregular="gather" if op.kind == "load" else "scatter"), advice
 
 
-def _atomic(op: Op, way: str, outcome: Outcome) -> tuple[str, str]:
+def _atomic(op: Op, way: str, outcome: CodeOutcome) -> tuple[str, str]:
     text = f"{op.attr[1]}, {_ATOMICS.get(way, way)}"
     if way in ("total", "per cube", "queued"):
         return text, ""
@@ -121,10 +121,11 @@ def _atomic(op: Op, way: str, outcome: Outcome) -> tuple[str, str]:
 
 def _check(program: Program, op: Op, way: str) -> Finding:
     message, test = program.messages[op.attr], op.args[0]
-    if test.kind == "in_range" and test.args[1].kind == "extent":
-        buffer, axis = test.args[1].attr
+    of_bounds = issubclass(message.error, IndexError)
+    if of_bounds and test.args and (limit := _extent_in(test.args[-1])):
+        buffer, axis = limit.attr
         what = f"bounds of {buffer.name}{f' on axis {axis}' * (buffer.ndim > 1)}"
-    elif issubclass(message.error, IndexError):
+    elif of_bounds:
         what = "bounds"
     elif issubclass(message.error, OverflowError):
         what = "overflow"
@@ -137,6 +138,13 @@ def _check(program: Program, op: Op, way: str) -> Finding:
     often = way == "per unit"
     text = f"check {what}: for each {'unit' if often else 'plane'}"
     return Finding(message.site, text, advice * often)
+
+
+def _extent_in(limit: Op) -> Op | None:
+    """The back end may compare in fewer bits, with an extent that it has clamped."""
+    while limit.kind in ("cast", "min"):
+        limit = limit.args[0]
+    return limit if limit.kind == "extent" else None
 
 
 def _wide_floats(original: Program) -> Iterator[Finding]:

@@ -17,7 +17,7 @@ _STRIDED = 2  # stands for any slope but 0 and 1
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CodeOutcome:
     """Of the code that most units run. Its ops are lowered ones."""
 
     lanes: int  # how many units run side by side
@@ -28,7 +28,7 @@ class Outcome:
     updates: dict[Buffer, str] = field(default_factory=dict)
 
 
-def on_a_gpu(original: Program) -> Outcome:
+def on_a_gpu(original: Program) -> CodeOutcome:
     """A GPU's accesses are all gathers, but those of neighbours are served together."""
     program = lower(original, Lowering())
     levels, totals = analyze(program, program.plane_dim), find_totals(program, _OVER_UNITS)
@@ -59,7 +59,7 @@ def on_a_gpu(original: Program) -> Outcome:
             found = 1 if found and width and op.args[1].constant == 1 else found
             ways[op] = {0: "scalar", 1: "vector", None: irregular}.get(found, "strided")
     masked = {op for op in ways if levels.control[op] is Agreement.VARYING}
-    return Outcome(program.plane_dim, ways, masked)
+    return CodeOutcome(program.plane_dim, ways, masked)
 
 
 def _slope(op: Op, given: list[int | None]) -> int | None:

@@ -10,13 +10,13 @@ from collections import defaultdict
 from rooftile.ir.messages import Site
 from rooftile.ir.nodes import Program
 from rooftile.ir.report.findings import find
-from rooftile.ir.report.outcome import Outcome, on_a_gpu
+from rooftile.ir.report.outcome import CodeOutcome, on_a_gpu
 
 _WIDTH = 100
 _LIBRARY = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 
 
-def report(program: Program, outcome: Outcome | None) -> str:
+def report(program: Program, outcome: CodeOutcome | None) -> str:
     """`program` is the one that the target was given."""
     outcome = outcome or on_a_gpu(program)
     lines: defaultdict[tuple[str, int], dict[str, str]] = defaultdict(dict)

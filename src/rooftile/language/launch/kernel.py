@@ -48,6 +48,7 @@ class Compiled:
     ir: str
     source: str
     assembly: str
+    report: str  # what became of each line, and what would make it faster
 
 
 class Launcher:
@@ -65,13 +66,16 @@ class Launcher:
 
     def compile(self, *args: Any, target: str | None = None, **kwargs: Any) -> Compiled:
         """The code for these arguments, on their device or for a `target` such as "cpu:neon"."""
+        from rooftile.ir.report.text import report
+
         launch = BoundLaunch(self._kernel._definition(), self._place, args, kwargs)
         chosen = registry.target(target) if target else launch.device()._target
         small = fits_32_bits(launch.grid, 1024, launch.values)
         program = launch.trace(chosen.properties, small).program
         program = Sharing(program).variant(launch.grid, launch.values).program()
         listing = chosen.listing(program)
-        return Compiled(to_text(program), listing.source, listing.assembly)
+        page = report(program, listing.outcome)
+        return Compiled(to_text(program), listing.source, listing.assembly, page)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Launcher, (self._kernel, self._place)

@@ -76,7 +76,7 @@ class Specialisation:
                 raise LaunchError(f"{self.name} writes to {name}, which is read-only. Pass a copy")
         self._names = [name for _, name in parameters]
         self._max_grid = () if program.over_rank else device.properties.max_cube_count
-        self._sharing = Sharing(program)
+        self._program, self._sharing = program, Sharing(program)
         self._variants: dict[SharedVariant, Executable] = {}
         self._run = None if self._sharing.varies else device._load(program)
 
@@ -113,8 +113,7 @@ class Specialisation:
         if not current.observed:
             run(grid, *values)
             return
-        launch = Launch(
-            self.name, self.fingerprint, self.device, grid, tuple(values), self.reads, self.writes
-        )
+        arguments = tuple(values), self.reads, self.writes
+        launch = Launch(self.name, self.fingerprint, self.device, grid, *arguments, self._program)
         with recorded_by(None):
             run_observed(launch, partial(run, grid, *values))

@@ -1,4 +1,4 @@
-"""`with profile() as p:` times each launch, and holds tuned functions against the roofline."""
+"""`with profile() as p:` times each launch, and holds it against the roofline."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 from rooftile.runtime.observe import Launch, observe, observing
 from rooftile.runtime.settings import current
+from rooftile.tune.profile.counting import LaunchSizes
 from rooftile.tune.profile.timed import TimedCall, TimedLaunch
 from rooftile.tune.work import Work
 
@@ -38,19 +39,22 @@ class Profile:
     def __init__(self) -> None:
         self.launches: list[TimedLaunch] = []
         self._began = time.perf_counter()
+        self._sizes: dict[LaunchSizes, LaunchSizes] = {}
 
     def _observe(self, launch: Launch, run: Callable[[], None]) -> None:
         start = time.perf_counter() - self._began
         seconds = launch.device._time(run)
+        sizes = LaunchSizes.of(launch)
+        sizes = self._sizes.setdefault(sizes, sizes)  # so that like launches are counted once
+        own = TimedCall(None, None, current.threads)
         # Where profiles nest, each sees the launch, and it must count once towards a call.
-        if next(o for o in observing.observers if _is_profile(o)) == self._observe:
-            for enclosing in _open.calls:
-                enclosing.device = launch.device
-                enclosing.seconds += seconds
-        known = [c for c in _open.calls if c.work is not None] or _open.calls
-        timed = TimedLaunch(
-            launch.name, launch.device.name, start, seconds, known[-1] if known else None
-        )
+        first = next(o for o in observing.observers if _is_profile(o)) == self._observe
+        for enclosing in (own, *_open.calls * first):
+            enclosing.device = launch.device
+            enclosing.seconds += seconds
+            enclosing.launches += [sizes] * (enclosing.stated is None)
+        known = [c for c in _open.calls if c.stated is not None] or _open.calls or [own]
+        timed = TimedLaunch(launch.name, launch.device.name, start, seconds, known[-1])
         self.launches.append(timed)
 
     def __repr__(self) -> str:

@@ -30,14 +30,16 @@ class _Point(NamedTuple):
 def _points(rows: Sequence[Row]) -> list[_Point]:
     points = []
     for row in rows:
-        call = row.call
-        if call and (work := call.work) and (roof := call.roof) and row.share and all(roof):
-            mean = show_seconds(row.seconds / row.count)
-            label = f"{row.name}, {mean}: {row.share:.0%}, {call.bound}-bound"
-            rates = (row.rate(work.flops) / 1e9, roof.peak_flops / 1e9, roof.bandwidth / 1e9)
-            points.append(
-                _Point(label, work.flops / work.bytes, *rates, f"{row.device} {work.dtype}")
-            )
+        placed = row.placed
+        if not (placed and placed.flop_rate and placed.byte_rate):
+            continue
+        call, mean = placed.longest, show_seconds(row.seconds / len(row.calls))
+        if (work := call.work) and (roof := call.roof) and all(roof):
+            share = f"{'~' * placed.estimated}{placed.share:.0%}"
+            label = f"{row.name}, {mean}: {share}, {call.bound}-bound"
+            rates = (placed.flop_rate / 1e9, roof.peak_flops / 1e9, roof.bandwidth / 1e9)
+            intensity = placed.flop_rate / placed.byte_rate
+            points.append(_Point(label, intensity, *rates, f"{row.device} {work.dtype}"))
     return points[:_MOST_POINTS]
 
 
@@ -67,8 +69,8 @@ def roofline_figure(rows: Sequence[Row]) -> Figure:
     points = _points(rows)
     if not points:
         raise Error(
-            "nothing to plot: the profile holds no call of a tuned function whose `work` gives "
-            "both flops and bytes, on a real device"
+            "nothing to plot: the profile holds no launch on a real device whose work has both "
+            "flops and bytes"
         )
     spread = [x for p in points for x in (p.intensity, p.peak / p.bandwidth)]
     left, right = min(spread) / 3, max(spread) * 3

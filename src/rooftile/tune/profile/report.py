@@ -7,84 +7,101 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from rooftile.errors import Error
 from rooftile.tune.profile.timed import TimedCall, TimedLaunch
 from rooftile.tune.record import show_seconds
+from rooftile.tune.work import Work
 
 _HEADINGS = ("name", "device", "calls", "total", "mean", "GFLOP/s", "GB/s", "roofline", "bound")
+_ESTIMATE = "~ is an estimate: the kernel's code and sizes alone do not decide its work"
+
+
+class Placed(NamedTuple):
+    """Where a row stands on the roofline. Rates are per second."""
+
+    flop_rate: float
+    byte_rate: float
+    share: float
+    longest: TimedCall  # whose ceilings stand for those of the others
+    estimated: bool
 
 
 @dataclass
 class Row:
-    """The calls of one tuned function that did the same work, or the launches of one kernel."""
+    """The calls of a tuned function that stated the same work, or the launches of one kernel."""
 
     name: str
     device: str
-    call: TimedCall | None  # any one of them
-    count: int = 0
-    seconds: float = 0.0
-    _seen: set[TimedCall] = field(default_factory=set)
-
-    def add(self, launch: TimedLaunch) -> None:
-        if launch._call is None:
-            self.count += 1
-            self.seconds += launch.seconds
-        elif launch._call not in self._seen:
-            self._seen.add(launch._call)
-            self.count += 1
-            self.seconds += launch._call.seconds
-
-    def rate(self, amount: float) -> float:
-        return amount * self.count / self.seconds if self.seconds else 0.0
+    calls: list[TimedCall]
 
     @property
-    def share(self) -> float | None:
-        if self.call is None or (roof := self.call.roof) is None:
+    def seconds(self) -> float:
+        return sum(call.seconds for call in self.calls)
+
+    @cached_property
+    def placed(self) -> Placed | None:
+        """None unless every call has a roofline."""
+        known = [(call.work, call.roof) for call in self.calls if call.work and call.roof]
+        if len(known) < len(self.calls) or not self.seconds:
             return None
-        return self.rate(max(roof.compute_seconds, roof.memory_seconds))
+        flops, moved = sum(work.flops for work, _ in known), sum(work.bytes for work, _ in known)
+        longest = max(self.calls, key=lambda call: call.seconds)
+        share = sum(roof.seconds for _, roof in known) / self.seconds
+        estimated = any(call.estimated for call in self.calls)
+        return Placed(flops / self.seconds, moved / self.seconds, share, longest, estimated)
 
 
 def summarize(launches: Sequence[TimedLaunch]) -> list[Row]:
     """Longest first."""
-    rows: dict[tuple[Any, ...], Row] = {}
+    groups: dict[tuple[str, str, Work | None, int | None], dict[TimedCall, None]] = {}
     for launch in launches:
         call = launch._call
-        name = launch.function or launch.name
-        key = (name, launch.device, call and (call.work, call.threads))
-        rows.setdefault(key, Row(name, launch.device, call)).add(launch)
-    return sorted(rows.values(), key=lambda row: -row.seconds)
+        key = launch.function or launch.name, launch.device, call.stated, call.threads
+        groups.setdefault(key, {})[call] = None
+    rows = (Row(name, device, [*calls]) for (name, device, _, _), calls in groups.items())
+    return sorted(rows, key=lambda row: -row.seconds)
 
 
 def _cells(row: Row) -> list[str]:
-    cells = [row.name, row.device, str(row.count), show_seconds(row.seconds)]
-    cells.append(show_seconds(row.seconds / row.count))
-    if row.call and (work := row.call.work) and row.share is not None:
-        cells += [f"{row.rate(amount) / 1e9:.1f}" for amount in (work.flops, work.bytes)]
-        cells += [f"{row.share:.0%}", row.call.bound or ""]
+    cells = [row.name, row.device, str(len(row.calls)), show_seconds(row.seconds)]
+    cells.append(show_seconds(row.seconds / len(row.calls)))
+    if placed := row.placed:
+        about = "~" * placed.estimated
+        cells += [f"{about}{rate / 1e9:.1f}" for rate in (placed.flop_rate, placed.byte_rate)]
+        cells += [f"{about}{placed.share:.0%}", placed.longest.bound or ""]
     return cells + [""] * (len(_HEADINGS) - len(cells))
+
+
+def _footnotes(rows: Sequence[Row]) -> list[str]:
+    return [_ESTIMATE] * any(row.placed and row.placed.estimated for row in rows)
 
 
 def text_table(launches: Sequence[TimedLaunch]) -> str:
     if not launches:
         return "no launches"
-    lines = [_HEADINGS, *map(_cells, summarize(launches))]
+    rows = summarize(launches)
+    lines = [_HEADINGS, *map(_cells, rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     sides = "<<>>>>>><"
-    return "\n".join(
+    table = (
         "  ".join(f"{c:{s}{w}}" for c, s, w in zip(line, sides, widths, strict=True)).rstrip()
         for line in lines
     )
+    return "\n".join([*table, *_footnotes(rows)])
 
 
 def html_table(launches: Sequence[TimedLaunch]) -> str:
     def line(tag: str, cells: Sequence[str]) -> str:
         return "<tr>" + "".join(f"<{tag}>{html.escape(c)}</{tag}>" for c in cells) + "</tr>"
 
-    body = "".join(line("td", _cells(row)) for row in summarize(launches))
-    return f"<table>{line('th', _HEADINGS)}{body}</table>"
+    rows = summarize(launches)
+    body = "".join(line("td", _cells(row)) for row in rows)
+    notes = "".join(f"<p>{html.escape(note)}</p>" for note in _footnotes(rows))
+    return f"<table>{line('th', _HEADINGS)}{body}</table>{notes}"
 
 
 def chrome_trace(launches: Sequence[TimedLaunch]) -> str:
@@ -95,6 +112,7 @@ def chrome_trace(launches: Sequence[TimedLaunch]) -> str:
     ]
     for launch in launches:
         known = {"function": launch.function, "share": launch.share, "bound": launch.bound}
+        known["estimated"] = launch.estimated or None
         events.append(
             {
                 "ph": "X",

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from rooftile.runtime.device import Device
 from rooftile.runtime.observe import unobserved
 from rooftile.runtime.settings import settings
+from rooftile.tune.profile.counting import LaunchSizes
 from rooftile.tune.work import Work
 
 
@@ -21,16 +22,33 @@ class Roof(NamedTuple):
     compute_seconds: float
     memory_seconds: float
 
+    @property
+    def seconds(self) -> float:
+        return max(self.compute_seconds, self.memory_seconds)
+
 
 @dataclass(eq=False)
 class TimedCall:
-    """One call of a tuned function. Its work is spread over all of its launches."""
+    """One call of a tuned function, with all of its launches, or one launch outside any."""
 
-    name: str
-    work: Work | None
+    function: str | None
+    stated: Work | None
     threads: int | None
     device: Device | None = None
     seconds: float = 0.0
+    launches: list[LaunchSizes] = field(default_factory=list)  # unless its work is stated
+
+    @cached_property
+    def work(self) -> Work | None:
+        counts = [launch.work for launch in self.launches if launch.work]
+        if not counts or len(counts) < len(self.launches):
+            return self.stated
+        flops, bytes = sum(count.flops for count in counts), sum(count.bytes for count in counts)
+        return Work(flops, bytes, max(counts, key=lambda count: count.flops).dtype)
+
+    @property
+    def estimated(self) -> bool:
+        return self.work is not None and not all(x.work and x.work.exact for x in self.launches)
 
     @cached_property
     def roof(self) -> Roof | None:
@@ -53,7 +71,7 @@ class TimedCall:
     def share(self) -> float | None:
         if self.roof is None or self.seconds <= 0:
             return None
-        return max(self.roof.compute_seconds, self.roof.memory_seconds) / self.seconds
+        return self.roof.seconds / self.seconds
 
     @property
     def bound(self) -> str | None:
@@ -64,25 +82,35 @@ class TimedCall:
 
 @dataclass(frozen=True)
 class TimedLaunch:
-    """A launch in a profile. `share` and `bound` describe the whole call that it is part of."""
+    """A launch in a profile. Its properties describe the whole call that it is part of."""
 
     name: str
     device: str
     start: float  # seconds after the profile began
     seconds: float
-    _call: TimedCall | None = field(repr=False)
+    _call: TimedCall = field(repr=False)
 
     @property
     def function(self) -> str | None:
         """The tuned function that made this launch."""
-        return self._call.name if self._call else None
+        return self._call.function
+
+    @property
+    def work(self) -> Work | None:
+        """As the tuned function states it, or else counted from the kernels' code."""
+        return self._call.work
+
+    @property
+    def estimated(self) -> bool:
+        """Whether `work` was counted with a guess, as for a loop whose length is data."""
+        return self._call.estimated
 
     @property
     def share(self) -> float | None:
         """The fraction of the roofline reached, where the work is known."""
-        return self._call.share if self._call else None
+        return self._call.share
 
     @property
     def bound(self) -> str | None:
         """Which ceiling is the lower one for this work: "compute" or "memory"."""
-        return self._call.bound if self._call else None
+        return self._call.bound

@@ -14,7 +14,7 @@ from functools import partial
 from rooftile.backends.cpu.codegen import cubes, over, pieces, postponing, slots
 from rooftile.backends.cpu.codegen.frame import ARGS, CONTEXT, SCRATCH, TaskFrame
 from rooftile.backends.cpu.codegen.grouping import lower_to_lanes
-from rooftile.backends.cpu.codegen.ledger import Ledger
+from rooftile.backends.cpu.codegen.ledger import UpdateLedger
 from rooftile.backends.cpu.codegen.outcome import describe
 from rooftile.backends.cpu.codegen.text import LlvmDeclarations, Reg
 from rooftile.backends.cpu.codegen.workspace import updated_arrays
@@ -23,7 +23,7 @@ from rooftile.errors import CompileError
 from rooftile.ir.analyses.uniformity import divergent_barriers
 from rooftile.ir.nodes import Program
 from rooftile.ir.passes.rows import update_whole_rows
-from rooftile.ir.report.outcome import Outcome
+from rooftile.ir.report.outcome import CodeOutcome
 
 _MAX_WHOLE_EFFORT = 20_000  # a longer function is cut into pieces
 _PAGE = 4096
@@ -34,12 +34,12 @@ class LlvmModule:
     text: str
     scratch_bytes: int  # that each thread needs
     pieces: tuple[str, ...]  # further modules, which a long kernel's `run` calls
-    outcome: Callable[[], Outcome]
+    outcome: Callable[[], CodeOutcome]
     exports: tuple[str, ...]
 
 
 def emit(program: Program, machine: Machine) -> LlvmModule:
-    ledger = Ledger(updated_arrays(program))
+    ledger = UpdateLedger(updated_arrays(program))
     if ledger.updated:
         program, ledger.queues = slots.queue_counters(program)
         program = update_whole_rows(program, machine.vector_bytes)

@@ -30,12 +30,12 @@ Terms = dict[tuple[Op, ...], float]  # a sum, by the loops whose passes multiply
 
 
 @dataclass(frozen=True)
-class Choice:
+class Teamwork:
     threads: Reg
     copies_large: Reg  # whether each thread gets a copy of the arrays that are not small
 
 
-def choose(frame: TaskFrame, threads: Reg, sizes: dict[Buffer, Reg]) -> Choice:
+def choose(frame: TaskFrame, threads: Reg, sizes: dict[Buffer, Reg]) -> Teamwork:
     """`sizes` are the bytes that a copy of each destination would take."""
     code, destinations = frame.code, frame.ledger.destinations
     zero, most = constant(0, "double"), code.convert("sitofp", threads, "double")
@@ -71,7 +71,7 @@ def choose(frame: TaskFrame, threads: Reg, sizes: dict[Buffer, Reg]) -> Choice:
     copies = code.compare("olt", when_copied, when_locked)
     alone = code.compare("ole", work, code.select(copies, when_copied, when_locked))
     team = code.select(copies, code.convert("fptosi", best, "i64"), threads)
-    return Choice(code.select(alone, constant(1), team), copies)
+    return Teamwork(code.select(alone, constant(1), team), copies)
 
 
 def _count(frame: TaskFrame) -> tuple[Terms, dict[Buffer, Terms]]:

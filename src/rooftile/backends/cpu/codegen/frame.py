@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from rooftile.backends.cpu.codegen.arithmetic import Arithmetic
 from rooftile.backends.cpu.codegen.facts import Facts, Stage
-from rooftile.backends.cpu.codegen.ledger import Ledger
+from rooftile.backends.cpu.codegen.ledger import UpdateLedger
 from rooftile.backends.cpu.codegen.text import (
     Code,
     LlvmDeclarations,
@@ -46,7 +46,7 @@ class TaskFrame:
     """One function under construction."""
 
     def __init__(
-        self, facts: Facts, machine: Machine, declarations: LlvmDeclarations, ledger: Ledger
+        self, facts: Facts, machine: Machine, declarations: LlvmDeclarations, ledger: UpdateLedger
     ) -> None:
         self.facts = facts
         self.program = program = facts.program

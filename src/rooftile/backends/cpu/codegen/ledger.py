@@ -49,7 +49,7 @@ class Destination(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Queue:
+class SlotQueue:
     """Units that have asked a counter for a slot, with what they need in order to use it."""
 
     counter: Op  # the atomic that they would have run
@@ -61,9 +61,9 @@ class Queue:
 
 
 @dataclass
-class Ledger:
+class UpdateLedger:
     updated: list[Buffer] = field(default_factory=list)  # the arguments that atomics update
-    queues: list[Queue] = field(default_factory=list)
+    queues: list[SlotQueue] = field(default_factory=list)
     served: list[Facts] = field(default_factory=list)  # each queue's `rest`, once lowered
     totals: dict[Hashable, Total] = field(default_factory=dict)
     destinations: dict[Buffer, Destination] = field(default_factory=dict)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from rooftile.backends.cpu.codegen.facts import Facts, Irregular
-from rooftile.backends.cpu.codegen.ledger import Ledger
+from rooftile.backends.cpu.codegen.ledger import UpdateLedger
 from rooftile.ir.analyses.uniformity import Agreement
 from rooftile.ir.nodes import Op
-from rooftile.ir.report.outcome import Outcome
+from rooftile.ir.report.outcome import CodeOutcome
 
 
-def describe(copies: list[Facts], emitted: dict[Op, str], ledger: Ledger) -> Outcome:
+def describe(copies: list[Facts], emitted: dict[Op, str], ledger: UpdateLedger) -> CodeOutcome:
     """`copies` are the code that most units run, and then that which serves each queue."""
     ways, masked = {}, set()
     for facts in copies:
@@ -25,7 +25,7 @@ def describe(copies: list[Facts], emitted: dict[Op, str], ledger: Ledger) -> Out
     updates = dict.fromkeys(ledger.updated, "locked")
     for buffer, to in ledger.destinations.items():
         updates[buffer] = "owned" if to.owned else "private" if to.how else "alone"
-    return Outcome(copies[0].lanes, ways, masked, True, updates)
+    return CodeOutcome(copies[0].lanes, ways, masked, True, updates)
 
 
 def _check(facts: Facts, test: Op) -> str:

@@ -6,7 +6,7 @@ A plane appends its lanes' values with compressing stores. `slots.py` has what h
 from __future__ import annotations
 
 from rooftile.backends.cpu.codegen.frame import ARGS, CONTEXT, MemoryArea, TaskFrame
-from rooftile.backends.cpu.codegen.ledger import Queue
+from rooftile.backends.cpu.codegen.ledger import SlotQueue
 from rooftile.backends.cpu.codegen.plane import Linear, Plane, Value
 from rooftile.backends.cpu.codegen.text import Reg, constant, element_of
 from rooftile.ir.nodes import Buffer, Op
@@ -15,7 +15,7 @@ CAPACITY = 1024
 _AVX2_LANES = 8
 
 
-def layout(queue: Queue) -> tuple[dict[Buffer, int], int]:
+def layout(queue: SlotQueue) -> tuple[dict[Buffer, int], int]:
     """Where each of a queue's arrays starts in its memory, and the bytes of that."""
     starts, size = {}, 0
     for buffer in (queue.target, *queue.columns):
@@ -24,11 +24,11 @@ def layout(queue: Queue) -> tuple[dict[Buffer, int], int]:
     return starts, size
 
 
-def symbol(frame: TaskFrame, queue: Queue) -> str:
+def symbol(frame: TaskFrame, queue: SlotQueue) -> str:
     return f"@serve{frame.ledger.queues.index(queue)}"
 
 
-def _variables(frame: TaskFrame, queue: Queue) -> tuple[Reg, Reg]:
+def _variables(frame: TaskFrame, queue: SlotQueue) -> tuple[Reg, Reg]:
     """The address of the queue's length, and that of its memory."""
     if queue.length not in frame.placed:
         starts, size = layout(queue)
@@ -41,11 +41,11 @@ def _variables(frame: TaskFrame, queue: Queue) -> tuple[Reg, Reg]:
     return frame.placed[queue.length].address, frame.placed[queue.target].address
 
 
-def clear(frame: TaskFrame, queue: Queue) -> None:
+def clear(frame: TaskFrame, queue: SlotQueue) -> None:
     frame.code.store(constant(0), _variables(frame, queue)[0])
 
 
-def drain(frame: TaskFrame, queue: Queue) -> None:
+def drain(frame: TaskFrame, queue: SlotQueue) -> None:
     code, (length, memory) = frame.code, _variables(frame, queue)
     arguments = f"{ARGS}, {code.load(length, 'i64')}, {memory}, {CONTEXT}"
     failed = code.value(f"call i32 {symbol(frame, queue)}({arguments})", "i32")
@@ -53,7 +53,7 @@ def drain(frame: TaskFrame, queue: Queue) -> None:
     clear(frame, queue)
 
 
-def join(plane: Plane, queue: Queue) -> Value:
+def join(plane: Plane, queue: SlotQueue) -> Value:
     """Make room for the lanes that are on. Every lane gives the place of the first."""
     code, (length, _), roomy = plane.code, _variables(plane.frame, queue), plane.code.label()
     full = code.compare("sgt", code.load(length, "i64"), CAPACITY - plane.lanes)

@@ -11,7 +11,7 @@ from rooftile.backends.cpu.codegen import control, queues
 from rooftile.backends.cpu.codegen.combining import locked
 from rooftile.backends.cpu.codegen.frame import ARGS, CONTEXT, MemoryArea, TaskFrame
 from rooftile.backends.cpu.codegen.grouping import lower_to_lanes
-from rooftile.backends.cpu.codegen.ledger import Ledger, Queue, Update
+from rooftile.backends.cpu.codegen.ledger import SlotQueue, Update, UpdateLedger
 from rooftile.backends.cpu.codegen.plane import Linear, Plane
 from rooftile.backends.cpu.codegen.text import Reg, constant, element_of
 from rooftile.ir.analyses.atomics import Postponement, as_sum, buffer_of
@@ -30,7 +30,7 @@ _MAX_STEP = 1 << 16
 _MOVABLE = ("load", "store", "check", "if", "for", "get", "set")
 
 
-def queue_counters(original: Program) -> tuple[Program, list[Queue]]:
+def queue_counters(original: Program) -> tuple[Program, list[SlotQueue]]:
     """The program with its counters replaced by queues, where no unit can tell."""
     ops = list(original.body.walk())
     used = {arg for op in ops for arg in op.args}
@@ -39,7 +39,7 @@ def queue_counters(original: Program) -> tuple[Program, list[Queue]]:
     if not (hopeful and any(op.kind == "atomic" and op in used for op in ops)):
         return original, []
     simplify(program := clone(original))
-    made: list[Queue] = []
+    made: list[SlotQueue] = []
     analysis = Postponement(program)
     for op in analysis.atomics:
         if len(made) < MAX_QUEUES and _counts(analysis, op):
@@ -135,7 +135,7 @@ def _inputs(analysis: Postponement, counter: Op, users: list[Op]) -> list[Op]:
     return [op for op in needed if op.block or op not in analysis.fixed]
 
 
-def _queue(analysis: Postponement, counter: Op, users: list[Op]) -> Queue:
+def _queue(analysis: Postponement, counter: Op, users: list[Op]) -> SlotQueue:
     program, block, index = analysis.program, counter.block, analysis.program.index
     assert block
     inputs = _inputs(analysis, counter, users)
@@ -168,16 +168,16 @@ def _queue(analysis: Postponement, counter: Op, users: list[Op]) -> Queue:
         for op, column in zip(inputs, columns, strict=True):
             b.store(column, first, op)
     block.ops += after
-    return Queue(counter, length, target, columns, rest, first_slot)
+    return SlotQueue(counter, length, target, columns, rest, first_slot)
 
 
-def serve(caller: TaskFrame, queue: Queue) -> None:
+def serve(caller: TaskFrame, queue: SlotQueue) -> None:
     """Define the function that takes a queue's slots from the counter, and runs its units."""
     machine, counter = caller.machine, queue.counter
     asked = replace(queue.rest, plane_dim=caller.facts.lanes, plane_dim_asked=True)
     facts = lower_to_lanes(asked, machine).edge
     program, lanes = facts.program, facts.lanes
-    frame = TaskFrame(facts, machine, caller.code.declarations, Ledger())
+    frame = TaskFrame(facts, machine, caller.code.declarations, UpdateLedger())
     code, length, memory = frame.code, Reg("%length", "i64"), Reg("%queue", "ptr")
     tag, index, step = (
         code.declarations.region(),

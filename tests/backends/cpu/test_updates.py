@@ -1,0 +1,128 @@
+"""Totals, private copies and counters on the CPU's threads."""
+
+import math
+import threading
+
+import numpy as np
+import pytest
+
+import rooftile as rt
+from tests.differential import updates
+
+RANDOM = np.random.default_rng(0)
+
+
+def add_up(x, keys, total, bins):
+    i = rt.position()
+    total[0] += x[i]
+    bins[keys[i]] += x[i]
+
+
+@rt.kernel
+def summed(x, total):
+    total[0] += x[rt.position()]
+
+
+def test_float_sums_have_the_same_bits_on_any_threads():
+    x = (RANDOM.standard_normal(300_001) * 10.0 ** RANDOM.integers(-4, 5, 300_001)).astype("f4")
+    keys, kernel = RANDOM.integers(0, 100, len(x), np.int32), rt.kernel(add_up)
+
+    def bits(kernel):
+        kernel.over(len(x))(x, keys, total := np.ones(1, "f4"), bins := np.ones(100, "f4"))
+        return total.tobytes() + bins.tobytes()
+
+    found = set()
+    for threads in (1, 2, 3, 8) * 3:
+        with rt.settings(threads=threads):
+            found.add(bits(kernel))
+    with updates.dealt(threads=7):  # which takes the tasks in a random order
+        found.add(bits(rt.kernel(add_up)))
+    assert len(found) == 1
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_long_total_rounds_about_once(dtype):
+    for x in (np.full(3_000_000, 0.1, dtype), RANDOM.random(1_000_003, dtype)):
+        summed.over(len(x))(x, total := np.zeros(1, dtype))
+        assert abs(float(total[0]) / math.fsum(x.tolist()) - 1) <= 2 * np.finfo(dtype).eps
+
+
+@pytest.mark.parametrize("special", [[np.inf], [np.inf, -np.inf], [np.nan], []])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_total_keeps_infinities_nans_and_the_sign_of_zero(dtype, special):
+    x = np.full(20_000, -0.0, dtype)
+    x[7 : 7 + 9000 * len(special) : 9000] = special
+    summed.over(len(x))(x, total := np.array([-0.0], dtype))
+    assert str(total[0]) == str(sum(special, -0.0))
+
+
+def test_a_total_of_short_ints_passes_32_bits_in_each_lane():
+    @rt.kernel
+    def repeat(x, times, total):
+        v = x[rt.position()]
+        for _ in range(times):
+            total[0] += v
+
+    repeat.over(64)(np.full(64, 65535, np.uint16), 100_000, total := np.zeros(1, np.int64))
+    assert total[0] == 64 * 65535 * 100_000
+
+
+def test_launches_from_several_threads_lose_no_update_of_one_array():
+    @rt.kernel
+    def count(keys, bins, own, total):
+        i = rt.position()
+        rt.atomic_add(bins, keys[i], 1)
+        rt.atomic_add(own, i, 1)
+        rt.atomic_add(total, 0, 1)
+
+    keys = RANDOM.integers(0, 50, 50_000, np.int32)
+    outputs = [np.zeros(n, np.int32) for n in (50, len(keys), 1)]
+
+    def launch():
+        for _ in range(40):
+            count.over(len(keys))(keys, *outputs)
+
+    threads = [threading.Thread(target=launch) for _ in range(3)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    bins, own, total = outputs
+    assert bins.tolist() == (120 * np.bincount(keys)).tolist()
+    assert (own == 120).all() and total[0] == 120 * len(keys)
+
+
+def test_a_counter_gives_each_slot_once_and_a_full_output_is_a_fault():
+    @rt.kernel
+    def keep(x, count, out):
+        if x[i := rt.position()] > 0.3:
+            out[rt.atomic_add(count, 0, 1)] = i
+
+    x = RANDOM.random(200_003, np.float32)
+    wanted, out = np.flatnonzero(x > 0.3), np.full(len(x), -1)
+    with rt.settings(threads=4):
+        keep.over(len(x))(x, count := np.int32([5]), out)
+        assert count[0] == 5 + len(wanted) and sorted(out[5 : count[0]]) == wanted.tolist()
+        assert (out[:5] == -1).all() and (out[count[0] :] == -1).all()
+        out[:] = -1
+        with pytest.raises(IndexError, match=r"out\[rt.atomic_add"):
+            keep.over(len(x))(x, np.int32([0]), out[:1000])
+    assert (out[1000:] == -1).all()
+
+
+@pytest.mark.parametrize("target", ["cpu:avx512", "cpu:neon"])
+def test_each_way_compiles_for_other_processors(target):
+    @rt.kernel
+    def every_way(x, keys, total, columns, bins, count, out):
+        row, col = rt.position()
+        total[0] += (v := x[row, col])
+        columns[col] += v
+        if v > 0:
+            bins[keys[col]] += v
+            out[rt.atomic_add(count, 0, 1)] = v
+
+    x, keys = np.ones((9, 50), np.float32), np.zeros(50, np.int32)
+    floats = [np.zeros(50, np.float32) for _ in range(4)]
+    launcher = every_way.over(x.shape)
+    code = launcher.compile(x, keys, *floats[:3], keys.copy(), floats[3], target=target)
+    assert ("vcompressps" if target == "cpu:avx512" else "ldadd") in code.assembly
