@@ -188,7 +188,7 @@ def test_edge_masks_within_a_bucket_cause_no_more_tuning_or_compiling():
 
 
 def test_a_fallback_undoes_the_launches_of_the_invalid_winner():
-    tune, spend = scripted(TWO, _writes=("x",))
+    tune, spend = scripted(TWO, writes=("x",))
 
     @tune
     def function(x, *, n):

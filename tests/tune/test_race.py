@@ -173,7 +173,7 @@ def test_with_no_candidate_left_the_error_lists_each_reason():
 
 
 def test_the_librarys_ordered_configs_get_half_the_patience():
-    race = Simulated([1.5] * 20, _writes=("x",))
+    race = Simulated([1.5] * 20, writes=("x",))
     assert race.explain().stop_reason == "patience" and len(race.compiled) == 4
 
 

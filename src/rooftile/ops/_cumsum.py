@@ -218,7 +218,7 @@ def _levels(x: Any, out: Any, spread: Spread, count: int) -> tuple[Ends, ...]:
 
 
 @autotune(
-    configs=_configs, work=lambda x, out: streaming(1, x, out), name="ops.cumsum", _writes=("out",)
+    configs=_configs, work=lambda x, out: streaming(1, x, out), name="ops.cumsum", writes=("out",)
 )
 def tuned_cumsum(x: Any, out: Any, *, spread: Spread) -> None:
     chunks = spread.chunks(x.shape[-1])

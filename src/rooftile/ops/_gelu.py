@@ -41,7 +41,7 @@ def _configs(x: Any) -> list[dict[str, Any]]:
 
 
 @autotune(
-    configs=_configs, work=lambda x, out: streaming(8, x, out), name="ops.gelu", _writes=("out",)
+    configs=_configs, work=lambda x, out: streaming(8, x, out), name="ops.gelu", writes=("out",)
 )
 def tuned_gelu(x: Any, out: Any, approximate: str, *, spread: Spread) -> None:
     shape = x.shape

@@ -175,12 +175,12 @@ def checked_input(call: Call, name: str, q: Quantized) -> Quantized:
     return _bound(call, q, values, scales)
 
 
-@autotune([{}], work=_work, name="ops.quantize", _writes=("q",))
+@autotune([{}], work=_work, name="ops.quantize", writes=("q",))
 def _tuned_quantize(x: Any, q: Quantized) -> None:
     _quantize.over(q.scales.shape)(x, q)
 
 
-@autotune([{}], work=_work, name="ops.dequantize", _writes=("x",))
+@autotune([{}], work=_work, name="ops.dequantize", writes=("x",))
 def _tuned_dequantize(x: Any, q: Quantized) -> None:
     _dequantize.over(x.shape)(q, x)
 

@@ -85,7 +85,7 @@ def _configs(out: Any) -> list[dict[str, Any]]:
     return configs(elementwise_spreads(out, along=True))
 
 
-@autotune(configs=_configs, work=lambda out: streaming(1, out), name="ops.random", _writes=("out",))
+@autotune(configs=_configs, work=lambda out: streaming(1, out), name="ops.random", writes=("out",))
 def tuned_draw(out: Any, key: Words, name: str, *, spread: Spread) -> None:
     draw_lines[spread.launch(out.shape, spread.chunks(out.shape[-1]))](out, key, name, spread)
 

@@ -100,7 +100,7 @@ def _configs(x: Any) -> list[dict[str, Any]]:
     configs=_configs,
     work=lambda x, values, indices: streaming(1, x, values, indices),
     name="ops.topk",
-    _writes=("values", "indices"),
+    writes=("values", "indices"),
 )
 def tuned_topk(x: Any, values: Any, indices: Any, *, units: int, width: int, span: int) -> None:
     *counts, k = values.shape

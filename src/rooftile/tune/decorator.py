@@ -33,7 +33,7 @@ def autotune(
     version: Any = None,
     clock: Callable[[], float] | None = None,
     ceilings: Ceilings | None = None,
-    _writes: tuple[str, ...] | None = None,
+    writes: tuple[str, ...] | None = None,
 ) -> Callable[[Callable[..., R]], Tuned[R]]:
     """Make a host function choose its own config: once per key, and then from the store.
 
@@ -47,7 +47,7 @@ def autotune(
     `version`: changing it tunes everything again.
     `clock`, `ceilings`: stand in for the device's timer and its measured peaks.
     """
-    # `_writes` is for the kernel library: it names the only arguments that are written, and says
+    # `writes` is for the kernel library: it names the only arguments that are written, and says
     # that all other written memory is scratch. No other array is then copied or compared.
     from rooftile.tune.dispatch import Dispatcher
     from rooftile.tune.keys.configs import read_groups
@@ -69,7 +69,7 @@ def autotune(
             version=version,
             clock=clock,
             ceilings=ceilings,
-            writes=_writes,
+            writes=writes,
         )
         return cast("Tuned[R]", Dispatcher(definition).build())
 

@@ -52,7 +52,7 @@ def _flash(plan: Blocks, shape: tuple[int, ...], keys: int, d: int, device: Devi
     return FLASH[device.properties.serial_units][p]
 
 
-@autotune(_configs, name="ops.attention", work=_work, _writes=("out",))
+@autotune(_configs, name="ops.attention", work=_work, writes=("out",))
 def attention(
     q: Any, k: Any, v: Any, mask: Any, out: Any, scale: float, causal: bool, *, plan: Blocks | Runs
 ) -> None:

@@ -67,7 +67,7 @@ def _work(x: Any, weight: Any, out: Any, window: Window) -> Work:
     return window.work(x, weight.size, out, 1)
 
 
-@autotune(_configs, name="ops.conv.depthwise", work=_work, _writes=("out",))
+@autotune(_configs, name="ops.conv.depthwise", work=_work, writes=("out",))
 def depthwise_conv(
     x: Any,
     weight: Any,

@@ -74,7 +74,7 @@ def _work(x: Any, weights: Any, c: Any, window: Window) -> Work:
     return window.work(x, math.prod(weights.shape[-3:]), c, x.shape[2])
 
 
-@autotune(_configs, name="ops.conv.implicit", work=_work, _writes=("c",))
+@autotune(_configs, name="ops.conv.implicit", work=_work, writes=("c",))
 def implicit_matmul(
     x: Any,
     rows: Any,

@@ -69,7 +69,7 @@ def partitioning_of(plan: Plan, shape: tuple[int, ...], k: int) -> Partitioning:
     return Partitioning(space, plan.levels)
 
 
-@autotune(_configs, name="ops.matmul", work=_work, _writes=("c",))
+@autotune(_configs, name="ops.matmul", work=_work, writes=("c",))
 def matmul(a: Any, b: Any, c: Any, bias: Any, epilogue: Any, *, plan: Plan) -> None:
     """All operands have the same batch axes, and `bias` has the shape of `c`."""
     launch(a, b, c, bias, epilogue, plan, a.shape[-1])
@@ -85,7 +85,7 @@ def _matrix_work(a: Any, b: Any, c: Any, bias: Any, epilogue: Any, fit: Fit) -> 
     return None if fit.kind == "tf32" else _work(a, b, c, bias, epilogue)
 
 
-@autotune(_matrix_configs, name="ops.matmul.matrix", work=_matrix_work, _writes=("c",))
+@autotune(_matrix_configs, name="ops.matmul.matrix", work=_matrix_work, writes=("c",))
 def matrix_matmul(
     a: Any, b: Any, c: Any, bias: Any, epilogue: Any, fit: Fit, *, plan: Plan
 ) -> None:

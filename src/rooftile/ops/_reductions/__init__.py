@@ -31,7 +31,7 @@ def _configs(x: Any, how: Any) -> list[dict[str, Any]]:
 
 
 @autotune(
-    configs=_configs, work=lambda x, out: streaming(1, x, out), name="ops.reduce", _writes=("out",)
+    configs=_configs, work=lambda x, out: streaming(1, x, out), name="ops.reduce", writes=("out",)
 )
 def tuned_reduction(x: Any, out: Any, how: rt.Const[Any], *, spread: Spread) -> None:
     reduce_lines(x, out, reducer_for(how, x.dtype, out.dtype), spread)

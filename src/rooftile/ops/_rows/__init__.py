@@ -95,7 +95,7 @@ def _configs(x: Any) -> list[dict[str, Any]]:
 
 
 @autotune(
-    configs=_configs, work=lambda x, out: streaming(4, x, out), name="ops.softmax", _writes=("out",)
+    configs=_configs, work=lambda x, out: streaming(4, x, out), name="ops.softmax", writes=("out",)
 )
 def tuned_softmax(x: Any, out: Any, log: bool, *, spread: Spread) -> None:
     softmax_rows[spread.launch(x.shape)](x, out, log, spread)
@@ -105,7 +105,7 @@ def tuned_softmax(x: Any, out: Any, log: bool, *, spread: Spread) -> None:
     configs=_configs,
     work=lambda x, weight, bias, out: streaming(3, x, weight, bias, out),
     name="ops.norm",
-    _writes=("out",),
+    writes=("out",),
 )
 def tuned_norm(
     x: Any, weight: Any, bias: Any, out: Any, eps: float, centred: bool, *, spread: Spread

@@ -81,7 +81,7 @@ def _configs(x: Any) -> list[dict[str, Any]]:
     _configs,
     work=lambda x, grad, out: streaming(3, x, grad, out),
     name="ops.softmax.gradient",
-    _writes=("out",),
+    writes=("out",),
 )
 def tuned_softmax_gradient(x: Any, grad: Any, out: Any, log: bool, *, spread: Spread) -> None:
     softmax_gradient_rows[spread.launch(x.shape)](x, grad, out, log, spread)
@@ -91,7 +91,7 @@ def tuned_softmax_gradient(x: Any, grad: Any, out: Any, log: bool, *, spread: Sp
     _configs,
     work=lambda x, grad, out, shares: streaming(6, x, grad, out, shares),
     name="ops.norm.gradient",
-    _writes=("out", "shares"),
+    writes=("out", "shares"),
 )
 def tuned_norm_gradient(
     x: Any,
