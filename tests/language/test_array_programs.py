@@ -16,12 +16,24 @@ from tests.language.running import imported
 
 NAMES = "u", "v", "w"
 UNITS = 9
+HEAD = """import numpy as np
+import rooftile as rt
+dtype, wide = np.{}, np.int64([1, -1, 2])
+@rt.function
+def chosen(a, b, k):
+    if k == 2:
+        return a
+    b[0] += 1
+    return b
+def unit(i, x, y, out):
+    """
 
 
 class Writer:
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.pick = self.random.choice
+        self.dtype = ("int32", "complex64", "float32")[seed % 3]
 
     def index(self):
         return self.pick(["0", "1", "2", "-1", "k", "n"])
@@ -34,39 +46,42 @@ class Writer:
 
     def value(self):
         a, b = self.place(), self.place()
-        fresh = [f"{a} + {b}", f"{a} - 1", f"{a}.copy()", "np.ones(3, np.int32)"]
-        fresh += [f"np.array([{self.number()}, k, n])", f"np.maximum({a}, {b})"]
-        return self.pick([a, a, f"({a} if {self.test()} else {b})", *fresh])
+        fresh = [f"{a} + {b}", f"{a} - 1", f"{a}.copy()", "np.ones(3, dtype)"]
+        fresh += [f"np.array([{self.number()}, k, n], dtype)", f"np.where(k > n, {a}, {b})"]
+        fresh += ["np.arange(3, dtype=dtype) * 2", f"{a}[[2, 0, 0]]", f"({a} * wide).astype(dtype)"]
+        chosen = [f"({a} if {self.test()} else {b})", f"chosen({a}, {b}, k)", f"({a}, {b})[k % 2]"]
+        return self.pick([a, a, a, *chosen, *fresh])
 
     def number(self):
         return f"{self.place()}[{self.index()}]"
 
     def test(self):
-        return self.pick(["k == 1", "n > 0", "k < n", f"{self.number()} % 2 == 0"])
+        return self.pick(["k == 1", "n > 0", "k < n", f"{self.number()}.real % 2 == 0"])
 
     def block(self, depth, in_loop=False):
         lines = []
         for _ in range(self.random.randint(1, 5 - depth)):
             name, other = self.random.sample(NAMES, 2)
-            kind = self.pick(range(10 if depth < 2 else 7))
-            if kind < 7:
+            kind = self.pick(range(11 if depth < 2 else 8))
+            if kind < 8:
                 lines.append(
                     [
                         f"{name} = {self.value()}",
                         f"{name} = {self.value()}",
-                        f"{self.place()} {self.pick('+-^')}= {self.value()}",
+                        f"{self.place()} {self.pick('+-')}= {self.value()}",
                         f"{self.place()}[:] = {self.value()}",
                         f"{self.number()} {self.pick(['=', '+='])} {self.number()}",
                         f"{name}, {other} = {other}, {name}",
                         f"seen = seen * 3 + {self.place()}",
+                        f"{self.place()}.real[{self.index()}] = {self.number()}.imag",
                     ][kind]
                 )
                 continue
-            head = [f"if {self.test()}:", f"for _ in range({self.pick('kn2')}):"][kind == 9]
-            lines += [head, *self.indented(depth, in_loop or kind == 9)]
-            if kind == 8:
+            head = [f"if {self.test()}:", f"for _ in range({self.pick('kn2')}):"][kind == 10]
+            lines += [head, *self.indented(depth, in_loop or kind == 10)]
+            if kind == 9:
                 lines += ["else:", *self.indented(depth, in_loop)]
-            elif kind == 7 and self.random.random() < 0.4:
+            elif kind == 8 and self.random.random() < 0.4:
                 lines.append(f"    {self.pick(['break', 'continue']) if in_loop else 'return'}")
         return lines
 
@@ -75,10 +90,10 @@ class Writer:
 
     def source(self):
         lines = ["k, n = np.int32(i % 3), np.int32(i // 3)", "m = y[i, :3, :3] * 1"]
-        lines += ["u, v, w = x[i, 1, :3], y[i, 2, :3] * 2, np.zeros(3, np.int32)", "seen = v * 0"]
+        lines += ["u, v, w = x[i, 1, :3], y[i, 2, :3] * 2, np.zeros(3, dtype)", "seen = v * 0"]
         lines += self.block(0)
         lines += ["out[i, 0, :3] = seen", f"out[i, 1, :3] = {self.place()}"]
-        return "import numpy as np\ndef unit(i, x, y, out):\n    " + "\n    ".join(lines) + "\n"
+        return HEAD.format(self.dtype) + "\n    ".join(lines) + "\n"
 
 
 @rt.kernel
@@ -88,9 +103,10 @@ def each_unit(unit, x, y, out):
 
 def agrees(seed, folder, device="sim"):
     """True if the program gives CPython's results, and False if it is refused for its aliases."""
-    source = Writer(seed).source()
+    source = (writer := Writer(seed)).source()
     unit = imported(folder / f"arrays_{seed}.py", source).unit
-    given = np.random.default_rng(seed).integers(-99, 99, (3, UNITS, 3, 4), np.int32)
+    given = np.random.default_rng(seed).integers(-99, 99, (3, UNITS, 3, 4, 2)) @ [1, 1j]
+    given = (given if writer.dtype == "complex64" else given.real).astype(writer.dtype)
     picks = 0, seed % 2, 2  # for every other seed, x and y are one array
     want, got = given.copy(), given.copy()
     with np.errstate(all="ignore"):
