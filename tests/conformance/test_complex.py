@@ -171,3 +171,13 @@ def test_shared_and_local_arrays_hold_them(on):
 
     z = (np.arange(32) * (1 + 3j)).astype(np.complex64)
     assert (on.result(reverse[1, 32], z, shape=32, dtype=z.dtype) == z[::-1]).all()
+
+
+def test_a_unit_may_rewrite_its_own_element(on):
+    @rt.kernel
+    def square(z):
+        z[rt.position()] *= z[rt.position()]
+
+    z = (np.arange(12).reshape(3, 4) * (1 + 3j)).astype(np.complex64)
+    on.run(square.over(z.shape), got := z.copy())
+    assert (got == z * z).all()

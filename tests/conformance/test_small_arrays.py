@@ -412,3 +412,24 @@ def test_a_launch_sees_a_change_to_a_captured_array(on):
     assert on.result(blow.over(1), shape=2, dtype=f32).tolist() == [2, 4]
     wind[1] = 5
     assert on.result(blow.over(1), shape=2, dtype=f32).tolist() == [2, 10]
+
+
+def test_a_plane_sums_and_shuffles_them(on):
+    @rt.kernel
+    def exchange(z, out):
+        i = rt.unit_pos()
+        out[i, :2] = rt.plane_sum(z[i, :2]) + rt.plane_shuffle_xor(z[i, :2] * 2, 1)
+
+    z = (np.arange(8).reshape(4, 2) * (1 + 2j)).astype(np.complex64)
+    got = on.result(exchange[1, 4], z, shape=z.shape, dtype=z.dtype)
+    assert (got == z.sum(axis=0) + 2 * z[[1, 0, 3, 2]]).all()
+
+
+@simulated
+def test_print_shows_the_elements(on, capsys):
+    @rt.kernel
+    def show(x):
+        print(x[0, :2], f"{x[:2, :2] / 2:.2f}", x[1, 1] * 1j)
+
+    on.run(show.over(1), f32([[1, 2], [3, 4]]))
+    assert capsys.readouterr().out == "[1.0 2.0] [[0.50 1.00] [1.50 2.00]] (0.0+4.0j)\n"

@@ -220,7 +220,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 def apply(name: str, *numbers: Any) -> Any:
     if name not in FUNCTIONS:
         raise CompileError(
-            f"{name} cannot take a complex number in a kernel. Work on .real and .imag, or use "
+            f"{name.replace('<lambda>', 'this')} cannot take a complex number in a kernel. "
+            "Work on .real and .imag, or use "
             f"these, which can: {', '.join(sorted(FUNCTIONS))}"
         )
     return FUNCTIONS[name](*map(loaded, numbers))

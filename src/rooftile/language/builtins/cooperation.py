@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from rooftile.errors import CompileError, KernelIndexError
 from rooftile.ir.nodes import Op
@@ -14,9 +17,11 @@ from rooftile.language.builtins.tensor import Tensor
 from rooftile.language.builtins.vectors import vector
 from rooftile.language.core import python_ints
 from rooftile.language.core.arithmetic import common_kind, widened
+from rooftile.language.core.complexes import ComplexValue, is_complex, parts_of
 from rooftile.language.core.fitting import require_fit
 from rooftile.language.core.trace import active
 from rooftile.language.core.values import (
+    InSlots,
     Value,
     assigned,
     cast,
@@ -48,8 +53,22 @@ def _plane_op(name: str, kind: str, value: Op, *rest: Op, attr: Any = None) -> O
     return trace.builder.effect(kind, value, *rest, type=type, attr=attr, site=trace.site())
 
 
+def _is_array(x: Any) -> bool:
+    return issubclass(type(x), (InSlots, Tensor, np.ndarray)) and bool(x.shape)
+
+
+def _by_parts(function: Callable[[Any], Any], x: Any) -> Any:
+    """`function` of each element of a small array, or of each part of a complex number."""
+    if _is_array(x):
+        return InSlots._elementwise(function, x)
+    return ComplexValue(*map(function, parts_of(x)))
+
+
 def _combine(name: str, op: str, attr: Any, x: Any) -> Any:
     trace = cooperating(name)
+    is_sum = attr == "add" or op == "plane_scan"
+    if _is_array(x := loaded(x)) or (is_sum and is_complex(x)):
+        return _by_parts(partial(_combine, name, op, attr), x)
     kind = common_kind(x)
     if kind.width:
         return vector([_combine(name, op, attr, item) for item in x])
@@ -100,6 +119,8 @@ def plane_ballot(x: Any) -> Any:
 def plane_shuffle(x: Any, source: Any) -> Any:
     """The x of lane `source`, which may differ between units."""
     trace = cooperating("plane_shuffle")
+    if _is_array(x := loaded(x)) or is_complex(x):
+        return _by_parts(lambda part: plane_shuffle(part, source), x)
     kind, b = kind_of(x), trace.builder
     if kind.width:
         return vector([plane_shuffle(item, source) for item in x])
@@ -162,6 +183,8 @@ def _atomic(how: str, x: Tensor, index: Any, *values: Any) -> Any:
     trace = active(f"rt.atomic_{how}")
     if not isinstance(x, Tensor):
         raise CompileError(f"rt.atomic_{how} takes a tensor and an index, as in (x, i, ...)")
+    if x.dtype.is_complex:
+        raise CompileError(f"rt.atomic_{how} takes a real tensor. Use .real and .imag, or `+=`")
     bitwise = how in ("and", "or", "xor")
     if not (x.dtype.is_int or (x.dtype.is_float and x.dtype.bits > 8 and not bitwise)):
         raise CompileError(f"rt.atomic_{how} does not work on {x.dtype}. Use an int tensor")

@@ -22,7 +22,7 @@ from rooftile.language.core.arithmetic import compare
 from rooftile.language.core.array_log import ArrayLog
 from rooftile.language.core.complexes import ComplexValue, to_complex
 from rooftile.language.core.python_ints import ADDRESS, as_index
-from rooftile.language.core.rows import MAX_ELEMENTS, Length, Uncut, uncut_slice
+from rooftile.language.core.rows import Length, Uncut, uncut_slice
 from rooftile.language.core.trace import active, apparent_class, tracing
 from rooftile.language.core.values import (
     InMemory,
@@ -149,6 +149,8 @@ class Tensor(InMemory):
         return f"the tensor {self._buffer.name}"
 
     def __format__(self, spec: str) -> str:
+        if tracing.trace and self._uncut and self._uncut.is_small:
+            return f"[{' '.join(format(row, spec) for row in self)}]"
         return repr(self) if self.shape or not tracing.trace else format(self[()], spec)
 
     def __str__(self) -> str:
@@ -334,13 +336,12 @@ class Tensor(InMemory):
                     needs.append(Length(_op(self.shape[axis]), least))
             offset = offset + start * self._steps[axis]
             axis, place = axis + 1, place + isinstance(item, slice)
-        origin = whole.origin
+        view, origin = Uncut(offset, tuple(lengths), tuple(needs)), whole.origin
         bounds = [(s.start, s.stop) if isinstance(s, slice) else (s,) for s in items]
         if origin is None or any(map(has_values, bounds)):
-            small = None not in lengths and 0 < math.prod(lengths) <= MAX_ELEMENTS
-            is_argument = self._buffer.space == "global"
-            origin = ArrayLog.current().origin(self._buffer) if small and is_argument else None
-        return Uncut(offset, tuple(lengths), tuple(needs), origin)
+            is_row = view.is_small and self._buffer.space == "global"
+            origin = ArrayLog.current().origin(self._buffer) if is_row else None
+        return replace(view, origin=origin)
 
     def _slice(self, axis: int, item: slice) -> tuple[Any, Any, Any]:
         """The first index, the count and the step. Constant bounds are clamped, as in NumPy."""

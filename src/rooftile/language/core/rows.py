@@ -6,6 +6,7 @@ must it have the whole length, and the launch then checks that before any unit d
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -49,6 +50,10 @@ class Uncut:
     lengths: tuple[int | None, ...]  # None: only known at run time
     needs: tuple[Length, ...] = ()
     origin: Op | None = None  # marks where it was made, if its elements may be loaded there
+
+    @property
+    def is_small(self) -> bool:
+        return 0 < math.prod(length or 0 for length in self.lengths) <= MAX_ELEMENTS
 
 
 def uncut_slice(item: slice) -> tuple[range, int] | None:

@@ -12,6 +12,7 @@ from rooftile.ir.nodes import Buffer
 from rooftile.ir.types import DType
 from rooftile.language import api as rt
 from rooftile.language.builtins.tensor import Tensor, shared
+from rooftile.language.core.trace import active
 from rooftile.language.flow.control import choose
 from rooftile.tile.kernel.sources import Corner, Source
 from rooftile.tile.partition.boxes import Int
@@ -82,6 +83,7 @@ class Swizzled:
 def swizzled(shape: tuple[int, ...], dtype: Any) -> Swizzled:
     """Uninitialised shared memory of `(rows, columns)`, or a ring of `(depth, rows, columns)`."""
     tensor = shared(shape, dtype)
+    active().having(tensor.dtype)  # which refuses a complex type
     if tensor.ndim not in (2, 3) or not tensor.size:
         raise CompileError(f"a swizzled stage has 2 or 3 axes, none of them empty, not {shape}")
     *_, rows, columns = tensor.shape
