@@ -43,8 +43,23 @@ from rooftile.runtime.overlap import overlap, overlaps_itself, same_elements
 from rooftile.runtime.settings import current
 from rooftile.runtime.symbolic.arrays import StandIn
 from rooftile.runtime.symbolic.numbers import real, value_of, whole
+from rooftile.tune import Work
 
-__all__ = ["FLOATS", "NUMBERS", "Call", "device_for", "listed", "new_array", "scratch", "shown"]
+__all__ = [
+    "FLOATS",
+    "NUMBERS",
+    "Call",
+    "DType",
+    "computed_in",
+    "device_for",
+    "find_dtype",
+    "listed",
+    "new_array",
+    "scratch",
+    "shown",
+    "streaming",
+    "unravel",
+]
 
 DTypes: TypeAlias = "frozenset[np.dtype[Any]]"
 
@@ -235,3 +250,32 @@ def new_array(device: Device, shape: tuple[int, ...], dtype: np.dtype[Any]) -> A
 def _on(device: Device, view: ArrayView) -> Any:
     """A simulator's memory must say whose it is. A stand-in knows."""
     return view if isinstance(view, StandIn) else Array(view, device)
+
+
+def computed_in(dtype: Any) -> DType:
+    """The type of the arithmetic on elements of `dtype`."""
+    element = find_dtype(dtype)
+    assert element is not None
+    return f32 if element.is_narrow_float else element
+
+
+def streaming(flops_per_element: int, x: Any, *others: Any) -> Work:
+    """The work of touching each array once. A broadcast axis costs no memory traffic."""
+    traffic = sum(
+        math.prod(n for n, stride in zip(a.shape, a.strides, strict=True) if stride)
+        * a.dtype.itemsize
+        for a in (x, *others)
+        if a is not None
+    )
+    dtype = computed_in(x.dtype)
+    flops = flops_per_element * math.prod(x.shape) if dtype.is_float else 0
+    return Work(flops=flops, bytes=traffic, dtype=dtype)
+
+
+def unravel(flat: Any, extents: Sequence[Any]) -> list[Any]:
+    """The index of the element that is `flat`-th, counted row by row."""
+    index = []
+    for extent in extents[:0:-1]:
+        flat, rest = divmod(flat, extent)
+        index.append(rest)
+    return [flat, *index[::-1]]

@@ -15,10 +15,10 @@ from functools import cache
 from typing import Any
 
 from rooftile.language import api as rt
-from rooftile.ops._arguments import NUMBERS, Call, listed, scratch
+from rooftile.ops._arguments import NUMBERS, Call, computed_in, listed, scratch, streaming
 from rooftile.ops._lines import axes as _axes
 from rooftile.ops._lines.exponents import SHRINK, is_finite, may_have_overflowed, mended, shrunk
-from rooftile.ops._lines.spread import Spread, computed_in, configs, spreads, streaming
+from rooftile.ops._lines.spread import Spread, configs, spreads
 from rooftile.ops._lines.walk import State, Walk, lanes, walk
 from rooftile.ops._reductions import summed_type
 from rooftile.ops._reductions.reducers import require_32_bits

@@ -6,9 +6,9 @@ import math
 from typing import Any
 
 from rooftile.language import api as rt
-from rooftile.ops._arguments import Call, listed, shown
+from rooftile.ops._arguments import Call, computed_in, listed, shown, streaming
 from rooftile.ops._lines import axes as _axes
-from rooftile.ops._lines.spread import Spread, computed_in, configs, elementwise_spreads, streaming
+from rooftile.ops._lines.spread import Spread, configs, elementwise_spreads
 from rooftile.ops._lines.walk import walk
 from rooftile.tune import autotune
 

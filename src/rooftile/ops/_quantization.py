@@ -12,9 +12,8 @@ from rooftile.ir.types import find_dtype
 from rooftile.language import api as rt
 from rooftile.language.core.trace import tracing
 from rooftile.language.core.values import is_number, to_index
-from rooftile.ops._arguments import Call, listed, shown
+from rooftile.ops._arguments import Call, computed_in, listed, shown
 from rooftile.ops._lines.exponents import is_finite, least_normal
-from rooftile.ops._lines.spread import computed_in
 from rooftile.tune import Work, autotune
 
 # The type that holds a scheme's values, and their greatest magnitude.

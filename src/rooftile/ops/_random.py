@@ -16,9 +16,9 @@ from rooftile.ir.types import DType, find_dtype
 from rooftile.language import api as rt
 from rooftile.language.core.trace import tracing
 from rooftile.language.core.values import is_number, kind_of
-from rooftile.ops._arguments import FLOATS, Call, listed, new_array, shown
+from rooftile.ops._arguments import FLOATS, Call, computed_in, listed, new_array, shown, streaming
 from rooftile.ops._lines import axes as _axes
-from rooftile.ops._lines.spread import Spread, computed_in, configs, elementwise_spreads, streaming
+from rooftile.ops._lines.spread import Spread, configs, elementwise_spreads
 from rooftile.ops._lines.walk import ravel, walk
 from rooftile.runtime import registry
 from rooftile.runtime.array import shape_of

@@ -6,10 +6,8 @@ import math
 from typing import Any
 
 from rooftile.language import api as rt
-from rooftile.ops._arguments import NUMBERS, Call, device_for, listed, scratch
+from rooftile.ops._arguments import NUMBERS, Call, device_for, listed, scratch, streaming, unravel
 from rooftile.ops._lines import axes as _axes
-from rooftile.ops._lines.spread import streaming
-from rooftile.ops._lines.walk import unravel
 from rooftile.ops._reductions.reducers import above, ordered_in
 from rooftile.runtime.overlap import overlap
 from rooftile.tune import autotune

@@ -11,9 +11,9 @@ from typing import Any
 
 from rooftile.language import api as rt
 from rooftile.language.flow.loops import Range
+from rooftile.ops._arguments import computed_in
 from rooftile.ops._attention import overflow, scores
 from rooftile.ops._attention.scores import HIDDEN
-from rooftile.ops._lines.spread import computed_in
 from rooftile.tile.kernel.long_sums import carry
 from rooftile.tile.kernel.lowering import lanes
 from rooftile.tile.kernel.vectors import multiply_add, tabulate, vectors_of

@@ -16,9 +16,9 @@ from typing import Any
 from rooftile import tile
 from rooftile.language import api as rt
 from rooftile.language.flow.loops import Range
+from rooftile.ops._arguments import computed_in
 from rooftile.ops._attention import overflow, scores
 from rooftile.ops._attention.scores import HIDDEN
-from rooftile.ops._lines.spread import computed_in
 from rooftile.tile import Region, Tile, View
 from rooftile.tile.kernel.long_sums import carry
 from rooftile.tile.kernel.lowering import lanes

@@ -16,9 +16,9 @@ from rooftile.ir.types import DType
 from rooftile.language import api as rt
 from rooftile.language.core.values import kind_of
 from rooftile.language.flow.loops import Range
+from rooftile.ops._arguments import computed_in
 from rooftile.ops._attention import scores
 from rooftile.ops._attention.scores import HIDDEN
-from rooftile.ops._lines.spread import computed_in
 from rooftile.tile.kernel.long_sums import carry
 from rooftile.tile.kernel.lowering import lanes
 from rooftile.tile.kernel.vectors import multiply_add

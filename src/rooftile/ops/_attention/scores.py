@@ -9,7 +9,7 @@ import numpy as np
 
 from rooftile.ir.types import DType, find_dtype
 from rooftile.language import api as rt
-from rooftile.ops._lines.walk import unravel
+from rooftile.ops._arguments import unravel
 
 HIDDEN = -math.inf  # the score of a key that a query does not see
 _LOG2_E = math.log2(math.e)

@@ -6,11 +6,10 @@ import math
 from typing import Any
 
 from rooftile.language.launch.kernel import Launcher
-from rooftile.ops._arguments import device_for, scratch
+from rooftile.ops._arguments import computed_in, device_for, scratch, streaming
 from rooftile.ops._attention.decoding import DECODE, MERGE
 from rooftile.ops._attention.flash import FLASH
 from rooftile.ops._attention.plans import AttentionProblem, Blocks, Runs, plans
-from rooftile.ops._lines.spread import computed_in, streaming
 from rooftile.runtime.device import Device
 from rooftile.tile import Partitioning, Space
 from rooftile.tune import Work, autotune

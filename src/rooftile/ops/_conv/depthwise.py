@@ -6,8 +6,8 @@ import math
 from typing import Any
 
 from rooftile.language import api as rt
+from rooftile.ops._arguments import computed_in
 from rooftile.ops._conv.window import Window, inside
-from rooftile.ops._lines.spread import computed_in
 from rooftile.tile.kernel.long_sums import carry
 from rooftile.tile.kernel.regions import nest
 from rooftile.tile.kernel.vectors import multiply_add

@@ -7,9 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
-from rooftile.ir.types import DType, f32, find_dtype
 from rooftile.ops._arguments import device_for
-from rooftile.tune import Work
 
 _SHORT_LINE = 16  # elements; one unit takes such a line whole
 _MEDIUM_LINE = 2048  # a plane takes such a line, with no barrier
@@ -94,23 +92,3 @@ def _on_teams(plane_dim: int, max_units: int, size: str, across: bool, dense: bo
 
 def configs(found: list[Spread]) -> list[dict[str, Any]]:
     return [{"spread": spread} for spread in dict.fromkeys(found)]
-
-
-def computed_in(dtype: Any) -> DType:
-    """The type of the arithmetic on elements of `dtype`."""
-    element = find_dtype(dtype)
-    assert element is not None
-    return f32 if element.is_narrow_float else element
-
-
-def streaming(flops_per_element: int, x: Any, *others: Any) -> Work:
-    """The work of touching each array once. A broadcast axis costs no memory traffic."""
-    traffic = sum(
-        math.prod(n for n, stride in zip(a.shape, a.strides, strict=True) if stride)
-        * a.dtype.itemsize
-        for a in (x, *others)
-        if a is not None
-    )
-    dtype = computed_in(x.dtype)
-    flops = flops_per_element * math.prod(x.shape) if dtype.is_float else 0
-    return Work(flops=flops, bytes=traffic, dtype=dtype)

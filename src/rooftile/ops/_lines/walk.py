@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from rooftile.language import api as rt
 from rooftile.language.core.trace import active
+from rooftile.ops._arguments import unravel
 from rooftile.ops._lines.exponents import is_finite
 from rooftile.ops._lines.spread import Spread
 
@@ -28,14 +29,6 @@ class Product(NamedTuple):
 
     left: Any
     right: Any
-
-
-def unravel(flat: Any, extents: Sequence[Any]) -> list[Any]:
-    index = []
-    for extent in extents[:0:-1]:
-        flat, rest = divmod(flat, extent)
-        index.append(rest)
-    return [flat, *index[::-1]]
 
 
 def ravel(index: Sequence[Any], extents: Sequence[Any]) -> Any:

@@ -11,9 +11,9 @@ import numpy as np
 
 from rooftile.ir.types import DType
 from rooftile.language import api as rt
-from rooftile.ops._arguments import NUMBERS, Call, listed, shown
+from rooftile.ops._arguments import NUMBERS, Call, computed_in, listed, shown, streaming
 from rooftile.ops._lines import axes as _axes
-from rooftile.ops._lines.spread import Spread, computed_in, configs, spreads, streaming
+from rooftile.ops._lines.spread import Spread, configs, spreads
 from rooftile.ops._reductions.kernel import reduce_lines
 from rooftile.ops._reductions.reducers import NEED_AN_ELEMENT, POSITIONS, reducer_for
 from rooftile.tune import autotune

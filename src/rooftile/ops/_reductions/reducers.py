@@ -10,6 +10,7 @@ from typing import Any
 
 from rooftile.ir.types import DType
 from rooftile.language import api as rt
+from rooftile.ops._arguments import computed_in
 from rooftile.ops._lines.exponents import (
     SHRINK,
     any_of,
@@ -18,7 +19,6 @@ from rooftile.ops._lines.exponents import (
     mended,
     shrunk,
 )
-from rooftile.ops._lines.spread import computed_in
 from rooftile.ops._lines.walk import Product, State, lanes
 from rooftile.ops._reductions import products as _products
 from rooftile.ops._reductions.kernel import Reducer, Share

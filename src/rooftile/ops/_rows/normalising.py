@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rooftile.language import api as rt
+from rooftile.ops._arguments import computed_in
 from rooftile.ops._lines.exponents import (
     any_of,
     clamped,
@@ -18,7 +19,6 @@ from rooftile.ops._lines.exponents import (
     scaled,
     split,
 )
-from rooftile.ops._lines.spread import computed_in
 from rooftile.ops._lines.walk import Product, State, Walk
 
 Eps = float | tuple[float, int]

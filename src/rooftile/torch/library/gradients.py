@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from rooftile.language import api as rt
-from rooftile.ops._arguments import Call
+from rooftile.ops._arguments import Call, computed_in, streaming
 from rooftile.ops._lines import axes as _axes
-from rooftile.ops._lines.spread import Spread, computed_in, configs, spreads, streaming
+from rooftile.ops._lines.spread import Spread, configs, spreads
 from rooftile.ops._lines.walk import Product, walk
 from rooftile.ops._rows.normalising import Eps, eps_argument, measure
 from rooftile.tune import autotune
