@@ -14,6 +14,7 @@ from rooftile.ir.tiles import chunks, dense_axis, is_tile, sizes_of
 
 _TRIPS = 8  # that a loop is taken to make
 _TURN = 5  # instructions to turn one vector over
+_PACK = 3  # to copy one that a product reads many times
 _ACROSS = 4  # and to fold one into a number
 _SWEEPS = 4
 
@@ -95,6 +96,8 @@ class _Choice:
         work: float = weight(op) * vectors
         if op.kind == "tile_dot":
             work = vectors * sizes_of(op.args[0])[op.attr.summed] / 2
+            packed = (x for x in op.args[:2] if x.kind == "tile_load" and axis in sizes_of(x))
+            work += sum(_PACK * int(x.type.width) / self.lanes for x in packed)
         elif op.kind == "tile_reduce" and axis == op.attr.axis:
             work += _ACROSS * math.prod(sizes.values()) / sizes[axis]
         elif op.kind == "tile_scan" and axis == op.attr:

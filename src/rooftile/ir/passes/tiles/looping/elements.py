@@ -24,6 +24,7 @@ class Visit:
     inside: Collection[str] = ()  # the axes along which no limit leaves anything out
     bounds: Mapping[str, Int] = field(default_factory=dict)  # that loops keep other axes below
     known: dict[tuple[object, ...], Op] = field(default_factory=dict)
+    chosen: Mapping[Op, Op] = field(default_factory=dict)  # what some selects are sure to give
 
     def note(self, op: Op, place: Place, vector: Op) -> None:
         self.known[op, vector.type.width, *[place[axis] for axis in sizes_of(op)]] = vector
@@ -55,6 +56,8 @@ class Elements:
         if storage := self.spilled.get(op) or self.held.get(op):
             return storage.read(w, place, visit.axis, width)
         match op.kind:
+            case "select" if op in visit.chosen:
+                return self.piece(visit.chosen[op], place, width, visit)
             case "splat" | "tile_broadcast":
                 return self.piece(op.args[0], place, width, visit)
             case "tile_iota":

@@ -11,12 +11,13 @@ from rooftile.ir.passes.tiles.looping.fusion import limits_of
 from rooftile.ir.passes.tiles.looping.nests import Nest
 from rooftile.ir.passes.tiles.looping.storage import Place, Registers, swapped_halves
 from rooftile.ir.tiles import Fold, Sizes, chunks, without
-from rooftile.ir.types import DType, Type
+from rooftile.ir.types import SIGNED, DType, Type
 
 Partial = Sequence[Op]  # a partial result: one vector or scalar for each of a fold's values
 Allocate = Callable[[Sizes, DType, str], Storage]
 
 _LANE = ""  # the axis of the partial results in one vector
+_BEATS = {"max": 1, "min": -1}  # the order of a total and a term that replaces it
 _SHORT_ROW = 32  # vectors. Shorter rows spend much of their time on folding the last one
 
 
@@ -55,7 +56,22 @@ class TileReduction:
         return [self.w.splat(x, width) if width else x for x in self.identities]
 
     def combine(self, a: Partial, b: Partial) -> Partial:
+        if self._is_extreme and a[0].type.width:
+            return [self._extreme(self.fold.body.results[0].kind, a[0], b[0])]
         return self.fold.body.call(self.w, [*a, *b, *self.captured], a[0].type.width)
+
+    @property
+    def _is_extreme(self) -> bool:
+        body, result = self.fold.body, self.fold.body.results[0]
+        plain = body.block.ops == [result] and result.args == body.params
+        return plain and result.kind in _BEATS and result.dtype.is_float and self.w.target.serial
+
+    def _extreme(self, kind: str, total: Op, term: Op) -> Op:
+        """As `max` or `min`, but a NaN sets every bit. That is quicker on a CPU than choosing it."""
+        w, bits = self.w, Type(SIGNED[total.dtype.bits], total.type.width)
+        best = w.select(w.apply("lt", *(total, term)[:: _BEATS[kind]]), term, total)
+        nans = w.select(w.apply("ne", term, term), w.const(-1, bits), w.const(0, bits))
+        return w.bitcast(w.apply("or", w.bitcast(best, bits.dtype), nans), total.dtype)
 
     def include(self, total: Partial | None, terms: Partial) -> Partial:
         if not self.fold.products:

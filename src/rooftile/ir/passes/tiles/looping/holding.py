@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from rooftile.ir.nodes import Op
 from rooftile.ir.passes.tiles.graph import tile_operands, weight
+from rooftile.ir.passes.tiles.looping.ahead import Prefetcher
+from rooftile.ir.passes.tiles.looping.certainty import Certainty
 from rooftile.ir.passes.tiles.looping.elements import Elements, Storage, Visit
 from rooftile.ir.passes.tiles.looping.fusion import Fusion, Limits, limits_of
 from rooftile.ir.passes.tiles.looping.nests import Nest
@@ -27,6 +30,7 @@ from rooftile.ir.types import DType
 _EPILOGUE = 12  # the weight of what may follow a product while its sums are in registers
 _LIGHT_BODY = 8  # of a loop whose own counting would show
 _STRAIGHT_PRODUCT = 1024  # multiply-adds of vectors
+_MANY_VECTORS = 128  # which repay a second copy of their loops, with no masks
 _FEW_READS = 2  # of an operand, which a packed copy would not repay
 
 
@@ -38,6 +42,7 @@ class Loops:
     weight: int = 0  # of its body
     product: Op | None = None  # whose blocks stand in for the nest
     copies: dict[Op, Scratch] = field(default_factory=dict)  # of the tiles that it keeps
+    body: list[Op] = field(default_factory=list)  # the tiles that it computes
 
     @property
     def is_light(self) -> bool:
@@ -51,12 +56,13 @@ class Holding:
         self.held = self.elements.held
         self.pool = ScratchPool(w)
         self.now = 0
+        self.prefetcher = Prefetcher(w, self.graph)
         self._live: dict[Op, int] = {}  # each tile that has been made, with its last use
         self._taken: set[Memory] = set()  # scratch memory, by the current op
         self._packed: list[Op] = []  # held for the current op, and else never
 
     def advance(self, op: Op) -> None:
-        self.now = self.graph.position[op]
+        self.now, self._op = self.graph.position[op], op
         self._live = {tile: last for tile, last in self._live.items() if last >= self.now}
         self._taken.clear()
         self.elements.spilled.clear()
@@ -125,15 +131,30 @@ class Holding:
     def pieces(self, loops: Loops) -> Iterator[tuple[Place, int, Visit]]:
         w, nest = self.w, loops.nest
         self.elements.copies = loops.copies
+        unmasked, chosen = Certainty(w).of_selects(self._worth_unmasking(loops))
         if op := loops.product:
             product = BlockedProduct(self.elements, op, Blocking.of(op, nest.axis, w.target))
-            yield from product.pieces(nest.unrolled, self._is_straight(op))
+            for block in product.blocks(nest.unrolled, self._is_straight(op)):
+                for usual in w.branches(unmasked):
+                    yield from product.pieces(block, Visit(nest.axis, chosen=chosen if usual else {}))
         elif nest.unrolled and nest.limits:  # most tiles lie inside the space, and need no masks
             edges = (w.less(nest.sizes[a] - 1, n) for a, n in nest.limits if a in nest.sizes)
             for whole in w.branches(w.all(edges)):
                 yield from replace(nest, whole=whole).pieces()
         else:
-            yield from nest.pieces(repeat=4 if loops.is_light else 1)
+            for usual in w.branches(unmasked):
+                for place, width, visit in nest.pieces(4 if loops.is_light and usual else 1):
+                    visit.chosen = chosen if usual else {}
+                    yield place, width, visit
+
+    def _worth_unmasking(self, loops: Loops) -> list[Op]:
+        """A select that is passed over would leave a kept mask unwritten."""
+        nest, target = loops.nest, self.w.target
+        many = math.prod(nest.sizes.values()) >= _MANY_VECTORS * target.lanes
+        if nest.unrolled or not (many and target.serial and (loops.product or loops.is_light)):
+            return []
+        selects = [op for op in loops.body if op.kind == "select"]
+        return [op for op in selects if not loops.copies.keys() & self.chain(op.args[0])]
 
     def finish(self, loops: Loops) -> None:
         self.held.update(loops.copies)
@@ -183,8 +204,11 @@ class Holding:
         order = next((op.attr.axes for op in loads if sizes_of(op) == sizes), tuple(sizes))
         limits = [pair for op in loads for pair in limits_of(op).items()]
         nest = Nest(self.w, {a: sizes[a] for a in order}, axis, unrolled, bounds, limits)
+        idle = self.prefetcher.note(loads) and self._op.kind != "tile_store"
+        if idle and not (unrolled or product):
+            nest.fetches = [*self.prefetcher.take(self._op, sizes, axis)]
         copies = {op: self.scratch(sizes, op.dtype, axis) for op in kept}
-        return Loops(nest, work, product, copies)
+        return Loops(nest, work, product, copies, body)
 
     def _covers(self, op: Op, bounds: Limits) -> bool:
         return bounds.items() <= self.fusion.needed[op].items()

@@ -80,20 +80,25 @@ class BlockedProduct:
         self.elements, self.w, self.op, self.blocking = elements, elements.w, op, blocking
         self.limits = limits_of(op)
 
-    def pieces(self, unrolled: bool, straight: bool) -> Iterator[tuple[Place, int, Visit]]:
-        """Each vector of the result, in a visit that knows it. `straight`: the sum is unrolled."""
+    def blocks(self, unrolled: bool, straight: bool) -> Iterator[list[tuple[Place, Op]]]:
+        """Each block of the result, as its vectors' places and sums. `straight`: no loop sums."""
         sizes, (axis, down) = sizes_of(self.op), (self.blocking.axis, self.blocking.down)
         outer = {name: size for name, size in sizes.items() if name != down}
         for place in Nest(self.w, outer, axis, unrolled).rows():
             for columns in self._columns(sizes[axis], unrolled):
                 for rows in self._rows(place, unrolled):
-                    visit = Visit(axis)
-                    totals = iter(self._block(rows, columns, straight))
-                    for row, (start, width) in itertools.product(rows, columns):
-                        visit.note(self.op, at := {**row, axis: start}, total := next(totals))
-                        if copy := self.elements.copies.get(self.op):
-                            copy.write(self.w, at, axis, total)
-                        yield at, width, visit
+                    places = [{**row, axis: start} for row in rows for start, _ in columns]
+                    yield list(zip(places, self._block(rows, columns, straight), strict=True))
+
+    def pieces(
+        self, block: list[tuple[Place, Op]], visit: Visit
+    ) -> Iterator[tuple[Place, int, Visit]]:
+        """Each of a block's vectors, once the visit knows it."""
+        for place, total in block:
+            visit.note(self.op, place, total)
+            if copy := self.elements.copies.get(self.op):
+                copy.write(self.w, place, visit.axis, total)
+            yield place, total.type.width, visit
 
     def _columns(self, size: int, unrolled: bool) -> Iterator[Columns]:
         w, count, lanes = self.w, self.blocking.vectors, self.w.target.lanes

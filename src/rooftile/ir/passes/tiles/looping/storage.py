@@ -15,7 +15,7 @@ from rooftile.ir.types import DType, Type
 
 Place = Mapping[str, Int]  # an index along each axis
 
-_CACHE_LINE = 64
+CACHE_LINE = 64
 _CONFLICTING_ROW = 512  # bytes. Rows that are a multiple of this fall into a few cache sets
 
 
@@ -155,7 +155,7 @@ class ScratchPool:
         if self._target.serial and math.prod(others.values()) > 1 and step > self._target.lanes:
             step += -step % self._target.lanes
             if step * dtype.itemsize % _CONFLICTING_ROW == 0:
-                step += _CACHE_LINE // dtype.itemsize
+                step += CACHE_LINE // dtype.itemsize
         for name in reversed(others):
             steps[name], step = step, step * others[name]
         for buffer in self._buffers if in_use is not None else ():

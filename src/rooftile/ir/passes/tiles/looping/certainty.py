@@ -1,0 +1,99 @@
+"""Tells at run time whether a mask that is made from places, such as `j <= i`, is all of one value.
+
+Most tiles lie inside the space and off the diagonal, so their loops can do without such masks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from rooftile.ir.nodes import Op
+from rooftile.ir.passes.tiles.writer import TileWriter
+from rooftile.ir.tiles import is_tile, sizes_of
+from rooftile.ir.types import bool_, i64
+
+_FAR = 1 << 24  # numbers up to here do not wrap, even as i32s, in the few sums that are followed
+_MOST_SUMS = 5
+
+
+class _Bounds(NamedTuple):
+    """Of a tile of ints, as i64s. They hold if `sound` is true."""
+
+    low: Op
+    high: Op
+    sound: Op
+
+
+class Certainty:
+    def __init__(self, w: TileWriter) -> None:
+        self.w = w
+        self._known: dict[tuple[Op, bool], Op] = {}
+
+    def of_selects(self, ops: Iterable[Op]) -> tuple[Op, dict[Op, Op]]:
+        """A test, and for each select with a number on one side, what it gives if that passes."""
+        tests, chosen = [], {}
+        for op in ops:
+            if op.kind == "select" and (op.args[1].kind == "splat") != (op.args[2].kind == "splat"):
+                usual = op.args[2].kind == "splat"
+                if (test := self.always(op.args[0], usual)).constant is not False:
+                    tests.append(test)
+                    chosen[op] = op.args[1 if usual else 2]
+        return self.w.all(tests), chosen
+
+    def always(self, mask: Op, value: bool) -> Op:
+        """A scalar that is only true if every element of the mask has this value."""
+        if (mask, value) not in self._known:
+            self._known[mask, value] = self._always(mask, value)
+        return self._known[mask, value]
+
+    def _always(self, mask: Op, value: bool) -> Op:
+        w, args = self.w, mask.args
+
+        def either(*cases: tuple[tuple[Op, bool], ...]) -> Op:
+            each = (w.all([self.always(*part) for part in case]) for case in cases)
+            return w.apply("or", *each)
+
+        if not is_tile(mask):
+            return mask if value else w.apply("not", mask)
+        on_masks = bool(args) and args[0].dtype is bool_
+        match mask.kind:
+            case "splat" | "tile_broadcast" | "tile_turn":
+                return self.always(args[0], value)
+            case "not":
+                return self.always(args[0], not value)
+            case "and" | "or":
+                join = "and" if value == (mask.kind == "and") else "or"
+                return w.apply(join, self.always(args[0], value), self.always(args[1], value))
+            case "xor" | "ne" | "eq" if on_masks:
+                differ = value != (mask.kind == "eq")
+                return either(*(((args[0], x), (args[1], x != differ)) for x in (True, False)))
+            case "select":
+                return either(*(((args[0], x), (args[2 - x], value)) for x in (True, False)))
+            case "lt" | "le" if (x := self._bounds(args[0])) and (y := self._bounds(args[1])):
+                holds = w.apply(mask.kind, *((x.high, y.low) if value else (x.low, y.high)))
+                return w.all([x.sound, y.sound, holds if value else w.apply("not", holds)])
+        return w.const(False, bool_)
+
+    def _bounds(self, op: Op, sums: int = _MOST_SUMS) -> _Bounds | None:
+        w = self.w
+        if op.dtype.kind != "i" or op.dtype.bits < 32:
+            return None
+        if not is_tile(op):
+            number = w.cast(op, i64)
+            low, high = w.const(-_FAR, i64), w.const(_FAR, i64)
+            near = w.all([w.apply("le", low, number), w.apply("le", number, high)])
+            return _Bounds(number, number, near)
+        if op.kind == "tile_iota":
+            [size] = sizes_of(op).values()
+            return _Bounds(w.const(0, i64), w.const(size - 1, i64), w.const(size <= _FAR, bool_))
+        if op.kind in ("splat", "tile_broadcast", "tile_turn", "cast"):
+            return self._bounds(op.args[0], sums)
+        if op.kind not in ("add", "sub") or not sums:
+            return None
+        x, y = (self._bounds(arg, sums - 1) for arg in op.args)
+        if x is None or y is None:
+            return None
+        least, most = (y.low, y.high) if op.kind == "add" else (y.high, y.low)
+        low, high = w.apply(op.kind, x.low, least), w.apply(op.kind, x.high, most)
+        return _Bounds(low, high, w.all([x.sound, y.sound]))
