@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -67,7 +68,7 @@ class TileReduction:
         return plain and result.kind in _BEATS and result.dtype.is_float and self.w.target.serial
 
     def _extreme(self, kind: str, total: Op, term: Op) -> Op:
-        """As `max` or `min`, but a NaN sets every bit. That is quicker on a CPU than choosing it."""
+        """As `max` or `min`, but a NaN sets every bit. On a CPU that beats choosing it."""
         w, bits = self.w, Type(SIGNED[total.dtype.bits], total.type.width)
         best = w.select(w.apply("lt", *(total, term)[:: _BEATS[kind]]), term, total)
         nans = w.select(w.apply("ne", term, term), w.const(-1, bits), w.const(0, bits))
@@ -95,13 +96,16 @@ class TileReduction:
     def across(self, results: Sequence[Storage]) -> None:
         """Vectors run along another axis, so each element has a total of its own."""
         w, axis, size = self.w, self.fold.axis, self.nest.sizes[self.fold.axis]
-        nest = replace(self.nest, sizes=without(self.nest.sizes, axis), bounds={})
+        nest = replace(self.nest, sizes=without(self.nest.sizes, axis), bounds={}, fetches=None)
         stop = size if nest.unrolled else self.limits.get(axis, size)
+        at_a_time = self.group * (nest.lanes or w.target.lanes)
         for row in nest.rows():
             for run, outer in nest.runs(row, self.group):
                 totals = [_Total(self, width, not nest.unrolled) for _, width in run]
                 for index in w.loop(0, stop, unrolled=nest.unrolled):
                     visit = Visit(nest.axis, outer.inside, {axis: stop})
+                    if fetches := self.nest.fetches:
+                        fetches.advance(max(1, math.prod(self.nest.sizes.values()) // at_a_time))
                     for total, (place, width) in zip(totals, run, strict=True):
                         total.include(self._terms({**place, axis: index}, width, visit))
                 for total, (place, _) in zip(totals, run, strict=True):

@@ -55,7 +55,7 @@ class Holding:
         self.elements = Elements(w)
         self.held = self.elements.held
         self.pool = ScratchPool(w)
-        self.now = 0
+        self.now, self._op = 0, self.graph.ops[0]  # a position, and the op there
         self.prefetcher = Prefetcher(w, self.graph)
         self._live: dict[Op, int] = {}  # each tile that has been made, with its last use
         self._taken: set[Memory] = set()  # scratch memory, by the current op
@@ -135,8 +135,12 @@ class Holding:
         if op := loops.product:
             product = BlockedProduct(self.elements, op, Blocking.of(op, nest.axis, w.target))
             for block in product.blocks(nest.unrolled, self._is_straight(op)):
+                if nest.fetches:
+                    nest.fetches.advance(product.block_count)
                 for usual in w.branches(unmasked):
-                    yield from product.pieces(block, Visit(nest.axis, chosen=chosen if usual else {}))
+                    yield from product.pieces(
+                        block, Visit(nest.axis, chosen=chosen if usual else {})
+                    )
         elif nest.unrolled and nest.limits:  # most tiles lie inside the space, and need no masks
             edges = (w.less(nest.sizes[a] - 1, n) for a, n in nest.limits if a in nest.sizes)
             for whole in w.branches(w.all(edges)):
@@ -204,9 +208,17 @@ class Holding:
         order = next((op.attr.axes for op in loads if sizes_of(op) == sizes), tuple(sizes))
         limits = [pair for op in loads for pair in limits_of(op).items()]
         nest = Nest(self.w, {a: sizes[a] for a in order}, axis, unrolled, bounds, limits)
-        idle = self.prefetcher.note(loads) and self._op.kind != "tile_store"
-        if idle and not (unrolled or product):
-            nest.fetches = [*self.prefetcher.take(self._op, sizes, axis)]
+        sides = (
+            [op for op in self.chain(*product.args[:2]) if op.kind == "tile_load"]
+            if product
+            else []
+        )
+        idle = self.prefetcher.note(loads + sides) and self._op.kind != "tile_store"
+        if (product or (idle and keeps)) and not unrolled:
+            time = sizes_of(product.args[0])[product.attr.summed] // 2 if product else work
+            room = math.prod(sizes.values()) * max(time, _LIGHT_BODY)
+            streamed = [op for op in sides if op not in self.held]
+            nest.fetches = self.prefetcher.take(self._op, room, streamed)
         copies = {op: self.scratch(sizes, op.dtype, axis) for op in kept}
         return Loops(nest, work, product, copies, body)
 

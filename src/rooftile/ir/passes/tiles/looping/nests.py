@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from rooftile.ir.passes.tiles.looping.ahead import Fetch
+from rooftile.ir.passes.tiles.looping.ahead import Fetches
 from rooftile.ir.passes.tiles.looping.elements import Visit
 from rooftile.ir.passes.tiles.looping.fusion import Limits
 from rooftile.ir.passes.tiles.looping.storage import Place
@@ -25,7 +26,7 @@ class Nest:
     limits: Sequence[tuple[str, Int]] = ()  # past which what it reads or writes needs a mask
     whole: bool = False  # whether the limits are known to leave nothing out
     lanes: int = 0  # by default, the target's
-    fetches: Sequence[Fetch] = ()  # tiles of the same sizes, which it prefetches as it goes
+    fetches: Fetches | None = None
 
     def rows(self) -> Iterator[dict[str, Int]]:
         return self._rows([axis for axis in self.sizes if axis != self.axis], {})
@@ -67,8 +68,9 @@ class Nest:
             safe = w.rounded_down(safe, group * lanes) if size >= group * lanes else 0
         for start in w.loop(0, safe, group * lanes, repeat=repeat):
             places = [{**row, axis: w.plus(start, i * lanes)} for i in range(group)]
-            for fetch in (x for x in self.fetches if x.sizes == self.sizes):
-                fetch.run(w, places[0], group * lanes)
+            if self.fetches:
+                rows = math.prod(self.sizes.values()) // size
+                self.fetches.advance(rows * max(1, size // (group * lanes)))
             yield [(place, width) for place in places], visit(True)
         if not limits and bound == size:
             assert isinstance(safe, int)

@@ -80,6 +80,11 @@ class BlockedProduct:
         self.elements, self.w, self.op, self.blocking = elements, elements.w, op, blocking
         self.limits = limits_of(op)
 
+    @property
+    def block_count(self) -> int:
+        block = self.blocking.rows * self.blocking.vectors * self.w.target.lanes
+        return max(1, int(self.op.type.width) // block)
+
     def blocks(self, unrolled: bool, straight: bool) -> Iterator[list[tuple[Place, Op]]]:
         """Each block of the result, as its vectors' places and sums. `straight`: no loop sums."""
         sizes, (axis, down) = sizes_of(self.op), (self.blocking.axis, self.blocking.down)
