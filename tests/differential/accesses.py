@@ -147,7 +147,8 @@ class _Writer:
         k = self.pick(2, 3, 3, 4)
         a = self.array(f"{self.shape}, {k}")
         if self.pick(True, False):
-            return [f"for d in range({k}):", f"    {self.add(f'{a}[{self.at}, d]')}"]
+            length = self.pick(k, f"{a}.shape[-1]")
+            return [f"for d in range({length}):", f"    {self.add(f'{a}[{self.at}, d]')}"]
         return [self.add(f"{a}[{self.at}, {d}]") for d in self.random.sample(range(k), k)]
 
     def own_row(self):
@@ -177,6 +178,39 @@ class _Writer:
         )
         lines = [f"for d in {steps}:", *_indent(body)]
         return self.pick(lines, ["for again in range(r):", *_indent(lines)])
+
+    def window(self):
+        """A loop whose bounds move with the unit."""
+        axis, k = self.pick(-1, -1, 0), self.pick(2, 3, 4, 8)
+        p, n = self.places[axis], self.sizes[axis]
+        steps, size = self.pick(
+            (f"range(max({p} - 1, 0), min({p} + 2, {n}))", n),
+            (f"range(max(0, {p} - r), min({n}, {p} + r + 1))", n),
+            (f"range({p} + r, {p} - 1, -1)", f"{n} + r"),
+            (f"range({p}, {p} + m, 2)", f"{n} + m"),
+            (f"range({k} * {p}, {k} * {p} + {k})", f"{k} * {n}"),
+            (f"range({p} * m, ({p} + 1) * m)", f"m * {n}"),
+            (f"range({p} + 1, {p} + r)", f"{n} + r"),
+        )
+        at, shape = self.along(axis, "k", size)
+        return [f"for k in {steps}:", f"    {self.add(f'{self.array(shape)}[{at}]')}"]
+
+    def count(self):
+        """A Python int that counts, adds up bytes, or keeps a counter."""
+        a = self.array(f"{self.shape}, m", self.pick("u8", "i8", "u16"))
+        item = f"int({a}[{self.at}, d])"
+        body = self.pick(
+            [f"count += {item}"],
+            [f"count -= {item} * 2 - 1"],
+            [f"if {item} & 3 == 1:", "    count += 1"],
+            [f"if {item} & 7 == 1:", "    count = d"],
+            [f"count = max(count, {item}) + 1"],
+            [f"count = count + {item} if {item} & 1 else 5"],
+            [f"count += {item}", "if count > 999:", "    break"],
+        )
+        lines = [f"for d in range({a}.shape[-1]):", *_indent(body)]
+        again = ["for again in range(2):", *_indent(self.pick([], ["count = 1"]) + lines)]
+        return [f"count = {self.pick(0, -7)}", *self.pick(lines, again), self.add("count")]
 
     def uneven(self):
         starts = self.array(self.shape, self.pick("i32", "i64"), "rng.integers(0, 20, shape)")
@@ -244,6 +278,7 @@ def _indent(lines):
 def generate(seed):
     w = _Writer(Random(seed))
     terms = [w.plain, w.plain, w.stencil, w.stencil, w.strided, w.short_rows, w.own_row, w.uneven]
+    terms += [w.window, w.count]
     lines = [line for _ in range(w.pick(1, 1, 2)) for line in w.pick(*terms)()]
     lines += [*w.finish(), *w.output()]
     sizes = w.array(w.shape, "u8")
@@ -278,7 +313,7 @@ def arguments(case, launch):
         "m": random.choice([2, 3, 6, 17, 17, 35, 70 if launch else 530]),
         "r": random.choice([0, 1, 2, 2]),
     }
-    if numbers["m"] > 70 and "range(m" in case.source:
+    if numbers["m"] > 70 and re.search(r"range\(.*(\bm\b|shape)", case.source):
         shape = [*[2] * (case.rank - 1), 18]
 
     def lengths(shape, longest):
@@ -357,7 +392,7 @@ def forcing(strategy, short_axes):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(plan, "FORCED", STRATEGIES[strategy])
         if short_axes:
-            patch.setattr("rooftile.language.launch.kernel.LEAST_SHORT_UNITS", 0, raising=False)
+            patch.setattr("rooftile.language.launch.places._LEAST_SHORT_UNITS", 0)
         yield
 
 

@@ -172,6 +172,8 @@ class Program:
     plane_dim_asked: bool = False  # whether the kernel named it, so that it holds under `over` too
     over_rank: int = 0
     short_axis: int = 0  # the last extent under `over`, if every launch has that one
+    # Under `over`: the last extents that launches are expected to have. Others only run slower.
+    short_rows: dict[Buffer, int] = field(default_factory=dict)
     index: DType = i64  # the type of positions, extents, strides and offsets
     fast_math: bool = False
     updates: set[Site | None] = field(default_factory=set)  # the stores of `+=` and its like

@@ -67,6 +67,7 @@ def to_text(program: Program) -> str:
     printer.block(program.body, "  ")
     geometry = f"over {program.over_rank}" if program.over_rank else f"cube_dim {program.cube_dim}"
     geometry += f" by {program.short_axis}" * bool(program.short_axis)
+    geometry += "".join(f" {printer.name(x)} by {n}" for x, n in program.short_rows.items())
     heading = (
         f"kernel {program.name!r}({params}) {geometry} plane_dim {program.plane_dim}"
         f"{' asked' * program.plane_dim_asked} index {program.index}"

@@ -10,7 +10,7 @@ from rooftile.ir.types import i64
 from rooftile.language.frontend.annotations import Annotations
 from rooftile.language.launch.arguments import Constant, as_it_is_now, leaves
 from rooftile.language.launch.parameters import KernelParameters
-from rooftile.language.launch.places import Place, geometry_of, read_place
+from rooftile.language.launch.places import Place, geometry_of, read_place, with_short_rows
 from rooftile.language.launch.specialisation import Specialisation, fits_32_bits, launch_device
 from rooftile.language.launch.tracer import Options, Traced, trace_kernel
 from rooftile.language.rewriting.origins import in_library
@@ -45,6 +45,7 @@ class BoundLaunch:
         self._shape, self.grid, self._plan = read_place(place)
         args = args if self._plan is None else (self._plan, *args)
         self._signatures, self.values, self._owners = kernel.parameters.describe(args, kwargs)
+        self._shape = with_short_rows(self._shape, self.grid, self.values)
 
     def _leaves(self) -> list[tuple[Any, str]]:
         pairs = zip(self._signatures, self._kernel.parameters.names, strict=True)

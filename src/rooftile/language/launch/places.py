@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from rooftile.errors import InvalidConfig, LaunchError
@@ -10,10 +11,12 @@ from rooftile.language.launch.arguments import Split
 from rooftile.language.launch.tracer import Geometry
 from rooftile.runtime.properties import Properties
 from rooftile.runtime.symbolic.numbers import pinned, whole
+from rooftile.runtime.symbolic.worksheet import Symbol
 
 MAX_OVER_RANK = 16
 # A launch of this many units gets code of its own for a last axis that is shorter than this.
 _LEAST_SHORT_UNITS, _SHORT_AXIS = 8192, 16
+_SHORT_ROW = 4  # and for an array's last axis of up to this
 
 # A plain tuple, since each launch makes one and describes it. It is one of these and then the grid:
 OVER_INT = 0  # `over(n)`
@@ -35,6 +38,7 @@ class LaunchShape(NamedTuple):
     rank: int = 0
     short_axis: int = 0
     cube_dim: Any = None
+    short_rows: tuple[tuple[int, int], ...] = ()  # an array's place among the values, and a length
 
 
 def sizes_of(given: Any, what: str, least: int, most_axes: int) -> tuple[int, ...]:
@@ -68,6 +72,19 @@ def read_place(place: Place) -> tuple[LaunchShape, tuple[int, ...], Any]:
     return LaunchShape(kind, cube_dim=dims), (*place[2:], 1, 1)[:3], plan
 
 
+def with_short_rows(
+    shape: LaunchShape, grid: tuple[int, ...], values: Sequence[Any]
+) -> LaunchShape:
+    """A large launch also gets code for its arrays of pairs, of xyz and of RGBA."""
+    if shape.kind not in (OVER_INT, OVER):
+        return shape
+    shapes = (() if isinstance(x, Symbol) else getattr(x, "shape", ()) for x in values)
+    short = [(at, x[-1]) for at, x in enumerate(shapes) if len(x) > 1 and x[-1] <= _SHORT_ROW]
+    if not short or math.prod(grid) < _LEAST_SHORT_UNITS:
+        return shape
+    return shape._replace(short_rows=tuple((at, pinned(length)) for at, length in short))
+
+
 def geometry_of(
     shape: LaunchShape, plan: Any, name: str, asked: int | None, properties: Properties
 ) -> Geometry:
@@ -88,7 +105,12 @@ def geometry_of(
         )
     if shape.kind in (OVER_INT, OVER):
         over_shape = "int" if shape.kind == OVER_INT else shape.rank
-        return Geometry(plane_dim=plane_dim, over_shape=over_shape, short_axis=shape.short_axis)
+        return Geometry(
+            plane_dim=plane_dim,
+            over_shape=over_shape,
+            short_axis=shape.short_axis,
+            short_rows=shape.short_rows,
+        )
     given = plan.cube_dim(plane_dim) if shape.kind == PLANNED else shape.cube_dim
     dims = three_sizes(given, "a cube dim", 1)
     if math.prod(dims) > properties.max_units:

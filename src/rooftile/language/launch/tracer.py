@@ -56,6 +56,7 @@ class Geometry:
     one_axis: bool = False
     over_shape: int | str | None = None  # as `Trace.over_shape`
     short_axis: int = 0  # as `Program.short_axis`
+    short_rows: tuple[tuple[int, int], ...] = ()  # as `LaunchShape.short_rows`
 
 
 class Traced(NamedTuple):
@@ -108,6 +109,7 @@ def trace_kernel(
         impurity = None
         if not in_doubt or repeats == _MAX_REPEATS:
             verify(trace.program)
+            _expect_short_rows(trace.program, dict(geometry.short_rows))
             return Traced(trace.program, dependencies.test(), dependencies.walk.holds_elements)
         earlier, repeats = trace, repeats + 1
 
@@ -131,6 +133,14 @@ def _blank_trace(
     trace = Trace(program, properties, f32 if narrow_floats else f64, options.checked)
     trace.over_shape, trace.one_axis = shape, geometry.one_axis
     return trace
+
+
+def _expect_short_rows(program: Program, lengths: dict[int, int]) -> None:
+    """Only those that the kernel loops over, so that other kernels keep one code for all sizes."""
+    loops = (op for op in program.body.walk() if op.kind == "for") if lengths else ()
+    for buffer, axis in (x.attr for loop in loops for x in loop.args if x.kind == "extent"):
+        if axis == buffer.ndim - 1 and (length := lengths.get(program.params.index(buffer))):
+            program.short_rows[buffer] = length
 
 
 def _rewriting_may_help(error: Exception) -> bool:

@@ -11,9 +11,12 @@ from rooftile.ir.nodes import Block, Op
 from rooftile.ir.ops import OPS, Effect
 
 _TRIPS = 64  # of a loop whose bounds are not constants
-_UNEVEN = 2  # the longest of a plane's loops over their mean, where units differ
+_LOADED_TRIPS = 24  # or are loaded, as a sparse row's are
+_UNEVEN = 1.7  # the longest of a plane's loops over their mean, where units differ
 _MASKING = 4  # to see which lanes go on, in each pass of such a loop
 _MISPREDICTED = 14
+_TRANSPOSING = 40  # to start on a stage
+_MASKED_LANES = 1.9  # how much more a gather or a scatter costs under a mask
 _SCALAR, _VECTOR, _ACCESS = 0.25, 0.35, 0.5  # for one instruction
 _LANE_BY_LANE = {  # for each lane
     **{"strided": 0.8, "gather": 1.2, "scatter": 1.4},
@@ -22,6 +25,7 @@ _LANE_BY_LANE = {  # for each lane
 _UPDATE, _LANE_UPDATE = 1.25, 2.0  # an atomic by a unit alone, and by one lane of a plane
 _BY_REGISTERS = {"vector": 1, "shuffled": 4, "transposed": 6}  # in accesses, for each register
 _MASKED_STORE = 20  # for each register, without mask registers
+_FUSED = ("add", "in_range", "lt", "le", "eq", "ne", "xor", "not")  # with an access or a branch
 _SLOW = {"div": 4, "sqrt": 5, "div_trunc": 6, "rem_trunc": 6, "floordiv": 6, "mod": 6, "lookup": 1}
 
 
@@ -31,17 +35,39 @@ class Costs:
     def __init__(self, facts: Facts, machine: Machine, alone: bool = False) -> None:
         self.facts, self.machine = facts, machine
         self.lanes = 1 if alone else facts.lanes
+        # What LLVM computes before its loop, or makes a part of another instruction.
+        self._free: set[Op] = set()
+        for op in facts.program.body.walk() if self.lanes == 1 else ():
+            if op.kind in ("load", "store", "check", "if") and op.args[0].kind in _FUSED:
+                self._free.add(op.args[0])
+            elif op.kind == "cast" and op.args[0].kind == "load" and op.dtype.is_int:
+                self._free.add(op)
 
     def of(self, block: Block, masked: bool = False) -> float:
-        return sum(self._op(op, masked) for op in block.ops)
+        return sum(self._op(op, masked) for op in block.ops if op not in self._free)
 
     def of_pass(self, loop: Op, masked: bool = False) -> float:
+        changing = {loop}
+        for op in loop.blocks[0].walk():
+            if OPS[op.kind].effect is Effect.PURE and changing.isdisjoint(op.args):
+                self._free.add(op)
+            else:
+                changing.add(op)
         work = self.of(loop.blocks[0], masked) + 2 * _SCALAR
         if self.lanes > 1 and is_uneven(self.facts, loop):
             work += _MASKING
-        if loop in self.facts.vector_loops:
-            return work / (self.machine.vector_bytes // 4)
+        width = self.machine.vector_bytes // 4
+        if loop in self.facts.vector_loops and _trips(loop) >= 2 * width:
+            return work / width
         return max(work, _carried_latency(loop))
+
+    def _loop(self, loop: Op, masked: bool) -> float:
+        stages = set(self.facts.stages.values()) if self.lanes > 1 else ()
+        start = _TRANSPOSING * sum(stage.emptied_by is loop for stage in stages)
+        if self.lanes > 1 and is_uneven(self.facts, loop):
+            return start + _trips(loop) * _UNEVEN * self.of_pass(loop, True) + _MISPREDICTED
+        end = _MISPREDICTED if loop.kind == "loop" or any(map(_is_loaded, loop.args)) else 2
+        return start + _trips(loop) * self.of_pass(loop, masked) + end
 
     def _op(self, op: Op, masked: bool) -> float:
         facts = self.facts
@@ -50,16 +76,11 @@ class Costs:
             sides = [self.of(block, masked or varies) for block in op.blocks]
             if op.attr:
                 return _SCALAR + sides[1]
-            return sum(sides) + 2 if varies else sum(sides) / 2 + 1
+            return sum(sides) + 2 if varies else 0.75 * max(sides) + 0.25 * min(sides) + 0.5
         if op.kind == "scope":
             return self.of(op.blocks[0], masked)
         if op.kind in ("for", "loop"):
-            bounds = [arg.constant for arg in op.args]
-            fixed = op.kind == "for" and None not in bounds
-            trips = len(range(*bounds)[:1024]) if fixed else _TRIPS
-            if self.lanes > 1 and is_uneven(facts, op):
-                return trips * _UNEVEN * self.of_pass(op, True) + _MISPREDICTED
-            return trips * self.of_pass(op, masked) + (0 if fixed else 4)
+            return self._loop(op, masked)
         if op.kind == "atomic":
             return self._update(op, masked)
         if op.kind in ("load", "store") and self.lanes > 1:
@@ -84,7 +105,7 @@ class Costs:
         if masked and way in ("shuffled", "strided"):
             way = "gather"
         if way in _LANE_BY_LANE:
-            return _LANE_BY_LANE[way] * self.lanes
+            return _LANE_BY_LANE[way] * self.lanes * (_MASKED_LANES if masked else 1)
         if way == "transposed" and self.facts.stages[op].is_reread:
             way = "vector"
         cost = _BY_REGISTERS[way] * _ACCESS * self._registers(op.attr.dtype.bits)
@@ -111,6 +132,17 @@ class Costs:
         return max(1, self.lanes * bits / 8 / self.machine.vector_bytes)
 
 
+def _trips(loop: Op) -> int:
+    bounds = [arg.constant for arg in loop.args]
+    if loop.kind == "for" and None not in bounds:
+        return len(range(*bounds)[:1024])
+    return _LOADED_TRIPS if any(map(_is_loaded, loop.args)) else _TRIPS
+
+
+def _is_loaded(op: Op, depth: int = 3) -> bool:
+    return op.kind == "load" or (depth > 0 and any(_is_loaded(x, depth - 1) for x in op.args))
+
+
 def _is_linear(facts: Facts, op: Op) -> bool:
     return facts.strides[op] is not Irregular.VARYING
 
@@ -128,5 +160,7 @@ def _carried_latency(loop: Op) -> float:
     for op in ops:
         if waits := [ready[arg] for arg in op.args if arg in ready]:
             own = 3 if op.dtype.is_float or op.kind == "mul" else op.kind != "set"
+            if op.kind == "select" and op.dtype.is_int:  # floats take long to set the flags
+                own += 5 * any(x.dtype.is_float for x in op.args[0].args)
             ready[op] = max(waits) + (5 if op.kind == "load" else 3 * _SLOW.get(op.kind, 0) or own)
     return max((ready.get(op, 0) for op in ops if op.kind == "set"), default=0)

@@ -38,13 +38,11 @@ def _each_lane(plane: Plane, op: Op, args: list[Value]) -> Reg:
     if op.kind not in ("div_trunc", "rem_trunc"):
         return plane.frame.arithmetic.pure(op, *vectors)
     x, y = vectors
-    if op.args[1].constant is not None and op not in plane.facts.arithmetical:
-        return plane.frame.arithmetic.pure(op, x, y)  # 64 bits of data are seldom small
     if isinstance(args[1], Linear) and args[1].stride == 0:
         y = args[1].base
     elif active := plane.active():
         y = code.select(active, y, y.like(1))
-    return division.divide(code, op.kind, op.dtype.kind == "i", x, y)
+    return division.divide(plane.frame.arithmetic, op.kind, op.dtype.kind == "i", x, y)
 
 
 def _dynamic_stride(plane: Plane, op: Op) -> Reg:

@@ -10,8 +10,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from rooftile.backends.cpu.codegen.counts import narrow_counts
 from rooftile.backends.cpu.codegen.extremes import ExtremeFinder, Extremes
-from rooftile.ir.analyses.polynomials import Polynomials
+from rooftile.ir.analyses.polynomials import Polynomial, Polynomials
 from rooftile.ir.builder import Builder
 from rooftile.ir.nodes import Block, Buffer, Label, Op, Program
 from rooftile.ir.ops import FITS, OPS, Effect
@@ -19,7 +20,7 @@ from rooftile.ir.passes.dead_code import remove_dead_code
 from rooftile.ir.passes.simplify import simplify
 from rooftile.ir.passes.unroll import unroll_loops
 from rooftile.ir.rewriting import clone, rewrite
-from rooftile.ir.types import bool_
+from rooftile.ir.types import bool_, i64
 
 _MAX_UNROLLED = 300  # ops
 _MAX_BORDER = 64  # a comparison with a greater constant is not about the start of an axis
@@ -56,6 +57,8 @@ def find_interior(original: Program, axis: int, unrolls: Callable[[Op, int], boo
     """
     b, program = Builder(Program("formulas")), clone(original)
     interior = Interior(program, b, b.index(0), b.leaf("grid", axis))
+    if program.short_rows:
+        _assume_short_rows(interior)
     _Borders(interior, axis).assume()
     spans = {}
     if interior.bordered:
@@ -63,6 +66,8 @@ def find_interior(original: Program, axis: int, unrolls: Callable[[Op, int], boo
         interior.first = b.apply("min", interior.first, b.leaf("grid", axis))
         interior.end = b.apply("max", interior.end, interior.first)
         spans[axis] = interior.first, b.apply("sub", interior.end, b.index(1))
+    if _count_from_zero(interior):
+        simplify(program)
     while True:
         _Checks(interior, spans).assume(program.body, set())
         remove_dead_code(program)
@@ -70,7 +75,51 @@ def find_interior(original: Program, axis: int, unrolls: Callable[[Op, int], boo
             break
         simplify(program)
     _assume_positive_divisors(interior, axis)
+    interior.needs |= dict.fromkeys(narrow_counts(program, b))
     return interior
+
+
+def _assume_short_rows(interior: Interior) -> None:
+    program, formulas = interior.program, interior.b
+
+    def rule(b: Builder, op: Op) -> Op:
+        buffer, axis = op.attr if op.kind == "extent" else (None, 0)
+        if buffer not in program.short_rows or axis != buffer.ndim - 1:
+            return op
+        length = program.short_rows[buffer]
+        extent = formulas.leaf("extent", op.attr)
+        interior.needs[formulas.apply("eq", extent, formulas.index(length))] = None
+        return b.index(length)
+
+    rewrite(program, rule)
+    simplify(program)
+
+
+def _count_from_zero(interior: Interior) -> bool:
+    """Make `range(x - 2, x + 3)` a loop that all units go through together. Says if any was."""
+    finder, polynomials = ExtremeFinder(interior.b, loose=True), Polynomials()
+    lengths: dict[Op, Polynomial] = {}
+    for loop in interior.program.body.walk():
+        if loop.kind != "for" or not loop.dtype is interior.program.index is i64:
+            continue
+        start, stop = map(finder.of, loop.args[:2])
+        length = polynomials.of(loop.args[1]).plus(polynomials.of(loop.args[0]), -1)
+        shared = all(x.block is None and x.kind != "position" for x in length.atoms)
+        if shared and start and stop and start.sources:
+            lengths[loop] = length
+            interior.needs |= dict.fromkeys(start.needs + stop.needs)
+    starts = {loop: loop.args[0] for loop in lengths}
+
+    def rule(b: Builder, op: Op) -> Op:
+        op.args = tuple([b.apply("add", starts[x], x) if x in starts else x for x in op.args])
+        if op in lengths:
+            starts[op] = op.args[0]
+            op.args = b.index(0), lengths[op].build(b), op.args[2]
+        return op
+
+    if lengths:
+        rewrite(interior.program, rule)
+    return bool(lengths)
 
 
 def _assume_positive_divisors(interior: Interior, axis: int) -> None:

@@ -201,10 +201,15 @@ def _perform(op: Op, access: _Access, how: Callable[[_Access], Reg | None]) -> R
     return likely_rows(() if access.mask else plane.facts.likely_strides.get(op, ()))
 
 
+def _note_way(plane: Plane, op: Op) -> None:
+    if not plane.host:
+        plane.frame.ways.setdefault(op, plane.facts.way(op))
+
+
 def load(plane: Plane, op: Op) -> Value:
     varies = plane.facts.varies(op)
     mask = op.args[2] if len(op.args) > 2 else None
-    plane.frame.ways.setdefault(op, plane.facts.way(op))
+    _note_way(plane, op)
     loaded: Reg | None
     if op in plane.facts.stages:
         loaded = stages.load(plane, op, stored_element(op.attr))
@@ -269,7 +274,7 @@ def _gather(access: _Access) -> Reg:
 
 
 def store(plane: Plane, op: Op) -> None:
-    plane.frame.ways.setdefault(op, plane.facts.way(op))
+    _note_way(plane, op)
     if op in plane.facts.stages and not plane.mask:
         stages.store(plane, op, _stored(plane, op))
     elif not (row := plane.facts.short_rows.get(op)):

@@ -50,6 +50,7 @@ class Merger:
         offset = self.polynomials.of(op.args[0])
         pitch = offset.factor(self.row)
         fixed = all(x.block is None and x.kind != "position" for x in pitch.atoms)
+        fixed &= all(x.attr[1] == x.attr[0].ndim - 2 for x in pitch.atoms if x.kind == "stride")
         likely = [1] if pitch.constant is None else [self.program.short_axis or abs(pitch.constant)]
         along = offset.factor(self.column).constant == 1 and list(pitch.terms.values()) == likely
         stencil = offset.shift and not self.program.short_axis  # whose rows have margins

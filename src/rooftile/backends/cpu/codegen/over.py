@@ -26,6 +26,8 @@ _LOOPING_TASKS = 256  # and how many tasks such a launch should have, if it has 
 _STRIDED_COLUMNS = 32  # cache lines that a tile keeps open, where each lane has its own
 _MERGED_PLANES = 8  # in the longest row that is merged with its neighbours
 
+_Rows = tuple[Reg, Reg] | None  # a range on the last axis but one, if there is such an axis
+
 
 @dataclass(frozen=True)
 class _Tiling:
@@ -101,6 +103,12 @@ class _Tiles:
             self.repeats = self._apart(
                 p for p in pairs if p.first.space == p.second.space == "global"
             )
+        # Prints come in the rows' order, and each streamed row has its own first cache line.
+        prints = "print" in plan.edge.summaries[plan.edge.program.body].kinds
+        self.row_by_row = constant(prints, "i1")
+        if self.stream:
+            self.row_by_row = self.stream.is_worth(self.code, self.units, self.tiling.columns)
+            self.row_by_row = self.code.binary("or", self.row_by_row, prints)
         lasting = any(stage.emptied_by is None for stage in plan.main.stages.values())
         self.staged_column = self.code.alloca("i64", lasting=True) if lasting else None
         if self.staged_column:
@@ -130,7 +138,7 @@ class _Tiles:
                 at_end, tiling.columns, code.binary("add", first, tiling.tile_columns)
             )
             if self.rank == 1:
-                self._row([], first, last)
+                self._rows([], None, first, last)
             else:
                 self._tile(code.binary("mul", down, tiling.tile_rows), first, last)
         if self.stream:  # nothing else orders such stores before the news that the task has ended
@@ -147,6 +155,7 @@ class _Tiles:
             outer.reverse()
             stop = code.binary("add", row, code.binary("sub", bottom, flat))
             stop = code.intrinsic("smin", stop, extents[-1])
+            stop = code.select(self.row_by_row, code.binary("add", row, 1), stop)
             joined = None
             if merged:
                 joined, stop = self._stretch(merged, row, stop)
@@ -161,8 +170,7 @@ class _Tiles:
                     with code.when(joined), self._planes(constant(0), units, facts.lanes) as column:
                         self._emit(self._plane(facts, [*outer, row, column]))
                     stop = code.select(joined, row, stop)
-            with code.count(row, stop) as each:
-                self._row([*outer, each], first, last, joined)
+            self._rows(outer, (row, stop), first, last, joined)
 
     def _stretch(self, merged: Merged, row: Reg, stop: Reg) -> tuple[Reg, Reg]:
         """Whether the rows from `row` on are merged, and where that changes."""
@@ -185,10 +193,13 @@ class _Tiles:
         joined = code.binary("and", usable, enough)
         return joined, code.select(joined, code.binary("add", row, count), stop)
 
-    def _row(self, outer: list[Reg], begin: Reg, end: Reg, joined: Reg | None = None) -> None:
+    def _rows(
+        self, outer: list[Reg], rows: _Rows, begin: Reg, end: Reg, joined: Reg | None = None
+    ) -> None:
+        """The same columns of each row: first the edge before the interior, in all the rows."""
         code, copy = self.code, self.plan.rows
         if not (copy and self.holds):
-            self._edge(outer, begin, end)
+            self._edge(outer, rows, begin, end)
             return
         first, last, lanes, streamed = begin, end, copy.facts.lanes, None
         repeats = self.repeats
@@ -198,9 +209,8 @@ class _Tiles:
         if self.stream:
             run = code.binary("sub", last, first)
             run = code.select(joined, constant(0), run) if joined else run
-            streamed, head = self.stream.head(
-                self._plane(copy.facts, [*outer, first]), self.units, run
-            )
+            corner = [*outer, rows[0], first] if rows else [first]
+            streamed, head = self.stream.head(self._plane(copy.facts, corner), self.units, run)
             first = code.binary("add", first, head)
             repeats = code.binary("and", repeats, code.invert(streamed))
         length = code.binary("sub", last, first)
@@ -210,27 +220,39 @@ class _Tiles:
         last = code.select(some, last, begin)
 
         def interior() -> None:
-            with self._planes(first, last, lanes) as column:
-                plane = self._plane(copy.facts, [*outer, column])
+            with (
+                self._each_row(outer, rows, first, last) as row,
+                self._planes(first, last, lanes) as column,
+            ):
+                plane = self._plane(copy.facts, [*row, column])
                 plane.streamed = streamed
                 self._follow_column(plane, column)
                 self._emit(plane)
 
         if not (copy.interior.bordered or self.stream):
             interior()
-            self._edge(outer, last, end)
+            self._edge(outer, rows, last, end)
             return
         # One copy of the edge serves both sides of the interior.
         again, done = code.label(), code.label()
         start_at, stop_at = code.variable(begin), code.variable(first)
         code.enter(again)
         stop = code.load(stop_at, "i64")
-        self._edge(outer, code.load(start_at, "i64"), stop)
+        self._edge(outer, rows, code.load(start_at, "i64"), stop)
         code.require(code.compare("ne", stop, end), done)
         interior()
         code.store(last, start_at)
         code.store(end, stop_at)
         code.jump(again, done, code.declarations.loop())
+
+    @contextmanager
+    def _each_row(self, outer: list[Reg], rows: _Rows, begin: Reg, end: Reg) -> Iterator[list[Reg]]:
+        """The position on all axes but the last, unless there are no columns."""
+        if rows is None:
+            yield outer
+            return
+        with self.code.when(self.code.compare("slt", begin, end)), self.code.count(*rows) as row:
+            yield [*outer, row]
 
     @contextmanager
     def _planes(self, first: Reg, last: Reg, lanes: int) -> Iterator[Reg]:
@@ -250,9 +272,12 @@ class _Tiles:
                 stages.empty(plane, None)
                 self.code.store(column, at)
 
-    def _edge(self, outer: list[Reg], begin: Reg, end: Reg) -> None:
-        with self.code.count(begin, end, self.plan.edge.lanes) as column:
-            plane = self._plane(self.plan.edge, [*outer, column])
+    def _edge(self, outer: list[Reg], rows: _Rows, begin: Reg, end: Reg) -> None:
+        with (
+            self._each_row(outer, rows, begin, end) as row,
+            self.code.count(begin, end, self.plan.edge.lanes) as column,
+        ):
+            plane = self._plane(self.plan.edge, [*row, column])
             if plane.lanes > 1:
                 plane.keep_first(self.code.binary("sub", end, column))
             self._emit(plane)

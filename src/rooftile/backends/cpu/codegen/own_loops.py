@@ -63,6 +63,17 @@ def vector_loops(program: Program) -> set[Op]:
     return {loop for loop in _innermost(program) if _has_free_passes(loop, polynomials)}
 
 
+def _is_total(update: Op, before: Op, ops: list[Op]) -> bool:
+    """Whether a variable takes in an int, perhaps under a condition, and is not otherwise used."""
+    chain = [update.args[0]]
+    if chain[0].kind == "select" and before in chain[0].args[1:]:
+        chain += [x for x in chain[0].args[1:] if x is not before]
+    total = chain[-1]
+    if not (total.dtype.is_int and total.kind in _ANY_ORDER and before in total.args):
+        return False
+    return sum(x is before or x in chain for user in ops for x in user.args) == 2 * len(chain)
+
+
 def _has_free_passes(loop: Op, polynomials: Polynomials) -> bool:
     ops = loop.blocks[0].ops
     stores = [op for op in ops if op.kind == "store"]
@@ -78,13 +89,8 @@ def _has_free_passes(loop: Op, polynomials: Polynomials) -> bool:
             if any(x.attr is op.attr and polynomials.distance(x, op) != 0 for x in stores):
                 return False
         elif op.kind == "set" and op.attr in read:
-            total = op.args[0]
-            if not (
-                total.dtype.is_int and total.kind in _ANY_ORDER and read[op.attr] in total.args
-            ):
+            if not _is_total(op, read[op.attr], ops):
                 return False
-            if sum(x in (total, read[op.attr]) for user in ops for x in user.args) > 2:
-                return False  # a running total is in use
         elif op.kind not in ("get", "set") and OPS[op.kind].effect is not Effect.PURE:
             return False
     return True

@@ -18,6 +18,9 @@ _QUIET = frozenset(
     {"get", "set", "if", "for"} | {kind for kind, spec in OPS.items() if spec.effect is Effect.PURE}
 )
 
+# What else a short row's accesses may be moved past. After a fault, no store is promised.
+_CROSSED = {"load": ("check", "scope", "break", "print"), "store": ("check",)}
+
 Separations = dict[Separation, None]
 
 
@@ -217,7 +220,7 @@ class _Finder:
                     needed += [Separation(op.attr, first.attr, apart)] * (op.attr.space == "global")
                 elif op.kind == "atomic" and first.kind == "load":
                     needed += [Separation(op.attr[0], first.attr)] * (op.attr[0].space == "global")
-                elif first.kind == "store" or op.kind not in ("check", "scope", "break", "print"):
+                elif op.kind not in _CROSSED[first.kind]:
                     return False
         return self._assume(needed)
 

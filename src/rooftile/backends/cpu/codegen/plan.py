@@ -32,7 +32,7 @@ _MAX_UNROLLED = 300
 _MAX_FINISHED_ALONE = 150
 
 _MAX_TOTALS_UNROLLED = 16
-_ROW_CYCLES = 4  # to start on a row
+_ROW_CYCLES = 2  # to start on a row
 _MAX_BORDER_UNITS = 4  # that an edge mostly has to run at once, where planes may overlap
 
 
@@ -158,9 +158,10 @@ class _Planner:
             planes, rest = divmod(length, lanes)
             left = bool(rest) * lanes if self.repeatable else rest * lanes / 2
             cost = narrow._per_unit(own.facts) * (planes * lanes + left) + _ROW_CYCLES
-            if forced == "narrow" or (
-                cost < folded._per_unit(rows.facts) and not own.interior.bordered
-            ):
+            # A row that fills a register also gains where the axis before it is short too.
+            fills = lanes >= self.machine.vector_bytes // 4 and _moves_whole_vectors(own.facts)
+            cheaper = fills or cost < folded._per_unit(rows.facts)
+            if forced == "narrow" or (cheaper and not own.interior.bordered):
                 return BodyPlan(_edge(self.program, 1), own, None, self.repeatable)
         return folded.around(rows)
 
@@ -170,8 +171,7 @@ class _Planner:
             return self._one_at_a_time(interior)
         spare = replace(interior, program=clone(interior.program), separations={})
         planes = self._side_by_side(interior)
-        ways = {planes.facts.way(op) for op in _accesses_of(planes.facts)}
-        doubtful = not ways <= {"scalar", "vector", "shuffled"}
+        doubtful = not _moves_whole_vectors(planes.facts)
         if self.lanes_fixed or not _decide(FORCED.one_at_a_time, doubtful):
             return self._with_stragglers(planes)
         units = self._one_at_a_time(spare)
@@ -297,6 +297,10 @@ def _accesses(op: Op) -> bool:
 
 def _accesses_of(facts: Facts) -> list[Op]:
     return [op for op in facts.program.body.walk() if _accesses(op) or op.kind == "atomic"]
+
+
+def _moves_whole_vectors(facts: Facts) -> bool:
+    return all(facts.way(op) in ("scalar", "vector", "shuffled") for op in _accesses_of(facts))
 
 
 def _has_small_lanes(facts: Facts) -> bool:

@@ -12,7 +12,7 @@ from rooftile.backends.cpu.codegen import control
 from rooftile.backends.cpu.codegen.facts import Facts
 from rooftile.backends.cpu.codegen.memory import address
 from rooftile.backends.cpu.codegen.plane import Plane
-from rooftile.backends.cpu.codegen.text import Reg, constant
+from rooftile.backends.cpu.codegen.text import Code, Reg, constant
 from rooftile.backends.cpu.machine import Machine
 from rooftile.ir.nodes import Op
 from rooftile.ir.ops import OPS, Effect
@@ -27,6 +27,11 @@ class Stream:
     store: Op
     addressing: list[Op]  # what its offset is computed by
 
+    def is_worth(self, code: Code, units: Reg, run: Reg) -> Reg:
+        size = self.store.attr.dtype.itemsize
+        large = code.compare("uge", units, LEAST_BYTES // size)
+        return code.binary("and", large, code.compare("sge", run, _LEAST_RUN_BYTES // size))
+
     def head(self, plane: Plane, units: Reg, run: Reg) -> tuple[Reg, Reg]:
         """Whether to stream this run of the launch's units, and how many precede its first line."""
         code, buffer = plane.code, self.store.attr
@@ -35,12 +40,8 @@ class Stream:
         start = address(plane, buffer, plane.lane_of(plane[self.store.args[0]], 0))
         start = code.convert("ptrtoint", start, "i64")
         gap = code.binary("and", code.binary("sub", constant(0), start), _CACHE_LINE - 1)
-        worth = code.binary(
-            "and",
-            code.compare("uge", units, LEAST_BYTES // size),
-            code.compare("uge", run, _LEAST_RUN_BYTES // size),
-        )
-        on = code.binary("and", worth, code.compare("eq", code.binary("urem", gap, size), 0))
+        aligned = code.compare("eq", code.binary("urem", gap, size), 0)
+        on = code.binary("and", self.is_worth(code, units, run), aligned)
         return on, code.select(on, code.binary("udiv", gap, size), constant(0))
 
 
