@@ -55,6 +55,15 @@ def test_a_workload_agrees_with_its_loops_in_cpython_and_an_idle_kernel_is_caugh
         workload.check({**found, "idle": lambda *args: None}, workload.arguments())
 
 
+@pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.name)
+def test_each_further_peer_that_is_installed_agrees_on_a_workload(workload):
+    peers = kernels.start_peers()
+    if len(peers) == 1:
+        pytest.skip("Taichi, Warp and Halide are not installed")
+    workload = replace(workload, size=workload.size // 10)
+    workload.check(kernels.kernels_for(workload, peers), workload.arguments())
+
+
 def test_nan_is_a_wrong_answer():
     with pytest.raises(Error, match="nan got"):
         SMALL[0].check({"nan": lambda a, x, y: y.fill(np.nan)}, SMALL[0].arguments())

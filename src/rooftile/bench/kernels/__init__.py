@@ -2,7 +2,7 @@
 
 A module `with_<name>` has one function for each case, which takes the case's NumPy arguments and
 writes to the last. A peer's module also has `start(threads)`, and imports nothing from Rooftile.
-The folder `workloads` holds the irregular kernels in the same way.
+The folder `workloads` holds the irregular kernels, in modules of the same names.
 """
 
 from __future__ import annotations

@@ -14,7 +14,7 @@ def start(threads):
     wp.init()
 
 
-def _over(shape):
+def over(shape):
     """Make a kernel, launched over what `shape` gives for its arguments."""
 
     def decorate(body):
@@ -24,17 +24,17 @@ def _over(shape):
     return decorate
 
 
-_over_output = _over(lambda *args: args[-1].shape)
-_over_rows = _over(lambda *args: len(args[0]))
+over_output = over(lambda *args: args[-1].shape)
+over_rows = over(lambda *args: len(args[0]))
 
 
-@_over_output
+@over_output
 def saxpy(a: float, x: Line, y: Line):
     i = wp.tid()
     y[i] = a * x[i] + y[i]
 
 
-@_over_output
+@over_output
 def gelu(x: Line, out: Line):
     i = wp.tid()
     v = x[i]
@@ -53,7 +53,7 @@ def _normal_cdf(d: float):
     return tail
 
 
-@_over_output
+@over_output
 def black_scholes(
     rate: float, volatility: float, price: Line, strike: Line, years: Line, out: Line
 ):
@@ -64,7 +64,7 @@ def black_scholes(
     out[i] = s * _normal_cdf(d) - x * wp.exp(-rate * t) * _normal_cdf(d - spread)
 
 
-@_over_output
+@over_output
 def mandelbrot(pitch: float, limit: int, out: wp.array2d(dtype=int)):
     row, col = wp.tid()
     c = wp.vec2(float(col) * pitch - 2.0, float(row) * pitch - 1.5)
@@ -76,14 +76,14 @@ def mandelbrot(pitch: float, limit: int, out: wp.array2d(dtype=int)):
     out[row, col] = steps
 
 
-@_over(lambda x, out: (x.shape[0] - 2, x.shape[1] - 2))
+@over(lambda x, out: (x.shape[0] - 2, x.shape[1] - 2))
 def stencil(x: Grid, out: Grid):
     row, col = wp.tid()
     i, j = row + 1, col + 1
     out[i, j] = 0.2 * (x[i, j] + x[i - 1, j] + x[i + 1, j] + x[i, j - 1] + x[i, j + 1])
 
 
-@_over_rows
+@over_rows
 def n_body(mass: Line, place: Points, out: Points):
     i = wp.tid()
     total = wp.vec3()
@@ -94,18 +94,18 @@ def n_body(mass: Line, place: Points, out: Points):
     out[i] = total
 
 
-@_over_rows
+@over_rows
 def histogram(x: Line, bins: wp.array(dtype=int)):
     wp.atomic_add(bins, int(x[wp.tid()] * 256.0), 1)
 
 
-@_over_output
+@over_output
 def transpose(x: Grid, out: Grid):
     row, col = wp.tid()
     out[row, col] = x[col, row]
 
 
-@_over_rows
+@over_rows
 def softmax(x: Grid, out: Grid):
     row = wp.tid()
     peak = x[row, 0]

@@ -136,6 +136,47 @@ def edit_distance(rng: Generator, n: int) -> Arguments:
     return a, a_length, b, b_length, np.zeros(n, np.int32)
 
 
+def demosaic(rng: Generator, height: int) -> Arguments:
+    """A camera's Bayer mosaic of bytes as an RGB image of half the size, with white balance."""
+    raw = rng.integers(0, 256, (2 * height, 3 * height), np.uint8)
+    return (
+        raw,
+        np.array([410, 256, 380], np.int32),
+        np.zeros((height, 3 * height // 2, 3), np.uint8),
+    )
+
+
+def skinning(rng: Generator, n: int) -> Arguments:
+    """Each vertex of a mesh moves by a blend of the 3 × 4 matrices of its four bones."""
+    bones = rng.standard_normal((64, 3, 4), f32)
+    inputs = rng.random((n, 3), f32), rng.integers(0, 64, (n, 4), np.int32), rng.random((n, 4), f32)
+    return *inputs, bones, np.zeros((n, 3), f32)
+
+
+def drawdown(rng: Generator, n: int) -> Arguments:
+    """How far each of many price series stands below its peak so far, day by day."""
+    prices = np.exp(0.01 * rng.standard_normal((n, 250), f32).cumsum(1))
+    return prices, np.zeros_like(prices)
+
+
+def gray_scott(rng: Generator, side: int) -> Arguments:
+    """A step of two chemicals that react and diffuse, side by side on a grid that wraps round."""
+    state = rng.random((side, side, 2), f32)
+    return state, np.zeros_like(state)
+
+
+def checksums(rng: Generator, n: int) -> Arguments:
+    """Adler-32 of many packets of bytes, which lie end to end."""
+    starts = np.concatenate([[0], rng.choice([40, 64, 576, 1500], n).cumsum()]).astype(np.int32)
+    return starts, rng.integers(0, 256, starts[-1], np.uint8), np.zeros(n, np.int64)
+
+
+def density(rng: Generator, n: int) -> Arguments:
+    """A weighted histogram of points in the plane, which crowd round its middle."""
+    points = rng.normal(0.5, 0.2, (n, 2)).astype(f32)
+    return points, rng.random(n, f32), np.zeros((200, 200), f32)
+
+
 WORKLOADS = (
     Workload(720, blur),
     Workload(50_000, spmv),
@@ -149,4 +190,10 @@ WORKLOADS = (
     Workload(300, lattice),
     Workload(1000, distances),
     Workload(10_000, edit_distance),
+    Workload(720, demosaic),
+    Workload(100_000, skinning),
+    Workload(4000, drawdown),
+    Workload(500, gray_scott),
+    Workload(2000, checksums),
+    Workload(1_000_000, density),
 )

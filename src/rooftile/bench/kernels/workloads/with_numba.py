@@ -162,3 +162,71 @@ def edit_distance(a, a_length, b, b_length, out):
                 diagonal = row[j + 1]
                 row[j + 1] = min(change, diagonal + 1, row[j] + 1)
         out[p] = row[b_length[p]]
+
+
+@parallel
+def demosaic(raw, gains, out):
+    for y in prange(out.shape[0]):
+        for x in range(out.shape[1]):
+            red, blue = np.int32(raw[2 * y, 2 * x]), np.int32(raw[2 * y + 1, 2 * x + 1])
+            green = (np.int32(raw[2 * y, 2 * x + 1]) + np.int32(raw[2 * y + 1, 2 * x])) // 2
+            out[y, x, 0] = min(red * gains[0] // 256, 255)
+            out[y, x, 1] = min(green * gains[1] // 256, 255)
+            out[y, x, 2] = min(blue * gains[2] // 256, 255)
+
+
+@parallel
+def skinning(rest, ids, weights, bones, out):
+    for v in prange(len(out)):
+        for axis in range(3):
+            total = f32(0)
+            for k in range(ids.shape[1]):
+                moved = bones[ids[v, k], axis, 3]
+                for c in range(3):
+                    moved += bones[ids[v, k], axis, c] * rest[v, c]
+                total += weights[v, k] * moved
+            out[v, axis] = total
+
+
+@parallel
+def drawdown(prices, out):
+    for i in prange(len(out)):
+        peak = prices[i, 0]
+        for day in range(prices.shape[1]):
+            peak = max(peak, prices[i, day])
+            out[i, day] = f32(1) - prices[i, day] / peak
+
+
+@parallel
+def gray_scott(state, out):
+    height, width, _ = state.shape
+    for row in prange(height):
+        y = np.int64(row)  # a `prange` counts in unsigned ints
+        up, down = (y - 1) % height, (y + 1) % height
+        for x in range(width):
+            left, right = (x - 1) % width, (x + 1) % width
+            u, v = state[y, x, 0], state[y, x, 1]
+            around_u = state[up, x, 0] + state[down, x, 0] + state[y, left, 0] + state[y, right, 0]
+            around_v = state[up, x, 1] + state[down, x, 1] + state[y, left, 1] + state[y, right, 1]
+            spread_u, spread_v = around_u - f32(4) * u, around_v - f32(4) * v
+            out[y, x, 0] = u + f32(0.16) * spread_u - u * v * v + f32(0.035) * (f32(1) - u)
+            out[y, x, 1] = v + f32(0.08) * spread_v + u * v * v - f32(0.1) * v
+
+
+@parallel
+def checksums(starts, data, out):
+    for p in prange(len(out)):
+        low, high = 1, 0
+        for k in range(starts[p], starts[p + 1]):
+            low = (low + data[k]) % 65521
+            high = (high + low) % 65521
+        out[p] = high * 65536 + low
+
+
+@serial
+def density(points, weights, grid):
+    grid.fill(0)
+    for i in range(len(points)):
+        x, y = points[i, 0], points[i, 1]
+        if 0 <= x < 1 and 0 <= y < 1:
+            grid[int(y * f32(grid.shape[0])), int(x * f32(grid.shape[1]))] += weights[i]

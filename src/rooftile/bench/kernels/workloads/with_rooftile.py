@@ -192,3 +192,92 @@ def _edit_distance(
 
 def edit_distance(a, a_length, b, b_length, out):
     _edit_distance.over(len(out))(a, a_length, b, b_length, out)
+
+
+@rt.kernel
+def _demosaic(raw: rt.Tensor, gains: rt.Tensor, out: rt.Tensor):
+    y, x = rt.position()
+    red, blue = rt.i32(raw[2 * y, 2 * x]), rt.i32(raw[2 * y + 1, 2 * x + 1])
+    green = (rt.i32(raw[2 * y, 2 * x + 1]) + rt.i32(raw[2 * y + 1, 2 * x])) // 2
+    out[y, x, 0] = min(red * gains[0] // 256, 255)
+    out[y, x, 1] = min(green * gains[1] // 256, 255)
+    out[y, x, 2] = min(blue * gains[2] // 256, 255)
+
+
+def demosaic(raw, gains, out):
+    _demosaic.over(out.shape[:2])(raw, gains, out)
+
+
+@rt.kernel
+def _skinning(
+    rest: rt.Tensor, ids: rt.Tensor, weights: rt.Tensor, bones: rt.Tensor, out: rt.Tensor
+):
+    v = rt.position()
+    for axis in range(3):
+        total = 0.0
+        for k in range(ids.shape[1]):
+            moved = bones[ids[v, k], axis, 3]
+            for c in range(3):
+                moved += bones[ids[v, k], axis, c] * rest[v, c]
+            total += weights[v, k] * moved
+        out[v, axis] = total
+
+
+def skinning(rest, ids, weights, bones, out):
+    _skinning.over(len(out))(rest, ids, weights, bones, out)
+
+
+@rt.kernel
+def _drawdown(prices: rt.Tensor, out: rt.Tensor):
+    i = rt.position()
+    peak = prices[i, 0]
+    for day in range(prices.shape[1]):
+        peak = max(peak, prices[i, day])
+        out[i, day] = 1 - prices[i, day] / peak
+
+
+def drawdown(prices, out):
+    _drawdown.over(len(out))(prices, out)
+
+
+@rt.kernel
+def _gray_scott(state: rt.Tensor, out: rt.Tensor):
+    y, x = rt.position()
+    height, width, _ = state.shape
+    up, down, left, right = (y - 1) % height, (y + 1) % height, (x - 1) % width, (x + 1) % width
+    u, v = state[y, x, 0], state[y, x, 1]
+    around_u = state[up, x, 0] + state[down, x, 0] + state[y, left, 0] + state[y, right, 0]
+    around_v = state[up, x, 1] + state[down, x, 1] + state[y, left, 1] + state[y, right, 1]
+    out[y, x, 0] = u + 0.16 * (around_u - 4 * u) - u * v * v + 0.035 * (1 - u)
+    out[y, x, 1] = v + 0.08 * (around_v - 4 * v) + u * v * v - 0.1 * v
+
+
+def gray_scott(state, out):
+    _gray_scott.over(out.shape[:2])(state, out)
+
+
+@rt.kernel
+def _checksums(starts: rt.Tensor, data: rt.Tensor, out: rt.Tensor):
+    p = rt.position()
+    low, high = 1, 0
+    for k in range(starts[p], starts[p + 1]):
+        low = (low + int(data[k])) % 65521
+        high = (high + low) % 65521
+    out[p] = high * 65536 + low
+
+
+def checksums(starts, data, out):
+    _checksums.over(len(out))(starts, data, out)
+
+
+@rt.kernel
+def _density(points: rt.Tensor, weights: rt.Tensor, grid: rt.Tensor):
+    i = rt.position()
+    x, y = points[i, 0], points[i, 1]
+    if 0 <= x < 1 and 0 <= y < 1:
+        grid[int(y * rt.f32(grid.shape[0])), int(x * rt.f32(grid.shape[1]))] += weights[i]
+
+
+def density(points, weights, grid):
+    grid.fill(0)
+    _density.over(len(points))(points, weights, grid)
