@@ -78,7 +78,7 @@ def with_short_rows(
     """A large launch also gets code for its arrays of pairs, of xyz and of RGBA."""
     if shape.kind not in (OVER_INT, OVER):
         return shape
-    shapes = (() if isinstance(x, Symbol) else getattr(x, "shape", ()) for x in values)
+    shapes = (list(() if isinstance(x, Symbol) else getattr(x, "shape", ())) for x in values)
     short = [(at, x[-1]) for at, x in enumerate(shapes) if len(x) > 1 and x[-1] <= _SHORT_ROW]
     if not short or math.prod(grid) < _LEAST_SHORT_UNITS:
         return shape
