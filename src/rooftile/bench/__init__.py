@@ -4,6 +4,7 @@ SUITES = {
     "matmul": "ops.matmul beside the faster of NumPy and torch, and what a first call costs",
     "kernels": "plain kernels beside Numba, Taichi, Warp and Halide, and what a launch costs",
     "ops": "reductions, norms, attention and convolution beside torch, and GPT-2",
+    "tiles": "the tile tutorials' kernels beside torch, and how long they take to compile",
     "calls": "what a call costs: tiny ops and launches, turns with torch, and changing sizes",
     "gpu": "an NVIDIA GPU: matmul beside cuBLAS and Triton, streams beside a copy, and a launch",
     "webgpu": "ops.matmul and a launch on WebGPU, beside raw WGSL on the same adapter",
