@@ -61,7 +61,7 @@ def test_64_bit_floats_are_traced_to_the_line_where_they_start():
         i = rt.position()
         t = i / len(x)  # start
         u = t * t  # later
-        out[i] = x[i] * 0.5 + rt.f32(u)  # narrow
+        out[0] += x[i] * 0.5 + rt.f32(u)  # narrow
 
     found = remarks(rt.kernel(ramp).over(1000), X, X.copy())
     assert "64-bit floats" in found["start"] and "rt.f32" in found["start"]
@@ -93,6 +93,17 @@ def test_each_atomic_says_what_is_left_of_it():
     assert "store kept: vector" in found["counter"]
     on_gpu = remarks(tally.over(1000), *args, target="sim")
     assert "one for each cube" in on_gpu["total"] and "take turns" in on_gpu["bins"]
+
+
+def test_the_advice_on_bounds_works():
+    @rt.kernel
+    def guarded(keys, table, out):
+        k = keys[i := rt.position()]
+        if 0 <= k < len(table):
+            out[i] = table[k]  # keyed
+
+    found = remarks(guarded.over(1000), KEYS, X, X.copy())["keyed"]
+    assert "load table" in found and "bounds of table" not in found
 
 
 def test_checks_that_are_not_of_bounds_are_named():

@@ -132,12 +132,14 @@ class Postponement:
         return not self.program.updates_apart or buffer_of(first) is buffer_of(second)
 
     def _elsewhere(self, first: Op, second: Op) -> bool:
-        """Whether they name two elements of one array, by constant indices."""
+        """Whether they name two elements of one array, by constant indices or a fixed distance."""
         if buffer_of(first) is not buffer_of(second) or first.kind not in ACCESSES:
             return False
         if (first.args[2] if first.kind == "store" else first).type.width:
             return False
         sums = [as_sum(op.args[0]) for op in (first, second)]
+        if sums[0].terms == sums[1].terms and self.fixed.issuperset(sums[0].terms):
+            return sums[0].constant != sums[1].constant
         if any(term.kind != "stride" for total in sums for term in total.terms):
             return False
         indices = [({x.attr: n for x, n in total.terms.items()}, total.constant) for total in sums]

@@ -76,7 +76,7 @@ _CONTENDED = (
 )
 _BOUNDS = (
     "This index is checked for each unit, since sizes alone do not show that it is in range. "
-    "Clamp it, or test it against the array's length. @rt.kernel(checked=False) drops the checks "
+    "A test such as `if 0 <= k < len(x):` takes its place. @rt.kernel(checked=False) drops the checks "
     "of a kernel that is known to be right."
 )
 _OVERFLOW = (
@@ -92,8 +92,7 @@ _WIDE = (
 _MAX_QUOTED = 50
 
 
-def find(program: Program, outcome: CodeOutcome) -> Iterator[Finding]:
-    """`program` is the traced one."""
+def accesses_and_checks(program: Program, outcome: CodeOutcome) -> Iterator[Finding]:
     for op, way in outcome.ways.items():
         if op.kind == "check":
             yield _check(program, op, way)
@@ -101,7 +100,6 @@ def find(program: Program, outcome: CodeOutcome) -> Iterator[Finding]:
             text, advice = (_atomic if op.kind == "atomic" else _access)(op, way, outcome)
             masked = ", masked" * (op in outcome.masked and way != "scalar")
             yield Finding(op.site, f"{op.kind} {buffer_of(op).name}: {text}{masked}", advice)
-    yield from _wide_floats(program)
 
 
 def _access(op: Op, way: str, outcome: CodeOutcome) -> tuple[str, str]:
@@ -147,9 +145,9 @@ def _extent_in(limit: Op) -> Op | None:
     return limit if limit.kind == "extent" else None
 
 
-def _wide_floats(original: Program) -> Iterator[Finding]:
+def wide_floats(traced: Program) -> Iterator[Finding]:
     """The arithmetic in f64 that each unit does for itself."""
-    remove_dead_code(program := clone(original))
+    remove_dead_code(program := clone(traced))
     ops, levels = list(program.body.walk()), analyze(program).values
     users: defaultdict[Op | Slot, list[Op | Slot]] = defaultdict(list)
     for op in ops:

@@ -9,18 +9,18 @@ from collections import defaultdict
 
 from rooftile.ir.messages import Site
 from rooftile.ir.nodes import Program
-from rooftile.ir.report.findings import find
+from rooftile.ir.report.findings import accesses_and_checks, wide_floats
 from rooftile.ir.report.outcome import CodeOutcome, on_a_gpu
 
 _WIDTH = 100
 _LIBRARY = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 
 
-def report(program: Program, outcome: CodeOutcome | None) -> str:
-    """`program` is the one that the target was given."""
+def report(traced: Program, program: Program, outcome: CodeOutcome | None) -> str:
+    """`program` is what the target was given: `traced`, with its shared updates made atomic."""
     outcome = outcome or on_a_gpu(program)
     lines: defaultdict[tuple[str, int], dict[str, str]] = defaultdict(dict)
-    for site, text, advice in find(program, outcome):
+    for site, text, advice in (*accesses_and_checks(program, outcome), *wide_floats(traced)):
         if site.frames:
             remarks = lines[_own_line(site)]
             remarks[text] = remarks.get(text) or advice

@@ -71,10 +71,10 @@ class Launcher:
         launch = BoundLaunch(self._kernel._definition(), self._place, args, kwargs)
         chosen = registry.target(target) if target else launch.device()._target
         small = fits_32_bits(launch.grid, 1024, launch.values)
-        program = launch.trace(chosen.properties, small).program
-        program = Sharing(program).variant(launch.grid, launch.values).program()
+        traced = launch.trace(chosen.properties, small).program
+        program = Sharing(traced).variant(launch.grid, launch.values).program()
         listing = chosen.listing(program)
-        page = report(program, listing.outcome)
+        page = report(traced, program, listing.outcome)
         return Compiled(to_text(program), listing.source, listing.assembly, page)
 
     def __reduce__(self) -> tuple[Any, ...]:
