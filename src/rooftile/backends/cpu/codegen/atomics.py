@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from rooftile.backends.cpu.codegen import cooperation, memory, private_copies, queues, totals
 from rooftile.backends.cpu.codegen.arithmetic import native_casts
-from rooftile.backends.cpu.codegen.combining import locked, masked, plainly
+from rooftile.backends.cpu.codegen.combining import locked, locking_function, masked, plainly
 from rooftile.backends.cpu.codegen.frame import TaskFrame
 from rooftile.backends.cpu.codegen.ledger import Update
 from rooftile.backends.cpu.codegen.plane import Linear, Plane, Value
@@ -188,7 +188,13 @@ def _lanes(plane: Plane, op: Op, offsets: Value, consecutive: bool) -> Reg | Non
         found = code.choose(code.all(active), every, lambda: some(base, tag, active))
         return results and found
 
-    return _either(plane, buffer, update.how, plain, lambda *where: in_turn(locked, *where))
+    def contended(base: Reg, tag: str) -> Reg | None:
+        if results or len(values) > 1:
+            return in_turn(locked, base, tag)
+        _lock_rows(plane, update, base, plane.vector(offsets), plane.vector(values[0]), 1, tag)
+        return None
+
+    return _either(plane, buffer, update.how, plain, contended)
 
 
 def _rows(frame: TaskFrame, analysis: Postponement) -> dict[Op, list[Op]]:
@@ -233,9 +239,9 @@ def _row(plane: Plane, row: list[Op]) -> None:
     same = given.base if count == 1 and isinstance(given, Linear) and not given.stride else None
     kept_rows = code.variable(rows)
 
-    def values_of(lane: Reg | int, kept: Reg = kept_rows) -> Reg:
+    def values_of(lane: Reg | int) -> Reg:
         lane = lane if isinstance(lane, Reg) else constant(lane, "i32")
-        return code.offset(kept, code.binary("mul", lane, pitch), rows.element)
+        return code.offset(kept_rows, code.binary("mul", lane, pitch), rows.element)
 
     def apply(at: Reg, lane: Reg | int, tag: str) -> None:
         done = 0
@@ -264,18 +270,24 @@ def _row(plane: Plane, row: list[Op]) -> None:
                 apply(at if active else code.offset(base, at, element), lane, tag)
 
     def contended(base: Reg, tag: str) -> None:
-        spilled = code.variable(rows)  # a copy, so that the plain way may keep a row in registers
-
-        def lock(lane: Reg | int) -> None:
-            at = code.offset(base, code.extract(offsets, lane), element)
-            with code.count(constant(0), constant(count)) as index:
-                value = code.offset(values_of(lane, spilled), index, rows.element)
-                value = code.load(value, rows.element)
-                locked(frame, update, code.offset(at, index, element), [value], tag)
-
-        plane.each_lane(lock)
+        _lock_rows(plane, update, base, offsets, rows, count, tag)
 
     _either(plane, buffer, update.how, plain, contended)
+
+
+def _lock_rows(
+    plane: Plane, update: Update, base: Reg, offsets: Reg, rows: Reg, count: int, tag: str
+) -> None:
+    """Each lane that is on updates `count` elements with locks. One function does all of those."""
+    frame, code, active = plane.frame, plane.code, plane.active()
+    name = "@lock_{}_{}_{}".format(*update)
+    if name not in code.declarations.intrinsics:
+        own = TaskFrame(frame.facts, frame.machine, code.declarations, frame.ledger)
+        code.declarations.intrinsics[name] = locking_function(own, name, update)
+    on = code.resize(code.bitmask(active), "i64") if active else constant((1 << plane.lanes) - 1)
+    kept = code.variable(code.resize(offsets, "i64", True)), code.variable(rows)
+    given = base, *kept, on, constant(count), constant(rows.width // plane.lanes)
+    code.do(f"call void {name}({', '.join(map(str, given))}){tag}")
 
 
 def _unrolled_lanes(plane: Plane) -> int:

@@ -80,5 +80,26 @@ def locked(frame: TaskFrame, update: Update, at: Reg, operands: list[Reg], tag: 
     return code.convert("bitcast", found, element)
 
 
+def locking_function(frame: TaskFrame, name: str, update: Update) -> str:
+    """For each bit of `lanes`, it updates `count` neighbours, by operands `pitch` apart."""
+    code, element, given = frame.code, _stored(update.dtype), _stored(update.given)
+    base, offsets, rows = (Reg(f"%{word}", "ptr") for word in ("base", "offsets", "rows"))
+    lanes, count, pitch = (Reg(f"%{word}", "i64") for word in ("lanes", "count", "pitch"))
+    pending, head = code.variable(lanes), code.label()
+    code.enter(head)
+    bits = code.load(pending, "i64")
+    lane = code.intrinsic("cttz", bits, constant(True, "i1"))
+    first = code.offset(base, code.load(code.offset(offsets, lane, "i64"), "i64"), element)
+    row = code.offset(rows, code.binary("mul", lane, pitch), given)
+    with code.count(constant(0), count) as index:
+        operand = code.load(code.offset(row, index, given), given)
+        locked(frame, update, code.offset(first, index, element), [operand])
+    code.store(rest := code.binary("and", bits, code.binary("sub", bits, 1)), pending)
+    code.require(code.compare("eq", rest, 0), head)
+    code.do("ret void")
+    parameters = ", ".join(map(str, (base, offsets, rows, lanes, count, pitch)))
+    return code.function(f"internal void {name}({parameters}) noinline")
+
+
 def _stored(dtype: DType) -> str:
     return "i8" if dtype.kind == "b" else element_of(dtype)

@@ -22,6 +22,7 @@ PLAIN = 2.0  # an update
 LOCKED = 25.0  # one that is locked,
 CONTENDED = 60.0  # and its share of the time in which other threads can only wait
 COPIED_BYTE = 0.3  # clearing a byte of a copy, and merging it
+_WORK_PER_COPIED_BYTE = 12  # beside this much, copies that threads do not need cost little
 _OP = 0.4  # any other instruction
 _REGISTER_LANES = 8
 _ENDLESS = 1000
@@ -46,11 +47,10 @@ def choose(frame: TaskFrame, threads: Reg, sizes: dict[Buffer, Reg]) -> Teamwork
     def times(value: Reg, factor: float) -> Reg:
         return code.binary("fmul", value, value.like(factor))
 
-    other, updates = _count(frame)
-    work, waiting, locking, avoidable, copied = _evaluate(frame, other), zero, zero, zero, zero
+    cycles, updates = _count(frame)
+    work, waiting, locking, avoidable, copied = _evaluate(frame, cycles), zero, zero, zero, zero
     for buffer, size in sizes.items():
         count, small = _evaluate(frame, updates[buffer]), code.compare("ule", size, SMALL_BYTES)
-        work = total(work, times(count, PLAIN))
         if destinations[buffer].how:
             length = code.convert("uitofp", size, "double")
             avoidable = total(avoidable, code.select(small, zero, times(count, LOCKED)))
@@ -74,8 +74,16 @@ def choose(frame: TaskFrame, threads: Reg, sizes: dict[Buffer, Reg]) -> Teamwork
     return Teamwork(code.select(alone, constant(1), team), copies)
 
 
+def affordable_copies(frame: TaskFrame, size: Reg) -> Reg:
+    """How many copies of `size` bytes cost little beside the launch's work."""
+    code, work = frame.code, _evaluate(frame, _count(frame)[0])
+    cost = code.convert("uitofp", code.binary("or", size, 1), "double")
+    count = code.binary("fdiv", work, code.binary("fmul", cost, cost.like(_WORK_PER_COPIED_BYTE)))
+    return code.convert("fptosi", code.intrinsic("minnum", count, count.like(2**31)), "i64")
+
+
 def _count(frame: TaskFrame) -> tuple[Terms, dict[Buffer, Terms]]:
-    """For one unit: the cycles of all but the updates, and the updates of each array."""
+    """For one unit: its cycles where updates are plain, and the updates of each array."""
     facts, analysis = frame.facts, frame.ledger.analysis(frame.program)
 
     def passes(loop: Op) -> float:
@@ -83,20 +91,19 @@ def _count(frame: TaskFrame) -> tuple[Terms, dict[Buffer, Terms]]:
         atomics = (op for op in loop.blocks[0].walk() if op.kind == "atomic")
         return _ENDLESS if all(map(analysis.may_wait, atomics)) else UNKNOWN_PASSES
 
-    other: Terms = defaultdict(float)
+    cycles: Terms = defaultdict(float)
     updates: dict[Buffer, Terms] = defaultdict(lambda: defaultdict(float))
     for op, (times, loops) in frequencies(frame.program.body, passes):
         accesses = op.kind in ACCESSES
         varies = facts.varies(op.args[0] if accesses else op)
         if op.kind == "atomic" and op.attr[0].space == "global" and not analysis.is_total(op):
             updates[op.attr[0]][loops] += times / (1 if varies else facts.lanes)
-        elif accesses and facts.strides[op.args[0]] not in (0, 1):
-            other[loops] += times * PLAIN
+        sharing = min(facts.lanes, _REGISTER_LANES) if varies else facts.lanes
+        if accesses and facts.strides[op.args[0]] not in (0, 1):
+            cycles[loops] += times * PLAIN
         else:
-            other[loops] += (
-                times * _OP / (min(facts.lanes, _REGISTER_LANES) if varies else facts.lanes)
-            )
-    return other, updates
+            cycles[loops] += times * (PLAIN if op.kind == "atomic" else _OP) / sharing
+    return cycles, updates
 
 
 def _evaluate(frame: TaskFrame, terms: Terms) -> Reg:

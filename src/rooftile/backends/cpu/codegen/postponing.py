@@ -17,8 +17,7 @@ from rooftile.ir.nodes import Buffer
 
 ORDERED_BYTES = 4096  # an array of float sums up to this size has a copy for each group
 _MAX_GROUPS = 512
-_MIN_GROUPS = 64  # if there are the tasks
-_GROUP_COPY_BYTES = 128 << 10  # between those limits, what an array's copies take together
+_MIN_GROUPS = 8  # if there are the tasks
 
 CountTasks = Callable[[TaskFrame], Reg]
 
@@ -87,7 +86,7 @@ def groups(frame: TaskFrame, tasks: Reg) -> tuple[Reg, Reg]:
     code, most = frame.code, constant(_MAX_GROUPS)
     for buffer in _ordered(frame):
         length = private_copies.span(frame, buffer)[1]
-        fitting = code.binary("udiv", constant(_GROUP_COPY_BYTES), code.binary("or", length, 1))
+        fitting = contention.affordable_copies(frame, length)
         fewer = code.intrinsic("umin", most, code.intrinsic("umax", fitting, constant(_MIN_GROUPS)))
         most = code.select(code.compare("ule", length, ORDERED_BYTES), fewer, most)
     size = code.intrinsic("umax", _ceil_div(code, tasks, most), constant(1))
@@ -143,7 +142,9 @@ def prepare(frame: TaskFrame, count_tasks: CountTasks) -> str:
             code.store(value, code.offset(workspace.address, 8 * word))
         code.clear(code.offset(workspace.address, seats), seat_bytes)
     code.do(f"ret {needed}")
-    return code.function(f"i64 @prepare({ARGS}, {offered}, {workspace.address}, {room})")
+    # It runs once for a launch, so it is compiled in a hurry.
+    parameters = f"{ARGS}, {offered}, {workspace.address}, {room}"
+    return code.function(f"i64 @prepare({parameters}) noinline optnone")
 
 
 def finish(frame: TaskFrame) -> str:
