@@ -14,13 +14,15 @@ def drop_repeats(program: Program) -> None:
     if not program.updates_apart:  # only then is an array that no op writes known to stay as it is
         return
     written = set(program.buffers("store", "atomic"))
+    loops = (op for op in program.body.walk() if op.kind == "loop")
+    innermost = {op: loop for loop in loops for op in loop.blocks[0].walk()}
     earlier: dict[object, Op] = {}
 
     def rule(b: Builder, op: Op) -> Op | None:
         if op.kind == "check":
             key: object = op.args[0]
         elif op.kind == "load" and op.attr.space == "global" and op.attr not in written:
-            key = op.attr, op.type, op.args
+            key = op.attr, op.type, op.args, innermost.get(op)  # a `while` may watch for the host
         else:
             return rebuild(b, op)
         if (first := earlier.get(key)) and first.block and first.block.open:

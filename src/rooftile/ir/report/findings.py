@@ -76,8 +76,8 @@ _CONTENDED = (
 )
 _BOUNDS = (
     "This index is checked for each unit, since sizes alone do not show that it is in range. "
-    "A test such as `if 0 <= k < len(x):` takes its place. @rt.kernel(checked=False) drops the checks "
-    "of a kernel that is known to be right."
+    "A test such as `if 0 <= k < len(x):` takes its place. @rt.kernel(checked=False) drops the "
+    "checks of a kernel that is known to be right."
 )
 _OVERFLOW = (
     "A Python int that may pass 64 bits is checked. An int of a fixed type, as from rt.i32(...), "

@@ -12,7 +12,6 @@ from rooftile.backends.cpu.codegen.frame import TaskFrame
 from rooftile.backends.cpu.codegen.ledger import Update
 from rooftile.backends.cpu.codegen.plane import Linear, Plane, Value
 from rooftile.backends.cpu.codegen.text import Reg, constant, sequence, type_name
-from rooftile.backends.cpu.codegen.workspace import Workspace
 from rooftile.errors import CompileError
 from rooftile.ir.analyses.atomics import Postponement, as_sum
 from rooftile.ir.analyses.uniformity import Agreement
@@ -88,9 +87,10 @@ def _either(plane: Plane, buffer: Buffer, how: str, plain: Way, contended: Way) 
         return plain(plane.own(region), region.tag)
     if (to := private_copies.destination(frame, buffer)) is None:
         return contended(region.address, region.tag)
+    base = code.load(to.base, "ptr")
     found = code.choose(
-        Workspace(frame).allows("plain", to.place),
-        lambda: plain(code.load(to.base, "ptr"), to.tag),
+        code.compare("ne", base, private_copies.NOWHERE),
+        lambda: plain(base, to.tag),
         lambda: contended(region.address, to.tag),
     )
     return found if found.name else None
@@ -287,7 +287,7 @@ def _lock_rows(
     on = code.resize(code.bitmask(active), "i64") if active else constant((1 << plane.lanes) - 1)
     kept = code.variable(code.resize(offsets, "i64", True)), code.variable(rows)
     given = base, *kept, on, constant(count), constant(rows.width // plane.lanes)
-    code.do(f"call void {name}({', '.join(map(str, given))}){tag}")
+    code.do(f"call preserve_mostcc void {name}({', '.join(map(str, given))}){tag}")
 
 
 def _unrolled_lanes(plane: Plane) -> int:

@@ -98,7 +98,8 @@ def locking_function(frame: TaskFrame, name: str, update: Update) -> str:
     code.require(code.compare("eq", rest, 0), head)
     code.do("ret void")
     parameters = ", ".join(map(str, (base, offsets, rows, lanes, count, pitch)))
-    return code.function(f"internal void {name}({parameters}) noinline")
+    # It keeps its caller's registers, which the plain way beside the call then need not spill.
+    return code.function(f"internal preserve_mostcc void {name}({parameters}) noinline")
 
 
 def _stored(dtype: DType) -> str:

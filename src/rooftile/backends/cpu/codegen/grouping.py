@@ -32,11 +32,12 @@ def lower_to_lanes(program: Program, machine: Machine) -> BodyPlan:
         if any(_divides_unit_pos(op, program.plane_dim) for op in program.body.walk()):
             program = _split_unit_pos(program)
         lanes = program.plane_dim
+    updates_rows = lanes == 1 and any(op.kind == "atomic" for op in ops)
     lowering = Lowering(
         native_casts=native_casts(machine),
         split_vectors=has_vectors and lanes > 1,
         replaces=True,
-        keeps_ints=bool(program.over_rank) and not has_vectors,
+        keeps_ints=bool(program.over_rank) and (not has_vectors or updates_rows),
         fma=machine.has_fma,
     )
     program = lower(program, lowering)

@@ -43,7 +43,7 @@ class Destination(NamedTuple):
 
     place: int  # among the kernel's destinations
     how: str | None  # if the array may have private copies: what combines them
-    base: Reg  # a variable: the address of element 0, in the array or in a copy
+    base: Reg  # a variable: the address of element 0, in the array or in a copy. Null: lock
     tag: str
     owned: bool  # whether no two units update one element, so that all threads may update it
 

@@ -19,6 +19,7 @@ from rooftile.ir.analyses.ownership import Ownership, Structure
 from rooftile.ir.nodes import Buffer
 
 CACHE_LINE = 64
+NOWHERE = Reg("null", "ptr")  # in place of an address, where updates must be locked
 
 
 def destination(frame: TaskFrame, buffer: Buffer) -> Destination | None:
@@ -91,15 +92,17 @@ def choose(
 ) -> None:
     """Point a group's updates of an array at the copy that takes them, and clear a new copy."""
     code, (place, how, base, tag, _) = frame.code, frame.ledger.destinations[buffer]
+    plain = workspace.allows("plain", place)
     if how is None:
-        code.store(frame.region(buffer).address, base)
+        code.store(code.select(plain, frame.region(buffer).address, NOWHERE), base)
         return
     by_group, by_thread = (workspace.allows(name, place) for name in ("by_group", "by_thread"))
     copy = code.select(by_group, group, code.select(by_thread, seat, constant(0)))
     start = _start(frame, workspace, buffer, copy)
-    code.store(
-        code.offset(start, code.binary("sub", constant(0), workspace.read("low", place))), base
-    )
+    first = code.offset(start, code.binary("sub", constant(0), workspace.read("low", place)))
+    # Opaque, or LLVM tests the flags that decided it, and keeps them all in registers.
+    first = code.opaque(code.convert("ptrtoint", code.select(plain, first, NOWHERE), "i64"))
+    code.store(code.convert("inttoptr", first, "ptr"), base)
     new = code.binary("and", code.compare("ne", copy, 0), code.binary("or", by_group, fresh))
     end = code.select(new, workspace.read("bytes", place), constant(0))
     line = neutral(how, buffer.dtype, CACHE_LINE // buffer.dtype.itemsize)
