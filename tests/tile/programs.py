@@ -176,8 +176,7 @@ def farther(a, b):
 def looped(a, b, count):
     a, b = a - b, b - a
     for _ in range(count):
-        a, b = bounded(b * 2 - a), a.transpose(*b.axes)
-        a = a.transpose(*b.axes)
+        a, b = bounded(b * 2 - a), a
     return a
 
 
@@ -259,7 +258,7 @@ def program(seed, region, given, start, stop):
         last = without_k(pool[-1])
         if "k" in last.axes:
             last = step.dot(last, rhs, "k", given["dtype"])
-        total = (total + (step.dot(lhs, rhs, "k", given["dtype"]) - last)).transpose("m", "n")
+        total = total + (step.dot(lhs, rhs, "k", given["dtype"]) - last)
         top = rt.maximum(top, lhs.max("k"))
     after = grown(seed + 2, [before[-1], bounded(x - top), bounded(total % 7 - x)], region, given)
     # In place, where one unit may read what another writes.

@@ -128,6 +128,67 @@ def test_a_tile_is_loaded_whole_before_it_is_stored_over_itself(device):
     np.testing.assert_array_equal(run(kernel, p, x, device=device)[0], x.T[:, ::-1])
 
 
+@rt.function
+def without_the_greatest(rows, cube, count):
+    for _ in range(count):  # `where` gives its axes in another order than `rows` came in
+        rows = rt.where(cube.indices("n") == rows.argmax("n"), -99, rows)
+    return rows
+
+
+@on_devices
+def test_a_loop_may_change_the_order_of_a_tiles_axes(device):
+    def kernel(p, x, count):
+        for cube in p:
+            view = tile.view(x, "m", "n").at(cube)
+            view.store(without_the_greatest(view.load(), cube, count))
+
+    x = integers(5, 37)
+    [out] = run(kernel, P, x, 3, device=device)
+    np.put_along_axis(x, np.argsort(-x, kind="stable")[:, :3], -99, axis=1)
+    np.testing.assert_array_equal(out, x)
+
+
+def test_a_tile_whose_order_depends_on_the_path_cannot_be_indexed():
+    def kernel(p, x, count):
+        for cube in p:
+            rows = without_the_greatest(tile.view(x, "m", "n").at(cube).load(), cube, count)
+            x[0, 0] = (rows + 1)[0, 1]
+
+    with pytest.raises(rt.CompileError, match="different orders"):
+        run(kernel, P, integers(5, 37), 3)
+
+
+@on_devices
+def test_indices_are_python_ints_that_must_fit_what_they_meet(device):
+    def kernel(p, x, step):
+        for cube in p:
+            view = tile.view(x, "m", "n").at(cube)
+            view.store(view.load() + cube.indices("m") * step + cube.indices("n") % 4)
+
+    x = np.ones((5, 37), "i4")
+    [out] = run(kernel, P, x, 7, device=device)
+    np.testing.assert_array_equal(out, x + np.arange(5)[:, None] * 7 + np.arange(37) % 4)
+    if rt.i64 in rt.device(device).properties.dtypes:
+        with pytest.raises(OverflowError, match="does not fit the i32"):
+            run(kernel, P, x, 2**30, device=device)
+
+
+@on_devices
+@pytest.mark.parametrize("shift", [-70, -1, 0, 40, 2**31 - 20])
+def test_a_mask_of_places_is_skipped_only_where_it_hides_nothing(device, shift):
+    def kernel(p, x, shift):
+        for cube in p:
+            i, j = (cube.indices(axis).astype(rt.i32) for axis in "mn")
+            seen = (j <= i + rt.i32(shift)) & ~(j < i - 50)
+            view = tile.view(x, "m", "n").at(cube)
+            view.store(rt.where(seen, view.load(), -99))
+
+    p = Partitioning(Space(m=100, n=96), Levels.leaf(m=32, n=32).cubes("m", "n"))
+    x, (i, j) = integers(100, 96), np.indices((100, 96), "i4")
+    expected = np.where((j <= i + np.int32(shift)) & (j >= i - 50), x, -99)
+    np.testing.assert_array_equal(run(kernel, p, x, shift, device=device)[0], expected)
+
+
 @rt.kernel
 def normalised(p, x, out):
     for cube in p:

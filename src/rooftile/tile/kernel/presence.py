@@ -56,14 +56,14 @@ class Edge(NamedTuple):
 
 
 class Presence(NamedTuple):
-    axes: tuple[str, ...]
+    axes: tuple[str, ...]  # sorted
     edges: tuple[Edge, ...]
     lost: Bool = False  # whether meeting a shorter step's tile has dropped elements of this one
     stale: Bool = False  # whether the tile has been carried on since, without them
 
     @staticmethod
     def whole(sizes: Mapping[str, int]) -> Presence:
-        return Presence(tuple(sizes), tuple([Edge(0, size) for size in sizes.values()]))
+        return NUMBER.over(sizes)
 
     @property
     def by_axis(self) -> dict[str, Edge]:
@@ -75,10 +75,11 @@ class Presence(NamedTuple):
         return self._replace(lost=False, stale=either(self.stale, self.lost)) if carried else self
 
     def with_edges(self, edges: Mapping[str, Edge]) -> Presence:
-        return self.aged()._replace(axes=tuple(edges), edges=tuple(edges.values()))
+        axes = tuple(sorted(edges))
+        return self.aged()._replace(axes=axes, edges=tuple([edges[axis] for axis in axes]))
 
     def over(self, sizes: Mapping[str, int]) -> Presence:
-        """With these axes, in this order. Along a new one, all is present."""
+        """With these axes. Along a new one, all is present."""
         own = self.by_axis
         return self.with_edges({axis: own.get(axis, Edge(0, n)) for axis, n in sizes.items()})
 

@@ -23,6 +23,7 @@ from rooftile.tile.kernel.lowering import lanes, lower_at_the_end
 from rooftile.tile.kernel.masks import common, counting, in_any, meeting, repeated
 from rooftile.tile.kernel.partial_results import Audit
 from rooftile.tile.kernel.presence import NUMBER, Edge, Presence
+from rooftile.tile.partition.boxes import Int
 from rooftile.tile.partition.space import require_axes
 
 _MOST_ELEMENTS = 2**31 - 1
@@ -40,12 +41,21 @@ def require_shape(sizes: Sizes) -> None:
         )
 
 
-def tile_of(value: Any, sizes: Sizes, presence: Presence | None = None) -> Tile:
-    """A number or a tile's value, repeated to these sizes."""
+def tile_of(
+    value: Any, sizes: Sizes, presence: Presence | None = None, made_from: Sequence[Tile] = ()
+) -> Tile:
+    """A number or a tile's value, repeated to these sizes, in their order.
+
+    If the order of a tile that it is `made_from` is not known, nor is its own.
+    """
     require_shape(sizes)
     lower_at_the_end()
     presence = Presence.whole(sizes) if presence is None else presence.over(sizes)
-    return Tile(tuple(sizes), tuple(sizes.values()), repeated(value, sizes), presence)
+    unknown = [tile._order for tile in made_from if len(sizes) > 1 and not tile._is_ordered]
+    order = 0
+    for axis in reversed([*sizes]):
+        order = order * len(sizes) + presence.axes.index(axis)
+    return Tile(repeated(value, sizes), presence, unknown[0] if unknown else order)
 
 
 def joint_sizes(tiles: Sequence[Tile]) -> dict[str, int]:
@@ -79,10 +89,11 @@ def _both_ways(function: Callable[..., Any]) -> tuple[Operator, Operator]:
 class Tile:
     """Element-wise math on tiles broadcasts by axis name."""
 
-    axes: tuple[str, ...]
-    shape: tuple[int, ...]
     _value: Value  # whose width is a Shape
     _presence: Presence
+    # A digit for each axis: its place among the sorted ones. As a number, it lets tiles in
+    # different orders meet where run-time paths do.
+    _order: Int
 
     __array_ufunc__ = None  # so that a NumPy scalar on the left defers to us
 
@@ -101,7 +112,7 @@ class Tile:
     __lt__, __le__ = _operator(operator.lt), _operator(operator.le)
     __gt__, __ge__ = _operator(operator.gt), _operator(operator.ge)
     __neg__, __abs__ = _operator(operator.neg), _operator(operator.abs)
-    __invert__ = _operator(operator.invert)
+    __invert__, __pos__ = _operator(operator.invert), _operator(operator.pos)
     # These differ from the plain ones where a step has padding.
     __isub__, __imul__ = _operator(operator.isub), _operator(operator.imul)
     __itruediv__, __iand__ = _operator(operator.itruediv), _operator(operator.iand)
@@ -116,6 +127,23 @@ class Tile:
     @property
     def dtype(self) -> DType:
         return self._value.dtype
+
+    @cached_property
+    def axes(self) -> tuple[str, ...]:
+        names = self._presence.axes
+        if not self._is_ordered:
+            return names
+        return tuple(
+            [names[self._order // len(names) ** i % len(names)] for i in range(len(names))]
+        )
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        return tuple([sizes_of(self._value.op)[axis] for axis in self.axes])
+
+    @property
+    def _is_ordered(self) -> bool:
+        return not isinstance(self._order, Value)
 
     @property
     def _sizes(self) -> dict[str, int]:
@@ -147,9 +175,9 @@ class Tile:
         if by_element or _loops(function, values):
             own = [tile._presence for tile in tiles]
             result = map_elements(function, values, lambda: in_any(own, sizes))
-            return tile_of(result, sizes, common(given, sizes))
+            return tile_of(result, sizes, common(given, sizes), tiles)
         presence, prepare = meeting(function, given, sizes)
-        return tile_of(function(*prepare(values)), sizes, presence)
+        return tile_of(function(*prepare(values)), sizes, presence, tiles)
 
     def map(self, function: Callable[..., Any], *others: Any) -> Tile:
         """Apply a function of single elements. It may branch, and stays vectorised if it can."""
@@ -166,13 +194,15 @@ class Tile:
 
     def _edge(self, axis: str) -> Edge:
         """Along an axis that is about to be reduced."""
+        if not isinstance(axis, str):
+            raise CompileError(f"a tile's axis goes by its name, one of {self.axes}, not {axis!r}")
         require_axes((axis,), self.axes, "the tile")
         self._presence.require_intact()
         return self._presence.by_axis[axis]
 
     def _fold(self, axis: str, kind: str, partial: bool) -> Any:
         result = folding.fold(self._value, axis, self._edge(axis), kind)
-        return _reduced([result], axis, self._sizes, self._presence, partial)[0]
+        return _reduced([result], axis, [self], self._presence, partial)[0]
 
     def sum(self, axis: str, *, partial: bool = False) -> Any:
         """Reduce one axis away. Narrow floats are summed in f32, and narrow ints in i32.
@@ -200,7 +230,7 @@ class Tile:
         sizes, extreme = self._sizes, extreme._value if isinstance(extreme, Tile) else extreme
         found = (value == repeated(extreme, sizes)) | (value != value)
         places = rt.where(found, repeated(counting(axis, sizes[axis]), sizes), sizes[axis])
-        return tile_of(places, sizes, self._presence).min(axis, partial=partial)
+        return tile_of(places, sizes, self._presence, [self]).min(axis, partial=partial)
 
     def cumsum(self, axis: str, *, partial: bool = False) -> Tile:
         """The running sums along an axis, in the type that `sum` gives."""
@@ -226,6 +256,11 @@ class Tile:
     def __getitem__(self, index: Any) -> Any:
         """An element or a sub-tile, by compile-time ints and slices."""
         items = index if isinstance(index, tuple) else (index,)
+        if not self._is_ordered:
+            raise CompileError(
+                f"this tile's axes, {self.axes}, are in different orders on different run-time "
+                "paths. To index it, first say which you mean with .transpose(...)"
+            )
         if len(items) > len(self.axes):
             raise CompileError(f"this tile has the axes {self.axes}, so fewer indices")
         chosen: dict[str, Any] = {axis: range(size) for axis, size in self._sizes.items()}
@@ -282,12 +317,12 @@ def _loops(function: Callable[..., Any], operands: Sequence[Any]) -> bool:
 
 
 def _reduced(
-    values: Sequence[Any], axis: str, sizes: Sizes, presence: Presence, partial: bool
+    values: Sequence[Any], axis: str, tiles: Sequence[Tile], presence: Presence, partial: bool
 ) -> list[Any]:
     """The tiles or the numbers that reducing an axis has left."""
     values = Audit.current().reduced(axis, presence.by_axis[axis].split, values, partial)
-    rest, presence = without(sizes, axis), presence.aged()._replace(stale=False)
-    return [tile_of(value, rest, presence) if rest else value for value in values]
+    rest, presence = without(joint_sizes(tiles), axis), presence.aged()._replace(stale=False)
+    return [tile_of(value, rest, presence, tiles) if rest else value for value in values]
 
 
 def _static_index(item: Any) -> int | slice:
@@ -343,7 +378,7 @@ def reduce(
         presence.by_axis[axis],
         None if identity is None else one_for_each(identity, "the identity"),
     )
-    return tuple(_reduced(results, axis, sizes, presence, partial))
+    return tuple(_reduced(results, axis, tiles, presence, partial))
 
 
 def dot(a: Tile, b: Tile, axis: str, *, partial: bool = False, tf32: bool = False) -> Any:
@@ -354,6 +389,6 @@ def dot(a: Tile, b: Tile, axis: str, *, partial: bool = False, tf32: bool = Fals
     for side in (a, b):
         if not isinstance(side, Tile):
             raise CompileError(f"dot multiplies tiles, not {side!r}. For views, use an accumulator")
-    sizes, presence = _along(axis, [a, b])
+    presence = _along(axis, [a, b])[1]
     result = folding.product(a._value, b._value, axis, presence.by_axis, bool(tf32))
-    return _reduced([result], axis, sizes, presence, partial)[0]
+    return _reduced([result], axis, [a, b], presence, partial)[0]

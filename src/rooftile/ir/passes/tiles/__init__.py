@@ -9,6 +9,7 @@ from __future__ import annotations
 from rooftile.ir.nodes import Program
 from rooftile.ir.passes.dead_code import remove_dead_code
 from rooftile.ir.passes.simplify import simplify
+from rooftile.ir.passes.tiles.checks import lower_checks
 from rooftile.ir.passes.tiles.contractions import reduce_thin_products, widen_products
 from rooftile.ir.passes.tiles.graph import is_tile_op
 from rooftile.ir.passes.tiles.looping import lower_to_vectors
@@ -20,6 +21,7 @@ def lower_tiles(program: Program, target: TileTarget) -> None:
     simplify(program)
     if not any(map(is_tile_op, program.body.walk())):
         return
+    lower_checks(program, target)
     reduce_thin_products(program)
     wholes = {}
     if target.serial and teams_in(program):

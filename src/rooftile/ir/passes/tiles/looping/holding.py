@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from rooftile.ir.nodes import Op
+from rooftile.ir.passes.tiles.certainty import Certainty
 from rooftile.ir.passes.tiles.graph import tile_operands, weight
 from rooftile.ir.passes.tiles.looping.ahead import Prefetcher
-from rooftile.ir.passes.tiles.looping.certainty import Certainty
 from rooftile.ir.passes.tiles.looping.elements import Elements, Storage, Visit
 from rooftile.ir.passes.tiles.looping.fusion import Fusion, Limits, limits_of
 from rooftile.ir.passes.tiles.looping.nests import Nest

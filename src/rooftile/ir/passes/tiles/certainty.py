@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 from rooftile.ir.nodes import Op
 from rooftile.ir.passes.tiles.writer import TileWriter
-from rooftile.ir.tiles import is_tile, sizes_of
+from rooftile.ir.tiles import is_tile
 from rooftile.ir.types import bool_, i64
 
-_FAR = 1 << 24  # numbers up to here do not wrap, even as i32s, in the few sums that are followed
-_MOST_SUMS = 5
+_FAR, _GREATEST_FACTOR = 1 << 40, 1 << 20  # so that no step from sound bounds wraps an i64
+_MOST_STEPS = 4
 
 
 class _Bounds(NamedTuple):
@@ -75,25 +75,35 @@ class Certainty:
                 return w.all([x.sound, y.sound, holds if value else w.apply("not", holds)])
         return w.const(False, bool_)
 
-    def _bounds(self, op: Op, sums: int = _MOST_SUMS) -> _Bounds | None:
+    def _bounds(self, op: Op, steps: int = _MOST_STEPS) -> _Bounds | None:
         w = self.w
-        if op.dtype.kind != "i" or op.dtype.bits < 32:
+        if op.dtype.kind != "i" or (found := self._unwrapped(op, steps)) is None:
             return None
+        least, most = (w.const(max(-_FAR, min(n, _FAR)), i64) for n in op.dtype.bounds)
+        near = [w.apply("le", least, found.low), w.apply("le", found.high, most)]
+        return found._replace(sound=w.all([found.sound, *near]))
+
+    def _unwrapped(self, op: Op, steps: int) -> _Bounds | None:
+        """Of what the op would give if its type held every int."""
+        w, kind, true = self.w, op.kind, self.w.const(True, bool_)
         if not is_tile(op):
-            number = w.cast(op, i64)
-            low, high = w.const(-_FAR, i64), w.const(_FAR, i64)
-            near = w.all([w.apply("le", low, number), w.apply("le", number, high)])
-            return _Bounds(number, number, near)
-        if op.kind == "tile_iota":
-            [size] = sizes_of(op).values()
-            return _Bounds(w.const(0, i64), w.const(size - 1, i64), w.const(size <= _FAR, bool_))
-        if op.kind in ("splat", "tile_broadcast", "tile_turn", "cast"):
-            return self._bounds(op.args[0], sums)
-        if op.kind not in ("add", "sub") or not sums:
+            return _Bounds(w.cast(op, i64), w.cast(op, i64), true)
+        if kind == "tile_iota":
+            return _Bounds(w.const(0, i64), w.const(int(op.type.width) - 1, i64), true)
+        if kind in ("splat", "tile_broadcast", "tile_turn", "cast"):
+            return self._bounds(op.args[0], steps)
+        by = op.args[-1].constant if op.args else None
+        scales = (
+            kind in ("mul", "floordiv", "mod") and by is not None and 0 < by <= _GREATEST_FACTOR
+        )
+        if scales and kind == "mod":
+            return _Bounds(w.const(0, i64), w.const(by - 1, i64), true)
+        if not steps or not (scales or kind in ("add", "sub", "min", "max", "select")):
             return None
-        x, y = (self._bounds(arg, sums - 1) for arg in op.args)
+        x, y = (self._bounds(arg, steps - 1) for arg in op.args[-2:])
         if x is None or y is None:
             return None
-        least, most = (y.low, y.high) if op.kind == "add" else (y.high, y.low)
-        low, high = w.apply(op.kind, x.low, least), w.apply(op.kind, x.high, most)
+        least, most = (y.high, y.low) if kind == "sub" else (y.low, y.high)
+        lower, upper = ("min", "max") if kind == "select" else (kind, kind)
+        low, high = w.apply(lower, x.low, least), w.apply(upper, x.high, most)
         return _Bounds(low, high, w.all([x.sound, y.sound]))
