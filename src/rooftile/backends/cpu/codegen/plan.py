@@ -200,9 +200,12 @@ class _Planner:
         alone = Costs(facts, self.machine, alone=True).of(facts.program.body)
         plane = Costs(facts, self.machine).of(facts.program.body, masked=True)
         # A mask keeps runs of elements whole, so one axis with no border may as well have it.
-        runs_only = all(facts.way(op) in ("scalar", "vector") for op in _accesses_of(facts))
+        accesses = _accesses_of(facts)
+        runs_only = all(facts.way(op) in ("scalar", "vector") for op in accesses)
         often = self.along > 0 or interior.bordered or not runs_only
         seldom = self.repeatable and not interior.bordered  # and this copy compiles sooner
+        scatters = any(op.kind == "atomic" and facts.way(op) == "scatter" for op in accesses)
+        seldom |= scatters and not (self.along or interior.bordered)
         scalar = seldom or (interior.thin and often and units * alone <= plane)
         scalar = _decide(FORCED.scalar_edges, self._avoids_short_periods(rows) or scalar)
         return _edge(self.program, 1 if scalar else self.lanes)
