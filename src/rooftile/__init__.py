@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from rooftile import ops as ops
     from rooftile import tile as tile
     from rooftile import tune as tune
+    from rooftile.graphs import graph
     from rooftile.language.api import *  # noqa: F403
     from rooftile.runtime.array import Array, asarray, empty, zeros
     from rooftile.runtime.registry import device, devices, synchronize
@@ -79,6 +80,7 @@ __all__ = [
     "floor",
     "fma",
     "function",
+    "graph",
     "i8",
     "i16",
     "i32",
@@ -144,6 +146,7 @@ if not TYPE_CHECKING:
         "runtime.array": "Array asarray empty zeros",
         "runtime.registry": "device devices synchronize",
         "runtime.settings": "settings",
+        "graphs": "graph",
         "tune": "Work autotune",
         "tune.profile": "profile",
     }

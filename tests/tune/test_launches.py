@@ -187,7 +187,9 @@ def test_edge_masks_within_a_bucket_cause_no_more_tuning_or_compiling():
     assert x[[0, 129, 250, 255]].tolist() == [6, 5, 4, 2]
 
 
-def test_a_fallback_undoes_the_launches_of_the_invalid_winner():
+@pytest.mark.parametrize("is_op", [False, True])
+def test_a_fallback_undoes_the_launches_of_the_invalid_winner(is_op, monkeypatch):
+    monkeypatch.setattr("rooftile.tune.keys.definition.in_library", lambda _: is_op)
     tune, spend = scripted(TWO, writes=("x",))
 
     @tune

@@ -172,7 +172,8 @@ def test_with_no_candidate_left_the_error_lists_each_reason():
         Simulated([None, None]).function(np.zeros(8))
 
 
-def test_the_librarys_ordered_configs_get_half_the_patience():
+def test_the_librarys_ordered_configs_get_half_the_patience(monkeypatch):
+    monkeypatch.setattr("rooftile.tune.keys.definition.in_library", lambda _: True)
     race = Simulated([1.5] * 20, writes=("x",))
     assert race.explain().stop_reason == "patience" and len(race.compiled) == 4
 

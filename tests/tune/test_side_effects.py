@@ -303,3 +303,29 @@ def test_streams_and_iterators_see_one_call_where_a_new_shape_launches_new_code(
         step(state, out := np.zeros(size, np.int32))
         assert (out == size).all()
     assert (state.text.getvalue(), len(state.log)) == ("012", 4)
+
+
+def test_with_writes_only_those_arrays_are_copied_and_candidates_are_still_checked():
+    seen = []
+
+    @rt.autotune([{"n": 1}, {"n": 2}], writes=("out",))
+    def add(x, out, *, n):
+        seen.append((x is given, out is total))
+        out += n * x
+
+    given, total = np.ones(4), np.ones(4)
+    add(given, total)
+    assert (total == 2).all() and set(seen) == {(True, False), (True, True)}
+    assert add.explain(given, total).candidates[1].fate == "wrong"
+
+
+def test_a_write_that_writes_leaves_out_is_an_error():
+    @rt.autotune([{"n": 1}, {"n": 2}], writes=("out",))
+    def add(x, out, *, n):
+        x += 1
+
+    with pytest.raises(rt.TuneError, match=r"x has changed.*`writes`"):
+        add(np.ones(4), np.ones(4))
+    for names in ("out", ("other",)):
+        with pytest.raises(rt.TuneError, match="tuple of names"):
+            rt.autotune([{"n": 1}], writes=names)(lambda out, *, n: None)

@@ -26,7 +26,6 @@ import numpy as np
 
 from rooftile.errors import LaunchError
 from rooftile.ir.types import DTYPES, DType, bf16, f16, f32, f64, find_dtype
-from rooftile.language.launch.listed import listed
 from rooftile.runtime import registry
 from rooftile.runtime.array import Array
 from rooftile.runtime.device import Device
@@ -44,6 +43,7 @@ from rooftile.runtime.settings import current
 from rooftile.runtime.symbolic.arrays import StandIn
 from rooftile.runtime.symbolic.numbers import real, value_of, whole
 from rooftile.tune import Work
+from rooftile.tune.library import explained, listed
 
 __all__ = [
     "FLOATS",
@@ -52,6 +52,7 @@ __all__ = [
     "DType",
     "computed_in",
     "device_for",
+    "explained",
     "find_dtype",
     "listed",
     "new_array",

@@ -16,7 +16,16 @@ from rooftile.ir.types import DType, find_dtype
 from rooftile.language import api as rt
 from rooftile.language.core.trace import tracing
 from rooftile.language.core.values import is_number, kind_of
-from rooftile.ops._arguments import FLOATS, Call, computed_in, listed, new_array, shown, streaming
+from rooftile.ops._arguments import (
+    FLOATS,
+    Call,
+    computed_in,
+    explained,
+    listed,
+    new_array,
+    shown,
+    streaming,
+)
 from rooftile.ops._lines import axes as _axes
 from rooftile.ops._lines.spread import Spread, configs, elementwise_spreads
 from rooftile.ops._lines.walk import ravel, walk
@@ -136,6 +145,7 @@ def _on_host(name: str, shape: Any, seed: Any, dtype: Any, device: Any, out: Any
     return out
 
 
+@explained
 def uniform(
     shape: Any, *, seed: Any, dtype: Any = None, device: Any = None, out: Any = None
 ) -> Any:
@@ -146,6 +156,7 @@ def uniform(
     return _random("uniform", shape, seed, dtype, device, out)
 
 
+@explained
 def normal(shape: Any, *, seed: Any, dtype: Any = None, device: Any = None, out: Any = None) -> Any:
     """An Array of draws from the standard normal distribution, f32 by default.
 

@@ -7,8 +7,9 @@ import importlib
 from types import ModuleType
 
 from rooftile.errors import DeviceError
+from rooftile.ir.nodes import Program
 from rooftile.runtime import forking
-from rooftile.runtime.device import Device, Target
+from rooftile.runtime.device import Device, Executable, Target
 from rooftile.runtime.settings import current
 
 BACKENDS = ("cpu", "cuda", "sim", "wgpu")
@@ -55,6 +56,26 @@ def host_device() -> Device:
     """Where host arrays run: the CPU, unless the `device` setting names a simulator."""
     name = current.device
     return device(name if name[:4] in ("sim", "sim:") else "cpu")
+
+
+class _IdleDevice(Device):
+    simulated = True
+
+    def __init__(self, name: str, hardware: Target) -> None:
+        self.name, self._target = name, hardware
+
+    @property
+    def _identity(self) -> str:
+        return self.name
+
+    def _load(self, program: Program) -> Executable:
+        return lambda *_: None
+
+
+def idle_device(target_name: str) -> Device:
+    """One with a target's properties, whose launches do nothing. Host arrays may be on it."""
+    name = f"sim:{target_name}, only to compile for"
+    return _opened.setdefault(name, _IdleDevice(name, target(target_name)))
 
 
 def target(name: str) -> Target:

@@ -82,7 +82,7 @@ def _look(torch: Any, tensor: Any) -> TorchAccess | None:
 
     library = ctypes.CDLL(native.__file__)
     names = [_WRAP, *(f"aoti_torch_{name}" for name in _STABLE.values())]
-    wrap, *stable = [ctypes.cast(library[name], ctypes.c_void_p).value for name in names]
+    wrap, *stable = [ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names]
     held = (
         sys.intern("requires_grad"),
         lambda: levels["_current_level"] >= 0,

@@ -44,11 +44,10 @@ def autotune(
     `key`: gives what stands for a call's sizes, in place of those rounded to powers of two.
     `reference`: gives the right answer. Without one, the first candidate that runs is trusted.
     `tolerance`: a relative error, or (rtol, atol) as for `numpy.isclose`.
+    `writes`: names the parameters whose arrays it writes. Tuning then copies no other array.
     `version`: changing it tunes everything again.
     `clock`, `ceilings`: stand in for the device's timer and its measured peaks.
     """
-    # `writes` is for the kernel library: it names the only arguments that are written, and says
-    # that all other written memory is scratch. No other array is then copied or compared.
     from rooftile.tune.dispatch import Dispatcher
     from rooftile.tune.keys.configs import read_groups
     from rooftile.tune.keys.definition import Definition

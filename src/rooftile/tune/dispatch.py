@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property, partial, update_wrapper
@@ -106,6 +107,24 @@ class _OwnKey:
         return hash(self.key)
 
 
+class Explained(Exception):
+    def __init__(self, record: Record) -> None:
+        self.record = record
+
+
+_explaining = ContextVar("explaining", default=False)
+
+
+@contextmanager
+def explaining(wanted: bool = True) -> Iterator[None]:
+    """Within it, an observed call of a tuned function raises `Explained`, and does not run."""
+    token = _explaining.set(wanted)
+    try:
+        yield
+    finally:
+        _explaining.reset(token)
+
+
 class Dispatcher:
     def __init__(self, definition: Definition) -> None:
         self.definition = definition
@@ -132,7 +151,13 @@ class Dispatcher:
 
         return call(self.definition.name, self.definition.work(values))
 
+    def _explain_if_asked(self, values: tuple[Any, ...]) -> None:
+        if _explaining.get():
+            with explaining(False):
+                raise Explained(self.explain(values, {}))
+
     def run(self, values: tuple[Any, ...], config: dict[str, Any]) -> Any:
+        self._explain_if_asked(values)
         with self._running(values):
             return self.definition.invoke(config, *values)
 
@@ -177,6 +202,7 @@ class Dispatcher:
         """Without `keep`, the choice is for this call alone."""
         if recorder := current.recorder:
             return self._record(recorder, values)
+        self._explain_if_asked(values)
         with self._chooser(values, run=True) as chooser:
             recorder = self._read(values) if keep else None  # before the call changes them
             choice = chooser.choose()

@@ -13,7 +13,6 @@ import numpy as np
 from rooftile.backends.cpu import jit, linker
 from rooftile.backends.cpu.machine import Machine
 from rooftile.backends.cpu.native import layouts, new_builtin
-from rooftile.errors import LaunchError
 from rooftile.runtime import store
 from rooftile.runtime.lists.description import HINTS, ArgumentForm
 from rooftile.runtime.symbolic import worksheet
@@ -23,14 +22,9 @@ _OBJECTS = {
     "NoneType": type(None),
     "None": None,
     "Exception": Exception,
-    "LaunchError": LaunchError,
     **{"PyDict_Type": dict, "PyFloat_Type": float, "PyLong_Type": int},
     **{"PyTuple_Type": tuple, "PyUnicode_Type": str},
 }
-_CHANGED = (
-    "a tuned function in a graph gave an array of another shape, layout or type than when the "
-    "graph was recorded. Pass it its output, or call it outside the graph"
-)
 
 
 def text() -> str:
@@ -48,8 +42,6 @@ def text() -> str:
         "BYTES_START": bytes.__basicsize__ - 1,
         "REPLAY_BYTES": layouts.REPLAY["size"],
         "TENSOR_BYTES": layouts.TENSOR["size"],
-        "CHANGED": _CHANGED,
-        "CHANGED_BYTES": len(_CHANGED) + 1,
     }
     whole = interpreter.TEXT + describing.TEXT + tensors.TEXT
     return notation.expand(Template(whole).substitute(constants))

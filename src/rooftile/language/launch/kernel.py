@@ -6,19 +6,17 @@ import functools
 import operator
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, SupportsIndex, overload
 
 import numpy as np
 
 from rooftile.errors import CompileError, LaunchError
-from rooftile.ir.printer import to_text
 from rooftile.language.core.trace import tracing
 from rooftile.language.frontend.annotations import Annotations
 from rooftile.language.frontend.functions import source_of
 from rooftile.language.launch import sending
 from rooftile.language.launch.binding import BoundLaunch, KernelDefinition
-from rooftile.language.launch.listed import LaunchRules
+from rooftile.language.launch.compiled import Compiled, compiled_for
 from rooftile.language.launch.places import (
     CUBES,
     MAX_OVER_RANK,
@@ -30,7 +28,7 @@ from rooftile.language.launch.places import (
     sizes_of,
     three_sizes,
 )
-from rooftile.language.launch.sharing import Sharing
+from rooftile.language.launch.rules import LaunchRules
 from rooftile.language.launch.specialisation import fits_32_bits
 from rooftile.language.launch.tracer import Options
 from rooftile.language.rewriting.twins import PythonSource
@@ -39,16 +37,6 @@ from rooftile.runtime.lists.table import MISS, LaunchLists
 from rooftile.runtime.settings import current
 
 _NAMES = ("__module__", "__name__", "__qualname__", "__doc__")
-
-
-@dataclass(frozen=True)
-class Compiled:
-    """A kernel's code for one target."""
-
-    ir: str
-    source: str
-    assembly: str
-    report: str  # what became of each line, and what would make it faster
 
 
 class Launcher:
@@ -66,16 +54,11 @@ class Launcher:
 
     def compile(self, *args: Any, target: str | None = None, **kwargs: Any) -> Compiled:
         """The code for these arguments, on their device or for a `target` such as "cpu:neon"."""
-        from rooftile.ir.report.text import report
-
         launch = BoundLaunch(self._kernel._definition(), self._place, args, kwargs)
         chosen = registry.target(target) if target else launch.device()._target
         small = fits_32_bits(launch.grid, 1024, launch.values)
-        traced = launch.trace(chosen.properties, small).program
-        program = Sharing(traced).variant(launch.grid, launch.values).program()
-        listing = chosen.listing(program)
-        page = report(traced, program, listing.outcome)
-        return Compiled(to_text(program), listing.source, listing.assembly, page)
+        program = launch.trace(chosen.properties, small).program
+        return compiled_for(chosen, program, launch.grid, launch.values)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Launcher, (self._kernel, self._place)

@@ -16,7 +16,6 @@ An exit becomes a call, and the statements after it run only `if _rt_f.alive`.
 """
 
 from __future__ import annotations
-import __future__
 
 import ast
 from collections.abc import Sequence
@@ -26,6 +25,7 @@ from typing import Any, TypeVar
 
 from rooftile.language.core.trace import MAX_NESTED_ARMS
 from rooftile.language.rewriting import scopes
+from rooftile.language.rewriting.compiling import as_function, compiled
 from rooftile.language.rewriting.rewrite_expressions import (
     HOOKS,
     ExpressionRewriter,
@@ -33,8 +33,8 @@ from rooftile.language.rewriting.rewrite_expressions import (
     method,
     thunk,
 )
-from rooftile.language.rewriting.source import nested_code
-from rooftile.language.rewriting.trees import fill_locations, walk
+from rooftile.language.rewriting.source import Definition
+from rooftile.language.rewriting.trees import walk
 
 _FRAME = "_rt_f"
 _Node = TypeVar("_Node", bound=ast.AST)
@@ -296,27 +296,6 @@ class _Rewriter(ExpressionRewriter):
     visit_With = visit_Try
 
 
-def rewritten(tree: ast.FunctionDef | ast.Lambda, original: CodeType) -> CodeType:
+def rewritten(tree: Definition, original: CodeType) -> CodeType:
     """The function's new code. Its free variables are the original's, and `HOOKS`."""
-    if isinstance(tree, ast.Lambda):
-        body: list[ast.stmt] = [ast.copy_location(ast.Return(tree.body), tree.body)]
-        tree = ast.copy_location(ast.FunctionDef("_rt_lambda", tree.args, body, []), tree)
-    tree.decorator_list, tree.name = [], "_rt_function"  # its own name must not become a cell
-    definition: ast.stmt = _Rewriter().visit(tree)
-    *outer, _ = original.co_qualname.split(".")
-    classes = [n for n, after in zip(outer, [*outer[1:], ""], strict=False) if "<" not in n + after]
-    body = [definition]
-    if classes:  # so that private names are mangled as they were
-        body = [ast.ClassDef(classes[-1], [], [], body, [])]
-        if classes[-1] not in original.co_freevars:
-            body.insert(0, ast.Global([classes[-1]]))
-    free = [ast.arg(name) for name in (HOOKS, *original.co_freevars)]
-    factory = ast.FunctionDef(
-        "_rt_factory", ast.arguments([], free, None, [], [], None, []), body, []
-    )
-    module = ast.Module([ast.copy_location(factory, tree)], [])
-    fill_locations(module.body)
-    flags = original.co_flags & __future__.annotations.compiler_flag
-    compiled = compile(module, original.co_filename, "exec", flags, dont_inherit=True)
-    code = next(code for code in nested_code(compiled) if code.co_name == tree.name)
-    return code.replace(co_name=original.co_name, co_qualname=original.co_qualname)
+    return compiled(_Rewriter().visit(as_function(tree)), original, HOOKS)

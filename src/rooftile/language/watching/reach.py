@@ -115,7 +115,7 @@ class ObjectWalk:
         self.held: list[Callable[[], bool]] = []  # whether a mutable object is unchanged
         self.containers: list[tuple[str | None, Callable[[], bool]]] = []  # some of `held`, named
         self.paths: list[Path] = []
-        self.holds_elements = False  # whether any of `held` compares an array's elements
+        self.holds_elements = False  # whether a path, or one of `held`, reads an array's elements
         self.computes = False  # whether a path may lead through a user's property or its like
         self.functions: list[FunctionType] = []
         self.arrays: list[tuple[str | None, Any]] = []  # those whose elements are not held
@@ -312,6 +312,7 @@ class ObjectWalk:
                 break
             if is_method and following.__self__ is value and not isinstance(value, ModuleType):
                 break
+            self.holds_elements |= isinstance(value, np.ndarray) and step[0] == "item"
             value, taken = following, taken + 1
             name = step[1] if step[0] == "attribute" else name
         fixed = isinstance(start, ModuleType) and in_library(start.__name__) and callable(value)

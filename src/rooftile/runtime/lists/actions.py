@@ -40,7 +40,7 @@ class Built(NamedTuple):
 class PythonCall(NamedTuple):
     call: Built
     result: ObjectSlot
-    steps: list[int]  # that describe the arrays that it gave
+    steps: list[int]  # that take its result apart
 
 
 Action: TypeAlias = KernelLaunch | PythonCall

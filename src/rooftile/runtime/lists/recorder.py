@@ -21,7 +21,6 @@ from rooftile.runtime.lists.reading import ListRules, Reading
 from rooftile.runtime.operands import note_written, operand_in_this_call, pinned_device, to_operand
 from rooftile.runtime.symbolic.arrays import (
     ArrayKind,
-    Disguised,
     Ints,
     MemoryBlock,
     StandIn,
@@ -43,7 +42,7 @@ def passes(test: Test) -> bool:
 
 class Recorder:
     def __init__(self, rules: ListRules) -> None:
-        self.sheet = Worksheet()
+        self.rules, self.sheet = rules, Worksheet()
         self.reading = Reading(rules, self.sheet, self.allocate)
         self.described = 0, 0  # the words and the slots that the arguments fill
         self.tests: dict[Test, None] = {}  # of Python's state
@@ -141,8 +140,6 @@ class Recorder:
     def built(self, x: Any, done: dict[int, Any] | None = None) -> tuple[Any, Any]:
         """How a replay makes `x` for Python code, and what it is in this call."""
         done = {} if done is None else done
-        if isinstance(x, Disguised):
-            x = x._unwrap()
         if isinstance(x, Symbol):
             return x, x.value
         if id(x) in done:
@@ -170,6 +167,9 @@ class Recorder:
     def kept(self, x: Any) -> Any:
         """What a replay passes for an object that holds no stand-in."""
         return x
+
+    def finish(self) -> None:
+        """Called once the result has been built, and before the list is."""
 
 
 class WithAttributes:

@@ -100,6 +100,7 @@ class LaunchLists:
     def keep(self, recorder: Recorder, result: Any) -> Any:
         """Keep the list of a finished recording, and give this call's result."""
         built, now = recorder.built(result)
+        recorder.finish()
         counters["recorded"] += 1
         if recorder.lasts:
             self._add(assemble(recorder, built, self._spares))

@@ -6,7 +6,8 @@ call's arguments fills the first of each. Every word has bounds, and those are t
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -96,6 +97,14 @@ class Worksheet:
 
     def add(self, step: Step, *fields: int) -> None:
         self.steps += (step, len(fields) + 2, *fields)
+
+    @contextmanager
+    def adding_to(self, steps: list[int]) -> Iterator[None]:
+        before, self.steps = self.steps, steps
+        try:
+            yield
+        finally:
+            self.steps = before
 
     def compute(self, step: Step, left: int, right: int, value: int) -> int:
         """The word that holds the result, which in this call is `value`."""

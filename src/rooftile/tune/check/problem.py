@@ -83,7 +83,7 @@ class TuningProblem:
                 self._parts.append(_Part(n, ": list", (len(argument),)))  # data, as an array is
             else:
                 for leaf in leaves(argument, "", is_const):
-                    self._add(n, *leaf, search=definition.writes is None)
+                    self._add(n, *leaf, search=not definition.is_op)
         if pinned := self._pinned or ([] if self.arrays else self._pinned_within):
             self.device = pinned[0]
         else:

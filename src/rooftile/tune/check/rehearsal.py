@@ -7,9 +7,10 @@ from contextlib import contextmanager, suppress
 from types import MethodType
 from typing import Any
 
-from rooftile.errors import KernelError
+from rooftile.errors import KernelError, TuneError
 from rooftile.runtime.device import DeviceView, Operand
 from rooftile.runtime.observe import unobserved
+from rooftile.runtime.operands import is_array
 from rooftile.runtime.overlap import overlap
 from rooftile.tune.check import twins
 from rooftile.tune.check.copies import Copies
@@ -39,24 +40,28 @@ class Disturbed(Exception):
 class Rehearsal(Sandbox):
     def __init__(self, definition: Definition, problem: TuningProblem, *, detached: bool) -> None:
         """`detached`: keep a second copy to start each run from, and not the caller's memory."""
-        super().__init__(problem.device, others=definition.writes is None)
-        self._copies = Copies(problem.values, _not_to_copy(definition, problem))
+        super().__init__(problem.device, others=not definition.is_op)
+        kept = _not_to_copy(definition, problem)
+        self._copies = Copies(problem.values, kept)
+        self._only_read = {
+            array: checksum(read(array.operand))
+            for array in ([] if definition.is_op else problem.arrays)
+            if id(problem.values[array.position]) in kept and can_change(array.operand)
+        }
         self._stateful = False  # whether a run has changed the arguments' objects
         self.has_objects = self._copies.has_objects
         # A bound method's object is no argument, and a module or a class can have no copy.
         function = definition.function
         owners = (function.__self__,) if isinstance(function, MethodType) else ()
-        namespaces = namespaces_in((*owners, *problem.values)) if definition.writes is None else []
+        namespaces = namespaces_in((*owners, *problem.values)) if not definition.is_op else []
         namespaces = [each for each in namespaces if is_own_namespace(each, function)]
         self._owner = Snapshot(owners, namespaces) if owners or namespaces else None
         self._sums: dict[ArraySpan, int] = {}
         blocks = list(twins.blocks_of(self._copies.twins))
-        named = (
-            [] if definition.writes is not None else _named_arrays(definition, problem, namespaces)
-        )
+        named = [] if definition.is_op else _named_arrays(definition, problem, namespaces)
         # What is written is held once more, as the trusted answer.
         outputs = [sum(twin.original.nbytes for twin in block) for block in blocks]
-        expected = max(outputs, default=0) if definition.writes is None else sum(outputs)
+        expected = max(outputs, default=0) if not definition.is_op else sum(outputs)
         require_room(
             sum(map(twins.bytes_needed, blocks)) + expected + sum(each.nbytes for each in named)
         )
@@ -129,9 +134,17 @@ class Rehearsal(Sandbox):
     def is_disturbed(self) -> bool:
         return any(checksum(region.before) != was for region, was in self._sums.items())
 
+    def check_unwritten(self) -> None:
+        for array, was in self._only_read.items():
+            if checksum(read(array.operand)) != was:
+                raise TuneError(
+                    f"{array.path} has changed while candidates ran on it, so its values may be "
+                    "lost. If the function writes it, name it in `writes`"
+                )
+
     def release(self) -> None:
         super().release()
-        self._sums = {}
+        self._sums, self._only_read = {}, {}
         del self._copies
 
 
@@ -156,24 +169,28 @@ def rehearsing(
                 with suppress(KernelError):  # of a launch that was running when we were stopped
                     problem.device.synchronize()
                 rehearsal.restore_globals()
-                if not interrupted and rehearsal.is_disturbed():
-                    raise Disturbed
+                if not interrupted:
+                    rehearsal.check_unwritten()
+                    if rehearsal.is_disturbed():
+                        raise Disturbed
         finally:
             rehearsal.release()
 
 
 def _not_to_copy(definition: Definition, problem: TuningProblem) -> set[int]:
-    """A clock must see what candidates do to it. The library's functions say what they write."""
+    """A clock must see what candidates do to it, and what is only read needs no copy."""
+    kept = set() if definition.is_op else {id(part.value) for part in parts_of(definition.clock)}
     if definition.writes is None:
-        return {id(part.value) for part in parts_of(definition.clock)}
-    written = [array for array in problem.arrays if array.parameter in definition.writes]
+        return kept
+    arrays, values = problem.arrays + problem.held, problem.values
+    written = [array for array in arrays if array.parameter in definition.writes]
     copied = {
         array.position
-        for array in problem.arrays
+        for array in arrays
         if array in written or any(overlap(array.operand, each.operand) for each in written)
     }
-    kept = {id(value) for n, value in enumerate(problem.values) if n not in copied}
-    return kept - {id(problem.values[n]) for n in copied}
+    kept |= {id(value) for value in values if definition.is_op or is_array(value)}
+    return kept - {id(values[n]) for n in copied}
 
 
 def _named_arrays(

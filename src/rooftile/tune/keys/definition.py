@@ -10,6 +10,7 @@ from typing import Any
 
 from rooftile.errors import TuneError
 from rooftile.language.frontend.annotations import is_const
+from rooftile.language.rewriting.origins import in_library
 from rooftile.tune.keys.configs import (
     Config,
     Groups,
@@ -88,7 +89,11 @@ class Definition:
             raise TuneError(f"`ceilings` is {ceilings!r}, but must be a rooftile.tune.Ceilings")
         self.clock, self.ceilings, self.writes = clock, ceilings, writes
         self.constants = [is_const(p.annotation) for p in self.parameters.arguments]
-        assert set(writes or ()) <= {p.name for p in self.parameters.arguments}
+        known = [parameter.name for parameter in self.parameters.arguments]
+        if writes is not None and (isinstance(writes, str) or not set(writes) <= set(known)):
+            raise TuneError(f"`writes` is {writes!r}, but must be a tuple of names from {known}")
+        # An op's configs all have tests, and whatever else its launches write is scratch.
+        self.is_op = writes is not None and in_library(getattr(function, "__module__", None))
         # Now, while what a closure captured is still as its factory left it.
         self.group = name or f"{self.name} {digest(describe(function))}"
 

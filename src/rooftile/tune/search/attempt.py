@@ -56,7 +56,7 @@ class Attempt:
     ) -> Choice:
         """On the caller's arguments. Without `saving`, no memory is copied."""
         function, snapshot = partial(invoke, self.config.values), None
-        if self.definition.writes is None and (saving or self.required):
+        if not self.definition.is_op and (saving or self.required):
             values, own = self.problem.values, self.definition.function
             snapshot = Snapshot(values)
             if not snapshot.is_whole or any(
@@ -73,13 +73,13 @@ class Attempt:
                     returned = undo.run(function, hidden=False)
             except Exception as error:
                 # A config that refuses a call does so before it writes, and launches are seen.
-                harmless = isinstance(error, InvalidConfig) or self.definition.writes is not None
+                harmless = isinstance(error, InvalidConfig) or self.definition.is_op
                 if undo.spoilt or not (harmless or undo.is_complete) or self._is_final(error):
                     raise
                 undo.undo(function)
                 raise self._verdict(error) from None
             launched = undo.last.fingerprints
-            undoable = not undo.spoilt and (snapshot or self.definition.writes is not None)
+            undoable = not undo.spoilt and (snapshot or self.definition.is_op)
             if (suspicion := self._suspicion(launched)) and undoable:
                 undo.undo(function)
                 raise suspicion
@@ -116,7 +116,7 @@ class Attempt:
     def _is_final(self, error: Exception) -> bool:
         """The library's configs all have tests, and a failure of one is never the shape's doing."""
         passing = isinstance(error, InvalidConfig) or is_shortage(error) or self._outdates(error)
-        return is_fatal(error) or not (passing or self.definition.writes is None)
+        return is_fatal(error) or not (passing or not self.definition.is_op)
 
     def _outdates(self, error: Exception) -> bool:
         uncompiled = isinstance(error, CompileError) and not isinstance(error, InvalidConfig)
@@ -129,7 +129,9 @@ class Attempt:
         """Saves as little as will do."""
         problem, result, declared = self.problem, self.result, self.definition.writes
         arrays = problem.arrays + problem.held
-        if declared is not None:  # the next config overwrites a plain output anyway
+        if (
+            declared is not None and self.definition.is_op
+        ):  # the next config overwrites a plain output anyway
             outputs = [array for array in arrays if array.parameter in declared]
             updated = result.updated if result and saving else []
             saved = [array for array in outputs if updated and array.place in updated]

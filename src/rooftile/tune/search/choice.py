@@ -185,7 +185,7 @@ class Chooser:
                         self._results.outdate(self._device, result)
                 elif rejection.fate != "invalid":
                     failed.append(config)
-            if len(failed) > 1 and self._definition.writes is not None:
+            if len(failed) > 1 and self._definition.is_op:
                 break  # an op's only fail for want of memory, and need much the same
         if failed and self._running:  # the call is at fault: end as a plain one would
             return self._run_plainly(failed[0], result)
@@ -198,7 +198,7 @@ class Chooser:
 
     def _has_oracle(self, config: Config, result: Result) -> bool:
         """Whether there is anything to check `config` against. The library's all have tests."""
-        if not self._effort or self._why_untuned or self._definition.writes is not None:
+        if not self._effort or self._why_untuned or self._definition.is_op:
             return False
         earlier = (each.name not in result.barred for each in self._configs[: config.rank])
         return self._definition.reference is not None or any(earlier)

@@ -65,7 +65,7 @@ class Search:
             ceilings = definition.ceilings or ceilings_for(problem.device)
             self._bound = Bound(work, ceilings, effort.threshold)
         # The library's configs for a CPU are in an order that was measured.
-        self._ordered = definition.writes is not None and problem.device.properties.serial_units
+        self._ordered = definition.is_op and problem.device.properties.serial_units
 
     def run(self, favourites: list[str]) -> Result:
         """The arguments stay as they are. Raises NoCopy or a shortage if nothing can be tried."""
@@ -95,7 +95,7 @@ class Search:
             for _, group in groupby(self._entrants, key=lambda entrant: entrant.config.group):
                 heat = Race(trial, self._bound, self._effort, lambda e: listener(self._event(e)))
                 if outcome := heat.run(list(group), ordered=self._ordered):
-                    if self._definition.writes is None:  # the library's configs all have tests
+                    if not self._definition.is_op:  # the library's configs all have tests
                         rejected = [e.config for e in self._entrants if e.fate in _REJECTED]
                         trial.confirm_trusted([c for c in self._configs if c not in rejected])
                     return self._result(*outcome, trial, sandbox)
@@ -151,10 +151,10 @@ class Search:
 
         ranked, arrays = [winner, *passed], problem.arrays + problem.held
         checks = []
-        if self._definition.writes is None:
+        if not self._definition.is_op:
             checks = [trial.check_of(Inputs(problem.values, self._definition.constants))]
         updated = arrays
-        if self._definition.writes is not None:  # an input that is also the output is no update
+        if self._definition.is_op:  # an input that is also the output is no update
             updated = [array for array in arrays if not problem.is_aliased(array)]
 
         def places(among: list[ArrayArgument], regions: list[ArraySpan]) -> list[str]:

@@ -123,8 +123,9 @@ class Trial:
         if not compare.can_poison(region.operand.dtype):
             return False
         # An output that NumPy code fills shows no change if it held the right answer already.
-        declared = self._definition.writes is not None or _is_named_output(region)
-        if region.read_first and self._definition.writes is None:
+        named = region.name in (self._definition.writes or ())
+        declared = self._definition.is_op or named or _is_named_output(region)
+        if region.read_first and not self._definition.is_op:
             return declared and region.written and compare.is_inexact(region.operand.dtype)
         return region.written or declared
 
@@ -157,7 +158,7 @@ class Trial:
                 raise fatal from error
             if isinstance(error, NoCopy) or (self._definition.reference and not self._expected):
                 raise  # it was not the candidate that failed
-            if is_shortage(error) and self._definition.writes is not None and not self._expected:
+            if is_shortage(error) and self._definition.is_op and not self._expected:
                 raise  # an op's configs need much the same memory
             self._sandbox.settle(self._call(config))
             self._sandbox.restore_all()

@@ -7,7 +7,6 @@ TEXT = r"""
 @NoneType = external global i8
 @None = external global i8
 @Exception = external global i8
-@LaunchError = external global i8
 @PyDict_Type = external global i8
 @PyFloat_Type = external global i8
 @PyLong_Type = external global i8
@@ -18,7 +17,6 @@ TEXT = r"""
 @method = global {ptr, ptr, i32, ptr} {ptr @name, ptr @replay, i32 128, ptr null}
 
 @name = private constant [7 x i8] c"replay\00"
-@changed = private constant [$CHANGED_BYTES x i8] c"$CHANGED\00"
 
 declare void @Py_DecRef(ptr)
 declare ptr @Py_NewRef(ptr)
@@ -29,7 +27,6 @@ declare void @PyErr_Clear()
 declare i32 @PyErr_ExceptionMatches(ptr)
 declare ptr @PyErr_NoMemory()
 declare ptr @PyErr_Occurred()
-declare void @PyErr_SetString(ptr, ptr)
 declare double @PyFloat_AsDouble(ptr)
 declare ptr @PyFloat_FromDouble(double)
 declare i64 @PyLong_AsLongLong(ptr)
@@ -165,10 +162,7 @@ define internal i1 @settles(ptr %replay, ptr %tuple) nounwind {
     }
     store ptr %step[(load i64, ptr %step->length)], ptr %cursor
   }
-  if load i1, ptr %replay->committed {
-    if call i1 @all_is_well() {
-      call void @PyErr_SetString(ptr @LaunchError, ptr @changed)
-    }
+  if load i1, ptr %replay->committed {  ; a step has raised
     ret i1 true
   }
   unless call i1 @forgive() {

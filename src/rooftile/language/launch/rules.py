@@ -1,21 +1,16 @@
-"""Makes a function of the library keep launch lists, so that it runs once for each kind of call."""
+"""How the launch lists of kernels and ops read their arguments."""
 
 from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any
 
 from rooftile.errors import LaunchError
 from rooftile.language.launch.arguments import Constant, Inline, Split, describe_constant
 from rooftile.language.watching.constants import is_immutable
 from rooftile.runtime.lists.description import ArgumentForm, Handling, Undescribable
 from rooftile.runtime.lists.reading import ListRules, Match
-from rooftile.runtime.lists.table import MISS, LaunchLists
-from rooftile.runtime.settings import current
-
-_F = TypeVar("_F", bound=Callable[..., Any])
 
 
 def _is_described_by(signature: Constant, x: Any) -> bool:
@@ -39,18 +34,3 @@ class LaunchRules(ListRules):
             raise Undescribable(str(error)) from None
         lasting = not isinstance(signature, Inline) and is_immutable(x)
         return Match(functools.partial(_is_described_by, signature), x if lasting else None)
-
-
-def listed(function: _F) -> _F:
-    """`function` may only check its arguments, make views and new arrays, and launch."""
-    lists = LaunchLists(LaunchRules())
-
-    def unpacked(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return function(*args, **kwargs)
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        result = lists.replay(current.stamp, current.thread_limit, args, kwargs)
-        return lists.run(unpacked, args, kwargs) if result is MISS else result
-
-    return cast(_F, call)

@@ -1,0 +1,68 @@
+"""Sorts the functions that a graph's body may call: ours, pure ones, and those that it follows."""
+
+from __future__ import annotations
+
+from types import FunctionType
+from typing import Any
+
+from rooftile.language.rewriting.origins import Origin, origin_of
+
+# Their functions give the same for the same arguments, and do nothing else.
+_PURE = frozenset(
+    "abc bisect builtins cmath collections contextlib copy dataclasses decimal enum fractions "
+    "functools heapq itertools math ml_dtypes numbers numpy operator re statistics string struct "
+    "types typing".split()
+)
+_NOT_PURE = frozenset(
+    "breakpoint compile eval exec fromfile genfromtxt globals hash id input load loadtxt locals "
+    "memmap open save savetxt savez tofile vars __import__".split()
+)
+_OF_TORCH = frozenset(
+    "Size arange device enable_grad eye finfo iinfo inference_mode linspace no_grad promote_types "
+    "tensor _get_tracing_state".split()
+)
+_REPORTING = ("logging", "warnings")
+
+
+def module_of(f: Any) -> str:
+    if isinstance(f, FunctionType):
+        return str(f.__globals__.get("__name__"))
+    owner = getattr(f, "__self__", None)
+    if owner is not None and getattr(f, "__module__", None) is None:  # a native method
+        f = owner if isinstance(owner, type) else type(owner)
+    found = getattr(getattr(f, "__objclass__", f), "__module__", None)
+    return found if isinstance(found, str) else type(f).__module__
+
+
+def is_ours(f: Any) -> bool:
+    return origin_of(module_of(f)) is Origin.OURS
+
+
+def only_reports(f: Any) -> bool:
+    """Whether it prints or logs, which need not happen on every call."""
+    return f is print or module_of(f).lstrip("_").partition(".")[0] in _REPORTING
+
+
+def is_pure(f: Any) -> bool:
+    module, name = module_of(f).lstrip("_"), getattr(f, "__name__", "")
+    if module.partition(".")[0] == "torch":
+        return name in _OF_TORCH or type(getattr(f, "__self__", None)).__name__ == "Size"
+    is_random = module.startswith("numpy.random")
+    return module.partition(".")[0] in _PURE and name not in _NOT_PURE and not is_random
+
+
+def is_followed_module(module: Any) -> bool:
+    """Of the libraries, only torch's layers are followed, since they call the user's code."""
+    if origin_of(module) is Origin.LIBRARY:
+        return bool(module.startswith("torch.nn.modules"))
+    return origin_of(module) is not Origin.OURS
+
+
+def is_generated(f: FunctionType) -> bool:
+    """Whether it is a method that `dataclass` or `namedtuple` has written."""
+    return f.__code__.co_filename == "<string>" and f.__name__.startswith("__")
+
+
+def is_followed(f: Any) -> bool:
+    """Whether it is Python code that is rewritten, and so may read and call what the body may."""
+    return isinstance(f, FunctionType) and is_followed_module(module_of(f)) and not is_generated(f)
