@@ -86,9 +86,25 @@ def test_a_streaming_kernel_is_held_to_numba_and_to_the_bandwidth(monkeypatch, c
     assert (summary["peer"], summary["least"]) == ("numba", case["over_numba"])
 
 
+def test_conjugate_gradients_solve_the_grid_and_are_held_to_numba(monkeypatch, capsys):
+    from rooftile.bench.kernels import solver
+
+    b, work = solver.problem(20)
+    x = solver.solve(solver.with_rooftile, b, work)
+    line = 2 * np.eye(20) - np.eye(20, k=1) - np.eye(20, k=-1)
+    laplacian = np.kron(line, np.eye(20)) + np.kron(np.eye(20), line)
+    expected = np.linalg.solve(laplacian, b[1:-1, 1:-1].ravel())
+    np.testing.assert_allclose(x[1:-1, 1:-1].ravel(), expected, atol=1e-3)
+    monkeypatch.setattr(solver, "SIDES", (20,))
+    monkeypatch.delitem(solver.WITH_NUMBA, "parallel")  # which takes seconds to compile
+    (row,) = results(capsys, "gradients")["solver"]
+    assert row["side"] == 20 and 0 < row["least"] <= row["over_numba"] <= row["greatest"]
+
+
 def test_each_cost_is_measured(monkeypatch, capsys):
     monkeypatch.setattr(kernels, "CASES", [])
     monkeypatch.setattr(kernels, "WORKLOADS", [])
+    monkeypatch.setattr("rooftile.bench.kernels.solver.SIDES", ())
     for name in ("FIRST_CALL_SIZE", "SHORT_STEPS", "REPEATS"):
         monkeypatch.setattr(costs, name, 1)
     monkeypatch.setattr(costs, "MANY_LAUNCHES", 100_000)

@@ -108,8 +108,11 @@ def run(request: Request) -> list[ResultTable]:
     times = [Column(name.title(), f"{{{name}_ms:.3g}}") for name in ("rooftile", *peers)]
     columns = (Column("kernel", "{case}"), *times, *_RATIO_COLUMNS)
     summaries = [s for peer in peers for g in groups.items() if (s := _summary(peer, *g))]
+    solver = importlib.import_module(f"{__name__}.solver")  # which needs Numba
+    title = "Microseconds for an iteration of conjugate gradients"
     return [
         ResultTable("cases", "Milliseconds, and Rooftile's speed over Numba's", columns, rows),
         ResultTable("summary", "Rooftile's speed over each peer's", _SUMMARY_COLUMNS, summaries),
+        ResultTable("solver", title, solver.COLUMNS, list(solver.measure(request))),
         ResultTable("costs", "Costs", _COST_COLUMNS, list(costs.measure(request, peers["numba"]))),
     ]
