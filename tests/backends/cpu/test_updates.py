@@ -47,6 +47,13 @@ def test_a_long_total_rounds_about_once(dtype):
         assert abs(float(total[0]) / math.fsum(x.tolist()) - 1) <= 2 * np.finfo(dtype).eps
 
 
+def test_a_total_takes_each_element_once_at_any_length():
+    x = RANDOM.integers(0, 1 << 40, 300_000)
+    for n in (*range(1, 200, 7), 4095, 4096, 4111, 4112, 8200, 262_143, 266_305, len(x)):
+        summed.over(n)(x, total := np.zeros(1, np.int64))
+        assert total[0] == x[:n].sum()
+
+
 @pytest.mark.parametrize("special", [[np.inf], [np.inf, -np.inf], [np.nan], []])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_a_total_keeps_infinities_nans_and_the_sign_of_zero(dtype, special):

@@ -24,6 +24,10 @@ _TILE_ELEMENTS = 4096
 _LOOPING_TILE_ELEMENTS = 1024  # at most, where a unit may run for long
 _LOOPING_TASKS = 256  # and how many tasks such a launch should have, if it has the planes
 _STRIDED_COLUMNS = 32  # cache lines that a tile keeps open, where each lane has its own
+_READ_RUNS = 4  # at once, in a kernel that only sums. One run leaves memory idle half of the time
+_SUMMING_TILE_ELEMENTS = 1 << 16  # at most, so that those runs are long,
+_SUMMING_TASKS = 64  # in a launch that still has this many tasks
+_MAX_SUMMING_OPS = 24
 _MERGED_PLANES = 8  # in the longest row that is merged with its neighbours
 
 _Rows = tuple[Reg, Reg] | None  # a range on the last axis but one, if there is such an axis
@@ -67,6 +71,10 @@ def _tiling(frame: TaskFrame, plan: BodyPlan) -> _Tiling:
         share = code.binary("udiv", code.binary("mul", rows, columns), _LOOPING_TASKS)
         size = code.intrinsic("umin", share, constant(_LOOPING_TILE_ELEMENTS))
         size = code.intrinsic("umax", code.binary("and", size, -lanes), constant(lanes))
+    elif (parts := _parts_of_a_tile(plan)) > 1:
+        share = code.binary("and", code.binary("udiv", columns, _SUMMING_TASKS), -parts * lanes)
+        share = code.intrinsic("umin", share, constant(_SUMMING_TILE_ELEMENTS))
+        size = code.intrinsic("umax", share, size)
     widest = size
     if rank > 1 and (most := _most_columns(facts)):
         widest = code.intrinsic("umin", size, constant(most))
@@ -77,6 +85,21 @@ def _tiling(frame: TaskFrame, plan: BodyPlan) -> _Tiling:
         tile_rows = code.select(code.compare("eq", whole, 0), tile_rows, whole)
     spanned = code.intrinsic("smax", code.binary("sub", columns, lanes - 1), constant(1))
     return _Tiling(rows, columns, tile_rows, tile_columns, _ceil_div(code, spanned, tile_columns))
+
+
+def _parts_of_a_tile(plan: BodyPlan) -> int:
+    """In how many parts, which take turns, a tile of a kernel that only sums is read."""
+    facts, program = plan.main, plan.main.program
+    summary = facts.summaries[program.body]
+    if program.over_rank > 1 or not plan.rows or summary.size > _MAX_SUMMING_OPS:
+        return 1
+    if summary.kinds & {"store", "print", "for", "loop"} or "atomic" not in summary.kinds:
+        return 1
+    accesses = [op for op in program.body.walk() if op.kind in ("load", "atomic")]
+    runs = [op for op in accesses if facts.way(op) != "scalar"]
+    if not runs or any(op.kind == "atomic" or facts.way(op) != "vector" for op in runs):
+        return 1
+    return max(1, _READ_RUNS >> (len({op.attr for op in runs}) - 1).bit_length())
 
 
 def _most_columns(facts: Facts) -> int | None:
@@ -214,8 +237,9 @@ class _Tiles:
             first = code.binary("add", first, head)
             repeats = code.binary("and", repeats, code.invert(streamed))
         length = code.binary("sub", last, first)
-        whole = code.binary("add", first, code.binary("and", length, -lanes))
-        some = code.binary("and", self.holds, code.compare("sge", length, lanes))
+        step = lanes * _parts_of_a_tile(self.plan)
+        whole = code.binary("add", first, code.binary("and", length, -step))
+        some = code.binary("and", self.holds, code.compare("sge", length, step))
         first, last = code.select(some, first, begin), code.select(repeats, last, whole)
         last = code.select(some, last, begin)
 
@@ -257,7 +281,15 @@ class _Tiles:
     @contextmanager
     def _planes(self, first: Reg, last: Reg, lanes: int) -> Iterator[Reg]:
         """If they are not a whole number, the last one overlaps the one before it."""
-        code = self.code
+        code, parts = self.code, _parts_of_a_tile(self.plan)
+        if parts > 1:
+            length = code.binary("udiv", code.binary("sub", last, first), parts)
+            with (
+                code.count(first, code.binary("add", first, length), lanes) as column,
+                code.count(constant(0), constant(parts), 1, unroll=parts) as part,
+            ):
+                yield code.binary("add", column, code.binary("mul", part, length))
+            return
         with code.count(first, last, lanes) as column:
             overlaps = self.plan.repeatable and lanes > 1
             yield (
