@@ -19,6 +19,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
 SOME_LAYOUTS = [("cpu", "first"), *[(device, "last") for device in DEVICES]]
 
+unlisted = ops.conv.__wrapped__  # it passes on real arrays, where a recording passes stand-ins
+
 
 @pytest.fixture(autouse=True)
 def untuned():
@@ -111,7 +113,7 @@ def test_every_plan_is_right(device, layout, monkeypatch):
     monkeypatch.setattr(_conv, "implicit_matmul", lambda *args: seen.append(args))
     x = random((1, 30, 17, 15) if device == "cpu" else (1, 30, 5, 7), "f4")
     weight = random((70 if device == "cpu" else 9, 30, 3, 3), "f4", 1)
-    result = ops.conv(placed(x, device, layout), placed(weight, device, layout), padding=1)
+    result = unlisted(placed(x, device, layout), placed(weight, device, layout), padding=1)
     configs = implicit._configs(*seen[0][2:4], layout == "last")
     assert len(configs) > 1
     for config in configs:
@@ -125,7 +127,7 @@ def test_every_depthwise_config_is_right(layout, monkeypatch):
     seen = []
     monkeypatch.setattr(_conv, "depthwise_conv", lambda *args: seen.append(args))
     x, weight = random((2, 11, 13, 21), "f4"), random((11, 1, 3, 3), "f4", 1)
-    result = ops.conv(placed(x, "cpu", layout), weight, padding=1, groups=11)
+    result = unlisted(placed(x, "cpu", layout), weight, padding=1, groups=11)
     for config in depthwise._configs(result, layout == "last"):
         result[...] = np.nan
         depthwise.depthwise_conv(*seen[0], **config)

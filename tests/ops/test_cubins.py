@@ -69,7 +69,7 @@ def test_an_op_builds_to_cubins(name, monkeypatch):
 @pytest.mark.parametrize(("last", "groups"), [(False, 1), (True, 2), (False, 32)])
 def test_a_convolution_builds_to_cubins(last, groups, monkeypatch):
     cubins = []
-    for kernels in (tuned.PRODUCT, tuned.SUM_PARTIALS):
+    for kernels in (tuned.PRODUCT, tuned.SUM_PARTS):
         monkeypatch.setitem(kernels, False, Building(kernels[False], cubins))
     monkeypatch.setattr(depthwise, "depthwise_runs", Building(depthwise.depthwise_runs, cubins))
     x, weight = (

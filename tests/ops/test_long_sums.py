@@ -1,5 +1,7 @@
 """Long sums stay accurate in every kind of plan. `python -m tests.ops.long_sums` tries them all."""
 
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ import rooftile as rt
 from rooftile import ops
 from rooftile.ops._attention import tuned as attention
 from rooftile.ops._attention.plans import Runs
-from rooftile.ops._matmul import gpu_plans, plan, tuned
+from rooftile.ops._matmul import gpu_plans, tuned
 from rooftile.tile import Reader
 from tests.devices import DEVICES
 from tests.ops import test_matmul_plans, test_matmul_tensor
@@ -47,26 +49,19 @@ def test_a_gpu_keeps_what_its_total_cannot_hold(device):
     assert (product(device, chosen, a, b) == (1 << 25) + 8).all()
 
 
-@pytest.fixture
-def short_runs(monkeypatch):
-    """Runs of one step, so that the simulator gets through several."""
-    for name in ("_RUN", "_MATRIX_RUN", "_NARROW_RUNS"):
-        monkeypatch.setattr(plan, name, 1)
-    fresh = rt.kernel(checked=False)(tuned.LONG_PRODUCT[False].__wrapped__)
-    monkeypatch.setitem(tuned.LONG_PRODUCT, False, fresh)
-
-
 @pytest.mark.parametrize("tiling", test_matmul_plans.FAMILY[40::31], ids=lambda _: "")
-def test_runs_suit_loaders_and_shared_tiles(tiling, short_runs):
+def test_runs_suit_loaders_and_shared_tiles(tiling):
+    """Runs of one step, so that the simulator gets through several."""
     problem = test_matmul_plans.problem(rt.device("sim").properties)
-    test_matmul_plans.check("sim", tiling.plan(problem), shape=(1, 9, 19, 67))
+    test_matmul_plans.check("sim", replace(tiling.plan(problem), run=1), shape=(1, 9, 19, 67))
 
 
 @pytest.mark.parametrize("reader", [Reader.ASYNC, Reader.BULK])
-def test_runs_suit_matrix_instructions(reader, short_runs):
+def test_runs_suit_matrix_instructions(reader):
     shipped = test_matmul_tensor.shipped(H100)
     cases = [case for case in shipped if (case[0].matrix, case[0].readers[0]) == ("bf16", reader)]
-    test_matmul_tensor.check(H100, *cases[-1], (1, 20, 24, 150))
+    plan, turned = cases[-1]
+    test_matmul_tensor.check(H100, replace(plan, run=1), turned, (1, 20, 24, 150))
 
 
 def test_an_infinity_in_a_long_sum_stays_one():

@@ -79,7 +79,7 @@ def test_rows_of_three_vectors_are_right_on_ragged_shapes(leaf, dtype, turned):
     a = np.empty((256, 256), dtype)
     a = a.T if turned[0] else a
     plans = tuned.plans_for(tuned.problem_of(a, a, properties))
-    plan = next(plan for plan in plans if dict(plan.levels._leaf)["n"] % 3 == 0)
+    plan = next(plan for plan in plans if plan.partitioning((1, 1), 1).leaf()["n"] % 3 == 0)
     check("cpu", plan, dtype, turned)
 
 
@@ -120,14 +120,13 @@ def simulate(tiling, plane_dim):
     plan = tiling.plan(problem(replace(rt.device("sim").properties, plane_dim=plane_dim)))
     m, n = (side + 3 for side in tiling.box(plane_dim))
     a, b = random((m, 45), "f4"), random((45, n), "f4", seed=1)
-    p = tuned.partitioning_of(plan, (m, n), 45).all_dynamic()
+    p = plan.partitioning((m, n), 45).all_dynamic()
     assert p.cube_dim(plane_dim) == tiling.resource(plane_dim).cube_dim(plane_dim)
     x, y = (surrounded(operand, "sim")[1] for operand in (a, b))
-    c = rt.zeros((m, n), rt.f32, device="sim")
-    partials = rt.zeros((p.sharers("k"), 1, m, n), rt.f32, device="sim")
+    parts = rt.zeros((p.sharers("k"), m, n), rt.f32, device="sim")
     with trace() as events:
-        rt.kernel(plane_dim=plane_dim)(product)[p](x, y, c, None, partials, plan, None)
-    assert_product(c.numpy() + partials.numpy().sum((0, 1)), a, b)
+        rt.kernel(plane_dim=plane_dim)(product)[p](x, y, parts, None, None, plan, None, True)
+    assert_product(parts.numpy().sum(0), a, b)
     return events
 
 
@@ -164,7 +163,7 @@ def test_each_operand_is_loaded_by_its_own_role_and_loaders_never_multiply(loads
         assert planes_that(events, "load", operand) == own
         assert planes_that(events, "store", STAGES[side]) == own
         assert planes_that(events, "load", STAGES[side]) == main  # only `mma` reads a stage
-    assert planes_that(events, "store", "c", "partials") == main
+    assert planes_that(events, "store", "c") == main
 
 
 @pytest.mark.parametrize(("depth", "overlapped"), [(1, 0), (2, 5), (3, 4)])

@@ -7,7 +7,7 @@ import pytest
 import rooftile as rt
 from rooftile.backends.cuda import toolkit
 from rooftile.ops._matmul import tensor_plans, tuned
-from rooftile.ops._matmul.kernels import LONG_PRODUCT, PRODUCT
+from rooftile.ops._matmul.kernels import PRODUCT
 from rooftile.runtime import registry
 from tests.tile.primitives.cases import aligned
 
@@ -21,9 +21,9 @@ def build(architecture, dtype, size, turned=False, long=False):
     c = aligned((size, size), rt.i32 if dtype is rt.i8 else dtype)
     fit = tensor_plans.fit_of(a, b, target.properties, tf32=True)
     plan = tensor_plans.plans(tuned.problem_of(a, b, target.properties), fit)[0]
-    kernel = (LONG_PRODUCT if long else PRODUCT)[False]
-    launcher = kernel[tuned.partitioning_of(plan, c.shape, size).all_dynamic()]
-    code = launcher.compile(a, b, c, None, None, plan, None, target=f"cuda:{architecture}")
+    launcher = PRODUCT[False][plan.partitioning(c.shape, size).all_dynamic()]
+    run = plan.run if long else None
+    code = launcher.compile(a, b, c, None, None, plan, run, False, target=f"cuda:{architecture}")
     log = toolkit.build(code.source, target.architecture)[1]
     assert " 0 bytes spill stores, 0 bytes spill loads" in log
     assert long or " 0 bytes stack frame" in log  # a long sum keeps its totals there

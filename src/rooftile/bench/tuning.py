@@ -17,7 +17,6 @@ from rooftile import ops
 from rooftile.bench.matmul_cases import CASES, MatmulCase, check
 from rooftile.bench.suite import SPREAD, Column, Request, ResultTable, in_new_process, peak_growth
 from rooftile.bench.timing import Contender, compare, settle
-from rooftile.ops._matmul import explain
 from rooftile.runtime.observe import counters
 from rooftile.tune.record import show_config
 from rooftile.tune.search.race import without
@@ -82,7 +81,7 @@ def tune_all(cases: Sequence[Sequence[Any]], effort: str, off: Sequence[str]) ->
             start, compiled = time.perf_counter(), counters["compiled"]
             ops.matmul(a, b)
             seconds, compiled = time.perf_counter() - start, counters["compiled"] - compiled
-            record = explain(a, b)
+            record = ops.matmul.explain(a, b)
             tunings.append(
                 {
                     "seconds": seconds,

@@ -39,7 +39,6 @@ def demo(
 ) -> None:
     """Tune a matmul written in Rooftile, and compare it with NumPy."""
     from rooftile import ops
-    from rooftile.ops._matmul import explain, partitioning
 
     case = MatmulCase(size, size, size)
     a, b = case.operands()
@@ -60,8 +59,10 @@ def demo(
         check(a, b, {"Rooftile": product})
 
         console.print("\nThe winning partitioning", style="bold")
-        console.print(str(partitioning(a, b).table()))
-        facts = dict(explain(a, b)._facts())
+        record = ops.matmul.explain(a, b)
+        assert record.winner
+        console.print(str(record.winner["plan"].partitioning(product.shape, size).table()))
+        facts = dict(record._facts())
         console.print("\nThe tuning", style="bold")
         for name in ("time", "roofline", "stopped", "tried", "load"):
             if name in facts:

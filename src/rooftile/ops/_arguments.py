@@ -37,8 +37,9 @@ from rooftile.runtime.operands import (
     pinned_device,
     to_view,
 )
-from rooftile.runtime.outputs import DeviceArrays, empty_like_kind
+from rooftile.runtime.outputs import DeviceArrays, as_numpy_would, empty_like_kind, transposed
 from rooftile.runtime.overlap import overlap, overlaps_itself, same_elements
+from rooftile.runtime.properties import Properties
 from rooftile.runtime.settings import current
 from rooftile.runtime.symbolic.arrays import StandIn
 from rooftile.runtime.symbolic.numbers import real, value_of, whole
@@ -48,10 +49,15 @@ from rooftile.tune.library import explained, listed
 __all__ = [
     "FLOATS",
     "NUMBERS",
+    "ArrayView",
     "Call",
     "DType",
+    "Properties",
+    "as_numpy_would",
+    "as_strided",
     "computed_in",
     "device_for",
+    "dtype_of",
     "explained",
     "find_dtype",
     "listed",
@@ -59,6 +65,8 @@ __all__ = [
     "scratch",
     "shown",
     "streaming",
+    "to_view",
+    "transposed",
     "unravel",
 ]
 
@@ -251,6 +259,12 @@ def new_array(device: Device, shape: tuple[int, ...], dtype: np.dtype[Any]) -> A
 def _on(device: Device, view: ArrayView) -> Any:
     """A simulator's memory must say whose it is. A stand-in knows."""
     return view if isinstance(view, StandIn) else Array(view, device)
+
+
+def dtype_of(array: Any) -> DType:
+    element = find_dtype(array.dtype)
+    assert element is not None
+    return element
 
 
 def computed_in(dtype: Any) -> DType:

@@ -2,6 +2,7 @@
 
 from rooftile.tile.accumulating import accumulator
 from rooftile.tile.kernel.accumulators import Accumulator
+from rooftile.tile.kernel.long_sums import carry
 from rooftile.tile.kernel.regions import Region
 from rooftile.tile.kernel.stages import Reader
 from rooftile.tile.kernel.tiles import Tile, dot, full, reduce
@@ -29,6 +30,7 @@ __all__ = [
     "Tile",
     "View",
     "accumulator",
+    "carry",
     "dot",
     "full",
     "reduce",

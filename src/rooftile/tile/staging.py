@@ -58,7 +58,7 @@ def staged(
                 step = replace(walk.step(number - ahead), _main_only=True)
                 slot = (number - ahead) % depth
                 stages = [
-                    View(ring.at(step._box, slot), step, step) if ring else view.at(step)
+                    ring.filled(step, slot) if ring else view.at(step)
                     for ring, view in zip(rings, bound, strict=True)
                 ]
                 yield step, tuple(stages)

@@ -7,14 +7,20 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-from rooftile.ir.types import f32, find_dtype
-from rooftile.language import api as rt
-from rooftile.ops._arguments import Call, listed, scratch
+import rooftile as rt
+from rooftile.ops._arguments import (
+    ArrayView,
+    Call,
+    as_strided,
+    find_dtype,
+    listed,
+    scratch,
+    to_view,
+    transposed,
+)
 from rooftile.ops._conv.depthwise import depthwise_conv
 from rooftile.ops._conv.implicit import implicit_matmul
 from rooftile.ops._conv.window import Window, window_of
-from rooftile.runtime.operands import ArrayView, as_strided, to_view
-from rooftile.runtime.outputs import transposed
 
 _FEW_OUTPUTS = 4  # of a group with one channel: up to here, they do not fill a register tile
 
@@ -88,7 +94,7 @@ def _check(
         raise call.error(f"{has}, but weight takes {weight.shape[1]}")
     if bias is not None and bias.shape != (outputs,):
         raise call.error(f"bias must have shape ({outputs},), one for each output")
-    if bias is not None and bias.dtype not in (x.dtype, f32.dtype):
+    if bias is not None and bias.dtype not in (x.dtype, rt.f32.dtype):
         raise call.error(
             f"bias is {find_dtype(bias.dtype)}: convert it to the type of x, or to f32"
         )

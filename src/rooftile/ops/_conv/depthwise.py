@@ -5,12 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from rooftile.language import api as rt
+import rooftile as rt
+from rooftile import tile
 from rooftile.ops._arguments import computed_in
-from rooftile.ops._conv.window import Window, inside
-from rooftile.tile.kernel.long_sums import carry
-from rooftile.tile.kernel.regions import nest
-from rooftile.tile.kernel.vectors import multiply_add
+from rooftile.ops._conv.window import Window, inside, places
 from rooftile.tune import Work, autotune
 
 _TAPS_IN_A_RUN = 128
@@ -43,19 +41,23 @@ def depthwise_runs(
     long = math.prod(window.taps) > 2 * _TAPS_IN_A_RUN
     piece = min(columns, _TAPS_IN_A_RUN) if long else columns  # of a row of taps
     earlier, pieces = (wide(0),) * run, 0
-    for *row, start in nest([*[(0, count, 1) for count in rows], (0, columns, piece)]):
-        for (column,) in nest([(start, min(start + piece, columns), 1)]):
+    for *row, part in places([*rows, rt.cdiv(columns, piece)]):
+        for column in range(part * piece, min(part * piece + piece, columns)):
             tap = *row, column
             factor = wide(weight[(channel, 0, *tap)])
             under = [read(window.source(pixel, tap)) for pixel in pixels]
-            sums = tuple([multiply_add(factor, *pair) for pair in zip(under, sums, strict=True)])
+            sums = tuple([_multiply_add(factor, *pair) for pair in zip(under, sums, strict=True)])
         if long and (pieces := pieces + 1) % (_TAPS_IN_A_RUN // piece) == 0:
-            earlier, sums = zip(*map(carry, earlier, sums), strict=True)
+            earlier, sums = zip(*map(tile.carry, earlier, sums), strict=True)
     if long:
         sums = tuple([total + rest for total, rest in zip(earlier, sums, strict=True)])
     for pixel, total in zip(pixels, sums, strict=True):
         if run == 1 or pixel[0] < out.shape[2]:
             out[(image, channel, *pixel)] = total
+
+
+def _multiply_add(x: Any, y: Any, total: Any) -> Any:
+    return rt.fma(x, y, total) if rt.device_properties().fma else total + x * y
 
 
 def _configs(out: Any, channels_last: bool) -> list[dict[str, int]]:

@@ -6,13 +6,12 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from rooftile.ir.types import find_dtype
-from rooftile.language.api import Const, cdiv
-from rooftile.ops._arguments import device_for
+from rooftile import Const, cdiv
+from rooftile.ops._arguments import device_for, dtype_of
 from rooftile.ops._conv.patches import Patches
 from rooftile.ops._conv.window import Window
-from rooftile.ops._matmul import gpu_plans, tuned
-from rooftile.ops._matmul.plan import MatmulProblem, Plan, accumulation_type
+from rooftile.ops._matmul import cpu_plans, gpu_plans, tuned
+from rooftile.ops._matmul.plan import MatmulProblem, Plan, accumulation_type, rounded_sizes
 from rooftile.tile import Levels, Reader
 from rooftile.tune import Work, autotune
 
@@ -26,12 +25,9 @@ _OUTPUTS_BY_PIXELS = (512, 64, 576, 4), (512, 64, 576, 1), (128, 256, 288, 1), (
 
 
 def _problem(weights: Any, c: Any, last: bool) -> MatmulProblem:
-    sizes = math.prod(c.shape[:-2]), *c.shape[-2:], weights.shape[-2 if last else -1]
-    batches, m, n, k = (1 << max(size - 1, 0).bit_length() for size in sizes)
-    dtype = find_dtype(c.dtype)
-    assert dtype is not None
-    along_k = last or weights.strides[-1] == dtype.itemsize
-    return MatmulProblem(batches, m, n, k, dtype, along_k, not last, last, device_for(c).properties)
+    sizes = rounded_sizes(c.shape, weights.shape[-2 if last else -1])
+    along_k = last or weights.strides[-1] == c.dtype.itemsize
+    return MatmulProblem(*sizes, dtype_of(c), along_k, not last, last, device_for(c).properties)
 
 
 def _packing(problem: MatmulProblem) -> Iterator[Plan]:
@@ -59,7 +55,11 @@ def _packing(problem: MatmulProblem) -> Iterator[Plan]:
         depth = max(lanes, min(depth * 4 // wide.itemsize, problem.k))
         levels = Levels.leaf(m=min(_ROWS, problem.m), n=columns, k=4).walk(k=depth // 4)
         levels = levels.walk(n=cdiv(n, columns)).walk(m=cdiv(m, _ROWS))
-        return Plan(levels.walk_every("k").cubes("m", "n").batches("b"), readers)
+        return Plan(
+            levels.walk_every("k").cubes("m", "n").batches("b"),
+            readers,
+            run=cpu_plans.run_of(depth),
+        )
 
     return (plan(*shape) for shape in (_PIXELS_BY_OUTPUTS if on_left else _OUTPUTS_BY_PIXELS))
 
@@ -89,7 +89,9 @@ def implicit_matmul(
     plan: Plan,
 ) -> None:
     """`weights`, `c` and `bias` have the batch axes of the `Patches` that the rest describe."""
-    patches = Patches(x, rows, sizes, window, channels_last, by_tap)
+    patches = Patches(
+        x, rows, sizes, window, channels_last, by_tap, x.strides[-1] == x.dtype.itemsize
+    )
     if channels_last:
         tuned.launch(patches, weights, c, bias, None, plan, weights.shape[-2])
     else:

@@ -8,16 +8,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
-from rooftile.language import api as rt
-from rooftile.language.core.values import known
-from rooftile.ops._conv.window import Window, inside
-from rooftile.tile import View
-from rooftile.tile.kernel.lowering import lanes
-from rooftile.tile.kernel.regions import nest
-from rooftile.tile.kernel.sources import FunctionSource
-from rooftile.tile.partition.boxes import Box, Int, Span
+import rooftile as rt
+from rooftile import tile
+from rooftile.ops._arguments import unravel
+from rooftile.ops._conv.window import Window, inside, places
+from rooftile.tile import Region, View
+
+Int = Any  # a Python int, or a kernel's
 
 
 @rt.struct
@@ -34,6 +34,7 @@ class Patches:
     window: rt.Const[Window]
     channels_last: rt.Const[bool]
     by_tap: rt.Const[bool]  # whether k goes through all the channels of one tap before the next
+    dense_rows: rt.Const[bool]  # whether neighbours along the last axis are neighbours in memory
 
     @property
     def dtype(self) -> Any:
@@ -42,33 +43,17 @@ class Patches:
     def __getitem__(self, batch: tuple[Int, ...]) -> View:
         def element(i: Int, j: Int, width: int = 0) -> Any:
             if not self.channels_last:
-                return _elements(self, batch[1], [batch[0], *_unravel(j, self.sizes)], i, width)
-            return _elements(self, batch[0], _unravel(i, (0, *self.sizes)), j, width)
+                return _elements(self, batch[1], [batch[0], *unravel(j, self.sizes)], i, width)
+            return _elements(self, batch[0], unravel(i, (0, *self.sizes)), j, width)
 
         def along_pixels(k: Int, n: Int, width: int = 0) -> Any:
             return rt.vector([element(k, n + i) for i in range(width)]) if width else element(k, n)
 
         if self.channels_last:
-            source = FunctionSource(element, ("m", "k"), self.dtype, "k")
-            source.pack = lambda stage, box: _pack_channels(self, batch[0], stage, box)
-        else:
-            source = FunctionSource(along_pixels, ("k", "n"), self.dtype, "n")
-            source.pack = lambda stage, box: _pack_pixels(self, self.x[batch], stage, box)
-        return View(source)
-
-
-def _unravel(flat: Int, extents: Sequence[Int]) -> list[Int]:
-    """The index along each axis, with the last fastest. The first extent does not matter."""
-    index = []
-    for extent in reversed(extents[1:]):
-        above = flat // extent
-        index.append(flat - above * extent)
-        flat = above
-    return [flat, *reversed(index)] if extents else []
-
-
-def _ravel(index: Sequence[Int], extents: Sequence[int]) -> Int:
-    return sum(i * math.prod(extents[axis + 1 :]) for axis, i in enumerate(index))
+            pack = partial(_pack_channels, self, batch[0])
+            return tile.view(element, "m", "k", dtype=self.dtype, vectors_along="k", pack=pack)
+        pack = partial(_pack_pixels, self, self.x[batch])
+        return tile.view(along_pixels, "k", "n", dtype=self.dtype, vectors_along="n", pack=pack)
 
 
 @rt.function
@@ -76,10 +61,10 @@ def _elements(patches: Patches, group: Int, pixel: Sequence[Int], k: Int, width:
     """One element of a patch, or `width` of them along k."""
     x, window = patches.x[pixel[0], group], patches.window
     if patches.by_tap:
-        tap, channel = _unravel(k, (0, x.shape[0]))
+        tap, channel = unravel(k, (0, x.shape[0]))
     else:
-        channel, tap = _unravel(k, (0, math.prod(window.taps)))
-    place = window.source(pixel[1:], _unravel(tap, window.taps))
+        channel, tap = unravel(k, (0, math.prod(window.taps)))
+    place = window.source(pixel[1:], unravel(tap, window.taps))
     there, channels = inside(place, x.shape[1:]), x[(slice(None), *place)]
     if not width:
         return channels[channel] if there else x.dtype(0)
@@ -92,7 +77,7 @@ def _elements(patches: Patches, group: Int, pixel: Sequence[Int], k: Int, width:
 def _row_pieces(start: Int, stop: Int, extents: Sequence[Int]) -> Iterator[tuple[Int, Int, Any]]:
     """Cuts flat pixels where a row ends. Gives each piece's bounds, and its first pixel."""
     while start < stop:
-        pixel = _unravel(start, extents)
+        pixel = unravel(start, extents)
         end = min(stop, start + extents[-1] - pixel[-1])
         yield start, end, pixel
         start = end
@@ -105,67 +90,69 @@ def _between(low: Int, high: Int, width: int) -> Any:
     return (lane >= low) & (lane < high)
 
 
-def _channels_in(patches: Patches, k: Span, tap: Int) -> tuple[Int, Int, Int, int]:
-    """The bounds of this tap's channels in a step, the k of its channel 0, and their distance."""
+def _bounds(step: Region, axis: str) -> tuple[Int, Int]:
+    return step.origin(axis), step.origin(axis) + step.size(axis)
+
+
+def _channels_in(patches: Patches, step: Region, tap: Int) -> tuple[Int, Int, Int, int]:
+    """The bounds of this tap's channels in a step, the row of its channel 0, and their distance."""
     channels, taps = patches.x.shape[2], math.prod(patches.window.taps)
+    start, end = _bounds(step, "k")
     if patches.by_tap:
         base = tap * channels
-        return rt.maximum(k.origin - base, 0), rt.minimum(k.end - base, channels), base, 1
-    low, high = (i // taps + (tap < i % taps) for i in (k.origin, k.end))
-    return low, high, tap, taps
+        return rt.maximum(start - base, 0), rt.minimum(end - base, channels), base - start, 1
+    low, high = (i // taps + (tap < i % taps) for i in (start, end))
+    return low, high, tap - start, taps
 
 
 @rt.function
-def _pack_pixels(patches: Patches, x: rt.Tensor, stage: Any, box: Box) -> None:
+def _pack_pixels(patches: Patches, x: rt.Tensor, stage: rt.Tensor, step: Region) -> None:
     """For a vector of pixels and a column of taps, one mask serves every row and channel."""
-    window, k, n, width = patches.window, box["k"], box["n"], lanes()
-    *rows, columns = window.taps
+    window, width, panel = patches.window, rt.device_properties().vector_bytes // 4, stage.shape[2]
+    (*rows, columns), (origin, stop) = window.taps, _bounds(step, "n")
     # Two whole vectors and a shuffle are much cheaper than a gather.
-    spread = 2 if window.stride[-1] == 2 and known(x.strides[-1]) == x.dtype.itemsize else 1
-    step, wide = window.stride[-1] // spread, spread * width
-    for first in range(n.origin, n.origin + rt.cdiv(n.length, stage.panel) * stage.panel, width):
-        if first >= n.end:  # its sums go unused, but leftovers could be slow denormals
-            for row in range(k.origin, k.end):
-                stage.write({"k": row, "n": first}, {}, "n", rt.vector(0, width), True)
-        for start, end, pixel in _row_pieces(first, min(first + width, n.end), patches.sizes):
-            own = _between(spread * (start - first), spread * (end - first), wide)
+    spread = 2 if window.stride[-1] == 2 and patches.dense_rows else 1
+    apart, wide = window.stride[-1] // spread, spread * width
+    for offset in range(0, rt.cdiv(stop - origin, panel) * panel, width):
+        first, own, lane = origin + offset, stage[offset // panel], offset % panel
+        if first >= stop:  # its sums go unused, but leftovers could be slow denormals
+            for row in range(step.size("k")):
+                own.store((row, lane), rt.vector(0, width))
+        for start, end, pixel in _row_pieces(first, min(first + width, stop), patches.sizes):
+            piece = _between(spread * (start - first), spread * (end - first), wide)
             left = window.along_row(pixel[-1] - (start - first))
             for column in range(columns):
-                at, phase = divmod(left + column * window.dilation[-1], step)
-                lines = x[..., phase::step]
-                mask = own & _between(-at, lines.shape[-1] - at, wide)
-                for index in nest([(0, count, 1) for count in rows]):
-                    place = window.source(pixel, index)
-                    tap = _ravel((*index, column), window.taps)
-                    low, high, base, pitch = _channels_in(patches, k, tap)
+                at, phase = divmod(left + column * window.dilation[-1], apart)
+                lines = x[..., phase::apart]
+                mask = piece & _between(-at, lines.shape[-1] - at, wide)
+                for index in places(rows):
+                    place, tap = window.source(pixel, index), window.number((*index, column))
+                    low, high, base, pitch = _channels_in(patches, step, tap)
                     for channel in range(low, high):
-                        new = rt.vector(stage.dtype(0), width)
+                        new, to = rt.vector(stage.dtype(0), width), (base + channel * pitch, lane)
                         if inside(place, x.shape[1:]):
-                            new = stage.dtype(
-                                lines.load((channel, *place, at), wide, mask)[::spread]
-                            )
-                        corner = {"k": base + channel * pitch, "n": first}
+                            run = lines.load((channel, *place, at), wide, mask)
+                            new = stage.dtype(run[::spread])
                         # Each piece is zero in the others' lanes, and a masked store is slow.
-                        if start > first:
-                            new += stage.read(corner, {}, "n", width, True)
-                        stage.write(corner, {}, "n", new, True)
+                        own.store(to, new + own.load(to, width) if start > first else new)
 
 
 @rt.function
-def _pack_channels(patches: Patches, group: Int, stage: Any, box: Box) -> None:
+def _pack_channels(patches: Patches, group: Int, stage: rt.Tensor, step: Region) -> None:
     """A run is one tap's channels, or with `rows` those of a whole row of taps."""
-    x, window, m, k = patches.x, patches.window, box["m"], box["k"]
-    joined, channels, width = patches.rows is not None, x.shape[2], lanes()
+    x, window, width = patches.x, patches.window, rt.device_properties().vector_bytes // 4
+    (top, bottom), (first, stop) = _bounds(step, "m"), _bounds(step, "k")
+    joined, channels = patches.rows is not None, x.shape[2]
     outer = window.taps[:-1] if joined else window.taps
     length = channels * (window.taps[-1] if joined else 1)
-    for start, end, (image, *pixel) in _row_pieces(m.origin, m.end, (0, *patches.sizes)):
-        for run in range(k.origin // length, rt.cdiv(k.end, length)):
-            low, tap = max(run * length, k.origin), _unravel(run, outer)
-            count, room = min((run + 1) * length, k.end) - low, k.origin + k.size - low
+    for start, end, (image, *pixel) in _row_pieces(top, bottom, (0, *patches.sizes)):
+        for run in range(first // length, rt.cdiv(stop, length)):
+            low, tap = max(run * length, first), unravel(run, outer) if outer else []
+            count, room = min((run + 1) * length, stop) - low, first + stage.shape[2] - low
             # A last vector may reach into the place of the next run, which is written afterwards.
             whole = min(count + width - 1, room) // width * width
             for row in range(start, end):
-                here = [*pixel[:-1], pixel[-1] + (row - start)]
+                here, own = [*pixel[:-1], pixel[-1] + (row - start)], stage[0, row - top]
                 place, at = window.source(here, tap), low - run * length
                 if joined:
                     line = patches.rows[(image, group, *place)]
@@ -175,8 +162,7 @@ def _pack_channels(patches: Patches, group: Int, stage: Any, box: Box) -> None:
                 extent = line.shape[0] if inside(place, x.shape[3:]) else 0
                 plain = whole if (at >= 0) & (at + whole <= extent) else 0
                 for j in range(0, plain, width):
-                    stage.write({"m": row, "k": low + j}, {}, "k", line.load(at + j, width), True)
+                    own.store(low - first + j, line.load(at + j, width))
                 for j in range(plain, count, width):
                     values = line.load(at + j, width, _between(-at - j, extent - at - j, width))
-                    fits = _between(0, room - j, width)
-                    stage.write({"m": row, "k": low + j}, {}, "k", values, fits)
+                    own.store(low - first + j, values, _between(0, room - j, width))

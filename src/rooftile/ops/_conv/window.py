@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import rooftile as rt
 from rooftile.ops._arguments import Call, shown
 from rooftile.tune import Work
 
@@ -27,6 +28,10 @@ class Window:
         axes = zip(pixel, tap, self.stride, self.before, self.dilation, strict=False)
         return [at * stride - before + t * dilation for at, t, stride, before, dilation in axes]
 
+    def number(self, tap: Sequence[Any]) -> Any:
+        """The place of this tap among all, counted row by row."""
+        return sum(i * math.prod(self.taps[axis + 1 :]) for axis, i in enumerate(tap))
+
     def along_row(self, column: Any) -> Any:
         """Where the window of a pixel in this column starts, along the last axis."""
         return column * self.stride[-1] - self.before[-1]
@@ -39,6 +44,17 @@ class Window:
         moved = int(read * x.size) + weights + out.size
         flops = 2 * out.size * channels * math.prod(self.taps)
         return Work(flops=flops, bytes=moved * x.dtype.itemsize, dtype=x.dtype)
+
+
+@rt.function
+def places(counts: Sequence[int]) -> Iterator[tuple[Any, ...]]:
+    """`numpy.ndindex`, as run-time loops."""
+    if not counts:
+        yield ()
+        return
+    for first in range(counts[0]) if counts[0] > 1 else (0,):
+        for rest in places(counts[1:]):
+            yield (first, *rest)
 
 
 def inside(place: Sequence[Any], extents: Sequence[Any]) -> Any:

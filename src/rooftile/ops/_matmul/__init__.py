@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from rooftile.ir.types import f32, find_dtype, i8, i32
-from rooftile.ops._arguments import FLOATS, Call, listed, shown
+from rooftile import f32, i8, i32
+from rooftile.ops._arguments import (
+    FLOATS,
+    ArrayView,
+    Call,
+    as_numpy_would,
+    as_strided,
+    find_dtype,
+    listed,
+    shown,
+    to_view,
+)
 from rooftile.ops._matmul import layouts, tuned
 from rooftile.ops._quantization import Quantized, checked_input
-from rooftile.runtime.operands import ArrayView, as_strided, to_view
-from rooftile.runtime.outputs import as_numpy_would
-from rooftile.tile import Partitioning
-
-if TYPE_CHECKING:
-    from rooftile.tune import Record
 
 _INPUTS = FLOATS | {i8.dtype}
 _OUTPUTS = FLOATS | {i8.dtype, i32.dtype}
@@ -50,20 +54,6 @@ def matmul(
     return as_numpy_would(result) if out is None else result
 
 
-def explain(a: Any, b: Any) -> Record:
-    """The record of tuning `a @ b`."""
-    function, arguments = tuned.for_call(_prepare(a, b, None, None, None, None)[1], False)
-    record: Record = function.explain(*arguments)
-    return record
-
-
-def partitioning(a: Any, b: Any) -> Partitioning:
-    """How the winner cuts `a @ b`."""
-    lhs, _, target, *_ = _prepare(a, b, None, None, None, None)[1]
-    winner: Any = explain(a, b).winner
-    return tuned.partitioning_of(winner["plan"], target.shape, lhs.shape[-1])
-
-
 def _prepare(
     a: Any, b: Any, out: Any, out_dtype: Any, bias: Any, epilogue: Any
 ) -> tuple[Any, tuple[Any, ...]]:
@@ -95,17 +85,12 @@ def _prepare(
         return result, ()
     size = target.dtype.itemsize
     of_bias = ((), ()) if extra is None else (extra.shape, extra.strides)
-    plain = layouts.is_plain(lhs.shape, rhs.shape) and not swapped
-    if plain and (out is None or target.strides[1] == size):
-        added = extra if extra is None else call.view(extra, *layouts.bias_view(of_bias, shape))
-        views = [call.bind(lhs), call.bind(rhs), call.bind(target), added]
-    else:
-        given = (lhs.shape, lhs.strides), (rhs.shape, rhs.strides), (shape, target.strides), of_bias
-        operands: tuple[Any, ...] = lhs, rhs, target, extra
-        views = [
-            None if operands[which] is None else call.view(operands[which], extents, strides)
-            for which, extents, strides in layouts.views(*given, size, swapped if weights else None)
-        ]
+    given = (lhs.shape, lhs.strides), (rhs.shape, rhs.strides), (shape, target.strides), of_bias
+    operands: tuple[Any, ...] = lhs, rhs, target, extra
+    views = [
+        None if operands[which] is None else call.view(operands[which], extents, strides)
+        for which, extents, strides in layouts.views(*given, size, swapped if weights else None)
+    ]
     return result, (views[0], weights or views[1], *views[2:], epilogue)
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from rooftile.language.api import cdiv, i8
-from rooftile.ops._matmul.plan import IN_PLACE, MatmulProblem, Plan, accumulation_type
+from rooftile import cdiv, i8
+from rooftile.ops._matmul.plan import IN_PLACE, RUN, MatmulProblem, Plan, accumulation_type
 from rooftile.tile import Levels, Reader
 
 _ROWS = 6  # of a register tile. With 2 or 4 vectors a row, that fills 16 or 32 registers
@@ -61,6 +61,11 @@ def plans(problem: MatmulProblem) -> list[Plan]:
     return packed
 
 
+def run_of(step: int) -> int:
+    """`mma` sums a step of over 32 terms apart, so that only its total is rounded into the rest."""
+    return 64 * step if step > 32 else RUN
+
+
 def _cubes(levels: Levels, parts: int = 1) -> Levels:
     levels = levels.walk_every("k").cubes("m", "n").batches("b")
     return levels.across(k=parts) if parts > 1 else levels
@@ -76,7 +81,7 @@ def _packed(problem: MatmulProblem, machine: _Machine) -> Iterator[Plan]:
     """A block of `b` is packed once, and every register tile of the cube's rows runs over it."""
     vectors = max(1, min(machine.vectors, problem.n // machine.lanes))
     usual = _ROWS if vectors > 1 else 8, vectors
-    paired = problem.dtype is i8
+    paired = problem.dtype is i8  # two terms take the room of one
     as_is = problem.a_along_k and problem.dtype is accumulation_type(problem.dtype)
     readers = Reader.IN_PLACE if as_is else Reader.CYCLIC, Reader.CYCLIC
     tallest = (1 << 19) // machine.itemsize // 256  # so that the accumulator fits local memory
@@ -97,10 +102,10 @@ def _packed(problem: MatmulProblem, machine: _Machine) -> Iterator[Plan]:
         # In whole vectors, or one that is packed along k would straddle two quantised blocks.
         room = machine.panel // n // machine.lanes * machine.lanes
         depth = max(4, min(depth, problem.k >> paired, room))
-        run = 1 if paired else 4  # LLVM regroups an unrolled sum of ints, and spills it
-        levels = Levels.leaf(m=rows, n=wide, k=run).walk(k=depth // run).walk(n=max(1, n // wide))
+        levels = Levels.leaf(m=rows, n=wide, k=4).walk(k=(depth << paired) // 4)
+        levels = levels.walk(n=max(1, n // wide)).walk(m=cdiv(m, rows))
         parts = _spare_cores(problem, machine, m, n) if split else 1
-        return Plan(_cubes(levels.walk(m=cdiv(m, rows)), parts), readers, paired=paired)
+        return Plan(_cubes(levels, parts), readers, run=run_of(depth))
 
     if problem.k >= 8 * max(problem.m, problem.n) and _spare_cores(problem, machine, 256, 256) > 1:
         yield plan(256, 256, 256, usual, split=True)
@@ -139,6 +144,7 @@ def _dot_products(problem: MatmulProblem, machine: _Machine) -> Iterator[Plan]:
     """`b` is contiguous along k, so vectors run along k."""
     rows = min(problem.m, 4)
     leaves = {1: ((4, 4), (8, 4), (2, 8)), 2: ((4, 2),), 4: ((machine.vectors + 1, 2), (2, 2))}
+    run = RUN * problem.properties.vector_bytes // 8  # a vector's elements share the terms
     for columns, vectors in leaves[rows]:
         n, depth = min(columns, problem.n), vectors * problem.properties.vector_bytes // 4
         levels = Levels.leaf(m=rows, n=n, k=depth)
@@ -146,7 +152,7 @@ def _dot_products(problem: MatmulProblem, machine: _Machine) -> Iterator[Plan]:
             levels = levels.walk(k=min(cdiv(problem.k, depth), 64)).walk(
                 m=min(problem.m, 16) // rows
             )
-        yield Plan(_cubes(levels, _spare_cores(problem, machine, 16, n)), IN_PLACE)
+        yield Plan(_cubes(levels, _spare_cores(problem, machine, 16, n)), IN_PLACE, run=run)
 
 
 def _one_tile_a_cube(problem: MatmulProblem, machine: _Machine) -> Iterator[Plan]:

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from rooftile.language.api import cdiv
+from rooftile import cdiv
 from rooftile.ops._matmul.plan import IN_PLACE, MatmulProblem, Plan
 from rooftile.tile import CubeResource, Levels, LoadSpecialization, Reader, Role
 

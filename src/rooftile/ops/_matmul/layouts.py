@@ -41,15 +41,6 @@ def views(
     return tuple(found)
 
 
-def is_plain(lhs: Ints, rhs: Ints) -> bool:
-    """Whether operands of these shapes and a row-major result suit the kernel as they are."""
-    return len(lhs) == len(rhs) == 2 and (rhs[1] > _NARROW or lhs[0] <= rhs[1])
-
-
-def bias_view(bias: Layout, shape: Ints) -> Layout:
-    return shape, _broadcast(bias, len(shape))
-
-
 def _broadcast(x: Layout, rank: int) -> Ints:
     """The strides of `x` when it is broadcast to this many axes."""
     own = [stride if n > 1 else 0 for n, stride in zip(*x, strict=True)]

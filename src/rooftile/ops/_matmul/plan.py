@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
-from rooftile.ir.types import DType, f32, f64, i32
-from rooftile.runtime.properties import Properties
-from rooftile.tile import Levels, LoadSpecialization, Reader
-from rooftile.tile.kernel.products import SHORT_RUN
+import rooftile as rt
+from rooftile import tile
+from rooftile.ops._arguments import DType, Properties, computed_in
+from rooftile.tile import Levels, LoadSpecialization, Partitioning, PlaneRoles, Reader, Region, View
 
-IN_PLACE = (Reader.IN_PLACE, Reader.IN_PLACE)
-
-# How much of a sum is added up before it is carried into a total. See `tile/kernel/long_sums.py`.
-_RUN = 512  # terms that are added one by one
-_MATRIX_RUN = 4096  # terms that are added by 8 or 16 at a time
-_STEPS_IN_A_RUN = 64  # where each step is summed apart
-_NARROW_RUNS = 8  # times as long, where the result's own rounding hides the difference
+IN_PLACE = Reader.IN_PLACE, Reader.IN_PLACE
+RUN = 512  # roundings in a row, after which a sum is carried into a total
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,29 +25,38 @@ class Plan:
     depth: int = 1
     loads: LoadSpecialization = LoadSpecialization()  # noqa: RUF009 - it is immutable
     loaders_first: bool = False
-    paired: bool = False  # i8 only: two neighbours along k are one element, and `k` counts pairs
     matrix: str | None = None  # the kind of matrix instruction that the leaves run
+    run: int = RUN  # the terms that it takes to make that many roundings
 
-    @cached_property
-    def _hash(self) -> int:
-        return hash((self.levels, self.readers, self.depth, self.loads, self.paired))
+    def partitioning(self, shape: tuple[int, ...], k: int) -> Partitioning:
+        space = tile.Space(b=math.prod(shape[:-2]), m=shape[-2], n=shape[-1], k=k)
+        return Partitioning(space, self.levels)
 
-    def __hash__(self) -> int:
-        return self._hash
+    def cubes(self, p: Any) -> Iterable[Region]:
+        """In a kernel: this cube's tiles, with the planes in their roles."""
+        main = p.planes_per_cube() - p.fillers()
+        root: Any = p.with_roles(PlaneRoles(main, p.fillers(), self.loaders_first))
+        if Reader.BULK not in self.readers:
+            return cast(Region, root)
+        from rooftile.tile.primitives import by_role  # on demand, since a first call is timed
 
-    def run_length(self, result: DType, one_unit: bool) -> int:
-        """The terms in a run: a whole number of steps. A shorter sum needs no total."""
-        step = self.levels._reach_of("k").tile
-        terms = _MATRIX_RUN if self.matrix else _RUN
-        if one_unit and self.readers != IN_PLACE and step > SHORT_RUN:
-            terms = _STEPS_IN_A_RUN * step
-        if result.is_narrow_float:
-            terms *= _NARROW_RUNS
-        return -(-terms // step) * step
+        return by_role(root)
+
+    def steps(
+        self, region: Region, lhs: View, rhs: View
+    ) -> Iterable[tuple[Region, tuple[View, ...]]]:
+        """In a kernel: the region's steps and their stages. With no stage, it is one step."""
+        if self.readers == IN_PLACE:
+            return [(region, (lhs, rhs))]
+        how: dict[str, Any] = {"depth": self.depth, "readers": self.readers, "loads": self.loads}
+        if rt.cube_dim() == 1:  # a CPU converts as it packs, and reads `lhs` in any order
+            dtype = rt.i16 if lhs.dtype is rt.i8 else computed_in(lhs.dtype)
+            how |= {"dtype": dtype, "dense": (lhs.vectors_along, None)}
+        return tile.staged(region, lhs, rhs, **how)
 
     def __repr__(self) -> str:
         notes = ["/".join(reader.value for reader in self.readers)]
-        notes += [f"depth {self.depth}"] * (self.depth > 1) + ["paired"] * self.paired
+        notes += [f"depth {self.depth}"] * (self.depth > 1)
         notes += [f"{self.matrix} matrix instructions"] * bool(self.matrix)
         if self.loads.is_specialized:
             sides = " and ".join(s for s in ("lhs", "rhs") if getattr(self.loads, s).name != "MAIN")
@@ -76,5 +81,11 @@ class MatmulProblem:
     properties: Properties
 
 
-def accumulation_type(dtype: Any) -> DType:
-    return i32 if not dtype.is_float else f64 if dtype is f64 else f32
+def rounded_sizes(shape: tuple[int, ...], k: int) -> tuple[int, int, int, int]:
+    sizes = math.prod(shape[:-2]), *shape[-2:], k
+    batches, m, n, k = (1 << max(size - 1, 0).bit_length() for size in sizes)
+    return batches, m, n, k
+
+
+def accumulation_type(dtype: DType) -> DType:
+    return computed_in(dtype) if dtype.is_float else rt.i32

@@ -6,15 +6,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from rooftile.ir import matrix
-from rooftile.language.api import cdiv
+from rooftile import bf16, cdiv, f16, f32, i8
+from rooftile.ops._arguments import Properties, dtype_of
 from rooftile.ops._matmul import gpu_plans
-from rooftile.ops._matmul.plan import MatmulProblem, Plan
-from rooftile.runtime.operands import start_of, to_view
-from rooftile.runtime.properties import Properties
+from rooftile.ops._matmul.plan import RUN, MatmulProblem, Plan
 from rooftile.tile import Levels, LoadSpecialization, Reader, Role
 
-_KINDS = {given.dtype: kind for kind, (given, _) in matrix.KINDS.items()}
+_KINDS = {f16: "f16", bf16: "bf16", f32: "tf32", i8: "i8"}
+_GROUP = 4  # planes that run one instruction together
+_ROW = 128  # bytes in a row of a swizzled stage
+_RUN = 8 * RUN  # an instruction adds 8 or more terms with one rounding
 _BARRIER_BYTES = 16  # for each stage
 _BY_LOADERS = LoadSpecialization(Role.LOAD_ONLY, Role.LOAD_ONLY)
 # A leaf's rows and columns, and how many leaves a cube has along each.
@@ -34,24 +35,16 @@ class Fit:
 
 def fit_of(a: Any, b: Any, properties: Properties, tf32: bool) -> Fit | None:
     """None where matrix instructions lack the type, or have too few rows to pay."""
-    kind = _KINDS.get(a.dtype, "")
+    kind = _KINDS.get(dtype_of(a), "")
     if f"mma.{kind}" not in properties.matrix_instructions or (kind == "tf32" and not tf32):
         return None
     if a.shape[-2] <= gpu_plans.FEW_ROWS or not a.shape[-1]:
         return None
-    (left, a_dense), (right, b_dense) = _access(a), _access(b)
-    return Fit(kind, (left, right), (a_dense != -2, b_dense != -1))
+    from rooftile.tile.primitives import reader_for  # on demand, since a first call is timed
 
-
-def _access(array: Any) -> tuple[Reader, int | None]:
-    """The best reader for an operand, and its dense axis among the last two."""
-    x = to_view(array, "an operand")
-    address, shape, strides, itemsize = start_of(x), x.shape, x.strides, x.dtype.itemsize
-    dense = next((axis for axis in (-1, -2) if strides[axis] == itemsize), None)
-    others = tuple(stride for axis, stride in enumerate(strides, -len(strides)) if axis != dense)
-    if dense is None or any(n % matrix.CHUNK for n in (address, *others)):
-        return Reader.SWIZZLED, dense
-    return Reader.ASYNC if matrix.bulk_refusal(address, shape, others) else Reader.BULK, dense
+    size = a.dtype.itemsize
+    along_k = a.strides[-1] == size or a.strides[-2] != size, b.strides[-1] != size
+    return Fit(kind, (reader_for(a), reader_for(b)), along_k)
 
 
 @dataclass(frozen=True)
@@ -76,27 +69,25 @@ class _Cut:
     def room(self) -> int:
         """How many stages fit in shared memory: none, if a stage cannot be swizzled."""
         pairs = zip(self.box, self.fit.along_k, strict=True)
-        if any(side * self.problem.dtype.itemsize % matrix.ROW for side, k in pairs if not k):
+        if any(side * self.problem.dtype.itemsize % _ROW for side, k in pairs if not k):
             return 0
-        return self.problem.properties.shared_bytes // (sum(self.box) * matrix.ROW + _BARRIER_BYTES)
+        return self.problem.properties.shared_bytes // (sum(self.box) * _ROW + _BARRIER_BYTES)
 
     @property
     def levels(self) -> Levels:
-        return Levels.leaf(
-            m=self.leaf[0], n=self.leaf[1], k=matrix.ROW // self.problem.dtype.itemsize
-        )
+        return Levels.leaf(m=self.leaf[0], n=self.leaf[1], k=_ROW // self.problem.dtype.itemsize)
 
     def by_planes(self, depth: int, split: int = 1) -> Plan:
         left, right = (Reader.ASYNC if r is Reader.BULK else r for r in self.fit.readers)
         levels = self.levels.planes(m=self.counts[0], n=self.counts[1]).walk_every("k")
         levels = gpu_plans.over_cubes(levels, self.problem, self.box, split)
-        return Plan(levels, (left, right), min(depth, self.room), matrix=self.fit.kind)
+        return Plan(levels, (left, right), min(depth, self.room), matrix=self.fit.kind, run=_RUN)
 
     def by_groups(self, split: int = 1) -> Plan:
         """One unit issues every copy, but registers change hands by whole plane groups."""
-        main = matrix.GROUP * self.counts[0]
-        roles = _BY_LOADERS.plane_roles(main, matrix.GROUP, matrix.GROUP)
-        levels = self.levels.plane_groups(matrix.GROUP, m=self.counts[0])
+        main = _GROUP * self.counts[0]
+        roles = _BY_LOADERS.plane_roles(main, _GROUP, _GROUP)
+        levels = self.levels.plane_groups(_GROUP, m=self.counts[0])
         levels = levels.walk_every("k").filled_by(roles.load_only)
         cores = self.problem.properties.cores
         if split > 1:
@@ -104,7 +95,7 @@ class _Cut:
         else:
             levels = levels.cubes("n", "m").batches("b").shared_by(cores).interleaved().swizzled(8)
         readers = Reader.BULK, Reader.BULK
-        return Plan(levels, readers, min(self.room, 6), _BY_LOADERS, True, matrix=self.fit.kind)
+        return Plan(levels, readers, min(self.room, 6), _BY_LOADERS, True, self.fit.kind, _RUN)
 
 
 def _ranked(problem: MatmulProblem, fit: Fit, sizes: list[tuple[int, int, int, int]]) -> list[_Cut]:
@@ -119,7 +110,7 @@ def _ranked(problem: MatmulProblem, fit: Fit, sizes: list[tuple[int, int, int, i
 
 def _splits(cut: _Cut) -> Iterator[int]:
     problem = cut.problem
-    steps = problem.k * problem.dtype.itemsize // matrix.ROW
+    steps = problem.k * problem.dtype.itemsize // _ROW
     if (split := min(problem.properties.cores // cut.tiles, steps // 8, 32)) > 1:
         yield split
     yield 1

@@ -16,7 +16,7 @@ from rooftile.language.core.trace import active
 from rooftile.language.core.values import Value, convert
 from rooftile.tile.kernel import products
 from rooftile.tile.kernel.blocks import block_at, block_shape, blocks, reaches_in
-from rooftile.tile.kernel.long_sums import Revision
+from rooftile.tile.kernel.long_sums import Revision, Sums
 from rooftile.tile.kernel.regions import Region, Turn, by_edge, nest
 from rooftile.tile.kernel.sharing import (
     Combine,
@@ -99,7 +99,7 @@ def store_flat(row: Tensor, tile: Tile) -> None:
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class Accumulator(View):
+class Accumulator(Sums):
     """A view of sums. Where a cube's units split a summed axis, each holds its own part."""
 
     _blocks: _Blocks
@@ -107,20 +107,16 @@ class Accumulator(View):
     @rt.function
     def mma(self, lhs: View, rhs: View) -> None:
         """Add the product of two views over this region, summed over the axis that they share."""
-        self._multiply(lhs, rhs, None)
-
-    @rt.function
-    def _multiply(self, lhs: View, rhs: View, multiply: products.Multiply | None) -> None:
         region, lhs, rhs, summed = self._line_up(lhs, rhs)
         held = self._blocks
         for block in blocks(region, held.shape, reducing=summed):
-            operands = products.operands(lhs, rhs, block, summed, self.axes[-1], multiply)
+            operands, terms = products.operands(lhs, rhs, block, summed, self)
             index = held.index(block)
             # A long run starts from zero: that rounds better, and need not wait for memory. Sums
             # in registers have to make room for it, which only one step among a CPU's many repays.
             a_step = rt.cube_dim() == 1 and block._box[summed].size is not None
-            afresh = (held.memory is not None or a_step) and not operands.is_short(block._box)
-            for run in products.runs(operands, block):
+            afresh = (held.memory is not None or a_step) and not operands.is_short(terms._box)
+            for run in products.runs(operands, terms):
                 start = full(0, self.dtype, **held.shape) if afresh else held.read(index)
                 total = products.accumulate(start, operands, run)
                 held.write(index, total + held.read(index) if afresh else total)
@@ -155,6 +151,7 @@ class Accumulator(View):
     def load(self, fill: Any = None, *, mask: Any = None) -> Tile:
         """This unit's tile, at a leaf that it holds whole."""
         _refuse_mask(mask)
+        self._require_whole()
         region, held, parts = self._bound, self._blocks, self._parts()
         for box in by_edge(restrict(region._box, self.axes)):
             tiles = [self._read_inside(part, box) for part in parts]
@@ -187,6 +184,7 @@ class Accumulator(View):
     @rt.function
     def _store_tile(self, tile: Tile, combine: Combine | None, mask: Any) -> None:
         _refuse_mask(mask)
+        self._require_whole()
         shape, sizes = self._blocks.shape, self._shape(self._bound)
         whole = self._spread(tile, sizes)
         corners = itertools.product(*(range(0, sizes[axis], shape[axis]) for axis in shape))
@@ -197,6 +195,7 @@ class Accumulator(View):
 
     def _check_store(self, combine: Combine | None, sums: bool = False) -> None:
         """Each instance has an accumulator of its own, so nothing can race."""
+        self._require_whole()
 
     @rt.function
     def _take(self, block: Region, first: Any, combine: Combine | None) -> Any:
@@ -245,6 +244,7 @@ class Accumulator(View):
 
     @rt.function
     def _copy_into(self, target: View, combine: Combine | None, through: Through | None) -> None:
+        self._require_whole()
         region, held = self._bound, self._blocks
         if isinstance(target, Accumulator) and target._blocks is held:
             self._update(combine, through)

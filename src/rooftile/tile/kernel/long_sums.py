@@ -8,36 +8,25 @@ from __future__ import annotations
 
 import itertools
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
-from rooftile.ir.types import DType
+from rooftile.errors import CompileError
 from rooftile.language import api as rt
 from rooftile.language.builtins.tensor import Tensor, allocate
-from rooftile.language.core.values import kind_of
+from rooftile.language.core.trace import active
+from rooftile.language.core.values import kind_of, static_int
 from rooftile.language.flow.loops import Range
 from rooftile.tile.kernel.lowering import lanes
 from rooftile.tile.kernel.regions import Region
+from rooftile.tile.kernel.views import View
 from rooftile.tile.partition.boxes import Int, cut_run
 
 # From the vectors of a block of sums, and its offset among the unit's sums, to their new values.
 Revision = Callable[[Sequence[Any], Int], Sequence[Any]]
-
-
-class Sums(Protocol):
-    """An accumulator of either kind."""
-
-    @property
-    def dtype(self) -> DType: ...
-
-    @property
-    def _held(self) -> int:
-        """How many sums one unit has."""
-
-    def _revise(self, revision: Revision) -> None:
-        """Replace each block of this unit's sums."""
 
 
 def carry(total: Any, run: Any) -> tuple[Any, Any]:
@@ -49,20 +38,63 @@ def carry(total: Any, run: Any) -> tuple[Any, Any]:
     return carried, rt.where(finite, run, 0) - rt.where(finite, taken, 0)
 
 
-@rt.function
-def in_runs(sums: Sums, region: Region, axis: str, length: int) -> Iterator[Region]:
-    """The region in runs along a summed axis. After the last, `sums` has all that they added.
+@dataclass(eq=False, repr=False, kw_only=True)
+class Sums(View, ABC):
+    """An accumulator of either kind."""
 
-    `length` is a multiple of the tiles that the levels below cut.
-    """
-    span, instance = region._box[axis], region._launch.instance
-    totals = allocate("local", sums._held, sums.dtype, "an accumulator")._unchecked()
-    count = rt.cdiv(span.length, length)
-    for run in range(count):
-        part = cut_run(span, run, run + 1, length, instance)
-        yield replace(region, _box={**region._box, axis: part})
-        if count > 1:
-            sums._revise(partial(_carry_block, totals, run > 0, run == count - 1))
+    _in_runs: list[str] = field(default_factory=list)  # the axis of each open loop over `runs`
+
+    @property
+    @abstractmethod
+    def _held(self) -> int:
+        """How many sums one unit has."""
+
+    @abstractmethod
+    def _revise(self, revision: Revision) -> None:
+        """Replace each block of this unit's sums."""
+
+    @rt.function
+    def runs(self, axis: str, terms: int | None) -> Iterator[Region]:
+        """Its region in runs of about this many terms along a summed axis, or for None, whole.
+
+        What each run adds is carried into a total, so the error does not grow with their number.
+        """
+        region = self._bound
+        span, instance = region._span(axis), region._launch.instance
+        length = terms if terms is None else self._run_length(axis, terms)
+        if length is None or not self.dtype.is_float:
+            yield region
+            return
+        totals = allocate("local", self._held, self.dtype, "an accumulator")._unchecked()
+        count = rt.cdiv(span.length, length)
+        for run in range(count):
+            part, exits = cut_run(span, run, run + 1, length, instance), len(active().exits)
+            self._in_runs.append(axis)
+            yield replace(region, _box={**region._box, axis: part})
+            self._in_runs.pop()
+            if len(active().exits) != exits:
+                raise CompileError("leaving a loop over runs() early would lose the earlier runs")
+            if count > 1:
+                self._revise(partial(_carry_block, totals, run > 0, run == count - 1))
+
+    def _run_length(self, axis: str, terms: int) -> int:
+        """A whole number of steps."""
+        region, terms = self._bound, static_int(terms, "the terms in a run")
+        region._plain_span(axis, "runs")
+        walk = next((level for level in region._below if axis in level.axes), None)
+        if terms < 1 or axis in self.axes or not walk or walk.scope or walk.counts[axis]:
+            raise CompileError(
+                f"runs() takes an axis that {self} lacks and that walk_every cuts next below its "
+                f"region, and at least 1 term: not {axis!r} and {terms}"
+            )
+        return int(rt.cdiv(terms, walk.tile[axis]) * walk.tile[axis])
+
+    def _require_whole(self) -> None:
+        if self._in_runs:
+            raise CompileError(
+                f"inside a loop over runs(), {self} holds only the latest run. "
+                "Add to it with mma there, and load or store it after the loop"
+            )
 
 
 @rt.function

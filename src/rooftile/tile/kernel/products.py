@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from rooftile.errors import CompileError
@@ -11,6 +12,7 @@ from rooftile.ir.types import DType
 from rooftile.language import api as rt
 from rooftile.language.flow.loops import Range
 from rooftile.tile.kernel.lowering import lanes
+from rooftile.tile.kernel.pairs import PairedStage, add_pair_products, in_pairs
 from rooftile.tile.kernel.regions import Region, by_edge
 from rooftile.tile.kernel.sources import Corner, Source, Strided, corner_of, inside_along, restrict
 from rooftile.tile.kernel.tiles import Tile
@@ -25,9 +27,7 @@ from rooftile.tile.kernel.vectors import (
 from rooftile.tile.kernel.views import View
 from rooftile.tile.partition.boxes import Box, Int, cdiv, cut_tile
 
-Multiply = Callable[[Any, Any, Any], Any]  # as `multiply_add`
-
-SHORT_RUN = 32  # terms, which are not worth summing apart from the rest
+_SHORT_RUN = 32  # terms, which are not worth summing apart from the rest
 _LONG_RUN = 576  # terms in a row. BLAS takes about as many
 _MAX_UNROLL = 16
 _ROWS_AHEAD = 16
@@ -38,11 +38,12 @@ class Operands:
     sources: tuple[Source, Source]
     summed: str  # the axis that they share, and the accumulator lacks
     last: str  # of the accumulator's axes
-    multiply: Multiply
+    depth: int  # terms in one pass of the loop
+    multiply: Callable[[Any, Any, Any], Any] = multiply_add
 
     def is_short(self, box: Box) -> bool:
         size = box[self.summed].size
-        return size is not None and size <= SHORT_RUN
+        return size is not None and size <= _SHORT_RUN
 
 
 def summed_axis(lhs: View, rhs: View, into: View) -> str:
@@ -61,10 +62,19 @@ def summed_axis(lhs: View, rhs: View, into: View) -> str:
 
 
 def operands(
-    lhs: View, rhs: View, block: Region, summed: str, last: str, multiply: Multiply | None
-) -> Operands:
+    lhs: View, rhs: View, block: Region, summed: str, into: View
+) -> tuple[Operands, Region]:
+    """The operands for one block, and that block: in pairs, where both stages hold them."""
+    last, left, right = into.axes[-1], lhs._source, rhs._source
+    if isinstance(left, PairedStage) and isinstance(right, PairedStage) and into.dtype is rt.i32:
+        regular = partial(block._is_regular, below=lhs._home or block)
+        x, y = (side.whole_pairs(block._box, regular) for side in (left, right))
+        if x and y and left.step is right.step and left.axis == summed:
+            box = {**block._box, summed: in_pairs(block._box[summed], left.step.origin)}
+            # LLVM regroups an unrolled sum of ints, and spills it.
+            return Operands((x, y), summed, last, 1, add_pair_products), replace(block, _box=box)
     sources = lhs._source_for(block), rhs._source_for(block)
-    return Operands(sources, summed, last, multiply or multiply_add)
+    return Operands(sources, summed, last, dict(block._levels._leaf).get(summed, 1)), block
 
 
 class _Reader:
@@ -94,22 +104,21 @@ class _Reader:
 def runs(given: Operands, block: Region) -> Iterator[Region]:
     """The block in equal parts along the sum, if a CPU would lose digits by taking it whole."""
     k, span = given.summed, block._box[given.summed]
-    if rt.cube_dim() > 1 or (span.size or 0) <= _LONG_RUN or _by_dot_products(given, block):
+    if rt.cube_dim() > 1 or (span.size or 0) <= _LONG_RUN or _by_dot_products(given):
         yield block
         return
-    depth, instance = dict(block._levels._leaf).get(k, 1), block._launch.instance
-    unit = min(depth, _MAX_UNROLL)
+    unit, instance = min(given.depth, _MAX_UNROLL), block._launch.instance
     size = cdiv(span.size, cdiv(span.size, _LONG_RUN) * unit) * unit
     for offset in Range(0, span.length, size, 1):
         part = cut_tile(span, offset, size, instance, inside=True, uniform=True)
         yield replace(block, _box={**block._box, k: part})
 
 
-def _by_dot_products(given: Operands, block: Region) -> bool:
+def _by_dot_products(given: Operands) -> bool:
     """Whether vectors run along the sum, and not along the accumulator's last axis."""
     k = given.summed
     return (
-        dict(block._levels._leaf).get(k, 1) % lanes() == 0
+        given.depth % lanes() == 0
         and not any(source.padded for source in given.sources)
         and all(source.contiguous == k for source in given.sources if given.last in source.axes)
     )
@@ -118,11 +127,10 @@ def _by_dot_products(given: Operands, block: Region) -> bool:
 @rt.function
 def accumulate(start: Tile, given: Operands, block: Region) -> Tile:
     """`start` plus the product of the operands over the block."""
-    k, last = given.summed, start.axes[-1]
-    depth = dict(block._levels._leaf).get(k, 1)
+    k, last, depth = given.summed, start.axes[-1], given.depth
     vectored = [source for source in given.sources if last in source.axes]
     staged = any(source.padded for source in given.sources)
-    if _by_dot_products(given, block):
+    if _by_dot_products(given):
         return start + _dot_products(start, given, block._box, depth)
     masked = [] if all(source.padded for source in vectored) else [last]
     if given.is_short(block._box) and not staged:  # so that whole steps need no loop

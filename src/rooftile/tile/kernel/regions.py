@@ -77,6 +77,7 @@ class Region:
     _share: Callable[[Collection[str]], tuple[Int, Int]] = lambda reduced: (0, 1)
     _path: tuple[object, ...] = ()  # a token for each region on the way here
     _detached: bool = False  # whether a walk of the kernel's own has left the levels behind
+    _stopped: tuple[str, ...] = ()  # the axis of each `until` on the way here
 
     def origin(self, axis: str) -> Int:
         """Where the region starts along an axis of the space."""
@@ -108,7 +109,7 @@ class Region:
             grain = math.gcd(span.grain, stop - span.origin) if is_plain(stop - span.origin) else 1
             end = rt.minimum(span.end, stop)
             box[axis] = replace(span, end=end, ragged=span.size is not None, grain=grain)
-        return replace(self, _box=box)
+        return replace(self, _box=box, _stopped=(*self._stopped, *stops))
 
     def since(self, **starts: Int) -> Region:
         """The part of the region from these coordinates on. Its tiles and its steps start there."""
@@ -175,8 +176,8 @@ class Region:
 
     def _is_regular(self, axis: str, below: Region) -> bool:
         """Whether only the partitioning's levels have cut this axis since that region."""
-        turns = self._turns[len(below._turns) :]
-        return not any(turn.axis == axis and turn.of is None for turn in turns)
+        turns, stopped = self._turns[len(below._turns) :], self._stopped[len(below._stopped) :]
+        return axis not in stopped and not any(t.axis == axis and t.of is None for t in turns)
 
     def _static_size(self, axis: str) -> int:
         span = self._span(axis)

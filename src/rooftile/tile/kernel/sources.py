@@ -30,7 +30,7 @@ class Source(ABC):
     padded = False  # whether a leaf that overhangs may be read whole
     memory = "global"  # or "shared" or "local": which instances reach the same elements
     zero_filled = False  # whether all that overhangs is there, as zeros
-    pack: Callable[[Any, Box], None] | None = None  # a quicker way for one unit to fill a stage
+    pack: Callable[..., None] | None = None  # a quicker way for one unit to fill a stage
 
     @property
     def named(self) -> tuple[str, ...]:
@@ -153,6 +153,7 @@ class FunctionSource(Source):
     dtype: DType
     contiguous: str | None = None
     fetch: Callable[..., None] | None = None  # prefetches what `function` would read
+    pack: Callable[..., None] | None = None
 
     def prefetch(self, corner: Corner, step: Mapping[str, Int]) -> None:
         if self.fetch:

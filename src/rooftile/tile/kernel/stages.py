@@ -14,6 +14,7 @@ from rooftile.language import api as rt
 from rooftile.language.builtins.tensor import Tensor, allocate
 from rooftile.language.core.values import as_dtype
 from rooftile.tile.kernel.lowering import lanes
+from rooftile.tile.kernel.pairs import PairedStage, in_pairs, pairs_of
 from rooftile.tile.kernel.regions import Region, by_edge, cut_box, largest_divisor, nest, unravel
 from rooftile.tile.kernel.sources import (
     Corner,
@@ -98,6 +99,13 @@ class _Stage(Strided):
             offset += (corner[name] - self.corner[name] + step.get(name, 0)) * steps[name]
         return offset, steps.get(axis, 0)
 
+    def panels(self) -> Tensor:
+        """A stage of two axes, by panel, row and column."""
+        (_, rows), (_, columns) = self.sizes.items()
+        shape = columns // self.panel, rows, self.panel
+        steps = _steps(self.sizes, self.panel)[""], self.panel, 1
+        return replace(self.tensor, shape=shape, _steps=steps, _offset=self.base)
+
 
 def _steps(sizes: dict[str, int], panel: int) -> dict[str, int]:
     """The distance between neighbours along each axis, and (under "") between panels."""
@@ -118,13 +126,22 @@ class _Ring:
     size: int  # of one stage
     reader: Reader
     role: Role
+    paired: str | None  # the axis along which the stage holds pairs
 
     def at(self, box: Box, slot: Int) -> _Stage:
         return replace(self.stage, base=slot * self.size, corner=corner_of(box))
 
+    def filled(self, step: Region, slot: Int) -> View:
+        stage: Source = self.at(self.box_of(step), slot)
+        if self.paired:
+            stage = PairedStage(stage, self.paired, step._box[self.paired])
+        return View(stage, step, step)
+
     def box_of(self, step: Region) -> Box:
         """What a stage holds of this step, which overhangs where the stage is the larger."""
         box = dict(restrict(step._box, self.stage.axes))
+        if self.paired:
+            box[self.paired] = in_pairs(box[self.paired], step.origin(self.paired))
         for axis, size in self.stage.sizes.items():
             if size != box[axis].size:
                 box[axis] = replace(box[axis], size=size, ragged=True)
@@ -145,20 +162,26 @@ def _ring(view: View, step: Region, level: Level, depth: int, how: tuple[Any, ..
     )
     sizes = {axis: _room(step, axis) for axis in order}
     last, one_unit = order[-1], rt.cube_dim() == 1
+    element, walked = (
+        view.dtype if dtype is None else as_dtype(dtype),
+        [a for a in order if a in level.axes],
+    )
+    of_bytes = view.dtype.is_int and view.dtype.bits == 8 and element is rt.i16
+    paired = walked[0] if one_unit and of_bytes and len(walked) == 1 else None
+    if paired:
+        sizes[paired], element = cdiv(sizes[paired], 2), rt.i32
     leaf = dict(step._levels._leaf).get(last, 1)
     panel = leaf if one_unit and last not in level.axes and sizes[last] % leaf == 0 else sizes[last]
     size = _steps(sizes, panel)[""] * (sizes[last] // panel)
-    element = view.dtype if dtype is None else as_dtype(dtype)
     tensor = allocate("shared", depth * size, element, f"the stage of {view.axes}")
     stage = _Stage(tensor, tuple(order), element, sizes, panel, zero_filled=not one_unit)
-    return _Ring(view._source, stage, size, reader, role)
+    return _Ring(view._source, stage, size, reader, role, paired)
 
 
 @rt.function
-def _fill_alone(ring: _Ring, box: Box, slot: Int) -> None:
+def _fill_alone(source: Source, stage: _Stage, box: Box) -> None:
     """Pack the panels that reach into the space, reading the source in its own order."""
-    stage, along = ring.at(box, slot), ring.source.contiguous
-    last = stage.axes[-1]
+    along, last = source.contiguous, stage.axes[-1]
     wide = stage.panel if stage.panel <= 8 * lanes() else largest_divisor(stage.panel, 2 * lanes())
     shape = dict.fromkeys(stage.axes, 1) | {last: wide}
     if along is not None and along != last:
@@ -169,8 +192,8 @@ def _fill_alone(ring: _Ring, box: Box, slot: Int) -> None:
         part |= as_interior({axis: part[axis] for axis in order if shape[axis] == 1})
         if along is not None and len(order) > 1:  # rows are too short for the CPU's own prefetcher
             for row in rt.unroll(range(shape[order[-2]])):
-                ring.source.prefetch(corner_of(part), {order[-2]: _ROWS_AHEAD + row})
-        _copy(ring.source, stage, part, shape)
+                source.prefetch(corner_of(part), {order[-2]: _ROWS_AHEAD + row})
+        _copy(source, stage, part, shape)
 
 
 @rt.function
@@ -275,9 +298,13 @@ class StagedWalk:
 @rt.function
 def fill_rings(rings: Sequence[_Ring], step: Region, slot: Int) -> None:
     for ring in rings:
-        if rt.cube_dim() == 1 and ring.source.pack:
-            ring.source.pack(ring.at(step._box, slot), step._box)
-        elif rt.cube_dim() == 1:
-            _fill_alone(ring, ring.box_of(step), slot)
+        source, box = ring.source, ring.box_of(step)
+        if rt.cube_dim() > 1:
+            _fill_together(ring, step, box, slot)
+        elif ring.paired:
+            pairs = pairs_of(source, ring.paired, step._box[ring.paired])
+            _fill_alone(pairs, ring.at(box, slot), box)
+        elif source.pack and source.contiguous == ring.stage.contiguous:
+            source.pack(ring.at(box, slot).panels(), step)
         else:
-            _fill_together(ring, step, ring.box_of(step), slot)
+            _fill_alone(source, ring.at(box, slot), box)

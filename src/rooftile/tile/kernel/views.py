@@ -46,6 +46,11 @@ class View:
     def dtype(self) -> DType:
         return self._source.dtype
 
+    @property
+    def vectors_along(self) -> str | None:
+        """The axis along which neighbours are read as one vector, if there is one."""
+        return self._source.contiguous
+
     def at(self, region: Region) -> Self:
         """The part of this view that a region covers."""
         if not isinstance(region, Region):
@@ -174,7 +179,7 @@ class View:
 def together(first: View, *others: View) -> list[Any]:
     """The views at the innermost of their regions, which must lie within the rest."""
     regions = [first._bound, *(view._region for view in others if view._region)]
-    inner = max(regions, key=lambda region: len(region._path))
+    inner = max(regions, key=lambda r: (len(r._path), len(r._turns) + len(r._stopped)))
     if not all(inner._lies_in(region) for region in regions):
         raise CompileError(
             "these views are at regions of different loops, so their elements do not line up. "
@@ -189,21 +194,35 @@ def _require_tile(given: Any) -> Tile:
     return given
 
 
-def view(source: Any, *axes: Any, dtype: Any = None, vectors_along: str | None = None) -> View:
+def view(
+    source: Any,
+    *axes: Any,
+    dtype: Any = None,
+    vectors_along: str | None = None,
+    prefetch: Callable[..., None] | None = None,
+    pack: Callable[[Tensor, Region], None] | None = None,
+) -> View:
     """Name the axes of a tensor, or of a function from coordinates to elements of `dtype`.
 
     In place of a name, an axis of a tensor may have a tile of indices, which gathers or scatters.
     A function is only called inside the space. With `vectors_along`, it is also called with
-    `width=`, and then gives that many neighbours along that axis as a vector.
+    `width=`, and then gives that many neighbours along that axis as a vector. `prefetch` takes
+    coordinates that may soon be read, and `pack(stage, step)` fills a CPU's stage in its place.
     """
     names = [axis for axis in axes if not (isinstance(axis, Tile) and isinstance(source, Tensor))]
     if not axes or not all(isinstance(a, str) for a in names) or len({*names}) != len(names):
         raise CompileError(f"a view needs distinct axis names, not {axes}")
     if isinstance(source, Tensor):
-        if dtype is not None or vectors_along:
-            raise CompileError("dtype= and vectors_along= are for a view of a function")
+        if dtype is not None or vectors_along or prefetch or pack:
+            raise CompileError(
+                "dtype=, vectors_along=, prefetch= and pack= are for a view of a function"
+            )
         return View((TensorSource if len(names) == len(axes) else IndexedSource)(source, axes))
     if not callable(source) or dtype is None:
         raise CompileError("tile.view takes a tensor, or a function together with dtype=")
     require_axes([vectors_along] if vectors_along else [], axes, "the view")
-    return View(FunctionSource(source, axes, as_dtype(dtype), vectors_along))
+    if not all(given is None or callable(given) for given in (prefetch, pack)):
+        raise CompileError(f"prefetch= and pack= take functions, not {prefetch!r} and {pack!r}")
+    if pack and (len(axes) != 2 or not vectors_along):
+        raise CompileError("pack= is for a view of two axes, and needs vectors_along=")
+    return View(FunctionSource(source, axes, as_dtype(dtype), vectors_along, prefetch, pack))

@@ -18,6 +18,7 @@ from rooftile.tile.primitives.matrices import (
     set_registers,
 )
 from rooftile.tile.primitives.pipeline import by_role
+from rooftile.tile.primitives.rings import reader_for
 from rooftile.tile.primitives.swizzling import Swizzled, swizzled
 
 __all__ = [
@@ -35,6 +36,7 @@ __all__ = [
     "group_wait",
     "load_matrices",
     "mma",
+    "reader_for",
     "set_registers",
     "swizzled",
 ]

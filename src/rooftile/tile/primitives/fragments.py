@@ -11,7 +11,7 @@ from rooftile.ir import matrix
 from rooftile.ir.types import DType
 from rooftile.language import api as rt
 from rooftile.tile.kernel.accumulators import Accumulator
-from rooftile.tile.kernel.long_sums import Revision
+from rooftile.tile.kernel.long_sums import Revision, Sums
 from rooftile.tile.kernel.products import summed_axis
 from rooftile.tile.kernel.regions import Region, by_edge, cut_box
 from rooftile.tile.kernel.sharing import Combine, check_whole_sum
@@ -36,7 +36,7 @@ def _leaves(region: Region, only: Collection[str] | None = None) -> Iterator[Reg
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class Fragments(View):
+class Fragments(Sums):
     """An accumulator whose sums lie where the hardware puts them."""
 
     _sums: PlaneSums | GroupSums | None  # None for the loaders
@@ -46,12 +46,9 @@ class Fragments(View):
     def __repr__(self) -> str:
         return f"an accumulator of {self.axes}, on matrix instructions"
 
+    @rt.function
     def mma(self, lhs: View, rhs: View) -> None:
         """Add the product of two swizzled stages, summed over the axis that they share."""
-        self._multiply(lhs, rhs, None)
-
-    @rt.function
-    def _multiply(self, lhs: View, rhs: View, multiply: None) -> None:
         given = matrix.KINDS[self._kind][0]
         for side in (lhs, rhs):
             staged = isinstance(side, View) and isinstance(side._source, SwizzledSource)
@@ -66,6 +63,12 @@ class Fragments(View):
         left, right = (lhs, rhs) if self.axes[0] in lhs.axes else (rhs, lhs)
         if self.axes[0] not in left.axes or self.axes[1] not in right.axes:
             raise CompileError(f"each operand of {self} needs one of its axes")
+        if not all(
+            into._bound._is_regular(summed, side._home) for side in (lhs, rhs) if side._home
+        ):
+            raise CompileError(
+                f"{self} takes whole steps of {summed!r}. Cut the walk before it is staged"
+            )
         if self._sums is None:
             return
         for leaf in _leaves(into._bound):
@@ -100,6 +103,7 @@ class Fragments(View):
     def _copy_into(self, target: View, combine: Combine | None, through: Through | None) -> None:
         if sorted(target.axes) != sorted(self.axes) or isinstance(target, Accumulator):
             raise CompileError(f"{self} cannot be stored in {target}")
+        self._require_whole()
         target._check_store(combine, sums=True)
         if self._home and target._source.memory == "global":
             check_whole_sum(self._home, self._summed, combine)

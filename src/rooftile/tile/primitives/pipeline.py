@@ -162,6 +162,10 @@ def staged(
             "Reader.BULK fills all the stages of a ring of depth 2 or more, inside "
             "`for cube in primitives.by_role(p)`"
         )
+    if {*walk.region._stopped} & {*walk.level.axes}:
+        raise CompileError(
+            "Reader.BULK copies whole steps, so until() cannot end a walk of it. Use Reader.ASYNC"
+        )
     ring = launch.entry.ring(operands, depth, launch.roles.main)
     return _produce(walk, operands, ring) if launch.loading else _consume(walk, operands, ring)
 

@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rooftile.errors import CompileError
+from rooftile.errors import CompileError, LaunchError
 from rooftile.ir import matrix
 from rooftile.language import api as rt
 from rooftile.language.core.trace import active
+from rooftile.runtime.operands import start_of, to_view
 from rooftile.tile.kernel.regions import Region, by_edge, cut_box
 from rooftile.tile.kernel.sources import Source, TensorSource, corner_of, read_tile, restrict
 from rooftile.tile.kernel.stages import Reader, StagedWalk
@@ -66,6 +67,18 @@ def operands_of(
         shape = step._static_size(rows), step._static_size(columns)
         found.append(RingOperand(view._source, reader, (rows, columns), shape))
     return found
+
+
+def reader_for(array: Any) -> Reader:
+    """On the host: the fastest swizzling reader that can stage the last two axes of an array."""
+    x = to_view(array, "the array")
+    if len(x.shape) < 2:
+        raise LaunchError(f"a stage holds two axes, and the array has shape {x.shape}")
+    dense = next((axis for axis in (-1, -2) if x.strides[axis] == x.dtype.itemsize), None)
+    others = tuple(step for axis, step in enumerate(x.strides, -len(x.strides)) if axis != dense)
+    if dense is None or any(n % matrix.CHUNK for n in (start_of(x), *others)):
+        return Reader.SWIZZLED
+    return Reader.ASYNC if matrix.bulk_refusal(start_of(x), x.shape, others) else Reader.BULK
 
 
 def runs_group_mma(region: Region) -> bool:
