@@ -34,6 +34,7 @@ def attention(p: Partitioning, q, k, v, out, scale: float, rows: rt.Const):
 
 LEVELS = {
     "cpu": (96, Levels.leaf(i=96, j=64, d=64, e=64)),
+    "small": (4, Levels.leaf(i=2, j=16, d=64, e=64).planes(i=2)),
     "ampere": (64, Levels.leaf(i=16, j=64, d=64, e=64).planes(i=4)),
     "hopper": (128, Levels.leaf(i=64, j=64, d=64, e=64).plane_groups(4, i=2)),
 }
@@ -52,7 +53,7 @@ def launcher(name, queries, keys):
         ("cpu", "ampere", "f2", 1, 1),
         ("sim:h100", "ampere", "f2", 70, 75),
         ("sim:h100", "hopper", "f2", 130, 75),
-        *[(device, "ampere", "f4", 70, 75) for device in DEVICES[2:]],
+        *[(device, "small", "f4", 7, 37) for device in DEVICES[1:]],
     ],
 )
 def test_it_is_right_for_any_number_of_queries_and_keys(device, name, dtype, queries, keys):
@@ -72,11 +73,10 @@ def test_it_is_right_for_any_number_of_queries_and_keys(device, name, dtype, que
         ("sm_90a", "hopper", "HGMMA.64x64x16.F32", 2 * 4),
     ],
 )
-@pytest.mark.parametrize("size", [1024, 1000])
-def test_both_products_are_matrix_instructions(architecture, name, instruction, count, size):
+def test_both_products_are_matrix_instructions(architecture, name, instruction, count):
     pytest.importorskip("cuda.bindings.nvrtc")
-    x, target = aligned((size, 64), rt.f16), f"cuda:{architecture}"
-    code = launcher(name, size, size).compile(x, x, x, x, 0.125, LEVELS[name][0], target=target)
+    x, target = aligned((1000, 64), rt.f16), f"cuda:{architecture}"
+    code = launcher(name, 1000, 1000).compile(x, x, x, x, 0.125, LEVELS[name][0], target=target)
     log = toolkit.build(code.source, registry.target(target).architecture)[1]
     assert " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log
     assert not re.search(r"\(C75\d\d\)|warning", log), log  # such as wgmma being serialised

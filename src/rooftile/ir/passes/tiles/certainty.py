@@ -92,9 +92,9 @@ class Certainty:
             return _Bounds(w.const(0, i64), w.const(int(op.type.width) - 1, i64), true)
         if kind in ("splat", "tile_broadcast", "tile_turn", "cast"):
             return self._bounds(op.args[0], steps)
-        by = op.args[-1].constant if op.args else None
+        by = (op.args[-1].constant or 0) if op.args else 0
         scales = (
-            kind in ("mul", "floordiv", "mod") and by is not None and 0 < by <= _GREATEST_FACTOR
+            kind in ("mul", "floordiv", "mod") and 0 < by <= _GREATEST_FACTOR
         )
         if scales and kind == "mod":
             return _Bounds(w.const(0, i64), w.const(by - 1, i64), true)
