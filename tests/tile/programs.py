@@ -16,6 +16,7 @@ from rooftile import tile
 from rooftile.tile import Levels, Partitioning, Space
 
 TABLE_ROWS = 7
+LEAF_SIZES = [1, 2, 3, 4, 5, 8], [4, 7, 8, 12, 16, 17], [16, 32], [8, 24, 33, 40], [16, 48, 61, 64]
 
 
 class Named:
@@ -199,9 +200,13 @@ def one_more(draw, pool, region, given):
     a, b = (x.transpose(*sorted(x.axes)) for x in (a, b))
     axis = draw.choice([name for name in a.axes if name != "m"] or [None])
     shared = [name for name in a.axes if name != "m" and name in b.axes]
-    kind, count = draw.randrange(20), given["count"]
+    kind, count = draw.randrange(-2, 20), given["count"]
     if len({*a.axes, *b.axes, *c.axes}) == 3 and kind < 8:
         b = c = a * 2 - 1
+    if kind < 0:
+        near, far = (region.indices(draw.choice(a.axes)) for _ in range(2))
+        seen = near <= far * draw.randint(0, 2) + draw.choice([-20, 0, 5, 60])
+        return rt.where(seen, a, 3) if kind == -1 else rt.where(seen, -2, a)
     if kind < 4:
         return [operator.add, operator.sub, operator.mul, rt.maximum][kind](a, b)
     if kind == 4:
@@ -276,7 +281,7 @@ class Case:
 
 
 def random_case(draw, plane_dim):
-    choices = draw.choice([[1, 2, 3, 4, 5, 8], [4, 7, 8, 12, 16, 17], [16, 32], [8, 24, 33, 40]])
+    choices = draw.choice(LEAF_SIZES)
     leaf = {axis: draw.choice(choices) for axis in "mnk"}
     levels, sizes = Levels.leaf(**leaf), dict(leaf)
     scope = draw.choice(["cube", "cube", "cube", "plane", "group", "launch", "unit"])

@@ -28,7 +28,8 @@ class Kind(NamedTuple):
     def __str__(self) -> str:
         python = {"b": "bool", "i": "int", "f": "float"}.get(self.dtype.kind)
         name = f"Python {python}" if self.weak else self.dtype.name
-        return f"a vector of {self.width} {name}" if self.width else name
+        what = "vector" if type(self.width) is int else "tile"
+        return f"a {what} of {self.width} {name}" if self.width else name
 
 
 def computable(kind: Kind) -> Kind:

@@ -5,16 +5,18 @@ Most tiles lie inside the space and off the diagonal, so their loops can do with
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from rooftile.ir.nodes import Op
 from rooftile.ir.passes.tiles.writer import TileWriter
-from rooftile.ir.tiles import is_tile
+from rooftile.ir.tiles import Int, is_tile, sizes_of
 from rooftile.ir.types import bool_, i64
 
 _FAR, _GREATEST_FACTOR = 1 << 40, 1 << 20  # so that no step from sound bounds wraps an i64
 _MOST_STEPS = 4
+
+Corner = Mapping[str, Int]
 
 
 class _Bounds(NamedTuple):
@@ -26,8 +28,10 @@ class _Bounds(NamedTuple):
 
 
 class Certainty:
-    def __init__(self, w: TileWriter) -> None:
-        self.w = w
+    """Of whole tiles, or of a `box`: the places from its first corner to its last."""
+
+    def __init__(self, w: TileWriter, box: tuple[Corner, Corner] = ({}, {})) -> None:
+        self.w, self._box = w, box
         self._known: dict[tuple[Op, bool], Op] = {}
 
     def of_selects(self, ops: Iterable[Op]) -> tuple[Op, dict[Op, Op]]:
@@ -89,13 +93,13 @@ class Certainty:
         if not is_tile(op):
             return _Bounds(w.cast(op, i64), w.cast(op, i64), true)
         if kind == "tile_iota":
-            return _Bounds(w.const(0, i64), w.const(int(op.type.width) - 1, i64), true)
+            [(axis, size)] = sizes_of(op).items()
+            first, last = self._box[0].get(axis, 0), self._box[1].get(axis, size - 1)
+            return _Bounds(w.cast(w.at(first), i64), w.cast(w.at(last), i64), true)
         if kind in ("splat", "tile_broadcast", "tile_turn", "cast"):
             return self._bounds(op.args[0], steps)
         by = (op.args[-1].constant or 0) if op.args else 0
-        scales = (
-            kind in ("mul", "floordiv", "mod") and 0 < by <= _GREATEST_FACTOR
-        )
+        scales = kind in ("mul", "floordiv", "mod") and 0 < by <= _GREATEST_FACTOR
         if scales and kind == "mod":
             return _Bounds(w.const(0, i64), w.const(by - 1, i64), true)
         if not steps or not (scales or kind in ("add", "sub", "min", "max", "select")):

@@ -9,9 +9,10 @@ from rooftile.ir.nodes import Op, Program, Slot
 from rooftile.ir.passes.dead_code import remove_dead_code
 from rooftile.ir.passes.tiles.graph import Graph, is_tile_op, tile_operands
 from rooftile.ir.passes.tiles.looping import applications, folds
+from rooftile.ir.passes.tiles.looping.demand import hoist_limits, limits_of
 from rooftile.ir.passes.tiles.looping.directions import choose_directions, working_sizes
 from rooftile.ir.passes.tiles.looping.elements import Storage, Visit
-from rooftile.ir.passes.tiles.looping.fusion import Fusion, limits_of
+from rooftile.ir.passes.tiles.looping.fusion import Fusion
 from rooftile.ir.passes.tiles.looping.holding import Holding, Loops
 from rooftile.ir.passes.tiles.looping.overlap import Memory, may_clash, written_by
 from rooftile.ir.passes.tiles.looping.storage import Registers, Scratch, Slots
@@ -22,6 +23,8 @@ from rooftile.ir.types import bool_
 
 
 def lower_to_vectors(program: Program, target: TileTarget, wholes: dict[Shape, Sizes]) -> None:
+    if target.serial:
+        hoist_limits(program)
     graph = Graph(program)
     directions = choose_directions(graph, target)
     if any(op not in graph.position for op in directions):
@@ -96,12 +99,13 @@ class _Lowerer:
 
     def _loops(self, op: Op, **how: bool) -> Loops:
         """Over the operands of an op that gives no tile."""
-        limits = {} if op.kind == "set" else limits_of(op)
+        limits = self.fusion.needed[op] if op.kind == "set" else limits_of(op)
         axis, small = self.fusion.directions[op], op in self.fusion.small
         loops = self.holding.prepare(
             tile_operands(op), working_sizes(op), axis, small, limits, making=None, **how
         )
-        loops.nest.limits = [*loops.nest.limits, *limits.items()]
+        if op.kind != "set":
+            loops.nest.limits = [*loops.nest.limits, *limits.items()]
         return loops
 
     def _set(self, op: Op) -> None:

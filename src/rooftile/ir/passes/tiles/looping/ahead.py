@@ -36,6 +36,7 @@ class _Fetch:
         """Prefetch one of so many parts: some whole rows, or a run of cache lines in one."""
         rows = {axis: n for axis, n in without(self.sizes, self.dense).items() if n > 1}
         lines = -(-self.sizes[self.dense] * self.buffer.dtype.itemsize // CACHE_LINE)
+        lines += bool(rows)  # a row may start anywhere in a line
         height, line = math.prod(rows.values()), CACHE_LINE // self.buffer.step
         run = -(-lines // max(1, parts // height))
         runs, down = -(-lines // run), -(-height // parts)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from rooftile.ir.nodes import Op
-from rooftile.ir.passes.tiles.looping.fusion import limits_of
+from rooftile.ir.passes.tiles.looping.demand import limits_of
 from rooftile.ir.passes.tiles.looping.storage import Place, Registers, Scratch
 from rooftile.ir.passes.tiles.writer import TileWriter
 from rooftile.ir.rewriting import rebuild

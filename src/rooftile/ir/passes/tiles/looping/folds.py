@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from rooftile.ir.nodes import Op, Slot
+from rooftile.ir.passes.tiles.looping.demand import limits_of
 from rooftile.ir.passes.tiles.looping.elements import Elements, Storage, Visit
-from rooftile.ir.passes.tiles.looping.fusion import limits_of
 from rooftile.ir.passes.tiles.looping.nests import Nest
 from rooftile.ir.passes.tiles.looping.storage import Place, Registers, swapped_halves
 from rooftile.ir.tiles import Fold, Sizes, chunks, without

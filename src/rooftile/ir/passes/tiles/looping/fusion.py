@@ -10,28 +10,17 @@ from collections import defaultdict
 from collections.abc import Container, Hashable
 
 from rooftile.ir.nodes import Op
-from rooftile.ir.passes.tiles.graph import Graph, is_elementwise, tile_operands
+from rooftile.ir.passes.tiles.graph import Graph, tile_operands
+from rooftile.ir.passes.tiles.looping.demand import needed_of
 from rooftile.ir.passes.tiles.looping.directions import Directions, vector_count, working_sizes
 from rooftile.ir.passes.tiles.writer import TileTarget
-from rooftile.ir.tiles import Addressing, Int, dense_axis, is_tile, moved_sizes, real_limits
+from rooftile.ir.tiles import dense_axis, is_tile
 
 _BESIDE_LOOPS = 4  # vectors. Where loops take the registers, little else is worth unrolling
 _UNIT_ELEMENTS = 128  # that a GPU's unit unrolls
 _SHORT_SUM = 8
 _LONGEST_CHAIN = 48
 _MADE_IN_PLACE = ("tile_apply", "tile_scan", "tile_result", "tile_turn", "tile_pack", "get")
-
-Limits = dict[str, Int]
-
-
-def limits_of(op: Op) -> Limits:
-    """Where the elements end that a load, a store, a reduction or a product works on."""
-    if op.kind == "tile_dot":
-        sizes = working_sizes(op.args[0]) | working_sizes(op.args[1])
-        return real_limits(op.attr.limits(op), sizes)
-    if op.kind == "tile_reduce":
-        return real_limits({op.attr.axis: op.args[0]}, working_sizes(op))
-    return real_limits(Addressing.of(op).limits, moved_sizes(op))
 
 
 class Fusion:
@@ -41,7 +30,7 @@ class Fusion:
         self.light: set[Op] = set()  # no dearer to read again than a copy of them would be
         self.at_once: set[Op] = set()  # held where they are made
         self.kept: set[Op] = set()  # held by the first loops that compute them
-        self.needed: dict[Op, Limits] = {}  # nothing reads past these
+        self.needed = needed_of(graph, self.small if target.serial else graph.position)
         tiles = [op for op in graph.ops if is_tile(op) and op not in graph.free]
         depths: dict[Op, int] = {}
         for op in tiles:
@@ -53,7 +42,6 @@ class Fusion:
                 depths[op] = 0
         self._sinks: dict[Op, set[Op]] = {}
         for op in reversed(tiles):
-            self.needed[op] = self._needed(op) if target.serial and op not in self.small else {}
             if op.kind != "tile_broadcast":
                 self._place(op)
 
@@ -132,23 +120,6 @@ class Fusion:
             self.kept.add(op)
         elif op.kind != "tile_dot":
             self._sinks[op] = sinks
-
-    def _needed(self, op: Op) -> Limits:
-        def demand(user: Op) -> Limits:
-            if user.kind in ("tile_store", "tile_reduce", "tile_dot"):
-                return limits_of(user)
-            passes_on = is_elementwise(user) or user.kind in ("tile_broadcast", "tile_turn")
-            return self.needed[user] if passes_on else {}
-
-        first, *others = [demand(user) for user in self.graph.users[op]] or [{}]
-        position, sizes = self.graph.position, working_sizes(op)
-        return {
-            axis: limit
-            for axis, limit in first.items()
-            if axis in sizes
-            and all(other.get(axis) == limit for other in others)
-            and (isinstance(limit, int) or position.get(limit, -1) < position[op])
-        }
 
     def chain(self, roots: list[Op], held: Container[Op]) -> list[Op]:
         """The tiles that computing these goes through, operands first. It stops at `held` ones."""

@@ -9,9 +9,10 @@ from dataclasses import dataclass, field, replace
 from rooftile.ir.nodes import Op
 from rooftile.ir.passes.tiles.certainty import Certainty
 from rooftile.ir.passes.tiles.graph import tile_operands, weight
-from rooftile.ir.passes.tiles.looping.ahead import Prefetcher
+from rooftile.ir.passes.tiles.looping.ahead import Fetches, Prefetcher
+from rooftile.ir.passes.tiles.looping.demand import Limits, limits_of
 from rooftile.ir.passes.tiles.looping.elements import Elements, Storage, Visit
-from rooftile.ir.passes.tiles.looping.fusion import Fusion, Limits, limits_of
+from rooftile.ir.passes.tiles.looping.fusion import Fusion
 from rooftile.ir.passes.tiles.looping.nests import Nest
 from rooftile.ir.passes.tiles.looping.overlap import ANYTHING, Memory, memory_of
 from rooftile.ir.passes.tiles.looping.products import BlockedProduct, Blocking
@@ -30,7 +31,7 @@ from rooftile.ir.types import DType
 _EPILOGUE = 12  # the weight of what may follow a product while its sums are in registers
 _LIGHT_BODY = 8  # of a loop whose own counting would show
 _STRAIGHT_PRODUCT = 1024  # multiply-adds of vectors
-_MANY_VECTORS = 128  # which repay a second copy of their loops, with no masks
+_MANY_VECTORS = 32  # which repay a second copy of their loops, with no masks
 _FEW_READS = 2  # of an operand, which a packed copy would not repay
 
 
@@ -131,21 +132,24 @@ class Holding:
     def pieces(self, loops: Loops) -> Iterator[tuple[Place, int, Visit]]:
         w, nest = self.w, loops.nest
         self.elements.copies = loops.copies
-        unmasked, chosen = Certainty(w).of_selects(self._worth_unmasking(loops))
+        selects = self._worth_unmasking(loops)
         if op := loops.product:
             product = BlockedProduct(self.elements, op, Blocking.of(op, nest.axis, w.target))
-            for block in product.blocks(nest.unrolled, self._is_straight(op)):
+            for block in product.blocks(nest.unrolled, self._is_straight(op), nest.bounds):
                 if nest.fetches:
                     nest.fetches.advance(product.block_count)
+                (first, _), (last, vector) = block[0], block[-1]
+                last = {**last, nest.axis: w.plus(last[nest.axis], max(vector.type.width - 1, 0))}
+                unmasked, chosen = Certainty(w, (first, last)).of_selects(selects)
                 for usual in w.branches(unmasked):
-                    yield from product.pieces(
-                        block, Visit(nest.axis, chosen=chosen if usual else {})
-                    )
+                    visit = Visit(nest.axis, chosen=chosen if usual else {})
+                    yield from product.pieces(block, visit)
         elif nest.unrolled and nest.limits:  # most tiles lie inside the space, and need no masks
             edges = (w.less(nest.sizes[a] - 1, n) for a, n in nest.limits if a in nest.sizes)
             for whole in w.branches(w.all(edges)):
                 yield from replace(nest, whole=whole).pieces()
         else:
+            unmasked, chosen = Certainty(w).of_selects(selects)
             for usual in w.branches(unmasked):
                 for place, width, visit in nest.pieces(4 if loops.is_light and usual else 1):
                     visit.chosen = chosen if usual else {}
@@ -156,6 +160,8 @@ class Holding:
         nest, target = loops.nest, self.w.target
         many = math.prod(nest.sizes.values()) >= _MANY_VECTORS * target.lanes
         if nest.unrolled or not (many and target.serial and (loops.product or loops.is_light)):
+            return []
+        if any(op.kind == "tile_slice" for op in loops.body):  # which moves places
             return []
         selects = [op for op in loops.body if op.kind == "select"]
         return [op for op in selects if not loops.copies.keys() & self.chain(op.args[0])]
@@ -208,19 +214,23 @@ class Holding:
         order = next((op.attr.axes for op in loads if sizes_of(op) == sizes), tuple(sizes))
         limits = [pair for op in loads for pair in limits_of(op).items()]
         nest = Nest(self.w, {a: sizes[a] for a in order}, axis, unrolled, bounds, limits)
-        sides = (
-            [op for op in self.chain(*product.args[:2]) if op.kind == "tile_load"]
-            if product
-            else []
-        )
-        idle = self.prefetcher.note(loads + sides) and self._op.kind != "tile_store"
-        if (product or (idle and keeps)) and not unrolled:
-            time = sizes_of(product.args[0])[product.attr.summed] // 2 if product else work
-            room = math.prod(sizes.values()) * max(time, _LIGHT_BODY)
-            streamed = [op for op in sides if op not in self.held]
-            nest.fetches = self.prefetcher.take(self._op, room, streamed)
         copies = {op: self.scratch(sizes, op.dtype, axis) for op in kept}
-        return Loops(nest, work, product, copies, body)
+        loops = Loops(nest, work, product, copies, body)
+        nest.fetches = self._fetches(loops, loads, keeps and not unrolled)
+        return loops
+
+    def _fetches(self, loops: Loops, loads: list[Op], in_passes: bool) -> Fetches | None:
+        product, elements = loops.product, math.prod(loops.nest.sizes.values())
+        sides = self.chain(*product.args[:2]) if product else []
+        sides = [op for op in sides if op.kind == "tile_load"]
+        idle = self.prefetcher.note(loads + sides) and self._op.kind != "tile_store"
+        if not in_passes or all(op in self.graph.free for op in loops.body or [self._op]):
+            return None
+        if not (product or idle):
+            return None
+        time = sizes_of(product.args[0])[product.attr.summed] // 2 if product else loops.weight
+        streamed = [op for op in sides if op not in self.held]
+        return self.prefetcher.take(self._op, elements * max(time, _LIGHT_BODY), streamed)
 
     def _covers(self, op: Op, bounds: Limits) -> bool:
         return bounds.items() <= self.fusion.needed[op].items()

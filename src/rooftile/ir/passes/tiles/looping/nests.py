@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from rooftile.ir.passes.tiles.looping.ahead import Fetches
+from rooftile.ir.passes.tiles.looping.demand import Limits
 from rooftile.ir.passes.tiles.looping.elements import Visit
-from rooftile.ir.passes.tiles.looping.fusion import Limits
 from rooftile.ir.passes.tiles.looping.storage import Place
 from rooftile.ir.passes.tiles.writer import TileWriter
 from rooftile.ir.tiles import Int, Sizes, chunks

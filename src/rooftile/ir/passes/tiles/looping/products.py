@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import cache
 
 from rooftile.ir.nodes import Op, Slot
+from rooftile.ir.passes.tiles.looping.demand import Limits, limits_of
 from rooftile.ir.passes.tiles.looping.elements import Elements, Visit
-from rooftile.ir.passes.tiles.looping.fusion import limits_of
 from rooftile.ir.passes.tiles.looping.nests import Nest
 from rooftile.ir.passes.tiles.looping.storage import Place
 from rooftile.ir.passes.tiles.writer import TileTarget
@@ -85,13 +85,15 @@ class BlockedProduct:
         block = self.blocking.rows * self.blocking.vectors * self.w.target.lanes
         return max(1, int(self.op.type.width) // block)
 
-    def blocks(self, unrolled: bool, straight: bool) -> Iterator[list[tuple[Place, Op]]]:
+    def blocks(
+        self, unrolled: bool, straight: bool, bounds: Limits
+    ) -> Iterator[list[tuple[Place, Op]]]:
         """Each block of the result, as its vectors' places and sums. `straight`: no loop sums."""
         sizes, (axis, down) = sizes_of(self.op), (self.blocking.axis, self.blocking.down)
         outer = {name: size for name, size in sizes.items() if name != down}
-        for place in Nest(self.w, outer, axis, unrolled).rows():
-            for columns in self._columns(sizes[axis], unrolled):
-                for rows in self._rows(place, unrolled):
+        for place in Nest(self.w, outer, axis, unrolled, bounds).rows():
+            for columns in self._columns(sizes[axis], unrolled, {} if unrolled else bounds):
+                for rows in self._rows(place, unrolled, {} if unrolled else bounds):
                     places = [{**row, axis: start} for row in rows for start, _ in columns]
                     yield list(zip(places, self._block(rows, columns, straight), strict=True))
 
@@ -105,22 +107,26 @@ class BlockedProduct:
                 copy.write(self.w, place, visit.axis, total)
             yield place, total.type.width, visit
 
-    def _columns(self, size: int, unrolled: bool) -> Iterator[Columns]:
+    def _columns(self, size: int, unrolled: bool, bounds: Limits) -> Iterator[Columns]:
         w, count, lanes = self.w, self.blocking.vectors, self.w.target.lanes
         whole = size - size % (count * lanes)
-        for start in w.loop(0, whole, count * lanes, unrolled):
+        stop = w.least(whole, bounds.get(self.blocking.axis, size)) if whole else 0
+        for start in w.loop(0, stop, count * lanes, unrolled):
             yield [(w.plus(start, i * lanes), lanes) for i in range(count)]
         rest: Columns = [*chunks(size, lanes, whole)]
         for first in range(0, len(rest), count):
             yield rest[first : first + count]
 
-    def _rows(self, place: dict[str, Int], unrolled: bool) -> Iterator[list[dict[str, Int]]]:
+    def _rows(
+        self, place: dict[str, Int], unrolled: bool, bounds: Limits
+    ) -> Iterator[list[dict[str, Int]]]:
         w, down, count = self.w, self.blocking.down, self.blocking.rows
         if down is None:
             yield [place]
             return
         size = sizes_of(self.op)[down]
-        for start in w.loop(0, size - size % count, count, unrolled):
+        stop = w.least(size - size % count, bounds.get(down, size))
+        for start in w.loop(0, stop, count, unrolled):
             yield [place | {down: w.plus(start, i)} for i in range(count)]
         if size % count:
             yield [place | {down: i} for i in range(size - size % count, size)]
