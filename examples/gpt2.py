@@ -106,11 +106,10 @@ class GPT2:
         self.cache = [self.empty(self.context, 3 * self.width) for _ in self.layers]
 
     def put(self, array: np.ndarray):
-        """NumPy's arrays are the CPU's already."""
-        return array if self.device.name == "cpu" else rt.asarray(array, self.device)
+        return rt.asarray(array, self.device)
 
     def empty(self, *shape: int):
-        return self.put(np.empty(shape, np.float32))
+        return rt.empty(shape, rt.f32, self.device)
 
     def matrix(self, rows: np.ndarray):
         """Weights with one row for each output, which decoding reads from start to end."""
@@ -148,6 +147,11 @@ class GPT2:
             ops.matmul(states, words.T, out=out[:, first : first + words.shape[0]])
         return out
 
+    @rt.graph
+    def next_token(self, tokens, start: int):
+        """All of a step's launches are recorded once, and then replayed by one native call."""
+        return ops.argmax(self.scores(self.states(tokens, start)[-1:]), axis=1)
+
     def logits(self, prompt: Sequence[int]):
         """For each token of the prompt, the scores of every token that could follow it."""
         return self.scores(self.states(self._checked(prompt, 0), 0))
@@ -156,9 +160,7 @@ class GPT2:
         """The likeliest next token, `count` times or until the text ends."""
         tokens, start = self._checked(prompt, count), 0
         for _ in range(count):
-            logits = self.scores(self.states(tokens, start)[-1:])
-            start += len(tokens)
-            tokens = ops.argmax(logits, axis=1)
+            tokens, start = self.next_token(tokens, start), start + len(tokens)
             yield (token := int(tokens[0]))
             if token == self.end_token:
                 return

@@ -146,17 +146,22 @@ class ResNet:
             raise rt.Error(f"{model!r} is not a whole ResNet: it has no {error}") from None
 
     def pixels(self, image: Image.Image) -> rt.Array:
-        """The middle of the image, at the size and levels that the model was trained on."""
+        """The middle of the image, at the size that the model was trained on."""
         width, height = (self.resized * n // min(image.size) for n in image.size)
         left, top = (width - self.size) // 2, (height - self.size) // 2
         image = image.convert("RGB").resize((width, height), Image.Resampling.BICUBIC)
         middle = np.array(image.crop((left, top, left + self.size, top + self.size)))
-        out = rt.empty(middle.shape, rt.f32)
-        normalise.over(out.shape)(rt.asarray(middle), *self.levels, out)
-        return out
+        return rt.asarray(middle)
 
     def logits(self, image: Image.Image) -> rt.Array:
-        wide = activated(self.stem(self.pixels(image)))
+        return self.network(self.pixels(image))
+
+    @rt.graph
+    def network(self, pixels: rt.Array) -> rt.Array:
+        """All of its launches are recorded once, and then replayed by one native call."""
+        levels = rt.empty(pixels.shape, rt.f32)
+        normalise.over(levels.shape)(pixels, *self.levels, levels)
+        wide = activated(self.stem(levels))
         x = rt.empty((*[rt.cdiv(n, 2) for n in wide.shape[:2]], wide.shape[2]), rt.f32)
         max_pool.over(x.shape)(wide, x)
         for block in self.blocks:

@@ -64,10 +64,11 @@ def test_int8_weights_keep_the_perplexity(reference):
     model = gpt2.GPT2(int8=True)
     tokens = model.tokenizer.encode(TEXT).ids
     exact = perplexity(reference(torch.tensor([tokens])).logits[0], tokens)
-    logits = model.logits(tokens)
+    logits = model.logits(tokens).numpy()
     assert perplexity(torch.from_numpy(logits), tokens) == pytest.approx(exact, rel=0.02)
     first, second = model.generate(tokens, 2)
-    assert (first, second) == (logits[-1].argmax(), model.logits([*tokens, first])[-1].argmax())
+    again = model.logits([*tokens, first]).numpy()
+    assert (first, second) == (logits[-1].argmax(), again[-1].argmax())
 
 
 @pytest.mark.parametrize("device", [name for name in DEVICES if name not in ("cpu", "sim")])

@@ -36,6 +36,7 @@ from rooftile.runtime.symbolic.numbers import (
     Size,
     TypedNumber,
     computed,
+    pinned,
     real,
     typed,
     value_of,
@@ -167,9 +168,10 @@ def _ufunc(hooks: ObjectHooks, f: Any, *args: Any, **kwargs: Any) -> Any:
 
 @_replaces(*DTYPES, *(dtype.dtype.type for dtype in DTYPES))
 def _cast(hooks: ObjectHooks, f: Any, *args: Any) -> Any:
-    return (
-        typed(args[0], find_dtype(f)) if len(args) == 1 and _are_numbers(args) else NotImplemented
-    )
+    if len(args) != 1 or not _are_numbers(args) or not (dtype := find_dtype(f)):
+        return NotImplemented
+    exact = type(x := _plain(args[0])) is Size and dtype.is_int and dtype.holds(x)
+    return typed(args[0], dtype) if exact or dtype.is_float else f(pinned(args[0]))
 
 
 def _new(hooks: ObjectHooks, kind: ArrayKind, shape: Any, dtype: Any, value: Any) -> Any:

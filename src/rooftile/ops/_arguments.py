@@ -143,7 +143,8 @@ class Call:
                 other == in_place and same_elements(source, target)
             ):
                 raise self.error(f"{name} overlaps {other}: pass separate memory, or no {name}")
-        note_written(out)
+        if 0 not in shape:
+            note_written(out)
         return out, target
 
     def require(self, dtype: np.dtype[Any]) -> None:

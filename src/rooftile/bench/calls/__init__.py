@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rooftile.bench.calls import launches, sizes, tiny_ops, turns
+from rooftile.bench.calls import graphs, launches, sizes, tiny_ops, turns
 from rooftile.bench.suite import Request, ResultTable, find_peer
 from rooftile.errors import Error
 
@@ -10,4 +10,5 @@ from rooftile.errors import Error
 def run(request: Request) -> list[ResultTable]:
     if find_peer("torch") is None or find_peer("numba") is None:
         raise Error("this suite is measured beside torch and Numba: pip install 'rooftile[bench]'")
-    return [table for part in (tiny_ops, launches, turns, sizes) for table in part.run(request)]
+    parts = tiny_ops, launches, graphs, turns, sizes
+    return [table for part in parts for table in part.run(request)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import statistics
 import tempfile
 import time
@@ -13,16 +14,20 @@ import numpy as np
 import rooftile as rt
 from rooftile import ops
 from rooftile.bench.suite import Column, Request, ResultTable, in_new_process, peak_growth
+from rooftile.runtime.settings import current
 
 MANY_CALLS = 1_000_000
 MOST_SIZES = (32, 1024)  # the rows and columns that those calls draw from
 LENGTHS = range(129, 256)  # they share a tuning key
+
+_stamps = itertools.count(1)
 
 _TIME_COLUMNS = (
     Column("op", "{op}"),
     Column("a repeated length", "{repeated_us:.1f}"),
     Column("a new one", "{new_us:.1f}"),
     Column("the slowest tenth of new ones", "{slow_us:.1f}"),
+    Column("one that must be recorded", "{miss_us:.0f}"),
 )
 _MEMORY_COLUMNS = (
     Column("calls", "{calls:,}"),
@@ -47,6 +52,15 @@ def _calls_by_length() -> dict[str, Callable[[int], object]]:
     }
 
 
+def _unseen(time_it: Callable[..., float], call: Callable[[int], object]) -> float:
+    """No list applies under a stamp that no call has had."""
+    stamp, current.stamp = current.stamp, -next(_stamps)
+    try:
+        return time_it(call, LENGTHS.start)
+    finally:
+        current.stamp = stamp
+
+
 def _times(request: Request) -> Iterator[dict[str, Any]]:
     def microseconds(call: Callable[[int], object], length: int) -> float:
         start = time.perf_counter()
@@ -61,6 +75,7 @@ def _times(request: Request) -> Iterator[dict[str, Any]]:
             repeated = [microseconds(call, LENGTHS.start) for _ in LENGTHS]
             yield {
                 "op": op,
+                "miss_us": statistics.median(_unseen(microseconds, call) for _ in range(20)),
                 "repeated_us": statistics.median(repeated),
                 "new_us": statistics.median(new),
                 "slow_us": statistics.quantiles(new, n=10)[-1],

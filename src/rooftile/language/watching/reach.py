@@ -127,6 +127,12 @@ class ObjectWalk:
         self.held.append(partial(_unchanged, read, now))
         return now
 
+    def hold_items(self, x: Any) -> list[Any]:
+        if type(x) in (dict, list, set) and not x:  # as most are, and this test is native
+            self.held.append(partial(operator.not_, x))
+            return []
+        return self.hold(_reader(x))
+
     def hold_equal(self, read: Callable[[], Any]) -> None:
         before = read()
         self.held.append(lambda: read() == before)
@@ -189,7 +195,7 @@ class ObjectWalk:
         cls = type(x)
         found: list[tuple[str | None, Any]] = [(None, cls)]
         if issubclass(cls, dict | list | set | deque):
-            found += _unnamed(self.hold(_reader(x)))
+            found += _unnamed(self.hold_items(x))
             self.containers.append((name, self.held[-1]))
             if not getattr(x, "__dict__", None):
                 return found
@@ -213,7 +219,7 @@ class ObjectWalk:
         return [*found, *attributes.items()]
 
     def attributes(self, namespace: dict[str, Any]) -> Found:
-        self.hold(_reader(namespace))
+        self.hold_items(namespace)
         return list(namespace.items())
 
     def array(self, x: Any, name: str | None) -> Found:

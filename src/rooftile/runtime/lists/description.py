@@ -9,7 +9,7 @@ Each object gives the address of its type, and then:
 | INT | whether it is 2**63 or more, and its low 64 bits | |
 | FLOAT | its bits as a double | |
 | TUPLE, DICT | its length, and then each item, or each key and value | |
-| PARTS | those of the tuple or dict that a function takes from it | |
+| PARTS | those of the tuple or dict that a function takes from it | itself |
 | NDARRAY, ARRAY, TENSOR, FOREIGN | `array_words` | itself, and what keeps its memory alive |
 | OTHER | | itself, which a step of the list matches |
 """

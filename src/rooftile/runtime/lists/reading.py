@@ -85,6 +85,7 @@ class Reading:
         self._rules, self._sheet, self._allocate = rules, sheet, allocate
         self.held: list[object] = []  # whose addresses are among the words
         self.others: list[tuple[ObjectSlot, Any]] = []
+        self.rebuilt: dict[int, tuple[ObjectSlot, Any, Any]] = {}  # with the caller's own object
         self.has_symbols = False
         self._matched = 0
 
@@ -113,10 +114,13 @@ class Reading:
                 for at, (key, item) in enumerate(x.items())
             }
         if form == ArgumentForm.PARTS:
+            slot = sheet.slot()
             parts = self.read(whole := handling.helper(x), (*place, None))
             if handling.rebuild is None:
                 return x if parts is whole else ComplexNumber(sheet, parts[0], parts[1], x)
-            return handling.rebuild(x, parts)
+            made = handling.rebuild(x, parts)
+            self.rebuilt[id(made)] = slot, x, made
+            return made
         if form == ArgumentForm.FLAG:
             sheet.word(int(x), varies=False)
         elif form == ArgumentForm.OTHER:

@@ -142,6 +142,8 @@ class Recorder:
         done = {} if done is None else done
         if isinstance(x, Symbol):
             return x, x.value
+        if given := self.reading.rebuilt.get(id(x)):
+            return given[0], given[1]
         if id(x) in done:
             return done[id(x)][0], done[id(x)][1]
         if type(x) is StandIn:

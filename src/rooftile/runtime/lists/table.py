@@ -50,7 +50,7 @@ class LaunchLists:
     """When it is full, a new list displaces one at random: a cycle of shapes defeats any order."""
 
     def __init__(
-        self, rules: ListRules, most_lists: int = 256, spare_bytes: float = 1 << 20
+        self, rules: ListRules, most_lists: int = 1024, spare_bytes: float = 1 << 20
     ) -> None:
         self.rules, self._most_lists = rules, most_lists
         self._spares = SpareMemory(spare_bytes)

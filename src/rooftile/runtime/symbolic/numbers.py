@@ -57,7 +57,10 @@ def whole(x: Any) -> Any:
 
 def computed(function: Callable[..., Any], *numbers: Any) -> Any:
     """`function(*numbers)`, for a pure function that a replay calls again."""
-    result = function(*map(value_of, numbers))
+    try:
+        result = function(*map(value_of, numbers))
+    except Exception:  # the caller may catch it, and then depends on these very numbers
+        return function(*map(pinned, numbers))
     sheet = next((x.sheet for x in numbers if isinstance(x, Symbol)), None)
     if sheet is None:
         return result

@@ -90,6 +90,9 @@ define internal i1 @describe_as(ptr %replay, ptr %object, i64 %form, ptr %helper
     ret i1 (call i1 @put(ptr %replay, \
         i64 (zext i32 (call i32 @PyObject_IsTrue(ptr %object)) to i64)))
   }
+  unless call i1 @put_object(ptr %replay, ptr (call ptr @Py_NewRef(ptr %object))) {
+    ret i1 false
+  }
   if icmp eq i64 %form, $PARTS {
     %parts = call ptr @PyObject_CallOneArg(ptr %helper, ptr %object)
     if icmp eq ptr %parts, null {
@@ -98,9 +101,6 @@ define internal i1 @describe_as(ptr %replay, ptr %object, i64 %form, ptr %helper
     %described = call i1 @describe(ptr %replay, ptr %parts, i64 %deeper)
     call void @Py_DecRef(ptr %parts)
     ret i1 %described
-  }
-  unless call i1 @put_object(ptr %replay, ptr (call ptr @Py_NewRef(ptr %object))) {
-    ret i1 false
   }
   if icmp eq i64 %form, $NDARRAY {
     ret i1 (call i1 @describe_ndarray(ptr %replay, ptr (call ptr @Py_NewRef(ptr %object))))
