@@ -74,6 +74,17 @@ def test_a_total_of_short_ints_passes_32_bits_in_each_lane():
     assert total[0] == 64 * 65535 * 100_000
 
 
+@pytest.mark.parametrize("dtype", ["u1", "i1", "u2", "u4", "i8"])
+def test_a_histogram_takes_keys_of_any_int_type(dtype):
+    @rt.kernel
+    def count(keys, bins):
+        bins[keys[rt.position()]] += 1
+
+    keys = RANDOM.integers(0, min(np.iinfo(dtype).max + 1, 40_000), 20_003).astype(dtype)
+    count.over(len(keys))(keys, bins := np.zeros(40_000, np.int32))
+    np.testing.assert_array_equal(bins, np.bincount(keys, minlength=len(bins)))
+
+
 def test_launches_from_several_threads_lose_no_update_of_one_array():
     @rt.kernel
     def count(keys, bins, own, total):

@@ -11,12 +11,12 @@ from rooftile.backends.cpu.codegen.combining import locked, locking_function, ma
 from rooftile.backends.cpu.codegen.frame import TaskFrame
 from rooftile.backends.cpu.codegen.ledger import Update
 from rooftile.backends.cpu.codegen.plane import Linear, Plane, Value
-from rooftile.backends.cpu.codegen.text import Reg, constant, sequence, type_name
+from rooftile.backends.cpu.codegen.text import Reg, constant, element_of, sequence, type_name
 from rooftile.errors import CompileError
 from rooftile.ir.analyses.atomics import Postponement, as_sum
 from rooftile.ir.analyses.uniformity import Agreement
 from rooftile.ir.nodes import Buffer, Op
-from rooftile.ir.types import bf16
+from rooftile.ir.types import DType, bf16
 
 _MAX_ROW = 16  # elements in one update
 _UNROLLED_UPDATES = 16  # in all of a kernel's loops over lanes, though each takes two at least
@@ -261,18 +261,35 @@ def _row(plane: Plane, row: list[Op]) -> None:
             spare = code.alloca(f"[{lanes * pitch} x {element}]")
             spares = code.offset(spare, sequence(range(0, lanes * pitch, pitch), "i64"), element)
             places = code.select(active, code.offset(base, offsets, element), spares)
-        kept = code.variable(places)  # loading each back costs less than extracting it
+        # Loading each back costs less than extracting it, and least from where it came from.
+        source = None if active else _loaded_run(plane, row[0].args[0])
+        kept, stored = source or (code.variable(places), row[0].args[0].dtype)
+        kind = element_of(stored) if source else places.element
         step = min(lanes, _unrolled_lanes(plane))
         with code.count(constant(0, "i32"), constant(lanes, "i32"), step) as first:
             for lane in (code.binary("add", first, later) for later in range(step)):
-                at = code.offset(kept, lane, places.element)
-                at = code.value(f"load volatile {places.element}, {at}", places.element)
-                apply(at if active else code.offset(base, at, element), lane, tag)
+                at = code.value(f"load volatile {kind}, {code.offset(kept, lane, kind)}", kind)
+                if not active:
+                    at = code.offset(base, code.resize(at, "i64", stored.kind == "i"), element)
+                apply(at, lane, tag)
 
     def contended(base: Reg, tag: str) -> None:
         _lock_rows(plane, update, base, offsets, rows, count, tag)
 
     _either(plane, buffer, update.how, plain, contended)
+
+
+def _loaded_run(plane: Plane, offset: Op) -> tuple[Reg, DType] | None:
+    """Where the lanes' offsets lie side by side in an array that stays as it is, and their type."""
+    load = offset.args[0] if offset.kind == "cast" else offset
+    if load.kind != "load" or len(load.args) > 2 or not load.dtype.is_int:
+        return None
+    at, aligned = plane[load.args[0]], load.attr.step == load.dtype.itemsize
+    stays = plane.frame.ledger.analysis(plane.facts.program).is_constant(load)
+    if not (isinstance(at, Linear) and at.stride == 1 and aligned and stays):
+        return None
+    fits = load.dtype.bits <= offset.dtype.bits
+    return (memory.address(plane, load.attr, at.base), load.dtype) if fits else None
 
 
 def _lock_rows(
