@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from rooftile.ir.analyses.intervals import Range
-from rooftile.ir.analyses.ranges import Ranges
+from rooftile.ir.analyses.ranges import Ranges, slot_ranges
 from rooftile.ir.builder import Builder
 from rooftile.ir.nodes import Op, Program
 from rooftile.ir.rewriting import rewrite
@@ -19,7 +19,8 @@ def lower_integers(program: Program) -> None:
     if not found:
         return
     if any(map(_gains_from_ranges, found)):
-        ranges = Ranges(program)
+        loops = any(op.kind == "loop" for op in program.body.walk())
+        ranges = Ranges(program, slot_ranges(program) if loops else None)
         found = {op: [*map(ranges.of, op.args)] for op in ranges.walk() if op in found}
 
     def rule(b: Builder, op: Op) -> Op:

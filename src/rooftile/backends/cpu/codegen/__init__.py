@@ -8,8 +8,8 @@ A kernel whose atomics update arguments has two more, which `postponing.py` writ
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from rooftile.backends.cpu.codegen import cubes, over, pieces, postponing, slots
 from rooftile.backends.cpu.codegen.frame import ARGS, CONTEXT, SCRATCH, TaskFrame
@@ -29,8 +29,7 @@ _MAX_WHOLE_EFFORT = 20_000  # a longer function is cut into pieces
 _PAGE = 4096
 
 
-@dataclass(frozen=True)
-class LlvmModule:
+class LlvmModule(NamedTuple):
     text: str
     scratch_bytes: int  # that each thread needs
     pieces: tuple[str, ...]  # further modules, which a long kernel's `run` calls

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from rooftile.backends.cpu.codegen.facts import Facts, Irregular
 from rooftile.backends.cpu.machine import Machine
-from rooftile.ir.nodes import Block, Op
+from rooftile.ir.nodes import Block, Op, Slot
 from rooftile.ir.ops import OPS, Effect
 
 _TRIPS = 64  # of a loop whose bounds are not constants
@@ -155,12 +155,17 @@ def is_uneven(facts: Facts, loop: Op) -> bool:
 def _carried_latency(loop: Op) -> float:
     """How long a pass must wait for the variables that the pass before it sets."""
     ops = list(loop.blocks[0].walk())
-    carried = {op.attr for op in ops if op.kind == "set"}
-    ready: dict[Op, float] = {op: 0 for op in ops if op.kind == "get" and op.attr in carried}
+    first_uses = {op.attr: op for op in reversed(ops) if op.kind in ("get", "set")}
+    carried = {slot for slot, op in first_uses.items() if op.kind == "get"}
+    ready: dict[Op | Slot, float] = dict.fromkeys((first_uses[slot] for slot in carried), 0)
     for op in ops:
-        if waits := [ready[arg] for arg in op.args if arg in ready]:
-            own = 3 if op.dtype.is_float or op.kind == "mul" else op.kind != "set"
+        sources = [op.attr] if op.kind == "get" else op.args
+        if waits := [ready[source] for source in sources if source in ready]:
+            own = 3 if op.dtype.is_float or op.kind == "mul" else 1
             if op.kind == "select" and op.dtype.is_int:  # floats take long to set the flags
                 own += 5 * any(x.dtype.is_float for x in op.args[0].args)
-            ready[op] = max(waits) + (5 if op.kind == "load" else 3 * _SLOW.get(op.kind, 0) or own)
-    return max((ready.get(op, 0) for op in ops if op.kind == "set"), default=0)
+            own = 5 if op.kind == "load" else 3 * _SLOW.get(op.kind, 0) or own
+            ready[op.attr if op.kind == "set" else op] = max(waits) + own * (
+                op.kind not in ("get", "set")
+            )
+    return max((ready.get(slot, 0) for slot in carried), default=0)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from rooftile.backends.cpu.codegen.arithmetic import Arithmetic
 from rooftile.backends.cpu.codegen.facts import Facts, Stage
@@ -24,8 +24,7 @@ _CACHE_LINE = 64
 _STACK_BYTES = 2048  # for small local arrays, which LLVM can then keep in registers
 
 
-@dataclass(frozen=True)
-class MemoryArea:
+class MemoryArea(NamedTuple):
     """Memory that aliases no other region."""
 
     address: Reg
@@ -33,8 +32,7 @@ class MemoryArea:
     plane_bytes: int = 0  # where each plane has its own part: the distance between them
 
 
-@dataclass(frozen=True)
-class StageState:
+class StageState(NamedTuple):
     area: MemoryArea
     capacity: int  # elements of each lane's row
     offsets: Reg  # the address of each lane's offset, for the function that moves them

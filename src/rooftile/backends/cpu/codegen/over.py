@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import reduce
+from typing import NamedTuple
 
 from rooftile.backends.cpu.codegen import control, stages, streaming
 from rooftile.backends.cpu.codegen.facts import Facts
@@ -21,6 +21,7 @@ from rooftile.backends.cpu.codegen.plane import Linear, Plane
 from rooftile.backends.cpu.codegen.text import Code, Reg, constant, element_of
 
 _TILE_ELEMENTS = 4096
+_LONG_LINE, _LONG_TILE = 4 << 20, 32768  # a tile that is streamed has an edge at both ends
 _LOOPING_TILE_ELEMENTS = 1024  # at most, where a unit may run for long
 _LOOPING_TASKS = 256  # and how many tasks such a launch should have, if it has the planes
 _STRIDED_COLUMNS = 32  # cache lines that a tile keeps open, where each lane has its own
@@ -33,8 +34,7 @@ _MERGED_PLANES = 8  # in the longest row that is merged with its neighbours
 _Rows = tuple[Reg, Reg] | None  # a range on the last axis but one, if there is such an axis
 
 
-@dataclass(frozen=True)
-class _Tiling:
+class _Tiling(NamedTuple):
     """All axes but the last count as rows."""
 
     rows: Reg
@@ -44,8 +44,7 @@ class _Tiling:
     across: Reg  # tiles in a row of tiles. The last takes what is left, if less than a plane
 
 
-@dataclass(frozen=True)
-class OverLaunch:
+class OverLaunch(NamedTuple):
     plan: BodyPlan
 
     def count_tasks(self, frame: TaskFrame) -> Reg:
@@ -67,7 +66,10 @@ def _tiling(frame: TaskFrame, plan: BodyPlan) -> _Tiling:
         lambda a, b: code.binary("mul", a, b), map(frame.word, range(rank - 1)), constant(1)
     )
     columns, size = frame.word(rank - 1), constant(_TILE_ELEMENTS)
-    if facts.summaries[facts.program.body].kinds & {"for", "loop"}:
+    kinds = facts.summaries[facts.program.body].kinds
+    if rank == 1 and "atomic" not in kinds:
+        size = code.select(code.compare("uge", columns, _LONG_LINE), constant(_LONG_TILE), size)
+    if kinds & {"for", "loop"}:
         share = code.binary("udiv", code.binary("mul", rows, columns), _LOOPING_TASKS)
         size = code.intrinsic("umin", share, constant(_LOOPING_TILE_ELEMENTS))
         size = code.intrinsic("umax", code.binary("and", size, -lanes), constant(lanes))

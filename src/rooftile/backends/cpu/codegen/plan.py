@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import replace
+from typing import Literal, NamedTuple
 
 from rooftile.backends.cpu.codegen.costs import Costs, is_uneven
 from rooftile.backends.cpu.codegen.facts import Facts, Irregular
@@ -36,8 +36,7 @@ _ROW_CYCLES = 2  # to start on a row
 _MAX_BORDER_UNITS = 4  # that an edge mostly has to run at once, where planes may overlap
 
 
-@dataclass(frozen=True)
-class Forced:
+class Forced(NamedTuple):
     """Choices that are otherwise made by their costs. Tests make each in turn."""
 
     one_at_a_time: bool | None = None
@@ -49,22 +48,19 @@ class Forced:
 FORCED = Forced()
 
 
-@dataclass(frozen=True)
-class FastCopy:
+class FastCopy(NamedTuple):
     facts: Facts
     interior: Interior
 
 
-@dataclass(frozen=True)
-class Merged:
+class Merged(NamedTuple):
     """For planes that span rows."""
 
     copy: FastCopy  # which may be the one for single rows
     density: list[Op]
 
 
-@dataclass(frozen=True)
-class BodyPlan:
+class BodyPlan(NamedTuple):
     edge: Facts  # it assumes nothing, and runs any number of units
     rows: FastCopy | None = None  # for whole planes within a row
     merged: Merged | None = None
@@ -203,9 +199,10 @@ class _Planner:
         accesses = _accesses_of(facts)
         runs_only = all(facts.way(op) in ("scalar", "vector") for op in accesses)
         often = self.along > 0 or interior.bordered or not runs_only
-        seldom = self.repeatable and not interior.bordered  # and this copy compiles sooner
         scatters = any(op.kind == "atomic" and facts.way(op) == "scatter" for op in accesses)
-        seldom |= scatters and not (self.along or interior.bordered)
+        brief = facts.summaries[facts.program.body].kinds.isdisjoint(["for", "loop", "atomic"])
+        one_tail = not self.along and (scatters or brief)
+        seldom = (self.repeatable or one_tail) and not interior.bordered  # and it compiles sooner
         scalar = seldom or (interior.thin and often and units * alone <= plane)
         scalar = _decide(FORCED.scalar_edges, self._avoids_short_periods(rows) or scalar)
         return _edge(self.program, 1 if scalar else self.lanes)

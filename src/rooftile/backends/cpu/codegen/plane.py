@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from rooftile.backends.cpu.codegen.facts import Facts, ShortRow, Stride
@@ -42,8 +41,7 @@ class Guess(NamedTuple):
 Value = Linear | Condition | Guess | Reg  # a Reg is a vector with one element for each lane
 
 
-@dataclass(frozen=True)
-class Cell:
+class Cell(NamedTuple):
     """Memory for one value of a plane. It holds just lane 0 where the stride is constant."""
 
     address: Reg
@@ -52,8 +50,7 @@ class Cell:
     tag: str = ""
 
 
-@dataclass(frozen=True)
-class BreakTarget:
+class BreakTarget(NamedTuple):
     """Where a `break` goes."""
 
     label: str

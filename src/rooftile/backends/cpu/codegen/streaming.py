@@ -6,7 +6,7 @@ not, which saves a third of a copy's traffic.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from rooftile.backends.cpu.codegen import control
 from rooftile.backends.cpu.codegen.facts import Facts
@@ -22,8 +22,7 @@ _LEAST_RUN_BYTES = 2048  # so that few lines are shared with the ordinary stores
 _CACHE_LINE = 64
 
 
-@dataclass(frozen=True)
-class Stream:
+class Stream(NamedTuple):
     store: Op
     addressing: list[Op]  # what its offset is computed by
 
