@@ -10,7 +10,7 @@ from rooftile.backends.cpu.codegen import short_rows, stages
 from rooftile.backends.cpu.codegen.facts import MAX_SHUFFLED
 from rooftile.backends.cpu.codegen.frame import MemoryArea
 from rooftile.backends.cpu.codegen.plane import Guess, Linear, Plane, Value
-from rooftile.backends.cpu.codegen.text import Reg, constant, element_of, sequence
+from rooftile.backends.cpu.codegen.text import Code, Reg, constant, element_of, sequence
 from rooftile.ir.nodes import Buffer, Op
 
 
@@ -377,5 +377,9 @@ def _scatter(access: _Access, value: Reg) -> None:
 
 def prefetch(plane: Plane, op: Op) -> None:
     at = address(plane, op.attr, plane.lane_of(offsets_of(plane, op.attr, op.args[0]), 0))
+    fetch(plane.code, at)
+
+
+def fetch(code: Code, at: Reg) -> None:
     for_reading, into_every_level, data = (constant(flag, "i32") for flag in (0, 3, 1))
-    plane.code.call("prefetch.p0", None, at, for_reading, into_every_level, data)
+    code.call("prefetch.p0", None, at, for_reading, into_every_level, data)

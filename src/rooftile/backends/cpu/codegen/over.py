@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from functools import reduce
 from typing import NamedTuple
 
-from rooftile.backends.cpu.codegen import control, stages, streaming
+from rooftile.backends.cpu.codegen import control, fetching, stages, streaming
 from rooftile.backends.cpu.codegen.facts import Facts
 from rooftile.backends.cpu.codegen.frame import TaskFrame
 from rooftile.backends.cpu.codegen.guesses import all_of
@@ -254,6 +254,7 @@ class _Tiles:
                 plane.streamed = streamed
                 self._follow_column(plane, column)
                 self._emit(plane)
+                fetching.fetch_ahead(plane, self.stream.store if self.stream else None, self.units)
 
         if not (copy.interior.bordered or self.stream):
             interior()
