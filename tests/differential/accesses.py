@@ -206,6 +206,7 @@ class _Writer:
             [f"if {item} & 7 == 1:", "    count = d"],
             [f"count = max(count, {item}) + 1"],
             [f"count = count + {item} if {item} & 1 else 5"],
+            [f"count = (count * 31 + {item}) % {self.pick(251, 65521, 2**31 - 1)}"],
             [f"count += {item}", "if count > 999:", "    break"],
         )
         lines = [f"for d in range({a}.shape[-1]):", *_indent(body)]
@@ -247,7 +248,14 @@ class _Writer:
         )
         if form in ("plain", "update"):
             out, value = like(self.shape, self.at)
-            return [f"{out}[{self.at}] {'+=' if form == 'update' else '='} {cast}({value})"]
+            line = f"{out}[{self.at}] {'+=' if form == 'update' else '='} {cast}({value})"
+            reread = f"{out}[{self.at}] = {cast}({value} - rt.{self.sum}({out}[{self.at}]))"
+            again = (
+                [reread],
+                ["if total > 9:", f"    {reread}"],
+                ["for _ in range(r):", f"    {reread}"],
+            )
+            return [line, *self.pick([], [], [], *again)]
         if form == "moved":
             at, _ = self.along(
                 -1, self.pick(f"({p} + m) % {n}", f"{n} - 1 - {p}", f"({p} - 1) % {n}")

@@ -48,7 +48,8 @@ def lower(program: Program, lowering: Lowering) -> Program:
     """A copy of `program` with the same meaning, in the ops that the target has."""
     program = clone(program if lowering.replaces else without_replacements(program))
     simplify(program)
-    drop_repeats(program)
+    if program.updates_apart:
+        drop_repeats(program)
     if apply_ranges(program):
         simplify(program)
     if sum_in_units(program):

@@ -1,4 +1,4 @@
-"""Drops the loads and checks that a unit has already made, in a kernel with atomics.
+"""Drops the checks that a unit has already made, and loads of what it has just loaded or stored.
 
 `sums[label[i], 0] += a` and `sums[label[i], 1] += b` are then seen to update one row.
 """
@@ -7,27 +7,47 @@ from __future__ import annotations
 
 from rooftile.ir.builder import Builder
 from rooftile.ir.nodes import Op, Program
+from rooftile.ir.ops import OPS, Effect
 from rooftile.ir.rewriting import rebuild, rewrite
 
 
 def drop_repeats(program: Program) -> None:
-    if not program.updates_apart:  # only then is an array that no op writes known to stay as it is
-        return
     written = set(program.buffers("store", "atomic"))
     loops = (op for op in program.body.walk() if op.kind == "loop")
     innermost = {op: loop for loop in loops for op in loop.blocks[0].walk()}
     earlier: dict[object, Op] = {}
+    writes = 0  # so far. Any may change any array, unless the arrays are known to lie apart
+
+    def element(op: Op) -> object:
+        stays = program.updates_apart and op.attr not in written
+        # A `while` may watch for the host.
+        return op.attr, op.args[:2], innermost.get(op), None if stays else writes
 
     def rule(b: Builder, op: Op) -> Op | None:
+        nonlocal writes
+        writes += _writes(op) or (
+            op.kind in ("for", "loop") and any(map(_writes, op.blocks[0].walk()))
+        )
         if op.kind == "check":
             key: object = op.args[0]
-        elif op.kind == "load" and op.attr.space == "global" and op.attr not in written:
-            key = op.attr, op.type, op.args, innermost.get(op)  # a `while` may watch for the host
+        elif _is_plain(op):
+            key = element(op)
         else:
             return rebuild(b, op)
-        if (first := earlier.get(key)) and first.block and first.block.open:
-            return first if op.kind == "load" else None
+        first = earlier.get(key)
+        if op.kind != "store" and first and first.block and first.block.open:
+            return {"check": None, "load": first, "store": first.args[-1]}[first.kind]
         earlier[key] = op
         return op
 
     rewrite(program, rule)
+
+
+def _writes(op: Op) -> bool:
+    return OPS[op.kind].effect is Effect.WRITE and op.kind not in ("set", "check")
+
+
+def _is_plain(op: Op) -> bool:
+    """Whether it is an access of one element of an argument, with no mask."""
+    whole = len(op.args) == {"load": 2, "store": 3}.get(op.kind)
+    return whole and op.attr.space == "global" and not (op.type.width or op.args[-1].type.width)

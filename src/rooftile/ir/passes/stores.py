@@ -1,4 +1,4 @@
-"""Fewer accesses for the same effect, where a branch or a reload hides that."""
+"""Fewer accesses for the same effect, where a branch hides that."""
 
 from __future__ import annotations
 
@@ -52,19 +52,3 @@ def _join_last(program: Program, branch: Op) -> bool:
 def _last_effect(block: Block) -> Op | None:
     effects = (op for op in reversed(block.ops) if OPS[op.kind].effect is not Effect.PURE)
     return next((op for op in effects if op.kind not in ("get", "set")), None)
-
-
-def forward_stores(program: Program) -> None:
-    """A load of what was stored just before it is that value. Dead code removal should follow."""
-    known: dict[Op, Op] = {}
-    last: dict[Block | None, Op] = {}
-    for op in program.body.walk():
-        op.args = tuple([known.get(arg, arg) for arg in op.args])
-        store = last.get(op.block)
-        if op.kind == "load" and store and len(op.args) == 2 and not op.type.width:
-            if store.attr is op.attr and store.args[0] is op.args[0]:
-                known[op] = store.args[2]
-        elif _is_plain_store(op):
-            last[op.block] = op
-        elif op.blocks or op.kind in ("store", "atomic"):
-            last.pop(op.block, None)

@@ -91,7 +91,9 @@ class Costs:
             return 2 * _VECTOR * self._registers(op.args[0].dtype.bits)
         if OPS[op.kind].effect is not Effect.PURE:
             return 0
-        slow = 0 if op.args[-1].constant is not None and op.dtype.is_int else _SLOW.get(op.kind, 0)
+        slow: float = _SLOW.get(op.kind, 0)
+        if op.args[-1].constant is not None and op.dtype.is_int:  # LLVM multiplies
+            slow /= 2 if op.dtype.bits == 64 else 3
         on_line = op in facts.runs or all(x in facts.runs or _is_linear(facts, x) for x in op.args)
         cheap = op in facts.runs or (on_line and op.dtype.kind == "b")
         if not varies or cheap or _is_linear(facts, op):
@@ -157,15 +159,24 @@ def _carried_latency(loop: Op) -> float:
     ops = list(loop.blocks[0].walk())
     first_uses = {op.attr: op for op in reversed(ops) if op.kind in ("get", "set")}
     carried = {slot for slot, op in first_uses.items() if op.kind == "get"}
-    ready: dict[Op | Slot, float] = dict.fromkeys((first_uses[slot] for slot in carried), 0)
+    return max((_latency(ops, first_uses[slot]) for slot in carried), default=0)
+
+
+def _latency(ops: list[Op], get: Op) -> float:
+    """From reading a variable to setting it."""
+    ready: dict[Op | Slot, float] = {get: 0}
     for op in ops:
         sources = [op.attr] if op.kind == "get" else op.args
         if waits := [ready[source] for source in sources if source in ready]:
-            own = 3 if op.dtype.is_float or op.kind == "mul" else 1
-            if op.kind == "select" and op.dtype.is_int:  # floats take long to set the flags
-                own += 5 * any(x.dtype.is_float for x in op.args[0].args)
-            own = 5 if op.kind == "load" else 3 * _SLOW.get(op.kind, 0) or own
-            ready[op.attr if op.kind == "set" else op] = max(waits) + own * (
-                op.kind not in ("get", "set")
-            )
-    return max((ready.get(slot, 0) for slot in carried), default=0)
+            ready[op.attr if op.kind == "set" else op] = max(waits) + _own_latency(op)
+    return ready.get(get.attr, 0)
+
+
+def _own_latency(op: Op) -> float:
+    if op.kind in ("get", "set", "load"):
+        return 5 * (op.kind == "load")
+    if op.kind in _SLOW:
+        return 8 if op.dtype.is_int and op.args[-1].constant else 3 * _SLOW[op.kind]
+    if op.kind == "select" and op.dtype.is_int:  # floats take long to set the flags
+        return 1 + 5 * any(x.dtype.is_float for x in op.args[0].args)
+    return 3 if op.dtype.is_float or op.kind == "mul" else 1

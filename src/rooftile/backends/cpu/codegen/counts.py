@@ -1,4 +1,4 @@
-"""Holds in 32 bits the Python ints that only count, add up small terms or keep a loop's counter.
+"""Holds in 32 bits the Python ints that count, add up small terms or keep a counter or a remainder.
 
 How far such a variable can get follows from the launch's sizes, so the interior assumes that it
 fits, and a register then holds twice as many.
@@ -11,6 +11,7 @@ from functools import reduce
 from typing import NamedTuple
 
 from rooftile.backends.cpu.codegen.extremes import ExtremeFinder
+from rooftile.ir.analyses.intervals import hull
 from rooftile.ir.analyses.spans import Spans
 from rooftile.ir.builder import Builder
 from rooftile.ir.nodes import Op, Program, Slot
@@ -35,8 +36,10 @@ class _Reach(NamedTuple):
 def narrow_counts(program: Program, b: Builder) -> list[Op]:
     """Gives what that takes for granted, as formulas of `b`."""
     counts = _Counts(program, b)
-    reaches = {slot: reach for slot in counts.sets if (reach := counts.reach(slot))}
-    narrow = {slot: Slot(i32.scalar) for slot in reaches}
+    masks = {slot: mask for slot in counts.sets if (mask := counts.mask(slot))}
+    others = (slot for slot in counts.sets if slot not in masks)
+    reaches = {slot: reach for slot in others if (reach := counts.reach(slot))}
+    narrow = {slot: Slot(i32.scalar) for slot in (*masks, *reaches)}
 
     def narrowed(b: Builder, op: Op, depth: int = _MAX_DEPTH) -> Op:
         if depth and op.kind == "select":
@@ -49,7 +52,10 @@ def narrow_counts(program: Program, b: Builder) -> list[Op]:
         if op.kind not in ("get", "set") or op.attr not in narrow:
             return op
         if op.kind == "get":
-            return b.cast(b.get(narrow[op.attr]), i64)
+            held = b.get(narrow[op.attr])
+            if op.attr in masks:  # it changes nothing, but tells later passes the range
+                held = b.apply("and", held, b.const(masks[op.attr], i32))
+            return b.cast(held, i64)
         b.set(narrow[op.attr], narrowed(b, op.args[0]))
         return None
 
@@ -68,6 +74,11 @@ class _Counts:
         for op in ops:
             if op.kind == "set" and op.attr.type == i64.scalar:
                 self.sets[op.attr].append(op)
+
+    def mask(self, slot: Slot) -> int | None:
+        """The low bits that hold the slot whatever the sizes, as they do a remainder."""
+        low, high = hull(*(self.spans.of(op.args[0]) for op in self.sets[slot]))
+        return (1 << high.bit_length()) - 1 if 0 <= low <= high < _LIMIT else None
 
     def reach(self, slot: Slot) -> Op | None:
         """A formula for the greatest magnitude that the slot can hold."""

@@ -17,6 +17,7 @@ from rooftile.ir.builder import Builder
 from rooftile.ir.nodes import Block, Buffer, Label, Op, Program
 from rooftile.ir.ops import FITS, OPS, Effect
 from rooftile.ir.passes.dead_code import remove_dead_code
+from rooftile.ir.passes.proofs import apply_ranges
 from rooftile.ir.passes.simplify import simplify
 from rooftile.ir.passes.unroll import unroll_loops
 from rooftile.ir.rewriting import clone, rewrite
@@ -74,6 +75,8 @@ def find_interior(original: Program, axis: int, unrolls: Callable[[Op, int], boo
         if not unroll_loops(program, _MAX_UNROLLED, unrolls):
             break
         simplify(program)
+        if any(op.kind == "check" for op in program.body.walk()) and apply_ranges(program):
+            simplify(program)
     _assume_positive_divisors(interior, axis)
     interior.needs |= dict.fromkeys(narrow_counts(program, b))
     return interior

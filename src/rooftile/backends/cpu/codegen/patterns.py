@@ -115,6 +115,9 @@ class _Finder:
         """How far along its row a unit moves in a pass, if that is a small constant. Or 0."""
         if loop.kind != "for" or loop.args[2].constant not in (1, -1):
             return 0
+        bounds = [arg.constant for arg in loop.args]
+        if None not in bounds and not range(*bounds)[MAX_SHUFFLED:]:  # too few to transpose
+            return 0
         steps, rest = shared.split(lambda atom: atom is loop or _is_cast_of(atom, loop))
         if len(steps.terms) != 1 or self._changes(rest, loop):
             return 0

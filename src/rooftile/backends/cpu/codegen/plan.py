@@ -20,7 +20,7 @@ from rooftile.ir.passes.own_sums import sum_in_units
 from rooftile.ir.passes.pipeline import lower_ints
 from rooftile.ir.passes.repeats import drop_repeats
 from rooftile.ir.passes.simplify import simplify
-from rooftile.ir.passes.stores import forward_stores, join_stores
+from rooftile.ir.passes.stores import join_stores
 from rooftile.ir.passes.unroll import unroll_loops
 from rooftile.ir.passes.widths import narrow_ints
 from rooftile.ir.rewriting import clone
@@ -227,7 +227,7 @@ class _Planner:
 
     def _interior(self, axis: int) -> Interior:
         interior = find_interior(self.program, axis, self._gains_from_unrolling)
-        forward_stores(interior.program)
+        drop_repeats(interior.program)
         if join_stores(interior.program):
             simplify(interior.program)
         return interior
