@@ -114,6 +114,12 @@ class Kernel:
         """Launch one independent unit for each element of `shape`."""
         if shape.__class__ is int and shape >= 0:
             return Launcher(self, (OVER_INT, shape))
+        if shape.__class__ is tuple and len(shape) <= MAX_OVER_RANK:
+            for size in shape:
+                if size.__class__ is not int or size < 0:
+                    break
+            else:
+                return Launcher(self, (OVER, *shape))
         grid = sizes_of(shape, "the shape given to over()", 0, MAX_OVER_RANK)
         return Launcher(
             self, (OVER, *grid) if isinstance(shape, tuple | list) else (OVER_INT, *grid)

@@ -44,8 +44,12 @@ def fetch_ahead(plane: Plane, streamed: Op | None, units: Reg) -> None:
     code, accesses = plane.code, _leading_accesses(plane.facts, streamed)
     if not accesses:
         return
-    with code.when(code.compare("uge", units, _LEAST_BYTES // sum(accesses.values()))):
+
+    def fetch() -> None:
         for op, unit_bytes in accesses.items():
             start = memory.address(plane, op.attr, plane.first(op.args[0]))
             for skipped in range(0, unit_bytes * plane.lanes, _CACHE_LINE):
                 memory.fetch(code, code.offset(start, _AHEAD + skipped))
+
+    small = code.compare("ult", units, _LEAST_BYTES // sum(accesses.values()))
+    code.choose(small, lambda: None, fetch)  # a large launch waits for memory, so it may jump
