@@ -142,12 +142,12 @@ class _Planner:
                 if merged := self._merged(self._side_by_side(interior)):
                     return BodyPlan(_edge(self.program, 1), None, merged, self.repeatable)
         program = fold_short_axis(self.program)
-        if sum_in_units(program):
+        if summed := sum_in_units(program):  # which planes along a row would have to do sideways
             simplify(program)
         _unroll_updates(program)
         folded = _Planner(program, self.lanes, self.machine, False)
         rows = folded.rows()
-        if length >= 4 and forced != "folded" and not self.in_order:
+        if length >= 4 and forced != "folded" and not self.in_order and (forced or not summed):
             lanes = min(1 << length.bit_length() - 1, self.lanes)
             narrow = _Planner(self.program, lanes, self.machine, True)
             own = narrow.rows()
