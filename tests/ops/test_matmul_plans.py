@@ -196,3 +196,12 @@ def test_ones_give_k_for_every_k(device, plan):
         c = rt.zeros((33, 17), rt.f32, device=device)
         tuned.matmul(a, b, c, None, None, plan=plan)
         assert (c.numpy() == k).all()
+
+
+@pytest.mark.parametrize("n", [33, 100])
+def test_a_sum_is_right_on_both_sides_of_what_one_step_holds(n):
+    a, b = np.empty((31, 35), "f4"), np.empty((35, n), "f4")
+    plans = tuned.plans_for(tuned.problem_of(a, b, rt.device("cpu").properties))
+    for plan in sample(plans, 2):
+        for k in (0, plan.short - 3, plan.short + 1):
+            check("cpu", plan, shape=(2, 31, n, k))

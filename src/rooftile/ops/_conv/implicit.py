@@ -11,12 +11,11 @@ from rooftile.ops._arguments import device_for, dtype_of
 from rooftile.ops._conv.patches import Patches
 from rooftile.ops._conv.window import Window
 from rooftile.ops._matmul import cpu_plans, gpu_plans, tuned
+from rooftile.ops._matmul.cpu_plans import ROWS, WORTH_A_CORE
 from rooftile.ops._matmul.plan import MatmulProblem, Plan, accumulation_type, rounded_sizes
-from rooftile.tile import Levels, Reader
+from rooftile.tile import Reader
 from rooftile.tune import Work, autotune
 
-_ROWS = 6  # of a register tile, as in the matmul's plans
-_WORTH_A_CORE = 2**17  # multiply-adds
 _WORTH_PACKING = 128  # rows of a cube, over which each packed element is used
 # A cube's m and n, a step's k, and the cubes wanted for each core. Nine taps of a power of two
 # channels fill these steps, and 198 rows hold a 14 by 14 image.
@@ -39,7 +38,7 @@ def _packing(problem: MatmulProblem) -> Iterator[Plan]:
     as_is = not on_left and problem.a_along_k and problem.dtype is wide
     readers = Reader.IN_PLACE if as_is else Reader.CYCLIC, Reader.CYCLIC
     work = problem.batches * problem.m * problem.n * problem.k
-    cores = max(1, min(properties.cores, work // _WORTH_A_CORE))
+    cores = max(1, min(properties.cores, work // WORTH_A_CORE))
 
     def plan(m: int, n: int, depth: int, cubes_a_core: int) -> Plan:
         m, n = min(m, problem.m), max(columns, min(n, problem.n))
@@ -48,18 +47,12 @@ def _packing(problem: MatmulProblem) -> Iterator[Plan]:
         ) < cubes_a_core * cores:
             if n > max(2 * columns, m // 2):
                 n //= 2
-            elif m > (_WORTH_PACKING if cubes >= cores else 4 * _ROWS):
+            elif m > (_WORTH_PACKING if cubes >= cores else 4 * ROWS):
                 m //= 2
             else:
                 break
         depth = max(lanes, min(depth * 4 // wide.itemsize, problem.k))
-        levels = Levels.leaf(m=min(_ROWS, problem.m), n=columns, k=4).walk(k=depth // 4)
-        levels = levels.walk(n=cdiv(n, columns)).walk(m=cdiv(m, _ROWS))
-        return Plan(
-            levels.walk_every("k").cubes("m", "n").batches("b"),
-            readers,
-            run=cpu_plans.run_of(depth),
-        )
+        return cpu_plans.blocked((min(ROWS, problem.m), columns), (m, n, depth), readers)
 
     return (plan(*shape) for shape in (_PIXELS_BY_OUTPUTS if on_left else _OUTPUTS_BY_PIXELS))
 

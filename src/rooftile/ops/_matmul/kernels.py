@@ -31,14 +31,34 @@ def product(
     for cube in plan.cubes(p):
         own = c[cube.share("k")[0]] if split else c
         batch = _batch(cube, own)
-        lhs = _operand(a, batch, "m", "k")
-        rhs = _unpacked(b, a.dtype) if isinstance(b, Quantized) else _operand(b, batch, "k", "n")
+        lhs, rhs = _operands(a, b, batch)
         out = tile.view(own[batch], "m", "n").at(cube)
         acc = tile.accumulator(out, accumulation_type(a.dtype), matrix=plan.matrix)
         for part in acc.runs("k", run):
             for step, (left, right) in plan.steps(part, lhs, rhs):
                 acc.at(step).mma(left, right)
         out.store(acc, combine="separate", through=_finish(bias, batch, epilogue))
+
+
+def short_product(
+    p: Any,
+    a: Any,
+    b: Any,
+    c: rt.Tensor,
+    bias: rt.Tensor,
+    epilogue: rt.Const[Epilogue],
+    plan: rt.Const[Plan],
+) -> None:
+    """Where one step holds the whole sum, each leaf's sums go from its registers to `c`."""
+    for cube in p:
+        batch = _batch(cube, c)
+        out, finish = tile.view(c[batch], "m", "n"), _finish(bias, batch, epilogue)
+        for step, (left, right) in plan.staged(cube, *_operands(a, b, batch)):
+            for rows in step:
+                for leaf in rows:
+                    acc = tile.accumulator(out.at(leaf), accumulation_type(a.dtype))
+                    acc.mma(left, right)
+                    out.at(leaf).store(acc, combine="separate", through=finish)
 
 
 def sum_parts(
@@ -68,9 +88,13 @@ def _batch(cube: Region, c: rt.Tensor) -> Batch:
     return tuple(unravel(cube.origin("b"), c.shape[:-2])) if c.ndim > 2 else ()
 
 
-def _operand(x: Any, batch: Batch, *axes: str) -> View:
-    """A convolution's patches are a view already."""
-    return tile.view(x[batch], *axes) if isinstance(x, rt.Tensor) else x[batch]
+def _operands(a: Any, b: Any, batch: Batch) -> tuple[View, View]:
+    def view(x: Any, *axes: str) -> Any:  # a convolution's patches are a view already
+        return tile.view(x[batch], *axes) if isinstance(x, rt.Tensor) else x[batch]
+
+    return view(a, "m", "k"), _unpacked(b, a.dtype) if isinstance(b, Quantized) else view(
+        b, "k", "n"
+    )
 
 
 def _unpacked(q: Quantized, other: DType) -> View:
@@ -96,6 +120,7 @@ def _finish(
 
 
 # By whether one unit fills a core. Shapes are checked on the host.
+SHORT_PRODUCT = rt.kernel(plane_dim=1, checked=False)(short_product)
 PRODUCT, SUM_PARTS = (
     {
         serial: rt.kernel(plane_dim=1 if serial else None, checked=False)(f)

@@ -15,6 +15,8 @@ from rooftile.tile import Levels, LoadSpecialization, Partitioning, PlaneRoles, 
 IN_PLACE = Reader.IN_PLACE, Reader.IN_PLACE
 RUN = 512  # roundings in a row, after which a sum is carried into a total
 
+Steps = Iterable[tuple[Region, tuple[View, ...]]]
+
 
 @dataclass(frozen=True, repr=False)
 class Plan:
@@ -27,6 +29,7 @@ class Plan:
     loaders_first: bool = False
     matrix: str | None = None  # the kind of matrix instruction that the leaves run
     run: int = RUN  # the terms that it takes to make that many roundings
+    short: int = 0  # up to this many terms, each leaf can be summed whole, on its own
 
     def partitioning(self, shape: tuple[int, ...], k: int) -> Partitioning:
         space = tile.Space(b=math.prod(shape[:-2]), m=shape[-2], n=shape[-1], k=k)
@@ -42,12 +45,11 @@ class Plan:
 
         return by_role(root)
 
-    def steps(
-        self, region: Region, lhs: View, rhs: View
-    ) -> Iterable[tuple[Region, tuple[View, ...]]]:
-        """In a kernel: the region's steps and their stages. With no stage, it is one step."""
-        if self.readers == IN_PLACE:
-            return [(region, (lhs, rhs))]
+    def steps(self, region: Region, lhs: View, rhs: View) -> Steps:
+        """In a kernel: `staged`, but with no stage to fill, the region is one step."""
+        return [(region, (lhs, rhs))] if self.readers == IN_PLACE else self.staged(region, lhs, rhs)
+
+    def staged(self, region: Region, lhs: View, rhs: View) -> Steps:
         how: dict[str, Any] = {"depth": self.depth, "readers": self.readers, "loads": self.loads}
         if rt.cube_dim() == 1:  # a CPU converts as it packs, and reads `lhs` in any order
             dtype = rt.i16 if lhs.dtype is rt.i8 else computed_in(lhs.dtype)

@@ -8,7 +8,7 @@ from typing import Any
 
 from rooftile.ops._arguments import Properties, device_for, dtype_of, scratch, streaming
 from rooftile.ops._matmul import cpu_plans, gpu_plans, tensor_plans
-from rooftile.ops._matmul.kernels import PRODUCT, SUM_PARTS
+from rooftile.ops._matmul.kernels import PRODUCT, SHORT_PRODUCT, SUM_PARTS
 from rooftile.ops._matmul.plan import MatmulProblem, Plan, accumulation_type, rounded_sizes
 from rooftile.ops._matmul.tensor_plans import Fit
 from rooftile.ops._quantization import Quantized
@@ -83,7 +83,9 @@ def launch(a: Any, b: Any, c: Any, bias: Any, epilogue: Any, plan: Plan, k: int)
     p = plan.partitioning(c.shape, k).all_dynamic()
     terms = plan.run * (_NARROW_RUNS if dtype_of(c).is_narrow_float else 1)
     run = terms if wide.is_float and k > terms else None  # a short sum needs no total
-    if (sharers := p.sharers("k")) == 1:
+    if 0 < k <= plan.short:
+        SHORT_PRODUCT[p](a, b, c, bias, epilogue, plan)
+    elif (sharers := p.sharers("k")) == 1:
         PRODUCT[serial][p](a, b, c, bias, epilogue, plan, run, False)
     else:
         parts = scratch(c, (sharers, *c.shape), wide)
