@@ -1,6 +1,6 @@
 """Asks early for the memory that the next planes of a large launch will touch.
 
-The processor's own prefetchers stop at each page, and fall behind with several arrays.
+The processor's own prefetchers keep up with runs of elements, but fall behind at short strides.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ def _leading_accesses(facts: Facts, streamed: Op | None) -> dict[Op, int]:
 def fetch_ahead(plane: Plane, streamed: Op | None, units: Reg) -> None:
     """Call when a plane of a launch of `units` has run. A `streamed` store needs no cache line."""
     code, accesses = plane.code, _leading_accesses(plane.facts, streamed)
-    if not accesses:
+    if all(unit_bytes == op.attr.step for op, unit_bytes in accesses.items()):
         return
 
     def fetch() -> None:
