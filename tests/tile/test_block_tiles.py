@@ -210,5 +210,6 @@ def test_a_tile_that_does_not_fit_names_its_size_and_the_limit(target):
 
 def test_the_code_of_a_large_tile_does_not_grow_with_it():
     x = np.zeros(100, "f4")
-    small, large = (in_one_tile(n, n).compile(x, x, target="cpu").source for n in (4096, 40960))
+    sizes = 40_960, 409_600  # shorter sums need one level of blocks less
+    small, large = (in_one_tile(n, n).compile(x, x, target="cpu").source for n in sizes)
     assert large.count("\n") <= small.count("\n") * 1.1

@@ -187,6 +187,11 @@ class Body:
         """Whether it matters how many times it runs."""
         return any(op.kind in ("store", "atomic", "print") for op in self.block.walk())
 
+    @property
+    def only_computes(self) -> bool:
+        """Whether it has no branch, loop or check, so that it works on vectors and tiles too."""
+        return all(OPS[op.kind].effect is Effect.PURE for op in self.block.ops)
+
     def call(self, b: Builder, arguments: Sequence[Op], width: int = 0) -> list[Op]:
         """Copy it here. With a `width`, which needs a body of pure ops, on vectors or tiles."""
         values = dict(zip(self.params, arguments, strict=True))
@@ -233,6 +238,7 @@ class Fold:
     body: Body
     count: int = 1
     products: bool = False  # whether it sums the products of two tiles
+    in_order: Body | None = None  # a cheaper body, for where the second lies further along the axis
 
     def operands(self, op: Op) -> tuple[Op, Sequence[Op], Sequence[Op], Sequence[Op]]:
         """The limit, the identities, the tiles, and the body's further arguments."""

@@ -82,13 +82,14 @@ from rooftile.language.builtins.position import (
     cube_dim,
     cube_pos,
     device_properties,
+    in_kernel,
     lane,
     plane_dim,
     plane_pos,
     position,
     unit_pos,
 )
-from rooftile.language.builtins.tensor import Tensor, local, prefetch, shared
+from rooftile.language.builtins.tensor import Tensor, check_index, local, prefetch, shared
 from rooftile.language.builtins.vectors import vector
 from rooftile.language.flow.loops import unroll
 from rooftile.language.frontend.annotations import Const
@@ -112,6 +113,7 @@ __all__ = [
     "bool_",
     "cdiv",
     "ceil",
+    "check_index",
     "clz",
     "copysign",
     "cos",
@@ -136,6 +138,7 @@ __all__ = [
     "i16",
     "i32",
     "i64",
+    "in_kernel",
     "isinf",
     "isnan",
     "kernel",

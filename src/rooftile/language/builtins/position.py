@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from rooftile.errors import CompileError
-from rooftile.language.core.trace import Trace, active
+from rooftile.language.core.trace import Trace, active, tracing
 from rooftile.language.core.values import Value, static_int
 from rooftile.runtime.properties import Properties
 
@@ -103,6 +103,11 @@ def cube_pos(axis: int | None = None) -> Any:
     if trace.one_axis:
         return cube_pos(0)
     return (cube_pos(2) * cube_count(1) + cube_pos(1)) * cube_count(0) + cube_pos(0)
+
+
+def in_kernel() -> bool:
+    """Whether a kernel is being compiled, for a function that serves the host too."""
+    return tracing.trace is not None
 
 
 def device_properties() -> Properties:

@@ -418,6 +418,22 @@ def prefetch(x: Tensor, index: Any) -> None:
     x._prefetch(index)
 
 
+def check_index(index: Any, length: Any) -> Any:
+    """`index` counted from the start, and checked as a tensor's is along an axis of `length`."""
+    trace = tracing.trace
+    if trace is None:
+        return range(length)[index]
+    place = length + int(index) if isinstance(index, int | np.integer) and index < 0 else index
+    if trace.checked:
+        given, at, extent = (to_index(n, "an index") for n in (index, place, length))
+        inside, text = (
+            trace.builder.apply("in_range", at, extent),
+            " is out of range for an axis of ",
+        )
+        trace.check(inside, "index ", given, text, extent, error=KernelIndexError)
+    return place
+
+
 def argument(name: str, dtype: DType, unit_strides: tuple[bool, ...], alignment: int) -> Tensor:
     """Declare an array parameter of the program."""
     strides = (*(False for _ in unit_strides), True) if dtype.is_complex else unit_strides

@@ -16,7 +16,7 @@ from rooftile.language.core.promotion import Kind
 from rooftile.language.core.trace import active
 from rooftile.language.core.values import Value, cast_op, convert, kind_of, known, to_op
 from rooftile.tile.kernel.functions import TracedFunction
-from rooftile.tile.kernel.masks import edge_mask, mask_of, neutral, or_else, repeated
+from rooftile.tile.kernel.masks import counting, edge_mask, mask_of, neutral, or_else, repeated
 from rooftile.tile.kernel.presence import Edge
 
 _COMBINED_BY: dict[str, Callable[..., Any]] = {
@@ -60,12 +60,14 @@ def fold_by(
     axis: str,
     edge: Edge,
     identities: Sequence[Any] | None,
+    may_loop: bool = True,
 ) -> list[Value]:
     """`function` takes two partial results, each a tuple with a number for each value."""
     if identities is None:
         present = repeated(rt.bool_(True), sizes_of(to_op(values[0])))
         nothing = [0] * len(values) + [False]
-        return fold_by(_of_those_present(function), [*values, present], axis, edge, nothing)[:-1]
+        guarded = _of_those_present(function)  # which calls it on what is absent too
+        return fold_by(guarded, [*values, present], axis, edge, nothing, may_loop=False)[:-1]
     trace, dtypes = active(), [value.dtype for value in values]
 
     def combine(*numbers: Value) -> list[Any]:
@@ -73,11 +75,12 @@ def fold_by(
         return [Value(convert(x, dtype)) for x, dtype in zip(results, dtypes, strict=True)]
 
     probe = TracedFunction.of(combine, [Kind(dtype) for dtype in dtypes * 2])
-    if not probe.can_widen:
+    if probe.can_widen:
+        probe = probe.without_branches()
+    elif not (may_loop and probe.is_self_contained):
         raise CompileError(
-            "a reduction's function may compute and branch, but not loop, check or touch memory"
+            "a reduction's function may not touch memory, nor loop or check without an identity"
         )
-    probe = probe.without_branches()
     captured, starts = probe.captured(), [t(x) for t, x in zip(dtypes, identities, strict=True)]
     terms = [_from_the_edge(x, axis, edge, start) for x, start in zip(values, starts, strict=True)]
     operands = _limit(edge), *map(to_op, starts), *terms, *captured
@@ -95,6 +98,29 @@ def _of_those_present(function: Callable[..., Sequence[Any]]) -> Callable[..., S
         return [*chosen, a[-1] | b[-1]]
 
     return combine
+
+
+def place_of(value: Value, axis: str, edge: Edge, choice: Callable[..., Any]) -> Value:
+    """Of the first NaN, or else of the first element that `rt.maximum` or `rt.minimum` gives."""
+    trace, dtype, sizes = active(), summed_in(common_kind(value).dtype), sizes_of(to_op(value))
+
+    def beats(a: Any, b: Any) -> Any:
+        return ~(a <= b if choice is rt.maximum else a >= b) & (b == b)
+
+    def in_order(best: Any, place: Any, term: Any, at: Any) -> list[Any]:
+        return [rt.where(beats(term, best), *pair) for pair in ((term, best), (at, place))]
+
+    def in_any_order(best: Any, place: Any, term: Any, at: Any) -> list[Any]:
+        second = beats(term, best) | (~beats(best, term) & (at < place))
+        return [rt.where(second, *pair) for pair in ((term, best), (at, place))]
+
+    kinds = [Kind(dtype), Kind(rt.i32)] * 2
+    body, cheaper = (TracedFunction.of(f, kinds).body([]) for f in (in_any_order, in_order))
+    starts = dtype(neutral(choice, dtype)), rt.i32(edge.low)
+    tiles = dtype(value), repeated(counting(axis, sizes[axis]), sizes)
+    terms = [_from_the_edge(x, axis, edge, start) for x, start in zip(tiles, starts, strict=True)]
+    how, operands = Fold(axis, body, 2, in_order=cheaper), (*map(to_op, starts), *terms)
+    return Value(how.emit(trace.builder, _limit(edge), *operands, site=trace.site())[1])
 
 
 def running_sum(value: Value, axis: str, edge: Edge) -> Value:

@@ -17,6 +17,7 @@ from rooftile.language.core.trace import active
 from rooftile.language.core.values import Value, convert, kind_of, to_op
 
 _WIDENED = ("if", "scope", "break", "get", "set")
+_LOOPING = ("for", "loop", "check")
 _BY_UNIT = ("atomic", "plane_scan", "plane_shuffle", "plane_reduce", "plane_ballot")
 
 
@@ -68,6 +69,13 @@ class TracedFunction:
         own = {op.attr for op in ops if op.kind == "set"}
         scalar = not any(op.type.width for op in self.results)
         return scalar and all(_can_widen(op, own) for op in ops)
+
+    @property
+    def is_self_contained(self) -> bool:
+        """Whether it only computes, branches, loops and checks, on variables of its own."""
+        ops = list(self.block.walk())
+        own = {op.attr for op in ops if op.kind == "set"}
+        return all(op.kind in _LOOPING or _can_widen(op, own) for op in ops)
 
     def widened(self, arguments: Sequence[Op], width: int) -> list[Op]:
         """Its results on vectors or tiles of this width, with selects in place of branches."""

@@ -20,7 +20,7 @@ from rooftile.language.core.values import Value, as_dtype, is_number, kind_of, s
 from rooftile.tile.kernel import folding
 from rooftile.tile.kernel.functions import map_elements
 from rooftile.tile.kernel.lowering import lanes, lower_at_the_end
-from rooftile.tile.kernel.masks import common, counting, in_any, meeting, repeated
+from rooftile.tile.kernel.masks import common, in_any, meeting, repeated
 from rooftile.tile.kernel.partial_results import Audit
 from rooftile.tile.kernel.presence import NUMBER, Edge, Presence
 from rooftile.tile.partition.boxes import Int
@@ -219,18 +219,15 @@ class Tile:
 
     def argmax(self, axis: str, *, partial: bool = False) -> Any:
         """Where in the tile the first greatest element is, or the first NaN, as an i32."""
-        return self._place_of(self.max(axis, partial=partial), axis, partial)
+        return self._place_of(rt.maximum, axis, partial)
 
     def argmin(self, axis: str, *, partial: bool = False) -> Any:
         """Where in the tile the first least element is, or the first NaN, as an i32."""
-        return self._place_of(self.min(axis, partial=partial), axis, partial)
+        return self._place_of(rt.minimum, axis, partial)
 
-    def _place_of(self, extreme: Any, axis: str, partial: bool) -> Any:
-        value: Any = self._value
-        sizes, extreme = self._sizes, extreme._value if isinstance(extreme, Tile) else extreme
-        found = (value == repeated(extreme, sizes)) | (value != value)
-        places = rt.where(found, repeated(counting(axis, sizes[axis]), sizes), sizes[axis])
-        return tile_of(places, sizes, self._presence, [self]).min(axis, partial=partial)
+    def _place_of(self, choice: Callable[..., Any], axis: str, partial: bool) -> Any:
+        place = folding.place_of(self._value, axis, self._edge(axis), choice)
+        return _reduced([place], axis, [self], self._presence, partial)[0]
 
     def cumsum(self, axis: str, *, partial: bool = False) -> Tile:
         """The running sums along an axis, in the type that `sum` gives."""

@@ -103,6 +103,11 @@ class Levels:
         cuts = [Cut(c.axis, c.tile, grid=2, batch=True) for c in self._every("batches", axes)]
         return self._amend(_cuts=(*level._cuts, *cuts))
 
+    def flattened(self) -> Levels:
+        """On cubes: all of them lie along grid X, which on a GPU may be far longer than Y and Z."""
+        cuts = self._cube_level("flattened")._cuts
+        return self._amend(_cuts=tuple(replace(cut, grid=0) for cut in cuts))
+
     def across(self, /, **cubes: int) -> Levels:
         """On cubes: an axis, even a walked one, goes in runs to this many cubes (split-K)."""
         level = self._cube_level("across")

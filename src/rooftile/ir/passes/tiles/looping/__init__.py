@@ -171,11 +171,7 @@ class _Lowerer:
     def _reduce(self, op: Op) -> None:
         holding, loops = self.holding, self._loops(op, in_any_order=False)
         nest, self.elements.copies = loops.nest, loops.copies
-        group = 1 if nest.unrolled else 4 if loops.is_light else 2
-        if group == 2 and nest.axis != op.attr.axis and self.w.target.serial:
-            # As one wide vector, the steps of two long chains alternate, and hide their latency.
-            nest.lanes, group = 2 * self.w.target.lanes, 1
-        reduction = folds.TileReduction(self.elements, op, nest, group)
+        reduction = folds.TileReduction(self.elements, op, nest, loops.weight)
         used = {user.attr: user for user in self.graph.users[op]}
         rest = {axis: n for axis, n in nest.sizes.items() if axis != op.attr.axis}
         if not rest:

@@ -79,7 +79,10 @@ class Elements:
             return w.narrow(first)
         if isinstance(first, int):
             return w.pack([w.const(first + i, i32) for i in range(width)])
-        return w.apply("add", w.splat(w.narrow(first), width), self._counting(0, width))
+        start, further = first, 0
+        if first.kind == "add" and first.args[1].constant is not None:  # neighbours share a splat
+            start, further = first.args[0], first.args[1].constant
+        return w.apply("add", w.splat(w.narrow(start), width), self._counting(further, width))
 
     def _slice(self, op: Op, place: Place, width: int, visit: Visit) -> Op:
         w, taken, axis = self.w, dict(op.attr), visit.axis

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from rooftile.ir.passes.tiles.looping.ahead import Fetches
 from rooftile.ir.passes.tiles.looping.demand import Limits
@@ -26,6 +27,8 @@ class Nest:
     limits: Sequence[tuple[str, Int]] = ()  # past which what it reads or writes needs a mask
     whole: bool = False  # whether the limits are known to leave nothing out
     lanes: int = 0  # by default, the target's
+    together: int = 1  # rows that are read by turns. If the last is padding, all take masks
+    apart: bool = False  # whether a group's vectors come from as many parts of the row
     fetches: Fetches | None = None
 
     def rows(self) -> Iterator[dict[str, Int]]:
@@ -40,8 +43,17 @@ class Nest:
         for index in self.w.loop(0, stop, unrolled=self.unrolled):
             yield from self._rows(axes[1:], place | {axis: index})
 
-    def runs(self, row: Place, group: int = 1, repeat: int = 1) -> Iterator[Run]:
-        """A row, up to `group` vectors at a time. The back end repeats the main loop's body."""
+    def runs(
+        self,
+        row: Place,
+        group: int = 1,
+        repeat: int = 1,
+        loop: Callable[[Int, Int, int], Iterator[Int]] | None = None,
+    ) -> Iterator[Run]:
+        """A row, up to `group` vectors at a time.
+
+        `loop` makes the main loop. By default it is a plain one, whose body the back end repeats.
+        """
         w, axis, lanes = self.w, self.axis, self.lanes or self.w.target.lanes
         size, width = self.sizes[axis], 0 if lanes == 1 else lanes
         bounds = {} if self.unrolled else {a: n for a, n in self.bounds.items() if a != axis}
@@ -59,15 +71,21 @@ class Nest:
             return
         limits = [(a, n) for a, n in self.limits if a in self.sizes and bounds.get(a) != n]
         vectors, bound = size - size % lanes, self.bounds.get(axis, size)
-        stop = w.least(vectors, bound)
-        safe = w.least(stop, *(n for a, n in limits if a == axis))
+        stop = w.least(vectors, bound) if vectors else 0
+        safe = w.least(stop, *(n for a, n in limits if a == axis)) if vectors else 0
         inside = w.all(w.less(row[a], n) for a, n in limits if a != axis)
-        if inside.constant is not True:
+        some_rows = inside.constant is not True
+        if vectors and some_rows:
             safe = w.select(inside, w.at(safe), w.index(0))
         if limits or group > 1:
             safe = w.rounded_down(safe, group * lanes) if size >= group * lanes else 0
-        for start in w.loop(0, safe, group * lanes, repeat=repeat):
-            places = [{**row, axis: w.plus(start, i * lanes)} for i in range(group)]
+        gap: Int = lanes
+        end, step = safe, group * lanes
+        if self.apart:
+            end = gap = w.apply("floordiv", w.at(safe), w.index(group))
+            step = lanes
+        for start in (loop or partial(w.loop, repeat=repeat))(0, end, step):
+            places = [{**row, axis: w.plus(start, w.times(i, gap))} for i in range(group)]
             if self.fetches:
                 rows = math.prod(self.sizes.values()) // size
                 self.fetches.advance(rows * max(1, size // (group * lanes)))
@@ -77,7 +95,9 @@ class Nest:
             yield from straight(safe, True)
             return
         if limits or group > 1:
-            for start in w.loop(safe, stop, lanes):
+            for start in (loop if loop and self.together > 1 and some_rows else w.loop)(
+                safe, stop, lanes
+            ):
                 yield [({**row, axis: start}, width)], visit(not limits)
         yield from straight(vectors, not limits)
 

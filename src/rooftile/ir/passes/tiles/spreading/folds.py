@@ -14,14 +14,13 @@ from rooftile.ir.passes.tiles.spreading.layouts import (
     own_sizes,
     restricted,
 )
+from rooftile.ir.passes.tiles.spreading.units import element_of, elements_of, tile_of
 from rooftile.ir.passes.tiles.writer import TileWriter
 from rooftile.ir.tiles import (
     Body,
     Fold,
     Sizes,
-    below,
     broadcast,
-    iota,
     real_limits,
     sizes_of,
     tile_type,
@@ -52,6 +51,14 @@ def _gathered(
     return exchange.read(posted, {**layout, _PEERS: AxisLayout(1, peers.ways, 1)})
 
 
+def _combined(w: TileWriter, body: Body, tiles: Sequence[Op], captured: Sequence[Op]) -> list[Op]:
+    if body.only_computes:
+        return body.call(w, [*tiles, *captured], tiles[0].type.width)
+    places = zip(*(elements_of(w, tile) for tile in tiles), strict=True)
+    each = [body.call(w, [*elements, *captured]) for elements in places]
+    return [tile_of(w, sizes_of(tiles[0]), column) for column in zip(*each, strict=True)]
+
+
 def reduce(exchange: SharedExchange, op: Op, tiles: Sequence[Op], layout: Layout) -> list[Op]:
     """This unit's part of each result, in what is left of the layout."""
     w, unit, fold = exchange.w, exchange.unit, op.attr
@@ -63,7 +70,7 @@ def reduce(exchange: SharedExchange, op: Op, tiles: Sequence[Op], layout: Layout
         tiles = [w.select(mask, tile, broadcast(w, x, sizes_of(tile))) for tile, x in pairs]
     for name in layout[axis].parts(axis):
         tiles = _fold_own(w, fold, name, identities, [*tiles, *captured])
-        fold = replace(fold, products=False)
+        fold = replace(fold, products=False, in_order=None)
 
     shuffles = w.target.plane_ops and not w.target.serial
     digits = layout[axis].digits
@@ -71,7 +78,7 @@ def reduce(exchange: SharedExchange, op: Op, tiles: Sequence[Op], layout: Layout
     for digit in by_lane:
         for bit in range(digit.radix.bit_length() - 1):
             others = [unit.shuffled(tile, digit.divisor << bit) for tile in tiles]
-            tiles = fold.body.call(w, [*tiles, *others, *captured], tiles[0].type.width)
+            tiles = _combined(w, fold.body, [*tiles, *others], captured)
     rest, digits = without(sizes, axis), tuple([x for x in digits if x not in by_lane])
     # A number is read from one place, so that all its holders are seen to agree on it.
     if not rest and shuffles and unit.team.planes == 1:
@@ -82,19 +89,40 @@ def reduce(exchange: SharedExchange, op: Op, tiles: Sequence[Op], layout: Layout
     return list(tiles)
 
 
+def _at(w: TileWriter, tile: Op, axis: str, index: int) -> Op:
+    sizes = sizes_of(tile)
+    if len(sizes) == 1:
+        return element_of(w, tile, {axis: index})
+    taken = tuple([(name, index if name == axis else range(n)) for name, n in sizes.items()])
+    return w.pure("tile_slice", tile_type(tile.dtype, without(sizes, axis)), tile, attr=taken)
+
+
 def scan(exchange: SharedExchange, tile: SpreadTile, axis: str) -> Op:
-    """Each unit holds one run along the axis."""
-    w, split, own = exchange.w, tile.layout[axis], sizes_of(tile.own)
+    """Each unit holds one run along the axis, and adds the very sum that its neighbours end on."""
+    w, unit, split, own = exchange.w, exchange.unit, tile.layout[axis], sizes_of(tile.own)
     [name] = split.parts(axis)
     sums = w.pure("tile_scan", tile.own.type, tile.own, attr=name)
-    if not split.digits:
+    total, digits = _at(w, sums, name, own[name] - 1), split.digits
+
+    def after(before: Op, condition: Op) -> Op:
+        moved = w.apply("add", broadcast(w, before, own), sums)
+        return w.select(broadcast(w, condition, own), moved, sums)
+
+    while (
+        digits and w.target.plane_ops and not w.target.serial and digits[0].divisor < unit.plane_dim
+    ):
+        for bit in range(digits[0].radix.bit_length() - 1):
+            other = unit.shuffled(total, digits[0].divisor << bit)
+            upper = w.apply("and", unit.digit(digits[0]), w.index(1 << bit))
+            sums, total = after(other, w.less(0, upper)), w.apply("add", total, other)
+        digits = digits[1:]
+    if not digits:
         return sums
-    rest, zero = without(tile.sizes, axis), w.const(0, sums.dtype)
-    add = Fold(name, Body.of("add", sums.dtype))
-    [total] = _fold_own(w, add, name, [zero], [tile.own])
-    totals = _gathered(exchange, total, restricted(tile.layout, rest), rest, split.digits)
-    place = exchange.unit.offset(AxisLayout.stacked(1, 1, split.digits).digits)
-    earlier = below(w, iota(w, _PEERS, split.ways), w.narrow(place), sizes_of(totals))
-    totals = w.select(earlier, totals, w.const(0, tile_type(sums.dtype, sizes_of(totals))))
-    [before] = _fold_own(w, add, _PEERS, [zero], [totals])
-    return w.apply("add", broadcast(w, before, own), sums)
+    rest, peers = without(tile.sizes, axis), AxisLayout.stacked(1, 1, digits)
+    totals = _gathered(exchange, total, restricted(tile.layout, rest), rest, digits)
+    place = unit.offset(peers.digits)
+    before = so_far = _at(w, totals, _PEERS, 0)
+    for peer in range(1, peers.ways - 1):
+        so_far = w.apply("add", so_far, _at(w, totals, _PEERS, peer))
+        before = w.select(broadcast(w, w.less(peer, place), sizes_of(so_far)), so_far, before)
+    return after(before, w.less(0, place))
