@@ -7,7 +7,6 @@ The oracle is NumPy in long double, whose range no sum, square or product of the
 
 import math
 import sys
-from dataclasses import replace
 from functools import partial
 
 import ml_dtypes
@@ -197,12 +196,12 @@ FAMILIES = {
 
 def check_config(module, device, config, dtype, steps, calls=None):
     """With chunks cut short, so that lines of a few steps need several passes."""
-    spread = config["spread"]
-    step = 1 if spread.across else spread.team * spread.width
-    span = (3 if spread.team > 1 else 20) * step
+    n = min(config["n"], 512 if config["planes"] == 1 else 1 << 20)
+    short = {**config, "n": n}
+    span = n * short.get("steps", 1)
     with pytest.MonkeyPatch.context() as patch:
-        pin(patch, module, {"spread": replace(spread, span=spread.span and span)})
-        for length in (span - 1, 2 * span + 5) if spread.span else (span + 5,):
+        pin(patch, module, short)
+        for length in (span - 1, 2 * span + 5):
             host = lines(device, dtype, length, steps)
             for name, options in calls or FAMILIES[module]:
                 check(name, device, host, partial(laid_out, device, config), **options)
@@ -215,7 +214,7 @@ def sweep(device, dtype):
             host = lines(device, dtype, length, steps if length <= 1000 else 2)
             for name, options in calls if length <= 1000 or steps > 6 else ():
                 yield partial(check, name, device, host, **options)
-        for config in offered_configs(module, device, *["sum"] * (module is _reductions)):
+        for config in offered_configs(module, device):
             yield partial(check_config, module, device, config, dtype, steps // 3)
     yield partial(check_gelu, device, dtype)
     yield partial(check_choices, device, dtype, steps)

@@ -65,24 +65,40 @@ def strided(device, layout, values):
     return view(host), view(rt.asarray(host, device))
 
 
-def offered_configs(module, device, *arguments):
-    """Each config that the op in `module` offers `device`, for some layout and `arguments`."""
-    samples = []
-    for length in (4, 1024, 16384):
-        flat = rt.empty(1 << 18, device=device)
-        rows = flat.reshape(-1, length)
-        samples += [rows, rows.T, flat[::2].reshape(-1, length), flat[::2].reshape(length, -1).T]
+class Offer(dict):
+    """A config, and whether it was offered for lines that lie side by side."""
+
+    def __init__(self, config, across):
+        super().__init__(config)
+        if "steps" in config:  # shorter chunks show as much
+            self["steps"] = 3
+        self.across = across
+
+    @property
+    def label(self):
+        return "-".join([*(f"{k}{v}" for k, v in self.items()), *["across"] * self.across])
+
+
+def offered_configs(module, device):
+    """Each config that the op in `module` offers `device`, for some layout."""
+    flat, offers = rt.empty(1 << 18, device=device), []
     with rt.settings(device="cpu"):
-        return list({repr(c): c for x in samples for c in module._configs(x, *arguments)}.values())
+        for length in (4, 64, 1024, 16384):
+            rows = flat.reshape(-1, length)
+            for x, across in (
+                (rows, False),
+                (rows.T, length > 4 and "topk" not in module.__name__),
+            ):
+                offers += [Offer(config, across) for config in module.configs_for(x)]
+    return list({offer.label: offer for offer in offers}.values())
 
 
-def every_config(module, *arguments):
-    cases = []
-    for device in DEVICES:
-        for config in offered_configs(module, device, *arguments):
-            fields = vars(config["spread"]) if "spread" in config else config
-            label = "-".join([device, *(f"{k}{v:d}" for k, v in fields.items() if v)])
-            cases.append(pytest.param(device, config, id=label))
+def every_config(module):
+    cases = [
+        pytest.param(device, config, id=f"{device}-{config.label}")
+        for device in DEVICES
+        for config in offered_configs(module, device)
+    ]
     return pytest.mark.parametrize(("device", "config"), cases)
 
 
@@ -92,15 +108,13 @@ def pin(monkeypatch, module, config):
 
 
 def shape_for(config):
-    """Lines with a ragged end that span three chunks, and do not fill the last cube or vector."""
-    spread = config["spread"]
-    length = 2 * (spread.span or 3 * spread.team * spread.width) + 45
-    return (spread.width + 3 if spread.across else 5), length
+    """Lines with a ragged end that span three chunks or steps, and do not fill the last tile."""
+    return max(config["m"] + 3, 5), 2 * config["n"] * config.get("steps", 1) + 77
 
 
 def laid_out(device, config, host):
-    """`host` on the device, between NaNs, and dense in the direction of the config's vectors."""
-    across = "spread" in config and config["spread"].across
+    """`host` on the device, between NaNs, and dense in the direction that the config is for."""
+    across = config.across
     padded = np.pad(host.T if across else host, 1, constant_values=np.nan)
     inner = rt.asarray(np.ascontiguousarray(padded), device)[1:-1, 1:-1]
     return inner.T if across else inner

@@ -32,9 +32,8 @@ CALLS = {
 
 
 def a_config(module, device, across):
-    offered = offered_configs(module, device, *["sum"] * (module is _reductions))
-    fitting = [config for config in offered if config["spread"].across == across]
-    return max(fitting, key=lambda config: config["spread"].team)
+    fitting = [config for config in offered_configs(module, device) if config.across == across]
+    return max(fitting, key=lambda config: config["n"])
 
 
 @pytest.mark.parametrize("module", CALLS, ids=lambda module: module.__name__)
@@ -42,7 +41,7 @@ def a_config(module, device, across):
 def test_ops_keep_their_bounds_over_the_whole_range(module, device, across):
     config = a_config(module, device, across)
     if device == "sim":  # two planes show what eight would
-        config = {"spread": replace(config["spread"], team=64, units=64, width=2)}
+        config.update(m=1, n=256, planes=2)
     extremes.check_config(module, device, config, F32, 2 if device == "sim" else 9, CALLS[module])
 
 
@@ -63,9 +62,7 @@ def test_gelu_and_quantisation_keep_their_bounds():
 
 
 def test_a_running_sum_never_falls_across_groups_of_chunks(monkeypatch):
-    pin(
-        monkeypatch, _cumsum, {"spread": replace(a_config(_cumsum, "cpu", False)["spread"], span=8)}
-    )
+    pin(monkeypatch, _cumsum, {"m": 1, "n": 8, "planes": 1, "steps": 1})
     rng = np.random.default_rng(0)
     host = (rng.random((2, 140_000)) ** 9 * (rng.random(140_000) < 0.3)).astype(F32)
     host[1, :6:2], host[1, -9::4] = 3e38, -3e38  # it leaves the range, and comes back

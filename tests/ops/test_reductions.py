@@ -2,7 +2,6 @@ import itertools
 import math
 import operator
 import warnings
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -107,7 +106,7 @@ def with_nans_and_ties(config):
     return host
 
 
-@every_config(_reductions, "sum")
+@every_config(_reductions)
 def test_every_config_sums_and_finds_the_greatest_or_nan(device, config, monkeypatch):
     pin(monkeypatch, _reductions, config)
     host = noise(shape_for(config))
@@ -117,21 +116,17 @@ def test_every_config_sums_and_finds_the_greatest_or_nan(device, config, monkeyp
     check("max", ops.max(laid_out(device, config, host), 1), expected("max", host, 1))
 
 
-@every_config(_reductions, "argmax")
+@every_config(_reductions)
 def test_every_config_finds_the_first_nan_or_tie(device, config, monkeypatch):
     pin(monkeypatch, _reductions, config)
     host = with_nans_and_ties(config)
     check("argmax", ops.argmax(laid_out(device, config, host), 1), expected("argmax", host, 1))
 
 
-@pytest.fixture(params=[0, 1])
+@pytest.fixture(params=[3, 4])
 def by_turns(request, monkeypatch):
     """Pins a config that reads several lines by turns, with chunks short enough to test cheaply."""
-    with rt.settings(device="cpu"):
-        spread = _reductions._configs(np.empty((128, 1024), np.float32), "sum")[request.param]
-        assert spread["spread"].lines > 1
-        pin(monkeypatch, _reductions, {"spread": replace(spread["spread"], span=4096)})
-        yield
+    pin(monkeypatch, _reductions, {"m": request.param, "n": 4096, "planes": 1})
 
 
 def test_reading_by_turns_takes_each_element_once(by_turns):

@@ -71,6 +71,9 @@ def test_every_op_finds_the_very_winner_that_was_stored(folder):
     assert {seconds for seconds, _ in chosen} == stored.keys()
     for seconds, config in chosen:
         old = stored[seconds]["winner"]
+        if "spread" in old:  # no tile has that meaning, so the first config serves until a tuning
+            assert config.keys() >= {"m", "n", "planes"}
+            continue
         for name, value in plain_config(config).items():
             assert str(value).startswith(str(old[name]).removesuffix(")"))  # fields may be added
     plans = [r for r in stored.values() if r["function"] == "matmul"]

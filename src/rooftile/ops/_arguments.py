@@ -27,7 +27,7 @@ import numpy as np
 from rooftile.errors import LaunchError
 from rooftile.ir.types import DTYPES, DType, bf16, f16, f32, f64, find_dtype
 from rooftile.runtime import registry
-from rooftile.runtime.array import Array
+from rooftile.runtime.array import Array, shape_of
 from rooftile.runtime.device import Device
 from rooftile.runtime.operands import (
     ArrayView,
@@ -42,7 +42,7 @@ from rooftile.runtime.overlap import overlap, overlaps_itself, same_elements
 from rooftile.runtime.properties import Properties
 from rooftile.runtime.settings import current
 from rooftile.runtime.symbolic.arrays import StandIn
-from rooftile.runtime.symbolic.numbers import real, value_of, whole
+from rooftile.runtime.symbolic.numbers import real, typed, value_of, whole
 from rooftile.tune import Work
 from rooftile.tune.library import explained, listed
 
@@ -62,11 +62,14 @@ __all__ = [
     "find_dtype",
     "listed",
     "new_array",
+    "overlap",
     "scratch",
+    "shape_of",
     "shown",
     "streaming",
     "to_view",
     "transposed",
+    "typed",
     "unravel",
 ]
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from rooftile.language import api as rt
-from rooftile.ops._arguments import Call, computed_in, listed, shown, streaming
-from rooftile.ops._lines import axes as _axes
-from rooftile.ops._lines.spread import Spread, configs, elementwise_spreads
-from rooftile.ops._lines.walk import walk
-from rooftile.tune import autotune
+import rooftile as rt
+from rooftile.ops import _axes
+from rooftile.ops._arguments import Call, listed, shown, streaming
+from rooftile.ops._tiling import Config, configs, load, partitioning, store
+from rooftile.tile import Partitioning
 
 _SLOPE = 2 * math.sqrt(2 / math.pi)
 _FLAT = -200.0  # both forms give 0 from here down, where -inf itself would give NaN
@@ -25,27 +24,20 @@ def gelu_of(v: Any, approximate: str) -> Any:
 
 
 @rt.kernel(checked=False)
-def gelu_lines(
-    x: rt.Tensor, out: rt.Tensor, approximate: rt.Const[str], spread: rt.Const[Spread]
-) -> None:
-    unit, dtype = walk(x.shape, spread, split=True), computed_in(x.dtype)
-
-    def write(at: Any, mask: Any) -> None:
-        unit.store(out, at, gelu_of(dtype(unit.load(x, at, mask)), approximate), mask)
-
-    unit.each(write)
+def gelu_tiles(p: Partitioning, x: rt.Tensor, out: rt.Tensor, approximate: rt.Const[str]) -> None:
+    for cube in p:
+        store(out, cube, gelu_of(load(x, cube), approximate))
 
 
-def _configs(x: Any) -> list[dict[str, Any]]:
-    return configs(elementwise_spreads(x))
+def configs_for(x: Any) -> list[Config]:
+    return configs(x, along=[(1, 4096)], across=[(32, 128)])
 
 
-@autotune(
-    configs=_configs, work=lambda x, out: streaming(8, x, out), name="ops.gelu", writes=("out",)
+@rt.autotune(
+    configs_for, work=lambda x, out: streaming(8, x, out), name="ops.gelu", writes=("out",)
 )
-def tuned_gelu(x: Any, out: Any, approximate: str, *, spread: Spread) -> None:
-    shape = x.shape
-    gelu_lines[spread.launch(shape, spread.chunks(shape[-1]))](x, out, approximate, spread)
+def tuned_gelu(x: Any, out: Any, approximate: str, *, m: int, n: int, planes: int) -> None:
+    gelu_tiles[partitioning(x, m, n, planes)](x, out, approximate)
 
 
 @listed

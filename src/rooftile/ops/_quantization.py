@@ -7,14 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from rooftile.errors import CompileError, KernelIndexError
-from rooftile.ir.types import find_dtype
-from rooftile.language import api as rt
-from rooftile.language.core.trace import tracing
-from rooftile.language.core.values import is_number, to_index
-from rooftile.ops._arguments import Call, computed_in, listed, shown
-from rooftile.ops._lines.exponents import is_finite, least_normal
-from rooftile.tune import Work, autotune
+import rooftile as rt
+from rooftile.ops._arguments import Call, computed_in, find_dtype, listed, shown
+from rooftile.ops._exponents import is_finite, least_normal
 
 # The type that holds a scheme's values, and their greatest magnitude.
 _SCHEMES = {"int8": (rt.i8, 127), "int4": (rt.u8, 7), "fp8": (rt.f8e4m3, 448)}
@@ -48,30 +43,18 @@ class Quantized:
     def __getitem__(self, index: Any) -> Any:
         index = index if isinstance(index, tuple) else (index,)
         *row, j = index[::-1] if self.transposed else index
-        if len(index) != self.scales.ndim or not all(map(is_number, index)):
-            raise (CompileError if tracing.trace else IndexError)(
+        views = any(at is None or at is ... or isinstance(at, slice) for at in index)
+        if len(index) != self.scales.ndim or views:
+            raise (rt.CompileError if rt.in_kernel() else IndexError)(
                 f"this Quantized takes {self.scales.ndim} ints as an index, and has no views. "
                 "Read its elements one by one, or pass ops.dequantize(q)"
             )
-        index = (*row, self._column(j))
+        index = (*row, rt.check_index(j, self.length))  # `values` and `scales` have other lengths
         return self._read(index[::-1] if self.transposed else index, 0)
-
-    def _column(self, j: Any) -> Any:
-        """Counted from the start, and checked: `values` and `scales` have other lengths."""
-        trace = tracing.trace
-        if trace is None:
-            return range(self.length)[j]
-        column = self.length + int(j) if isinstance(j, int | np.integer) and j < 0 else j
-        if trace.checked:
-            given, place, length = (to_index(n, "an index") for n in (j, column, self.length))
-            inside = trace.builder.apply("in_range", place, length)
-            text = " is out of range for a quantised axis of "
-            trace.check(inside, "index ", given, text, length, error=KernelIndexError)
-        return column
 
     def _prefetch(self, *index: Any) -> None:
         *row, j = index[::-1] if self.transposed else index
-        self.values._prefetch((*row, j // 2 if self.scheme == "int4" else j))
+        rt.prefetch(self.values, (*row, j // 2 if self.scheme == "int4" else j))
 
     def _read(self, index: tuple[Any, ...], width: int, dtype: Any = rt.f32) -> Any:
         """One element, or `width` of one block, from an index that `width` divides."""
@@ -136,8 +119,8 @@ def _dequantize(q: Quantized, x: rt.Tensor) -> None:
     x[rt.position()] = q._read(rt.position(), 0, computed_in(x.dtype))
 
 
-def _work(x: Any, q: Quantized) -> Work:
-    return Work(flops=x.size, bytes=x.nbytes + q.values.nbytes + q.scales.nbytes, dtype=rt.f32)
+def _work(x: Any, q: Quantized) -> rt.Work:
+    return rt.Work(flops=x.size, bytes=x.nbytes + q.values.nbytes + q.scales.nbytes, dtype=rt.f32)
 
 
 def _bound(call: Call, q: Quantized, values: Any, scales: Any) -> Quantized:
@@ -174,12 +157,12 @@ def checked_input(call: Call, name: str, q: Quantized) -> Quantized:
     return _bound(call, q, values, scales)
 
 
-@autotune([{}], work=_work, name="ops.quantize", writes=("q",))
+@rt.autotune([{}], work=_work, name="ops.quantize", writes=("q",))
 def _tuned_quantize(x: Any, q: Quantized) -> None:
     _quantize.over(q.scales.shape)(x, q)
 
 
-@autotune([{}], work=_work, name="ops.dequantize", writes=("x",))
+@rt.autotune([{}], work=_work, name="ops.dequantize", writes=("x",))
 def _tuned_dequantize(x: Any, q: Quantized) -> None:
     _dequantize.over(x.shape)(q, x)
 

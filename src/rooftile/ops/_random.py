@@ -11,28 +11,24 @@ from typing import Any
 
 import numpy as np
 
-from rooftile.errors import CompileError, LaunchError
-from rooftile.ir.types import DType, find_dtype
-from rooftile.language import api as rt
-from rooftile.language.core.trace import tracing
-from rooftile.language.core.values import is_number, kind_of
+import rooftile as rt
+from rooftile.ops import _axes
 from rooftile.ops._arguments import (
     FLOATS,
     Call,
+    DType,
     computed_in,
     explained,
+    find_dtype,
     listed,
     new_array,
+    shape_of,
     shown,
     streaming,
+    typed,
 )
-from rooftile.ops._lines import axes as _axes
-from rooftile.ops._lines.spread import Spread, configs, elementwise_spreads
-from rooftile.ops._lines.walk import ravel, walk
-from rooftile.runtime import registry
-from rooftile.runtime.array import shape_of
-from rooftile.runtime.symbolic.numbers import typed
-from rooftile.tune import autotune
+from rooftile.ops._tiling import Config, configs, partitioning, store
+from rooftile.tile import Partitioning, Tile
 
 Words = tuple[Any, Any]  # two u32, the low one first
 
@@ -71,6 +67,8 @@ def _words(number: Any) -> Words:
 
 
 def _draw(name: str, key: Words, index: Any, dtype: DType) -> Any:
+    if isinstance(index, Tile):
+        return index.map(lambda i: _draw(name, key, i, dtype))
     low, high = _words(index)
     words = threefry(key, (low, high))
     if name == "uniform":
@@ -80,30 +78,33 @@ def _draw(name: str, key: Words, index: Any, dtype: DType) -> Any:
 
 
 @rt.kernel(checked=False)
-def draw_lines(out: rt.Tensor, key: Words, name: rt.Const[str], spread: rt.Const[Spread]) -> None:
-    unit = walk(out.shape, spread, split=True)
-
-    def write(at: Any, mask: Any) -> None:
-        index = ravel((*unit.place, at), out.shape) + rt.vector(range(spread.width))
-        unit.store(out, at, _draw(name, key, index, out.dtype), mask)
-
-    unit.each(write)
+def draw_tiles(p: Partitioning, out: rt.Tensor, key: Words, name: rt.Const[str]) -> None:
+    count, length = out.shape[-2:]
+    for cube in p:
+        index = (cube.origin("b") * count + cube.indices("m")) * length + cube.indices("n")
+        store(out, cube, _draw(name, key, index, out.dtype))
 
 
-def _configs(out: Any) -> list[dict[str, Any]]:
-    return configs(elementwise_spreads(out, along=True))
+def configs_for(out: Any) -> list[Config]:
+    return configs(out, along=[(1, 2048)], across=[(32, 64)])
 
 
-@autotune(configs=_configs, work=lambda out: streaming(1, out), name="ops.random", writes=("out",))
-def tuned_draw(out: Any, key: Words, name: str, *, spread: Spread) -> None:
-    draw_lines[spread.launch(out.shape, spread.chunks(out.shape[-1]))](out, key, name, spread)
+@rt.autotune(configs_for, work=lambda out: streaming(1, out), name="ops.random", writes=("out",))
+def tuned_draw(out: Any, key: Words, name: str, *, m: int, n: int, planes: int) -> None:
+    draw_tiles[partitioning(out, m, n, planes)](out, key, name)
+
+
+def _holds_ints(given: Any) -> bool:
+    """Whether it is an int, or a vector or a tile of them."""
+    dtype = find_dtype(getattr(given, "dtype", rt.i64 if type(given) is int else rt.bool_))
+    return dtype is not None and dtype.is_int and not isinstance(given, rt.Tensor | np.ndarray)
 
 
 def _in_kernel(name: str, index: Any, seed: Any, dtype: Any, misplaced: bool) -> Any:
     element = find_dtype(rt.f32 if dtype is None else dtype)
-    ints = all(is_number(n) and kind_of(n).dtype.is_int for n in (index, seed))
+    ints = _holds_ints(index) and _holds_ints(seed) and not isinstance(seed, Tile)
     if misplaced or not ints or element is None or element.dtype not in FLOATS:
-        raise CompileError(
+        raise rt.CompileError(
             f"in a kernel, {name} takes an int index, an int seed and a float dtype: "
             f"write ops.{name}(i, seed=seed)"
         )
@@ -111,7 +112,7 @@ def _in_kernel(name: str, index: Any, seed: Any, dtype: Any, misplaced: bool) ->
 
 
 def _random(name: str, shape: Any, seed: Any, dtype: Any, device: Any, out: Any) -> Any:
-    if tracing.trace is not None:
+    if rt.in_kernel():
         return _in_kernel(name, shape, seed, dtype, device is not None or out is not None)
     return _on_host(name, shape, seed, dtype, device, out)
 
@@ -130,12 +131,12 @@ def _on_host(name: str, shape: Any, seed: Any, dtype: Any, device: Any, out: Any
     extents = [call.integer("an extent", n) for n in (shape if np.iterable(shape) else [shape])]
     try:
         shape = shape_of(extents)
-    except LaunchError as error:
+    except rt.LaunchError as error:
         raise call.error(str(error)) from None
     if out is None:
-        out = new_array(registry.device(device), shape, element.dtype)
+        out = new_array(rt.device(device), shape, element.dtype)
     call.like("out", out)
-    if device is not None and not call.is_on(registry.device(device)):
+    if device is not None and not call.is_on(rt.device(device)):
         raise call.error(f"out is on {call.device}, and not on {device}")
     _, target = call.output(out, shape, element.dtype)
     if 0 not in shape:

@@ -5,16 +5,28 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from rooftile.language import api as rt
-from rooftile.ops._arguments import NUMBERS, Call, device_for, listed, scratch, streaming, unravel
-from rooftile.ops._lines import axes as _axes
-from rooftile.ops._reductions.reducers import above, ordered_in
-from rooftile.runtime.overlap import overlap
-from rooftile.tune import autotune
+import rooftile as rt
+from rooftile.ops import _axes
+from rooftile.ops._arguments import (
+    NUMBERS,
+    Call,
+    device_for,
+    listed,
+    overlap,
+    scratch,
+    streaming,
+    unravel,
+)
+from rooftile.ops._reductions.reducers import ordered_in
 
 Entry = tuple[Any, Any]  # a value and its index
 
 _NARROWING = 4  # a pass keeps at most one in this many elements
+
+
+def above(a: Any, b: Any) -> Any:
+    """Whether `a` comes strictly before `b`, from the greatest down. NaN comes first."""
+    return ~(a <= b) & (b == b)
 
 
 def _ranks_above(a: Entry, b: Entry) -> Any:
@@ -87,15 +99,15 @@ def select(
         heap.sink(last, 0, size)
 
 
-def _configs(x: Any) -> list[dict[str, Any]]:
+def configs_for(x: Any) -> list[dict[str, Any]]:
     properties = device_for(x).properties
     if properties.serial_units:
         return [{"units": 1, "width": properties.vector_bytes // 2, "span": 1 << 16}]
     return [{"units": 64, "width": 4, "span": span} for span in (128, 1024)]
 
 
-@autotune(
-    configs=_configs,
+@rt.autotune(
+    configs=configs_for,
     work=lambda x, values, indices: streaming(1, x, values, indices),
     name="ops.topk",
     writes=("values", "indices"),

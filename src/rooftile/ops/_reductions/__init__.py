@@ -4,37 +4,36 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable
-from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
 
-from rooftile.ir.types import DType
-from rooftile.language import api as rt
-from rooftile.ops._arguments import NUMBERS, Call, computed_in, listed, shown, streaming
-from rooftile.ops._lines import axes as _axes
-from rooftile.ops._lines.spread import Spread, configs, spreads
-from rooftile.ops._reductions.kernel import reduce_lines
+import rooftile as rt
+from rooftile.ops import _axes
+from rooftile.ops._arguments import (
+    NUMBERS,
+    Call,
+    DType,
+    computed_in,
+    device_for,
+    listed,
+    shown,
+    streaming,
+)
+from rooftile.ops._reductions.kernel import configs_for, reduce_lines
 from rooftile.ops._reductions.reducers import NEED_AN_ELEMENT, POSITIONS, reducer_for
-from rooftile.tune import autotune
 
 Axes = int | tuple[int, ...] | None
 
 
-def _configs(x: Any, how: Any) -> list[dict[str, Any]]:
-    found = spreads(x)
-    first = found[0]
-    if first.units == 1 and not first.across and len(found) > 1 and how not in POSITIONS:
-        # Odd counts, since lines that are a power of two apart would share a cache set.
-        found = [*(replace(first, width=first.width // 2, lines=n) for n in (3, 5)), first]
-    return configs(found)
-
-
-@autotune(
-    configs=_configs, work=lambda x, out: streaming(1, x, out), name="ops.reduce", writes=("out",)
+@rt.autotune(
+    configs_for, work=lambda x, out: streaming(1, x, out), name="ops.reduce", writes=("out",)
 )
-def tuned_reduction(x: Any, out: Any, how: rt.Const[Any], *, spread: Spread) -> None:
-    reduce_lines(x, out, reducer_for(how, x.dtype, out.dtype), spread)
+def tuned_reduction(x: Any, out: Any, how: rt.Const[Any], *, m: int, n: int, planes: int) -> None:
+    wide = rt.i64 if rt.i64 in device_for(x).properties.dtypes else rt.i32
+    reduce_lines(
+        x, out, reducer_for(how, x.dtype, out.dtype, wide), {"m": m, "n": n, "planes": planes}
+    )
 
 
 def summed_type(call: Call, dtype: np.dtype[Any]) -> np.dtype[Any]:

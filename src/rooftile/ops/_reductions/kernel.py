@@ -5,15 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
 from typing import Any, NamedTuple
 
-from rooftile.ir.types import DType
-from rooftile.language import api as rt
-from rooftile.ops._arguments import device_for, scratch
-from rooftile.ops._lines.exponents import may_have_overflowed
-from rooftile.ops._lines.spread import Spread, spreads
-from rooftile.ops._lines.walk import Merge, State, Walk, ravel, walk
+import rooftile as rt
+from rooftile import tile
+from rooftile.ops._arguments import DType, scratch
+from rooftile.ops._tiling import Config, batch_of, configs, lines, partitioning, side_by_side
+from rooftile.tile import Partitioning, Region, Tile, View
 
 
 def _the_total(total: Any, side: Any, centre: Any, count: Any) -> Any:
@@ -27,54 +25,42 @@ class Reducer(NamedTuple):
     """
 
     dtype: DType  # of the total
-    identity: Any
-    method: Callable[..., Any]  # gives a total and its side for each of a list of `Share`
+    method: Callable[..., Any]  # gives a `Part`'s totals and their sides, or None
     rule: Any = None  # what the method needs to know, such as how two numbers combine
     finish: Callable[..., Any] = _the_total  # of the total, its side, the centre and the count
     side: DType | None = None
-    widens: bool = False  # whether later passes want a side of 64 bits, where the device has that
-    spare: bool = False  # whether the side is needed only by a total that is not finite
     centre: Reducer | None = None  # finds a number for each result, for the method to measure from
-    along: bool = False  # whether later passes must not take lines side by side
 
 
 @rt.struct
-class Share:
-    """What a team reduces: a line of `x`, or a chunk of one."""
+class Part:
+    """The tile that a cube reduces: some lines of `x`, or a chunk of each."""
 
-    unit: Walk
+    cube: Region
     x: Any
     sides: Any  # of the elements of `x`, if those are an earlier pass's totals
-    centre: Any
     outer: rt.Const[int]  # how many leading axes of `x` are reduced too
     first_pass: rt.Const[bool]
-    in_chunks: rt.Const[bool]  # whether another pass follows
     dtype: rt.Const[Any]
+    centre: Any = None
 
-    def values(self, at: Any, mask: Any) -> Any:
-        return self.dtype(self.unit.load(self.x, at, mask))
+    def load(self) -> Tile:
+        return lines(self.x, self.cube).load().astype(self.dtype)
+
+    def by_line(self, array: Any) -> View:
+        """Of an array with an element for each result."""
+        return tile.view(array[batch_of(self.x, self.cube)[self.outer :]], "m").at(self.cube)
 
     def row(self) -> Any:
-        """Which of the lines that go into one result this is."""
-        return ravel(self.unit.place[: self.outer], self.x.shape)
-
-    def pairs(self, lift: Callable[[Any], State], merge: Merge, identity: Any) -> State:
-        """The total and its side. `lift` makes such a pair of an element, and `merge` of two."""
-        unit = self.unit
-        start = lift(rt.vector(self.dtype(identity), unit.spread.width))
-
-        def step(state: State, at: Any, mask: Any) -> State:
-            values = unit.or_else(self.values(at, mask), mask, start[0])
-            if self.sides is None:
-                return merge(state, lift(values))
-            sides = unit.or_else(unit.load(self.sides, at, mask), mask, start[1])
-            return merge(state, (values, sides))
-
-        return unit.gather(unit.fold(start, step), merge)
+        """Which of the lines that go into one result these are."""
+        return (
+            self.cube.origin("b") // math.prod(self.x.shape[self.outer : -2]) if self.outer else 0
+        )
 
 
 @rt.kernel(checked=False)
 def reduction(
+    p: Partitioning,
     x: rt.Tensor,
     sides: rt.Tensor,
     centres: rt.Tensor,
@@ -83,61 +69,54 @@ def reduction(
     count: int,
     first_pass: rt.Const[bool],
     reducer: rt.Const[Reducer],
-    spread: rt.Const[Spread],
 ) -> None:
     """Reduce each line into `out`, or else each chunk into `parts`, with its side in `out`.
 
     `count` is how many elements go into each result.
     """
-    outer = 0 if parts is None else x.ndim - parts.ndim
-    in_chunks = parts is not None
-    units = [walk(x.shape, spread, in_chunks, nth) for nth in range(spread.lines)]
-    shares = [
-        Share(unit, x, sides, None, outer, first_pass, in_chunks, reducer.dtype) for unit in units
-    ]
-    if centres is not None:
-        shares = [replace(share, centre=share.unit.get(centres)) for share in shares]
-    elif reducer.centre:
-        found = zip(shares, reducer.centre.method(shares, reducer.centre), strict=True)
-        shares = [replace(s, centre=reducer.centre.finish(*pair, None, count)) for s, pair in found]
-    for share, (total, side) in zip(shares, reducer.method(shares, reducer), strict=True):
-        unit = share.unit
+    for cube in p:
+        outer = 0 if parts is None else x.ndim - parts.ndim
+        part = Part(cube, x, sides, outer, first_pass, reducer.dtype)
+        if centres is not None:
+            part = replace(part, centre=part.by_line(centres).load())
+        elif finder := reducer.centre:
+            part = replace(
+                part, centre=finder.finish(*finder.method(part, finder.rule), None, count)
+            )
+        total, side = reducer.method(part, reducer.rule)
         if parts is None:
-            unit.put(out, reducer.finish(total, side, share.centre, count))
+            result = reducer.finish(total, side, part.centre, count)
+            part.by_line(out).store(result, combine="separate")
         else:
-            part = share.row() * rt.cdiv(x.shape[-1], spread.span) + unit.chunk
-            unit.put(parts[..., part], total)
-            if out is not None and (not reducer.spare or may_have_overflowed(total)):
-                unit.put(out[..., part], side)
+            span = cube.shape("n")["n"]
+            chunk = part.row() * rt.cdiv(x.shape[-1], span) + cube.origin("n") // span
+            part.by_line(parts[..., chunk]).store(total, combine="separate")
+            if out is not None:
+                part.by_line(out[..., chunk]).store(side, combine="separate")
 
 
-@cache
-def _in_chunks(spread: Spread) -> Spread:
-    """Chunks differ in length, so they cannot go side by side."""
-    return replace(spread, lines=1, streams=spread.lines)
+def configs_for(x: Any) -> list[Config]:
+    # A CPU core gets more from memory by reading several lines by turns, or parts of a long one.
+    # Across lines, a short tile keeps few enough rows in flight for the hardware to prefetch.
+    along = [(1, 1 << 16)] if x.shape[-1] > 8192 else [(4, 8192), (1, 8192)][x.shape[-2] < 16 :]
+    return configs(x, along, across=[(32, 32), (32, 512)])
 
 
-def reduce_lines(x: Any, out: Any, reducer: Reducer, spread: Spread) -> None:
+def reduce_lines(x: Any, out: Any, reducer: Reducer, config: Config) -> None:
     """Reduce every axis of `x` but the `out.ndim` that come before its last.
 
     Chunks are merged by another pass and never by atomics, so every run rounds alike.
     """
-    shape, kept = x.shape, out.shape
-    sides, centres, count, first = None, None, shape[-1], True
-    while len(shape) > len(kept) + 1 or shape[-1] > spread.span:
-        if reducer.centre and centres is None:  # a team that has a whole line finds it by itself
+    kept, sides, centres, count, first = out.shape, None, None, x.shape[-1], True
+    while len(x.shape) > len(kept) + 1 or x.shape[-1] > config["n"]:
+        if reducer.centre and centres is None:  # a cube that has whole lines finds it by itself
             centres = scratch(x, kept, reducer.dtype)
-            reduce_lines(x, centres, reducer.centre, spread)
-        rows, chunks = math.prod(shape[: -1 - len(kept)]), spread.chunks(shape[-1])
-        parts, beside = scratch(x, (*kept, rows * chunks), reducer.dtype, spread.across), None
-        if side := reducer.side:
-            if reducer.widens and not first and rt.i64 in device_for(x).properties.dtypes:
-                side = rt.i64
-            beside = scratch(x, parts.shape, side, spread.across)
-        if spread.lines > 1:
-            spread = _in_chunks(spread)
-        launch = reduction[spread.launch(shape, chunks)]
-        launch(x, sides, centres, beside, parts, count, first, reducer, spread)
-        count, first = count * rows, False
-        x, shape, sides, spread = parts, parts.shape, beside, spreads(parts, reducer.along)[0]
-    reduction[spread.launch(shape)](x, sides, centres, out, None, count, first, reducer, spread)
+            reduce_lines(x, centres, reducer.centre, config)
+        rows = math.prod(x.shape[: -1 - len(kept)])
+        shape, across = (*kept, rows * rt.cdiv(x.shape[-1], config["n"])), side_by_side(x)
+        parts = scratch(x, shape, reducer.dtype, across)
+        beside = reducer.side and scratch(x, shape, reducer.side, across)
+        launch = reduction[partitioning(x, **config)]
+        launch(x, sides, centres, beside, parts, count, first, reducer)
+        x, sides, count, first, config = parts, beside, count * rows, False, configs_for(parts)[0]
+    reduction[partitioning(x, **config)](x, sides, centres, out, None, count, first, reducer)

@@ -2,115 +2,104 @@
 
 from __future__ import annotations
 
-import math
-import operator
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from rooftile.language import api as rt
+import rooftile as rt
+from rooftile import tile
+from rooftile.ops import _axes
 from rooftile.ops._arguments import Call, computed_in, listed, streaming
-from rooftile.ops._lines import axes as _axes
-from rooftile.ops._lines.spread import Spread, configs, spreads
-from rooftile.ops._lines.walk import walk
 from rooftile.ops._rows.normalising import Eps, eps_argument, measure
-from rooftile.tune import autotune
+from rooftile.ops._rows.passes import Rows
+from rooftile.ops._tiling import Config, configs, load, partitioning, store
+from rooftile.tile import Partitioning, Region, Tile
 
 
-def _greater(a: Any, b: Any) -> Any:
-    """Cheaper than `rt.maximum`, since it may drop a NaN. The sum that follows finds that."""
-    return rt.where(a > b, a, b)
+def _stored(out: Any, step: Region, values: Tile) -> Tile:
+    store(out, step, values)
+    return values
+
+
+@rt.function
+def _softmax_of(rows: Rows, x: Any, out: Any, log: bool) -> None:
+    values = rows.kept(lambda step: load(x, step))
+    peak = rows.greatest(values)
+    weights = rows.kept(lambda step: rt.exp(values(step) - peak))
+    if rows.walks and rt.device_properties().serial_units and out.dtype == rows.dtype and not log:
+        # From a CPU's cache, reading the exponentials back beats taking them again.
+        total = rows.total(lambda step: _stored(out, step, rt.exp(values(step) - peak)))
+        weights = partial(load, out)
+    else:
+        total = rows.total(weights)
+    scale = rt.log(total) if log else 1 / total
+    for step in rows.steps():
+        store(out, step, values(step) - peak - scale if log else weights(step) * scale)
 
 
 @rt.kernel(checked=False)
-def softmax_rows(
-    x: rt.Tensor, out: rt.Tensor, log: rt.Const[bool], spread: rt.Const[Spread]
-) -> None:
-    unit, dtype = walk(x.shape, spread), computed_in(x.dtype)
-    # Where `out` stays in a core's cache, reading the exponentials back beats taking them again.
-    keeps = spread.units == 1 and out.dtype == dtype and not log
+def softmax_rows(p: Partitioning, x: rt.Tensor, out: rt.Tensor, log: rt.Const[bool]) -> None:
+    for cube in p:
+        _softmax_of(Rows(cube, bool(p.walks()), computed_in(x.dtype)), x, out, log)
 
-    def values(at: Any, mask: Any) -> Any:
-        return dtype(unit.load(x, at, mask))
 
-    peak = unit.total(values, _greater, dtype(-math.inf), rounds=False)
-
-    def exponentials(at: Any, mask: Any) -> Any:
-        unit.prefetch(x, at)
-        terms = rt.exp(values(at, mask) - peak)
-        if keeps:
-            unit.store(out, at, terms, mask)
-        return terms
-
-    total = unit.total(exponentials, operator.add, dtype(0))
-    scale = rt.log(total) if log else 1 / total
-
-    def write(at: Any, mask: Any) -> None:
-        if log:
-            result = values(at, mask) - peak - scale
-        else:
-            result = scale * (
-                unit.load(out, at, mask) if keeps else rt.exp(values(at, mask) - peak)
-            )
-        unit.store(out, at, result, mask)
-
-    unit.each(write)
+def load_columns(vector: Any, step: Region, dtype: Any) -> Tile:
+    return tile.view(vector, "n").at(step).load().astype(dtype)
 
 
 @rt.kernel(checked=False)
 def norm_rows(
+    p: Partitioning,
     x: rt.Tensor,
     weight: rt.Tensor,
     bias: rt.Tensor,
     out: rt.Tensor,
     eps: Eps,
     centred: rt.Const[bool],
-    spread: rt.Const[Spread],
 ) -> None:
-    unit, dtype = walk(x.shape, spread), computed_in(x.dtype)
-    row = measure(unit, x, eps, centred)
-
-    def write(at: Any, mask: Any) -> None:
-        def common(vector: Any) -> Any:
-            return dtype(unit.load_common(vector, at, mask))
-
-        unit.prefetch(x, at)
-        result = row.of(dtype(unit.load(x, at, mask)))
-        if weight is not None and bias is not None:
-            result = rt.fma(result, common(weight), common(bias))
-        elif weight is not None:
-            result = result * common(weight)
-        elif bias is not None:
-            result = result + common(bias)
-        unit.store(out, at, result, mask)
-
-    unit.each(write)
+    for cube in p:
+        rows = Rows(cube, bool(p.walks()), computed_in(x.dtype))
+        values = rows.kept(lambda step: load(x, step))
+        normaliser = measure(rows, x, values, eps, centred)
+        for step in rows.steps():
+            result = normaliser.of(values(step))
+            if weight is not None:
+                result = result * load_columns(weight, step, rows.dtype)
+            if bias is not None:
+                result = result + load_columns(bias, step, rows.dtype)
+            store(out, step, result)
 
 
-def _configs(x: Any) -> list[dict[str, Any]]:
-    found = [replace(spread, span=0) for spread in spreads(x)]  # a row is never split
-    first = found[0]
-    if first.units == 1 and not first.across and len(found) > 1:
-        found = [replace(first, prefetch=True), first]  # else memory idles during later passes
-    return configs(found)
+def configs_for(x: Any) -> list[Config]:
+    return configs(x, along=[(1, 4096)], across=[(32, 4096)])
 
 
-@autotune(
-    configs=_configs, work=lambda x, out: streaming(4, x, out), name="ops.softmax", writes=("out",)
+@rt.autotune(
+    configs_for, work=lambda x, out: streaming(4, x, out), name="ops.softmax", writes=("out",)
 )
-def tuned_softmax(x: Any, out: Any, log: bool, *, spread: Spread) -> None:
-    softmax_rows[spread.launch(x.shape)](x, out, log, spread)
+def tuned_softmax(x: Any, out: Any, log: bool, *, m: int, n: int, planes: int) -> None:
+    softmax_rows[partitioning(x, m, n, planes, steps=None)](x, out, log)
 
 
-@autotune(
-    configs=_configs,
+@rt.autotune(
+    configs_for,
     work=lambda x, weight, bias, out: streaming(3, x, weight, bias, out),
     name="ops.norm",
     writes=("out",),
 )
 def tuned_norm(
-    x: Any, weight: Any, bias: Any, out: Any, eps: float, centred: bool, *, spread: Spread
+    x: Any,
+    weight: Any,
+    bias: Any,
+    out: Any,
+    eps: float,
+    centred: bool,
+    *,
+    m: int,
+    n: int,
+    planes: int,
 ) -> None:
-    norm_rows[spread.launch(x.shape)](x, weight, bias, out, eps_argument(eps), centred, spread)
+    p = partitioning(x, m, n, planes, steps=None)
+    norm_rows[p](x, weight, bias, out, eps_argument(eps), centred)
 
 
 def _softmax(name: str, x: Any, axis: int, out: Any, log: bool) -> Any:

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import math
-import operator
-from collections.abc import Callable
 from typing import Any
 
-from rooftile.language import api as rt
-from rooftile.ops._arguments import computed_in
-from rooftile.ops._lines.exponents import (
-    any_of,
+import rooftile as rt
+from rooftile import tile
+from rooftile.ops._exponents import (
     clamped,
     exponent_of,
     greatest_exponent,
@@ -19,7 +16,8 @@ from rooftile.ops._lines.exponents import (
     scaled,
     split,
 )
-from rooftile.ops._lines.walk import Product, State, Walk
+from rooftile.ops._rows.passes import Rows, Term
+from rooftile.ops._tiling import any_of, load, load_first
 
 Eps = float | tuple[float, int]
 
@@ -47,43 +45,37 @@ class Normaliser:
         return rt.fma(distances, self.scale, -self.rest * self.scale)
 
 
-def _moments(unit: Walk, values: Callable[..., Any], zero: Any, length: Any, pivot: Any) -> State:
+def _add_pairs(a: Any, b: Any) -> Any:
+    return a[0] + b[0], a[1] + b[1]
+
+
+def _moments(rows: Rows, values: Term, length: Any, pivot: Any) -> tuple[Any, ...]:
     """The mean and its rest, the variance, and what that lost by cancelling.
 
     The first sum is of distances from `pivot`. With None, the mean is taken to be 0.
     """
-
-    def averages(*terms: Any) -> list[Any]:
-        return [total / length for total in unit.totals(terms, operator.add, zero, rounds=True)]
-
     if pivot is None:
-        (squares,) = averages(lambda *at: Product(*[values(*at)] * 2))
-        nothing = unit.for_each_line(zero)
-        return nothing, nothing, squares, nothing
-    rough = averages(lambda *at: values(*at) - pivot)[0] + pivot
+        return rows.full(0), rows.full(0), rows.total(values, values) / length, rows.full(0)
+    rough = rows.total(lambda step: values(step) - pivot) / length + pivot
+
+    def sums(step: Any) -> Any:
+        distances = values(step) - rough
+        return tile.reduce(_add_pairs, (distances, distances * distances), "n", (0, 0))
+
     # The first sum rounds. In a nearly constant row that error would be all there is to scale up.
-    error, squares = averages(
-        lambda *at: values(*at) - rough, lambda *at: Product(*[values(*at) - rough] * 2)
-    )
+    error, squares = [total / length for total in rows.totals(sums, 2)]
     mean, variance = rough + error, rt.maximum(rt.fma(-error, error, squares), 0)
     return mean, error - (mean - rough), variance, error * error
 
 
-def _rescaled(unit: Walk, x: Any, eps: Eps, centred: bool) -> Normaliser:
+def _rescaled(rows: Rows, x: Any, eps: Eps, centred: bool) -> Normaliser:
     """With the row's greatest magnitude brought near 1, so that no square leaves the range."""
-    dtype = computed_in(x.dtype)
-
-    def values(at: Any, mask: Any) -> Any:
-        return dtype(unit.load(x, at, mask))
-
-    ends = [values, lambda *at: -values(*at)]
-    highest, deepest = unit.totals(ends, rt.maximum, dtype(-math.inf), rounds=False)
-    power = clamped(-exponent_of(rt.maximum(highest, deepest)), greatest_exponent(dtype))
+    dtype = rows.dtype
+    largest = rows.greatest(lambda step: abs(load(x, step)))
+    power = clamped(-exponent_of(largest), greatest_exponent(dtype))
     factor = power_of_two(power, dtype)
-    pivot = highest * factor if centred else None
-    mean, rest, variance, _ = _moments(
-        unit, lambda *at: values(*at) * factor, dtype(0), x.shape[-1], pivot
-    )
+    pivot = load_first(x, rows.cube) * factor if centred else None
+    mean, rest, variance, _ = _moments(rows, lambda s: load(x, s) * factor, x.shape[-1], pivot)
     # eps grows with the factor's square, and may overflow. Then it and the variance shrink alike.
     fraction, own = (dtype(eps[0]), rt.i32(eps[1])) if type(eps) is tuple else split(dtype(eps))
     exponent = own + 2 * power
@@ -97,23 +89,16 @@ def _rescaled(unit: Walk, x: Any, eps: Eps, centred: bool) -> Normaliser:
 
 
 @rt.function
-def measure(unit: Walk, x: Any, eps: Eps, centred: bool) -> Normaliser:
-    """Every unit of the cube must call it."""
-    dtype = computed_in(x.dtype)
-
-    def values(at: Any, mask: Any) -> Any:
-        return dtype(unit.load(x, at, mask))
-
-    pivot = 0 if centred else None
-    mean, rest, variance, cancelled = _moments(unit, values, dtype(0), x.shape[-1], pivot)
+def measure(rows: Rows, x: Any, values: Term, eps: Eps, centred: bool) -> Normaliser:
+    """`values` are those of `x`."""
+    dtype = rows.dtype
+    mean, rest, variance, cancelled = _moments(rows, values, x.shape[-1], 0 if centred else None)
     square = variance + (scaled(dtype(eps[0]), rt.i32(eps[1])) if type(eps) is tuple else eps)
     scale = 1 / rt.sqrt(square)
-    row = Normaliser(centred, unit.for_each_line(dtype(1)), mean, rest, scale, scale)
+    row = Normaliser(centred, rows.full(1), mean, rest, scale, scale)
     # Above this, the squares that underflowed are lost in the rounding.
     floor = least_normal(dtype) * 2.0**dtype.bits
     sound = (floor < square) & (square < math.inf)
     if any_of(~(sound & (cancelled < square) if centred else sound)):
-        row = _rescaled(unit.by_plane().narrowed(), x, eps, centred)
-    if unit.spread.team > rt.plane_dim():
-        rt.sync_cube()  # other planes may still be reading what this one is about to overwrite
+        row = _rescaled(rows, x, eps, centred)
     return row

@@ -54,7 +54,6 @@ _OPS = {
 _BY_GROUP = {
     f"{path.rpartition('.')[2]} {digest(f'rooftile.{path}')}": op for path, op in _OPS.items()
 }
-_DEFAULT_FIELDS = re.compile(r", (across=False|prefetch=False|streams=1|lines=1)\b")
 _KEPT = ("fingerprint", "configs", "kernels", "checked", "repeatable")
 
 
@@ -134,5 +133,5 @@ def _parts(text: str) -> Iterator[str]:
 
 
 def _op_config_name(config: dict[str, Any]) -> str:
-    values = (unqualified(_DEFAULT_FIELDS.sub("", str(value))) for value in config.values())
+    values = (unqualified(str(value)) for value in config.values())
     return digest(", ".join(f"#{n}={value}" for n, value in enumerate(values)), "1")

@@ -2,41 +2,35 @@
 
 from __future__ import annotations
 
-import operator
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from rooftile.language import api as rt
+import rooftile as rt
+from rooftile.ops import _axes
 from rooftile.ops._arguments import Call, computed_in, streaming
-from rooftile.ops._lines import axes as _axes
-from rooftile.ops._lines.spread import Spread, configs, spreads
-from rooftile.ops._lines.walk import Product, walk
-from rooftile.ops._rows.normalising import Eps, eps_argument, measure
-from rooftile.tune import autotune
+from rooftile.ops._rows import configs_for, load_columns
+from rooftile.ops._rows.normalising import Eps, Normaliser, eps_argument, measure
+from rooftile.ops._rows.passes import Rows
+from rooftile.ops._tiling import load, partitioning, store
+from rooftile.tile import Partitioning, Region, Tile
 
 
 @rt.kernel(checked=False)
 def softmax_gradient_rows(
-    y: rt.Tensor, grad: rt.Tensor, out: rt.Tensor, log: rt.Const[bool], spread: rt.Const[Spread]
+    p: Partitioning, y: rt.Tensor, grad: rt.Tensor, out: rt.Tensor, log: rt.Const[bool]
 ) -> None:
-    unit, dtype = walk(y.shape, spread), computed_in(y.dtype)
-
-    def terms(at: Any, mask: Any) -> Any:
-        given = dtype(unit.load(grad, at, mask))
-        return given if log else Product(given, dtype(unit.load(y, at, mask)))
-
-    total = unit.total(terms, operator.add, dtype(0))
-
-    def write(at: Any, mask: Any) -> None:
-        given, result = dtype(unit.load(grad, at, mask)), dtype(unit.load(y, at, mask))
-        result = rt.fma(rt.exp(result), -total, given) if log else result * (given - total)
-        unit.store(out, at, result, mask)
-
-    unit.each(write)
+    for cube in p:
+        rows = Rows(cube, bool(p.walks()), computed_in(y.dtype))
+        total = rows.total(lambda s: load(grad, s), None if log else lambda s: load(y, s))
+        for step in rows.steps():
+            given, result = load(grad, step), load(y, step)
+            result = rt.fma(rt.exp(result), -total, given) if log else result * (given - total)
+            store(out, step, result)
 
 
 @rt.kernel(checked=False)
 def norm_gradient_rows(
+    p: Partitioning,
     x: rt.Tensor,
     grad: rt.Tensor,
     weight: rt.Tensor,
@@ -44,51 +38,46 @@ def norm_gradient_rows(
     shares: rt.Tensor,
     eps: Eps,
     centred: rt.Const[bool],
-    spread: rt.Const[Spread],
 ) -> None:
     """A row is measured again, since it is in cache. `shares` sum to the weight's gradient."""
-    unit, dtype = walk(x.shape, spread), computed_in(x.dtype)
+    dtype, length = computed_in(x.dtype), x.shape[-1]
 
-    def mean(term: Any) -> Any:
-        return unit.total(term, operator.add, dtype(0)) / x.shape[-1]
+    def weighted(step: Region) -> Tile:
+        given = load(grad, step)
+        return given if weight is None else given * load_columns(weight, step, dtype)
 
-    row = measure(unit, x, eps, centred)
+    def normals(row: Normaliser, step: Region) -> Any:
+        return row.of(load(x, step))
 
-    def normals(at: Any, mask: Any) -> Any:
-        return row.of(dtype(unit.load(x, at, mask)))
-
-    def weighted(at: Any, mask: Any) -> Any:
-        given = dtype(unit.load(grad, at, mask))
-        return given if weight is None else given * dtype(unit.load_common(weight, at, mask))
-
-    offset = mean(weighted) if centred else 0
-    slope = mean(lambda at, mask: Product(weighted(at, mask), normals(at, mask)))
-
-    def write(at: Any, mask: Any) -> None:
-        normal = normals(at, mask)
-        unit.store(out, at, rt.fma(normal, -slope, weighted(at, mask) - offset) * row.slope, mask)
-        if shares is not None:
-            unit.store(shares, at, dtype(unit.load(grad, at, mask)) * normal, mask)
-
-    unit.each(write)
+    for cube in p:
+        rows = Rows(cube, bool(p.walks()), dtype)
+        row = measure(rows, x, lambda step: load(x, step), eps, centred)
+        offset = rows.total(weighted) / length if centred else 0
+        slope = rows.total(weighted, partial(normals, row)) / length
+        for step in rows.steps():
+            store(
+                out,
+                step,
+                rt.fma(normals(row, step), -slope, weighted(step) - offset) * row.slope,
+            )
+            if shares is not None:
+                store(shares, step, load(grad, step) * normals(row, step))
 
 
-def _configs(x: Any) -> list[dict[str, Any]]:
-    return configs([replace(spread, span=0) for spread in spreads(x)])  # a row is never split
-
-
-@autotune(
-    _configs,
+@rt.autotune(
+    configs_for,
     work=lambda x, grad, out: streaming(3, x, grad, out),
     name="ops.softmax.gradient",
     writes=("out",),
 )
-def tuned_softmax_gradient(x: Any, grad: Any, out: Any, log: bool, *, spread: Spread) -> None:
-    softmax_gradient_rows[spread.launch(x.shape)](x, grad, out, log, spread)
+def tuned_softmax_gradient(
+    x: Any, grad: Any, out: Any, log: bool, *, m: int, n: int, planes: int
+) -> None:
+    softmax_gradient_rows[partitioning(x, m, n, planes, steps=None)](x, grad, out, log)
 
 
-@autotune(
-    _configs,
+@rt.autotune(
+    configs_for,
     work=lambda x, grad, out, shares: streaming(6, x, grad, out, shares),
     name="ops.norm.gradient",
     writes=("out", "shares"),
@@ -102,10 +91,12 @@ def tuned_norm_gradient(
     eps: float,
     centred: bool,
     *,
-    spread: Spread,
+    m: int,
+    n: int,
+    planes: int,
 ) -> None:
-    launch = norm_gradient_rows[spread.launch(x.shape)]
-    launch(x, grad, weight, out, shares, eps_argument(eps), centred, spread)
+    launch = norm_gradient_rows[partitioning(x, m, n, planes, steps=None)]
+    launch(x, grad, weight, out, shares, eps_argument(eps), centred)
 
 
 def _inputs(call: Call, x: Any, grad: Any) -> list[Any]:

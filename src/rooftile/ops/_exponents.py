@@ -10,9 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from rooftile.ir.types import DType
-from rooftile.language import api as rt
-from rooftile.language.core.values import kind_of
+import rooftile as rt
+from rooftile.ops._arguments import DType
 
 # No sum of finite numbers overflows once each is multiplied by this. What then underflows is far
 # below the rounding of a sum that needed it.
@@ -21,18 +20,6 @@ SHRINK = 2.0**-64
 
 def is_finite(v: Any) -> Any:
     return abs(v) < math.inf
-
-
-def any_of(condition: Any) -> Any:
-    """Of a vector of bools, or of one."""
-    return condition.any() if kind_of(condition).width else condition
-
-
-def may_have_overflowed(v: Any) -> Any:
-    """True if any element is not finite, and seldom otherwise. Adding is cheaper than testing."""
-    if (quarter := kind_of(v).width // 4) >= 4:
-        v = (v[:quarter] + v[quarter : 2 * quarter]) + (v[2 * quarter : -quarter] + v[-quarter:])
-    return any_of(~is_finite(v))
 
 
 def shrunk(plain: Any, spare: Any) -> Any:
@@ -53,7 +40,7 @@ def greatest_exponent(dtype: DType) -> int:
     return -int(np.finfo(dtype.dtype).minexp)
 
 
-def _layout(dtype: DType) -> tuple[DType, int, int]:
+def layout(dtype: DType) -> tuple[DType, int, int]:
     """The int type of the same size, the bits of the fraction, and the bias of the exponent."""
     whole = rt.i64 if dtype is rt.f64 else rt.i32
     return whole, int(np.finfo(dtype.dtype).nmant), greatest_exponent(dtype) + 1
@@ -61,19 +48,19 @@ def _layout(dtype: DType) -> tuple[DType, int, int]:
 
 def exponent_of(v: Any) -> Any:
     """floor(log2(|v|)) as an i32. It is one past the normal range for any other number."""
-    whole, digits, bias = _layout(v.dtype)
-    return (rt.i32(rt.bitcast(v, whole) >> digits) & (2 * bias + 1)) - bias
+    whole, digits, bias = layout(v.dtype)
+    return ((rt.bitcast(v, whole) >> digits).astype(rt.i32) & (2 * bias + 1)) - bias
 
 
 def fraction_of(v: Any) -> Any:
     """A normal number over its power of two, which leaves a magnitude in [1, 2)."""
-    whole, digits, bias = _layout(v.dtype)
+    whole, digits, bias = layout(v.dtype)
     return rt.bitcast(rt.bitcast(v, whole) & ~((2 * bias + 1) << digits) | bias << digits, v.dtype)
 
 
 def split(v: Any) -> tuple[Any, Any]:
     """The fraction and the exponent of any number. Zero, inf and NaN are their own fraction."""
-    digits = _layout(v.dtype)[1]
+    digits = layout(v.dtype)[1]
     small = abs(v) < least_normal(v.dtype)
     normal = rt.where(small, v * 2.0**digits, v)
     usual = (normal != 0) & is_finite(normal)
@@ -88,8 +75,8 @@ def clamped(exponent: Any, limit: int) -> Any:
 
 def power_of_two(exponent: Any, dtype: DType) -> Any:
     """For an exponent within `greatest_exponent` of zero."""
-    whole, digits, bias = _layout(dtype)
-    return rt.bitcast((whole(exponent) + bias) << digits, dtype)
+    whole, digits, bias = layout(dtype)
+    return rt.bitcast((exponent.astype(whole) + bias) << digits, dtype)
 
 
 def scaled(v: Any, exponent: Any) -> Any:

@@ -1,1 +1,0 @@
-"""What the ops that work along one axis share."""
