@@ -10,7 +10,16 @@ from typing import Any, NamedTuple
 import rooftile as rt
 from rooftile import tile
 from rooftile.ops._arguments import DType, scratch
-from rooftile.ops._tiling import Config, batch_of, configs, lines, partitioning, side_by_side
+from rooftile.ops._exponents import is_finite
+from rooftile.ops._tiling import (
+    Config,
+    any_of,
+    batch_of,
+    configs,
+    lines,
+    partitioning,
+    side_by_side,
+)
 from rooftile.tile import Partitioning, Region, Tile, View
 
 
@@ -29,6 +38,7 @@ class Reducer(NamedTuple):
     rule: Any = None  # what the method needs to know, such as how two numbers combine
     finish: Callable[..., Any] = _the_total  # of the total, its side, the centre and the count
     side: DType | None = None
+    spare: bool = False  # whether the side is needed only by a total that is not finite
     centre: Reducer | None = None  # finds a number for each result, for the method to measure from
 
 
@@ -91,7 +101,7 @@ def reduction(
             span = cube.shape("n")["n"]
             chunk = part.row() * rt.cdiv(x.shape[-1], span) + cube.origin("n") // span
             part.by_line(parts[..., chunk]).store(total, combine="separate")
-            if out is not None:
+            if out is not None and (not reducer.spare or any_of(~is_finite(total))):
                 part.by_line(out[..., chunk]).store(side, combine="separate")
 
 

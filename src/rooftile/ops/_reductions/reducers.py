@@ -57,7 +57,7 @@ def _the_side(total: Any, side: Any, centre: Any, count: Any) -> Any:
 def _of_earlier_sums(part: Part, factor: float) -> Any:
     sums = part.load()
     if factor != 1:
-        sums = shrunk(sums, lines(part.sides, part.cube).load())
+        sums = shrunk(sums, lines(part.sides, part.cube).load(mask=~is_finite(sums)))
     return sums.sum("n", partial=True)
 
 
@@ -183,7 +183,7 @@ def reducer_for(how: Any, source: Any, result: Any, wide: DType) -> Reducer:
     if how == "logsumexp":
         peak = Reducer(dtype, _by_method, Tile.max)
         return Reducer(dtype, _exponentials, None, _shifted_log, centre=peak)
-    total = Reducer(dtype, _sums, _of_elements, side=dtype)
+    total = Reducer(dtype, _sums, _of_elements, side=dtype, spare=True)
     mean = total._replace(finish=_average)
     if how == "var":
         return mean._replace(rule=_of_squared_distances, centre=mean._replace(rule=_from_the_first))

@@ -17,7 +17,7 @@ from rooftile.tile import Partitioning, Region, Tile
 
 def _stored(out: Any, step: Region, values: Tile) -> Tile:
     store(out, step, values)
-    return values
+    return load(out, step)
 
 
 @rt.function

@@ -171,7 +171,9 @@ class _Lowerer:
     def _reduce(self, op: Op) -> None:
         holding, loops = self.holding, self._loops(op, in_any_order=False)
         nest, self.elements.copies = loops.nest, loops.copies
-        reduction = folds.TileReduction(self.elements, op, nest, loops.weight)
+        reduction = folds.TileReduction(
+            self.elements, op, nest, None if loops.gathers else loops.weight
+        )
         used = {user.attr: user for user in self.graph.users[op]}
         rest = {axis: n for axis, n in nest.sizes.items() if axis != op.attr.axis}
         if not rest:

@@ -67,14 +67,14 @@ class _Total:
 class TileReduction:
     """One `tile_reduce`, whose operands are ready for `nest`."""
 
-    def __init__(self, elements: Elements, op: Op, nest: Nest, weight: int) -> None:
-        """`weight` is that of computing one vector of the operands."""
+    def __init__(self, elements: Elements, op: Op, nest: Nest, weight: int | None) -> None:
+        """`weight` is that of one vector of the operands. None: gathering it hides all latency."""
         self.elements, self.w, self.nest = elements, elements.w, nest
         self.fold: Fold = op.attr
         _, self.identities, self.tiles, self.captured = self.fold.operands(op)
         self.limits = limits_of(op)
         self.group = 1  # totals that go side by side in a row
-        if not nest.unrolled and self.fold.body.only_computes:
+        if weight is not None and not nest.unrolled and self.fold.body.only_computes:
             self._interleave(weight)
 
     def _interleave(self, weight: int) -> None:
@@ -278,8 +278,15 @@ class TileReduction:
             if aside:
                 places = [{axis: i, _LANE: 0} for i in range(width or 1)]
                 partials = [[x.read(w, at, _LANE, lanes) for x in aside] for at in places]
-            if width and width == partials[0][0].type.width:
+            side = partials[0][0].type.width
+            if side and width == side:
                 folded = self._numbers(partials)
+            elif side and width > side:
+                squares = [self._numbers(partials[at:][:side]) for at in range(0, width, side)]
+                folded = [
+                    w.pack([w.extract(x, i) for x in column for i in range(side)])
+                    for column in zip(*squares, strict=True)
+                ]
             else:
                 columns = zip(*map(self._number, partials), strict=True)
                 folded = [w.pack(column) if width else column[0] for column in columns]

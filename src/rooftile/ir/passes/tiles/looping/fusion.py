@@ -19,7 +19,7 @@ from rooftile.ir.tiles import dense_axis, is_tile
 _BESIDE_LOOPS = 4  # vectors. Where loops take the registers, little else is worth unrolling
 _UNIT_ELEMENTS = 128  # that a GPU's unit unrolls
 _SHORT_SUM = 8
-_LONGEST_CHAIN = 48
+_LONGEST_CHAIN = 96
 _MADE_IN_PLACE = ("tile_apply", "tile_scan", "tile_result", "tile_turn", "tile_pack", "get")
 
 

@@ -30,6 +30,7 @@ from rooftile.ir.types import DType
 
 _EPILOGUE = 12  # the weight of what may follow a product while its sums are in registers
 _LIGHT_BODY = 8  # of a loop whose own counting would show
+_LONG_CHAIN = 20
 _STRAIGHT_PRODUCT = 1024  # multiply-adds of vectors
 _MANY_VECTORS = 32  # which repay a second copy of their loops, with no masks
 _FEW_READS = 2  # of an operand, which a packed copy would not repay
@@ -44,6 +45,14 @@ class Loops:
     product: Op | None = None  # whose blocks stand in for the nest
     copies: dict[Op, Scratch] = field(default_factory=dict)  # of the tiles that it keeps
     body: list[Op] = field(default_factory=list)  # the tiles that it computes
+
+    @property
+    def gathers(self) -> bool:
+        """Whether it loads its vectors an element at a time."""
+        return any(
+            op.kind == "tile_load" and dense_axis(op) is None and self.nest.axis in sizes_of(op)
+            for op in self.body
+        )
 
     @property
     def is_light(self) -> bool:
@@ -150,10 +159,19 @@ class Holding:
                 yield from replace(nest, whole=whole).pieces()
         else:
             unmasked, chosen = Certainty(w).of_selects(selects)
+            nest = replace(nest, lanes=nest.lanes or self._lanes_for(loops))
             for usual in w.branches(unmasked):
                 for place, width, visit in nest.pieces(4 if loops.is_light and usual else 1):
                     visit.chosen = chosen if usual else {}
                     yield place, width, visit
+
+    def _lanes_for(self, loops: Loops) -> int:
+        """In one wide vector, the steps of several chains alternate, and hide their latency."""
+        nest, target = loops.nest, self.w.target
+        long = nest.sizes[nest.axis] >= _MANY_VECTORS * target.lanes
+        if nest.unrolled or loops.gathers or not (target.serial and long):
+            return 0
+        return target.lanes * (4 if loops.weight > _LONG_CHAIN else 2 if loops.weight > 16 else 1)
 
     def _worth_unmasking(self, loops: Loops) -> list[Op]:
         """A select that is passed over would leave a kept mask unwritten."""
