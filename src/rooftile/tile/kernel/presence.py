@@ -142,6 +142,7 @@ def _met(x: Edge, y: Edge, apart: Bool) -> Edge:
         return (y if x.placed is False else x)._replace(split=split)
     low = _choose(apart, _least(x.low, y.low), _greatest(x.low, y.low))
     high = _choose(apart, _greatest(x.high, y.high), _least(x.high, y.high))
+    high = _choose(x.placed, high, y.high)  # the same number, but plainly so in a walk's first step
     shift = _choose(x.placed, x.shift, y.shift)
     return Edge(low, high, either(x.placed, y.placed), False, shift, split)
 

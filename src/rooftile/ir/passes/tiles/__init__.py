@@ -13,7 +13,10 @@ from rooftile.ir.passes.tiles.checks import lower_checks
 from rooftile.ir.passes.tiles.contractions import reduce_thin_products, widen_products
 from rooftile.ir.passes.tiles.graph import is_tile_op
 from rooftile.ir.passes.tiles.looping import lower_to_vectors
+from rooftile.ir.passes.tiles.looping.demand import hoist_limits
+from rooftile.ir.passes.tiles.steady import settle_carried_numbers
 from rooftile.ir.passes.tiles.teams import drop_idle_units, teams_in
+from rooftile.ir.passes.tiles.unmasking import drop_unread_masks
 from rooftile.ir.passes.tiles.writer import TileTarget
 
 
@@ -21,6 +24,9 @@ def lower_tiles(program: Program, target: TileTarget) -> None:
     simplify(program)
     if not any(map(is_tile_op, program.body.walk())):
         return
+    if settle_carried_numbers(program) | hoist_limits(program):
+        simplify(program)
+    drop_unread_masks(program)
     lower_checks(program, target)
     reduce_thin_products(program)
     wholes = {}

@@ -9,7 +9,7 @@ from rooftile.ir.nodes import Op, Program, Slot
 from rooftile.ir.passes.dead_code import remove_dead_code
 from rooftile.ir.passes.tiles.graph import Graph, is_tile_op, tile_operands
 from rooftile.ir.passes.tiles.looping import applications, folds
-from rooftile.ir.passes.tiles.looping.demand import hoist_limits, limits_of
+from rooftile.ir.passes.tiles.looping.demand import limits_of
 from rooftile.ir.passes.tiles.looping.directions import choose_directions, working_sizes
 from rooftile.ir.passes.tiles.looping.elements import Storage, Visit
 from rooftile.ir.passes.tiles.looping.fusion import Fusion
@@ -23,8 +23,6 @@ from rooftile.ir.types import bool_
 
 
 def lower_to_vectors(program: Program, target: TileTarget, wholes: dict[Shape, Sizes]) -> None:
-    if target.serial:
-        hoist_limits(program)
     graph = Graph(program)
     directions = choose_directions(graph, target)
     if any(op not in graph.position for op in directions):

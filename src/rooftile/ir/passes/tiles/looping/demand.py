@@ -7,7 +7,6 @@ from collections.abc import Container, Iterable
 
 from rooftile.ir.nodes import Block, Op, Program, Slot
 from rooftile.ir.ops import OPS, Effect
-from rooftile.ir.passes.simplify import simplify
 from rooftile.ir.passes.tiles.graph import Graph, is_elementwise
 from rooftile.ir.passes.tiles.looping.directions import working_sizes
 from rooftile.ir.tiles import Addressing, Int, is_tile, moved_sizes, real_limits
@@ -27,8 +26,8 @@ def limits_of(op: Op) -> Limits:
     return real_limits(Addressing.of(op).limits, moved_sizes(op))
 
 
-def hoist_limits(program: Program) -> None:
-    """Out of the loops that don't change them, so that equal ones become one op."""
+def hoist_limits(program: Program) -> bool:
+    """Out of the loops that don't change them, so that equal ones can become one. Gives if any."""
     ops = list(program.body.walk())
     wanted = {n for op in ops if op.kind in _LIMITED for n in limits_of(op).values()}
     for op in reversed(ops):
@@ -44,8 +43,7 @@ def hoist_limits(program: Program) -> None:
                 body.ops.remove(op)
                 outer.ops.insert(outer.ops.index(loop), op)
                 op.block, moved = outer, True
-    if moved:
-        simplify(program)
+    return moved
 
 
 def _shared(demands: Iterable[Limits | None]) -> Limits | None:
@@ -56,10 +54,11 @@ def _shared(demands: Iterable[Limits | None]) -> Limits | None:
     return {axis: n for axis, n in known[0].items() if all(x.get(axis) == n for x in known)}
 
 
-def needed_of(graph: Graph, whole: Container[Op]) -> dict[Op, Limits]:
+def needed_of(graph: Graph, whole: Container[Op], in_loops: bool = True) -> dict[Op, Limits]:
     """For each tile and each `set` of one, limits that nothing reads past. `whole` ones have none.
 
-    A slot starts with no reader, and gains them until nothing changes.
+    `in_loops`: what is past them may be left unwritten, and not just have any value. A slot starts
+    with no reader, and gains them until nothing changes.
     """
     accesses: dict[Slot, list[Op]] = defaultdict(list)
     for op in graph.ops:
@@ -69,6 +68,9 @@ def needed_of(graph: Graph, whole: Container[Op]) -> dict[Op, Limits]:
     needed: dict[Op, Limits | None] = dict.fromkeys(ops)
 
     def demand(user: Op) -> Limits | None:
+        if user.kind == "tile_reduce" and not in_loops:
+            results = _shared(needed.get(result, {}) for result in graph.users[user])
+            return results if results is None else results | limits_of(user)
         if user.kind in ("tile_store", "tile_reduce", "tile_dot"):
             return limits_of(user)
         passes_on = is_elementwise(user) or user.kind in ("tile_broadcast", "tile_turn", "set")

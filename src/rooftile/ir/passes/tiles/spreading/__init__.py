@@ -102,6 +102,7 @@ class _Spreader:
         self.products = TeamProducts(self.tiles, room // self.exchange.teams)
         self.slots: dict[Slot, Slot] = {}
         self.results: dict[Op, list[Op]] = {}
+        self.summed: dict[Op, Op] = {}  # the product that each of these additions makes
         self.shown: dict[Op, Posted] = {}  # the tiles whose elements are read one by one
 
     def lower(self, op: Op) -> Op | None:
@@ -110,8 +111,13 @@ class _Spreader:
             return self._piece(op)
         if op.kind == "tile_result" and not is_tile(op):
             return self.results[op.args[0]][int(op.attr)]
+        if op.kind == "tile_dot" and (total := self.products.sum_of(op)):
+            self.summed[total] = op
+            return None
         if op.kind == "tile_dot":
             self.products.multiply(op)
+        elif op in self.summed:
+            self.products.multiply(self.summed[op], op)
         elif op.kind != "tile_broadcast":
             self._make(op)
         if is_tile(op):

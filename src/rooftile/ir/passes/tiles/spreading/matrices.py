@@ -124,9 +124,20 @@ class MatrixProduct:
         places = itertools.product(sums, range(2), range(self._width // 8), range(2))
         return tile_of(unit.w, sizes, [band[4 * j + 2 * half + i] for band, half, j, i in places])
 
-    def by_plane(self, unit: Unit, left: Op, right: Posted) -> Op:
+    def _sums(self, unit: Unit, start: Op | None) -> list[list[Op]]:
+        """As `_result` takes them: of a tile in the result's layout, or zeros."""
+        w, bands = unit.w, sizes_of(self.op)[self.rows] // self.down // _SIDE
+
+        def one(band: int, j: int, half: int, i: int) -> Op:
+            place = {self.rows: 2 * band + half, self.columns: j, run_axis(self.columns): i}
+            return element_of(w, start, place) if start else w.const(0, self.op.dtype)
+
+        places = [*itertools.product(range(self._width // 8), range(2), range(2))]
+        return [[one(band, *place) for place in places] for band in range(bands)]
+
+    def by_plane(self, unit: Unit, left: Op, right: Posted, addend: Op | None) -> Op:
         w, summed, size = unit.w, self.op.attr.summed, self._itemsize
-        bands = sizes_of(self.op)[self.rows] // self.down // _SIDE
+        sums = self._sums(unit, addend)
 
         def word(row: int, run: int) -> Op:
             packed = w.const(0, u32)
@@ -144,11 +155,10 @@ class MatrixProduct:
         step = w.plus(w.times(second, matrix.CHUNK // size), row if self.turned else 0)
         along, down = right.strides[self.columns], right.strides[summed]
         start = w.plus(right.start, w.times(column, along), w.times(step, down))
-        sums = [[w.const(0, self.op.dtype)] * (self._width // 2) for _ in range(bands)]
         for turn, at in enumerate(self._steps()):
             words = [
                 [word(2 * band + i % 2, 2 * turn + i // 2) for i in range(4)]
-                for band in range(bands)
+                for band in range(len(sums))
             ]
             for first in range(0, self._width, _SIDE):
                 offset = w.at(w.plus(start, first * along + at * down))
@@ -162,12 +172,12 @@ class MatrixProduct:
                     band[block] = [w.extract(new, i) for i in range(4)]
         return self._result(unit, sums)
 
-    def by_group(self, unit: Unit, left: Posted, right: Posted) -> Op:
+    def by_group(self, unit: Unit, left: Posted, right: Posted, addend: Op | None) -> Op:
         w, summed, size = unit.w, self.op.attr.summed, self._itemsize
         width, count = matrix.ROW // size, self._width // 2
         sums = Buffer("the sums of a product", "local", self.op.dtype, (count,))
-        for i in range(count):
-            w.store(sums, w.index(i), w.const(0, sums.dtype))
+        for i, first_sum in enumerate(self._sums(unit, addend)[0]):
+            w.store(sums, w.index(i), first_sum)
         band = w.times(
             unit.digit(Digit(_PLANE * matrix.GROUP, self.down // matrix.GROUP, 0)), _BAND
         )

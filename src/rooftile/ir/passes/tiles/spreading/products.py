@@ -73,7 +73,17 @@ class TeamProducts:
                 if all(graph.position.get(n, -1) < graph.position[tile] for n in edge):
                     self._make_ready(op, [side], lasting=True)
 
-    def multiply(self, op: Op) -> None:
+    def sum_of(self, op: Op) -> Op | None:
+        """The addition that matrix instructions make as well, by starting from its other term."""
+        [user, *others] = self.tiles.graph.users[op]
+        adds = user.kind == "add" and user.block is op.block and not others
+        last = adds and max(user.args, key=self.tiles.graph.position.__getitem__) is op
+        first = adds and not any(arg.kind == "tile_dot" for arg in user.args if arg is not op)
+        alone = (first or last) and user.args[0] is not user.args[1]
+        return user if alone and self.tiles.on_matrices[op] else None
+
+    def multiply(self, op: Op, total: Op | None = None) -> None:
+        """Make a product, or the `total` that is its `sum_of`."""
         product, layout = self.tiles.on_matrices[op], self.tiles.product_layout(op)
         depth = size = sizes_of(op.args[0])[op.attr.summed]
         while not product and depth > 1 and self._bytes(op, depth) > self.room:
@@ -81,18 +91,19 @@ class TeamProducts:
         if depth < size:
             self.tiles.define(op, self._in_parts(op, layout, depth), layout)
             return
+        addend = total and self.tiles.own(total.args[total.args[0] is op], layout)
         self._make_ready(op, [side for side in (0, 1) if (op, side) not in self._ready], False)
         first = product.left if product else 0
         left, right = self._ready[op, first], self._ready[op, 1 - first]
         assert isinstance(right, Posted)
         if isinstance(left, Op):
             assert product is not None
-            own = product.by_plane(self.tiles.unit, left, right)
+            own = product.by_plane(self.tiles.unit, left, right, addend)
         elif product:
-            own = product.by_group(self.tiles.unit, left, right)
+            own = product.by_group(self.tiles.unit, left, right, addend)
         else:
             own = self._by_unit(op, layout, [left, right], op.attr.limits(op)[op.attr.summed])
-        self.tiles.define(op, own, layout)
+        self.tiles.define(total or op, own, layout)
 
     def _by_unit(self, op: Op, layout: Layout, posted: list[Posted], limit: Op) -> Op:
         """Each unit multiplies the rows and the columns that its sums need."""
