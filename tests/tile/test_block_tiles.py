@@ -189,6 +189,38 @@ def test_a_mask_of_places_is_skipped_only_where_it_hides_nothing(device, shift):
     np.testing.assert_array_equal(run(kernel, p, x, shift, device=device)[0], expected)
 
 
+@pytest.mark.parametrize("device", ["cpu", "sim"])
+def test_a_product_of_any_strides_keeps_infinities_to_their_rows(device):
+    def kernel(p, a, b, out):
+        lhs, rhs = tile.view(a[::-1], "m", "k"), tile.view(b[:, ::2], "k", "n")
+        for cube in p:
+            total = tile.full(0, rt.f32, **cube.shape("m", "n"))
+            for step in cube:
+                total += tile.dot(lhs.at(step).load(), rhs.at(step).load(), "k")
+            tile.view(out, "m", "n").at(cube).store(total)
+
+    levels = Levels.leaf(m=32, n=32, k=16).walk_every("k").reversed("k").cubes("m", "n")
+    a, b, p = integers(50, 37), integers(37, 90), Partitioning(Space(m=50, n=45, k=37), levels)
+    a[3, 36], b[2, 88] = np.inf, np.nan
+    out = run(kernel, p, a, b, integers(50, 45), device=device)[-1]
+    np.testing.assert_array_equal(out, np.einsum("mk,kn->mn", a[::-1], b[:, ::2]))
+
+
+@pytest.mark.parametrize("device", ["cpu", "sim"])
+def test_a_carried_tile_gathers_the_steps_of_two_ragged_axes(device):
+    def kernel(p, x, out, start, stop):
+        for cube in p:
+            total = tile.full(0, rt.f32, m=32, n=32)
+            for step in cube.since(m=start).until(m=stop, n=stop):
+                total += tile.view(x, "m", "n").at(step).load() + 1
+            tile.view(out, "b").at(cube).store(total.sum("m").sum("n"))
+
+    levels = Levels.leaf(m=32, n=32).walk_every("m", "n").reversed("m").cubes("b")
+    p = Partitioning(Space(b=1, m=100, n=90), levels)
+    x, out = run(kernel, p, integers(100, 90), integers(1), 7, 75, device=device)
+    assert out[0] == (x[7:75, :75] + 1).sum()
+
+
 @rt.kernel
 def normalised(p, x, out):
     for cube in p:

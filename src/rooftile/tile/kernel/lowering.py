@@ -7,6 +7,7 @@ import math
 from rooftile.ir.nodes import Buffer, Space
 from rooftile.ir.passes.tiles import lower_tiles
 from rooftile.ir.passes.tiles.writer import TileTarget
+from rooftile.ir.types import i64
 from rooftile.language.builtins.tensor import TooMuchMemory
 from rooftile.language.core.trace import Trace, active
 from rooftile.tile.kernel.partial_results import Audit
@@ -30,6 +31,7 @@ class _Lowering:
             serial=has.serial_units,
             fma=has.fma,
             plane_ops="plane_ops" in has.features,
+            i64=i64 in has.dtypes,
             shared_bytes=has.shared_bytes,
             matrix_instructions=has.matrix_instructions,
         )

@@ -81,7 +81,8 @@ class Certainty:
 
     def _bounds(self, op: Op, steps: int = _MOST_STEPS) -> _Bounds | None:
         w = self.w
-        if op.dtype.kind != "i" or (found := self._unwrapped(op, steps)) is None:
+        followed = op.dtype.kind == "i" and w.target.i64
+        if not followed or (found := self._unwrapped(op, steps)) is None:
             return None
         least, most = (w.const(max(-_FAR, min(n, _FAR)), i64) for n in op.dtype.bounds)
         near = [w.apply("le", least, found.low), w.apply("le", found.high, most)]

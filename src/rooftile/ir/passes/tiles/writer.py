@@ -22,6 +22,7 @@ class TileTarget:
     serial: bool  # whether a core runs a cube's units in turn
     fma: bool
     plane_ops: bool
+    i64: bool
     shared_bytes: int
     matrix_instructions: tuple[str, ...]
 

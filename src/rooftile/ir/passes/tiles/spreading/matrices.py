@@ -24,6 +24,7 @@ from rooftile.ir.types import UNSIGNED, Type, u32
 
 _PLANE = 32  # units
 _SIDE = 16  # rows of one instruction, and the columns that one load of operands serves
+_MOST_WORDS = 512  # of sums and of the left operand in one unit, which are all unrolled
 _BAND = _SIDE * matrix.GROUP
 
 
@@ -60,6 +61,10 @@ class MatrixProduct:
         across = math.gcd(team.planes, cuts.get(columns, 1), sizes[columns] // _SIDE)
         down = math.gcd(team.planes // across, sizes[rows] // _SIDE)
         across = math.gcd(team.planes // down, sizes[columns] // _SIDE)
+        height = sizes[rows] // down
+        words = height * (sizes[columns] // across + depth // 4) // _PLANE
+        if words > _MOST_WORDS:
+            return None
         grouped = (
             f"wgmma.{kind}" in target.matrix_instructions
             and team.group == matrix.GROUP
