@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from rooftile.backends.cpu import codegen
+from rooftile.backends.cpu.codegen import plan
 from rooftile.backends.cpu.machine import Machine
 from rooftile.errors import CompileError, KernelError
 from rooftile.ir import numerics
@@ -285,7 +286,8 @@ def test_emitting_leaves_the_program_as_it_was():
         ("neon", r"fmla\s+v\d+\.4s"),
     ],
 )
-def test_a_branching_kernel_with_math_becomes_vector_instructions(target, fused):
+def test_a_branching_kernel_with_math_becomes_vector_instructions(target, fused, monkeypatch):
+    monkeypatch.setattr(plan, "FORCED", plan.Forced(scalar_edges=False))  # the last few units too
     s = Sketch(over_rank=1)
     x, out, i = s.array(f32), s.array(i32), s.leaf("position", 0)
     value = s.load(x, checked(s, x, i))
