@@ -10,10 +10,11 @@ from typing import Any
 from rooftile.errors import CompileError, KernelIndexError
 from rooftile.ir.types import DType
 from rooftile.language import api as rt
-from rooftile.language.builtins.tensor import Tensor
+from rooftile.language.builtins.tensor import Tensor, allocate
 from rooftile.language.core.trace import active
 from rooftile.language.core.values import Value, convert, known, to_index
 from rooftile.language.flow.control import choose
+from rooftile.language.flow.loops import Range
 from rooftile.tile.kernel.tiles import Tile
 from rooftile.tile.kernel.vectors import Place, pieces, tabulate, vectors_of
 from rooftile.tile.partition.boxes import Box, Int
@@ -163,15 +164,30 @@ class FunctionSource(Source):
         self, corner: Corner, step: Mapping[str, Int], axis: str, width: int, mask: Any
     ) -> Any:
         at = {name: corner[name] + step.get(name, 0) for name in self.axes}
-        if width and axis == self.contiguous and mask is True:
+
+        def whole() -> Any:
             return self.dtype(self.function(*at.values(), width=width))
 
-        def element(i: int) -> Any:
+        def element(i: Int) -> Any:
             place = [x + i if name == axis else x for name, x in at.items()]
             on = mask[i] if getattr(mask, "shape", ()) else mask
             return choose(on, lambda: self.dtype(self.function(*place)), lambda: self.dtype(0))
 
+        if width and axis == self.contiguous and mask is True:
+            return whole()
+        if width and axis == self.contiguous and rt.cube_dim() == 1:
+            inside = mask.all() if getattr(mask, "shape", ()) else mask
+            return choose(inside, whole, lambda: _in_a_loop(element, width, self.dtype))
         return rt.vector([element(i) for i in range(width)]) if width else element(0)
+
+
+@rt.function
+def _in_a_loop(element: Callable[[Int], Any], width: int, dtype: DType) -> Any:
+    """For a vector at an edge, which is seldom read, and would take long to compile unrolled."""
+    elements = allocate("local", width, dtype)._unchecked()
+    for i in Range(0, width, 1, unroll=1):
+        elements[i] = element(i)
+    return elements.load(0, width)
 
 
 def corner_of(box: Box) -> Corner:
