@@ -21,6 +21,7 @@ from rooftile.ops._arguments import (
 from rooftile.ops._conv.depthwise import depthwise_conv
 from rooftile.ops._conv.implicit import implicit_matmul
 from rooftile.ops._conv.window import Window, window_of
+from rooftile.ops._matmul.layouts import along
 
 _FEW_OUTPUTS = 4  # of a group with one channel: up to here, they do not fill a register tile
 
@@ -179,14 +180,11 @@ def _multiply(
         image = images, 0, target.strides[0], 0
         of_weights, of_result = [image, group, output, k], [image, group, output, pixel]
 
-    def view(operand: ArrayView, axes: Sequence[tuple[int, ...]], side: int) -> Any:
-        return call.view(operand, tuple([a[0] for a in axes]), tuple([a[side] for a in axes]))
-
     implicit_matmul(
         *_image_views(call, x, window, groups, last),
-        view(weight, of_weights, 1),
-        view(target, of_result, 2),
-        None if bias is None else view(bias, of_result, 3),
+        along(call, weight, of_weights, 1),
+        along(call, target, of_result, 2),
+        along(call, bias, of_result, 3),
         tuple(sizes),
         window,
         last,

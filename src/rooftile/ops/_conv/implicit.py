@@ -82,9 +82,8 @@ def implicit_matmul(
     plan: Plan,
 ) -> None:
     """`weights`, `c` and `bias` have the batch axes of the `Patches` that the rest describe."""
-    patches = Patches(
-        x, rows, sizes, window, channels_last, by_tap, x.strides[-1] == x.dtype.itemsize
-    )
+    dense = x.strides[-1] == x.dtype.itemsize
+    patches = Patches(x, rows, sizes, window, channels_last, by_tap, dense)
     if channels_last:
         tuned.launch(patches, weights, c, bias, None, plan, weights.shape[-2])
     else:

@@ -45,20 +45,9 @@ def matmul(
     2-D `Quantized`, which is unpacked as it is loaded. `tf32` lets a device's matrix
     instructions multiply f32 operands with only the first 10 bits of their fractions.
     """
-    if tf32 is not False and tf32 is not True:
-        raise Call("matmul").error(f"tf32 must be True or False, not {shown(tf32)}")
-    result, arguments = _prepare(a, b, out, out_dtype, bias, epilogue)
-    if arguments:
-        function, arguments = tuned.for_call(arguments, tf32)
-        function(*arguments)
-    return as_numpy_would(result) if out is None else result
-
-
-def _prepare(
-    a: Any, b: Any, out: Any, out_dtype: Any, bias: Any, epilogue: Any
-) -> tuple[Any, tuple[Any, ...]]:
-    """The result, and the tuned function's arguments: none, if the result is empty."""
     call = Call("matmul")
+    if tf32 is not False and tf32 is not True:
+        raise call.error(f"tf32 must be True or False, not {shown(tf32)}")
     weights = None
     if isinstance(b, Quantized):
         if isinstance(a, Quantized):
@@ -81,17 +70,12 @@ def _prepare(
     shape = _result_shape(call, lhs.shape, rhs.shape)
     extra = None if bias is None else _bias(call, bias, dtype, shape)
     result, target = call.output(out, shape, _result_type(call, dtype, out_dtype))
-    if 0 in shape:
-        return result, ()
-    size = target.dtype.itemsize
-    of_bias = ((), ()) if extra is None else (extra.shape, extra.strides)
-    given = (lhs.shape, lhs.strides), (rhs.shape, rhs.strides), (shape, target.strides), of_bias
-    operands: tuple[Any, ...] = lhs, rhs, target, extra
-    views = [
-        None if operands[which] is None else call.view(operands[which], extents, strides)
-        for which, extents, strides in layouts.views(*given, size, swapped if weights else None)
-    ]
-    return result, (views[0], weights or views[1], *views[2:], epilogue)
+    if 0 not in shape:
+        x, y, c, added = layouts.views(
+            call, (lhs, rhs, target, extra), swapped if weights else None
+        )
+        tuned.multiply(x, weights or y, c, added, epilogue, tf32)
+    return as_numpy_would(result) if out is None else result
 
 
 def _weights(call: Call, name: str, given: Quantized) -> tuple[Quantized, ArrayView]:

@@ -124,8 +124,8 @@ def _packed(problem: MatmulProblem, machine: _Machine) -> Iterator[Plan]:
     blocks = sorted(_BLOCKS[:3], key=lambda block: block[2]) if problem.m <= 128 else _BLOCKS[:3]
     if not as_is:  # `a` is packed again for each cube along n
         blocks = sorted(_BLOCKS[:3], key=lambda block: -block[1])
-    if problem.m <= 32:  # six rows at a time would leave up to a sixth of the work to padding
-        yield from (plan(32, 192, 128, leaf) for leaf in others)
+    if problem.m <= max(32, min(128, problem.n // 8)):  # a flatter leaf then has less padding
+        yield from (plan(128, 4 * leaf[1], 256, leaf) for leaf in others)
     if as_is and (width := min(machine.panel // problem.k, 256)) >= 4 * usual[1]:
         yield plan(1024, width, problem.k, usual, cubes=4)  # the whole sum in one step
     yield from (plan(*block, usual) for block in blocks)
@@ -142,11 +142,11 @@ def _small(problem: MatmulProblem, machine: _Machine, packed: list[Plan]) -> lis
     leaves = [usual, *others, (min(8, problem.m), machine.lanes)]
     if problem.m <= _FEW_ROWS and usual[0] == ROWS:
         leaves.insert(0, (4, usual[1]))
-    if problem.n // machine.lanes == 8:
-        leaves.insert(1, (machine.vectors, 5 * machine.lanes))
     tall = cdiv(problem.m, cdiv(4 * machine.cores, problem.batches))
     box = min(tall, 256), min(problem.n, 256), max(4, problem.k)
     found = [blocked((rows, min(wide, problem.n)), box, IN_PLACE) for rows, wide in leaves]
+    if problem.n == 8 * machine.lanes:  # just over four vectors would pad the others by half
+        found.insert(1, blocked((machine.vectors, 5 * machine.lanes), box, packed[0].readers))
     as_is = problem.dtype is accumulation_type(problem.dtype)
     if problem.m * problem.n * problem.k <= _TINY or (as_is and problem.m <= 32):
         return [*found, *packed[:1]]
@@ -180,7 +180,6 @@ def _dot_products(problem: MatmulProblem, machine: _Machine) -> Iterator[Plan]:
         n, depth = min(columns, problem.n), vectors * problem.properties.vector_bytes // 4
         levels = Levels.leaf(m=rows, n=n, k=depth)
         if problem.m > rows:
-            levels = levels.walk(k=min(cdiv(problem.k, depth), 64)).walk(
-                m=min(problem.m, 16) // rows
-            )
+            levels = levels.walk(k=min(cdiv(problem.k, depth), 64))
+            levels = levels.walk(m=min(problem.m, 16) // rows)
         yield Plan(_cubes(levels, _spare_cores(problem, machine, 16, n)), IN_PLACE, run=run)

@@ -2,28 +2,30 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+from rooftile.ops._arguments import ArrayView, Call
+
 _NARROW = 4  # a result with no more columns than this is computed transposed
 
-Ints = tuple[int, ...]
-Layout = tuple[Ints, Ints]  # a shape and its strides
-Axes = list[Ints]  # for each axis: its extent, then each operand's stride
+Axes = list[tuple[int, ...]]  # for each axis: its extent, then each operand's stride
 
 
 def views(
-    lhs: Layout, rhs: Layout, target: Layout, bias: Layout, itemsize: int, swap: bool | None
-) -> tuple[tuple[int, Ints, Ints], ...]:
-    """The kernel's four arrays: which of these each is a view of, its shape and its strides.
+    call: Call, given: tuple[ArrayView, ArrayView, ArrayView, ArrayView | None], swap: bool | None
+) -> list[Any]:
+    """Both operands, the result and the bias, with the same few batch axes and then two more.
 
-    They have the same few batch axes, then two more. With `swap` they are those of the transposed
-    product; None takes whichever is faster. `itemsize` is the result's.
+    With `swap` they are those of the transposed product; None takes whichever is faster.
     """
-    has_m, has_n, shape = len(lhs[0]) > 1, len(rhs[0]) > 1, target[0]
-    k = lhs[0][-1], lhs[1][-1], rhs[1][-1 - has_n]
+    lhs, rhs, target, bias = given
+    has_m, has_n, shape = len(lhs.shape) > 1, len(rhs.shape) > 1, target.shape
+    k = lhs.shape[-1], lhs.strides[-1], rhs.strides[-1 - has_n]
     rank = len(shape) - has_m - has_n
     a, b = _broadcast(lhs, rank + 2), _broadcast(rhs, rank + 2)
     a = (*a[:rank], *a[rank : rank + has_m], *[0] * has_n)
     b = (*b[:rank], *[0] * has_m, *b[rank + 1 : rank + 1 + has_n])
-    axes: Axes = list(zip(shape, a, b, target[1], _broadcast(bias, len(shape)), strict=True))
+    axes: Axes = list(zip(shape, a, b, target.strides, _broadcast(bias, len(shape)), strict=True))
     n = axes.pop() if has_n else (1, 0, 0, 0, 0)
     m = axes.pop() if has_m else (1, 0, 0, 0, 0)
     batches = _merged(axes)
@@ -31,19 +33,25 @@ def views(
     if same_b and len(taller := _merged([batches[-1], m])) == 1:
         batches, m = batches[:-1], taller[0]
     order = [1, 2, 3, 4]
-    by_columns = m[3] == itemsize != n[3] and m[0] > _NARROW
+    by_columns = m[3] == target.dtype.itemsize != n[3] and m[0] > _NARROW
     if (by_columns or (n[0] <= _NARROW and m[0] > n[0])) if swap is None else swap:
         m, n, order = n, m, [2, 1, 3, 4]
-    found = []
-    for side, last in zip(order, ((m, k), (k, n), (m, n), (m, n)), strict=True):
-        own = [*batches, *last]
-        found.append((side - 1, tuple(x[0] for x in own), tuple(x[side] for x in own)))
-    return tuple(found)
+    lasts = (m, k), (k, n), (m, n), (m, n)
+    return [
+        along(call, given[side - 1], [*batches, *last], side)
+        for side, last in zip(order, lasts, strict=True)
+    ]
 
 
-def _broadcast(x: Layout, rank: int) -> Ints:
+def along(call: Call, x: ArrayView | None, axes: Axes, side: int) -> Any:
+    """A launch's view of `x`, whose strides are at this place in each axis."""
+    shape, strides = (tuple([axis[i] for axis in axes]) for i in (0, side))
+    return None if x is None else call.view(x, shape, strides)
+
+
+def _broadcast(x: ArrayView | None, rank: int) -> tuple[int, ...]:
     """The strides of `x` when it is broadcast to this many axes."""
-    own = [stride if n > 1 else 0 for n, stride in zip(*x, strict=True)]
+    own = [] if x is None else [s if n > 1 else 0 for n, s in zip(x.shape, x.strides, strict=True)]
     return (*[0] * (rank - len(own)), *own)
 
 

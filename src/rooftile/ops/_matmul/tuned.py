@@ -68,13 +68,13 @@ def matrix_matmul(
     launch(a, b, c, bias, epilogue, plan, a.shape[-1])
 
 
-def for_call(arguments: tuple[Any, ...], tf32: bool) -> tuple[Any, tuple[Any, ...]]:
-    """The tuned function that suits the arguments of `matmul`, and its own."""
-    a, b = arguments[:2]
-    if not isinstance(b, Quantized):
-        if fit := tensor_plans.fit_of(a, b, device_for(a).properties, tf32):
-            return matrix_matmul, (*arguments, fit)
-    return matmul, arguments
+def multiply(a: Any, b: Any, c: Any, bias: Any, epilogue: Any, tf32: bool) -> None:
+    """By the tuned function that suits the operands and their device."""
+    plain = not isinstance(b, Quantized)
+    if plain and (fit := tensor_plans.fit_of(a, b, device_for(a).properties, tf32)):
+        matrix_matmul(a, b, c, bias, epilogue, fit)
+    else:
+        matmul(a, b, c, bias, epilogue)
 
 
 def launch(a: Any, b: Any, c: Any, bias: Any, epilogue: Any, plan: Plan, k: int) -> None:
