@@ -19,8 +19,9 @@ def chain(x: rt.Tensor, out: rt.Tensor, steps: rt.Const[int]):
 def test_a_long_run_of_arithmetic_is_cut_into_short_blocks_that_share_a_division():
     x = np.arange(-20, 20)
     optimised = chain.over(40).compile(x, x, 60, target="cpu:avx2").source
-    counts = [block.count(" srem <") for block in optimised.split("\n\n")]
-    assert 0 < sum(counts) <= 33 and max(counts) <= 12
+    counts = [block.count("@llvm.trunc.") for block in optimised.split("\n\n") if "call" in block]
+    assert sum(counts) > 0 and max(counts) <= 12  # each is one division in floats
+    assert " srem <" not in optimised  # ints too large for that call one function
 
 
 def test_values_cross_those_cuts_in_full_planes_and_in_the_tail():
