@@ -3,13 +3,16 @@
 import argparse
 import collections
 import copy
+import dataclasses
 import functools
 import itertools
+import os
 import random
 import threading
 import time
+import weakref
 from dataclasses import dataclass
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -68,6 +71,39 @@ class Dotted(dict):
 class Frozen:
     w: object
     scale: int
+
+
+@dataclass
+class Mutable:
+    w: object
+    scale: int = dataclasses.field(default_factory=lambda: SCALE)
+
+    def __post_init__(self):
+        self.other = STATE.w
+
+
+class Vector:
+    def __init__(self, x):
+        self.x = x
+
+    def __add__(self, other):
+        return Vector(plus(self.x, other.x, SCALE))
+
+    def __imul__(self, a):
+        self.x = plus(self.x, self.x, a + SCALE)
+        return self
+
+    def __neg__(self):
+        return Vector(plus(self.x, STATE.w, -1))
+
+
+def updating(x):
+    v, items = Vector(x), [Vector(x)]
+    alias = items
+    v += v
+    items += [v]
+    items[0] *= 3
+    return (-(alias[0] + alias[1])).x
 
 
 @functools.cache
@@ -140,6 +176,16 @@ BODIES = [
     lambda x: plus(x, x, STATE.w is STATE.list[0]),
     lambda x: plus(x, np.arange(3, dtype=np.float32) * SCALE),
     lambda x: plus(x, rt.asarray([1.0, 2.0, SCALE], dtype=rt.f32)),
+    lambda x: plus(x, np.triu(np.ones((3, 3), "f"))[1] * SCALE + np.full(3, SCALE, "f") / 2),
+    lambda x: plus(x, np.fromfunction(lambda i: i * SCALE, (3,), dtype=np.float32)),
+    lambda x: plus(x, np.vectorize(lambda i: np.float32(i * SCALE))(np.arange(3))),
+    lambda x: plus(x, x, collections.defaultdict(lambda: SCALE)[0]),
+    lambda x: plus(x, x, float(os.environ.get("GRAPH_SCALE"))),
+    lambda x: plus(x, STATE.proxy["w"], len(STATE.proxy) + sum(STATE.chain.values())),
+    lambda x: plus(STATE.local.w, x, STATE.weak.scale),
+    lambda x: plus(Mutable(x).other, x, Mutable(x).scale),
+    lambda x: plus(dataclasses.replace(STATE.mutable, scale=2).w, x),
+    updating,
     with_default,
     importing,
     looping,
@@ -147,6 +193,10 @@ BODIES = [
     launching,
     with_epilogue,
 ]
+
+
+VIEWED, NUMBERS, LOCAL, WEAK = {}, {}, threading.local(), Base()
+PROXY, CHAIN = MappingProxyType(VIEWED), collections.ChainMap(NUMBERS)
 
 
 def rearrange(n, monkeypatch):
@@ -161,6 +211,11 @@ def rearrange(n, monkeypatch):
     STATE.object = Derived()
     STATE.method, STATE.dotted, STATE.frozen = STATE.object.apply, Dotted(w=w), Frozen(w, n)
     STATE.options, STATE.deque = argparse.Namespace(w=w), collections.deque([w])
+    monkeypatch.setenv("GRAPH_SCALE", str(n))
+    VIEWED.update(w=w, **{f"key{n}": 0})
+    NUMBERS["scale"], LOCAL.w, WEAK.scale = n, w, n
+    STATE.proxy, STATE.chain, STATE.weak = PROXY, CHAIN, weakref.proxy(WEAK)
+    STATE.local, STATE.mutable = LOCAL, Mutable(w)
     if n % 4 > 1:
         STATE.sometimes = other
 
@@ -199,20 +254,90 @@ def test_a_torch_module_may_be_a_graph():
 def test_assignments_are_repeated_but_a_counter_counts_recordings():
     class Stream:
         def __init__(self):
-            self.at, self.runs, self.total, self.log = 0, 0, rt.zeros(3), np.zeros((9, 3), "f")
+            self.at, self.steps, self.total, self.log = 0, 0, rt.zeros(3), np.zeros((9, 3), "f")
 
         @rt.graph
         def push(self, x):
-            self.runs += 1
+            nonlocal runs
+            runs += 1
+            self.steps += 1
             self.total = plus(self.total, x)
             self.log[self.at] = self.total
             self.at += 1
 
-    first, second = Stream(), Stream()
+    first, second, runs = Stream(), Stream(), 0
     for _ in range(9):
         first.push(X), second.push(2 * X)
-    assert first.at == second.at == 9 and first.runs + second.runs <= 2
+    assert first.at == second.at == first.steps == 9 and runs <= 2
     assert first.log[:, 0].tolist() == [*range(1, 10)] and (second.log == 2 * first.log).all()
+
+
+def test_one_value_is_followed_by_all_of_its_names():
+    class Counted:
+        count = 0
+
+    state, counted, totals = SimpleNamespace(a=0), Counted(), {}
+
+    @rt.graph
+    def step():
+        before = counted.count
+        Counted.count += 1
+        state.a = state.a + 2
+        totals.update(a=state.__dict__["a"])
+        return before, counted.count
+
+    for n in range(5):
+        assert step() == (n, n + 1) and totals == {"a": 2 * n + 2}
+
+
+@pytest.mark.parametrize("way", ["decorator", "with", "detach", "data"])
+def test_the_body_may_set_a_parameters_gradient_aside(way):
+    runs, layer = [], SimpleNamespace()
+
+    def plain(x):
+        runs.append(1)
+        if way == "with":
+            with torch.no_grad():
+                return plus(x, layer.w), layer.w
+        w = layer.w.detach() if way == "detach" else layer.w.data if way == "data" else layer.w
+        return plus(x, torch.nn.functional.dropout(w, training=False)), layer.w
+
+    step = rt.graph(torch.no_grad()(plain) if way == "decorator" else plain)
+    for n in range(4):
+        layer.w = torch.nn.Parameter(torch.full((3,), float(n)))
+        result, w = step(X)
+        assert (result.numpy() == n + 1).all() and w is layer.w
+    assert len(runs) == 1
+    with pytest.raises(rt.Error, match="requires grad"):
+        rt.graph(lambda: plus(X, layer.w))()
+
+
+def test_a_tuned_function_runs_in_the_bodys_modes():
+    modes = rt.autotune([{"n": 0}])(lambda x, *, n: (rt.device().name, torch.is_grad_enabled()))
+
+    @rt.graph
+    def step(x):
+        with rt.settings(device="sim"), torch.no_grad():
+            inside = modes(x)
+        return inside, modes(x)
+
+    for grad in (False, False, True, True):
+        with torch.set_grad_enabled(grad):
+            assert step(X) == (("sim", False), ("cpu", grad))
+
+
+def test_a_tuned_function_may_not_rebind_what_the_body_reads_after_it():
+    state = SimpleNamespace(w=X)
+
+    @rt.autotune([{"n": 0}])
+    def keep(x, *, n):
+        if x[0] > 1:
+            state.w = x.copy()
+
+    step = rt.graph(lambda x: keep(x) or plus(x, state.w))
+    assert step(X).numpy()[0] == step(X).numpy()[0] == 2
+    with pytest.raises(rt.Error, match=r"(?s)reads after it.*keep\(x\)"):
+        step(2 * X)
 
 
 def test_objects_that_become_one_are_noticed():
@@ -274,6 +399,7 @@ def changing(x):
     items.pop()
 
 
+VALUES = NUMBERS.values()
 REFUSED = [
     (lambda x: np.asarray(plus(x, x)), "on the host"),
     (lambda x: STATE.w * 2, "arithmetic"),
@@ -301,6 +427,16 @@ REFUSED = [
     (lambda x: STATE.list.append(x), "one call only"),
     (lambda x: axpy.over(3)(1, x, x, np.float32([1, 2, 3])), "rt.zeros"),
     (lambda x: ops.matmul(x, x[1:]), "matmul"),
+    (lambda x: STATE.dict.clear(), "did not make"),
+    (lambda x: sum(VALUES), "view of a dict"),
+    (lambda x: STATE == SimpleNamespace(), "unseen"),
+    (lambda x: "{0.scale}".format(STATE), "unseen"),  # noqa: UP030, UP032
+    (lambda x: np.piecewise(np.arange(2.0), [np.arange(2) > 0], [lambda v: SCALE]), "cannot see"),
+    (lambda x: np.fill_diagonal(np.zeros((2, 2)), 1), "on the host"),
+    (lambda x: [axpy.over(3)(1, x, x, y := np.ones(3, "f")), y * 2], "on the host"),
+    (lambda x: x.copy(order="F"), "these arguments"),
+    (lambda x: np.zeros_like(x, shape=2), "on the host"),
+    (lambda x: {x}, "identity"),
     (swallowing, "on the host"),
     (locking, "`with`"),
     (changing, "did not make"),

@@ -251,3 +251,18 @@ def test_a_fault_in_a_replay_is_raised_and_stops_the_rest():
     with pytest.raises(IndexError, match=r"x\[at\]"):
         step(x, 9, out)
     assert out.tolist() == [x[2], 2]
+
+
+def test_a_slice_may_be_an_argument():
+    runs, x = [], data(9)
+    step = rt.graph(lambda x, part: runs.append(1) or plus(x[part], x[part]))
+    for n in range(3, 9):
+        assert np.array_equal(step(x, slice(1, n)).numpy(), 2 * x[1:n])
+    assert len(runs) == 1
+
+
+def test_a_graph_that_has_run_may_be_sent_to_another_process():
+    cloudpickle = pytest.importorskip("cloudpickle")
+    step, x = rt.graph(lambda x, n: x[n:]), data(4)
+    step(x, 1), step(x, 1)
+    assert np.array_equal(cloudpickle.loads(cloudpickle.dumps(step))(x, 2), x[2:])

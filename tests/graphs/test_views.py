@@ -107,6 +107,8 @@ OF_TORCH = [
     lambda x: (*x.chunk(2, 1), *x.split([1, 3], -1), *x.unbind(), torch.transpose(x, 0, 1)),
     lambda x: (x.mT.contiguous(), x.mT.clone(), x.to(torch.int32), x.new_zeros(x.size(1))),
     lambda x: (torch.zeros(2, 3), torch.full((2,), 4), torch.ones_like(x), x.clone().fill_(2)),
+    lambda x: (x.narrow(2, -3, 2), x.select(1, 2), x.mT.view_as(x.mT), x[: x.stride(1) - 3].data),
+    lambda x: (x.to(x.device, torch.int8).type_as(x), torch.zeros_like(x, device=x.device)),
 ]
 
 
@@ -118,4 +120,5 @@ def test_the_libraries_other_views_and_copies(body):
         for result, expected in zip(graph(x), body(x), strict=True):
             assert (type(result), result.dtype) == (type(expected), expected.dtype)
             assert np.array_equal(host(result), host(expected))
+            assert host(result).flags.writeable == host(expected).flags.writeable
             assert host(result).flags.c_contiguous == host(expected).flags.c_contiguous

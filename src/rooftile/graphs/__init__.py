@@ -22,7 +22,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, cast
 
 from rooftile.errors import CompileError
-from rooftile.graphs.recording import new_lists, record
+from rooftile.graphs.recording import GraphLists, record
 from rooftile.runtime.lists.table import MISS
 from rooftile.runtime.settings import current
 
@@ -38,7 +38,7 @@ def graph(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """
     if not callable(function):
         raise CompileError(f"rt.graph takes a function, not {type(function).__name__}")
-    lists = new_lists()
+    lists = GraphLists()
 
     @functools.wraps(function, updated=())
     def replay(*args: Any, **kwargs: Any) -> Any:

@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, Self, cast
 
 import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from rooftile.errors import LaunchError
 from rooftile.graphs import copying, views
+from rooftile.graphs.containers import leaves_of, mapped
 from rooftile.graphs.refusals import RETURN_IT, refuse, refuse_reading, unwatched
 from rooftile.ir.types import DType, find_dtype
 from rooftile.runtime import registry, tensors
@@ -19,7 +21,7 @@ from rooftile.runtime.device import Device
 from rooftile.runtime.outputs import DeviceArrays, Tensors
 from rooftile.runtime.settings import current
 from rooftile.runtime.symbolic.arrays import Disguised, Ints, StandIn, is_dense
-from rooftile.runtime.symbolic.numbers import value_of
+from rooftile.runtime.symbolic.numbers import pinned, value_of
 
 
 def _sizes(given: tuple[Any, ...]) -> Sequence[Any]:
@@ -121,7 +123,10 @@ class GraphArray(Disguised):
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("_") and hasattr(self._real_type(), name):
-            refuse_reading(f"`.{name}`")
+            refuse(
+                f"an array has no `.{name}` here, since the host cannot see its elements: the body "
+                "does not run at each call. Use a view, a kernel or an op, or do it outside"
+            )
         raise AttributeError(f"{self._real_type().__name__!r} object has no attribute {name!r}")
 
     def __array_ufunc__(self, ufunc: np.ufunc, *_: Any, **__: Any) -> NoReturn:
@@ -257,6 +262,55 @@ class NumpyGraphArray(_ArrayLike):
         return self._like(view)
 
 
+class FilledGraphArray(NDArrayOperatorsMixin, NumpyGraphArray):
+    """From `np.ones` or its like. Until it has another use, NumPy may compute constants from it."""
+
+    __slots__ = ("_value",)
+
+    def __init__(self, stand_in: StandIn, value: Any) -> None:
+        self._stand_in, self._value = stand_in, value
+
+    @property
+    def _own(self) -> StandIn:
+        self._value = None
+        return super()._own
+
+    def _like(self, view: StandIn) -> Any:
+        return NumpyGraphArray(view)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if method == "at":  # which writes even to a read-only array
+            refuse_reading(f"np.{ufunc.__name__}.at")
+        return _of_constants(getattr(ufunc, method), f"np.{ufunc.__name__}", (inputs, options))
+
+    def __array_function__(self, function: Callable[..., Any], _: Any, *given: Any) -> Any:
+        return _of_constants(function, f"np.{function.__name__}", given)
+
+
+def _of_constants(function: Callable[..., Any], name: str, given: Any) -> Any:
+    copies = []
+
+    def on_host(x: Any) -> Any:
+        if not isinstance(x, GraphArray):
+            return x
+        if not isinstance(x, FilledGraphArray) or x._value is None:
+            refuse_reading(name)
+        copies.append(np.full(mapped(pinned, x.shape), pinned(x._value), x.dtype))
+        copies[-1].flags.writeable = False
+        return copies[-1]
+
+    args, kwargs = mapped(on_host, given)
+    try:
+        result = function(*args, **kwargs)
+    except ValueError as error:
+        if "read-only" not in str(error):
+            raise
+        refuse_reading(name)
+    if any(np.may_share_memory(x, copy) for x in leaves_of(result) for copy in copies):
+        refuse_reading(name)
+    return result
+
+
 class TorchGraphArray(GraphArray):
     __slots__ = ()
 
@@ -296,6 +350,10 @@ class TorchGraphArray(GraphArray):
     def element_size(self) -> int:
         return self._stand_in.itemsize
 
+    def stride(self, dim: int | None = None) -> Any:
+        steps = tuple(stride // self.element_size() for stride in self._stand_in.strides)
+        return steps if dim is None else steps[dim]
+
     def is_contiguous(self) -> bool:
         return self._is_dense()
 
@@ -307,6 +365,10 @@ class TorchGraphArray(GraphArray):
 
     def detach(self) -> Self:
         return self[...]
+
+    @property
+    def data(self) -> Self:
+        return self.detach()
 
     def t(self) -> Self:
         return self.T
@@ -327,6 +389,9 @@ class TorchGraphArray(GraphArray):
 
     def view(self, *shape: Any) -> Self:
         return self._reshaped(_sizes(shape), may_copy=False)
+
+    def view_as(self, other: Any) -> Self:
+        return self.view(other.shape)
 
     def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Self:
         shape = self.shape or (1,)
@@ -352,6 +417,16 @@ class TorchGraphArray(GraphArray):
     def _along(self, dim: int, part: Any) -> Self:
         return self[(*[slice(None)] * views.axis_of(dim, self.ndim), part)]
 
+    def select(self, dim: int, index: Any) -> Self:
+        return self._along(dim, index)
+
+    def narrow(self, dim: int, start: Any, length: Any) -> Self:
+        extent = self.shape[dim]
+        first = start + extent if start < 0 else start
+        if not 0 <= first <= first + length <= extent:
+            raise LaunchError(f"cannot take {length} of {extent} elements from {start} on")
+        return self._along(dim, slice(first, first + length))
+
     def unbind(self, dim: int = 0) -> tuple[Self, ...]:
         return tuple(self._along(dim, at) for at in range(self.shape[dim]))
 
@@ -374,10 +449,18 @@ class TorchGraphArray(GraphArray):
     def clone(self) -> Self:
         return self._copied(keep_order=True)
 
-    def to(self, dtype: Any) -> Self:
-        if not isinstance(dtype, self._kind.torch.dtype):
-            refuse("`.to` takes only a dtype here. Move the tensor outside the graph")
-        return self if dtype == self.dtype else self._copied(dtype, keep_order=True)
+    def _is_on(self, device: Any) -> bool:
+        return str(device) == str(self.device)
+
+    def to(self, device: Any = None, dtype: Any = None) -> Self:
+        if isinstance(device, self._kind.torch.dtype):
+            device, dtype = None, device
+        if device is not None and not self._is_on(device):
+            refuse("`.to` can only change the dtype here. Move the tensor outside the graph")
+        return self if dtype in (None, self.dtype) else self._copied(dtype, keep_order=True)
+
+    def type_as(self, other: Any) -> Self:
+        return self.to(other.device, other.dtype)
 
     def float(self) -> Self:
         return self.to(self._kind.torch.float32)
@@ -398,6 +481,33 @@ class TorchGraphArray(GraphArray):
 
     def new_zeros(self, *size: Any, dtype: Any = None) -> Self:
         return self.new_empty(*size, dtype=dtype).zero_()
+
+
+class ParameterGraphArray(TorchGraphArray):
+    """For a captured tensor that requires grad. Its stand-in is that of a detached twin."""
+
+    __slots__ = ("_type",)
+
+    def __init__(self, stand_in: StandIn, real_type: type) -> None:
+        self._stand_in, self._type = stand_in, real_type
+
+    @property
+    def _own(self) -> StandIn:
+        if self._kind.torch.is_grad_enabled():
+            refuse(
+                "this tensor requires grad, and no gradient would be recorded. Use its "
+                "`.detach()`, or `torch.no_grad()`"
+            )
+        return super()._own
+
+    def _real_type(self) -> type:
+        return self._type
+
+    def _like(self, view: StandIn) -> Any:
+        return TorchGraphArray(view)
+
+    def detach(self) -> Any:
+        return TorchGraphArray(self._stand_in)[...]
 
 
 def disguised(x: Any) -> Any:

@@ -6,6 +6,7 @@ that needs no care.
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import operator
 import sys
@@ -18,6 +19,7 @@ import numpy as np
 from rooftile.errors import LaunchError
 from rooftile.graphs import copying, views
 from rooftile.graphs.arrays import (
+    FilledGraphArray,
     GraphArray,
     NumpyGraphArray,
     TorchGraphArray,
@@ -65,13 +67,22 @@ def _replaces(*functions: Any) -> Callable[[Replacement], Replacement]:
 
 
 def replacement(f: Any) -> Replacement | None:
-    if isinstance(f, np.ufunc):
-        return _ufunc
     if id(f) in _replacements or isinstance(f, GraphArray | Symbol):
         return _replacements.get(id(f))
     name = f.__name__ if type(f) in (BuiltinFunctionType, FunctionType) else ""
-    torch = sys.modules.get("torch")
-    return _of_torch[name] if name in _of_torch and f is getattr(torch, name, None) else None
+    homes = [sys.modules.get(module) for module in ("torch", "torch.nn.functional")]
+    is_torchs = name in _of_torch and any(f is getattr(home, name, None) for home in homes)
+    return _of_torch[name] if is_torchs else None
+
+
+def if_it_takes(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """NotImplemented for arguments that the library's function has, and our replacement lacks."""
+    try:
+        return f(*args, **kwargs)
+    except TypeError as error:
+        if error.__traceback__ and error.__traceback__.tb_next:
+            raise
+        return NotImplemented
 
 
 def real_type(x: Any) -> type:
@@ -80,7 +91,7 @@ def real_type(x: Any) -> type:
 
 @_replaces(type)
 def _type(hooks: ObjectHooks, _: Any, *args: Any) -> Any:
-    return real_type(args[0]) if len(args) == 1 else NotImplemented
+    return real_type(hooks.outside.original(args[0])) if len(args) == 1 else NotImplemented
 
 
 @_replaces(isinstance)
@@ -89,7 +100,7 @@ def _isinstance(hooks: ObjectHooks, _: Any, x: Any, kinds: Any) -> bool:
         return (
             issubclass(real_type(x), kinds)
             if isinstance(x, GraphArray)
-            else isinstance(value_of(x), kinds)
+            else isinstance(value_of(hooks.outside.original(x)), kinds)
         )
 
 
@@ -122,6 +133,13 @@ def _hasattr(hooks: ObjectHooks, _: Any, x: Any, name: str) -> bool:
 @_replaces(setattr)
 def _setattr(hooks: ObjectHooks, _: Any, x: Any, name: str, value: Any) -> None:
     hooks.assign(x, "attribute", name, value)
+
+
+@_replaces(dataclasses.replace)
+def _replace(hooks: ObjectHooks, _: Any, x: Any, /, **changes: Any) -> Any:
+    kept = [f.name for f in dataclasses.fields(x) if f.init and f.name not in changes]
+    old = {name: hooks.outside.whole(hooks.attribute(x, name)) for name in kept}
+    return hooks.call(type(x), **old, **changes)
 
 
 @_replaces(len)
@@ -158,19 +176,11 @@ def _math(hooks: ObjectHooks, f: Any, *args: Any, **kwargs: Any) -> Any:
     return computed(f, *args) if _are_numbers(args) and not kwargs else NotImplemented
 
 
-def _ufunc(hooks: ObjectHooks, f: Any, *args: Any, **kwargs: Any) -> Any:
-    if kwargs or not _are_numbers(args):
-        return NotImplemented
-    if type(now := f(*map(value_of, args))) not in (np.float32, np.float64):
-        return NotImplemented
-    return typed(computed(lambda *numbers: float(f(*numbers)), *args), find_dtype(now.dtype))
-
-
 @_replaces(*DTYPES, *(dtype.dtype.type for dtype in DTYPES))
 def _cast(hooks: ObjectHooks, f: Any, *args: Any) -> Any:
     if len(args) != 1 or not _are_numbers(args) or not (dtype := find_dtype(f)):
         return NotImplemented
-    exact = type(x := _plain(args[0])) is Size and dtype.is_int and dtype.holds(x)
+    exact = type(_plain(args[0])) is Size and dtype.is_int and dtype.holds(_plain(args[0]))
     return typed(args[0], dtype) if exact or dtype.is_float else f(pinned(args[0]))
 
 
@@ -178,7 +188,8 @@ def _new(hooks: ObjectHooks, kind: ArrayKind, shape: Any, dtype: Any, value: Any
     made = disguised(hooks.recorder.allocate(kind, array.shape_of(shape), element_type(dtype)))
     if value is not None:
         made[...] = value
-    return made
+    is_filled = kind is NUMPY and value is not None and np.isscalar(value_of(value))
+    return FilledGraphArray(made._own, value) if is_filled else made
 
 
 @_replaces(array.empty, array.zeros)
@@ -234,9 +245,13 @@ def _np_full(hooks: ObjectHooks, _: Any, shape: Any, fill_value: Any, dtype: Any
     *(np.empty_like, np.zeros_like, np.ones_like, np.full_like),
     *("empty_like", "zeros_like", "ones_like", "full_like"),
 )
-def _like(hooks: ObjectHooks, f: Any, x: Any, *args: Any, dtype: Any = None) -> Any:
+def _like(
+    hooks: ObjectHooks, f: Any, x: Any, *args: Any, dtype: Any = None, device: Any = None
+) -> Any:
     is_numpys = f.__name__ in _of_torch and f is getattr(np, f.__name__)
     if not isinstance(x, NumpyGraphArray if is_numpys else TorchGraphArray):
+        return NotImplemented
+    if device is not None and not (isinstance(x, TorchGraphArray) and x._is_on(device)):
         return NotImplemented
     name, given = f.__name__.removesuffix("_like"), list(args)
     value = given.pop(0) if name == "full" else _FILLS[name]
@@ -272,11 +287,18 @@ def _torch_new(
 
 @_replaces(
     *("reshape", "transpose", "permute", "squeeze", "unsqueeze", "flatten", "unflatten", "t"),
-    *("movedim", "swapaxes", "split", "chunk", "unbind", "clone", "numel"),
+    *("movedim", "swapaxes", "split", "chunk", "unbind", "clone", "numel", "narrow", "select"),
 )
 def _torch_method(hooks: ObjectHooks, f: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
     is_given = isinstance(x, TorchGraphArray)
-    return getattr(x, f.__name__)(*args, **kwargs) if is_given else NotImplemented
+    return if_it_takes(getattr(x, f.__name__), *args, **kwargs) if is_given else NotImplemented
+
+
+@_replaces("dropout")
+def _dropout(
+    hooks: ObjectHooks, _: Any, x: Any, p: Any = 0.5, training: bool = True, inplace: bool = False
+) -> Any:
+    return NotImplemented if training and p else x
 
 
 def _split(x: Any, parts: Any, axis: int = 0) -> list[Any]:
@@ -287,6 +309,11 @@ def _split(x: Any, parts: Any, axis: int = 0) -> list[Any]:
         parts = [extent // parts * at for at in range(1, parts)]
     before = [slice(None)] * views.axis_of(axis, x.ndim)
     return [x[(*before, part)] for part in map(slice, [None, *parts], [*parts, None])]
+
+
+def _contiguous(x: Any, dtype: Any = None) -> Any:
+    dense = x if x._is_dense() else x.copy()
+    return (dense if dtype is None else dense.astype(dtype, copy=False)).reshape(x.shape or 1)
 
 
 _OF_NUMPY: dict[Any, Callable[..., Any]] = {
@@ -300,7 +327,7 @@ _OF_NUMPY: dict[Any, Callable[..., Any]] = {
     np.broadcast_to: NumpyGraphArray._broadcast,
     np.moveaxis: lambda x, source, destination: x._like(views.moved(x._own, source, destination)),
     np.expand_dims: lambda x, axis: x._like(views.with_axes(x._own, axis)),
-    np.ascontiguousarray: lambda x: (x if x._is_dense() else x.copy()).reshape(x.shape or 1),
+    np.ascontiguousarray: _contiguous,
     np.split: _split,
     np.shape: operator.attrgetter("shape"),
     np.ndim: operator.attrgetter("ndim"),
@@ -309,4 +336,5 @@ _OF_NUMPY: dict[Any, Callable[..., Any]] = {
 
 @_replaces(*_OF_NUMPY)
 def _numpy_view(hooks: ObjectHooks, f: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
-    return _OF_NUMPY[f](x, *args, **kwargs) if isinstance(x, NumpyGraphArray) else NotImplemented
+    is_given = isinstance(x, NumpyGraphArray)
+    return if_it_takes(_OF_NUMPY[f], x, *args, **kwargs) if is_given else NotImplemented

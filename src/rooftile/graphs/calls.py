@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import inspect
 import itertools
+import operator
+from collections import defaultdict
 from functools import partial
 from types import CellType, CodeType, FrameType, FunctionType, MethodType
 from typing import Any
+
+import numpy as np
 
 from rooftile.graphs import builtins, purity
 from rooftile.graphs.arrays import GraphArray, disguised
@@ -23,23 +29,12 @@ from rooftile.runtime.operands import is_array
 from rooftile.runtime.symbolic.numbers import pinned, value_of
 
 _CALL_ARGUMENTS = (
-    *(map, filter, sorted, min, max, functools.reduce),
+    *(map, filter, sorted, min, max, iter, functools.reduce, operator.call, defaultdict),
     *(itertools.starmap, itertools.accumulate, itertools.groupby, itertools.filterfalse),
     *(itertools.takewhile, itertools.dropwhile),
+    *(np.fromfunction, np.vectorize, np.frompyfunc, np.apply_along_axis),
 )
-_ITERATE = (
-    *_CALL_ARGUMENTS,
-    list,
-    tuple,
-    zip,
-    enumerate,
-    reversed,
-    iter,
-    any,
-    all,
-    sum,
-    itertools.chain,
-)
+_ITERATE = (*_CALL_ARGUMENTS, list, tuple, zip, enumerate, reversed, any, all, sum, itertools.chain)
 _READ_ATTRIBUTES = ("copy", "dataclasses", "operator", "_operator")
 _CACHED = type(functools.cache(len))
 
@@ -48,18 +43,29 @@ def _is_among(f: Any, functions: tuple[Any, ...]) -> bool:
     return any(f is each for each in functions)
 
 
+def _reads_attributes(f: Any, name: str) -> bool:
+    """Whether a library's function looks inside the objects that it is given."""
+    module = purity.module_of(f)
+    is_mixin = type(f) is FunctionType and module.startswith("collections")  # as `UserDict.get` is
+    return module in _READ_ATTRIBUTES or is_mixin or name == "str.format"
+
+
 class CallHooks(ObjectHooks):
+    """A user's function is called as its twin: a rewritten copy with the same variables."""
+
     def __init__(self, recorder: GraphRecorder) -> None:
         super().__init__(recorder)
         self._twins: dict[FunctionType, FunctionType] = {}
         self._twin_codes: set[int] = set()  # with their comprehensions
         self._inner_codes: set[int] = set()  # of the functions that they define
+        self._handed_codes: set[int] = set()  # of those that a library has been given
 
     def call(self, f: Any, /, *args: Any, **kwargs: Any) -> Any:
         if type(f) is Direct:
             return f(*args, **kwargs)
         if special := builtins.replacement(f):
-            if (result := special(self, f, *args, **kwargs)) is not NotImplemented:
+            result = builtins.if_it_takes(special, self, f, *args, **kwargs)
+            if result is not NotImplemented:
                 return result
         if type(f) is MethodType:
             return self.call(f.__func__, self.outside.whole(f.__self__), *args, **kwargs)
@@ -122,7 +128,10 @@ class CallHooks(ObjectHooks):
 
     def _construct(self, cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         set_up = self.attribute(cls, "__init__")
-        if type(cls).__call__ is not type.__call__ or not purity.is_followed(set_up):
+        is_dataclass = type(set_up) is FunctionType and purity.is_generated(set_up)
+        if is_dataclass and type(cls).__call__ is type.__call__ and cls.__new__ is object.__new__:
+            made = self._dataclass(cls, args, kwargs)
+        elif type(cls).__call__ is not type.__call__ or not purity.is_followed(set_up):
             made = cls(*args, **kwargs)
         else:
             plain = cls.__new__ is object.__new__
@@ -130,6 +139,23 @@ class CallHooks(ObjectHooks):
             self.made[id(made)] = made
             self.call(set_up, made, *args, **kwargs)
         self.made[id(made)] = made
+        return made
+
+    def _dataclass(self, cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Its `__init__` has no source to rewrite, and would call the user's functions unseen."""
+        with unwatched():
+            given = inspect.signature(cls.__init__).bind(None, *args, **kwargs).arguments
+        for field in dataclasses.fields(cls):
+            factory = field.default_factory
+            if field.init and field.name not in given and factory is not dataclasses.MISSING:
+                kwargs = {**kwargs, field.name: self.call(factory)}
+        made = object.__new__(cls)
+        self.made[id(made)] = made
+        own = getattr(made, "__dict__", {})
+        if finish := self.method(made, "__post_init__"):
+            own["__post_init__"] = Direct(self.call, finish)
+        cls.__init__(made, *args, **kwargs)
+        own.pop("__post_init__", None)
         return made
 
     def _call_ours(self, f: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -143,8 +169,13 @@ class CallHooks(ObjectHooks):
         ):
             given = mapped(self._constant_if_array, (args, kwargs))
             return self.recorder.call_python(f, *given)
-        if module != "rooftile.graphs.arrays":
-            args, kwargs = self._for_library((args, kwargs))
+        if module == "rooftile.graphs.arrays":
+            with unwatched():
+                result = builtins.if_it_takes(f, *args, **kwargs)
+            if result is NotImplemented:
+                refuse(f"`.{f.__name__}` does not take these arguments here. Leave its options out")
+            return result
+        args, kwargs = self._for_library((args, kwargs))
         with unwatched():
             return mapped(disguised, f(*args, **kwargs))
 
@@ -223,11 +254,11 @@ class CallHooks(ObjectHooks):
                 "body does not run at each. Call it outside, and pass in its result"
             )
         stateful = [x for x in given if self.outside.has(x) and is_instance(x) and not is_record(x)]
-        if stateful and purity.module_of(f) in _READ_ATTRIBUTES:
+        if stateful and _reads_attributes(f, name):
             refuse(f"{name} would read a {type(stateful[0]).__name__} unseen. Name its attributes")
         if _is_among(f, _CALL_ARGUMENTS) or name == "list.sort":
             args = (*map(self._as_callback, args[:1]), *args[1:])
-            kwargs = {key: self._as_callback(x) for key, x in kwargs.items()}
+            kwargs = {k: x if k == "dtype" else self._as_callback(x) for k, x in kwargs.items()}
             args = (
                 (args[0], self._as_callback(args[1]))
                 if f is itertools.accumulate and args[1:]
@@ -235,6 +266,9 @@ class CallHooks(ObjectHooks):
             )
         if _is_among(f, _ITERATE) or any(map(self.outside.is_iterator, given)):
             args = tuple(self._as_items(f, x) for x in args)
+        for x in given:
+            if purity.is_followed(handed := x.__func__ if type(x) is MethodType else x):
+                self._handed_codes.add(id(handed.__code__))
         made = f(*args, **kwargs)
         if is_instance(made) and isinstance(f, type):
             self.made[id(made)] = made
@@ -249,7 +283,7 @@ class CallHooks(ObjectHooks):
         return list(items) if f is reversed and items is not x else items
 
     def watch(self, frame: FrameType, event: str, _: Any) -> None:
-        """Python calls special methods with no call in the text, so those would run unseen."""
+        """Special methods and callbacks run with no call in the text, and so would be unseen."""
         if event != "call" or id(code := frame.f_code) in self._twin_codes or not frame.f_back:
             return
         if not purity.is_followed_module(frame.f_globals.get("__name__")):
@@ -260,8 +294,10 @@ class CallHooks(ObjectHooks):
             unseen = self.outside.has(own) and not is_record(own)
         else:
             by_us = id(frame.f_back.f_code) in self._twin_codes or in_library(caller)
-            by_us = by_us or frame.f_back.f_code.co_filename == "<string>"
-            unseen = by_us and name.startswith("__") and name != "__del__"
+            by_dataclass = frame.f_back.f_code.co_filename == "<string>"
+            is_special = name.startswith("__") and name != "__del__"
+            is_callback = id(code) in self._handed_codes or id(code) in self._inner_codes
+            unseen = by_dataclass or is_callback or (by_us and is_special)
         if unseen or caller in ("functools", "contextlib"):
             refuse(
                 f"Python calls {code.co_qualname} here, and the graph cannot see what it reads. "

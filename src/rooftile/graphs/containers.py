@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import operator
+import threading
+import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from functools import partial
 from types import FunctionType, SimpleNamespace
@@ -15,6 +17,7 @@ from rooftile.language.watching.constants import attributes_of, is_frozen_datacl
 from rooftile.runtime.lists.recorder import WithAttributes
 
 MUTABLE = (list, dict, deque, set)
+_NAMESPACES = (SimpleNamespace, threading.local, *weakref.ProxyTypes)
 _VALUES = (Enum, type, int, float, complex, str, bytes, frozenset)
 
 
@@ -37,9 +40,16 @@ def is_instance(x: Any) -> bool:
     if origin is Origin.LIBRARY:
         by_value = cls.__eq__ is not object.__eq__ and cls.__hash__ is not None
         has_state = type(cls.__init__) is FunctionType and not by_value
-        return cls is SimpleNamespace or (has_state and not isinstance(x, _VALUES))
+        return cls in _NAMESPACES or (has_state and not isinstance(x, _VALUES))
     has_attributes = hasattr(x, "__dict__") or hasattr(cls, "__slots__")
     return origin is not Origin.OURS and has_attributes and not isinstance(x, _VALUES)
+
+
+def is_library_mapping(x: Any) -> bool:
+    """Whether it is a mapping such as `os.environ`, which is no dict and has no parts to copy."""
+    cls = type(x)
+    is_librarys = origin_of(cls.__module__) is Origin.LIBRARY
+    return is_librarys and issubclass(cls, Mapping) and not issubclass(cls, dict)
 
 
 def _tuple(cls: type[tuple[Any, ...]], *items: Any) -> Any:

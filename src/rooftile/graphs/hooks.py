@@ -7,11 +7,18 @@ import operator
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import partial
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
 from rooftile.graphs.arrays import GraphArray
-from rooftile.graphs.containers import MUTABLE, is_instance, is_record, leaves_of, mapped
+from rooftile.graphs.containers import (
+    MUTABLE,
+    is_instance,
+    is_library_mapping,
+    is_record,
+    leaves_of,
+    mapped,
+)
 from rooftile.graphs.notes import GraphRecorder
 from rooftile.graphs.outside import GET, Access, has_state, is_users_namespace
 from rooftile.graphs.purity import is_followed
@@ -21,8 +28,13 @@ from rooftile.language.watching.constants import MISSING, attributes_of
 from rooftile.runtime.symbolic.numbers import pinned, value_of
 from rooftile.runtime.symbolic.worksheet import Step
 
-_ADDING = frozenset("add append appendleft clear discard extend insert remove update".split())
-_OTHER_CHANGES = frozenset("pop popitem popleft reverse rotate setdefault sort move_to_end".split())
+# A body may keep a log with these. They take effect only while it is recorded.
+_ADDING = frozenset("add append appendleft extend".split())
+_OTHER_CHANGES = frozenset(
+    "clear difference_update discard extendleft insert intersection_update move_to_end pop popitem "
+    "popleft remove reverse rotate setdefault sort subtract update "
+    "symmetric_difference_update".split()
+)
 _SET: dict[Access, Callable[..., None]] = {"attribute": setattr, "item": operator.setitem}
 _DELETE: dict[Access, Callable[..., None]] = {"attribute": delattr, "item": operator.delitem}
 
@@ -76,7 +88,8 @@ class ObjectHooks:
         if isinstance(member, property) and is_followed(member.fget):
             self.attribute(type(owner), name)
             return self.call(member.fget, self.outside.whole(owner))
-        if isinstance(owner, MUTABLE) and callable(member) and not is_followed(member):
+        is_container = isinstance(owner, MUTABLE) or is_library_mapping(owner)
+        if is_container and callable(member) and not is_followed(member):
             if self.outside.has(owner) or self.outside.is_lent(owner):
                 return self._container_method(owner, name)
         if member is MISSING and origin_of(type(owner).__module__) is not Origin.LIBRARY:
@@ -102,6 +115,8 @@ class ObjectHooks:
         )
 
     def _container_method(self, owner: Any, name: str) -> Any:
+        if name == "update" and type(owner) is dict and self.outside.has(owner):
+            return Direct(self._update, owner)
         if name in _OTHER_CHANGES or (name in _ADDING and not self.outside.has(owner)):
             refuse_change(owner)
         if name in _ADDING:
@@ -112,6 +127,10 @@ class ObjectHooks:
 
     def _get(self, owner: Any, key: Any, default: Any = None) -> Any:
         return self.outside.whole(self.item(owner, key)) if self.within(key, owner) else default
+
+    def _update(self, owner: Any, /, *args: Any, **kwargs: Any) -> None:
+        for key, value in dict(*args, **kwargs).items():
+            self.assign(owner, "item", key, value)
 
     def _change(self, owner: Any, name: str, /, *args: Any, **kwargs: Any) -> None:
         if any(isinstance(leaf, GraphArray) for leaf in leaves_of((args, kwargs))):
@@ -138,7 +157,7 @@ class ObjectHooks:
         owner = self.outside.original(owner)
         if method := self.method(owner, "__contains__"):
             return bool(self.call(method, x))
-        if self.outside.has(owner) and isinstance(owner, dict | set):
+        if self.outside.has(owner) and (isinstance(owner, dict | set) or is_library_mapping(owner)):
             return self.outside.holds(owner, mapped(pinned, x))
         return x in self.iterate(self.outside.whole(owner))
 
@@ -149,6 +168,8 @@ class ObjectHooks:
         elif access == "attribute" and isinstance(found := declared(type(owner), key), property):
             self.call(found.fset or partial(setattr, owner, key), owner, value)
         elif self.is_outside(owner) and not (access == "item" and isinstance(key, slice)):
+            if is_library_mapping(owner):
+                refuse_change(owner)
             key = self._key(owner, key) if access == "item" else key
             with unwatched():
                 self.recorder.repeat(_SET[access], owner, key, value)
@@ -164,16 +185,19 @@ class ObjectHooks:
         _DELETE[access](owner, key)
 
     def count(self, owner: Any, access: Access, key: Any) -> None:
-        """`+= 1`. It counts recordings, unless the body has another use for the number."""
+        """`+= 1`. It counts recordings, unless the body has another use for the number, or that is
+        an object's attribute, such as the length of a cache."""
         owner, now = self.outside.original(owner), None
-        if self.is_outside(owner) and not isinstance(key, slice):
+        is_state = access == "attribute" and is_instance(owner)
+        if self.is_outside(owner) and not is_state and not isinstance(key, slice):
             key = self._key(owner, key) if access == "item" else key
-            if access == "item" or not isinstance(declared(type(owner), key), property):
-                with unwatched(), suppress(Exception):
-                    now = GET[access](owner, key)
+            with unwatched(), suppress(Exception):
+                now = GET[access](owner, key)
         if type(now) is not int:
-            get = self.item if access == "item" else self.attribute
-            return self.assign(owner, access, key, self.outside.whole(get(owner, key)) + 1)
+            before = (self.item if access == "item" else self.attribute)(owner, key)
+            return self.assign(
+                owner, access, key, self.update("add", self.outside.whole(before), 1)
+            )
         counted = self.outside.read(owner, access, key, varies=True) + 1
         with unwatched():
             _SET[access](owner, key, now + 1)
@@ -189,10 +213,26 @@ class ObjectHooks:
 
     def iterate(self, x: Any) -> Any:
         if self.outside.is_iterator(x):
-            refuse("this takes items from an iterator that the body did not make. Pass them in")
+            refuse(
+                "this takes items from an iterator, or a view of a dict, that the body did not "
+                "make. Pass them in"
+            )
         if method := self.method(x, "__iter__"):
             return self.iterate(self.call(method))
         return x
+
+    def update(self, name: str, left: Any, right: Any) -> Any:
+        """`+=` and its like."""
+        if method := self.method(left, f"__i{name}__"):
+            if (result := self.call(method, right)) is not NotImplemented:
+                return result
+        elif hasattr(type(left), f"__i{name}__"):
+            return getattr(operator, f"__i{name}__")(left, right)
+        return self.operate(name, left, right)
+
+    def unary(self, name: str, x: Any) -> Any:
+        method = self.method(x, f"__{name}__")
+        return self.call(method) if method else getattr(operator, name)(x)
 
     def operate(self, name: str, left: Any, right: Any) -> Any:
         for x, other, special in ((left, right, f"__{name}__"), (right, left, f"__r{name}__")):
@@ -211,13 +251,25 @@ class ObjectHooks:
         return self.outside.original(a) is self.outside.original(b)
 
 
+class _Updated:
+    """The old value of a place, left of `+=`. On the right are an operator's name and operand."""
+
+    def __init__(self, hooks: Hooks, value: Any) -> None:
+        self._hooks, self._value = hooks, value
+
+    def __iadd__(self, change: tuple[str, Any]) -> Any:
+        return self._hooks.update(change[0], self._value, change[1])
+
+
 class _Places:
+    """What is assigned to or deleted in place of a variable, an attribute or an item."""
+
     def __init__(self, hooks: Hooks, access: str, owner: Any) -> None:
         self._hooks, self._access, self._owner = hooks, access, owner
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: Any) -> _Updated:
         given = (key,) if self._access == "variable" else (self._owner, key)
-        return self._hooks.whole(getattr(self._hooks, self._access)(*given))
+        return _Updated(self._hooks, self._hooks.whole(getattr(self._hooks, self._access)(*given)))
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self._hooks.objects.assign(*self._hooks.located(self._access, self._owner, key), value)
@@ -237,6 +289,7 @@ class Hooks:
         self.call, self.whole = objects.call, objects.outside.whole
         self.attribute, self.item, self.iterate = objects.attribute, objects.item, objects.iterate
         self.operate, self.same, self.within = objects.operate, objects.same, objects.within
+        self.update, self.unary = objects.update, objects.unary
 
     def located(self, access: Any, owner: Any, key: Any) -> tuple[Any, Access, Any]:
         if access != "variable":
@@ -272,6 +325,12 @@ class Hooks:
 
     def first(self, subject: Any, _: Any) -> Any:
         return subject
+
+    def compared(self, x: Any) -> Any:
+        """For an operand of `==` or `!=`. This is the one object whose own test is native."""
+        if isinstance(x, SimpleNamespace) and self.objects.outside.has(x):
+            refuse("a comparison would read a SimpleNamespace unseen. Name its attributes")
+        return x
 
     def unread(self, x: Any, keyword: str) -> Any:
         """For a statement that would read an object with no hook."""

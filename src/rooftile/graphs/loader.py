@@ -18,6 +18,7 @@ class Loader:
     def __init__(self) -> None:
         self._parameters: list[str] = []
         self._lines: list[str] = []
+        self._conditions: set[str] = set()
         self._results = ["None"]  # so that they are true
         self._names: dict[int, str] = {}
         self._constants: dict[str, Any] = {"__name__": __name__}
@@ -43,11 +44,17 @@ class Loader:
         return name
 
     def require(self, condition: str) -> None:
-        self._lines.append(f"if not ({condition}): return None")
+        if condition not in self._conditions:
+            self._conditions.add(condition)
+            self._lines.append(f"if not ({condition}): return None")
 
     def require_error(self, expression: str, error: type[Exception]) -> None:
         caught = self.constant(error)
         self._lines += (f"try: {expression}", f"except {caught}: pass", "else: return None")
+
+    def give_test(self, conditions: list[str]) -> int:
+        """The same as `give`, for a function that tells whether they hold by then."""
+        return self.give(f"lambda: {' and '.join(conditions)}")
 
     def give(self, name: str) -> int:
         """Its place among the results."""

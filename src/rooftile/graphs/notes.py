@@ -6,9 +6,10 @@ import copy
 import operator
 import sys
 from collections.abc import Callable, Iterator, MappingView, Sequence
+from contextlib import ExitStack
 from functools import partial
 from types import FunctionType, MethodType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -23,12 +24,14 @@ from rooftile.runtime.lists.actions import Built
 from rooftile.runtime.lists.reading import ListRules
 from rooftile.runtime.lists.recorder import Recorder, Test, WithAttributes, passes
 from rooftile.runtime.operands import is_array, is_writeable, pinned_device, start_of, to_operand
-from rooftile.runtime.outputs import kind_of_array
+from rooftile.runtime.outputs import NUMPY, kind_of_array
 from rooftile.runtime.overlap import overlap
-from rooftile.runtime.settings import recorded_by
+from rooftile.runtime.settings import current, recorded_by, settings
 from rooftile.runtime.symbolic.arrays import MemoryBlock, StandIn
 from rooftile.runtime.symbolic.numbers import pinned
 from rooftile.runtime.symbolic.worksheet import ObjectSlot, Step
+
+_SETTINGS = ("device", "threads", "tune_effort", "cache_dir")
 
 
 class LateResult:
@@ -51,6 +54,32 @@ for _name in "add sub mul truediv floordiv mod pow".split():
     setattr(LateResult, f"__r{_name}__", LateResult._refuse)
 for _name in "lt le gt ge neg abs int float index len".split():
     setattr(LateResult, f"__{_name}__", LateResult._refuse)
+
+
+class Modes(NamedTuple):
+    """What a `with` in the body may change for the tuned functions within it."""
+
+    settings: dict[str, Any]
+    grad: bool
+    inference: bool
+
+    @classmethod
+    def now(cls) -> Modes:
+        chosen = {name: vars(current)[name] for name in _SETTINGS if name in vars(current)}
+        return cls(chosen, *_modes_of_torch())
+
+    def call(self, function: Callable[..., Any], /, *args: Any) -> Any:
+        with ExitStack() as stack:
+            stack.enter_context(settings(**self.settings))
+            if torch := sys.modules.get("torch"):
+                stack.enter_context(torch.inference_mode(self.inference))
+                stack.enter_context(torch.set_grad_enabled(self.grad))
+            return function(*args)
+
+
+def _modes_of_torch() -> tuple[bool, bool]:
+    torch = sys.modules.get("torch")
+    return (torch.is_grad_enabled(), torch.is_inference_mode_enabled()) if torch else (True, False)
 
 
 def _is_host_array(x: Any) -> bool:
@@ -105,13 +134,29 @@ def _test_again(test: Test, site: Site) -> None:
         )
 
 
+def _check_late_reads(unchanged: Callable[[], bool], site: Site) -> None:
+    if not unchanged():
+        raise refusal(
+            "a tuned function, from this call on, assigns something that the graph reads after it. "
+            "Have it return that instead",
+            site,
+        )
+
+
+def _read_only(view: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    view.flags.writeable = False
+    return view
+
+
 class GraphRecorder(Recorder):
     def __init__(self, rules: ListRules) -> None:
         super().__init__(rules)
         self.refusal: GraphRefusal | None = None  # the first, which the function may have caught
         self.has_constant_arrays = False
-        self.outside = Outside(self)
+        self.modes = Modes.now()  # the caller's
+        self.outside = Outside(self, grad=self.modes.grad)
         self._python_has_run = False
+        self._first_tuned_call: Site | None = None
 
     def require_trace(self, fresh: Test, *, reads_arrays: bool) -> None:
         self.require(fresh)
@@ -146,10 +191,16 @@ class GraphRecorder(Recorder):
         with recorded_by(None), unwatched():
             result = function(*now[0], **now[1])
             found, outline = _outline(result, now)
-        action = self.note_call(Built(partial(_call_again, function, here(), outline), built.parts))
-        self._python_has_run = True
+        again = partial(_call_again, function, site := here(), outline)
+        self.outside.require(_modes_of_torch, "{}() == {}", self.modes[1:])
+        if (modes := Modes.now()) != self.modes:
+            changed = dict(modes.settings.items() - self.modes.settings.items())
+            again = partial(modes._replace(settings=changed).call, again)
+        action = self.note_call(Built(again, built.parts))
+        self._python_has_run = self.outside.tuned_has_run = True
+        self._first_tuned_call = self._first_tuned_call or site
         given, real = leaves_of((args, kwargs)), leaves_of(now)
-        stood_for = {id(done[id(x._own)][1]): x for x in given if isinstance(x, GraphArray)}
+        stood_for = {id(self.built(x, done)[1]): x for x in given if isinstance(x, GraphArray)}
         places = iter(range(sys.maxsize))
 
         def stand_in(x: Any) -> Any:
@@ -192,7 +243,12 @@ class GraphRecorder(Recorder):
             return x._slot, x._value
         if found := self.outside.loaded(x):
             return found
-        return super().built(x._own if isinstance(x, GraphArray) else x, done)
+        if not isinstance(x, GraphArray):
+            return super().built(x, done)
+        own, (built, now) = x._own, super().built(x._own, done)
+        if own.kind is NUMPY and not (own.writeable or own.is_whole or own.is_number):
+            return Built(_read_only, [built]), _read_only(now)
+        return built, now
 
     def container(self, x: Any) -> tuple[Callable[..., Any] | None, Sequence[Any]] | None:
         if type(x) is tuple:
@@ -216,4 +272,7 @@ class GraphRecorder(Recorder):
         return x
 
     def finish(self) -> None:
+        if self._first_tuned_call and (test := self.outside.test_of_late_reads()):
+            _check_late_reads(lambda: test[1], self._first_tuned_call)
+            self.note_call(Built(_check_late_reads, [test[0], self._first_tuned_call]))
         self.outside.finish()

@@ -14,19 +14,26 @@ loop over it, it gets a copy with all of the items read.
 from __future__ import annotations
 
 import operator
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterator, MappingView
 from functools import partial
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import CellType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, Literal, NamedTuple
 
-from rooftile.graphs.arrays import disguised
-from rooftile.graphs.containers import MUTABLE, contents_of, is_instance, is_record
+from rooftile.graphs.arrays import ParameterGraphArray, disguised
+from rooftile.graphs.containers import (
+    MUTABLE,
+    contents_of,
+    is_instance,
+    is_library_mapping,
+    is_record,
+)
 from rooftile.graphs.loader import Loader
 from rooftile.graphs.refusals import refuse, refuse_change, unwatched
 from rooftile.language.rewriting.origins import in_library
 from rooftile.language.rewriting.twins import is_decorated
 from rooftile.language.watching.constants import attributes_of, is_inline, same_constant
+from rooftile.runtime import tensors
 from rooftile.runtime.lists.description import ArgumentForm, Undescribable, handling_of
 from rooftile.runtime.lists.recorder import Recorder
 from rooftile.runtime.symbolic.numbers import bits_of
@@ -45,6 +52,12 @@ class _Known(NamedTuple):
     is_constant: bool = False
 
 
+class _Read(NamedTuple):
+    again: Callable[[], Any]
+    value: Any
+    condition: str  # in the loader: that the place still holds what was loaded
+
+
 def is_users_namespace(x: Any) -> bool:
     """Whether it is a module, a class or a function whose attributes may change."""
     if isinstance(x, FunctionType):
@@ -56,22 +69,29 @@ def is_users_namespace(x: Any) -> bool:
 
 def has_state(x: Any) -> bool:
     """Whether it is read by path, one attribute or item at a time."""
-    if isinstance(x, (*MUTABLE, CellType, partial)) or contents_of(x):
+    if isinstance(x, (*MUTABLE, CellType, partial)) or contents_of(x) or is_library_mapping(x):
         return True
     return not isinstance(x, FunctionType | ModuleType) and is_instance(x)
 
 
 class Outside:
-    def __init__(self, recorder: Recorder) -> None:
+    """A copy that the body holds in place of an outside container is *lent*: it may not change."""
+
+    def __init__(self, recorder: Recorder, *, grad: bool) -> None:
+        self._grad = grad  # whether the caller has torch's gradients on
         self._recorder, self._sheet, self._loader = recorder, recorder.sheet, Loader()
-        self._known: dict[int, _Known] = {}
-        self._arrays: dict[int, tuple[_Known, Any]] = {}
+        self._known: dict[int, _Known] = {}  # by id, as are most of these
+        self._arrays: dict[int, tuple[_Known, Any]] = {}  # each with its stand-in
+        self._parameters: dict[int, _Known] = {}  # by the stand-in
         self._values: dict[Hashable, Any] = {}  # by place: what has been read or assigned
         self._copies: dict[int, Any] = {}  # by the original
         self._originals: dict[int, Any] = {}  # by the copy
         self._lent: dict[int, tuple[Any, list[Any]]] = {}  # a copy, and what it should hold
-        self._changed: set[int] = set()
+        self._changed: set[int] = set()  # containers that only the recording adds to
         self._iterators: set[int] = set()
+        self._unassigned: dict[Hashable, _Read] = {}  # by place: what has only been read
+        self._read_late: set[Hashable] = set()  # places read once a tuned function has run
+        self.tuned_has_run = False
 
     def enter(self, arguments: Any) -> Any:
         """The arguments as the body sees them. The recorder has just read them."""
@@ -139,7 +159,7 @@ class Outside:
         else:
             constant, same = loader.constant(x), loader.constant(same_constant)
             loader.require(f"{name} is {constant} or {same}({name}, {constant})")
-            if isinstance(x, Iterator):
+            if isinstance(x, Iterator | MappingView):
                 self._iterators.add(id(x))
         return x
 
@@ -148,12 +168,22 @@ class Outside:
         if first := self._arrays.get(id(x)):
             self._loader.require(f"{name} is {first[0].name}")
             return first[1]
+        # The body may detach it, or turn gradients off, but a replay reads it before all that.
+        is_parameter = self._grad and tensors.torch_of(x) and x.requires_grad
+        if is_parameter:
+            self._loader.require(f"type({name}) is {self._loader.constant(type(x))}")
+        index = self._loader.give(f"{name}.detach()" if is_parameter else name)
         try:
-            stand_in = self._recorder.read_item(self._results, self._loader.give(name), x, path)
+            with unwatched():
+                given = x.detach() if is_parameter else x
+                stand_in = self._recorder.read_item(self._results, index, given, path)
         except Undescribable as error:
             refuse(str(error).replace("argument 'an argument'", "this array"))
-        self._arrays[id(x)] = known, disguised(stand_in)
-        return self._arrays[id(x)][1]
+        made = ParameterGraphArray(stand_in, type(x)) if is_parameter else disguised(stand_in)
+        if is_parameter:
+            self._parameters[id(made)] = known
+        self._arrays[id(x)] = known, made
+        return made
 
     def _source(self, owner: Any, access: Access, key: Any) -> str:
         name = self._known[id(owner)].name
@@ -162,11 +192,20 @@ class Outside:
         return f"{name}[{self.name_of(key)}]"
 
     def place(self, owner: Any, access: Access, key: Any) -> Hashable:
+        """The same for all the ways to one value, such as `x.a`, `vars(x)["a"]` and `type(x).a`."""
         if access == "item" and isinstance(owner, list) and key < 0:
             self.require(owner, "len({}) == {}", len(owner))
             key += len(owner)
-        elif access == "attribute" and isinstance(owner, ModuleType):
-            return id(vars(owner)), "item", key
+        elif access == "attribute":
+            with unwatched():
+                own = getattr(owner, "__dict__", {}) if type(owner).__dictoffset__ else {}
+            if type(own) is dict and (key in own or isinstance(owner, ModuleType)):
+                return id(own), "item", key
+            classes = (owner if isinstance(owner, type) else type(owner)).__mro__
+            home = next((cls for cls in classes if key in vars(cls)), owner)
+            if home is not owner and not hasattr(vars(home)[key], "__get__"):
+                self.require(owner, "getattr({0}, {1}) is getattr({2}, {1})", key, home)
+                return id(home), access, key
         return id(owner), access, key
 
     def read(self, owner: Any, access: Access, key: Any, *, varies: bool = False) -> Any:
@@ -181,7 +220,14 @@ class Outside:
                 raise
             step = key if type(key) in (str, int) else None
             path = (*self._known[id(owner)].path, step)
-            self._values[place] = self.capture(x, self._loader.bind(source), path, varies)
+            name = self._loader.bind(source)
+            self._values[place] = self.capture(x, name, path, varies)
+            again = partial(GET[access], owner, key)
+            with unwatched():
+                if again() is x:  # and so is not made by each read, as a method is
+                    self._unassigned[place] = _Read(again, x, f"{source} is {name}")
+        if self.tuned_has_run:
+            self._read_late.add(place)
         return self._values[place]
 
     def remembered(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -236,6 +282,9 @@ class Outside:
         if isinstance(x, set):
             self.require(x, "{} == {}", frozenset(x))
             return set(x)
+        if is_library_mapping(x):
+            self.require(x, "tuple({}) == {}", tuple(x))
+            return MappingProxyType({key: read("item", key) for key in x})
         if (contents := contents_of(x)) is None:
             return x
         if len(contents.parts) > MOST_ITEMS:
@@ -268,8 +317,11 @@ class Outside:
 
     def assign(self, owner: Any, access: Access, key: Any, value: Any) -> None:
         """Note that the body has done so, and that each replay will."""
-        self._values[self.place(owner, access, key)] = value
-        if access == "item" and (copy := self._copies.get(id(owner))) is not None:
+        self._values[place := self.place(owner, access, key)] = value
+        self._unassigned.pop(place, None)
+        if access == "item" and isinstance(
+            copy := self._copies.get(id(owner)), list | dict | deque
+        ):
             copy[key] = value
             self._lend(copy)
 
@@ -278,6 +330,7 @@ class Outside:
         self._changed.add(id(owner))
         for place in [p for p in self._values if p[0] == id(owner)]:  # type: ignore[index]
             del self._values[place]
+            self._unassigned.pop(place, None)
         if (copy := self._copies.get(id(owner))) is not None:
             change(copy)
             self._note_use(owner)
@@ -289,13 +342,25 @@ class Outside:
 
     def loaded(self, x: Any) -> tuple[ObjectSlot | Any, Any] | None:
         """For an object from outside: where a replay has it, and what it is now."""
-        if (known := self._known.get(id(self.original(x)))) is None:
+        known = self._known.get(id(self.original(x))) or self._parameters.get(id(x))
+        if known is None:
             return None
         if known.is_constant:
             return known.value, known.value
-        index = self._loader.give(known.name)
+        return self._result(self._loader.give(known.name)), known.value
+
+    def _result(self, index: int) -> ObjectSlot:
         with self._sheet.adding_to(self._sheet.guards):
-            return self._sheet.call(operator.getitem, self._results, index), known.value
+            return self._sheet.call(operator.getitem, self._results, index)
+
+    def test_of_late_reads(self) -> tuple[ObjectSlot, bool] | None:
+        """Whether tuned functions have left alone what the body reads after them, which a replay
+        has read before them. It gives the function that tells a replay, and this call's answer."""
+        late = [read for place, read in self._unassigned.items() if place in self._read_late]
+        if not late:
+            return None
+        index = self._loader.give_test([read.condition for read in late])
+        return self._result(index), all(read.again() is read.value for read in late)
 
     def finish(self) -> None:
         for copy, before in self._lent.values():

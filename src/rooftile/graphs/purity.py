@@ -19,8 +19,9 @@ _NOT_PURE = frozenset(
 )
 _OF_TORCH = frozenset(
     "Size arange device enable_grad eye finfo iinfo inference_mode linspace no_grad promote_types "
-    "tensor _get_tracing_state".split()
+    "tensor is_compiling _get_tracing_state".split()
 )
+_GRAD_MODES = ("torch.utils._contextlib", "torch.autograd.grad_mode")
 _REPORTING = ("logging", "warnings")
 
 
@@ -46,6 +47,8 @@ def only_reports(f: Any) -> bool:
 def is_pure(f: Any) -> bool:
     module, name = module_of(f).lstrip("_"), getattr(f, "__name__", "")
     if module.partition(".")[0] == "torch":
+        if name == "clone" and module in _GRAD_MODES:
+            return True
         return name in _OF_TORCH or type(getattr(f, "__self__", None)).__name__ == "Size"
     is_random = module.startswith("numpy.random")
     return module.partition(".")[0] in _PURE and name not in _NOT_PURE and not is_random
@@ -65,4 +68,8 @@ def is_generated(f: FunctionType) -> bool:
 
 def is_followed(f: Any) -> bool:
     """Whether it is Python code that is rewritten, and so may read and call what the body may."""
-    return isinstance(f, FunctionType) and is_followed_module(module_of(f)) and not is_generated(f)
+    if not isinstance(f, FunctionType):
+        return False
+    if (module := module_of(f)) in _GRAD_MODES:
+        return f.__code__.co_name == "decorate_context"  # what `@torch.no_grad()` makes
+    return is_followed_module(module) and not is_generated(f)

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
 from rooftile.errors import CompileError, Error
 from rooftile.graphs.calls import CallHooks
 from rooftile.graphs.notes import GraphRecorder
-from rooftile.graphs.refusals import GraphRefusal, raised_at
+from rooftile.graphs.refusals import GraphRefusal, raised_at, refusal
 from rooftile.language.core.trace import tracing
 from rooftile.language.watching.profile_hook import call_with_hook
-from rooftile.runtime.lists.description import Undescribable
+from rooftile.runtime.lists.description import ArgumentForm, Handling, Undescribable
 from rooftile.runtime.lists.reading import ListRules
 from rooftile.runtime.lists.table import LaunchLists
 from rooftile.runtime.settings import current, log, recorded_by
@@ -26,12 +27,22 @@ _CONSTANTS = (
 class _GraphRules(ListRules):
     numbers_vary = True
 
+    def handling_of(self, x: Any) -> Handling:
+        if type(x) is slice:
+            parts = operator.attrgetter("start", "stop", "step")
+            return Handling(ArgumentForm.PARTS, parts, lambda _, items: slice(*items))
+        return super().handling_of(x)
+
     def match(self, x: Any) -> None:
         """The loader guards those."""
 
 
-def new_lists() -> LaunchLists:
-    return LaunchLists(_GraphRules(), spare_bytes=math.inf)
+class GraphLists(LaunchLists):
+    def __init__(self) -> None:
+        super().__init__(_GraphRules(), spare_bytes=math.inf)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return GraphLists, ()  # a graph that is sent to another process records again there
 
 
 def record(
@@ -59,6 +70,11 @@ def record(
                 calls.repeat_counts()
                 return lists.keep(recorder, result)
     except Exception as error:
+        if (
+            not recorder.refusal and isinstance(error, TypeError) and "GraphArray'" in str(error)
+        ):  # as a hash or a buffer
+            problem = f"an array has no elements or identity on the host here ({error})"
+            raise refusal(problem, raised_at(error.__traceback__)) from None
         if recorder.refusal is None:
             _locate(error, recorder)
             raise

@@ -28,6 +28,7 @@ _OPERATORS = {
     **{ast.LShift: "lshift", ast.RShift: "rshift", ast.BitAnd: "and", ast.BitOr: "or"},
     ast.BitXor: "xor",
 }
+_UNARY = {ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert"}
 # By the original code, and then by its file, which code does not compare.
 _rewritten: WeakKeyDictionary[CodeType, dict[str, CodeType]] = WeakKeyDictionary()
 
@@ -86,7 +87,18 @@ class _Rewriter(ast.NodeTransformer):
         one = isinstance(node.value, ast.Constant) and repr(node.value.value) == "1"
         if one and isinstance(node.op, ast.Add) and (place := self._place(node.target)):
             return ast.copy_location(ast.Expr(_hook("count", node, *place)), node)
-        return self.generic_visit(node)
+        name, target, value = _OPERATORS[type(node.op)], node.target, self.visit(node.value)
+        if isinstance(target, ast.Name) and target.id in self._locals:
+            before = ast.copy_location(ast.Name(target.id, ast.Load()), target)
+            after = _hook("update", node, name, before, value)
+            return ast.copy_location(ast.Assign([target], after), node)
+        change = ast.Tuple([ast.Constant(name), value], ast.Load())  # see `hooks._Updated`
+        return ast.copy_location(ast.AugAssign(self.visit(target), ast.Add(), change), node)
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
+        if isinstance(node.op, ast.Not):
+            return self.generic_visit(node)
+        return _hook("unary", node, _UNARY[type(node.op)], self.visit(node.operand))
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
         if node.value is None:
@@ -113,6 +125,12 @@ class _Rewriter(ast.NodeTransformer):
         return _hook("operate", node, _OPERATORS[type(node.op)], *operands)
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        if isinstance(node.ops[0], ast.Eq | ast.NotEq):
+            self.generic_visit(node)
+            node.left, node.comparators[0] = (
+                _hook("compared", x, x) for x in (node.left, node.comparators[0])
+            )
+            return node
         if len(node.ops) > 1 or not isinstance(
             node.ops[0], ast.Is | ast.IsNot | ast.In | ast.NotIn
         ):

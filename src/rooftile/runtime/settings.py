@@ -118,6 +118,9 @@ class _Current(threading.local):
     recorder: Any = None  # the `lists.recorder.Recorder` that notes this thread's launches
     stamp: int = _Stamp()  # type: ignore[assignment]
 
+    def __reduce__(self) -> str:
+        return "current"
+
     def change(self, name: str, value: object) -> None:
         setattr(self, name, value)
         vars(self).pop("stamp", None)

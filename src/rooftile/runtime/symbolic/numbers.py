@@ -10,6 +10,7 @@ import math
 import operator
 import struct
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -55,6 +56,11 @@ def whole(x: Any) -> Any:
     return x if type(x) is Size else operator.index(x)
 
 
+def _part(function: Callable[..., Any], kind: type, part: Callable[[Any], Any], *given: Any) -> Any:
+    """A part of the result, as a word can hold it. A replay misses if the type is another."""
+    return part(result) if type(result := function(*given)) is kind else None
+
+
 def computed(function: Callable[..., Any], *numbers: Any) -> Any:
     """`function(*numbers)`, for a pure function that a replay calls again."""
     try:
@@ -64,23 +70,50 @@ def computed(function: Callable[..., Any], *numbers: Any) -> Any:
     sheet = next((x.sheet for x in numbers if isinstance(x, Symbol)), None)
     if sheet is None:
         return result
-    if type(result) is float:
-        word = sheet.word(bits_of(result), varies=True)
-        sheet.ask(function, numbers, word, True)
-        return Real(sheet, word, result)
-    if type(result) in (int, bool) and LEAST <= result <= GREATEST:
-        word = sheet.word(int(result), varies=type(result) is int)
-        sheet.ask(function, numbers, word, False)
-        return result if type(result) is bool else Size(sheet, word)
+
+    def asked(function: Callable[..., Any], value: float) -> Any:
+        is_float = type(value) is float
+        word = sheet.word(
+            bits_of(value) if is_float else int(value), varies=type(value) is not bool
+        )
+        sheet.ask(function, numbers, word, is_float)
+        return Real(sheet, word, value) if is_float else Size(sheet, word)
+
+    def part(get: Callable[[Any], Any]) -> Any:
+        return asked(partial(_part, function, type(result), get), get(result))
+
+    kind = result.dtype.kind if isinstance(result, np.generic) and find_dtype(result.dtype) else ""
+    if type(result) is float or (type(result) is int and LEAST <= result <= GREATEST):
+        return asked(function, result)
+    if type(result) is bool or kind == "b":
+        part(bool)
+        return result
+    if type(result) is complex or kind == "c":
+        real, imag = part(lambda z: float(z.real)), part(lambda z: float(z.imag))
+        return ComplexNumber(sheet, real, imag, result)
+    if kind == "f" or (kind in ("i", "u") and result <= GREATEST):
+        return TypedNumber(part(float if kind == "f" else int), result)
     return function(*map(pinned, numbers))
 
 
-def _pinning(function: Callable[..., Any], *, reflected: bool = False) -> Callable[..., Any]:
-    def method(self: Symbol, *others: Any) -> Any:
-        operands = [self.pin(), *map(pinned, others)]
-        return function(*(operands[::-1] if reflected else operands))
+def _computed_if_numbers(function: Callable[..., Any], *operands: Any) -> Any:
+    """Other operands, such as arrays or lists, get pinned values."""
+    sheets = {x.sheet for x in operands if isinstance(x, Symbol)}
+    numbers = all(isinstance(value_of(x), int | float | complex | np.number) for x in operands)
+    if numbers and len(sheets) == 1:
+        return computed(function, *operands)
+    return function(*map(pinned, operands))
+
+
+def _computing(function: Callable[..., Any], *, reflected: bool = False) -> Callable[..., Any]:
+    def method(*operands: Any) -> Any:
+        return _computed_if_numbers(function, *(operands[::-1] if reflected else operands))
 
     return method
+
+
+def _pinning(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *operands: function(*map(pinned, operands))
 
 
 _BINARY = {
@@ -88,16 +121,19 @@ _BINARY = {
     for name in "add sub mul truediv floordiv mod pow lshift rshift and or xor".split()
 } | {"divmod": divmod}
 _COMPARISONS = {name: getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")}
-_OTHERS = {
-    **_COMPARISONS,
-    **{name: getattr(operator, name) for name in ("neg", "pos", "abs", "invert", "index")},
-    **{name: getattr(math, name) for name in ("floor", "ceil", "trunc")},
-    **{f.__name__: f for f in (bool, int, float, complex, hash, repr, str, format, round)},
+_UNARY = {name: getattr(operator, name) for name in ("neg", "pos", "abs", "invert")}
+# Python insists on a plain result from these.
+_ESCAPES: dict[str, Callable[..., Any]] = {
+    f.__name__: f
+    for f in (
+        *(bool, int, float, complex, hash, repr, str, format, round),
+        *(operator.index, math.floor, math.ceil, math.trunc),
+    )
 }
 
 
 class SymbolicNumber(Symbol):
-    """Whatever a subclass does not compute for itself is done on the pinned value."""
+    """Arithmetic for which a subclass has no native step is done by Python in each replay."""
 
     __slots__ = ()
 
@@ -110,16 +146,20 @@ class SymbolicNumber(Symbol):
         return np.array(self.pin(), dtype)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        if method == "__call__" and not options:
+            return _computed_if_numbers(ufunc, *inputs)
         return getattr(ufunc, method)(*map(pinned, inputs), **options)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pinned, (self.pin(),)
 
 
-for _name, _function in (_BINARY | _OTHERS).items():
+for _name, _function in _ESCAPES.items():
     setattr(SymbolicNumber, f"__{_name}__", _pinning(_function))
+for _name, _function in (_BINARY | _COMPARISONS | _UNARY).items():
+    setattr(SymbolicNumber, f"__{_name}__", _computing(_function))
 for _name, _function in _BINARY.items():
-    setattr(SymbolicNumber, f"__r{_name}__", _pinning(_function, reflected=True))
+    setattr(SymbolicNumber, f"__r{_name}__", _computing(_function, reflected=True))
 
 
 class Size(SymbolicNumber):
@@ -258,7 +298,7 @@ class Size(SymbolicNumber):
         divides = step is Step.DIVIDE
         function = operator.floordiv if divides else operator.mod
         if (peer := self._peer(other)) is None or not peer > 0:
-            return function(self.pin(), pinned(other))
+            return _computed_if_numbers(function, self, other)
         if type(peer) is not int:
             return self._step(step, peer, function)
         whole_part, rest = divmod(self.shift, peer)
@@ -283,7 +323,7 @@ class Size(SymbolicNumber):
     def _dividing(self, step: Step, other: Any) -> Any:
         function = operator.floordiv if step is Step.DIVIDE else operator.mod
         if type(other) is not int or not self > 0:
-            return function(other, self.pin())
+            return _computed_if_numbers(function, other, self)
         return self._as_size(other)._step(step, self, function)
 
     def __rfloordiv__(self, other: Any) -> Any:
@@ -308,9 +348,7 @@ class Size(SymbolicNumber):
     def __pow__(self, other: Any, modulus: Any = None) -> Any:
         if modulus is None and type(other) is int and 0 <= other <= 4:
             return math.prod([self] * other)
-        if modulus is None and type(other) is float:
-            return real(self) ** other
-        return pow(self.pin(), pinned(other), pinned(modulus))
+        return _computed_if_numbers(pow, self, other, *([] if modulus is None else [modulus]))
 
     def __lshift__(self, other: Any) -> Any:
         bits = pinned(other)
@@ -355,7 +393,7 @@ class Size(SymbolicNumber):
             return compare(real(self), other)
         if other is None or type(other) is str:
             return compare(self.value, other)
-        return compare(self.pin(), pinned(other))
+        return _computed_if_numbers(compare, self, other)
 
     def __bool__(self) -> bool:
         return bool(self != 0)
@@ -409,7 +447,7 @@ def _comparison(name: str) -> Callable[..., Any]:
         if other is None or type(other) is str:
             return _COMPARISONS[name](self.value, other)
         if not self._takes(other) or (type(other) in (int, Size) and abs(other) > _EXACT):
-            return _COMPARISONS[name](self.pin(), pinned(other))
+            return _computed_if_numbers(_COMPARISONS[name], self, other)
         left, right = (real(other), self) if name in ("gt", "ge") else (self, real(other))
         if name not in ("eq", "ne") and self._holds(Step.FLOAT_LESS, left, right):
             return True
@@ -475,12 +513,6 @@ class Real(SymbolicNumber):
     def __abs__(self) -> Any:
         return -self if self < 0 else self if self > 0 else abs(self.pin())
 
-    def __pow__(self, other: Any) -> Any:
-        return computed(operator.pow, self, other) if self._takes(other) else self.pin() ** other
-
-    def __rpow__(self, other: Any) -> Any:
-        return computed(operator.pow, other, self) if self._takes(other) else other ** self.pin()
-
     def __bool__(self) -> bool:
         return bool(self != 0)
 
@@ -529,6 +561,9 @@ class TypedNumber(SymbolicNumber):
     def pin(self) -> Any:
         self.number.pin()
         return self.value
+
+    def __bool__(self) -> bool:
+        return bool(self.number)
 
     def _as_argument(self) -> int:
         return self.sheet.argument(self.sheet.call(type(self.value), self.number))
