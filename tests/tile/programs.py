@@ -13,7 +13,9 @@ import numpy as np
 
 import rooftile as rt
 from rooftile import tile
+from rooftile.ir.passes import pipeline
 from rooftile.tile import Levels, Partitioning, Space
+from tests.devices import DEVICES
 
 TABLE_ROWS = 7
 LEAF_SIZES = [1, 2, 3, 4, 5, 8], [4, 7, 8, 12, 16, 17], [16, 32], [8, 24, 33, 40], [16, 48, 61, 64]
@@ -280,8 +282,8 @@ class Case:
     sizes: tuple  # of its tiles
 
 
-def random_case(draw, plane_dim):
-    choices = draw.choice(LEAF_SIZES)
+def random_case(draw, plane_dim, small):
+    choices = draw.choice(LEAF_SIZES[: 2 if small else None])
     leaf = {axis: draw.choice(choices) for axis in "mnk"}
     levels, sizes = Levels.leaf(**leaf), dict(leaf)
     scope = draw.choice(["cube", "cube", "cube", "plane", "group", "launch", "unit"])
@@ -331,10 +333,11 @@ def regions(region, depth):
 NAMES = "x row a b table out sums".split()
 
 
-def check(seed, device):
+def check(seed, device, small=False):
     draw, numbers = random.Random(seed), np.random.default_rng(seed)
     properties = rt.device(device).properties
-    case = random_case(draw, properties.plane_dim)
+    # A software driver takes minutes to compile a shader that holds large tiles in few units.
+    case = random_case(draw, properties.plane_dim, small or device.startswith("wgpu"))
     m, n, k = case.p.space.values()
     shapes = (m, n), (n,), (m, k), (k, n), (TABLE_ROWS, n), (m, n), (TABLE_ROWS, n)
     arrays = [numbers.integers(-5, 6, shape).astype("f4") for shape in shapes]
@@ -364,13 +367,22 @@ def check(seed, device):
         np.testing.assert_array_equal(got, given[name], f"{name} of seed {seed}, under {case}")
 
 
-if __name__ == "__main__":
-    for each in range(int(sys.argv[2]), int(sys.argv[3])):
+def main(device, first, last):
+    if device not in DEVICES:
+        return f"the device is one of {DEVICES}"
+    pipeline.VERIFY, failures = True, 0
+    for seed in range(int(first), int(last)):
         outcome, began = "ok", time.process_time()
         try:
-            check(each, sys.argv[1])
+            check(seed, device)
         except rt.InvalidConfig as error:
             outcome = f"does not fit: {str(error).splitlines()[0]}"
         except Exception as error:
             outcome = f"FAILED with {type(error).__name__}: {str(error)[:400]}"
-        print(f"{each} ({time.process_time() - began:.1f} s) {outcome}", flush=True)
+            failures += 1
+        print(f"{seed} ({time.process_time() - began:.1f} s) {outcome}", flush=True)
+    return failures > 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

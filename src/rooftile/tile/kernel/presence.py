@@ -71,8 +71,10 @@ class Presence(NamedTuple):
 
     def aged(self) -> Presence:
         """A value that is read from a slot has come through a loop or a branch."""
-        carried = isinstance(self.lost, Value) and self.lost.op.kind == "get"
-        return self._replace(lost=False, stale=either(self.stale, self.lost)) if carried else self
+        if not (isinstance(self.lost, Value) and self.lost.op.kind == "get"):
+            return self
+        # False, but at run time: a plain one would take its slot away, and the loop never settle.
+        return self._replace(lost=self.lost != self.lost, stale=either(self.stale, self.lost))
 
     def with_edges(self, edges: Mapping[str, Edge]) -> Presence:
         axes = tuple(sorted(edges))
