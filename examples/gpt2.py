@@ -135,8 +135,7 @@ class GPT2:
             attention_norm, to_qkv, from_heads, mlp_norm, widen, narrow = layer
             linear(norm(attention_norm), to_qkv, out=cache[start:end])
             q, k, v = cache[:end].reshape(end, 3, self.heads, -1).transpose(1, 2, 0, 3)
-            # A pass takes either the whole prompt or one token, which sees all before it.
-            ops.attention(q[:, start:], k, v, causal=start == 0, out=by_head)
+            ops.attention(q[:, start:], k, v, causal="end", out=by_head)
             add(x, linear(mixed, from_heads))
             add(x, linear(linear(norm(mlp_norm), widen, epilogue=gelu), narrow))
         return norm(self.final_norm)

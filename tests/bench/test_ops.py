@@ -40,9 +40,9 @@ def results(capsys, only):
 
 def test_every_case_has_a_row_and_each_set_of_convolutions_a_mean(capsys):
     found = results(capsys, "")
-    assert len(found["cases"]) == 5 + 2 + 2 * 2
+    assert len(found["cases"]) == 5 + 5 + 2 * 2
     for summary, rows in zip(
-        found["summary"], (found["cases"][7:9], found["cases"][9:]), strict=True
+        found["summary"], (found["cases"][10:12], found["cases"][12:]), strict=True
     ):
         mean = statistics.geometric_mean(row["ratio"] for row in rows)
         assert (summary["count"], summary["geometric_mean"]) == (2, pytest.approx(mean))

@@ -1,9 +1,10 @@
 """`ops.attention` against its definition in f64, and against torch."""
 
+import ctypes
 import itertools
+import mmap
 import subprocess
 import sys
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,8 +13,9 @@ from hypothesis import strategies as st
 
 import rooftile as rt
 from rooftile import ops
-from rooftile.ops._attention import decoding, plans, tuned
-from rooftile.ops._attention.plans import Blocks, Runs
+from rooftile.ops._attention import plans, tuned
+from rooftile.ops._attention.plans import AttentionProblem, Blocks, Runs
+from rooftile.ops._attention.scores import Band
 from tests.devices import DEVICES
 from tests.ops.streaming import (
     BF16,
@@ -25,9 +27,17 @@ from tests.ops.streaming import (
 )
 
 QUERIES = pytest.mark.parametrize("queries", [3, 45], ids=["decoding", "flash"])
+LENGTHS, CAUSALITIES = st.integers(1, 140), st.sampled_from([False, True, "end"])
 
 
-def definition(q, k, v, mask=None, causal=False, scale=None):
+def band(queries, keys, causal, window=None):
+    """Which keys each query sees."""
+    last = np.arange(queries)[:, None] + (0 if causal is True else keys - queries)
+    behind = last - np.arange(keys)
+    return (behind >= 0) & (behind < (window or np.inf)) | (not causal and not window)
+
+
+def definition(q, k, v, mask=None, causal=False, scale=None, window=None):
     q, k, v = (np.asarray(x, np.float64) for x in (q, k, v))
     if q.ndim > 2:
         k, v = (
@@ -36,8 +46,7 @@ def definition(q, k, v, mask=None, causal=False, scale=None):
     scores = q @ k.swapaxes(-1, -2) * (q.shape[-1] ** -0.5 if scale is None else scale)
     if mask is not None:
         scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
-    if causal:
-        scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
+    scores = np.where(band(*scores.shape[-2:], causal, window), scores, -np.inf)
     weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-1e308))
     return weights @ v / np.maximum(weights.sum(-1, keepdims=True), 1)
 
@@ -62,10 +71,48 @@ def coins(*shape):
 
 @on_every_device
 @QUERIES
-@pytest.mark.parametrize("causal", [False, True])
-def test_attention_is_its_definition(device, queries, causal):
+def test_attention_is_its_definition(device, queries):
     q, k, v = operands(queries)
-    assert_right(run(device, q, k, v, causal=causal), q, k, v, causal=causal)
+    for causal, window in [(False, None), (True, None), ("end", None), (True, 2), ("end", 35)]:
+        options = {"causal": causal, "window": window}
+        assert_right(run(device, q, k, v, **options), q, k, v, **options)
+
+
+@pytest.mark.parametrize("window", [None, 1, 50, 2**63])
+def test_a_prompt_in_pieces_gives_what_it_does_whole(window):
+    q, k, v = operands(150, 150)
+    whole = definition(q, k, v, causal=True, window=window)
+    for start, end in itertools.pairwise([0, 70, 71, 74, 75, 150]):
+        cache = k[:, :end], v[:, :end]
+        got = ops.attention(q[:, start:end], *cache, causal="end", window=window)
+        assert_close(got, whole[:, start:end], ulps=8, scale=1)
+        if window:
+            assert np.array_equal(ops.attention(q[:, start:end], *cache, window=window), got)
+
+
+def untouched_but_for_the_end(x, count):
+    memory = mmap.mmap(-1, x.nbytes)
+    copy = np.frombuffer(memory, x.dtype).reshape(x.shape)
+    copy[:, -count:] = x[:, -count:]
+    return copy
+
+
+def pages_touched(x):
+    pages = np.zeros(-(-x.nbytes // mmap.PAGESIZE), np.uint8)
+    where = ctypes.c_void_p(x.ctypes.data), ctypes.c_size_t(x.nbytes)
+    assert ctypes.CDLL(None).mincore(*where, ctypes.c_void_p(pages.ctypes.data)) == 0
+    return (pages & 1).sum()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it asks Linux which pages were read")
+@pytest.mark.parametrize("how", ["window", "mask"])
+def test_hidden_blocks_are_skipped(how):
+    q, k, v = operands(45, 40_000, heads=1)
+    seen = {"window": 9} if how == "window" else {"mask": np.arange(40_000) >= 39_950}
+    want = definition(q, k, v, **seen)
+    copies = [untouched_but_for_the_end(x, 1000) for x in (k, v)]
+    assert_close(ops.attention(q, *copies, **seen), want, ulps=8, scale=1)
+    assert all(pages_touched(x) < x.nbytes / mmap.PAGESIZE / 10 for x in copies)
 
 
 @pytest.mark.parametrize("queries, keys", [(130, 70), (70, 130)])
@@ -170,10 +217,11 @@ def test_any_strides_serve_and_only_out_is_written(device, queries):
 
 
 @settings(max_examples=40)
-@given(st.integers(1, 3), st.integers(1, 140), st.integers(1, 140), st.booleans())
-def test_attention_is_right_at_any_length(heads, queries, keys, causal):
+@given(st.integers(1, 3), LENGTHS, LENGTHS, CAUSALITIES, st.none() | LENGTHS)
+def test_attention_is_right_at_any_length(heads, queries, keys, causal, window):
     q, k, v = operands(queries, keys, heads=heads)
-    assert_right(ops.attention(q, k, v, causal=causal), q, k, v, causal=causal)
+    options = {"causal": causal, "window": window}
+    assert_right(ops.attention(q, k, v, **options), q, k, v, **options)
 
 
 @pytest.mark.parametrize("d, e", [(1, 1), (5, 130), (2000, 3000)])
@@ -196,26 +244,20 @@ def test_empty_axes(device):
 
 def offered(device):
     properties = rt.device(device).properties
-    problems = [plans.AttentionProblem(8, n, 1024, 12, 10, 4, properties) for n in (1024, 8)]
-    found = [plan for problem in problems for plan in plans.plans(problem)]
+    problems = [AttentionProblem(8, n, 1024, 12, 10, rt.f32, properties) for n in (1024, 8)]
+    found = [plan for problem in problems for plan in plans.candidates(problem)]
     return [(device, plan) for plan in dict.fromkeys([*found, Runs(3), Runs(40)])]
 
 
 @pytest.mark.parametrize("device, plan", [*offered("cpu"), *offered("sim")], ids=str)
 def test_every_plan_is_right(device, plan):
-    queries = plan.width * plan.strips + 5 if isinstance(plan, Blocks) else 70
+    queries = plan.queries + 5 if isinstance(plan, Blocks) else 9
     q, k, v = operands(queries, 141, heads=1)
     mask = coins(queries, 141)
     mask[3] = False
     out = rt.empty((1, queries, 10), rt.f32, device)
     tuned.attention(*(rt.asarray(x, device) for x in (q, k, v, mask)), out, 0.25, True, plan=plan)
     assert_right(out.numpy(), q, k, v, mask, True, 0.25)
-
-
-def test_wider_vectors_get_plans_that_fit_their_registers():
-    properties = replace(rt.device("cpu").properties, vector_bytes=64, vector_registers=32)
-    for plan in plans.plans(plans.AttentionProblem(8, 1024, 1024, 64, 64, 4, properties)):
-        assert 16 < plan.width // 16 * (plan.rows + 1) < 32 and plan.keys % plan.rows == 0
 
 
 def test_a_growing_cache_compiles_nothing_per_length(monkeypatch):
@@ -230,9 +272,9 @@ def test_a_growing_cache_compiles_nothing_per_length(monkeypatch):
 
 def test_a_long_cache_is_tuned_among_splits():
     q, k, v = operands(1, 9000, heads=1)
-    assert len(tuned.plans_for(k, q)) > 1
     with rt.settings(tune_effort="balanced"):
         assert_right(ops.attention(q, k, v), q, k, v)
+        assert len(ops.attention.explain(q, k, v).candidates) > 1
 
 
 def test_hidden_work_is_not_counted():
@@ -244,6 +286,8 @@ def test_hidden_work_is_not_counted():
         assert work.bytes == q.nbytes + out.nbytes + 2 * seen.any(0).sum() * 22 * 4
         assert tuned._work(q, k, v, None, out, False).flops == 2 * 2 * seen.size * 22
         assert tuned._work(q, k, v, seen, out, False).flops == 0
+        windowed = tuned._work(q, k, v, None, out, Band(keys - queries, 2))
+        assert windowed.flops == 2 * 2 * band(queries, keys, "end", 2).sum() * 22
 
 
 MEMORY = """
@@ -266,17 +310,32 @@ def test_16384_tokens_take_under_64_mb():
     assert int(grown) < 64_000 and right == "True", done.stderr
 
 
-@pytest.mark.parametrize("queries, kernels", [(1, 2), (300, 1)])
-def test_attention_builds_to_cubins(queries, kernels, monkeypatch):
-    from tests.ops.test_cubins import Building
+def test_decoding_builds_for_cuda():
+    pytest.importorskip("cuda.bindings.nvrtc")
+    q, k = np.empty((2, 1, 128), BF16), np.empty((2, 4000, 128), BF16)
+    built = ops.attention.compile(q, k, k, mask=np.empty(4000, bool), target="cuda:sm_90a")
+    assert len(built) == 2 and all("EXIT" in kernel.assembly for kernel in built)
 
-    cubins = []
-    for table in (tuned.FLASH, decoding.DECODE, decoding.MERGE):
-        monkeypatch.setitem(table, False, Building(table[False], cubins))
-    monkeypatch.setattr(tuned, "_flash", tuned._flash.__wrapped__)
-    q, k = (rt.empty((2, n, 128), rt.bf16, "sim:h100") for n in (queries, 4000))
-    ops.attention(q, k, k, mask=rt.empty((4000,), rt.bool_, "sim:h100"), causal=True)
-    assert len(cubins) == kernels and all(cubin.startswith(b"\x7fELF") for cubin in cubins)
+
+def test_more_heads_than_a_grid_is_deep():
+    x = np.empty((70_000, 1, 8), np.float32)
+    assert len(ops.attention.compile(x, x, x, target="cuda:sm_90a")) == 1
+
+
+@pytest.mark.parametrize("target, instruction", [("sm_80", "HMMA"), ("sm_90a", "HGMMA")])
+def test_narrow_products_are_matrix_instructions(target, instruction):
+    pytest.importorskip("cuda.bindings.nvrtc")
+    x = np.empty((2, 1000, 64), np.float16)
+    [kernel] = ops.attention.compile(x, x, x, causal=True, target=f"cuda:{target}")
+    each = 32 if instruction == "HMMA" else 4
+    assert kernel.assembly.count(f" {instruction}.") == 2 * each
+
+
+@pytest.mark.parametrize("dtype, queries, d", [(np.float16, 131, 64), (BF16, 70, 40)])
+def test_matrix_instructions_give_the_same(dtype, queries, d):
+    q, k, v = operands(queries, 141, d, d, dtype, heads=1)
+    options = {"mask": coins(queries, 141), "causal": "end", "window": 100}
+    assert_right(run("sim:h100", q, k, v, **options), q, k, v, **options)
 
 
 Q, K, V = operands(5, 7, heads=4)
@@ -291,7 +350,10 @@ BAD = {
     "mask is i32": {"mask": np.ones(7, np.int32)},
     r"mask does not broadcast.*\(4, 5, 7\)": {"mask": coins(7, 5)},
     "mask does not broadcast": {"mask": coins(2, 4, 5, 7)},
-    "causal must be True or False": {"causal": coins(5, 7)},
+    "causal must be True, False or": {"causal": coins(5, 7)},
+    "not 'start'": {"causal": "start"},
+    "window is 0, but must be at least 1": {"window": 0},
+    "window must be an int, not 2.0": {"window": 2.0},
     "scale must be a finite number": {"scale": np.nan},
     "not '1'": {"scale": "1"},
     "out is f32 of shape": {"v": V[..., 1:]},
@@ -334,6 +396,10 @@ def test_a_result_that_fits_is_right_whatever_overflows_on_the_way(device, kind,
             k[7] = v[7] = np.nan
         given = [x if x is None else rt.asarray(x, device) for x in (q, k, v, mask)]
         out = rt.zeros((9, 10), rt.f32, device)
-        plan = tuned.plans_for(given[1], out)[0] if kind == "flash" else Runs(kind)
+        plan = (
+            plans.candidates(AttentionProblem.of(given[1], out))[0]
+            if kind == "flash"
+            else Runs(kind)
+        )
         tuned.attention(*given, out, 2.0**scale, masked, plan=plan)
         assert abs(out.numpy() - want).max() <= 8 * np.finfo("f4").eps * 2.0 ** powers[2], powers

@@ -9,7 +9,7 @@ import pytest
 import rooftile as rt
 from rooftile import ops
 from rooftile.ops._attention import tuned as attention
-from rooftile.ops._attention.plans import Runs
+from rooftile.ops._attention.plans import AttentionProblem, Runs, candidates
 from rooftile.ops._matmul import gpu_plans, tuned
 from rooftile.tile import Reader
 from tests.devices import DEVICES
@@ -87,7 +87,7 @@ def test_attention_over_many_keys_or_features_is_right_to_the_last_bits(keys, d,
     k, v = k.T * np.float32(4 / d), operands(keys, 1, 3)[0]
     k[:, 0] += np.linspace(0, 1, keys, dtype="f4")  # so that the greatest score keeps rising
     out = np.empty((9, 3), "f4")
-    chosen = attention.plans_for(k, out)[0] if kind == "flash" else Runs(kind)
+    chosen = candidates(AttentionProblem.of(k, out))[0] if kind == "flash" else Runs(kind)
     attention.attention(q, k, v, None, out, 1.0, False, plan=chosen)
     assert error(out, definition(q, k, v, scale=1)) <= EPS
 

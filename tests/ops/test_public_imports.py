@@ -10,12 +10,11 @@ import rooftile.ops
 
 FOLDER = Path(rooftile.ops.__file__).parent
 PUBLIC = ("rooftile", "rooftile.tile", "rooftile.tile.primitives", "rooftile.tune")
-NOT_YET = ("_attention",)
 # The package's `__init__` holds no op, and only loads the families.
 TREES = {
     str(name): ast.parse(path.read_text())
     for path in sorted(FOLDER.rglob("*.py"))
-    if (name := path.relative_to(FOLDER)).parts[0] not in ("__init__.py", "_arguments.py", *NOT_YET)
+    if (name := path.relative_to(FOLDER)).parts[0] not in ("__init__.py", "_arguments.py")
 }
 OF_NAMED_TUPLES = {"_replace", "_asdict", "_fields"}
 

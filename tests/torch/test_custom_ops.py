@@ -115,7 +115,7 @@ CHECKED = {
     "log_softmax": lambda: [*tensors((3, 37)), 1],
     "layer_norm": lambda: [*tensors((3, 37), 37, 37), 1e-5],
     "rms_norm": lambda: [*turned((37, 20)), *tensors(37), 1e-6],
-    "attention": lambda: [*turned((4, 8, 3), (2, 2, 8, 7), (7, 7), grad=False), None, True, None],
+    "attention": lambda: [*turned((4, 8, 3), (2, 2, 8, 7), (7, 7)), None, True, None],
 }
 
 
@@ -137,21 +137,6 @@ def test_a_model_compiles_whole_for_any_batch_size():
     compiled = torch.compile(ours, fullgraph=True, backend="aot_eager", dynamic=True)
     for batch in (2, 4):
         assert_same_with_gradients(compiled, theirs, tensors((batch, 3, 37), (37, 37), 37))
-
-
-@pytest.mark.parametrize("compiled", [False, True])
-def test_attention_runs_forward_and_refuses_backward(compiled):
-    def attend(q, k, v):
-        return rtt.attention(q, k, v, causal=True, scale=0.5)
-
-    q, k, v = tensors((4, 3, 8), (2, 7, 8), (2, 7, 7))
-    got = (torch.compile(attend, fullgraph=True, backend="aot_eager") if compiled else attend)(
-        q, k, v
-    )
-    want = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=0.5, enable_gqa=True)
-    torch.testing.assert_close(got, want)
-    with pytest.raises(rt.Error, match="attention has no gradient"):
-        got.sum().backward()
 
 
 def test_a_second_derivative_of_a_row_op_is_refused():

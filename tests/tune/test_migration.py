@@ -74,6 +74,9 @@ def test_every_op_finds_the_very_winner_that_was_stored(folder):
         if "spread" in old:  # no tile has that meaning, so the first config serves until a tuning
             assert config.keys() >= {"m", "n", "planes"}
             continue
+        if str(old.get("plan")).startswith("Blocks(width="):  # nor have attention's strips
+            assert config["plan"].queries > 0
+            continue
         for name, value in plain_config(config).items():
             assert str(value).startswith(str(old[name]).removesuffix(")"))  # fields may be added
     plans = [r for r in stored.values() if r["function"] == "matmul"]

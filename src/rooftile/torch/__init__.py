@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 from torch import Tensor
 
+from rooftile.errors import LaunchError
 from rooftile.torch.library import definitions as _definitions
+from rooftile.torch.library.attention import attention as _attention
 
 __all__ = ["attention", "layer_norm", "log_softmax", "matmul", "rms_norm", "softmax"]
 
@@ -42,8 +46,12 @@ def attention(
     v: Tensor,
     *,
     mask: Tensor | None = None,
-    causal: bool = False,
+    causal: bool | Literal["end"] = False,
+    window: int | None = None,
     scale: float | None = None,
 ) -> Tensor:
-    """As `rooftile.ops.attention`. It has no gradient: a backward pass through it raises."""
-    return _definitions.attention(q, k, v, mask, causal, scale)
+    """As `rooftile.ops.attention`. `q`, `k`, `v` and a mask of floats get gradients."""
+    end = isinstance(causal, str)  # a schema has no type for a bool or a string
+    if end and causal != "end":
+        raise LaunchError(f'attention: causal must be True, False or "end", not {causal!r}')
+    return _attention(q, k, v, mask, end or causal, scale, window, end)

@@ -5,14 +5,15 @@ from __future__ import annotations
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from rooftile import ops
 from rooftile.bench import gpt2
-from rooftile.bench.ops.cases import ATTENTION_SHAPE, OpCase, all_cases
+from rooftile.bench.ops.cases import ATTENTION_SHAPE, OpCase, all_cases, attention_gradients
 from rooftile.bench.suite import (
     SPREAD,
     Column,
@@ -57,7 +58,9 @@ def speed(case: OpCase, torch: Any) -> dict[str, Any]:
     start = time.perf_counter()
     ours()
     first_call = time.perf_counter() - start
-    check(case.name, ours(), theirs())
+    results = (x if isinstance(x, tuple) else (x,) for x in (ours(), theirs()))
+    for pair in zip(*results, strict=True):
+        check(case.name, *pair)
     timings = compare({"rooftile": Contender(ours), "torch": Contender(theirs)})
     ratio = timings.speedup("rooftile", over="torch")
     return {
@@ -79,13 +82,36 @@ def attention_memory(tokens: int) -> int | None:
     return peak_growth(lambda: ops.attention(q, k, v, out=out))
 
 
+def training_memory(tokens: int) -> int | None:
+    """Of a causal forward and backward pass, with the result and the three gradients."""
+    import torch
+
+    from rooftile.torch import attention
+
+    heads, _, channels = ATTENTION_SHAPE
+
+    def step(length: int) -> Callable[[], Any]:
+        shape = 1, heads, length, channels
+        *operands, grad = (torch.randn(shape, requires_grad=n < 3) for n in range(4))
+        return partial(attention_gradients, partial(attention, causal=True), operands, grad, torch)
+
+    step(8)()
+    return peak_growth(step(tokens))
+
+
 def _costs(request: Request) -> Iterator[dict[str, Any]]:
-    if request.wants(name := f"extra memory of a tuned attention over {MEMORY_TOKENS} tokens"):
-        request.progress(name)
-        with tempfile.TemporaryDirectory() as store:
-            in_new_process(attention_memory, MEMORY_TOKENS, store=store)  # tunes
-            if (extra := in_new_process(attention_memory, MEMORY_TOKENS, store=store)) is not None:
-                yield {"measure": name, "value": extra / 1e6, "unit": "MB"}
+    training = "memory of attention's forward and backward passes"
+    for what, measure, tokens in (
+        ("extra memory of a tuned attention", attention_memory, MEMORY_TOKENS),
+        (training, training_memory, MEMORY_TOKENS // 4),
+        (training, training_memory, MEMORY_TOKENS // 2),
+    ):
+        if request.wants(name := f"{what} over {tokens} tokens"):
+            request.progress(name)
+            with tempfile.TemporaryDirectory() as store:
+                in_new_process(measure, tokens, store=store)  # tunes
+                if (extra := in_new_process(measure, tokens, store=store)) is not None:
+                    yield {"measure": name, "value": extra / 1e6, "unit": "MB"}
 
 
 def _summaries(rows: Sequence[dict[str, Any]]) -> Iterator[dict[str, Any]]:

@@ -62,6 +62,30 @@ def _attention(causal: bool, torch: Any) -> Calls:
     return partial(ops.attention, q, k, v, causal=causal), partial(peer, q, k, v, is_causal=causal)
 
 
+def attention_gradients(attend: Callable[..., Any], operands: Any, grad: Any, torch: Any) -> Any:
+    """A forward and a backward pass."""
+    return torch.autograd.grad(attend(*operands), operands, grad)
+
+
+def _training(causal: bool, torch: Any) -> Calls:
+    from rooftile.torch import attention
+
+    *operands, grad = (torch.randn(1, *ATTENTION_SHAPE, requires_grad=n < 3) for n in range(4))
+    peer = partial(torch.nn.functional.scaled_dot_product_attention, is_causal=causal)
+    given = operands, grad, torch
+    return (
+        partial(attention_gradients, partial(attention, causal=causal), *given),
+        partial(attention_gradients, peer, *given),
+    )
+
+
+def _decoding(torch: Any) -> Calls:
+    q, k, v = torch.randn(3, 1, *ATTENTION_SHAPE)
+    given = q[:, :, -1:], k, v
+    peer = torch.nn.functional.scaled_dot_product_attention
+    return partial(ops.attention, *given), partial(peer, *given)
+
+
 def _conv(layer: Layer, batch: int, last: bool, torch: Any) -> Calls:
     layout = torch.channels_last if last else torch.contiguous_format
     x = torch.randn(batch, layer.channels, layer.side, layer.side)
@@ -78,6 +102,9 @@ def all_cases() -> Iterator[OpCase]:
     sizes = "x".join(map(str, ATTENTION_SHAPE))
     for kind in ("full", "causal"):
         yield OpCase(f"attention {sizes}, {kind}", partial(_attention, kind == "causal"))
+        name = f"attention {sizes}, {kind}, forward and backward"
+        yield OpCase(name, partial(_training, kind == "causal"))
+    yield OpCase(f"attention {sizes}, one query", _decoding)
     for group, batch, last in (("conv batch 1", 1, False), ("conv batch 8 channels-last", 8, True)):
         for layer in RESNET_18:
             name = "{0}x{1}x{1} to {2}, {3}x{3}/{4}".format(*layer)

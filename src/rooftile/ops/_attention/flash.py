@@ -1,332 +1,149 @@
-"""Attention for many queries: a softmax that is kept up to date as blocks of keys go by.
-
-A unit holds a strip of queries (`m`), and all its vectors run along them. So both products
-broadcast single elements of the staged keys (`n`, `d`) and values (`n`, `e`), and a query's maximum
-and total never cross a vector.
-"""
+"""Attention's kernel: a cube holds some queries, and updates their softmax as the keys go by."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
+import rooftile as rt
 from rooftile import tile
-from rooftile.language import api as rt
-from rooftile.language.flow.loops import Range
-from rooftile.ops._arguments import computed_in
-from rooftile.ops._attention import overflow, scores
-from rooftile.ops._attention.scores import HIDDEN
-from rooftile.tile import Region, Tile, View
-from rooftile.tile.kernel.long_sums import carry
-from rooftile.tile.kernel.lowering import lanes
-from rooftile.tile.kernel.regions import cut_box
-from rooftile.tile.kernel.vectors import multiply_add, pieces, tabulate, vectors_of
+from rooftile.ops._attention import overflow
+from rooftile.ops._attention.scores import (
+    HIDDEN,
+    Band,
+    Head,
+    anywhere,
+    greater,
+    is_finite,
+    matrices,
+    reciprocal,
+    store,
+)
+from rooftile.tile import Level, Partitioning, Region, Tile, carry
 
-_UNROLL = 4
-_PEAK, _TOTAL, _FACTOR = range(3)
-_STEPS_IN_A_RUN = 32
-_FEATURES_IN_A_RUN = 256
+STEPS_IN_A_RUN = 32  # of a long sum
 
 
-@dataclass(frozen=True, eq=False)
-class _Rows:
-    """Local memory with an element for each query of a strip in every row."""
+class Running(NamedTuple):
+    """For each query: its greatest score so far, and its sums of weights and of weighted values."""
 
-    memory: rt.Tensor
-
-    def load(self, at: Any, first: Any = 0, **shape: int) -> Any:
-        """One row, or with an axis and its size, several. With `m`, only that many queries."""
-        shape.setdefault("m", self.memory.shape[1])
-
-        def piece(place: dict[str, int], width: int) -> Any:
-            index = self._index(at, first, place)
-            return self.memory.load(index, width) if width else self.memory[index]
-
-        return tabulate(shape, piece)
-
-    def store(self, at: Any, rows: Tile, first: Any = 0) -> None:
-        for (place, width), vector in zip(pieces(rows._sizes), vectors_of(rows), strict=True):
-            if width:
-                self.memory.store(self._index(at, first, place), vector)
-            else:
-                self.memory[self._index(at, first, place)] = vector
+    top: Tile
+    total: Tile
+    mixed: Tile
 
     @staticmethod
-    def _index(at: Any, first: Any, place: dict[str, int]) -> tuple[Any, Any]:
-        return at + (sum(place.values()) - place["m"]), first + place["m"]
+    def empty(head: Head, cube: Region) -> Running:
+        zeros = tile.full(0, head.dtype, **cube.shape("i"))
+        return Running(zeros + head.lowest, zeros, tile.full(0, head.dtype, **cube.shape("i", "e")))
 
-
-@dataclass(frozen=True, eq=False)
-class _Strip:
-    """A strip of queries at one step of keys."""
-
-    region: Region
-    count: Any  # of the step's keys that some query of the strip may see
-    rows: int  # of a register tile
-    queries: _Rows  # by `d`, and already scaled
-    sums: _Rows  # by `e`: the weighted values so far
-    running: _Rows  # the greatest score, the weights' total, and what to multiply `sums` by next
-    scores: _Rows  # by `n`
-    weights: _Rows  # by `n`
-    earlier: tuple[_Rows, ...]  # if the keys are many: `sums` and `running` of the runs before
-
-    @property
-    def width(self) -> int:
-        return self.region._static_size("m")
-
-    def full(self, value: Any, **shape: int) -> Tile:
-        return tile.full(value, self.sums.memory.dtype, **shape, m=self.width)
+    def carried(self, run: Running, head: Head) -> tuple[Running, Running]:
+        """With a later run's sums added, and that run with only what rounding left out."""
+        fade = head.weight(self.top - run.top)
+        total, mixed = carry(self.total * fade, run.total), carry(self.mixed * fade, run.mixed)
+        return Running(run.top, total[0], mixed[0]), Running(run.top, total[1], mixed[1])
 
 
 def flash(
-    p: Any,
+    p: Partitioning,
     q: rt.Tensor,
     k: rt.Tensor,
     v: rt.Tensor,
     mask: rt.Tensor,
     out: rt.Tensor,
+    totals: rt.Tensor,
     scale: float,
-    causal: rt.Const[bool],
-    rows: rt.Const[int],
+    band: Band | None,
+    parts: tuple[rt.Tensor, rt.Tensor] | None,
+    keys: rt.Const[int],
+    narrow: rt.Const[bool],
     long: rt.Const[bool],
 ) -> None:
-    """With `long`, the sums of each run of steps are carried into totals."""
-    dtype, unit, hides = computed_in(q.dtype), scores.score_unit(mask), causal or mask is not None
-    width, depth, d, e = (dict(p.levels._leaf)[axis] for axis in "mnde")
-    strips = p.walks()[-1].counts["m"] if rt.cube_dim() == 1 else 1
-    kept = [rt.local((strips, _padded(size), width), dtype) for size in (d, *(e, 3) * (1 + long))]
-    scored = _Rows(rt.local((_padded(depth), width), dtype))
-    weights = _Rows(rt.local((depth, width), dtype)) if hides else scored
+    """Takes `keys` at a step. With `parts`, cubes split the keys, and leave their sums there.
+
+    `totals` may be None. It gets a row of the queries' greatest scores, and one of their totals.
+    """
     for cube in p:
-        index = scores.batch_index(cube.origin("b"), out)
-        keys = tile.view(scores.head(k, index, out), "n", "d")
-        values = tile.view(scores.head(v, index, out), "n", "e")
-        end = _keys_seen(cube, k, causal)
-        for step, stages in tile.staged(cube, keys, values, dtype=dtype, dense=("d", "e")):
-            start = step.origin("n")
-            for region in _leaves(step):
-                own = (region.origin("m") - cube.origin("m")) // width if strips > 1 else 0
-                left = _keys_seen(region, k, causal) - start
-                queries, sums, running, *earlier = [_Rows(memory[own]) for memory in kept]
-                count = rt.minimum(left, depth)
-                strip = _Strip(
-                    region, count, rows, queries, sums, running, scored, weights, tuple(earlier)
-                )
-                if (left > 0) & (region.size("m") > 0):
-                    if start == 0:
-                        _begin(strip, scores.head(q, index, out), dtype(scale * unit))
-                    if mask is not None:
-                        _load_mask(strip, scores.head(mask, index, out))
-                    _score(strip, stages[0], mask is not None)
-                    if causal:
-                        _hide_later_keys(strip)
-                    _weigh(strip, unit)
-                    _add_values(strip, stages[1], hides)
-                    if long and (left <= depth) | ((start // depth + 1) % _STEPS_IN_A_RUN == 0):
-                        _carry(strip, unit, left <= depth)
-                    if left <= depth:
-                        given = [scores.head(x, index, out) for x in (q, k, v, mask)]
-                        _finish(strip, given, out[index], causal, scale)
-            if causal and start + depth >= end:
-                break
-
-
-def _padded(size: int) -> int:
-    return int(rt.cdiv(size, lanes()) * lanes())
-
-
-def _keys_seen(region: Region, k: rt.Tensor, causal: bool) -> Any:
-    return rt.minimum(k.shape[-2], region.origin("m") + region.size("m")) if causal else k.shape[-2]
-
-
-@rt.function
-def _leaves(region: Region) -> Iterator[Region]:
-    if not region._below:
-        yield region
-        return
-    for inner in region:
-        yield from _leaves(inner)
-
-
-@rt.function
-def _squares(strip: _Strip, axis: str, length: Any) -> Iterator[tuple[Any, Any, Region]]:
-    """Parts of the strip that turn over in registers, each with its offsets along `axis` and m."""
-    region, width = strip.region, strip.width
-    shape = {"m": math.gcd(width, lanes()), axis: min(lanes(), region._static_size(axis))}
-    for first in range(0, width, shape["m"]):
-        for at in range(0, length, shape[axis]):
-            box = cut_box(region._box, shape, {"m": first, axis: at})
-            yield at, first, replace(region, _box=box)
-
-
-@rt.function
-def _begin(strip: _Strip, q: rt.Tensor, scale: Any) -> None:
-    for at, first, square in _squares(strip, "d", q.shape[1]):
-        queries = tile.view(q, "m", "d").at(square).load(0).astype(scale.dtype) * scale
-        strip.queries.store(at, queries.transpose("d", "m"), first)
-    for sums, running in filter(None, [(strip.sums, strip.running), strip.earlier]):
-        sums.memory[:] = 0
-        running.store(_PEAK, strip.full(scores.lowest(scale.dtype)))
-        running.store(_TOTAL, strip.full(0))
-
-
-@rt.function
-def _load_mask(strip: _Strip, mask: rt.Tensor) -> None:
-    for at, first, square in _squares(strip, "n", rt.cdiv(strip.count, strip.rows) * strip.rows):
-        added = scores.bias(tile.view(mask, "m", "n").at(square).load(0), strip.sums.memory.dtype)
-        strip.scores.store(at, added.transpose("n", "m"), first)
-
-
-def _element(stage: View, **place: Any) -> Any:
-    """By its offsets in the step."""
-    corner = {axis: stage._bound.origin(axis) for axis in stage.axes}
-    return stage._source.read(corner, place, stage.axes[-1], 0, True)
-
-
-def _plus_outer(total: Tile, column: Callable[[int], Any], row: Tile) -> Tile:
-    """`total[i, m] + column(i) * row[m]`."""
-    element, axis = cache(column), total.axes[0]
-
-    def piece(at: dict[str, int], width: int) -> Any:  # each element is read just before its use
-        return multiply_add(
-            element(at[axis]), row._piece(at, "m", width), total._piece(at, "m", width)
-        )
-
-    return tabulate(total._sizes, piece)
-
-
-@rt.function
-def _score(strip: _Strip, keys: View, masked: bool) -> None:
-    size = strip.region.size("d")
-    for at in range(0, strip.count, strip.rows):
-        if size <= 2 * _FEATURES_IN_A_RUN:
-            total = _partial_score(strip, keys, at, 0, size)
+        count = 1 if parts is None else parts[0].shape[1]
+        flat, part = cube.origin("b") // count, cube.origin("b") % count
+        *given, target, kept = matrices(flat, out, q, k, v, mask, out, totals)
+        head = Head(scale, band, narrow, *given)
+        first, stop = head.keys_seen(cube)
+        if parts is not None:
+            share = rt.cdiv(stop - first, count * keys) * keys
+            first, stop = first + part * share, rt.minimum(stop, first + (part + 1) * share)
+        sums = _walk(head, cube, cube.since(j=first).until(j=stop), keys, long)
+        if parts is None:
+            _finish(head, cube, sums, target, kept)
         else:
-            total = strip.full(0, n=strip.rows)
-            for d in Range(0, size, _FEATURES_IN_A_RUN, 1):
-                total += _partial_score(strip, keys, at, d, min(d + _FEATURES_IN_A_RUN, size))
-        if masked:
-            total = scores.biased(total, strip.scores.load(at, n=strip.rows))
-        strip.scores.store(at, total)
+            store(parts[0][flat, part], cube, sums.mixed, "i", "e")
+            _keep(parts[1][flat, part], cube, sums)
 
 
 @rt.function
-def _partial_score(strip: _Strip, keys: View, at: Any, start: Any, stop: Any) -> Tile:
-    total = strip.full(0, n=strip.rows)
-    for d in Range(start, stop, 1, _UNROLL):
-        total = _plus_outer(total, _key_column(keys, at, d), strip.queries.load(d))
-    return total
+def _walk(head: Head, cube: Region, seen: Region, keys: int, long: bool) -> Running:
+    """With `long`, the sums of each run of steps are carried into those of the runs before."""
+    queries = head.queries(cube)
+    sums = earlier = Running.empty(head, cube)
+    steps = 0
+    for step in seen.over(Level.every(j=keys)):
+        given, shown = head.masking(step)
+        wanted = None if shown is None else shown.max("i", partial=True)
+        if wanted is None or anywhere(wanted):
+            scores = head.hide(head.products(step, queries), step, given, shown)
+            top = greater(scores.reduce(greater, "j", HIDDEN), sums.top)
+            weights, fade = head.weight(scores - top), head.weight(sums.top - top)
+            total = sums.total * fade + weights.sum("j")
+            # What a mask hides from every query, such as a cache's unfilled end, may well be NaN.
+            values = head.values(step) if wanted is None else rt.where(wanted, head.values(step), 0)
+            mixed = sums.mixed * fade + tile.dot(head.operand(weights), values, "j")
+            sums, steps = Running(top, total, mixed), steps + 1
+            if long and steps % STEPS_IN_A_RUN == 0:
+                earlier, sums = earlier.carried(sums, head)
+    return earlier.carried(sums, head)[0] if long else sums
 
 
-def _key_column(keys: View, at: Any, d: Any) -> Callable[[int], Any]:
-    return lambda i: _element(keys, n=at + i, d=d)
+def merge(
+    p: Partitioning,
+    q: rt.Tensor,
+    k: rt.Tensor,
+    v: rt.Tensor,
+    mask: rt.Tensor,
+    out: rt.Tensor,
+    totals: rt.Tensor,
+    scale: float,
+    band: Band | None,
+    parts: tuple[rt.Tensor, rt.Tensor],
+) -> None:
+    """Add up the parts that `flash` left, in a fixed order."""
+    for cube in p:
+        flat = cube.origin("b")
+        *given, target, kept = matrices(flat, out, q, k, v, mask, out, totals)
+        head = Head(scale, band, False, *given)
+        sums = lost = Running.empty(head, cube)
+        for part in range(parts[0].shape[1]):
+            mixed = tile.view(parts[0][flat, part], "i", "e").at(cube).load(0)
+            own, total = [tile.view(parts[1][flat, part, n], "i").at(cube).load(0) for n in (0, 1)]
+            top = greater(own, lost.top)
+            fade, weight = head.weight(lost.top - top), head.weight(own - top)
+            run = Running(
+                top, lost.total * fade + total * weight, lost.mixed * fade + mixed * weight
+            )
+            sums, lost = sums.carried(run, head)
+        _finish(head, cube, sums, target, kept)
 
 
-@rt.function
-def _hide_later_keys(strip: _Strip) -> None:
-    region = strip.region
-    last_seen = (region.indices("m") - region.origin("n")).astype(rt.i32)
-    for n in range(rt.maximum(region.origin("m") - region.origin("n") + 1, 0), strip.count):
-        strip.scores.store(n, rt.where(last_seen >= rt.i32(n), strip.scores.load(n), HIDDEN))
-
-
-@rt.function
-def _weigh(strip: _Strip, unit: float) -> None:
-    """Turn scores into weights, one vector wide so that the exponential stays in registers."""
-    m, running = math.gcd(strip.width, lanes()), strip.running
-    for first in range(0, strip.width, m):
-        peak = before = running.load(_PEAK, first, m=m)
-        for n in Range(0, strip.count, 1, _UNROLL):
-            peak = scores.greater(strip.scores.load(n, first, m=m), peak)
-        total = tile.full(0, peak.dtype, m=m)
-        for n in range(strip.count):
-            weights = scores.weight(strip.scores.load(n, first, m=m) - peak, unit)
-            strip.weights.store(n, weights, first)
-            total += weights
-        shrink = scores.weight(before - peak, unit)
-        running.store(_PEAK, peak, first)
-        running.store(_TOTAL, running.load(_TOTAL, first, m=m) * shrink + total, first)
-        running.store(_FACTOR, shrink, first)
-
-
-@rt.function
-def _add_values(strip: _Strip, values: View, hides: bool) -> None:
-    size = strip.region.size("e")
-    whole = size - size % strip.rows
-    if whole:
-        for at in range(0, whole, strip.rows):
-            _add_columns(strip, values, at, strip.rows, hides)
-    if whole < size:
-        _add_columns(strip, values, whole, size - whole, hides)
-
-
-@rt.function
-def _add_columns(strip: _Strip, values: View, at: Any, rows: int, hides: bool) -> None:
-    total = strip.full(0, e=rows)
-    for n in Range(0, strip.count, 1, _UNROLL):
-        total = _plus_outer(total, _value_row(values, n, at), strip.weights.load(n))
-    if hides and rt.isnan(total.sum("e").sum("m")):  # perhaps 0 times a hidden NaN or infinity
-        for e in Range(at, at + rows, unroll=1):  # rare, so not worth a longer compile
-            column = strip.full(0)
-            for n in Range(0, strip.count, unroll=1):
-                term = strip.weights.load(n) * _element(values, n=n, e=e)
-                column += rt.where(strip.scores.load(n) == HIDDEN, 0, term)
-            strip.sums.store(e, strip.sums.load(e) * strip.running.load(_FACTOR) + column)
-    else:
-        strip.sums.store(at, strip.sums.load(at, e=rows) * strip.running.load(_FACTOR) + total)
-
-
-def _value_row(values: View, n: Any, at: Any) -> Callable[[int], Any]:
-    return lambda i: _element(values, n=n, e=at + i)
+def _finish(head: Head, cube: Region, sums: Running, out: rt.Tensor, totals: Any) -> None:
+    result = sums.mixed * reciprocal(sums.total)
+    store(out, cube, result, "i", "e")
+    if totals is not None:
+        _keep(totals, cube, sums)
+    spoiled = ~is_finite((result * 0).sum("e", partial=True))
+    overflow.redo(
+        head, cube, overflow.doubts_scores(head, sums.top, sums.total), spoiled, out, totals
+    )
 
 
 @rt.function
-def _carry(strip: _Strip, unit: float, last: Any) -> None:
-    """Move this run's sums to the totals. After the last run, they come back whole."""
-    sums, running = strip.earlier
-    peak = strip.running.load(_PEAK)
-    shrink = scores.weight(running.load(_PEAK) - peak, unit)
-    running.store(_PEAK, peak)
-
-    def move(totals: _Rows, own: _Rows, at: Any) -> None:
-        total, rest = carry(totals.load(at) * shrink, own.load(at))
-        totals.store(at, total)
-        own.store(at, rt.where(last, total, rest))
-
-    move(running, strip.running, _TOTAL)
-    for e in Range(0, strip.region.size("e"), unroll=1):
-        move(sums, strip.sums, e)
-
-
-@rt.function
-def _finish(strip: _Strip, given: list[Any], out: rt.Tensor, causal: bool, scale: Any) -> None:
-    """`given` has the head's q, k, v and mask."""
-    running, sizes = strip.running, strip.scores  # which have served
-    running.store(_FACTOR, scores.reciprocal(running.load(_TOTAL)))
-    sizes.store(0, strip.full(0))
-    for at, first, square in _squares(strip, "e", out.shape[1]):
-        m, e = square._static_size("m"), square._static_size("e")
-        result = strip.sums.load(at, first, e=e, m=m) * running.load(_FACTOR, first, m=m)
-        sizes.store(0, sizes.load(0, first, m=m) + abs(result).sum("e"), first)
-        tile.view(out, "m", "e").at(square).store(result.transpose("m", "e"), combine="separate")
-    unit = scores.score_unit(given[3])
-    doubted = overflow.doubts_scores(running.load(_PEAK), running.load(_TOTAL), scale, unit)
-    if (doubted | overflow.is_lost(sizes.load(0))).max("m"):
-        for i in Range(0, strip.region.size("m"), unroll=1):
-            peak, total = running.memory[_PEAK, i], running.memory[_TOTAL, i]
-            doubts = overflow.doubts_scores(peak, total, scale, unit)
-            if doubts | overflow.is_lost(sizes.memory[0, i]):
-                m = strip.region.origin("m") + i
-                query = overflow.query_of(given, m, causal, scale)
-                for at in Range(0, out.shape[1], lanes(), unroll=1):
-                    overflow.redo(query, doubts, out[m], at, lanes())
-
-
-# Shapes are checked on the host. The first is for a device where one unit fills a core.
-FLASH = {
-    one_unit: rt.kernel(plane_dim=1 if one_unit else None, checked=False, fast_math=True)(flash)
-    for one_unit in (True, False)
-}
+def _keep(totals: rt.Tensor, cube: Region, sums: Running) -> None:
+    if cube.origin("e") == 0:
+        store(totals[0], cube, sums.top, "i")
+        store(totals[1], cube, sums.total, "i")

@@ -2,118 +2,172 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
-from rooftile.language.api import cdiv
-from rooftile.runtime.properties import Properties
+import rooftile as rt
+from rooftile.ops._arguments import computed_in, device_for, find_dtype
 from rooftile.tile import Levels
 
-_FEW_QUERIES = 4  # up to here, a strip of queries would be mostly padding
-_FEW_STEPS = 64
-_SMALL = 1 << 22  # multiply-adds; below this a second candidate cannot repay its compile
+_FEW_QUERIES = 4  # up to here, a block of queries would be mostly padding
+_SMALL = 1 << 22  # multiply-adds
+_MATRIX_SIDE = 16
+_GROUP = 4  # planes that multiply matrices together
+_MOST_PARTS = 16
+_WIDEST_VALUES = 256  # features of a value in one cube
 
 
 @dataclass(frozen=True)
 class Blocks:
-    """For the flash kernel."""
+    """A cube takes a block of queries and one of keys at each step."""
 
-    width: int  # queries in a strip
-    rows: int  # of a register tile, which is a strip wide
-    keys: int  # in a step: a multiple of `rows`
-    strips: int  # in a cube: one unit's, or else one each for this many units
+    queries: int
+    keys: int
+    planes: int = 1
+    grouped: bool = False  # whether the planes work in groups
+    parts: int = 1  # that the keys are split into, each for a cube of its own
 
-    def is_long(self, keys: int) -> bool:
-        """Whether adding up the steps of this many keys one by one would lose digits."""
-        return keys > _FEW_STEPS * self.keys
-
-    def levels(self, d: int, e: int, properties: Properties) -> Levels:
-        levels = Levels.leaf(m=self.width, n=self.keys, d=d, e=e)
-        if properties.serial_units:
-            levels = levels.walk(m=self.strips)
-        else:
-            planes = cdiv(self.strips, properties.plane_dim)
-            levels = levels.units(m=properties.plane_dim).planes(m=planes)
-        # Under a causal mask late queries take longest, so they go first and the rest fill in.
-        return levels.walk_every("n").cubes("m").batches("b").reversed("m")
+    def levels(self, held: str, **leaf: int) -> Levels:
+        """Below a cube. Its planes share out the axis whose block it holds."""
+        if self.grouped:
+            groups = self.planes // _GROUP
+            levels = Levels.leaf(**leaf | {held: leaf[held] // groups})
+            return levels.plane_groups(_GROUP, **{held: groups})
+        levels = Levels.leaf(**leaf | {held: leaf[held] // self.planes})
+        return levels.planes(**{held: self.planes}) if self.planes > 1 else levels
 
 
 @dataclass(frozen=True)
 class Runs:
-    """For the decoding kernel."""
+    """For a few queries, which stream past the keys."""
 
     parts: int  # that each query's keys are split into
 
 
-@dataclass(frozen=True)
-class AttentionProblem:
-    """The counts of heads, queries and keys are rounded up to powers of two, as tuning keys are."""
+class AttentionProblem(NamedTuple):
+    """Plans go by the counts as tuning keys round them, which is up to a power of two."""
 
     heads: int
     queries: int
     keys: int
     d: int
     e: int
-    itemsize: int  # of the arithmetic
-    properties: Properties
+    dtype: Any
+    properties: Any
+
+    @staticmethod
+    def of(k: Any, out: Any) -> AttentionProblem:
+        *batches, queries, e = out.shape
+        sizes = math.prod(batches), queries, k.shape[-2], int(k.shape[-1]), int(e)
+        return AttentionProblem(*sizes, find_dtype(out.dtype), device_for(out).properties)
+
+    def rounded(self) -> AttentionProblem:
+        heads, queries, keys = map(_rounded, self[:3])
+        return self._replace(heads=heads, queries=queries, keys=keys)
+
+    @property
+    def is_small(self) -> bool:
+        return self.heads * self.queries * self.keys * (self.d + self.e) < _SMALL
+
+    def has(self, instruction: str) -> bool:
+        return f"{instruction}.{self.dtype}" in self.properties.matrix_instructions
+
+    def features(self, narrow: bool) -> list[int]:
+        """The sizes of tiles along `d` and `e`."""
+        side = _MATRIX_SIDE if narrow else 1
+        return [rt.cdiv(n or 1, side) * side for n in (self.d, self.e)]
 
 
-def plans(problem: AttentionProblem) -> list[Blocks | Runs]:
+def _rounded(size: int) -> int:
+    return 1 << (size - 1).bit_length() if size > 1 else 1
+
+
+def value_features(e: int) -> int:
+    return min(e, _WIDEST_VALUES)
+
+
+def blocks_of(plan: Blocks | Runs, problem: AttentionProblem) -> Blocks:
+    if isinstance(plan, Blocks):
+        return plan
+    queries = _FEW_QUERIES if problem.queries > 2 else int(problem.queries)
+    return Blocks(queries, 32 if problem.properties.serial_units else 16, parts=plan.parts)
+
+
+def candidates(problem: AttentionProblem) -> list[Blocks | Runs]:
     found: list[Blocks | Runs] = []
     if problem.queries > _FEW_QUERIES:
         family = _on_vectors if problem.properties.serial_units else _on_planes
-        found += [plan for plan in family(problem) if _fits(plan, problem)]
-    if not found or problem.queries <= 2 * _FEW_QUERIES:
+        found += family(problem.rounded())
+    if problem.queries <= 2 * _FEW_QUERIES:
         found += _runs(problem)
-    work = problem.heads * problem.queries * problem.keys * (problem.d + problem.e)
-    return list(dict.fromkeys(found))[: 1 if work < _SMALL and problem.queries > 1 else None]
+    return found
 
 
 def _runs(problem: AttentionProblem) -> list[Runs]:
     properties = problem.properties
-    wanted = properties.cores * (1 if properties.serial_units else 32)
     shortest = 1024 if properties.serial_units else 64  # run of keys that repays the merge
-    parts, most = cdiv(wanted, problem.heads * problem.queries), problem.keys // shortest
-    return [Runs(max(1, min(count, most))) for count in (parts, 4 * parts, 1)]
+    if problem.keys <= shortest:
+        return [Runs(1)]
+    problem = problem.rounded()
+    wanted = properties.cores * (1 if properties.serial_units else 32)
+    parts = rt.cdiv(wanted, problem.heads * rt.cdiv(problem.queries, _FEW_QUERIES))
+    return [Runs(min(count, problem.keys // shortest)) for count in (parts, 4 * parts, 1)]
 
 
-def _fits(plan: Blocks, problem: AttentionProblem) -> bool:
-    properties, sizes = problem.properties, problem.d + problem.e
-    strips = plan.strips if properties.serial_units else 1
-    padding = properties.vector_bytes  # more than rounding each array up to whole vectors adds
-    kept = sizes + padding + (problem.e + padding) * plan.is_long(problem.keys)
-    local = (strips * kept + 2 * plan.keys) * plan.width * problem.itemsize
-    shared = plan.keys * sizes * problem.itemsize
-    return local <= properties.local_bytes and shared <= properties.shared_bytes
+def _lanes(problem: AttentionProblem) -> int:
+    return int(problem.properties.vector_bytes // computed_in(problem.dtype).itemsize)
 
 
-def _on_vectors(problem: AttentionProblem) -> Iterator[Blocks]:
-    """A strip's queries, scores and one stage should fit the nearest cache together."""
+def _on_vectors(problem: AttentionProblem) -> list[Blocks]:
+    """Vectors run along the queries. Fewer of them waste less at a causal mask's diagonal."""
+    lanes, cores = _lanes(problem), problem.properties.cores
+    if problem.queries <= 4 * lanes:
+        return [Blocks(min(max(problem.queries, lanes), 3 * lanes), 64), Blocks(2 * lanes, 96)]
+    most = min(problem.queries // 4, problem.heads * problem.queries // (4 * cores))
+    shapes = (64, 96), (32, 96), (128, 96), (96, 64), (48, 64)
+    fitting = [Blocks(*shape) for shape in shapes if 4 * lanes <= shape[0] <= most]
+    return [*fitting, Blocks(4 * lanes, 96), Blocks(3 * lanes, 64)]
+
+
+def _planes(problem: AttentionProblem, units: int, rows: int) -> int:
+    """That have about so many units, and can share out so many rows."""
     properties = problem.properties
-    lanes = properties.vector_bytes // problem.itemsize
-    tiles = ((3, 4), (2, 6)) if properties.vector_registers < 32 else ((3, 8), (4, 6))
-    for choice, keys, queries in (
-        (0, 64, 192),
-        (1, 96, 256),
-        (0, 128, 384),
-        (1, 48, 128),
-        (0, 64, 96),
-    ):
-        vectors, rows = tiles[choice]
-        if problem.queries < vectors * lanes:
-            vectors, rows = (1, 8) if problem.queries <= lanes else (2, 4)
-        width = vectors * lanes
-        while queries > width and problem.heads * problem.queries < 4 * properties.cores * queries:
-            queries //= 2
-        yield Blocks(width, rows, keys, cdiv(queries, width))
+    return max(1, min(rows, min(units, properties.max_units) // properties.plane_dim))
 
 
-def _on_planes(problem: AttentionProblem) -> Iterator[Blocks]:
-    properties = problem.properties
-    room = properties.shared_bytes // 2 // ((problem.d + problem.e) * problem.itemsize)
-    for width, planes, keys in ((2, 2, 32), (4, 2, 32), (1, 4, 32), (2, 4, 16), (1, 1, 16)):
-        units = min(planes * properties.plane_dim, properties.max_units)
-        while width > 1 and width * units > problem.queries:
-            width //= 2
-        units = max(properties.plane_dim, min(units, problem.queries))
-        yield Blocks(width, 8, max(8, min(keys, room // 8 * 8)), units)
+def _on_planes(problem: AttentionProblem) -> list[Blocks]:
+    """A unit's share of the queries and of their sums should stay in registers."""
+    features = problem.d + value_features(problem.e)
+    if problem.has("mma"):
+        keys = 64 if features <= 256 else 32
+        found = [Blocks(64, keys, 4), Blocks(128, keys, 8), Blocks(16, 32)]
+        if problem.has("wgmma") and features <= 256:
+            found = [Blocks(128, 64, 8, True), Blocks(64, 64, 4, True), *found]
+    else:
+        shapes = (32, 32, 128), (64, 32, 256), (32, 16, 128), (16, 16, 128), (8, 16, 128)
+        found = [
+            Blocks(queries, keys, _planes(problem, units, queries))
+            for queries, keys, units in shapes
+            if queries * features <= 64 * units or queries == 8
+        ]
+    return [*(plan for plan in found if plan.queries <= problem.queries), found[-1]]
+
+
+def gradient_candidates(problem: AttentionProblem) -> list[Blocks]:
+    """Each part costs a copy of the queries' gradient, so there are few of them."""
+    problem, properties = problem.rounded(), problem.properties
+    features = problem.d + problem.e
+    if properties.serial_units:
+        lanes = _lanes(problem)
+        shapes = [(64, 96), (96, 64), (48, 48), (128, 192)] if problem.keys > 256 else []
+        found = [Blocks(*shape) for shape in shapes if features <= 1024]
+        found += [Blocks(48, min(4 * lanes, max(lanes, problem.keys))), Blocks(4, 2)]
+    elif problem.has("mma"):
+        found = [Blocks(64 if features <= 128 else 32, 64, 4), Blocks(16, 32, 2), Blocks(16, 16)]
+    else:
+        sides = [n for n in (32, 16, 8) if n * features <= 32 * 128 or n == 8]
+        found = [Blocks(n, n, _planes(problem, 128, n)) for n in (*sides, 2)]
+    wanted = rt.cdiv(properties.cores * (1 if properties.serial_units else 2), problem.heads)
+    parts = min(wanted, _MOST_PARTS)
+    return [replace(x, parts=min(parts, rt.cdiv(problem.keys, x.keys))) for x in found]

@@ -3,70 +3,183 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
-from rooftile.language.launch.kernel import Launcher
-from rooftile.ops._arguments import computed_in, device_for, scratch, streaming
-from rooftile.ops._attention.decoding import DECODE, MERGE
-from rooftile.ops._attention.flash import FLASH
-from rooftile.ops._attention.plans import AttentionProblem, Blocks, Runs, plans
-from rooftile.runtime.device import Device
-from rooftile.tile import Partitioning, Space
-from rooftile.tune import Work, autotune
+import numpy as np
+
+import rooftile as rt
+from rooftile.ops import _reductions
+from rooftile.ops._arguments import computed_in, scratch, streaming
+from rooftile.ops._attention.flash import STEPS_IN_A_RUN, flash, merge
+from rooftile.ops._attention.gradient import backward
+from rooftile.ops._attention.plans import (
+    AttentionProblem,
+    Blocks,
+    Runs,
+    blocks_of,
+    candidates,
+    gradient_candidates,
+    value_features,
+)
+from rooftile.ops._attention.scores import Band
+from rooftile.tile import Levels, Partitioning, Space
 
 
-def _rounded(size: int) -> int:
-    return 1 << (size - 1).bit_length()
+def _kernels(function: Callable[..., None]) -> dict[bool, Any]:
+    """By whether one unit fills a core. Shapes are checked on the host."""
+    return {
+        serial: rt.kernel(plane_dim=1 if serial else None, checked=False, fast_math=True)(function)
+        for serial in (True, False)
+    }
 
 
-def plans_for(k: Any, out: Any) -> list[Blocks | Runs]:
-    *batches, queries, e = out.shape
-    counts = _rounded(math.prod(batches)), _rounded(queries), _rounded(k.shape[-2])
-    sizes = *counts, int(k.shape[-1]), int(e), computed_in(out.dtype).itemsize
-    return plans(AttentionProblem(*sizes, device_for(out).properties))
+FLASH, MERGE, BACKWARD = _kernels(flash), _kernels(merge), _kernels(backward)
 
 
-def _configs(k: Any, out: Any) -> list[dict[str, Any]]:
-    return [{"plan": plan} for plan in plans_for(k, out)]
+def _configs(k: Any, out: Any) -> list[list[dict[str, Any]]]:
+    problem = AttentionProblem.of(k, out)
+    return _tiers(candidates(problem), problem.queries > 1 and problem.rounded().is_small)
 
 
-def _work(q: Any, k: Any, v: Any, mask: Any, out: Any, causal: bool) -> Work:
-    """A mask's contents are unknown, and might hide every key: only it and `out` are certain."""
-    dtype, queries = computed_in(q.dtype), q.shape[-2]
+def _gradient_configs(k: Any, out: Any) -> list[list[dict[str, Any]]]:
+    problem = AttentionProblem.of(k, out)
+    *usual, last = gradient_candidates(problem)  # which is for heads so large that no other fits
+    return [*_tiers(usual, problem.rounded().is_small), [{"plan": last}]]
+
+
+def _tiers(plans: Sequence[Blocks | Runs], small: bool) -> list[list[dict[str, Any]]]:
+    """A small problem takes the first plan that fits, since a second cannot repay its compile."""
+    configs = [{"plan": plan} for plan in dict.fromkeys(plans)]
+    return [[config] for config in configs] if small else [configs]
+
+
+def _band(causal: bool | Band, queries: int) -> Band | None:
+    return causal if isinstance(causal, Band) else Band(0, queries) if causal else None
+
+
+def _seen(queries: int, keys: int, band: Band | None) -> tuple[int, int]:
+    """How many scores of a head are not hidden, and how many keys."""
+    if band is None:
+        return queries * keys, keys
+    stops = np.arange(queries) + band.shift + 1
+    firsts, stops = np.clip(stops - band.width, 0, keys), np.clip(stops, 0, keys)
+    return int((stops - firsts).sum()), int(stops.max(initial=0) - firsts.min(initial=keys))
+
+
+def _work(q: Any, k: Any, v: Any, mask: Any, out: Any, causal: bool | Band) -> rt.Work:
+    """A mask's contents are unknown, and might hide every key: only `out` is certain."""
+    queries, keys = q.shape[-2], k.shape[-2]
+    dtype = q.dtype if AttentionProblem.of(k, out).has("mma") else computed_in(q.dtype)
     if mask is not None:
-        return Work(
-            bytes=streaming(0, out).bytes + streaming(0, mask).bytes / (1 + causal), dtype=dtype
-        )
-    keys = min(k.shape[-2], queries) if causal else k.shape[-2]
-    pairs = queries * keys - (keys * (keys - 1) // 2 if causal else 0)
+        return rt.Work(bytes=streaming(0, out).bytes, dtype=dtype)
+    pairs, seen = _seen(queries, keys, _band(causal, queries))
     flops = 2 * math.prod(out.shape[:-2]) * pairs * (q.shape[-1] + v.shape[-1])
-    cached = streaming(0, k, v).bytes * keys / max(k.shape[-2], 1)
-    return Work(flops=flops, bytes=streaming(0, q, out).bytes + cached, dtype=dtype)
+    cached = streaming(0, k, v).bytes * max(seen, 0) / max(keys, 1)
+    return rt.Work(flops=flops, bytes=streaming(0, q, out).bytes + cached, dtype=dtype)
 
 
-def _flash(plan: Blocks, shape: tuple[int, ...], keys: int, d: int, device: Device) -> Launcher:
-    *batches, queries, e = *shape[:-1], int(shape[-1])
-    space = Space(b=math.prod(batches), m=queries, n=keys, d=d, e=e)
-    p = Partitioning(space, plan.levels(d, e, device.properties)).all_dynamic()
-    return FLASH[device.properties.serial_units][p]
+def _gradient_work(q: Any, k: Any, v: Any, mask: Any, out: Any, causal: bool | Band) -> rt.Work:
+    """Three products over the features of keys, and two over those of values."""
+    work, d, e = _work(q, k, v, mask, out, causal), q.shape[-1], v.shape[-1]
+    return replace(work, flops=work.flops * (3 * d + 2 * e) / max(d + e, 1), bytes=2 * work.bytes)
 
 
-@autotune(_configs, name="ops.attention", work=_work, writes=("out",))
+def _cut(problem: AttentionProblem, levels: Levels, parts: int) -> Partitioning:
+    """A walk of the kernel's own cuts one axis, whose length is then nothing to its code."""
+    sizes = {"i": problem.queries, "j": problem.keys, "d": problem.d, "e": problem.e}
+    return Partitioning(Space(b=problem.heads * parts, **sizes).dynamic("b", "i", "j"), levels)
+
+
+def _forward(
+    given: tuple[Any, ...], totals: Any, scale: float, causal: bool | Band, plan: Blocks | Runs
+) -> None:
+    q, k, _, _, out = given
+    problem = AttentionProblem.of(k, out)
+    blocks, serial = blocks_of(plan, problem), problem.properties.serial_units
+    narrow = isinstance(plan, Blocks) and problem.has("mma")
+    d, e = problem.features(narrow)
+    levels = blocks.levels("i", i=blocks.queries, d=d, e=value_features(e)).walk_every("j")
+    # Under a causal mask late queries take longest, so they go first and the rest fill in.
+    levels = levels.cubes("i", "e", "b").reversed("i").flattened()
+    parts = None
+    if blocks.parts > 1:
+        shapes = (problem.queries, problem.e), (2, problem.queries)
+        each = problem.heads, blocks.parts
+        parts = tuple(scratch(out, (*each, *shape), computed_in(q.dtype)) for shape in shapes)
+    given = *given, totals, scale, _band(causal, problem.queries), parts
+    long = isinstance(plan, Runs) or problem.keys > 2 * STEPS_IN_A_RUN * blocks.keys
+    FLASH[serial][_cut(problem, levels, blocks.parts)](*given, blocks.keys, narrow, long)
+    if parts:
+        MERGE[serial][_cut(problem, levels, 1)](*given)
+
+
+@rt.autotune(_configs, name="ops.attention", work=_work, writes=("out",))
 def attention(
-    q: Any, k: Any, v: Any, mask: Any, out: Any, scale: float, causal: bool, *, plan: Blocks | Runs
+    q: Any,
+    k: Any,
+    v: Any,
+    mask: Any,
+    out: Any,
+    scale: float,
+    causal: bool | Band,
+    *,
+    plan: Blocks | Runs,
 ) -> None:
     """The last two axes of `mask` are whole. Others may be missing, or divide those of `out`."""
-    device, shape, keys = device_for(out), out.shape, k.shape[-2]
-    d, e = int(k.shape[-1]), int(shape[-1])  # each has code of its own
-    if isinstance(plan, Blocks):
-        launcher = _flash(plan, shape, keys, d, device)
-        launcher(q, k, v, mask, out, scale, causal, plan.rows, plan.is_long(keys))
-        return
-    one_unit, rows = device.properties.serial_units, math.prod(shape[:-1])
-    units = 1 if one_unit else device.properties.plane_dim
-    if plan.parts == 1:
-        DECODE[one_unit][rows, units](q, k, v, mask, out, None, scale, causal, d, e)
-        return
-    partials = scratch(out, (rows, plan.parts, e + 2), computed_in(q.dtype))
-    DECODE[one_unit][(rows, plan.parts), units](q, k, v, mask, out, partials, scale, causal, d, e)
-    MERGE[one_unit][rows, units](q, k, v, mask, out, partials, scale, causal, e)
+    _forward((q, k, v, mask, out), None, scale, causal, plan)
+
+
+@rt.autotune(_configs, name="ops.attention.totals", work=_work, writes=("out", "totals"))
+def attention_with_totals(
+    q: Any,
+    k: Any,
+    v: Any,
+    mask: Any,
+    out: Any,
+    totals: Any,
+    scale: float,
+    causal: bool | Band,
+    *,
+    plan: Blocks | Runs,
+) -> None:
+    _forward((q, k, v, mask, out), totals, scale, causal, plan)
+
+
+@rt.autotune(
+    _gradient_configs,
+    name="ops.attention.gradient",
+    work=_gradient_work,
+    writes=("of_q", "of_k", "of_v", "of_scores"),
+)
+def gradients(
+    q: Any,
+    k: Any,
+    v: Any,
+    mask: Any,
+    out: Any,
+    totals: Any,
+    grad: Any,
+    of_q: Any,
+    of_k: Any,
+    of_v: Any,
+    of_scores: Any,
+    scale: float,
+    causal: bool | Band,
+    *,
+    plan: Blocks,
+) -> None:
+    problem = AttentionProblem.of(k, out)
+    narrow = problem.has("mma")
+    d, e = problem.features(narrow)
+    levels = plan.levels("j", j=plan.keys, d=d, e=e).walk_every("i")
+    levels = levels.walk_every("j").cubes("b")
+    copies = of_q if plan.parts == 1 else scratch(out, (plan.parts, *of_q.shape), of_q.dtype)
+    means = scratch(out, (problem.heads * plan.parts, problem.queries), of_q.dtype)
+    BACKWARD[problem.properties.serial_units][_cut(problem, levels, plan.parts)](
+        *(q, k, v, mask, out, totals, grad, copies, of_k, of_v, of_scores, means),
+        *(scale, _band(causal, problem.queries), plan.queries, plan.parts, narrow),
+    )
+    if plan.parts > 1:
+        _reductions.sum(copies, 0, out=of_q)

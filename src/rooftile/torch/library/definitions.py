@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from rooftile import ops
-from rooftile.errors import Error
 from rooftile.torch.library import gradients
 from rooftile.torch.library.registration import define
 
@@ -149,43 +148,4 @@ rms_norm = define(
     _like_first,
     partial(_norm_backward, False),
     _keep_norm,
-)
-
-
-def _attention(q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: float | None) -> Any:
-    return ops.attention(q, k, v, mask=mask, causal=causal, scale=scale)
-
-
-def _attention_like(q: Any, k: Any, v: Any, *_: Any) -> Any:
-    grouped = q.ndim > 2 and q.shape[-3] != 1
-    shared = ((*x.shape[:-3], 1) if grouped else x.shape[:-2] for x in (k, v))
-    return q.new_empty((*torch.broadcast_shapes(q.shape[:-2], *shared), q.shape[-2], v.shape[-1]))
-
-
-def _refuse(grad: Any, like: Any) -> Any:
-    raise Error(
-        "rooftile.torch.attention has no gradient. To train, use "
-        "torch.nn.functional.scaled_dot_product_attention, or detach q, k, v and the mask"
-    )
-
-
-# An op, so that it fails when a backward pass runs, and not when the compiler only traces one.
-no_gradient = define(
-    "_no_attention_gradient(Tensor grad, Tensor like) -> Tensor",
-    _refuse,
-    lambda grad, like: _like_first(like),
-)
-
-
-def _attention_backward(ctx: Any, grad: Any) -> tuple[Any, ...]:
-    inputs = zip(ctx.saved_tensors, ctx.needs_input_grad, strict=False)
-    return *(no_gradient(grad, x) if wanted else None for x, wanted in inputs), None, None
-
-
-attention = define(
-    "attention(Tensor q, Tensor k, Tensor v, Tensor? mask, bool causal, float? scale) -> Tensor",
-    _attention,
-    _attention_like,
-    _attention_backward,
-    lambda ctx, inputs, output: ctx.save_for_backward(*inputs[:4]),
 )

@@ -22,8 +22,12 @@ def define(
     fake: Callable[..., Any],
     backward: Callable[..., Any] | None = None,
     setup: Callable[..., None] | None = None,
+    training: Callable[..., Any] | None = None,
 ) -> Any:
-    """`setup(ctx, inputs, output)` keeps what `backward(ctx, grad)` needs."""
+    """`setup(ctx, inputs, output)` keeps what `backward(ctx, grad)` needs.
+
+    Or else `training` takes its place where a gradient is wanted, and calls ops that have one.
+    """
     name = _LIBRARY.define(signature, tags=(torch.Tag.pt2_compliant_tag,))
     op = getattr(torch.ops.rooftile, name).default
     several = signature.endswith("[]")
@@ -61,6 +65,8 @@ def define(
             return below_autograd(*inputs)
         if torch._C._are_functorch_transforms_active():
             raise Error(f"{op} has no gradient under torch.func: use torch.autograd.grad")
+        if training:
+            return training(*inputs)
         output = recorded.apply(*inputs)
         return list(output) if several else output
 
