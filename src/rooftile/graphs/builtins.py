@@ -184,6 +184,7 @@ def _cast(hooks: ObjectHooks, f: Any, *args: Any) -> Any:
     return typed(args[0], dtype) if exact or dtype.is_float else f(pinned(args[0]))
 
 
+@unwatched()
 def _new(hooks: ObjectHooks, kind: ArrayKind, shape: Any, dtype: Any, value: Any) -> Any:
     made = disguised(hooks.recorder.allocate(kind, array.shape_of(shape), element_type(dtype)))
     if value is not None:

@@ -81,6 +81,8 @@ class CallHooks(ObjectHooks):
             return self.outside.whole(self.outside.remembered(f, *given))
         if method := self.method(f, "__call__"):
             return self.call(method, *args, **kwargs)
+        if purity.module_of(f) == "rooftile.graphs" and hasattr(f, "__wrapped__"):  # another graph
+            return self.call(self.attribute(self.outside.root(f), "__wrapped__"), *args, **kwargs)
         if purity.is_ours(f):
             return self._call_ours(f, args, kwargs)
         if isinstance(f, type) and not in_library(f.__module__):
@@ -158,26 +160,18 @@ class CallHooks(ObjectHooks):
         own.pop("__post_init__", None)
         return made
 
+    @unwatched()
     def _call_ours(self, f: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        module, wrapped = purity.module_of(f), getattr(f, "__wrapped__", None)
-        if module == "rooftile.graphs" and wrapped is not None:
-            return self.call(self.attribute(self.outside.root(f), "__wrapped__"), *args, **kwargs)
-        if (
-            module == "rooftile.tune.dispatch"
-            and wrapped is not None
-            and not purity.is_ours(wrapped)
-        ):
+        module = purity.module_of(f)
+        if module == "rooftile.tune.dispatch" and not purity.is_ours(getattr(f, "__wrapped__", f)):
             given = mapped(self._constant_if_array, (args, kwargs))
             return self.recorder.call_python(f, *given)
         if module == "rooftile.graphs.arrays":
-            with unwatched():
-                result = builtins.if_it_takes(f, *args, **kwargs)
-            if result is NotImplemented:
+            if (result := builtins.if_it_takes(f, *args, **kwargs)) is NotImplemented:
                 refuse(f"`.{f.__name__}` does not take these arguments here. Leave its options out")
             return result
         args, kwargs = self._for_library((args, kwargs))
-        with unwatched():
-            return mapped(disguised, f(*args, **kwargs))
+        return mapped(disguised, f(*args, **kwargs))
 
     def _constant_if_array(self, x: Any) -> Any:
         if isinstance(x, GraphArray):

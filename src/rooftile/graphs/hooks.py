@@ -141,11 +141,12 @@ class ObjectHooks:
         self.outside.note_change(owner, change)
 
     def item(self, owner: Any, key: Any) -> Any:
+        if isinstance(owner, GraphArray):
+            with unwatched():
+                return owner[key]
         owner = self.outside.original(owner)
         if method := self.method(owner, "__getitem__"):
             return self.call(method, key)
-        if isinstance(owner, GraphArray):
-            return owner[key]
         if isinstance(key, slice) or not self.outside.has(owner) or isinstance(owner, type):
             return self.outside.whole(owner)[key]
         return self._read(owner, "item", self._key(owner, key))

@@ -208,13 +208,13 @@ class Outside:
                 return id(home), access, key
         return id(owner), access, key
 
+    @unwatched()
     def read(self, owner: Any, access: Access, key: Any, *, varies: bool = False) -> Any:
         self._note_use(owner)
         if (place := self.place(owner, access, key)) not in self._values:
             source = self._source(owner, access, key)
             try:
-                with unwatched():
-                    x = GET[access](owner, key)
+                x = GET[access](owner, key)
             except (AttributeError, LookupError, ValueError) as error:
                 self._loader.require_error(source, type(error))
                 raise
@@ -223,9 +223,8 @@ class Outside:
             name = self._loader.bind(source)
             self._values[place] = self.capture(x, name, path, varies)
             again = partial(GET[access], owner, key)
-            with unwatched():
-                if again() is x:  # and so is not made by each read, as a method is
-                    self._unassigned[place] = _Read(again, x, f"{source} is {name}")
+            if again() is x:  # and so is not made by each read, as a method is
+                self._unassigned[place] = _Read(again, x, f"{source} is {name}")
         if self.tuned_has_run:
             self._read_late.add(place)
         return self._values[place]
@@ -269,6 +268,7 @@ class Outside:
             self._originals[id(self._lend(copy))] = x
         return copy
 
+    @unwatched()
     def _copy(self, x: Any) -> Any:
         def read(access: Access, key: Any) -> Any:
             return self.whole(self.read(x, access, key))

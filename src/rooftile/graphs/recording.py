@@ -70,9 +70,8 @@ def record(
                 calls.repeat_counts()
                 return lists.keep(recorder, result)
     except Exception as error:
-        if (
-            not recorder.refusal and isinstance(error, TypeError) and "GraphArray'" in str(error)
-        ):  # as a hash or a buffer
+        wanted_a_real_array = isinstance(error, TypeError) and "GraphArray'" in str(error)
+        if wanted_a_real_array and not recorder.refusal:  # as a hash or a buffer does
             problem = f"an array has no elements or identity on the host here ({error})"
             raise refusal(problem, raised_at(error.__traceback__)) from None
         if recorder.refusal is None:
