@@ -52,6 +52,25 @@ def test_runs_keep_what_a_plain_sum_rounds_away(device):
     assert (got == (1 << 25) + 8).all()
 
 
+def test_a_product_is_over_the_run_whichever_view_is_at_it():
+    @rt.function
+    def body(cube, acc, a, b):
+        lhs, rhs = views(a, b)
+        for part in acc.runs("k", 6):
+            acc.mma(lhs.at(cube), rhs.at(part))
+
+    assert (multiply(body) == A @ B).all()
+
+
+def test_views_that_end_at_different_places_do_not_multiply():
+    def body(cube, acc, a, b):
+        lhs, rhs = views(a, b)
+        acc.mma(lhs.at(cube.until(k=5)), rhs.at(cube.until(k=3)))
+
+    with pytest.raises(rt.CompileError, match="do not line up"):
+        multiply(body)
+
+
 def test_carrying_works_on_numbers_and_tiles():
     @rt.kernel
     def add_up(p, x, out):

@@ -70,7 +70,7 @@ class Sums(View, ABC):
         for run in range(count):
             part, exits = cut_run(span, run, run + 1, length, instance), len(active().exits)
             self._in_runs.append(axis)
-            yield replace(region, _box={**region._box, axis: part})
+            yield region._part({**region._box, axis: part})
             self._in_runs.pop()
             if len(active().exits) != exits:
                 raise CompileError("leaving a loop over runs() early would lose the earlier runs")

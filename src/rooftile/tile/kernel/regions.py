@@ -109,7 +109,7 @@ class Region:
             grain = math.gcd(span.grain, stop - span.origin) if is_plain(stop - span.origin) else 1
             end = rt.minimum(span.end, stop)
             box[axis] = replace(span, end=end, ragged=span.size is not None, grain=grain)
-        return replace(self, _box=box, _stopped=(*self._stopped, *stops))
+        return replace(self._part(box), _stopped=(*self._stopped, *stops))
 
     def since(self, **starts: Int) -> Region:
         """The part of the region from these coordinates on. Its tiles and its steps start there."""
@@ -118,7 +118,7 @@ class Region:
             span = self._plain_span(axis, "since")
             origin = rt.maximum(span.origin, _coordinate(start))
             box[axis] = replace(span, origin=origin, ragged=span.size is not None, grain=1)
-        return replace(self, _box=box, _turns=(*self._turns, *turns))
+        return replace(self._part(box), _turns=(*self._turns, *turns))
 
     def share(self, *reduced: str) -> tuple[Int, Int]:
         """This cube's index among those that split these axes of its tile, and their count."""
@@ -170,6 +170,10 @@ class Region:
             bits = sum(audit.bit_of(self._levels._distributed[scope]) for scope in splitting)
             edges[axis] = Edge(0, inside, placed=not filled, split=bits)
         return replace(tile, _presence=tile._presence.with_edges(edges))
+
+    def _part(self, box: Box) -> Region:
+        """A region at the same level that comes from this one."""
+        return replace(self, _box=box, _path=(*self._path, object()))
 
     def _lies_in(self, outer: Region) -> bool:
         return self._path[: len(outer._path)] == outer._path

@@ -179,7 +179,7 @@ class View:
 def together(first: View, *others: View) -> list[Any]:
     """The views at the innermost of their regions, which must lie within the rest."""
     regions = [first._bound, *(view._region for view in others if view._region)]
-    inner = max(regions, key=lambda r: (len(r._path), len(r._turns) + len(r._stopped)))
+    inner = max(regions, key=lambda region: len(region._path))
     if not all(inner._lies_in(region) for region in regions):
         raise CompileError(
             "these views are at regions of different loops, so their elements do not line up. "
