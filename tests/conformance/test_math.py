@@ -51,7 +51,8 @@ def test_math_functions_are_accurate(on, dtype):
         zip(tabulate(on, ORACLES, x, y), ORACLES.values(), strict=True)
     ):
         expected = [oracle(*pair) for pair in pairs]
-        np.testing.assert_allclose(got.astype(float), expected, rtol=step, err_msg=f"row {k}")
+        gap = 2**-25 * (dtype is rt.f16)  # half of that between its subnormals, which erfc reaches
+        np.testing.assert_allclose(got.astype(float), expected, step, gap, err_msg=f"row {k}")
 
 
 @rt.function

@@ -132,7 +132,7 @@ def test_torchs_tensors_are_read_and_made_natively():
         with torch.inference_mode():
             assert ops.gelu(x).is_inference()
         result = ops.gelu(x)
-    assert torch_access.found[torch] is not None
+    assert torch_access.found[id(torch)] is not None
     assert not result.is_inference() and result.resize_(100).shape == (100,)
 
 

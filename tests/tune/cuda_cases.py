@@ -15,7 +15,7 @@ def device():
 
 @pytest.mark.parametrize("op", OPS)
 def test_no_op_is_tuned_or_copied_inside_a_capture(op, device, played_candidates, monkeypatch):
-    def note(attempt, running, saving):
+    def note(attempt, invoke, running, saving):
         attempts.append((attempt.config.rank, saving))
         return Choice(attempt.config, attempt.result)
 

@@ -13,6 +13,7 @@ import pytest
 
 import rooftile as rt
 from rooftile.runtime.lists.table import LaunchLists
+from rooftile.runtime.settings import current
 from rooftile.runtime.store import upkeep as store_upkeep
 from rooftile.tune.check import regions
 from rooftile.tune.keys.arguments import leaves, operand_of
@@ -37,6 +38,7 @@ def played_candidates(monkeypatch, empty_store):
     begin = Chooser.__init__
 
     def fill(definition, config, *values):
+        values = current.recorder.launch_arguments(values) if current.recorder else values
         named = zip(definition.parameters.arguments, values, strict=True)
         outputs = [value for parameter, value in named if parameter.name in definition.writes]
         for _, leaf, _ in leaves(outputs, ""):

@@ -100,7 +100,7 @@ def test_a_workspace_may_differ_between_candidates():
     assert not workspace.any()
 
 
-@pytest.mark.parametrize("options", [{}, {"_writes": ("y",)}])
+@pytest.mark.parametrize("options", [{}, {"writes": ("y",)}])
 def test_a_faster_kernel_that_skips_the_last_element_is_rejected(options):
     tune, spend = scripted([{"n": n} for n in range(3)], **options)
 

@@ -92,16 +92,20 @@ def test_a_frozen_winner_whose_config_is_gone_gives_way_to_the_first_choice(conf
             today(np.ones(400))
 
 
+def is_tuned(f):
+    return "_rt_dispatcher" in getattr(f, "__globals__", ())
+
+
 def test_every_tuned_function_of_the_library_has_an_id_of_its_own():
     package, ids = Path(rt.__file__).parent, []
     for path in (*(package / "ops").rglob("*.py"), *(package / "torch").rglob("*.py")):
-        if "@autotune" in path.read_text():
+        if "autotune(" in path.read_text():
             name = ".".join(path.relative_to(package.parent).with_suffix("").parts)
             name = name.removesuffix(".__init__")
             if name.startswith("rooftile.torch"):
                 pytest.importorskip("torch")
             members = vars(importlib.import_module(name)).values()
-            for tuned in (m for m in members if hasattr(m, "explain") and m.__module__ == name):
+            for tuned in (m for m in members if is_tuned(m) and m.__module__ == name):
                 definition: Definition = tuned.__globals__["_rt_dispatcher"].definition
                 ids.append(definition.id)
     assert None not in ids and len(set(ids)) == len(ids) >= 16

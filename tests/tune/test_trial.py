@@ -267,7 +267,7 @@ def test_a_fault_that_breaks_the_device_ends_tuning_and_names_the_candidate():
         contest(fill, failing(fault), fill)(np.ones(3), np.ones(3))
 
 
-@pytest.mark.parametrize(("options", "copies"), [({}, 2), ({"_writes": ("out",)}, 0.5)])
+@pytest.mark.parametrize(("options", "copies"), [({}, 2), ({"writes": ("out",)}, 0.5)])
 def test_tuning_takes_at_most_two_copies_of_the_arguments(options, copies):
     x, out = np.ones((8, 1 << 17), np.float32), np.zeros(1 << 17, np.float32)
     function = contest(*[lambda x, out: x.sum(0, out=out)] * 3, **options)

@@ -171,7 +171,7 @@ def _are_numbers(args: tuple[Any, ...]) -> bool:
     return numbers and any(isinstance(x, Symbol) for x in args)
 
 
-@_replaces(round, *(f for f in vars(math).values() if callable(f)))
+@_replaces(round, *[f for f in vars(math).values() if type(f) is BuiltinFunctionType])
 def _math(hooks: ObjectHooks, f: Any, *args: Any, **kwargs: Any) -> Any:
     return computed(f, *args) if _are_numbers(args) and not kwargs else NotImplemented
 

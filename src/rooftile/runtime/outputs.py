@@ -87,7 +87,7 @@ class Tensors:
     def add_allocation(
         self, sheet: Worksheet, block: MemoryBlock, shape: Ints, dtype: np.dtype[Any]
     ) -> bool:
-        access = torch_access.found.get(self.torch)
+        access = torch_access.found.get(id(self.torch))
         if not (self.is_plain and access) or 0 in shape:
             return False
         block.array = sheet.slot()

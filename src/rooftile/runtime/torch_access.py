@@ -45,17 +45,17 @@ class TorchAccess(NamedTuple):
         return code
 
 
-found: dict[object, TorchAccess | None] = {}  # by the module
+found: dict[int, TorchAccess | None] = {}  # by the id of the module
 
 
 def find(torch: Any, tensor: Any) -> TorchAccess | None:
-    if torch not in found:
+    if id(torch) not in found:
         try:
             access = _look(torch, tensor)
         except (AttributeError, OSError, ValueError):
             access = None
-        found.setdefault(torch, access)
-    return found[torch]
+        found.setdefault(id(torch), access)
+    return found[id(torch)]
 
 
 def _dlpack_reader(torch: Any) -> int:

@@ -58,7 +58,7 @@ class Tensor(Foreign):
     def is_neg(self):
         return False
 
-    _is_zerotensor = is_neg
+    _is_zerotensor = is_conj = is_neg
     is_leaf, grad = True, None
 
     def detach(self):
