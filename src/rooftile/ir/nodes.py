@@ -174,6 +174,8 @@ class Program:
     short_axis: int = 0  # the last extent under `over`, if every launch has that one
     # Under `over`: the last extents that launches are expected to have. Others only run slower.
     short_rows: dict[Buffer, int] = field(default_factory=dict)
+    # Under `over`: the axes on which a unit loops over several positions, and over how many.
+    strips: dict[int, int] = field(default_factory=dict)
     index: DType = i64  # the type of positions, extents, strides and offsets
     fast_math: bool = False
     updates: set[Site | None] = field(default_factory=set)  # the stores of `+=` and its like

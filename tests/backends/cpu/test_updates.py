@@ -1,5 +1,6 @@
 """Totals, private copies and counters on the CPU's threads."""
 
+import contextlib
 import math
 import threading
 
@@ -144,3 +145,103 @@ def test_each_way_compiles_for_other_processors(target):
     launcher = every_way.over(x.shape)
     code = launcher.compile(x, keys, *floats[:3], keys.copy(), floats[3], target=target)
     assert ("vcompressps" if target == "cpu:avx512" else "ldadd") in code.assembly
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 17), (2, 7, 16), (3, 9, 50), (2, 67, 203), (33, 16, 3)])
+def test_updates_that_ignore_an_outer_axis_take_each_position_once(shape):
+    @rt.kernel
+    def gather_up(x, labels, planes, highs, groups, total, seen):
+        t, y, col = rt.position()
+        seen[t, y, col] = t + 100 * y
+        if (v := x[t, y, col]) == 0:
+            return
+        planes[t, col] += v * y
+        rt.atomic_max(highs, col, v)
+        groups[labels[col]] += v
+        total[0] += v
+
+    x, labels = RANDOM.integers(-9, 10, shape), RANDOM.integers(0, 5, shape[2])
+    t, y, _ = np.indices(shape)
+    found = [np.zeros(size, np.int64) for size in (shape[::2], shape[2], 5, 1, shape)]
+    gather_up.over(shape)(x, labels, *found)
+    sums = np.bincount(labels, x.sum((0, 1)), 5)
+    wanted = (x * y).sum(1), x.max((0, 1), initial=0), sums, [x.sum()], t + 100 * y
+    for ours, theirs in zip(found, wanted, strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+    with pytest.raises(IndexError, match="axis 1 of x"):
+        gather_up.over(shape)(x[:, :-1], labels, *found)
+
+
+def test_a_product_by_updates_has_its_sums_in_registers():
+    @rt.kernel
+    def product(a, b, c):
+        i, k, j = rt.position()
+        c[i, j] += a[i, k] * b[k, j]
+
+    a, b = (RANDOM.integers(-9, 10, size).astype("f4") for size in ((21, 43), (43, 37)))
+    product.over((21, 43, 37))(a, b, c := np.ones((21, 37), "f4"))
+    np.testing.assert_array_equal(c, a @ b + 1)
+    assert "check" not in product.over((21, 43, 37)).compile(a, b, c).report
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i8", "f4"])
+def test_lanes_that_share_elements_by_their_positions_lose_no_update(dtype):
+    @rt.kernel
+    def pool(x, n, first, pairs, highs, runs, cycle, edges):
+        i = rt.position() + first
+        pairs[i // 2] += (v := x[i])
+        rt.atomic_max(highs, i // 16, v)
+        cycle[i % n] += v
+        edges[min(i, 99)] += v
+        if v > 2:
+            runs[i // n] -= v
+
+    x = RANDOM.integers(0, 9, 9001).astype(dtype)
+    for n, first in ((1, 0), (5, 0), (16, 1), (37, 0), (100, 4)):
+        found, wanted = np.zeros((2, 5, len(x)), dtype)
+        pool.over(len(x) - first)(x, n, first, *found)
+        i, v = np.arange(first, len(x)), x[first:]
+        np.add.at(wanted[0], i // 2, v)
+        np.maximum.at(wanted[1], i // 16, v)
+        np.subtract.at(wanted[2], i // n, v * (v > 2))
+        np.add.at(wanted[3], i % n, v)
+        np.add.at(wanted[4], np.minimum(i, 99), v)
+        np.testing.assert_array_equal(found, wanted)
+
+
+def straight(keys, passes, bins):
+    bins[keys[rt.position()]] += 1
+
+
+def in_a_loop(keys, passes, bins):
+    for _ in range(passes):
+        bins[keys[rt.position()]] += 1
+
+
+@pytest.mark.parametrize("function", [straight, in_a_loop])
+def test_a_key_that_changes_during_a_launch_is_used_as_it_was_checked(function):
+    keys, memory = np.zeros(4096, np.int32), np.zeros(2, np.int32)
+    launcher, done = rt.kernel(function).over(len(keys)), threading.Event()
+    launcher(keys, 50, memory[:1])
+
+    @rt.kernel
+    def flicker(key):
+        for step in range(200_000):
+            rt.atomic_exchange(key, 0, step % 16 // 15)
+
+    def meddle():
+        while not done.is_set():
+            flicker.over(1)(keys[15:])
+            keys[15] = 0
+
+    flicker.over(1)(keys.copy())
+    (thread := threading.Thread(target=meddle)).start()
+    try:
+        with rt.settings(threads=1):
+            for _ in range(3000):
+                with contextlib.suppress(IndexError):
+                    launcher(keys, 2, memory[:1])
+    finally:
+        done.set()
+        thread.join()
+    assert memory[0] and not memory[1]

@@ -10,7 +10,7 @@ from contextlib import contextmanager, nullcontext
 
 from rooftile.ir.analyses.atomics import Postponement, form_of, identity
 from rooftile.ir.builder import Builder
-from rooftile.ir.nodes import Op, Program, Slot
+from rooftile.ir.nodes import Block, Op, Program, Slot
 from rooftile.ir.rewriting import rewrite
 from rooftile.ir.types import UNSIGNED
 
@@ -24,6 +24,8 @@ class UnitPart:
     def __init__(self, atomic: Op, slot: Slot) -> None:
         self.atomic, self.slot = atomic, slot
         self.how: str = atomic.attr[1]
+        # The loads in its offset. One that was made again might differ from what was checked.
+        self.keys: dict[Op, Slot] = {}
 
     def nothing(self, b: Builder) -> Op:
         return b.const(identity(self.how, self.slot.type.dtype), self.slot.type)
@@ -42,7 +44,7 @@ class UnitPart:
 
     def hand_in(self, b: Builder, value: Op, hidden: set[Op]) -> None:
         """Make the atomic. The ops of its offset that are `hidden` from here are made again."""
-        copies: dict[Op, Op] = {}
+        copies = {load: b.get(slot) for load, slot in self.keys.items()}
 
         def again(op: Op) -> Op:
             if op in hidden and op not in copies:
@@ -56,19 +58,19 @@ class UnitPart:
         )
 
 
-def sum_in_units(program: Program) -> bool:
-    """Says whether it changed the program. Totals are left to the back end, which rounds less."""
+def sum_in_units(program: Program, never_empty: Op | None = None) -> bool:
+    """Says whether it changed the program. Totals are left to the back end, which rounds less.
+
+    `never_empty` is a loop that makes a pass in every unit, and that no `break` leaves.
+    """
     loops = (op for op in program.body.walk() if op.kind in ("for", "loop"))
     if not program.over_rank or not any(x.kind == "atomic" for op in loops for x in _within(op)):
         return False
     analysis = Postponement(program)
-    parts: dict[
-        Op, dict[Hashable, UnitPart]
-    ] = {}  # by the control op after which they are handed in
+    parts: dict[Op, dict[Hashable, UnitPart]] = {}  # by the op after which they are handed in
     taken: dict[Op, UnitPart] = {}
-    certain: set[UnitPart] = (
-        set()
-    )  # those whose atomic every unit that gets past the loop has reached
+    keys: dict[tuple[Op, Block | None], Slot] = {}
+    certain: set[UnitPart] = set()  # every unit that gets past the loop has reached their atomic
     for op in analysis.atomics:
         given = op.args[-1].dtype
         if given.is_narrow_float or analysis.is_total(op) or not analysis.can_wait(op):
@@ -76,11 +78,12 @@ def sum_in_units(program: Program) -> bool:
         if len(set(taken.values())) < _MAX_SUMS and (outer := _widest(analysis, op)):
             inside = set(_within(outer))
             before: dict[Op, Hashable] = {x: x for y in inside for x in y.args if x not in inside}
-            key = op.attr, given, form_of(op.args[0], before)
-            taken[op] = parts.setdefault(outer, {}).setdefault(
-                key, UnitPart(op, Slot(given.scalar))
-            )
-            if op.block is outer.blocks[0] and _always_runs(outer):
+            part = UnitPart(op, Slot(given.scalar))
+            for load in (x for x in _offset_ops(op, inside) if x.kind == "load"):
+                before[load] = part.keys[load] = keys.setdefault((load, op.block), Slot(load.type))
+            form = op.attr, given, form_of(op.args[0], before)
+            taken[op] = parts.setdefault(outer, {}).setdefault(form, part)
+            if op.block is outer.blocks[0] and (outer is never_empty or _always_runs(outer)):
                 certain.add(taken[op])
     if not taken:
         return False
@@ -88,9 +91,13 @@ def sum_in_units(program: Program) -> bool:
     def take(b: Builder, op: Op) -> Op | None:
         for part in parts.get(op, {}).values():
             b.set(part.slot, part.nothing(b))
+            for slot in part.keys.values():
+                b.set(slot, b.const(0, slot.type))
         if op not in taken:
             return op
         taken[op].take(b, op.args[1])
+        for load, slot in taken[op].keys.items():
+            b.set(slot, load)
         return None
 
     rewrite(program, take)
@@ -118,16 +125,21 @@ def _always_runs(loop: Op) -> bool:
     return counted and not any(op.kind == "break" for op in _within(loop))
 
 
+def _offset_ops(atomic: Op, among: set[Op]) -> list[Op]:
+    pending, found = [atomic.args[0]], dict[Op, None]()
+    while pending:
+        if (op := pending.pop()) in among and op not in found:
+            found[op] = None
+            pending += op.args
+    return list(found)
+
+
 def _widest(analysis: Postponement, atomic: Op) -> Op | None:
     """The outermost loop, or scope of one, that no `break` jumps past and that keeps the offset."""
     found, repeats = None, False
     for outer in analysis.enclosing(atomic):
         inside = {outer, *_within(outer)}
-        pending, needed = [atomic.args[0]], set[Op]()
-        while pending:
-            if (op := pending.pop()) in inside and op not in needed:
-                needed.add(op)
-                pending += op.args
+        needed = _offset_ops(atomic, inside)
         if len(needed) > _MAX_OFFSET_OPS or not all(map(analysis.is_constant, needed)):
             break
         labels = {op.attr for op in inside if op.kind == "scope"}

@@ -54,6 +54,7 @@ _ATOMICS = {
     "queued": "one for a queue of units",
     "per plane": "one for each plane",
     "vector": "one vector for each plane",
+    "run": "combined for each plane whose elements lie together",
     "row": "a row at once for each unit",
     "per unit": "one for each unit",
 }

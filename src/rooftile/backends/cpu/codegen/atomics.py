@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from rooftile.backends.cpu.codegen import cooperation, memory, private_copies, queues, totals
 from rooftile.backends.cpu.codegen.arithmetic import native_casts
 from rooftile.backends.cpu.codegen.combining import locked, locking_function, masked, plainly
 from rooftile.backends.cpu.codegen.frame import TaskFrame
 from rooftile.backends.cpu.codegen.ledger import Update
-from rooftile.backends.cpu.codegen.plane import Linear, Plane, Value
-from rooftile.backends.cpu.codegen.text import Reg, constant, element_of, sequence, type_name
+from rooftile.backends.cpu.codegen.plane import Guess, Linear, Plane, Value
+from rooftile.backends.cpu.codegen.text import Code, Reg, constant, sequence, type_name
 from rooftile.errors import CompileError
-from rooftile.ir.analyses.atomics import Postponement, as_sum
+from rooftile.ir.analyses.atomics import Postponement, as_sum, regroups
 from rooftile.ir.analyses.uniformity import Agreement
 from rooftile.ir.nodes import Buffer, Op
-from rooftile.ir.types import DType, bf16
+from rooftile.ir.types import bf16
 
 _MAX_ROW = 16  # elements in one update
 _UNROLLED_UPDATES = 16  # in all of a kernel's loops over lanes, though each takes two at least
@@ -53,7 +53,7 @@ def atomic(plane: Plane, op: Op) -> Value | None:
         if op is row[-1]:
             _row(plane, sorted(row, key=lambda member: as_sum(member.args[0]).constant))
     elif several and not consecutive and op not in analysis.used and len(op.args) == 2:
-        way = "per unit"
+        way = "run" if _likely_run(plane, op) else "per unit"
         _row(plane, [op])
     else:
         way, found = (
@@ -252,26 +252,39 @@ def _row(plane: Plane, row: list[Op]) -> None:
             plainly(frame, update, code.offset(at, done, element), [part], tag)
             done += width
 
-    def plain(base: Reg, tag: str) -> None:
-        if lanes == 1:
-            apply(code.offset(base, code.extract(offsets, 0), element), 0, tag)
-            return
-        places = offsets
-        if active := plane.active():  # spare memory costs less than a branch for each lane
+    def in_turn(base: Reg, tag: str) -> None:
+        key, active = _unwidened(plane, row[0].args[0]), plane.active()
+        places, step = plane.vector(key), min(lanes, _unrolled_lanes(plane))
+
+        def address(place: Reg) -> Reg:
+            return code.offset(base, code.resize(place, "i64", key.dtype.kind == "i"), element)
+
+        if active:  # spare memory costs less than a branch for each lane
             spare = code.alloca(f"[{lanes * pitch} x {element}]")
             spares = code.offset(spare, sequence(range(0, lanes * pitch, pitch), "i64"), element)
             places = code.select(active, code.offset(base, offsets, element), spares)
-        # Loading each back costs less than extracting it, and least from where it came from.
-        source = None if active else _loaded_run(plane, row[0].args[0])
-        kept, stored = source or (code.variable(places), row[0].args[0].dtype)
-        kind = element_of(stored) if source else places.element
-        step = min(lanes, _unrolled_lanes(plane))
+        elif step == lanes and lanes * places.bits > 64:
+            for lane, place in enumerate(_by_words(code, places)):
+                apply(address(place), lane, tag)
+            return
+        # Never from the keys' own array, where another thread may have changed one since its check.
+        kept, kind = code.variable(places), places.element
         with code.count(constant(0, "i32"), constant(lanes, "i32"), step) as first:
             for lane in (code.binary("add", first, later) for later in range(step)):
                 at = code.value(f"load volatile {kind}, {code.offset(kept, lane, kind)}", kind)
-                if not active:
-                    at = code.offset(base, code.resize(at, "i64", stored.kind == "i"), element)
-                apply(at, lane, tag)
+                apply(at if active else address(at), lane, tag)
+
+    def plain(base: Reg, tag: str) -> None:
+        if lanes == 1:
+            apply(code.offset(base, code.extract(offsets, 0), element), 0, tag)
+        elif count == 1 and (guess := _likely_run(plane, row[0])):
+            code.choose(
+                guess.holds,
+                lambda: _update_run(plane, row[0], guess, base, tag),
+                lambda: in_turn(base, tag),
+            )
+        else:
+            in_turn(base, tag)
 
     def contended(base: Reg, tag: str) -> None:
         _lock_rows(plane, update, base, offsets, rows, count, tag)
@@ -279,17 +292,45 @@ def _row(plane: Plane, row: list[Op]) -> None:
     _either(plane, buffer, update.how, plain, contended)
 
 
-def _loaded_run(plane: Plane, offset: Op) -> tuple[Reg, DType] | None:
-    """Where the lanes' offsets lie side by side in an array that stays as it is, and their type."""
-    load = offset.args[0] if offset.kind == "cast" else offset
-    if load.kind != "load" or len(load.args) > 2 or not load.dtype.is_int:
+def _likely_run(plane: Plane, op: Op) -> Guess | None:
+    """Where the lanes mostly update one element or neighbours, as in `out[i // 2] += v`."""
+    guess = plane[op.args[0]]
+    if not (isinstance(guess, Guess) and regroups(op)):
         return None
-    at, aligned = plane[load.args[0]], load.attr.step == load.dtype.itemsize
-    stays = plane.frame.ledger.analysis(plane.facts.program).is_constant(load)
-    if not (isinstance(at, Linear) and at.stride == 1 and aligned and stays):
-        return None
-    fits = load.dtype.bits <= offset.dtype.bits
-    return (memory.address(plane, load.attr, at.base), load.dtype) if fits else None
+    return guess if guess.line.stride in ((0,) if plane.mask else (0, 1)) else None
+
+
+def _update_run(plane: Plane, op: Op, guess: Guess, base: Reg, tag: str) -> None:
+    """The lanes that share an element are combined first."""
+    frame, code, how = plane.frame, plane.code, op.attr[1]
+    parts, dtype = totals.combined_lanes(plane, op)
+    width = plane.lanes // guess.repeats if guess.line.stride else 1
+    while parts.width > width > 1:
+        pairs = (code.shuffle(parts, parts, range(side, parts.width, 2)) for side in range(2))
+        parts = frame.arithmetic.apply(how, dtype, *pairs)
+    if width == 1:
+        parts = frame.arithmetic.reduce(how, dtype, parts)
+    at = code.offset(base, guess.line.base, memory.stored_element(op.attr[0]))
+    plainly(
+        frame, Update(how, op.dtype, dtype if op.dtype.is_float else op.dtype), at, [parts], tag
+    )
+
+
+def _by_words(code: Code, ints: Reg) -> Iterator[Reg]:
+    """Each element. They leave the vector 64 bits at a time, which costs less than one by one."""
+    count = ints.width * ints.bits // 64
+    words = code.value(f"bitcast {ints} to <{count} x i64>", "i64", count)
+    for place in range(count):
+        word = code.opaque(code.extract(words, place))
+        for shift in range(0, 64, ints.bits):
+            yield code.resize(code.binary("lshr", word, shift), ints.element)
+
+
+def _unwidened(plane: Plane, offset: Op) -> Op:
+    """The key that an offset was widened from. More of those fit a register."""
+    key = offset.args[0] if offset.kind == "cast" else offset
+    narrower = key.dtype.is_int and key.dtype.bits < offset.dtype.bits
+    return key if narrower and key in plane.values else offset
 
 
 def _lock_rows(

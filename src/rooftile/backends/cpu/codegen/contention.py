@@ -88,6 +88,8 @@ def _count(frame: TaskFrame) -> tuple[Terms, dict[Buffer, Terms]]:
 
     def passes(loop: Op) -> float:
         """A loop of unknown length that updates nothing may be all of the work."""
+        if frame.program.strips:  # their loop is the only one
+            return max(frame.program.strips.values())
         atomics = (op for op in loop.blocks[0].walk() if op.kind == "atomic")
         return _ENDLESS if all(map(analysis.may_wait, atomics)) else UNKNOWN_PASSES
 
@@ -122,4 +124,4 @@ def _evaluate(frame: TaskFrame, terms: Terms) -> Reg:
     for loops, times in terms.items():
         term = product(result.like(min(times * units, 1e100)), map(passes, loops))
         result = code.binary("fadd", result, term)
-    return product(result, map(frame.word, range(program.over_rank or 3)))
+    return product(result, map(frame.units_along, range(program.over_rank or 3)))

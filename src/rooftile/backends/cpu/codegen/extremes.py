@@ -109,7 +109,7 @@ class ExtremeFinder:
         if op.kind in ("cast", "neg"):
             return args[0] if op.kind == "cast" else self._scaled(args[0], -1)
         x, y = args[:2]
-        result = self._counter(op, x, y) if op.kind == "for" else self._binary(op.kind, x, y)
+        result = self._counter(op, *args) if op.kind == "for" else self._binary(op.kind, x, y)
         return result and result._replace(
             sources=result.sources | x.sources | y.sources,
             needs=tuple(dict.fromkeys((*x.needs, *y.needs, *result.needs))),
@@ -188,8 +188,14 @@ class ExtremeFinder:
         needs = *divisor.needs, b.apply("le", b.index(0), high)
         return Extremes(b.index(0), high, divisor.magnitude, 0, frozenset([op]), needs)
 
-    def _counter(self, op: Op, start: Extremes, stop: Extremes) -> Extremes | None:
+    def _counter(self, op: Op, start: Extremes, stop: Extremes, by: Extremes) -> Extremes | None:
         b, step = self._b, op.args[2].constant
+        if step is None and start.sources and not (start.slope or stop.sources or by.sources):
+            # Units deal a range out among themselves, as in `range(i, n, units)`.
+            last = b.apply("max", start.low, b.apply("sub", stop.high, b.index(1)))
+            magnitude = max(start.magnitude, stop.magnitude) + 1
+            needs = *by.needs, b.apply("lt", b.index(0), by.low)
+            return Extremes(start.low, last, magnitude, 0, frozenset([op]), needs)
         if not step or start.slope != stop.slope or abs(step) > _MAX_FACTOR:
             return None
         sign = 1 if step > 0 else -1

@@ -118,7 +118,7 @@ class Facts:
     def way(self, access: Op) -> str:
         """What a load or a store becomes, or an atomic unless it is put off."""
         if access.kind == "atomic":
-            stride = self.strides[access.args[0]]
+            stride = 1 if access.args[0] in self.runs else self.strides[access.args[0]]
             return "scalar" if stride == 0 else "vector" if stride == 1 else "scatter"
         offset, buffer = access.args[0], access.attr
         stride, size = self.strides[offset], buffer.dtype.itemsize // buffer.step
@@ -142,7 +142,7 @@ class Facts:
     def _find_indices(self) -> set[Op]:
         """The irregular values that offsets are computed from, if no data goes into them."""
         ops = list(self.program.body.walk())
-        found = {op.args[0] for op in ops if op.kind in ("load", "store")}
+        found = {op.args[0] for op in ops if op.kind in ("load", "store", "atomic")}
         for op in reversed(ops):
             if op in found and op in self.arithmetical:
                 found.update(op.args)

@@ -76,6 +76,12 @@ class TaskFrame:
         with self.code.prologue():
             return self.code.load(self.code.offset(table, 8 * index), element)
 
+    def units_along(self, axis: int) -> Reg:
+        """Or in a launch of cubes, the cubes."""
+        if (each := self.program.strips.get(axis)) is None:
+            return self.word(axis)
+        return self.code.binary("udiv", self.code.binary("add", self.word(axis), each - 1), each)
+
     def extent(self, buffer: Buffer, axis: int) -> Reg:
         return self.word(self._words[buffer] + 1 + axis)
 

@@ -63,13 +63,15 @@ def _tiling(frame: TaskFrame, plan: BodyPlan) -> _Tiling:
     code, facts, rank = frame.code, plan.main, frame.program.over_rank
     lanes = facts.lanes
     rows = reduce(
-        lambda a, b: code.binary("mul", a, b), map(frame.word, range(rank - 1)), constant(1)
+        lambda a, b: code.binary("mul", a, b), map(frame.units_along, range(rank - 1)), constant(1)
     )
     columns, size = frame.word(rank - 1), constant(_TILE_ELEMENTS)
     kinds = facts.summaries[facts.program.body].kinds
     if rank == 1 and "atomic" not in kinds:
         size = code.select(code.compare("uge", columns, _LONG_LINE), constant(_LONG_TILE), size)
-    if kinds & {"for", "loop"}:
+    if frame.program.strips:
+        size = constant(_LOOPING_TILE_ELEMENTS)
+    elif kinds & {"for", "loop"}:
         share = code.binary("udiv", code.binary("mul", rows, columns), _LOOPING_TASKS)
         size = code.intrinsic("umin", share, constant(_LOOPING_TILE_ELEMENTS))
         size = code.intrinsic("umax", code.binary("and", size, -lanes), constant(lanes))
@@ -174,7 +176,7 @@ class _Tiles:
         """In stretches of rows that differ only on the last axis but one."""
         code, tiling, merged = self.code, self.tiling, self.plan.merged
         bottom = code.intrinsic("smin", code.binary("add", top, tiling.tile_rows), tiling.rows)
-        extents = [self.frame.word(axis) for axis in range(self.rank - 1)]
+        extents = [self.frame.units_along(axis) for axis in range(self.rank - 1)]
         with _advancing(code, top, bottom) as (flat, following):
             row, *outer = code.digits(flat, extents[::-1])
             outer.reverse()

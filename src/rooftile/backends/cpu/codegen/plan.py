@@ -12,6 +12,7 @@ from rooftile.backends.cpu.codegen.interior import Interior, find_interior, leav
 from rooftile.backends.cpu.codegen.merging import Merger, fold_short_axis
 from rooftile.backends.cpu.codegen.own_loops import check_ends_first, vector_loops
 from rooftile.backends.cpu.codegen.patterns import find_patterns
+from rooftile.backends.cpu.codegen.strips import in_strips
 from rooftile.backends.cpu.machine import Machine
 from rooftile.ir.analyses.polynomials import Polynomials
 from rooftile.ir.nodes import Op, Program
@@ -78,6 +79,7 @@ def plan_body(program: Program, lanes: int, machine: Machine, lanes_fixed: bool)
         folds = program.short_axis and not lanes_fixed
         return BodyPlan(_edge(fold_short_axis(program) if folds else program, lanes))
     _unroll_updates(program)
+    program = in_strips(program)
     planner = _Planner(program, lanes, machine, lanes_fixed)
     if program.short_axis and not lanes_fixed:
         return planner.for_short_axis()
