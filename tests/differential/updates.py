@@ -128,6 +128,8 @@ class _Writer:
             ["for d in range(k):", "    " + one("keys[n], 5", "d"), "    " + one("d, 5")],
             ["for d in range(6):", "    if d > k:", "        " + leave, "    " + one("k, 1", "d")],
             ["for d in range(6):", "    " + one("1, d", "v + d")],
+            [one("0, n // 200" if flat else f"1, x // {pick([2, 4, 16, 40])}")],
+            [one("0, min(n, 50)" if flat else "keys[x], x"), one("1, n % 61" if flat else "2, x")],
             [one("k, 0"), "if v > 1:", "    return", one("k, 1")],
         ]
         return self.guarded(pick(patterns))

@@ -128,3 +128,18 @@ def test_a_launch_of_cubes_has_a_report_too(target):
 
     found = remarks(swap[4, 64], X, target=target)["staged"]
     assert "load x: vector" in found and re.search("store .*: vector", found)
+
+
+def test_each_kind_of_overflow_has_its_own_advice():
+    @rt.kernel
+    def convert(x, keys, big, small):
+        i = rt.position()
+        whole = int(x[i])  # rounded
+        small[i] = int(keys[i])  # narrowed
+        big[i] = whole * int(big[i]) // 3  # product
+
+    found = remarks(convert.over(1000), X, KEYS, KEYS.astype("i8"), KEYS.astype("u1"))
+    assert re.search("check that a float fits an int.*clamps", found["rounded"])
+    assert re.search("check that an int fits its new type.*wraps it", found["narrowed"])
+    assert re.search("check overflow.*pass 64 bits", found["product"])
+    assert "64 bits" not in found["rounded"] + found["narrowed"]

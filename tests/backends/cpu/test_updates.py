@@ -1,6 +1,5 @@
 """Totals, private copies and counters on the CPU's threads."""
 
-import contextlib
 import math
 import threading
 
@@ -209,39 +208,38 @@ def test_lanes_that_share_elements_by_their_positions_lose_no_update(dtype):
         np.testing.assert_array_equal(found, wanted)
 
 
-def straight(keys, passes, bins):
-    bins[keys[rt.position()]] += 1
+def straight(keys, twin, passes, bins):
+    key = keys[i := rt.position()]
+    twin[i] = 1
+    bins[key] += 1
 
 
-def in_a_loop(keys, passes, bins):
+def in_a_loop(keys, twin, passes, bins):
     for _ in range(passes):
-        bins[keys[rt.position()]] += 1
+        bins[keys[i := rt.position()]] += 1
+        twin[i] = 1
 
 
 @pytest.mark.parametrize("function", [straight, in_a_loop])
-def test_a_key_that_changes_during_a_launch_is_used_as_it_was_checked(function):
-    keys, memory = np.zeros(4096, np.int32), np.zeros(2, np.int32)
-    launcher, done = rt.kernel(function).over(len(keys)), threading.Event()
-    launcher(keys, 50, memory[:1])
+def test_a_key_that_changes_during_a_launch_is_used_as_it_was_checked(function, tmp_path):
+    # One file at two addresses stands for another thread: the launch sees no overlap.
+    keys = np.memmap(tmp_path / "keys", np.int32, "w+", shape=100)
+    twin, memory = np.memmap(tmp_path / "keys", np.int32, "r+"), np.zeros(2, np.int32)
+    rt.kernel(function).over(len(keys))(keys, twin, 1, memory[:1])
+    assert keys.all() and memory.tolist() == [100, 0]
 
+
+@pytest.mark.parametrize("dtype", ["u1", "f4"])
+def test_the_end_of_a_row_is_written_and_nothing_past_it(dtype):
     @rt.kernel
-    def flicker(key):
-        for step in range(200_000):
-            rt.atomic_exchange(key, 0, step % 16 // 15)
+    def shift(x, sums):
+        row, col = rt.position()
+        x[row, col] += 1
+        sums[col] += x[row, col]
 
-    def meddle():
-        while not done.is_set():
-            flicker.over(1)(keys[15:])
-            keys[15] = 0
-
-    flicker.over(1)(keys.copy())
-    (thread := threading.Thread(target=meddle)).start()
-    try:
-        with rt.settings(threads=1):
-            for _ in range(3000):
-                with contextlib.suppress(IndexError):
-                    launcher(keys, 2, memory[:1])
-    finally:
-        done.set()
-        thread.join()
-    assert memory[0] and not memory[1]
+    for length in range(16, 70):
+        x, sums = RANDOM.integers(0, 9, (3, 80)).astype(dtype), np.zeros(80, dtype)
+        wanted = x + (np.arange(80) < length)
+        shift.over((3, length))(x, sums)
+        np.testing.assert_array_equal(x, wanted)
+        np.testing.assert_array_equal(sums, wanted.sum(0) * (np.arange(80) < length))

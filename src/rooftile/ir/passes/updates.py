@@ -31,7 +31,8 @@ _MAX_RESULTS = 16  # of updates that a unit remembers for one array, since each 
 _SHARED = (
     "this writes an element of {} that it has read, and other units read that element too. Under "
     "`over` they run at once, so changes would be lost. Update it with one of += -= *= &= |= ^=, "
-    "or with rt.atomic_add, rt.atomic_max and their like, which give the old element"
+    "or with rt.atomic_add, rt.atomic_max and their like, which give the old element. Complex "
+    "numbers have only += and -="
 )
 
 

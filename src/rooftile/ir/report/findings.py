@@ -84,6 +84,18 @@ _OVERFLOW = (
     "A Python int that may pass 64 bits is checked. An int of a fixed type, as from rt.i32(...), "
     "wraps instead, and a register holds more of those."
 )
+_FITS = {  # by words of their errors: the other checks for overflow, and what would help
+    "does not fit the": (
+        "that an int fits its new type",
+        "A Python int must fit the type that it meets or is stored as. A cast, such as "
+        "rt.u8(...) or rt.i32(...), wraps it with no check.",
+    ),
+    "cannot become": (
+        "that a float fits an int",
+        "int(), round() and math.floor() raise for NaN and for too large a float. A cast, such as "
+        "rt.i32(...), clamps it with no check, and a register holds more of those.",
+    ),
+}
 _WIDE = (
     "64-bit floats start here, and not from an array of them. They take twice the registers, and "
     "many times longer on most GPUs. They come from `/` on ints, from an int or a Python float "
@@ -120,20 +132,21 @@ def _atomic(op: Op, way: str, outcome: CodeOutcome) -> tuple[str, str]:
 
 def _check(program: Program, op: Op, way: str) -> Finding:
     message, test = program.messages[op.attr], op.args[0]
-    of_bounds = issubclass(message.error, IndexError)
+    of_bounds, advice = issubclass(message.error, IndexError), _BOUNDS
+    words = "".join(part if isinstance(part, str) else "..." for part in message.parts)
     if of_bounds and test.args and (limit := _extent_in(test.args[-1])):
         buffer, axis = limit.attr
         what = f"bounds of {buffer.name}{f' on axis {axis}' * (buffer.ndim > 1)}"
     elif of_bounds:
         what = "bounds"
     elif issubclass(message.error, OverflowError):
-        what = "overflow"
+        what, advice = next(
+            (x for key, x in _FITS.items() if key in words), ("overflow", _OVERFLOW)
+        )
     elif issubclass(message.error, KernelAssertionError):
-        what = "assert"
+        what, advice = "assert", ""
     else:
-        words = "".join(part if isinstance(part, str) else "..." for part in message.parts)
-        what = repr(words.partition(". ")[0][:_MAX_QUOTED])
-    advice = _BOUNDS if what.startswith("bounds") else _OVERFLOW if what == "overflow" else ""
+        what, advice = repr(words.partition(". ")[0][:_MAX_QUOTED]), ""
     often = way == "per unit"
     text = f"check {what}: for each {'unit' if often else 'plane'}"
     return Finding(message.site, text, advice * often)

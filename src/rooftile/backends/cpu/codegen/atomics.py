@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from rooftile.backends.cpu.codegen import cooperation, memory, private_copies, queues, totals
 from rooftile.backends.cpu.codegen.arithmetic import native_casts
@@ -14,7 +15,6 @@ from rooftile.backends.cpu.codegen.plane import Guess, Linear, Plane, Value
 from rooftile.backends.cpu.codegen.text import Code, Reg, constant, sequence, type_name
 from rooftile.errors import CompileError
 from rooftile.ir.analyses.atomics import Postponement, as_sum, regroups
-from rooftile.ir.analyses.uniformity import Agreement
 from rooftile.ir.nodes import Buffer, Op
 from rooftile.ir.types import bf16
 
@@ -145,30 +145,13 @@ def _lanes(plane: Plane, op: Op, offsets: Value, consecutive: bool) -> Reg | Non
         plane.each_lane(apply, unrolled=perform is plainly)
         return results and code.load(results, element, width)
 
-    def at_once(base: Reg, tag: str, lanes: range) -> Reg:
-        at = code.offset(base, plane.lane_of(offsets, lanes[0]), element)
-        operands = [code.shuffle(x, x, lanes) for x in map(plane.vector, values)]
-        return plainly(frame, update, at, operands, tag)
-
-    def in_fours(base: Reg, tag: str, active: Reg) -> None:
-        """For the end of a row. The next row's load would wait long for a masked store."""
-        for distance in (1, 2):
-            others = code.shuffle(active, active, [lane ^ distance for lane in range(width)])
-            active = code.binary("and", active, others)
-        for first in range(0, width, 4):
-            with code.when(code.extract(active, first)):
-                at_once(base, tag, range(first, first + 4))
-        mask, done = plane.mask, code.label()
-        plane.restrict(plane.to_mask(code.invert(active)))
-        plane.skip_if_empty(done)
-        in_turn(plainly, base, tag)
-        code.enter(done)
-        plane.mask = mask
+    def at_once(base: Reg, tag: str, first: Reg | int, *operands: Reg) -> Reg:
+        at = code.offset(base, plane.lane_of(offsets, first), element)
+        return plainly(frame, update, at, list(operands), tag)
 
     def some(base: Reg, tag: str, active: Reg) -> Reg | None:
-        at_an_edge = plane.facts.uniformity.control[op] is not Agreement.VARYING
-        if at_an_edge and width > 4 and not results:
-            in_fours(base, tag, active)
+        if plane.is_cut_short and len(values) == 1 and not results:
+            plane.each_piece(plane.vector(values[0]), partial(at_once, base, tag))
             return None
         if op.dtype.bits < 32 or "avx" not in frame.machine.features:
             return in_turn(plainly, base, tag)
@@ -180,7 +163,7 @@ def _lanes(plane: Plane, op: Op, offsets: Value, consecutive: bool) -> Reg | Non
             return in_turn(plainly, base, tag)
 
         def every() -> Reg | None:
-            old = at_once(base, tag, range(width))
+            old = at_once(base, tag, 0, *map(plane.vector, values))
             return results and old
 
         if not (active := plane.active()):
@@ -264,8 +247,8 @@ def _row(plane: Plane, row: list[Op]) -> None:
             spares = code.offset(spare, sequence(range(0, lanes * pitch, pitch), "i64"), element)
             places = code.select(active, code.offset(base, offsets, element), spares)
         elif step == lanes and lanes * places.bits > 64:
-            for lane, place in enumerate(_by_words(code, places)):
-                apply(address(place), lane, tag)
+            for turn, place in enumerate(_by_words(code, places)):
+                apply(address(place), turn, tag)
             return
         # Never from the keys' own array, where another thread may have changed one since its check.
         kept, kind = code.variable(places), places.element

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from rooftile.backends.cpu.codegen.facts import Facts, Irregular
 from rooftile.backends.cpu.machine import Machine
+from rooftile.ir.analyses.uniformity import Agreement
 from rooftile.ir.nodes import Block, Op, Slot
 from rooftile.ir.ops import OPS, Effect
 
@@ -25,6 +26,7 @@ _LANE_BY_LANE = {  # for each lane
 _UPDATE, _LANE_UPDATE = 1.25, 2.0  # an atomic by a unit alone, and by one lane of a plane
 _BY_REGISTERS = {"vector": 1, "shuffled": 4, "transposed": 6}  # in accesses, for each register
 _MASKED_STORE = 20  # for each register, without mask registers
+_STORE_IN_PIECES = 4
 _FUSED = ("add", "in_range", "lt", "le", "eq", "ne", "xor", "not")  # with an access or a branch
 _SLOW = {"div": 4, "sqrt": 5, "div_trunc": 6, "rem_trunc": 6, "floordiv": 6, "mod": 6, "lookup": 1}
 
@@ -117,6 +119,8 @@ class Costs:
             return cost
         if op.kind == "load":
             return 2 * cost
+        if self.facts.uniformity.control[op] is not Agreement.VARYING:  # the end of a row
+            return _STORE_IN_PIECES
         if op.attr.dtype.bits < 32 or not self.machine.is_x86:
             return _LANE_BY_LANE["scatter"] * self.lanes
         return cost * _MASKED_STORE / _ACCESS

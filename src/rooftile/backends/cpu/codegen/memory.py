@@ -336,10 +336,15 @@ def _store(access: _Access, value: Reg) -> None:
         cast = f"bitcast {value} to <{bits // word} x i{word}>"
         code.store(code.value(cast, f"i{word}", bits // word), start, hint)
 
+    def piece(first: Reg, elements: Reg) -> None:
+        code.store(elements, code.offset(start, first, value.element), access.unaligned)
+
     def part() -> None:
         assert mask
         wide = value.bits >= 32 and "avx" in access.plane.frame.machine.features
-        if wide or access.has_mask_registers:
+        if access.anchored and access.plane.is_cut_short and not access.has_mask_registers:
+            access.plane.each_piece(value, piece)
+        elif wide or access.has_mask_registers:
             code.call(f"masked.store.{value.suffix}.p0", None, value, start, mask, tag=access.tag)
         else:
             _scatter(access, value)

@@ -84,6 +84,7 @@ class Plane:
         # Without mask registers, a mask is a vector of ints whose sign bits count.
         self.mask_element = "i1" if frame.machine.vector_bytes == 64 else "i32"
         self._masks: dict[Reg, Reg] = {}  # by the bools made from them
+        self._counts: dict[Reg | None, Reg] = {}  # of the masks that keep only the first lanes
 
     def __getitem__(self, op: Op) -> Value:
         if (value := self.values.get(op)) is not None:
@@ -182,8 +183,32 @@ class Plane:
         """Turn off all but the first `count` lanes."""
         code = self.code
         count = code.resize(code.intrinsic("smin", count, count.like(self.lanes)), "i32")
-        lanes = sequence(range(self.lanes), "i32")
+        lanes, whole = sequence(range(self.lanes), "i32"), self.mask is None
         self.restrict(self.to_mask(code.compare("slt", lanes, code.splat(count, self.lanes))))
+        if whole and self.mask:
+            self._counts[self.mask] = count
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether the lanes that are on are known to be the first ones, as at the end of a row."""
+        return self.mask in self._counts
+
+    def each_piece(self, value: Reg, body: Callable[[Reg, Reg], object]) -> None:
+        """Emit `body(first lane, part of value)` for runs that make up the lanes that are on.
+
+        The plane is cut short by one lane at least. A masked store would be slower, and keep the
+        loads after it waiting.
+        """
+        assert self.mask
+        code, count, width = self.code, self._counts[self.mask], self.lanes
+        first = count.like(0)
+        while width := width // 2:
+            taken = code.compare("ne", code.binary("and", count, width), 0)
+            low, high = (code.shuffle(value, value, range(at, at + width)) for at in (0, width))
+            with code.when(taken):
+                body(first, low)
+            first = code.binary("and", count, -width)
+            value = code.select(taken, high, low)
 
     def drop(self, labels: list[Label]) -> None:
         """Turn off the lanes that have left these scopes."""
