@@ -243,3 +243,25 @@ def test_the_end_of_a_row_is_written_and_nothing_past_it(dtype):
         shift.over((3, length))(x, sums)
         np.testing.assert_array_equal(x, wanted)
         np.testing.assert_array_equal(sums, wanted.sum(0) * (np.arange(80) < length))
+
+
+@pytest.mark.parametrize("dtype", ["i2", "f4"])
+def test_neighbouring_units_may_update_overlapping_runs(dtype):
+    @rt.kernel
+    def spread(x, sums, highs):
+        v = x[i := rt.position()]
+        for k in (1, 0, 3, 2):
+            sums[i + k] += v * (k + 1)
+        rt.atomic_max(highs, i, v)
+        rt.atomic_max(highs, i + 1, -v)
+
+    for length in (5, 32, 9001):
+        x = RANDOM.integers(-9, 10, length).astype(dtype)
+        sums, highs = np.full((2, length + 20), -5, dtype)
+        spread.over(length)(x, sums, highs)
+        np.testing.assert_array_equal(sums, np.pad(np.convolve(x, [1, 2, 3, 4]), (0, 17)) - 5)
+        own, before = (
+            np.pad(x, (0, 20), constant_values=-5),
+            np.pad(-x, (1, 19), constant_values=-5),
+        )
+        np.testing.assert_array_equal(highs, np.maximum(own, before).clip(-5))

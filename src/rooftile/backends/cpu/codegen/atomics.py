@@ -16,7 +16,7 @@ from rooftile.backends.cpu.codegen.text import Code, Reg, constant, sequence, ty
 from rooftile.errors import CompileError
 from rooftile.ir.analyses.atomics import Postponement, as_sum, regroups
 from rooftile.ir.nodes import Buffer, Op
-from rooftile.ir.types import bf16
+from rooftile.ir.types import DType, bf16
 
 _MAX_ROW = 16  # elements in one update
 _UNROLLED_UPDATES = 16  # in all of a kernel's loops over lanes, though each takes two at least
@@ -44,12 +44,13 @@ def atomic(plane: Plane, op: Op) -> Value | None:
         way = "total"
     elif several and uniform and analysis.is_blind(op):
         way, (lanes, dtype) = "per plane", totals.combined_lanes(plane, op)
-        update = Update(how, op.dtype, dtype if op.dtype.is_float else op.dtype)
-        _once(plane, buffer, update, uniform, frame.arithmetic.reduce(how, dtype, lanes))
+        _once(
+            plane, buffer, _combined(op, dtype), uniform, frame.arithmetic.reduce(how, dtype, lanes)
+        )
     elif several and uniform and counts:
         way, found = "per plane", _count(plane, op, uniform)
-    elif not consecutive and (row := _rows(frame, analysis).get(op)):
-        way = "row"
+    elif (row := _rows(frame, analysis).get(op)) and (not consecutive or _overlaps(plane, row)):
+        way = "vector" if consecutive else "row"
         if op is row[-1]:
             _row(plane, sorted(row, key=lambda member: as_sum(member.args[0]).constant))
     elif several and not consecutive and op not in analysis.used and len(op.args) == 2:
@@ -260,6 +261,8 @@ def _row(plane: Plane, row: list[Op]) -> None:
     def plain(base: Reg, tag: str) -> None:
         if lanes == 1:
             apply(code.offset(base, code.extract(offsets, 0), element), 0, tag)
+        elif _overlaps(plane, row):
+            _update_overlapping(plane, row, base, tag)
         elif count == 1 and (guess := _likely_run(plane, row[0])):
             code.choose(
                 guess.holds,
@@ -273,6 +276,33 @@ def _row(plane: Plane, row: list[Op]) -> None:
         _lock_rows(plane, update, base, offsets, rows, count, tag)
 
     _either(plane, buffer, update.how, plain, contended)
+
+
+def _overlaps(plane: Plane, row: list[Op]) -> bool:
+    """Whether each lane's row starts one past its neighbour's, as `x[i]` and `x[i + 1]` do."""
+    whole = plane.mask is None and 1 < len(row) <= plane.lanes
+    return whole and all(plane.facts.strides[op.args[0]] == 1 for op in row)
+
+
+def _update_overlapping(plane: Plane, row: list[Op], base: Reg, tag: str) -> None:
+    """The updates of each element meet in registers. A load would wait long for a shifted store."""
+    frame, code, lanes, how = plane.frame, plane.code, plane.lanes, row[0].attr[1]
+    sums = None
+    for shift, op in enumerate(row):
+        part, dtype = totals.combined_lanes(plane, op)
+        picks = [at if 0 <= at < lanes else lanes for at in range(-shift, 2 * lanes - shift)]
+        part = code.shuffle(part, totals.starting_value(how, op.args[1].dtype, dtype, lanes), picks)
+        sums = frame.arithmetic.apply(how, dtype, sums, part) if sums else part
+    assert sums
+    update, first = _combined(row[0], dtype), plane.first(row[0].args[0])
+    for run in (range(lanes, lanes + len(row) - 1), range(lanes)):  # the next plane loads the first
+        at = code.offset(base, code.binary("add", first, run[0]), memory.stored_element(op.attr[0]))
+        plainly(frame, update, at, [code.shuffle(sums, sums, run)], tag)
+
+
+def _combined(op: Op, dtype: DType) -> Update:
+    """The update by operands that were combined in `dtype`."""
+    return Update(op.attr[1], op.dtype, dtype if op.dtype.is_float else op.dtype)
 
 
 def _likely_run(plane: Plane, op: Op) -> Guess | None:
@@ -294,9 +324,7 @@ def _update_run(plane: Plane, op: Op, guess: Guess, base: Reg, tag: str) -> None
     if width == 1:
         parts = frame.arithmetic.reduce(how, dtype, parts)
     at = code.offset(base, guess.line.base, memory.stored_element(op.attr[0]))
-    plainly(
-        frame, Update(how, op.dtype, dtype if op.dtype.is_float else op.dtype), at, [parts], tag
-    )
+    plainly(frame, _combined(op, dtype), at, [parts], tag)
 
 
 def _by_words(code: Code, ints: Reg) -> Iterator[Reg]:

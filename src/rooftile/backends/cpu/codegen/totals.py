@@ -30,11 +30,11 @@ def combined_lanes(plane: Plane, op: Op, dtype: DType | None = None) -> tuple[Re
     operand, dtype = plane.vector(op.args[1]), dtype or working_type(given)
     operand = plane.frame.arithmetic.cast(operand, given, dtype)
     if active := plane.active():
-        operand = code.select(active, operand, _start(how, given, dtype, plane.lanes))
+        operand = code.select(active, operand, starting_value(how, given, dtype, plane.lanes))
     return operand, dtype
 
 
-def _start(how: str, given: DType, working: DType, width: int = 0) -> Reg:
+def starting_value(how: str, given: DType, working: DType, width: int = 0) -> Reg:
     return neutral(how, given if given.kind == "b" else working, width)
 
 
@@ -96,7 +96,7 @@ def clear(frame: TaskFrame, total: Total) -> None:
 def _clear_near(code: Code, total: Total) -> None:
     how, _, given = total.update
     for at in total.near:
-        code.store(_start(how, given, total.near_type, total.lanes), at)
+        code.store(starting_value(how, given, total.near_type, total.lanes), at)
     if total.countdown:
         adds = _NEAR_ADDS * len(total.near) if given.is_float else i32.bounds[1] // _SHORT
         code.store(constant(adds, "i32"), total.countdown)
@@ -151,7 +151,7 @@ def hand_in(frame: TaskFrame, total: Total, part: Reg) -> None:
 def finish(frame: TaskFrame, total: Total, parts: Reg, groups: Reg, pitch: int) -> None:
     """Combine the groups' parts, which lie `pitch` bytes apart, and update the element."""
     code, (how, held, given), dtype = frame.code, total.update, _part_type(total)
-    start = _start(how, given, dtype)
+    start = starting_value(how, given, dtype)
     sum = [code.variable(start) for _ in total.far or [start]]
     offset = code.variable(constant(_UNTOUCHED))
     with code.count(constant(0), groups) as group:
