@@ -70,7 +70,7 @@ def scan_lines(
         for step in steps(p, cube):
             values = lines(x, step).load(fill=0).astype(dtype)
             sums, after = _advance(carry, values, before)
-            if dtype.is_float and any_of(~is_finite(sums)):
+            if dtype.is_float and any_of(~is_finite(after if out is None else sums)):
                 smaller = lines(x, step).load(fill=0).astype(dtype) * SHRINK
                 spares, spare = _advance(
                     shrunk(carry, spare), smaller, _starts(levels, -1, cube, chunk)

@@ -63,14 +63,16 @@ def box_muller(first: Words, second: Words, dtype: DType) -> Any:
 
 
 def _words(number: Any) -> Words:
+    if isinstance(number, Tile):
+        return number.astype(rt.u32), (number >> 32).astype(rt.u32)
     return rt.u32(number), rt.u32(number >> 32)
 
 
-def _draw(name: str, key: Words, index: Any, dtype: DType) -> Any:
-    if isinstance(index, Tile):
-        return index.map(lambda i: _draw(name, key, i, dtype))
-    low, high = _words(index)
-    words = threefry(key, (low, high))
+def _draw(name: str, key: Words, counter: Words, dtype: DType) -> Any:
+    low, high = counter
+    if isinstance(low, Tile):
+        return low.map(lambda *words: _draw(name, key, words, dtype), high)
+    words = threefry(key, counter)
     if name == "uniform":
         return dtype(_fraction(words, dtype))
     more = threefry(key, (low, high | _SECOND_DRAW)) if dtype is rt.f64 else words[::-1]
@@ -81,8 +83,10 @@ def _draw(name: str, key: Words, index: Any, dtype: DType) -> Any:
 def draw_tiles(p: Partitioning, out: rt.Tensor, key: Words, name: rt.Const[str]) -> None:
     count, length = out.shape[-2:]
     for cube in p:
-        index = (cube.origin("b") * count + cube.indices("m")) * length + cube.indices("n")
-        store(out, cube, _draw(name, key, index, out.dtype))
+        start = cube.origin("n")
+        first, high = _words((cube.origin("b") * count + cube.indices("m")) * length + start)
+        low = first + (cube.indices("n") - start).astype(rt.u32)
+        store(out, cube, _draw(name, key, (low, high + (low < first).astype(rt.u32)), out.dtype))
 
 
 def configs_for(out: Any) -> list[Config]:
@@ -108,7 +112,7 @@ def _in_kernel(name: str, index: Any, seed: Any, dtype: Any, misplaced: bool) ->
             f"in a kernel, {name} takes an int index, an int seed and a float dtype: "
             f"write ops.{name}(i, seed=seed)"
         )
-    return _draw(name, _words(seed), index, element)
+    return _draw(name, _words(seed), _words(index), element)
 
 
 def _random(name: str, shape: Any, seed: Any, dtype: Any, device: Any, out: Any) -> Any:

@@ -108,7 +108,9 @@ def reduction(
 def configs_for(x: Any) -> list[Config]:
     # A CPU core gets more from memory by reading several lines by turns, or parts of a long one.
     # Across lines, a short tile keeps few enough rows in flight for the hardware to prefetch.
-    along = [(1, 1 << 16)] if x.shape[-1] > 8192 else [(4, 8192), (1, 8192)][x.shape[-2] < 16 :]
+    along = [(3, 8192), (1, 8192)]  # four lines a power of two apart would share a cache set
+    if x.shape[-1] > 8192 or x.shape[-2] < 16:
+        along = [(1, 65536 if x.shape[-1] > 8192 else 8192)]
     return configs(x, along, across=[(32, 32), (32, 512)])
 
 

@@ -165,6 +165,9 @@ class Elements:
         w, buffer = self.w, op.attr.buffer
         vector = self.piece(value, place, width, visit)
         start, scattered, row, run = self._locate(op, place, width, visit)
+        limit = limits_of(op).get(visit.axis)
+        if run and limit is not None and w.target.serial:  # a masked store is dear even when empty
+            row = w.all([row, w.less(place[visit.axis], limit)])
         with w.when(row):
             if not (scattered or op.attr.adds):
                 stride = Addressing.of(op).strides[visit.axis] if width else None

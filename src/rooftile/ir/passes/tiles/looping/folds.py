@@ -121,7 +121,8 @@ class TileReduction:
         """As `max` or `min`, but a NaN sets every bit. On a CPU that beats choosing it."""
         w, bits = self.w, Type(SIGNED[total.dtype.bits], total.type.width)
         best = w.select(w.apply("lt", *(total, term)[:: _BEATS[kind]]), term, total)
-        nans = w.select(w.apply("ne", term, term), w.const(-1, bits), w.const(0, bits))
+        ordered = w.apply("or", w.apply("le", term, total), w.apply("lt", total, term))
+        nans = w.select(ordered, w.const(0, bits), w.const(-1, bits))
         return w.bitcast(w.apply("or", w.bitcast(best, bits.dtype), nans), total.dtype)
 
     def include(self, total: Partial | None, terms: Partial) -> Partial:
