@@ -6,7 +6,9 @@ Kernels see an array as lines along its last axis, with at least one axis before
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from rooftile.ops._arguments import Call
 
 Ints = tuple[int, ...]
 
@@ -52,18 +54,23 @@ def _views(axes: list[Axis]) -> tuple[Ints, ...]:
     return tuple(axis.extent for axis in axes), *zip(*(a.strides for a in axes), strict=True)
 
 
-def lines(shape: Ints, axis: int, *strides: Ints) -> tuple[Ints, ...]:
-    """A shape with `axis` last, and then the strides of each array in that shape."""
-    others = _axes(shape, strides, range(len(shape)))
-    line = others.pop(axis) if shape else Axis(1, (0,) * len(strides))
-    return _views([*(_collapse(others) or [_single(line)]), line])
+def as_lines(call: Call, axis: int, *arrays: Any) -> list[Any]:
+    """Views with `axis` last, of arrays whose shapes differ along no other."""
+    shape = arrays[0].shape
+    others = _axes(shape, [x.strides for x in arrays], range(len(shape)))
+    line = others.pop(axis) if shape else Axis(1, (0,) * len(arrays))
+    (*counts, _), *strides = _views([*(_collapse(others) or [_single(line)]), line])
+    pairs = zip(arrays, strides, strict=True)
+    return [call.view(x, (*counts, x.shape[axis] if shape else 1), own) for x, own in pairs]
 
 
-def elements(shape: Ints, itemsize: int, keep_order: bool, *strides: Ints) -> tuple[Ints, ...]:
-    """As `lines`, for an op that does not mind where its lines run."""
-    others = _collapse(_axes(shape, strides, range(len(shape))), keep_order)
-    line = _pop_line(others, (itemsize,) * len(strides), keep_order)
-    return _views([*(others or [_single(line)]), line])
+def as_elements(call: Call, keep_order: bool, *arrays: Any) -> list[Any]:
+    """As `as_lines`, for an op that does not mind where its lines run."""
+    shape, itemsizes = arrays[0].shape, tuple(x.dtype.itemsize for x in arrays)
+    others = _collapse(_axes(shape, [x.strides for x in arrays], range(len(shape))), keep_order)
+    line = _pop_line(others, itemsizes, keep_order)
+    shape, *strides = _views([*(others or [_single(line)]), line])
+    return [call.view(x, shape, own) for x, own in zip(arrays, strides, strict=True)]
 
 
 def reduced(

@@ -25,7 +25,6 @@ from rooftile.ops._tiling import (
     partitioning,
     require_32_bits,
     side_by_side,
-    steps,
     store,
 )
 from rooftile.tile import Partitioning, Region, Tile, View
@@ -67,7 +66,7 @@ def scan_lines(
         chunk = cube.origin("n") // cube.shape("n")["n"]
         carry = spare = tile.full(0, dtype, **cube.shape("m"))
         before = _starts(levels, 0, cube, chunk)
-        for step in steps(p, cube):
+        for step in cube if p.walks() else (cube,):
             values = lines(x, step).load(fill=0).astype(dtype)
             sums, after = _advance(carry, values, before)
             if dtype.is_float and any_of(~is_finite(after if out is None else sums)):
@@ -134,8 +133,5 @@ def cumsum(x: Any, axis: int, *, out: Any = None) -> Any:
     axis = call.axis(axis, len(source.shape))
     result, target = call.output(out, source.shape, summed_type(call, source.dtype), in_place="x")
     if 0 not in source.shape:
-        shape, strides, out_strides = _axes.lines(
-            source.shape, axis, source.strides, target.strides
-        )
-        tuned_cumsum(call.view(source, shape, strides), call.view(target, shape, out_strides))
+        tuned_cumsum(*_axes.as_lines(call, axis, source, target))
     return result

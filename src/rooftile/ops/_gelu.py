@@ -49,9 +49,5 @@ def gelu(x: Any, approximate: str = "none", *, out: Any = None) -> Any:
         raise call.error(f'approximate must be "none" or "tanh", not {shown(approximate)}')
     result, target = call.output(out, source.shape, source.dtype, in_place="x")
     if 0 not in source.shape:
-        shape, strides, out_strides = _axes.elements(
-            source.shape, source.dtype.itemsize, False, source.strides, target.strides
-        )
-        lines, out_lines = call.view(source, shape, strides), call.view(target, shape, out_strides)
-        tuned_gelu(lines, out_lines, approximate)
+        tuned_gelu(*_axes.as_elements(call, False, source, target), approximate)
     return result

@@ -144,9 +144,8 @@ def _on_host(name: str, shape: Any, seed: Any, dtype: Any, device: Any, out: Any
         raise call.error(f"out is on {call.device}, and not on {device}")
     _, target = call.output(out, shape, element.dtype)
     if 0 not in shape:
-        lines, strides = _axes.elements(shape, element.itemsize, True, target.strides)
         key = typed(seed % 2**32, rt.u32), typed(seed // 2**32, rt.u32)
-        tuned_draw(call.view(target, lines, strides), key, name)
+        tuned_draw(*_axes.as_elements(call, True, target), key, name)
     return out
 
 

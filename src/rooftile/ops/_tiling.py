@@ -18,7 +18,11 @@ Config = dict[str, int]
 Tiles = Sequence[tuple[int, int]]  # each `m` and `n`
 
 _FEW_LINES = 8
-_SMALL = 1 << 16  # elements; below this a second candidate cannot repay its compile
+
+
+def is_small(x: Any) -> bool:
+    """Whether more code, or a second candidate, could not repay its compile."""
+    return bool(math.prod(x.shape) < 1 << 16)
 
 
 def side_by_side(x: Any) -> bool:
@@ -46,7 +50,7 @@ def configs(x: Any, along: Tiles, across: Tiles, longest_short: int = 256) -> li
         else:
             tiles = [(1, each * units) for each in (8, 16, 32)]
         found = [{"m": m, "n": n, "planes": planes} for m, n in tiles]
-    return found[: 1 if math.prod(x.shape) < _SMALL else None]
+    return found[: 1 if is_small(x) else None]
 
 
 def partitioning(x: Any, m: int, n: int, planes: int, steps: int | None = 1) -> Partitioning:
@@ -89,11 +93,6 @@ def load_first(x: Any, region: Region) -> Tile:
 
 def store(x: Any, region: Region, values: Tile) -> None:
     lines(x, region).store(values, combine="separate")
-
-
-def steps(p: Any, cube: Region) -> Any:
-    """The cube's walk, or the cube itself where its lines fit one tile."""
-    return cube if p.walks() else (cube,)
 
 
 def any_of(condition: Any) -> Any:

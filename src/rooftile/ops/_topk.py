@@ -141,13 +141,5 @@ def topk(x: Any, k: int, axis: int = -1, *, out: Any = None) -> tuple[Any, Any]:
     if out and overlap(best, places):
         raise call.error("out[0] overlaps out[1]: pass separate memory")
     if 0 not in shape:
-        lines, *strides = _axes.lines(
-            source.shape, axis, source.strides, best.strides, places.strides
-        )
-        shape = (*lines[:-1], k)
-        tuned_topk(
-            call.view(source, lines, strides[0]),
-            call.view(best, shape, strides[1]),
-            call.view(places, shape, strides[2]),
-        )
+        tuned_topk(*_axes.as_lines(call, axis, source, best, places))
     return values, indices

@@ -16,6 +16,7 @@ from rooftile.ops._tiling import (
     any_of,
     batch_of,
     configs,
+    is_small,
     lines,
     partitioning,
     side_by_side,
@@ -109,7 +110,7 @@ def configs_for(x: Any) -> list[Config]:
     # A CPU core gets more from memory by reading several lines by turns, or parts of a long one.
     # Across lines, a short tile keeps few enough rows in flight for the hardware to prefetch.
     along = [(3, 8192), (1, 8192)]  # four lines a power of two apart would share a cache set
-    if x.shape[-1] > 8192 or x.shape[-2] < 16:
+    if x.shape[-1] > 8192 or x.shape[-2] < 16 or is_small(x):
         along = [(1, 65536 if x.shape[-1] > 8192 else 8192)]
     return configs(x, along, across=[(32, 32), (32, 512)])
 

@@ -108,10 +108,7 @@ def _softmax(name: str, x: Any, axis: int, out: Any, log: bool) -> Any:
     axis = call.axis(axis, len(source.shape) or 1)
     result, target = call.output(out, source.shape, source.dtype, in_place="x")
     if 0 not in source.shape:
-        shape, strides, out_strides = _axes.lines(
-            source.shape, axis, source.strides, target.strides
-        )
-        tuned_softmax(call.view(source, shape, strides), call.view(target, shape, out_strides), log)
+        tuned_softmax(*_axes.as_lines(call, axis, source, target), log)
     return result
 
 
@@ -148,8 +145,7 @@ def _norm(name: str, x: Any, weight: Any, bias: Any, eps: Any, out: Any, centred
         raise call.error(f"eps must be a number from 0 up, not {eps!r}")
     result, target = call.output(out, shape, source.dtype, in_place="x")
     if 0 not in shape:
-        shape, strides, out_strides = _axes.lines(shape, -1, source.strides, target.strides)
-        rows, out_rows = call.view(source, shape, strides), call.view(target, shape, out_strides)
+        rows, out_rows = _axes.as_lines(call, -1, source, target)
         tuned_norm(rows, weight, bias, out_rows, eps, centred)
     return result
 

@@ -383,5 +383,8 @@ def root_region(
     if (rt.cube_dim(0), rt.cube_dim()) != (rt.plane_dim(), rt.plane_dim() * levels._planes):
         raise CompileError("a kernel that takes a partitioning is launched by it: kernel[p](...)")
     roles = PlaneRoles(levels._planes - levels._fillers, levels._fillers)
-    box = root_box(signature, extents)
+    box = dict(root_box(signature, extents))
+    for axis, span in box.items():
+        if span.ragged and span.size:  # so that no code is compiled for a whole tile
+            box[axis] = replace(span, end=Instance(arithmetic=rt).minimum(span.end, span.size - 1))
     return Root(Tiling(signature, box, roles), box, _on_host=on_host)

@@ -106,11 +106,6 @@ def _inputs(call: Call, x: Any, grad: Any) -> list[Any]:
     return operands
 
 
-def _lines(call: Call, axis: int, operands: list[Any]) -> list[Any]:
-    shape, *strides = _axes.lines(operands[0].shape, axis, *(x.strides for x in operands))
-    return [call.view(x, shape, own) for x, own in zip(operands, strides, strict=True)]
-
-
 def softmax_gradient(y: Any, grad: Any, axis: int, log: bool) -> Any:
     """That of the input, from the result `y` and its gradient."""
     call = Call("softmax_gradient")
@@ -119,7 +114,7 @@ def softmax_gradient(y: Any, grad: Any, axis: int, log: bool) -> Any:
     axis = call.axis(axis, len(shape) or 1)
     result, target = call.output(None, shape, operands[0].dtype)
     if 0 not in shape:
-        tuned_softmax_gradient(*_lines(call, axis, [*operands, target]), log)
+        tuned_softmax_gradient(*_axes.as_lines(call, axis, *operands, target), log)
     return result
 
 
@@ -133,6 +128,6 @@ def norm_gradient(x: Any, grad: Any, weight: Any, eps: float, centred: bool, sha
         raise call.error("x needs a last axis, as long as weight")
     outputs = [call.output(None, shape, t) for t in (dtype, computed_in(dtype).dtype)[: 1 + shares]]
     if 0 not in shape:
-        rows = [*_lines(call, -1, [*operands, *(target for _, target in outputs)]), None][:4]
+        rows = [*_axes.as_lines(call, -1, *operands, *(target for _, target in outputs)), None][:4]
         tuned_norm_gradient(*rows, None if scales is None else call.bind(scales), eps, centred)
     return [result for result, _ in outputs]

@@ -33,6 +33,12 @@ def tile_operands(op: Op) -> list[Op]:
     return [arg for arg in op.args if is_tile(arg)]
 
 
+def _is_reduced(condition: Op) -> bool:
+    while condition.kind == "plane_shuffle":
+        condition = condition.args[0]
+    return condition.kind == "tile_result"
+
+
 class DisjointSets:
     """Disjoint sets."""
 
@@ -63,6 +69,7 @@ class Graph:
         self.loops: dict[Op, tuple[Op, ...]] = {}  # around each of `ops`, outermost first
         self.users: dict[Op, list[Op]] = {}
         self.free: dict[Op, int] = {}  # each with the weight of all that makes it
+        self.seldom: set[Op] = set()  # under an `if` on whether any element is so: kept short
         self.families, self.components = DisjointSets(), DisjointSets()
         self._visit(program.body, ())
 
@@ -72,6 +79,8 @@ class Graph:
             if is_tile_op(op):
                 self.loops[op] = loops
                 self._add(op)
+            if op.kind == "if" and _is_reduced(op.args[0]):
+                self.seldom.update(op.blocks[0].walk())
             for inner in op.blocks:
                 self._visit(inner, (*loops, op) if op.kind in ("for", "loop") else loops)
                 self.end[op] = len(self.position) - 1

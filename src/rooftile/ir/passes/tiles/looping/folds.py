@@ -81,12 +81,12 @@ class TileReduction:
         """In one wide vector, the steps of several chains alternate, and hide their latency."""
         nest, target, along = self.nest, self.w.target, self.nest.axis == self.fold.axis
         size = nest.sizes[nest.axis]
+        light = weight <= _LIGHT and not nest.seldom
         if not target.serial or (along and size <= _SHORT_ROW * target.lanes):
-            self.group = 4 if weight <= _LIGHT else 2
+            self.group = 4 if light else 2
             return
-        wide = any(tile.dtype.bits == 64 for tile in self.tiles)
-        vectors = 2 if wide or weight > _LIGHT else 4
-        if along and weight <= _LIGHT and self.fold.count == 1 and not nest.fetches:
+        vectors = 4 if light and all(tile.dtype.bits < 64 for tile in self.tiles) else 2
+        if along and light and self.fold.count == 1 and not nest.fetches:
             # A core gets more from memory by reading several places by turns.
             rows = list(without(nest.sizes, nest.axis).values())
             if len(rows) == 1 and rows[0] > 1:

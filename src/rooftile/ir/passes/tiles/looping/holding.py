@@ -153,6 +153,8 @@ class Holding:
                 for usual in w.branches(unmasked):
                     visit = Visit(nest.axis, chosen=chosen if usual else {})
                     yield from product.pieces(block, visit)
+        elif nest.seldom:
+            yield from nest.pieces()
         elif nest.unrolled and nest.limits:  # most tiles lie inside the space, and need no masks
             edges = (w.less(nest.sizes[a] - 1, n) for a, n in nest.limits if a in nest.sizes)
             for whole in w.branches(w.all(edges)):
@@ -233,6 +235,7 @@ class Holding:
         limits = [pair for op in loads for pair in limits_of(op).items()]
         nest = Nest(self.w, {a: sizes[a] for a in order}, axis, unrolled, bounds, limits)
         copies = {op: self.scratch(sizes, op.dtype, axis) for op in kept}
+        nest.seldom = self._op in self.graph.seldom
         loops = Loops(nest, work, product, copies, body)
         nest.fetches = self._fetches(loops, loads, keeps and not unrolled)
         return loops

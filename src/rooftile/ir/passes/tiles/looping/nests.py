@@ -28,6 +28,7 @@ class Nest:
     whole: bool = False  # whether the limits are known to leave nothing out
     lanes: int = 0  # by default, the target's
     together: int = 1  # rows that are read by turns. If the last is padding, all take masks
+    seldom: bool = False  # whether short code matters more than speed
     apart: bool = False  # whether a group's vectors come from as many parts of the row
     fetches: Fetches | None = None
 
