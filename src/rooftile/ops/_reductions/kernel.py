@@ -112,7 +112,8 @@ def configs_for(x: Any) -> list[Config]:
     along = [(3, 8192), (1, 8192)]  # four lines a power of two apart would share a cache set
     if x.shape[-1] > 8192 or x.shape[-2] < 16 or is_small(x):
         along = [(1, 65536 if x.shape[-1] > 8192 else 8192)]
-    return configs(x, along, across=[(32, 32), (32, 512)])
+    across = [(32, 512), (32, 32)] if x.shape[-1] <= 512 or is_small(x) else [(32, 32), (32, 512)]
+    return configs(x, along, across)
 
 
 def reduce_lines(x: Any, out: Any, reducer: Reducer, config: Config) -> None:

@@ -82,7 +82,8 @@ class TileReduction:
         nest, target, along = self.nest, self.w.target, self.nest.axis == self.fold.axis
         size = nest.sizes[nest.axis]
         light = weight <= _LIGHT and not nest.seldom
-        if not target.serial or (along and size <= _SHORT_ROW * target.lanes):
+        few = size < _SHORT_ROW * target.lanes or (light and size == _SHORT_ROW * target.lanes)
+        if not target.serial or (along and few):
             self.group = 4 if light else 2
             return
         vectors = 4 if light and all(tile.dtype.bits < 64 for tile in self.tiles) else 2
@@ -221,11 +222,12 @@ class TileReduction:
         if rest[0]:
             pairs = zip(rest, self.identities, strict=True)
             partials.append([self.w.pack([*xs, *[x] * (width - len(xs))]) for xs, x in pairs])
-        return self._tree(partials)
+        return self._number(self._tree(partials), self.w.target.lanes)
 
-    def _number(self, value: Partial) -> Partial:
+    def _number(self, value: Partial, down_to: int = 0) -> Partial:
+        """Fold a vector in halves, to a number or to a vector of that width."""
         w = self.w
-        while width := value[0].type.width:
+        while (width := value[0].type.width) > down_to:
             halves = range(width // 2), range(width // 2, width)
             low, high = (
                 [w.permute(x, x, half) if width > 2 else w.extract(x, half[0]) for x in value]

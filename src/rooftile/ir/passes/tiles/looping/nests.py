@@ -78,8 +78,11 @@ class Nest:
         some_rows = inside.constant is not True
         if vectors and some_rows:
             safe = w.select(inside, w.at(safe), w.index(0))
-        if limits or group > 1:
-            safe = w.rounded_down(safe, group * lanes) if size >= group * lanes else 0
+        if limits or group > 1:  # one wide vector would not repay a copy without masks
+            several = (
+                size > lanes if limits and self.lanes > w.target.lanes else size >= group * lanes
+            )
+            safe = w.rounded_down(safe, group * lanes) if several else 0
         gap: Int = lanes
         end, step = safe, group * lanes
         if self.apart:
