@@ -99,6 +99,14 @@ def bare_gpu():
     return device
 
 
+def test_rows_scans_and_draws_need_neither(bare_gpu):
+    host = extremes.lines("sim", F32, 300, 1)[-12:]
+    for name in ("softmax", "cumsum", "prod"):
+        extremes.check(name, "sim", host, lambda host: rt.asarray(host.copy(), bare_gpu))
+    draws = ops.uniform((3, 50), seed=2**40, device=bare_gpu).numpy()
+    np.testing.assert_array_equal(draws, ops.uniform((3, 50), seed=2**40).numpy())
+
+
 @pytest.mark.parametrize(
     ("name", "values", "fits"),
     [

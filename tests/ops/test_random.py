@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import rooftile as rt
-from rooftile import ops
+from rooftile import ops, tile
 from rooftile.ops import _random
+from rooftile.tile import Levels, Partitioning, Space
 from tests.ops.streaming import (
     FLOATS,
     every_config,
@@ -97,6 +98,16 @@ def test_a_normal_draw_from_extreme_bits_is_finite(device):
     out = rt.empty(2, device=device)
     draw.over(2)(rt.asarray(np.array([0, 0xFFFFFFFF], np.uint32), device), out)
     np.testing.assert_allclose(out.numpy(), [0, math.sqrt(48 * math.log(2))], rtol=1e-5, atol=1e-3)
+
+
+def test_a_kernel_draws_for_a_tile_of_indices():
+    @rt.kernel
+    def draw(p: Partitioning, out: rt.Tensor):
+        for cube in p:
+            tile.view(out, "i").at(cube).store(ops.uniform(cube.indices("i"), seed=SEED))
+
+    draw[Partitioning(Space(i=50), Levels.leaf(i=16).cubes("i"))](out := np.empty(50, np.float32))
+    np.testing.assert_array_equal(out, expected_uniform(50))
 
 
 def test_a_kernel_cannot_draw_a_shape():
