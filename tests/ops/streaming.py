@@ -72,6 +72,8 @@ class Offer(dict):
         super().__init__(config)
         if "steps" in config:  # shorter chunks show as much
             self["steps"] = 3
+        if self.get("planes", 1) > 1:  # and so do fewer planes
+            self.update(n=self["n"] // self["planes"] * 2, planes=2)
         self.across = across
 
     @property

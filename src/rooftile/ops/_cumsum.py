@@ -13,7 +13,15 @@ from typing import Any
 import rooftile as rt
 from rooftile import tile
 from rooftile.ops import _axes
-from rooftile.ops._arguments import NUMBERS, Call, computed_in, listed, scratch, streaming
+from rooftile.ops._arguments import (
+    NUMBERS,
+    Call,
+    computed_in,
+    device_for,
+    listed,
+    scratch,
+    streaming,
+)
 from rooftile.ops._exponents import SHRINK, is_finite, mended, shrunk
 from rooftile.ops._reductions import summed_type
 from rooftile.ops._tiling import (
@@ -101,8 +109,9 @@ def scan_groups(ends: Ends, above: Ends) -> None:
 
 
 def configs_for(x: Any) -> list[Config]:
-    found = configs(x, along=[(1, 32)], across=[(32, 2)], longest_short=16)
-    return [config | {"steps": max(65536 // config["n"] // config["m"], 1)} for config in found]
+    found = configs(x, along=[(1, 32)], across=[(32, 2)], per_unit=8, longest_short=16)
+    chunk = 65536 if device_for(x).properties.serial_units else 4096  # elements for each plane
+    return [c | {"steps": max(chunk * c["planes"] // (c["m"] * c["n"]), 1)} for c in found]
 
 
 @rt.autotune(

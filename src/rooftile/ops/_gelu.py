@@ -30,7 +30,7 @@ def gelu_tiles(p: Partitioning, x: rt.Tensor, out: rt.Tensor, approximate: rt.Co
 
 
 def configs_for(x: Any) -> list[Config]:
-    return configs(x, along=[(1, 4096)], across=[(32, 128)])
+    return configs(x, along=[(1, 4096)], across=[(32, 128)], per_unit=8)
 
 
 @rt.autotune(

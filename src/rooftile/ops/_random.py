@@ -90,7 +90,7 @@ def draw_tiles(p: Partitioning, out: rt.Tensor, key: Words, name: rt.Const[str])
 
 
 def configs_for(out: Any) -> list[Config]:
-    return configs(out, along=[(1, 1024)], across=[(32, 64)])
+    return configs(out, along=[(1, 1024)], across=[(32, 64)], per_unit=4)
 
 
 @rt.autotune(configs_for, work=lambda out: streaming(1, out), name="ops.random", writes=("out",))

@@ -18,6 +18,7 @@ Config = dict[str, int]
 Tiles = Sequence[tuple[int, int]]  # each `m` and `n`
 
 _FEW_LINES = 8
+_MEDIUM_LINE = 2048
 
 
 def is_small(x: Any) -> bool:
@@ -30,44 +31,61 @@ def side_by_side(x: Any) -> bool:
     return bool(x.shape[-2] >= _FEW_LINES and abs(x.strides[-2]) < abs(x.strides[-1]))
 
 
-def configs(x: Any, along: Tiles, across: Tiles, longest_short: int = 256) -> list[Config]:
-    """The candidates for `x`, best first, given a CPU's tiles for lines that are not short."""
+def configs(
+    x: Any, along: Tiles, across: Tiles, per_unit: int, longest_short: int = 256
+) -> list[Config]:
+    """The candidates for `x`, best first.
+
+    `along` and `across` are a CPU's tiles for lines that are not short. A GPU's unit holds up to
+    `per_unit` elements of a line.
+    """
     properties, length = device_for(x).properties, x.shape[-1]
     short = next((n for n in (4, 16, 64, 256) if length <= n), 0)
     if properties.serial_units:
         tiles = [(_FEW_LINES, short)] if 0 < short <= longest_short else along
-        found = [{"m": m, "n": n, "planes": 1} for m, n in (across if side_by_side(x) else tiles)]
+        found = [(m, n, 1) for m, n in (across if side_by_side(x) else tiles)]
     else:
-        plane = properties.plane_dim
-        planes = min(8, max(256 // plane, 1), properties.max_units // plane)
-        units = planes * plane
+        plane, planes = properties.plane_dim, _planes_in_a_cube(x)
+        whole = short or 1 << (length - 1).bit_length()
         if side_by_side(x):  # neighbouring units take neighbouring lines, so their loads coalesce
-            tiles = [(plane, 8 * planes), (units, 16)]
-        elif 0 < short <= 8 * plane:
-            tiles = [(max(4 * units // short, planes), short)]
-        elif length <= 4 * units:  # a plane that has a line to itself needs no barrier
-            tiles = [(1, 4 * units), (planes, 4 * units)]
-        else:
-            tiles = [(1, each * units) for each in (8, 16, 32)]
-        found = [{"m": m, "n": n, "planes": planes} for m, n in tiles]
-    return found[: 1 if is_small(x) else None]
+            found = [
+                (plane, min(whole, per_unit), 1),
+                (4 * plane, 8, 1),
+                (plane, 8 * planes, planes),
+            ]
+        elif whole <= 4 * plane:
+            found = [(4 * plane // whole, whole, 1)]
+        else:  # a plane that has a line to itself needs no barrier
+            teams = (1, planes) if length <= _MEDIUM_LINE else (planes, 1)
+            found = [(1, max(min(whole, per_unit * plane * n), plane * n), n) for n in teams]
+    return [{"m": m, "n": n, "planes": k} for m, n, k in found[: 1 if is_small(x) else None]]
+
+
+def _planes_in_a_cube(x: Any) -> int:
+    properties = device_for(x).properties
+    return min(8, max(min(256, properties.max_units) // properties.plane_dim, 1))
 
 
 def partitioning(x: Any, m: int, n: int, planes: int, steps: int | None = 1) -> Partitioning:
-    """A cube takes `steps` tiles along its lines, or with None all of them.
+    """The tile's planes take `steps` tiles along its lines, or with None all of them.
 
     The axes before the last two count as one, "b".
     """
     *batches, count, length = x.shape
-    across, levels = side_by_side(x), Levels.leaf(m=m, n=n)
-    if m % planes == 0 and planes > 1 and (not across or m > n):
-        levels = Levels.leaf(m=m // planes, n=n).planes(m=planes)
-    elif planes > 1:
-        levels = Levels.leaf(m=m, n=n // planes).planes(n=planes)
+    properties, levels = device_for(x).properties, Levels.leaf(m=m, n=n // planes)
+    if planes > 1:
+        levels = levels.planes(n=planes)
     if steps != 1 and length > n:
         levels = levels.walk_every("n") if steps is None else levels.walk(n=steps)
-    axes = ["m"] if steps is None or length <= steps * n else ["m", "n"] if across else ["n", "m"]
-    levels = levels.cubes(*axes, *(["b"] if batches else [])).flattened()
+    axes = ["b"] if batches else []  # the slowest first
+    if steps is None or length <= steps * n:
+        axes += ["m"]
+    else:
+        axes += ["n", "m"] if side_by_side(x) else ["m", "n"]
+    if planes == 1 and not properties.serial_units and "plane_ops" in properties.features:
+        levels = levels.launch_planes(*axes, planes=_planes_in_a_cube(x))
+    else:
+        levels = levels.cubes(*reversed(axes)).flattened()
     return Partitioning(Space(b=math.prod(batches), m=count, n=length), levels).all_dynamic()
 
 

@@ -113,7 +113,7 @@ def configs_for(x: Any) -> list[Config]:
     if x.shape[-1] > 8192 or x.shape[-2] < 16 or is_small(x):
         along = [(1, 65536 if x.shape[-1] > 8192 else 8192)]
     across = [(32, 512), (32, 32)] if x.shape[-1] <= 512 or is_small(x) else [(32, 32), (32, 512)]
-    return configs(x, along, across)
+    return configs(x, along, across, per_unit=256)
 
 
 def reduce_lines(x: Any, out: Any, reducer: Reducer, config: Config) -> None:

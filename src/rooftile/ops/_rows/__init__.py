@@ -71,7 +71,8 @@ def norm_rows(
 
 def configs_for(x: Any) -> list[Config]:
     # Several tiles of strided lines may be held at once, and must fit a core's scratch memory.
-    return configs(x, along=[(1, 4096)], across=[(32, 1024 if x.dtype.itemsize == 8 else 2048)])
+    across = [(32, 1024 if x.dtype.itemsize == 8 else 2048)]
+    return configs(x, [(1, 4096)], across, per_unit=32)
 
 
 @rt.autotune(
