@@ -85,3 +85,16 @@ def test_other_subgroup_sizes(size):
         ROOFTILE_DEVICE="wgpu:0",
         ROOFTILE_TUNE_EFFORT="off",
     )
+
+
+def test_planes_go_on_past_their_barrier_when_others_have_ended(lanes):
+    @rt.kernel
+    def count(out: rt.Tensor, planes: int):
+        if rt.plane_pos() < planes:
+            for _ in range(5):
+                rt.sync_plane()
+                out[rt.unit_pos()] += 1
+
+    out = rt.zeros(4 * lanes)
+    count[1, 4 * lanes](out, 3)
+    assert out.numpy().tolist() == [5] * 3 * lanes + [0] * lanes

@@ -24,6 +24,9 @@ class Abilities:
     float_atomics: bool = False
     subgroup_size: int = 32  # 0: it has no subgroups
     subgroup_barrier: bool = True
+    # Lavapipe runs a plane as the lanes of one thread, and takes its barrier for the cube's: once
+    # another plane has ended, the units that wait there never go on.
+    planes_in_one_thread: bool = False
     shared_bytes: int = 32 << 10
     max_units: int = 1024
     max_dispatch: int = 65535  # cubes along one axis of one dispatch

@@ -160,6 +160,7 @@ def connect(adapter: Any, features: tuple[str, ...] = FEATURES) -> Connection:
         float_atomics="shader-float32-atomic" in wanted,
         subgroup_size=0 if results[3] or not 1 < results[2] <= 64 else int(results[2]),
         subgroup_barrier="subgroup-barrier" in wanted,
+        planes_in_one_thread=model.startswith("llvmpipe"),
         shared_bytes=limits["max-compute-workgroup-storage-size"],
         max_units=min(
             limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"]

@@ -69,6 +69,8 @@ def lower(program: Program, abilities: Abilities, variant: Variant) -> Lowered:
     waits = frozenset(op for op in loops if any(o.kind == "atomic" for o in op.blocks[0].walk()))
     coherent = any(op.kind == "sync_plane" for op in program.body.walk())
     layout = use_cells(program, dict(variant.homes), abilities, coherent)
+    if coherent and abilities.planes_in_one_thread:
+        rewrite(program, lambda b, op: None if op.kind == "sync_plane" else op)
     lower_narrow_casts(program, native=casts)  # those of atomics
     expand(program)
     hide_floats(program)
