@@ -45,7 +45,8 @@ def configs(
         tiles = [(_FEW_LINES, short)] if 0 < short <= longest_short else along
         found = [(m, n, 1) for m, n in (across if side_by_side(x) else tiles)]
     else:
-        plane, planes = properties.plane_dim, _planes_in_a_cube(x)
+        plane = properties.plane_dim
+        planes = min(8, max(min(256, properties.max_units) // plane, 1))
         whole = short or 1 << (length - 1).bit_length()
         if side_by_side(x):  # neighbouring units take neighbouring lines, so their loads coalesce
             found = [
@@ -54,38 +55,28 @@ def configs(
                 (plane, 8 * planes, planes),
             ]
         elif whole <= 4 * plane:
-            found = [(4 * plane // whole, whole, 1)]
-        else:  # a plane that has a line to itself needs no barrier
+            found = [(4 * plane // whole, whole, 1), (16 * plane // whole, whole, 1)]
+        else:  # a cube of one plane reduces by shuffles alone
             teams = (1, planes) if length <= _MEDIUM_LINE else (planes, 1)
             found = [(1, max(min(whole, per_unit * plane * n), plane * n), n) for n in teams]
     return [{"m": m, "n": n, "planes": k} for m, n, k in found[: 1 if is_small(x) else None]]
 
 
-def _planes_in_a_cube(x: Any) -> int:
-    properties = device_for(x).properties
-    return min(8, max(min(256, properties.max_units) // properties.plane_dim, 1))
-
-
 def partitioning(x: Any, m: int, n: int, planes: int, steps: int | None = 1) -> Partitioning:
-    """The tile's planes take `steps` tiles along its lines, or with None all of them.
+    """A cube takes `steps` tiles along its lines, or with None all of them.
 
     The axes before the last two count as one, "b".
     """
     *batches, count, length = x.shape
-    properties, levels = device_for(x).properties, Levels.leaf(m=m, n=n // planes)
+    levels = Levels.leaf(m=m, n=n // planes)
     if planes > 1:
         levels = levels.planes(n=planes)
     if steps != 1 and length > n:
         levels = levels.walk_every("n") if steps is None else levels.walk(n=steps)
-    axes = ["b"] if batches else []  # the slowest first
-    if steps is None or length <= steps * n:
-        axes += ["m"]
-    else:
-        axes += ["n", "m"] if side_by_side(x) else ["m", "n"]
-    if planes == 1 and not properties.serial_units and "plane_ops" in properties.features:
-        levels = levels.launch_planes(*axes, planes=_planes_in_a_cube(x))
-    else:
-        levels = levels.cubes(*reversed(axes)).flattened()
+    axes = ["m"]  # the fastest first
+    if steps is not None and length > steps * n:
+        axes = ["m", "n"] if side_by_side(x) else ["n", "m"]
+    levels = levels.cubes(*axes, *(["b"] if batches else [])).flattened()
     return Partitioning(Space(b=math.prod(batches), m=count, n=length), levels).all_dynamic()
 
 
