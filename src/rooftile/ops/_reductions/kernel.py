@@ -17,11 +17,12 @@ from rooftile.ops._tiling import (
     batch_of,
     configs,
     is_small,
-    lines,
     partitioning,
     side_by_side,
 )
-from rooftile.tile import Partitioning, Region, Tile, View
+from rooftile.tile import Partitioning, Region, Space, Tile, View
+
+_STREAMS = 3  # lines that a CPU core reads by turns. Four, a power of two apart, share a cache set
 
 
 def _the_total(total: Any, side: Any, centre: Any, count: Any) -> Any:
@@ -48,6 +49,7 @@ class Part:
     """The tile that a cube reduces: some lines of `x`, or a chunk of each."""
 
     cube: Region
+    rows: Any  # the axis "m", or a tile of the lines' indices
     x: Any
     sides: Any  # of the elements of `x`, if those are an earlier pass's totals
     outer: rt.Const[int]  # how many leading axes of `x` are reduced too
@@ -55,18 +57,30 @@ class Part:
     dtype: rt.Const[Any]
     centre: Any = None
 
+    def read(self, array: Any, along: Any = "n", mask: Any = None) -> Tile:
+        """Of an array with the shape of `x`."""
+        part = tile.view(array[batch_of(array, self.cube)], self.rows, along).at(self.cube)
+        return part.load(mask=mask)
+
     def load(self) -> Tile:
-        return lines(self.x, self.cube).load().astype(self.dtype)
+        return self.read(self.x).astype(self.dtype)
 
     def by_line(self, array: Any) -> View:
         """Of an array with an element for each result."""
-        return tile.view(array[batch_of(self.x, self.cube)[self.outer :]], "m").at(self.cube)
+        return tile.view(array[batch_of(self.x, self.cube)[self.outer :]], self.rows).at(self.cube)
 
     def row(self) -> Any:
         """Which of the lines that go into one result these are."""
         return (
             self.cube.origin("b") // math.prod(self.x.shape[self.outer : -2]) if self.outer else 0
         )
+
+
+def _far_apart(cube: Region, count: Any) -> Any:
+    """A line from each part of the array. Past its end, the last line is taken again."""
+    height = cube.shape("m")["m"]
+    nth = cube.indices("m") - cube.origin("m")
+    return rt.minimum(nth * rt.cdiv(count, height) + cube.origin("m") // height, count - 1)
 
 
 @rt.kernel(checked=False)
@@ -79,6 +93,7 @@ def reduction(
     parts: rt.Tensor,
     count: int,
     first_pass: rt.Const[bool],
+    apart: rt.Const[bool],
     reducer: rt.Const[Reducer],
 ) -> None:
     """Reduce each line into `out`, or else each chunk into `parts`, with its side in `out`.
@@ -87,7 +102,15 @@ def reduction(
     """
     for cube in p:
         outer = 0 if parts is None else x.ndim - parts.ndim
-        part = Part(cube, x, sides, outer, first_pass, reducer.dtype)
+        part = Part(
+            cube,
+            _far_apart(cube, x.shape[-2]) if apart else "m",
+            x,
+            sides,
+            outer,
+            first_pass,
+            reducer.dtype,
+        )
         if centres is not None:
             part = replace(part, centre=part.by_line(centres).load())
         elif finder := reducer.centre:
@@ -109,11 +132,19 @@ def reduction(
 def configs_for(x: Any) -> list[Config]:
     # A CPU core gets more from memory by reading several lines by turns, or parts of a long one.
     # Across lines, a short tile keeps few enough rows in flight for the hardware to prefetch.
-    along = [(3, 8192), (1, 8192)]  # four lines a power of two apart would share a cache set
+    along = [(_STREAMS, 8192), (1, 8192)]
     if x.shape[-1] > 8192 or x.shape[-2] < 16 or is_small(x):
         along = [(1, 65536 if x.shape[-1] > 8192 else 8192)]
     across = [(32, 512), (32, 32)] if x.shape[-1] <= 512 or is_small(x) else [(32, 32), (32, 512)]
     return configs(x, along, across, per_unit=256)
+
+
+def _launch(config: Config, x: Any, *arguments: Any, reducer: Reducer) -> None:
+    p, apart = partitioning(x, **config), config["m"] == _STREAMS
+    if apart:  # no tile overhangs
+        extents = {**p.space, "m": rt.cdiv(x.shape[-2], _STREAMS) * _STREAMS}
+        p = Partitioning(Space(**extents), p.levels).all_dynamic()
+    reduction[p](x, *arguments, apart, reducer)
 
 
 def reduce_lines(x: Any, out: Any, reducer: Reducer, config: Config) -> None:
@@ -130,7 +161,6 @@ def reduce_lines(x: Any, out: Any, reducer: Reducer, config: Config) -> None:
         shape, across = (*kept, rows * rt.cdiv(x.shape[-1], config["n"])), side_by_side(x)
         parts = scratch(x, shape, reducer.dtype, across)
         beside = reducer.side and scratch(x, shape, reducer.side, across)
-        launch = reduction[partitioning(x, **config)]
-        launch(x, sides, centres, beside, parts, count, first, reducer)
+        _launch(config, x, sides, centres, beside, parts, count, first, reducer=reducer)
         x, sides, count, first, config = parts, beside, count * rows, False, configs_for(parts)[0]
-    reduction[partitioning(x, **config)](x, sides, centres, out, None, count, first, reducer)
+    _launch(config, x, sides, centres, out, None, count, first, reducer=reducer)

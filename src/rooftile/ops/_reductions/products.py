@@ -9,7 +9,7 @@ import rooftile as rt
 from rooftile import tile
 from rooftile.ops._exponents import clamped, is_finite, layout, scaled, split
 from rooftile.ops._reductions.kernel import Part
-from rooftile.ops._tiling import any_of, lines
+from rooftile.ops._tiling import any_of
 from rooftile.tile import Tile
 
 
@@ -50,7 +50,7 @@ def multiply(part: Part, wide: Any) -> tuple[Tile, Tile]:
             fraction = rt.where(abs(fraction) == 1, fraction * size, fraction)
     exponent = exponent.astype(wide)
     if not part.first_pass:
-        earlier = lines(part.sides, part.cube).load()
+        earlier = part.read(part.sides)
         exponent += earlier.reduce(_add_exponents, "n", 0, partial=True)
     return fraction, exponent
 

@@ -14,7 +14,7 @@ from rooftile.ops._arguments import DType, computed_in
 from rooftile.ops._exponents import SHRINK, is_finite, mended, shrunk
 from rooftile.ops._reductions import products as _products
 from rooftile.ops._reductions.kernel import Part, Reducer
-from rooftile.ops._tiling import any_of, batch_of, lines, require_32_bits
+from rooftile.ops._tiling import any_of, require_32_bits
 from rooftile.tile import Tile
 
 POSITIONS = ("argmax", "argmin")
@@ -40,14 +40,11 @@ def _by_method(part: Part, method: Callable[..., Tile]) -> tuple[Tile, None]:
 def _position(part: Part, rule: Any) -> tuple[Tile, Tile]:
     """The best value of each line, and its first place."""
     find, index = rule
-    cube = part.cube
-    place = find(part.load(), "n", partial=True).astype(index) + cube.origin("n")
-
-    def picked(array: Any) -> Tile:
-        return tile.view(array[batch_of(array, cube)], "m", place).at(cube).load()
-
-    side = place + part.row() * part.x.shape[-1] if part.first_pass else picked(part.sides)
-    return picked(part.x).astype(part.dtype), side
+    place = find(part.load(), "n", partial=True).astype(index) + part.cube.origin("n")
+    side = (
+        place + part.row() * part.x.shape[-1] if part.first_pass else part.read(part.sides, place)
+    )
+    return part.read(part.x, place).astype(part.dtype), side
 
 
 def _the_side(total: Any, side: Any, centre: Any, count: Any) -> Any:
@@ -57,7 +54,7 @@ def _the_side(total: Any, side: Any, centre: Any, count: Any) -> Any:
 def _of_earlier_sums(part: Part, factor: float) -> Any:
     sums = part.load()
     if factor != 1:
-        sums = shrunk(sums, lines(part.sides, part.cube).load(mask=~is_finite(sums)))
+        sums = shrunk(sums, part.read(part.sides, mask=~is_finite(sums)))
     return sums.sum("n", partial=True)
 
 
@@ -153,7 +150,7 @@ def _as_estimated(product: Any, estimate: Any, centre: Any, count: Any) -> Any:
 def _in_pairs(part: Part, rule: Any) -> Any:
     lift, combine, identity = rule
     values = part.load()
-    pair = lift(values) if part.first_pass else (values, lines(part.sides, part.cube).load())
+    pair = lift(values) if part.first_pass else (values, part.read(part.sides))
     return tile.reduce(combine, pair, "n", identity, partial=True)
 
 
