@@ -30,6 +30,7 @@ from rooftile.tile.partition.boxes import Box, Int, cdiv, cut_tile
 _SHORT_RUN = 32  # terms, which are not worth summing apart from the rest
 _LONG_RUN = 576  # terms in a row. BLAS takes about as many
 _MAX_UNROLL = 16
+_IN_FLIGHT = 4  # independent sums, with which a dot product waits for its loads and not for them
 _ROWS_AHEAD = 16
 
 
@@ -170,15 +171,17 @@ def _dot_products(like: Tile, given: Operands, box: Box, depth: int) -> Tile:
         for p, w in pieces(like._sizes)
         for i in range(w or 1)
     ]
-    sums = tuple([rt.vector(like.dtype(0), width) for _ in places])
     whole = span.length if span.grain % width == 0 else span.length - span.length % width
     run = min(depth, _MAX_UNROLL * width)
     in_runs = whole if span.grain % run == 0 else whole - whole % run
+    count = max(1, min(run // width, _IN_FLIGHT // len(places)))  # of sets of sums, in turns
+    sets = (tuple([rt.vector(like.dtype(0), width) for _ in places]),) * count
     for start in Range(0, in_runs, run, 1):
         _fetch_later_rows(like, given, box, start)
         first = span.origin + start  # added first, so that LLVM sees which vectors share a scale
         for offset in rt.unroll(range(0, run, width)):
-            sums = _add_products(sums, places, given, box, first + offset, True)
+            sets = *sets[1:], _add_products(sets[0], places, given, box, first + offset, True)
+    sums = tuple([sum(parts[1:], parts[0]) for parts in zip(*sets, strict=True)])
     if run > width and span.grain % run != 0:
         for offset in Range(in_runs, whole, width, 1):
             sums = _add_products(sums, places, given, box, span.origin + offset, True)
