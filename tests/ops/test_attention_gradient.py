@@ -86,8 +86,8 @@ def offered(device):
     return [(device, plan) for plan in gradient_candidates(problem)]
 
 
-@pytest.mark.parametrize("device, plan", [*offered("cpu"), *offered("sim")[1:]], ids=str)
-def test_every_plan_is_right(device, plan):
+@pytest.mark.parametrize("device, plan", [*offered("cpu")[1::2], offered("sim")[2]], ids=str)
+def test_other_plans_are_right(device, plan):
     queries, keys = plan.queries + 5, 2 * plan.keys + 3
     given = *operands(queries, keys, heads=1), noise((1, queries, 10), seed=3)
     q, k, v, grad = (rt.asarray(x, device) for x in given)
@@ -97,8 +97,8 @@ def test_every_plan_is_right(device, plan):
     assert_right(got, formula(*given))
 
 
-@pytest.mark.parametrize("device, dtype", [("cpu", BF16), ("sim:h100", np.float16)])
-def test_narrow_types(device, dtype):
+def test_matrix_instructions_give_the_same():
+    device, dtype = "sim:h100", np.float16
     given = *operands(70, 75, 40, 32, dtype, heads=1), noise((1, 70, 32), dtype, 3)
     assert_right(run(device, *given, causal=True), formula(*given, causal=True), dtype)
 

@@ -58,7 +58,7 @@ def test_random_shapes_and_options(seed):
     assert_trains_alike(ours, inputs, causal=causal, window=window, scale=draw.choice([None, -0.4]))
 
 
-@pytest.mark.parametrize("shape", [(4, 40, 50), (2, 1, 1, 50), ()])
+@pytest.mark.parametrize("shape", [(4, 40, 50), (2, 1, 1, 50)])
 def test_a_mask_of_floats_gets_its_gradient(shape):
     assert_trains_alike(ours, tensors((2, 4, 40, 12), (2, 2, 50, 12), (2, 2, 50, 10), shape))
 

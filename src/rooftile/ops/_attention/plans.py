@@ -169,5 +169,9 @@ def gradient_candidates(problem: AttentionProblem) -> list[Blocks]:
         sides = [n for n in (32, 16, 8) if n * features <= 32 * 128 or n == 8]
         found = [Blocks(n, n, _planes(problem, 128, n)) for n in (*sides, 2)]
     wanted = rt.cdiv(properties.cores * (1 if properties.serial_units else 2), problem.heads)
-    parts = min(wanted, _MOST_PARTS)
-    return [replace(x, parts=min(parts, rt.cdiv(problem.keys, x.keys))) for x in found]
+    tries = [(plan, wanted) for plan in found]
+    tries.insert(1, (found[0], 2 * wanted))  # for heads that do not share out evenly
+    return [
+        replace(plan, parts=min(parts, _MOST_PARTS, rt.cdiv(problem.keys, plan.keys)))
+        for plan, parts in tries
+    ]
