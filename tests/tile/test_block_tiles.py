@@ -221,6 +221,20 @@ def test_a_carried_tile_gathers_the_steps_of_two_ragged_axes(device):
     assert out[0] == (x[7:75, :75] + 1).sum()
 
 
+@on_devices
+@pytest.mark.parametrize("levels", [Levels.leaf(m=2, n=8), Levels.leaf(m=2, n=4).planes(n=2)])
+def test_stores_of_views_and_numbers_take_effect_in_order(device, levels):
+    def kernel(p, x, between, out):
+        for cube in p:
+            tile.view(between, "m", "n").at(cube).store(tile.view(x, "m", "n"))
+            tile.view(out, "m", "n").at(cube).store(tile.view(between[:, ::-1], "m", "n"))
+            tile.view(between, "m", "n").at(cube).store(5)
+
+    x, p = integers(5, 8), Partitioning(Space(m=5, n=8), levels.cubes("m"))
+    _, between, out = run(kernel, p, x, 0 * x, 0 * x, device=device)
+    assert (out == x[:, ::-1]).all() and (between == 5).all()
+
+
 @rt.kernel
 def normalised(p, x, out):
     for cube in p:

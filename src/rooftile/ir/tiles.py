@@ -110,6 +110,15 @@ class Team:
     unit_cuts: tuple[tuple[str, int], ...] = ()
 
 
+@dataclass(frozen=True, eq=False)
+class DealtStore:
+    """The ops that store a view, a number or an accumulator, of which each unit does a part."""
+
+    ops: Sequence[Op]
+    team: Team
+    copies: bool  # whether it is no accumulator
+
+
 @dataclass(frozen=True)
 class Transfer:
     """Of a `tile_load` or a `tile_store`."""

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import cast
 
-from rooftile.ir.nodes import Buffer, Space
+from rooftile.ir.nodes import Block, Buffer, Space
 from rooftile.ir.passes.tiles import lower_tiles
 from rooftile.ir.passes.tiles.writer import TileTarget
+from rooftile.ir.tiles import DealtStore, Team
 from rooftile.ir.types import i64
 from rooftile.language.builtins.tensor import TooMuchMemory
 from rooftile.language.core.trace import Trace, active
@@ -21,6 +25,7 @@ def lanes() -> int:
 class _Lowering:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
+        self.stores: list[DealtStore] = []
 
     def __call__(self) -> None:
         program, has = self.trace.program, self.trace.properties
@@ -35,7 +40,7 @@ class _Lowering:
             shared_bytes=has.shared_bytes,
             matrix_instructions=has.matrix_instructions,
         )
-        lower_tiles(program, target)
+        lower_tiles(program, target, self.stores)
         self._require_room("shared", "cube", has.shared_bytes, before)
         self._require_room("local", "unit", has.local_bytes, before)
 
@@ -56,3 +61,17 @@ def lower_at_the_end() -> None:
     if _Lowering not in trace.audits:
         Audit.current()  # first, since it follows the tiles
         trace.audits[_Lowering] = _Lowering(trace)
+
+
+@contextmanager
+def dealt_store(team: Team, copies: bool) -> Iterator[None]:
+    """Note what is traced inside as one store by these units, to be ordered with their others."""
+    lower_at_the_end()
+    trace, made = active(), Block()
+    block, first = trace.builder.block, len(trace.builder.block.ops)
+    yield
+    made.ops = block.ops[first:]
+    if team.planes > 1 or (team.whole_planes and trace.program.plane_dim > 1):
+        cast(_Lowering, trace.audits[_Lowering]).stores.append(
+            DealtStore([*made.walk()], team, copies)
+        )

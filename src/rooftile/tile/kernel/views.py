@@ -12,6 +12,7 @@ from rooftile.language import api as rt
 from rooftile.language.builtins.tensor import Tensor
 from rooftile.language.core.values import as_dtype, is_number
 from rooftile.tile.kernel.blocks import block_shape, blocks
+from rooftile.tile.kernel.lowering import dealt_store
 from rooftile.tile.kernel.partial_results import Audit
 from rooftile.tile.kernel.regions import Region, by_edge
 from rooftile.tile.kernel.sharing import Combine, check_combine, first_below
@@ -115,7 +116,8 @@ class View:
         if not {*value.axes} <= {*self.axes}:
             raise CompileError(f"{value} cannot be stored in {self}")
         target, source = together(self, value)
-        source._copy_into(target, combine, through)
+        with dealt_store(target._bound._team(), copies=type(source) is View):
+            source._copy_into(target, combine, through)
 
     def __repr__(self) -> str:
         return f"a view of {self.axes}"

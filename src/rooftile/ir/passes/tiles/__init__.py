@@ -6,6 +6,8 @@ unit's tiles into vectors.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from rooftile.ir.nodes import Program
 from rooftile.ir.passes.dead_code import remove_dead_code
 from rooftile.ir.passes.simplify import simplify
@@ -18,10 +20,15 @@ from rooftile.ir.passes.tiles.steady import settle_carried_numbers
 from rooftile.ir.passes.tiles.teams import drop_idle_units, teams_in
 from rooftile.ir.passes.tiles.unmasking import drop_unread_masks
 from rooftile.ir.passes.tiles.writer import TileTarget
+from rooftile.ir.tiles import DealtStore
 
 
-def lower_tiles(program: Program, target: TileTarget) -> None:
+def lower_tiles(program: Program, target: TileTarget, stores: Sequence[DealtStore]) -> None:
     simplify(program)
+    if len(stores) > 1 and any(store.copies for store in stores):
+        from rooftile.ir.passes.tiles.spreading.ordering import order_dealt_stores
+
+        order_dealt_stores(program, stores, target)
     if not any(map(is_tile_op, program.body.walk())):
         return
     if settle_carried_numbers(program) | hoist_limits(program):

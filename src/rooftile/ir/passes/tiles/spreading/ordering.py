@@ -1,27 +1,39 @@
 """Puts barriers between accesses to memory of which one moves a spread tile, and one writes.
 
-Which unit moves which element is the compiler's choice, so a kernel could not know that it needs
-them.
+Two stores that the levels deal out get them too. Which unit moves which element is the
+compiler's choice, so a kernel could not know that it needs them.
 """
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from rooftile.ir.analyses.uniformity import Agreement
 from rooftile.ir.nodes import Block, Buffer, Op, Program
-from rooftile.ir.passes.tiles.spreading.holders import barrier_for
+from rooftile.ir.passes.tiles.spreading.holders import barrier_for, control_levels
 from rooftile.ir.passes.tiles.writer import TileTarget
+from rooftile.ir.tiles import DealtStore
 
 
 class _Touch(NamedTuple):
     memory: Buffer | None  # None for any argument, since they may share memory
     writes: bool
     planes: int  # that a tile is spread over, or 0
+    store: DealtStore | None
+
+
+def order_dealt_stores(program: Program, stores: Sequence[DealtStore], target: TileTarget) -> None:
+    store_of = {op: store for store in stores for op in store.ops}
+    order_accesses(program, {}, control_levels(program), target, store_of)
 
 
 def order_accesses(
-    program: Program, planes: dict[Op, int], control: dict[Op, Agreement], target: TileTarget
+    program: Program,
+    planes: dict[Op, int],
+    control: dict[Op, Agreement],
+    target: TileTarget,
+    store_of: Mapping[Op, DealtStore] = {},
 ) -> None:
     def touches(op: Op, spread: int = 0) -> set[_Touch]:
         spread = planes.get(op, spread)
@@ -31,7 +43,7 @@ def order_accesses(
             buffer = op.attr[0] if op.kind == "atomic" else getattr(op.attr, "buffer", op.attr)
             if buffer.space != "local":
                 memory = buffer if buffer.space == "shared" else None
-                found.add(_Touch(memory, not op.kind.endswith("load"), spread))
+                found.add(_Touch(memory, not op.kind.endswith("load"), spread, store_of.get(op)))
         return found
 
     def visit(block: Block, pending: set[_Touch]) -> None:
@@ -53,10 +65,18 @@ def order_accesses(
 
 def _meeting(a: _Touch, b: _Touch) -> int:
     """How many planes must meet between two accesses."""
-    return max(a.planes, b.planes) if a.memory is b.memory and (a.writes or b.writes) else 0
+    if a.memory is not b.memory or not (a.writes or b.writes):
+        return 0
+    if a.store and b.store and a.store is not b.store and (a.store.copies or b.store.copies):
+        return max(a.store.team.planes, b.store.team.planes)
+    return max(a.planes, b.planes)
 
 
 def _after(kind: str, pending: set[_Touch]) -> set[_Touch]:
     if kind == "sync_cube":
         return set()
-    return {x for x in pending if x.planes != 1} if kind == "sync_plane" else pending
+    return (
+        {x for x in pending if (x.store.team if x.store else x).planes != 1}
+        if kind == "sync_plane"
+        else pending
+    )
