@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import rooftile as rt
 from rooftile import tile
-from rooftile.ops._arguments import DType, scratch
+from rooftile.ops._arguments import DType, device_for, scratch
 from rooftile.ops._exponents import is_finite
 from rooftile.ops._tiling import (
     Config,
@@ -129,12 +129,14 @@ def reduction(
                 part.by_line(out[..., chunk]).store(side, combine="separate")
 
 
-def configs_for(x: Any) -> list[Config]:
-    # A CPU core gets more from memory by reading several lines by turns, or parts of a long one.
+def configs_for(x: Any, how: Any = None) -> list[Config]:
+    # From memory, a CPU core gets more by reading several lines by turns, or parts of a long one.
     # Across lines, a short tile keeps few enough rows in flight for the hardware to prefetch.
-    along = [(_STREAMS, 8192), (1, 8192)]
-    if x.shape[-1] > 8192 or x.shape[-2] < 16 or is_small(x):
+    along, caches = [(_STREAMS, 8192), (1, 8192)], device_for(x).properties.cache_bytes
+    if x.shape[-1] > 8192 or x.shape[-2] < 16 or is_small(x) or how in ("argmax", "argmin"):
         along = [(1, 65536 if x.shape[-1] > 8192 else 8192)]
+    elif how in ("sum", "mean") and caches and x.nbytes <= caches[-1] // 2:
+        along.reverse()
     across = [(32, 512), (32, 32)] if x.shape[-1] <= 512 or is_small(x) else [(32, 32), (32, 512)]
     return configs(x, along, across, per_unit=256)
 

@@ -42,8 +42,8 @@ def softmax_rows(p: Partitioning, x: rt.Tensor, out: rt.Tensor, log: rt.Const[bo
         _softmax_of(Rows(cube, bool(p.walks()), computed_in(x.dtype)), x, out, log)
 
 
-def load_columns(vector: Any, step: Region, dtype: Any) -> Tile:
-    return tile.view(vector, "n").at(step).load().astype(dtype)
+def load_columns(vector: Any, step: Region, dtype: Any) -> Any:
+    return None if vector is None else tile.view(vector, "n").at(step).load().astype(dtype)
 
 
 @rt.kernel(checked=False)
@@ -62,10 +62,11 @@ def norm_rows(
         normaliser = measure(rows, x, values, eps, centred)
         for step in rows.steps():
             result = normaliser.of(values(step))
-            if weight is not None:
-                result = result * load_columns(weight, step, rows.dtype)
-            if bias is not None:
-                result = result + load_columns(bias, step, rows.dtype)
+            scale, shift = [load_columns(v, step, rows.dtype) for v in (weight, bias)]
+            if scale is not None:
+                result = result * scale if shift is None else rt.fma(result, scale, shift)
+            elif shift is not None:
+                result = result + shift
             store(out, step, result)
 
 

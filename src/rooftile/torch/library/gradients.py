@@ -12,7 +12,7 @@ from rooftile.ops._rows import configs_for, load_columns
 from rooftile.ops._rows.normalising import Eps, Normaliser, eps_argument, measure
 from rooftile.ops._rows.passes import Rows
 from rooftile.ops._tiling import load, partitioning, store
-from rooftile.tile import Partitioning, Region, Tile
+from rooftile.tile import Partitioning, Region
 
 
 @rt.kernel(checked=False)
@@ -42,7 +42,7 @@ def norm_gradient_rows(
     """A row is measured again, since it is in cache. `shares` sum to the weight's gradient."""
     dtype, length = computed_in(x.dtype), x.shape[-1]
 
-    def weighted(step: Region) -> Tile:
+    def weighted(step: Region) -> Any:
         given = load(grad, step)
         return given if weight is None else given * load_columns(weight, step, dtype)
 

@@ -87,14 +87,15 @@ class TileReduction:
             self.group = 4 if light else 2
             return
         vectors = 4 if light and all(tile.dtype.bits < 64 for tile in self.tiles) else 2
-        if along and light and self.fold.count == 1 and not nest.fetches:
+        if along and light and self.fold.count <= 2 and not (nest.fetches or self.fold.in_order):
             # A core gets more from memory by reading several places by turns.
             rows = list(without(nest.sizes, nest.axis).values())
             if len(rows) == 1 and rows[0] > 1:
                 nest.together = next(n for n in (4, 3, 2, 1) if rows[0] % n == 0)
             elif size >= _LONG_ROW:
                 self.group, nest.apart = 4, True
-            vectors //= 2 if nest.together * self.group > 1 else 1
+            if nest.together * self.group > 1:
+                vectors = max(vectors // (2 * self.fold.count), 1)
         nest.lanes = vectors * target.lanes
 
     def identity(self, width: int) -> Partial:
@@ -155,7 +156,9 @@ class TileReduction:
         spans: list[int] = []  # of the blocks, outermost first
         if passes > _BLOCK and any(op.kind in ("add", "fma") and op.dtype.is_float for op in body):
             depth = 2 if passes <= (2 * _BLOCK) ** 2 else 3
-            block = max(_BLOCK, math.ceil(passes ** (1 / depth)))
+            block = _BLOCK
+            while 2 * block**depth < passes:
+                block *= 2
             spans = [step * block**level for level in range(depth - 1, 0, -1)]
         return self._blocks(totals, spans, start, stop, step)
 
