@@ -193,6 +193,10 @@ class Plane:
         """Whether the lanes that are on are known to be the first ones, as at the end of a row."""
         return self.mask in self._counts
 
+    def last_lane(self) -> Reg:
+        """Of a plane that is cut short."""
+        return self.code.binary("sub", self._counts[self.mask], 1)
+
     def each_piece(self, value: Reg, body: Callable[[Reg, Reg], object]) -> None:
         """Emit `body(first lane, part of value)` for runs that make up the lanes that are on.
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from rooftile.backends.cpu.codegen.expressions import as_condition
 from rooftile.backends.cpu.codegen.frame import CONTEXT, TaskFrame
-from rooftile.backends.cpu.codegen.plane import Plane
+from rooftile.backends.cpu.codegen.plane import Linear, Plane
 from rooftile.backends.cpu.codegen.text import Reg
 from rooftile.ir.messages import MAX_FIELDS
 from rooftile.ir.nodes import Op
@@ -25,9 +25,9 @@ def check(plane: Plane, op: Op) -> None:
             lane = plane.lowest(code.bitmask(active))
     else:
         condition = as_condition(plane, plane[op.args[0]])
-        if condition.every:
+        if every := _at_short_ends(plane, op.args[0]) or condition.every:
             unsure = code.label()
-            code.require(condition.every, unsure, likely=True)
+            code.require(every, unsure, likely=True)
             code.jump(passed, unsure)
         failing = code.invert(condition.compute())
         if active := plane.active():
@@ -38,6 +38,22 @@ def check(plane: Plane, op: Op) -> None:
         lane = plane.lowest(bits)
     _report(plane, _FAIL, op.attr, op.args[1:], lane)
     code.jump(plane.frame.failed, passed)
+
+
+def _at_short_ends(plane: Plane, test: Op) -> Reg | None:
+    """A bounds test of the lanes that are on at the end of a row, where the others would fail."""
+    if test.kind != "in_range" or not plane.is_cut_short:
+        return None
+    if not all(arg.block is None or arg in plane.values for arg in test.args):
+        return None
+    index, extent, dtype = plane[test.args[0]], plane.uniform(test.args[1]), test.args[0].dtype
+    if not (extent and isinstance(index, Linear) and isinstance(index.stride, int)):
+        return None
+    if abs(index.stride) * plane.lanes >= 1 << dtype.bits - 2:  # it might wrap between the ends
+        return None
+    ends = index.base, plane.lane_of(index, plane.last_lane())
+    tests = (plane.frame.arithmetic.apply("in_range", dtype, end, extent) for end in ends)
+    return plane.code.binary("and", *tests)
 
 
 def print_(plane: Plane, op: Op) -> None:
