@@ -243,6 +243,9 @@ def test_the_end_of_a_row_is_written_and_nothing_past_it(dtype):
         shift.over((3, length))(x, sums)
         np.testing.assert_array_equal(x, wanted)
         np.testing.assert_array_equal(sums, wanted.sum(0) * (np.arange(80) < length))
+        with pytest.raises(IndexError, match=f"index {length - 1} .* of sums"):
+            shift.over((3, length))(x, sums[: length - 1])
+        assert sums[length - 1] == wanted[:, length - 1].sum()
 
 
 @pytest.mark.parametrize("dtype", ["i2", "f4"])

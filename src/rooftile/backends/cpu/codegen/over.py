@@ -310,14 +310,24 @@ class _Tiles:
                 self.code.store(column, at)
 
     def _edge(self, outer: list[Reg], rows: _Rows, begin: Reg, end: Reg) -> None:
-        with (
-            self._each_row(outer, rows, begin, end) as row,
-            self.code.count(begin, end, self.plan.edge.lanes) as column,
-        ):
-            plane = self._plane(self.plan.edge, [*row, column])
+        edge = self.plan.edge
+
+        def run(row: list[Reg], column: Reg) -> None:
+            plane = self._plane(edge, [*row, column])
             if plane.lanes > 1:
                 plane.keep_first(self.code.binary("sub", end, column))
             self._emit(plane)
+
+        each_row, columns = (
+            self._each_row(outer, rows, begin, end),
+            self.code.count(begin, end, edge.lanes),
+        )
+        if self.plan.rows and edge.lanes > 1:  # it is narrow, and its rows share a mask and checks
+            with columns as column, each_row as row:
+                run(row, column)
+        else:
+            with each_row as row, columns as column:
+                run(row, column)
 
     def _emit(self, plane: Plane) -> None:
         control.emit(plane, plane.facts.program.body.ops)
