@@ -247,7 +247,7 @@ def _row(plane: Plane, row: list[Op]) -> None:
             spare = code.alloca(f"[{lanes * pitch} x {element}]")
             spares = code.offset(spare, sequence(range(0, lanes * pitch, pitch), "i64"), element)
             places = code.select(active, code.offset(base, offsets, element), spares)
-        elif step == lanes and lanes * places.bits > 64:
+        elif 2 * step >= lanes and lanes * places.bits > 64:
             for turn, place in enumerate(_by_words(code, places)):
                 apply(address(place), turn, tag)
             return
