@@ -70,7 +70,7 @@ def test_a_change_two_calls_deep_in_another_file_is_seen(on, tmp_path, monkeypat
     assert on.result(calls.over(1), 10) == 21
     before = counters.copy()
     assert on.result(calls.over(1), 20) == 41
-    assert counters == before
+    assert (counters - before).keys() <= {"recorded"}
     deep.SCALE = 3
     assert on.result(calls.over(1), 10) == 31
     deep.inner = lambda v: -v

@@ -36,7 +36,7 @@ class Reducer(NamedTuple):
     """
 
     dtype: DType  # of the total
-    method: Callable[..., Any]  # gives a `Part`'s totals and their sides, or None
+    method: Callable[..., Any]  # gives a `ReducedPart`'s totals and their sides, or None
     rule: Any = None  # what the method needs to know, such as how two numbers combine
     finish: Callable[..., Any] = _the_total  # of the total, its side, the centre and the count
     side: DType | None = None
@@ -45,7 +45,7 @@ class Reducer(NamedTuple):
 
 
 @rt.struct
-class Part:
+class ReducedPart:
     """The tile that a cube reduces: some lines of `x`, or a chunk of each."""
 
     cube: Region
@@ -102,7 +102,7 @@ def reduction(
     """
     for cube in p:
         outer = 0 if parts is None else x.ndim - parts.ndim
-        part = Part(
+        part = ReducedPart(
             cube,
             _far_apart(cube, x.shape[-2]) if apart else "m",
             x,

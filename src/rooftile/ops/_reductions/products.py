@@ -8,7 +8,7 @@ from typing import Any
 import rooftile as rt
 from rooftile import tile
 from rooftile.ops._exponents import clamped, is_finite, layout, scaled, split
-from rooftile.ops._reductions.kernel import Part
+from rooftile.ops._reductions.kernel import ReducedPart
 from rooftile.ops._tiling import any_of
 from rooftile.tile import Tile
 
@@ -37,7 +37,7 @@ def _is_usual(v: Any) -> Any:
 
 
 @rt.function
-def multiply(part: Part, wide: Any) -> tuple[Tile, Tile]:
+def multiply(part: ReducedPart, wide: Any) -> tuple[Tile, Tile]:
     """A later pass multiplies the fractions in the same way, and adds their exponents."""
     fraction, exponent = _product(part.load(), tile.full(0, rt.i32, **part.cube.shape("m", "n")))
     if any_of(~is_finite(fraction)):

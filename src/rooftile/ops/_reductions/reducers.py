@@ -13,7 +13,7 @@ from rooftile import tile
 from rooftile.ops._arguments import DType, computed_in
 from rooftile.ops._exponents import SHRINK, is_finite, mended, shrunk
 from rooftile.ops._reductions import products as _products
-from rooftile.ops._reductions.kernel import Part, Reducer
+from rooftile.ops._reductions.kernel import ReducedPart, Reducer
 from rooftile.ops._tiling import any_of, require_32_bits
 from rooftile.tile import Tile
 
@@ -21,7 +21,7 @@ POSITIONS = ("argmax", "argmin")
 NEED_AN_ELEMENT = ("max", "min", *POSITIONS)
 
 Pair = tuple[Any, Any]
-Sum = Callable[[Part, float], Tile]  # with a factor of `SHRINK`, it is that much smaller
+Sum = Callable[[ReducedPart, float], Tile]  # with a factor of `SHRINK`, it is that much smaller
 
 
 def ordered_in(dtype: Any) -> DType:
@@ -29,15 +29,15 @@ def ordered_in(dtype: Any) -> DType:
     return rt.i32 if dtype == rt.bool_ else computed_in(dtype)
 
 
-def _combined(part: Part, rule: Any) -> tuple[Tile, None]:
+def _combined(part: ReducedPart, rule: Any) -> tuple[Tile, None]:
     return part.load().reduce(rule[0], "n", rule[1], partial=True), None
 
 
-def _by_method(part: Part, method: Callable[..., Tile]) -> tuple[Tile, None]:
+def _by_method(part: ReducedPart, method: Callable[..., Tile]) -> tuple[Tile, None]:
     return method(part.load(), "n", partial=True), None
 
 
-def _position(part: Part, rule: Any) -> tuple[Tile, Tile]:
+def _position(part: ReducedPart, rule: Any) -> tuple[Tile, Tile]:
     """The best value of each line, and its first place."""
     find, index = rule
     place = find(part.load(), "n", partial=True).astype(index) + part.cube.origin("n")
@@ -51,7 +51,7 @@ def _the_side(total: Any, side: Any, centre: Any, count: Any) -> Any:
     return side
 
 
-def _of_earlier_sums(part: Part, factor: float) -> Any:
+def _of_earlier_sums(part: ReducedPart, factor: float) -> Any:
     sums = part.load()
     if factor != 1:
         sums = shrunk(sums, part.read(part.sides, mask=~is_finite(sums)))
@@ -59,7 +59,7 @@ def _of_earlier_sums(part: Part, factor: float) -> Any:
 
 
 @rt.function
-def _sums(part: Part, rule: Sum) -> tuple[Tile, Tile]:
+def _sums(part: ReducedPart, rule: Sum) -> tuple[Tile, Tile]:
     """A sum's side is its spare: the sum of smaller terms, taken only where it is not finite."""
     add = rule if part.first_pass else _of_earlier_sums
     total = spare = add(part, 1)
@@ -73,20 +73,20 @@ def _scaled(values: Any, factor: float) -> Any:
     return values if factor == 1 else values * factor
 
 
-def _of_elements(part: Part, factor: float) -> Any:
+def _of_elements(part: ReducedPart, factor: float) -> Any:
     return _scaled(part.load(), factor).sum("n", partial=True)
 
 
-def _first_element(part: Part) -> Tile:
+def _first_element(part: ReducedPart) -> Tile:
     return part.by_line(part.x[(*[0] * part.outer, ..., 0)]).load().astype(part.dtype)
 
 
-def _from_the_first(part: Part, factor: float) -> Any:
+def _from_the_first(part: ReducedPart, factor: float) -> Any:
     """These are exact in a nearly constant line, whose plain mean may be off by all its spread."""
     return (_scaled(part.load(), factor) - _first_element(part) * factor).sum("n", partial=True)
 
 
-def _of_squared_distances(part: Part, factor: float) -> Any:
+def _of_squared_distances(part: ReducedPart, factor: float) -> Any:
     first, offset = _first_element(part), part.centre
     mean = first + offset
     moved = mean - first
@@ -106,7 +106,7 @@ def _shift(peak: Any) -> Any:
     return rt.where(rt.isinf(peak), 0, peak)  # inf - inf would be NaN
 
 
-def _exponentials(part: Part, rule: None) -> tuple[Tile, None]:
+def _exponentials(part: ReducedPart, rule: None) -> tuple[Tile, None]:
     terms = rt.exp(part.load() - _shift(part.centre)) if part.first_pass else part.load()
     return terms.sum("n", partial=True), None
 
@@ -147,7 +147,7 @@ def _as_estimated(product: Any, estimate: Any, centre: Any, count: Any) -> Any:
     return product
 
 
-def _in_pairs(part: Part, rule: Any) -> Any:
+def _in_pairs(part: ReducedPart, rule: Any) -> Any:
     lift, combine, identity = rule
     values = part.load()
     pair = lift(values) if part.first_pass else (values, part.read(part.sides))
