@@ -235,6 +235,20 @@ def test_stores_of_views_and_numbers_take_effect_in_order(device, levels):
     assert (out == x[:, ::-1]).all() and (between == 5).all()
 
 
+@pytest.mark.parametrize("device", ["cpu", "sim"])
+def test_a_planes_stores_are_in_order_under_a_branch_that_others_skip(device):
+    def kernel(p, x, between, out):
+        for cube in p:
+            for plane in cube:
+                if plane.origin("m") % 2 == 0:
+                    tile.view(between, "m", "n").at(plane).store(tile.view(x, "m", "n"))
+                    tile.view(out, "m", "n").at(plane).store(tile.view(between[:, ::-1], "m", "n"))
+
+    x, levels = integers(7, 40), Levels.leaf(m=1, n=40).planes(m=3).cubes("m")
+    *_, out = run(kernel, Partitioning(Space(m=7, n=40), levels), x, 0 * x, 0 * x, device=device)
+    assert (out[::2] == x[::2, ::-1]).all() and not out[1::2].any()
+
+
 @rt.kernel
 def normalised(p, x, out):
     for cube in p:

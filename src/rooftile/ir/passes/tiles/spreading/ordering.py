@@ -7,6 +7,7 @@ compiler's choice, so a kernel could not know that it needs them.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from rooftile.ir.analyses.uniformity import Agreement
@@ -25,6 +26,8 @@ class _Touch(NamedTuple):
 
 def order_dealt_stores(program: Program, stores: Sequence[DealtStore], target: TileTarget) -> None:
     store_of = {op: store for store in stores for op in store.ops}
+    # A CPU's plane runs in step, so it can always meet, though tiles use none of its shuffles.
+    target = replace(target, plane_ops=target.plane_ops or target.serial)
     order_accesses(program, {}, control_levels(program), target, store_of)
 
 
