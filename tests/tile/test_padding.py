@@ -183,6 +183,10 @@ WALKS = {
     "fma": (0, lambda total, x: rt.fma(x + 1, x - 1, total), "sum", (LONG * LONG - 1).sum()),
     "-=": (0, subtract, "sum", -(LONG + 1).sum()),
     "*=": (1, multiply, "sum", sum((LONG[i::8] - 1).prod() for i in range(8))),
+    "sum from 2": (2, lambda total, x: total + x, "sum", 16 + LONG.sum()),
+    "fma from 2": (2, lambda total, x: rt.fma(x, x, total), "sum", 16 + LONG @ LONG),
+    "*= from 2": (2, multiply, "sum", 2 * sum((LONG[i::8] - 1).prod() for i in range(8))),
+    "maximum from 1": (1, rt.maximum, "sum", 8),
     "maximum": (-np.inf, rt.maximum, "max", LONG.max()),
     "where": (-np.inf, lambda best, x: rt.where(x > best, x, best), "max", LONG.max()),
 }
@@ -208,6 +212,22 @@ def walked(start, update, how, backward=False, device="sim", fill=None):
 def test_a_walks_sums_keep_what_a_short_step_lacks(name, backward):
     *how, expected = WALKS[name]
     assert walked(*how, backward) == expected
+
+
+@pytest.mark.parametrize("device", ["cpu", "sim"])
+def test_a_loaded_start_is_kept_through_two_reversed_walks(device):
+    def kernel(p, x, start, out):
+        for cube in p:
+            total = tile.view(start, tile.full(0, rt.i32, m=4, n=8)).at(cube).load(0)
+            for columns in cube:
+                for step in columns:
+                    total += tile.view(x, "m", "n").at(step).load() + 1
+            tile.view(out, "b").at(cube).store(total.sum("n").sum("m"))
+
+    levels = Levels.leaf(m=4, n=8).walk_every("m").reversed().walk_every("n").reversed()
+    p, x = Partitioning(Space(b=1, m=7, n=19), levels.cubes("b")), integers(7, 19)
+    out = run(kernel, p, x, np.float32([3]), np.zeros(1, "f4"), device=device)
+    assert out[0] == 3 * 32 + (x + 1).sum()
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -23,6 +23,7 @@ from rooftile.tile.kernel.presence import (
     meet,
     where_apart,
 )
+from rooftile.tile.kernel.starts import lacks_its_start, on_entry
 from rooftile.tile.partition.boxes import Bool
 
 # What a walk gathers its steps with. A missing element leaves the other operand as it is.
@@ -87,7 +88,9 @@ def common(presences: Sequence[Presence], sizes: Sizes) -> Presence:
     return reduce(lambda a, b: meet(a, b, sizes)[0], presences)
 
 
-def meeting(function: Any, given: Sequence[Presence], sizes: Sizes) -> tuple[Presence, Prepare]:
+def meeting(
+    function: Any, operands: Sequence[Any], given: Sequence[Presence], sizes: Sizes
+) -> tuple[Presence, Prepare]:
     """The presence of an element-wise result, and what to do to its operands first."""
     if function not in _ADDING:
         return common(given, sizes), lambda values: values
@@ -108,6 +111,16 @@ def meeting(function: Any, given: Sequence[Presence], sizes: Sizes) -> tuple[Pre
         fill = neutral(function, kind.dtype)
         fill = fill if kind.weak else kind.dtype(fill)
         masks = [left] * (len(values) - 1) + [right]
-        return [or_else(mask, x, fill) for mask, x in zip(masks, values, strict=True)]
+        fills = [stand_in(x, its, fill) for x, its in zip(operands, given, strict=True)]
+        if function is rt.fma:  # only its last operand gathers
+            fills[:2] = fill, fill
+        return [or_else(*each) for each in zip(masks, values, fills, strict=True)]
+
+    def stand_in(operand: Any, its: Presence, fill: Any) -> Any:
+        if (start := on_entry(operand)) is None:
+            return fill
+        if start.constant == known(fill) or (lacks := lacks_its_start(its, apart)) is False:
+            return fill
+        return rt.where(lacks, repeated(Value(start, operand.weak), sizes), fill)
 
     return presence, prepare

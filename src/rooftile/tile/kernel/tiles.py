@@ -171,12 +171,13 @@ class Tile:
         tiles = [x for x in operands if isinstance(x, Tile)]
         sizes = joint_sizes(tiles)
         values = [repeated(x._value, sizes) if isinstance(x, Tile) else x for x in operands]
+        bare = [x._value if isinstance(x, Tile) else None for x in operands]
         given = [x._presence if isinstance(x, Tile) else NUMBER for x in operands]
         if by_element or _loops(function, values):
             own = [tile._presence for tile in tiles]
             result = map_elements(function, values, lambda: in_any(own, sizes))
             return tile_of(result, sizes, common(given, sizes), tiles)
-        presence, prepare = meeting(function, given, sizes)
+        presence, prepare = meeting(function, bare, given, sizes)
         return tile_of(function(*prepare(values)), sizes, presence, tiles)
 
     def map(self, function: Callable[..., Any], *others: Any) -> Tile:
