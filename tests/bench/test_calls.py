@@ -7,7 +7,7 @@ import pytest
 
 import rooftile as rt
 from rooftile.bench import timing
-from rooftile.bench.calls import launches, sizes, tiny_ops, turns
+from rooftile.bench.calls import graphs, launches, sizes, tiny_ops, turns
 from rooftile.cli import bench
 
 for peer in ("torch", "numba", "threadpoolctl"):
@@ -19,6 +19,7 @@ def few_calls(monkeypatch):
     for module in (launches, tiny_ops, turns):
         monkeypatch.setattr(module, "BATCH", 1)
     monkeypatch.setattr(turns, "ROWS", [2])
+    monkeypatch.setattr(graphs, "LENGTHS", 4)
     monkeypatch.setattr(sizes, "LENGTHS", range(13, 16))
     monkeypatch.setattr(sizes, "MANY_CALLS", 40)
     monkeypatch.setattr(sizes, "MOST_SIZES", (1, 2))
@@ -52,6 +53,8 @@ def test_every_op_has_a_row_for_each_kind_of_array(capsys):
     ("only", "table", "rows"),
     [
         ("tiny launch", "launches", 6),
+        ("graph launches", "graphs", 2),
+        ("graph recordings", "graphs", 1),
         ("turns: softmax", "turns", 1),
         ("lengths: sum", "lengths", 1),
         ("memory", "memory", 1),

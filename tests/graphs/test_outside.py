@@ -5,6 +5,7 @@ import collections
 import copy
 import dataclasses
 import functools
+import gc
 import itertools
 import os
 import random
@@ -452,3 +453,16 @@ def test_what_cannot_be_repeated_is_refused_with_its_line(body, text, monkeypatc
         with pytest.raises(rt.Error, match=text) as caught:
             step(X)
         assert f'File "{__file__}", line' in str(caught.value) and "^" in str(caught.value)
+
+
+def test_what_the_collector_calls_is_not_taken_for_the_bodys(monkeypatch):
+    rearrange(0, monkeypatch)
+    phases, thresholds = [], gc.get_threshold()
+    gc.callbacks.append(note := lambda phase, _: phases.append(phase))
+    gc.set_threshold(1, 10**6, 10**6)
+    try:
+        result = rt.graph(lambda x: plus(x, Frozen(STATE.w, 1).w))(X)
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(note)
+    assert phases and np.array_equal(result.numpy(), X + STATE.w)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import gc
+import inspect
 import inspect
 import itertools
 import operator
@@ -283,16 +285,19 @@ class CallHooks(ObjectHooks):
         if not purity.is_followed_module(frame.f_globals.get("__name__")):
             return
         caller, name = frame.f_back.f_globals.get("__name__"), code.co_name
+        if name == "__del__" or any(getattr(f, "__code__", None) is code for f in gc.callbacks):
+            return  # the collector calls these at any moment, and the body has no part in it
         if code.co_filename == "<string>":  # of a dataclass, which reads only its own fields
             own = frame.f_locals.get("self")
             unseen = self.outside.has(own) and not is_record(own)
         else:
             by_us = id(frame.f_back.f_code) in self._twin_codes or in_library(caller)
             by_dataclass = frame.f_back.f_code.co_filename == "<string>"
-            is_special = name.startswith("__") and name != "__del__"
+            is_special = name.startswith("__")
             is_callback = id(code) in self._handed_codes or id(code) in self._inner_codes
             unseen = by_dataclass or is_callback or (by_us and is_special)
-        if unseen or caller in ("functools", "contextlib"):
+        is_context = caller == "contextlib" and code.co_flags & inspect.CO_GENERATOR
+        if unseen or is_context or caller == "functools":
             refuse(
                 f"Python calls {code.co_qualname} here, and the graph cannot see what it reads. "
                 "Call it by name, or outside the graph"

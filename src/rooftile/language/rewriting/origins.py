@@ -39,6 +39,8 @@ def _origin(package: str) -> Origin:
 
 @lru_cache(maxsize=4096)
 def _origin_of_name(module: str) -> Origin:
+    if module.startswith("rooftile.bench."):  # whose calls must cost what a user's do
+        return Origin.USER
     return _origin(module.partition(".")[0])
 
 
