@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import gc
 import inspect
-import inspect
 import itertools
 import operator
 from collections import defaultdict

@@ -37,6 +37,7 @@ from rooftile.runtime.operands import is_array
 MAX_ARRAY_BYTES = 1 << 20  # a larger array is too slow to compare at each launch
 
 _INERT = frozenset({int, bool, float, complex, str, bytes, range, type(None), np.ufunc, object})
+_INERT |= {type(object.__setattr__)}  # which a frozen dataclass's constructor calls
 _WRAPPERS = (partial, property, staticmethod, classmethod, MappingProxyType, MappingView)
 _OF_EVERY_ENUM = ("_value_", "_name_", "__objclass__", "_sort_order_", "_inverted_")
 _BOOKKEEPING = frozenset(  # what Python keeps in a class about the class
