@@ -245,7 +245,7 @@ class Dispatcher:
         with recorded_by(None), self._chooser(values, run=True, invoke=invoke) as chooser:
             choice = chooser.choose()
         guards.guard_key(definition, stand_ins, chooser.finest_effort(choice))
-        if definition.configs_function and recorder.has_symbols:
+        if definition.configs_function and recorder.reading.has_symbols:
             definition.configs_function(*stand_ins)
         recorder.lasts &= chooser.lasting
         self._require_choices(recorder)

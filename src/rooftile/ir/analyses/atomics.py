@@ -9,14 +9,13 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterator
 
-from rooftile.ir.analyses.linear import ZERO, AffineSum
+from rooftile.ir.analyses.linear import as_sum
 from rooftile.ir.nodes import Block, Buffer, Op, Program
 from rooftile.ir.ops import OPS, Effect
 from rooftile.ir.types import DType
 
 ACCESSES = ("load", "store", "atomic")
 _OF_THE_LAUNCH = ("const", "arg", "extent", "stride", "grid")
-_MAX_DEPTH = 12  # of an offset that is written as a sum
 
 
 def buffer_of(access: Op) -> Buffer:
@@ -42,18 +41,6 @@ def regroups(atomic: Op) -> bool:
         return how in ("add", "min", "max") and given.is_float and given.bits >= held.bits
     arithmetic = ("add", "mul", "min", "max") if held.is_int else ()
     return given is held and how in (*arithmetic, "and", "or", "xor")
-
-
-def as_sum(offset: Op, depth: int = _MAX_DEPTH) -> AffineSum:
-    """An offset as a sum of the ops that are not linear."""
-    if offset.constant is not None:
-        return ZERO.shifted(offset.constant)
-    if depth and offset.kind in ("add", "sub"):
-        first, second = (as_sum(arg, depth - 1) for arg in offset.args)
-        return first.plus(second, 1 if offset.kind == "add" else -1)
-    if depth and offset.kind == "mul" and offset.args[1].constant is not None:
-        return as_sum(offset.args[0], depth - 1).times(offset.args[1].constant)
-    return AffineSum({offset: 1})
 
 
 def form_of(op: Op, known: dict[Op, Hashable] | None = None) -> Hashable:

@@ -9,6 +9,8 @@ from typing import NamedTuple
 from rooftile.ir.analyses.intervals import Range
 from rooftile.ir.nodes import Op
 
+_MAX_DEPTH = 12  # of an offset that is written as a sum
+
 
 class AffineSum(NamedTuple):
     terms: dict[Op, int]  # never changed, and no coefficient is 0
@@ -48,3 +50,15 @@ class AffineSum(NamedTuple):
 
 
 ZERO = AffineSum({})
+
+
+def as_sum(offset: Op, depth: int = _MAX_DEPTH) -> AffineSum:
+    """An offset as a sum of the ops that are not linear."""
+    if offset.constant is not None:
+        return ZERO.shifted(offset.constant)
+    if depth and offset.kind in ("add", "sub"):
+        first, second = (as_sum(arg, depth - 1) for arg in offset.args)
+        return first.plus(second, 1 if offset.kind == "add" else -1)
+    if depth and offset.kind == "mul" and offset.args[1].constant is not None:
+        return as_sum(offset.args[0], depth - 1).times(offset.args[1].constant)
+    return AffineSum({offset: 1})

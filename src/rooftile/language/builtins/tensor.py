@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from rooftile.errors import CompileError, InvalidConfig, KernelIndexError
-from rooftile.ir.analyses.linear import ZERO, AffineSum
+from rooftile.ir.analyses.linear import as_sum
 from rooftile.ir.messages import MAX_FIELDS
 from rooftile.ir.nodes import Buffer, Op, Space
 from rooftile.ir.types import DType, bool_
@@ -72,17 +72,6 @@ def _constant(item: slice) -> slice | None:
     return None if has_values(parts) else slice(*(p and operator.index(p) for p in parts))
 
 
-def _as_sum(op: Op, depth: int = 4) -> AffineSum:
-    if op.constant is not None:
-        return ZERO.shifted(op.constant)
-    if depth and op.kind in ("add", "sub"):
-        x, y = (_as_sum(arg, depth - 1) for arg in op.args)
-        return x.plus(y, 1 if op.kind == "add" else -1)
-    if depth and op.kind == "mul" and op.args[1].constant is not None:
-        return _as_sum(op.args[0], depth - 1).times(op.args[1].constant)
-    return AffineSum({op: 1})
-
-
 def _distance(start: Any, stop: Any) -> int | None:
     """How far apart two run-time bounds are, where that is as plain as in `k - 1 : k + 2`.
 
@@ -90,7 +79,7 @@ def _distance(start: Any, stop: Any) -> int | None:
     """
     if not all(isinstance(x, Value) and x.dtype.kind == "i" for x in (start, stop)):
         return None
-    apart = _as_sum(stop.op).plus(_as_sum(start.op), -1)
+    apart = as_sum(stop.op, depth=4).plus(as_sum(start.op, depth=4), -1)
     return None if apart.terms or not start.dtype.holds(apart.constant) else apart.constant
 
 

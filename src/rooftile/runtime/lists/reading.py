@@ -86,7 +86,7 @@ class Reading:
         self.held: list[object] = []  # whose addresses are among the words
         self.others: list[tuple[ObjectSlot, Any]] = []
         self.rebuilt: dict[int, tuple[ObjectSlot, Any, Any]] = {}  # with the caller's own object
-        self.has_symbols = False
+        self.has_symbols = False  # whether anything but addresses varies
         self._matched = 0
 
     def read(self, x: Any, place: tuple[Hashable, ...]) -> Any:

@@ -124,11 +124,6 @@ class Recorder:
         parts = tuple([self.launch_arguments(item) for item in items])
         return function(*parts) if function else parts
 
-    @property
-    def has_symbols(self) -> bool:
-        """Whether anything but addresses varies."""
-        return self.reading.has_symbols
-
     def forget_since(self, count: int) -> None:
         """Drop the later actions, whose effects have been undone or will be overwritten."""
         del self.actions[count:]

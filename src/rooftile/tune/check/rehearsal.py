@@ -53,7 +53,7 @@ class Rehearsal(Sandbox):
         # A bound method's object is no argument, and a module or a class can have no copy.
         function = definition.function
         owners = (function.__self__,) if isinstance(function, MethodType) else ()
-        namespaces = namespaces_in((*owners, *problem.values)) if not definition.is_op else []
+        namespaces = [] if definition.is_op else namespaces_in((*owners, *problem.values))
         namespaces = [each for each in namespaces if is_own_namespace(each, function)]
         self._owner = Snapshot(owners, namespaces) if owners or namespaces else None
         self._sums: dict[ArraySpan, int] = {}
@@ -61,7 +61,7 @@ class Rehearsal(Sandbox):
         named = [] if definition.is_op else _named_arrays(definition, problem, namespaces)
         # What is written is held once more, as the trusted answer.
         outputs = [sum(twin.original.nbytes for twin in block) for block in blocks]
-        expected = max(outputs, default=0) if not definition.is_op else sum(outputs)
+        expected = sum(outputs) if definition.is_op else max(outputs, default=0)
         require_room(
             sum(map(twins.bytes_needed, blocks)) + expected + sum(each.nbytes for each in named)
         )

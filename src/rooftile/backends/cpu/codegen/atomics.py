@@ -14,7 +14,8 @@ from rooftile.backends.cpu.codegen.ledger import Update
 from rooftile.backends.cpu.codegen.plane import Guess, Linear, Plane, Value
 from rooftile.backends.cpu.codegen.text import Code, Reg, constant, sequence, type_name
 from rooftile.errors import CompileError
-from rooftile.ir.analyses.atomics import Postponement, as_sum, regroups
+from rooftile.ir.analyses.atomics import Postponement, regroups
+from rooftile.ir.analyses.linear import as_sum
 from rooftile.ir.nodes import Buffer, Op
 from rooftile.ir.types import DType, bf16
 

@@ -14,7 +14,8 @@ from rooftile.backends.cpu.codegen.grouping import lower_to_lanes
 from rooftile.backends.cpu.codegen.ledger import SlotQueue, Update, UpdateLedger
 from rooftile.backends.cpu.codegen.plane import Linear, Plane
 from rooftile.backends.cpu.codegen.text import Reg, constant, element_of
-from rooftile.ir.analyses.atomics import Postponement, as_sum, buffer_of
+from rooftile.ir.analyses.atomics import Postponement, buffer_of
+from rooftile.ir.analyses.linear import as_sum
 from rooftile.ir.builder import Builder
 from rooftile.ir.nodes import Block, Buffer, Op, Program, Scalar
 from rooftile.ir.ops import OPS, Effect
