@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from rooftile.tune.search.choice import Chooser
     from rooftile.tune.search.results import Results
 
-_MOST_LISTS = 4096
+_MOST_LISTS = 1 << 14
 _serials = count()
 
 # cloudpickle sends the globals of this code with it, so each of them must pickle. `%autoreload`

@@ -14,7 +14,7 @@ from rooftile.backends.cpu import jit, linker
 from rooftile.backends.cpu.machine import Machine
 from rooftile.backends.cpu.native import layouts, new_builtin
 from rooftile.runtime import store
-from rooftile.runtime.lists.description import HINTS, ArgumentForm
+from rooftile.runtime.lists.description import ArgumentForm
 from rooftile.runtime.symbolic import worksheet
 
 _OBJECTS = {
@@ -38,7 +38,6 @@ def text() -> str:
         **{step.name: step.value for step in worksheet.Step},
         "SLOT_ARGUMENT": worksheet.SLOT,
         "INT_ARGUMENT": worksheet.INT,
-        "HINT_SHIFT": 65 - HINTS.bit_length(),
         "BYTES_START": bytes.__basicsize__ - 1,
         "REPLAY_BYTES": layouts.REPLAY["size"],
         "TENSOR_BYTES": layouts.TENSOR["size"],

@@ -32,7 +32,6 @@ from rooftile.runtime.device import DeviceView
 from rooftile.runtime.operands import WRITEABLE, Pinned, is_array, to_operand
 
 MOST_WORDS = 1 << 16  # in the description of a call
-HINTS = 256  # how many calls a table remembers the list of, by a hash of their descriptions
 ALIGNED = 0x100  # NumPy's flag
 
 _DATA = object.__basicsize__  # where an ndarray keeps its address

@@ -18,7 +18,7 @@ import numpy as np
 from rooftile.errors import DeviceError, LaunchError
 from rooftile.runtime import forking, registry
 from rooftile.runtime.lists.assembly import LaunchList, assemble
-from rooftile.runtime.lists.description import HINTS, Undescribable, array_words
+from rooftile.runtime.lists.description import Undescribable, array_words
 from rooftile.runtime.lists.planning import SpareMemory
 from rooftile.runtime.lists.reading import ListRules
 from rooftile.runtime.lists.recorder import Recorder, Test, passes
@@ -26,6 +26,7 @@ from rooftile.runtime.observe import counters
 from rooftile.runtime.settings import current, recorded_by
 
 _MOST_TYPES = 256
+_HINTS_PER_LIST = 32  # so that few calls share one, and have to search
 
 
 class _Outcome(Enum):
@@ -46,6 +47,17 @@ def _interpreter() -> Callable[[tuple[object, ...]], Callable[..., Any]] | None:
         return None
 
 
+def _hint_bits(lists: int) -> int:
+    return max(8, (lists * _HINTS_PER_LIST).bit_length())
+
+
+def _new_record(words: int, slots: int, lists: int) -> np.ndarray[Any, Any]:
+    """The interpreter's `layouts.TABLE`. Its hints remember a call's list by the call's hash."""
+    record = np.zeros(3 + (1 << _hint_bits(lists)), np.int64)
+    record[:3] = words, slots, 64 - _hint_bits(lists)
+    return record
+
+
 class LaunchLists:
     """When it is full, a new list displaces one at random: a cycle of shapes defeats any order."""
 
@@ -56,7 +68,7 @@ class LaunchLists:
         self._spares = SpareMemory(spare_bytes)
         self._lists: list[LaunchList] = []
         self._tests: set[Test] = set()
-        self._record = np.zeros(2 + HINTS, np.int64)  # the most words and slots, and the hints
+        self._record = _new_record(0, 0, 0)
         self.replay: Callable[..., Any] = self._enter
 
     def __len__(self) -> int:
@@ -114,12 +126,14 @@ class LaunchLists:
                 lists = [each for each in lists if stale.isdisjoint(each.tests)]
                 self._tests = {test for each in lists for test in each.tests}
             if len(lists) >= self._most_lists:
-                del lists[_chance.randrange(len(lists))]
-            lists.append(new)
+                lists[_chance.randrange(len(lists))] = new  # the others keep their hints
+            else:
+                lists.append(new)
             self._tests |= new.tests
-            if new.words > self._record[0] or new.slots > self._record[1]:
-                self._record = self._record.copy()  # a replay under way has its memory already
-                self._record[:2] = np.maximum(self._record[:2], (new.words, new.slots))
+            words, slots, shift = self._record[:3].tolist()
+            if new.words > words or new.slots > slots or _hint_bits(len(lists)) > 64 - shift:
+                # A replay under way has its memory already, so it keeps the old record.
+                self._record = _new_record(max(words, new.words), max(slots, new.slots), len(lists))
             self._lists, self.replay = lists, self._enter
 
     def clear(self) -> None:

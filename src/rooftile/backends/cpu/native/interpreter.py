@@ -111,7 +111,8 @@ define internal i1 @describe_all(ptr %replay, ptr %arguments, i64 %count) nounwi
 ; Threads share the hints with no lock: a wrong one only costs time.
 define internal void @search(ptr %replay, ptr %tuple, ptr %table) nounwind {
   %count = load i64, ptr %tuple->length
-  %index = lshr i64 (mul i64 (load i64, ptr %replay->hash), -7046029254386353131), $HINT_SHIFT
+  %mixed = mul i64 (load i64, ptr %replay->hash), -7046029254386353131
+  %index = lshr i64 %mixed, (load i64, ptr %table->shift)
   %hint = sub i64 (load atomic i64, ptr %table->hints[%index] monotonic, align 8), 1
   if icmp ult i64 %hint, %count {
     if call i1 @settles(ptr %replay, ptr (load ptr, ptr %tuple->items[%hint])) {

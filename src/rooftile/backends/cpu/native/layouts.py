@@ -122,7 +122,8 @@ TORCH = _record(**torch_access.FIELDS)
 
 # The tuple that a table of launch lists gives its native entry, and the array that starts it.
 SHELF = _record(header=_ITEMS, table=1, lists=1, handling_of=1, array_words=1, miss=1)
-TABLE = _record(words=1, slots=1, hints=0)  # the most of each that a list needs
+# The most words and slots that a list needs, and the shift that makes a hash into a hint's index.
+TABLE = _record(words=1, slots=1, shift=1, hints=0)
 
 # A list's code, and its parts. See `runtime/lists/assembly.py` and `NativeLaunch`.
 LIST = _record(described_words=1, described_slots=1, words=1, slots=1, bounds=0)
