@@ -53,7 +53,7 @@ def test_a_kernel_with_nothing_to_gain_gets_no_advice_and_no_checks():
     report = scale.over(1000).compile(X, 3.0, target="cpu:avx2").report
     assert report.startswith("scale: 16 units run side by side\n")
     assert re.findall(r"(?m)^ {9}(.*)", report) == ["load x: vector", "store x: vector"]
-    assert "help" not in report
+    assert "What would help" not in report
 
 
 def test_64_bit_floats_are_traced_to_the_line_where_they_start():
@@ -68,7 +68,7 @@ def test_64_bit_floats_are_traced_to_the_line_where_they_start():
     assert "64-bit floats" in found["later"] and "rt.f32" not in found["later"]
     assert "64-bit floats" not in found["narrow"]
     narrowed = rt.kernel(ramp, narrow_weak=True).over(1000).compile(X, X.copy())
-    assert "64-bit" not in narrowed.report
+    assert "64-bit" not in narrowed.report.replace(__file__, "")
     wide = remarks(rt.kernel(ramp).over(1000), np.ones(1000), np.ones(1000))["narrow"]
     assert "64-bit floats" in wide and "narrow_weak" not in wide
 

@@ -180,7 +180,8 @@ def test_a_product_by_updates_has_its_sums_in_registers():
     a, b = (RANDOM.integers(-9, 10, size).astype("f4") for size in ((21, 43), (43, 37)))
     product.over((21, 43, 37))(a, b, c := np.ones((21, 37), "f4"))
     np.testing.assert_array_equal(c, a @ b + 1)
-    assert "check" not in product.over((21, 43, 37)).compile(a, b, c).report
+    report = product.over((21, 43, 37)).compile(a, b, c).report
+    assert "check" not in report.replace(__file__, "")
 
 
 @pytest.mark.parametrize("dtype", ["u1", "i8", "f4"])
