@@ -115,7 +115,11 @@ def configs_for(x: Any) -> list[Config]:
 
 
 @rt.autotune(
-    configs_for, work=lambda x, out: streaming(1, x, out), name="ops.cumsum", writes=("out",)
+    configs_for,
+    work=lambda x, out: streaming(1, x, out),
+    name="ops.cumsum",
+    writes=("out",),
+    ranked=True,
 )
 def tuned_cumsum(x: Any, out: Any, *, m: int, n: int, planes: int, steps: int) -> None:
     dtype, scan = computed_in(out.dtype), scan_lines[partitioning(x, m, n, planes, steps)]

@@ -34,7 +34,11 @@ def configs_for(x: Any) -> list[Config]:
 
 
 @rt.autotune(
-    configs_for, work=lambda x, out: streaming(8, x, out), name="ops.gelu", writes=("out",)
+    configs_for,
+    work=lambda x, out: streaming(8, x, out),
+    name="ops.gelu",
+    writes=("out",),
+    ranked=True,
 )
 def tuned_gelu(x: Any, out: Any, approximate: str, *, m: int, n: int, planes: int) -> None:
     gelu_tiles[partitioning(x, m, n, planes)](x, out, approximate)

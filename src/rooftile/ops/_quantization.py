@@ -157,12 +157,12 @@ def checked_input(call: Call, name: str, q: Quantized) -> Quantized:
     return _bound(call, q, values, scales)
 
 
-@rt.autotune([{}], work=_work, name="ops.quantize", writes=("q",))
+@rt.autotune([{}], work=_work, name="ops.quantize", writes=("q",), ranked=True)
 def _tuned_quantize(x: Any, q: Quantized) -> None:
     _quantize.over(q.scales.shape)(x, q)
 
 
-@rt.autotune([{}], work=_work, name="ops.dequantize", writes=("x",))
+@rt.autotune([{}], work=_work, name="ops.dequantize", writes=("x",), ranked=True)
 def _tuned_dequantize(x: Any, q: Quantized) -> None:
     _dequantize.over(x.shape)(q, x)
 

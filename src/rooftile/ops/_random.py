@@ -93,7 +93,9 @@ def configs_for(out: Any) -> list[Config]:
     return configs(out, along=[(1, 1024)], across=[(32, 64)], per_unit=4)
 
 
-@rt.autotune(configs_for, work=lambda out: streaming(1, out), name="ops.random", writes=("out",))
+@rt.autotune(
+    configs_for, work=lambda out: streaming(1, out), name="ops.random", writes=("out",), ranked=True
+)
 def tuned_draw(out: Any, key: Words, name: str, *, m: int, n: int, planes: int) -> None:
     draw_tiles[partitioning(out, m, n, planes)](out, key, name)
 

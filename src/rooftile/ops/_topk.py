@@ -111,6 +111,7 @@ def configs_for(x: Any) -> list[dict[str, Any]]:
     work=lambda x, values, indices: streaming(1, x, values, indices),
     name="ops.topk",
     writes=("values", "indices"),
+    ranked=True,
 )
 def tuned_topk(x: Any, values: Any, indices: Any, *, units: int, width: int, span: int) -> None:
     *counts, k = values.shape

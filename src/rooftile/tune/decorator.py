@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
 from rooftile.errors import TuneError
@@ -34,6 +34,8 @@ def autotune(
     clock: Callable[[], float] | None = None,
     ceilings: Ceilings | None = None,
     writes: tuple[str, ...] | None = None,
+    ranked: bool = False,
+    sum_order: Callable[[dict[str, Any]], Hashable] | None = None,
 ) -> Callable[[Callable[..., R]], Tuned[R]]:
     """Make a host function choose its own config: once per key, and then from the store.
 
@@ -45,6 +47,10 @@ def autotune(
     `reference`: gives the right answer. Without one, the first candidate that runs is trusted.
     `tolerance`: a relative error, or (rtol, atol) as for `numpy.isclose`.
     `writes`: names the parameters whose arrays it writes. Tuning then copies no other array.
+    `ranked`: says that all configs are right, and that the best comes first. At the default effort
+    that one then runs at once, and a key is tuned only if it is used enough to pay for that.
+    `sum_order`: gives equal values for configs whose results have the same bits. One of those
+    can take over from another within a process.
     `version`: changing it tunes everything again.
     `clock`, `ceilings`: stand in for the device's timer and its measured peaks.
     """
@@ -69,6 +75,8 @@ def autotune(
             clock=clock,
             ceilings=ceilings,
             writes=writes,
+            ranked=ranked,
+            sum_order=sum_order,
         )
         return cast("Tuned[R]", Dispatcher(definition).build())
 

@@ -115,7 +115,7 @@ def _forward(
         MERGE[serial][_cut(problem, levels, 1)](*given)
 
 
-@rt.autotune(_configs, name="ops.attention", work=_work, writes=("out",))
+@rt.autotune(_configs, name="ops.attention", work=_work, writes=("out",), ranked=True)
 def attention(
     q: Any,
     k: Any,
@@ -131,7 +131,9 @@ def attention(
     _forward((q, k, v, mask, out), None, scale, causal, plan)
 
 
-@rt.autotune(_configs, name="ops.attention.totals", work=_work, writes=("out", "totals"))
+@rt.autotune(
+    _configs, name="ops.attention.totals", work=_work, writes=("out", "totals"), ranked=True
+)
 def attention_with_totals(
     q: Any,
     k: Any,
@@ -152,6 +154,7 @@ def attention_with_totals(
     name="ops.attention.gradient",
     work=_gradient_work,
     writes=("of_q", "of_k", "of_v", "of_scores"),
+    ranked=True,
 )
 def gradients(
     q: Any,

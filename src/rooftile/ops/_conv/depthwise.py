@@ -69,7 +69,7 @@ def _work(x: Any, weight: Any, out: Any, window: Window) -> Work:
     return window.work(x, weight.size, out, 1)
 
 
-@autotune(_configs, name="ops.conv.depthwise", work=_work, writes=("out",))
+@autotune(_configs, name="ops.conv.depthwise", work=_work, writes=("out",), ranked=True)
 def depthwise_conv(
     x: Any,
     weight: Any,

@@ -67,7 +67,7 @@ def _work(x: Any, weights: Any, c: Any, window: Window) -> Work:
     return window.work(x, math.prod(weights.shape[-3:]), c, x.shape[2])
 
 
-@autotune(_configs, name="ops.conv.implicit", work=_work, writes=("c",))
+@autotune(_configs, name="ops.conv.implicit", work=_work, writes=("c",), ranked=True)
 def implicit_matmul(
     x: Any,
     rows: Any,

@@ -44,7 +44,7 @@ def _work(a: Any, b: Any, c: Any) -> Work:
     return replace(moved, flops=2 * math.prod(c.shape) * a.shape[-1], dtype=dtype_of(a))
 
 
-@autotune(_configs, name="ops.matmul", work=_work, writes=("c",))
+@autotune(_configs, name="ops.matmul", work=_work, writes=("c",), ranked=True)
 def matmul(a: Any, b: Any, c: Any, bias: Any, epilogue: Any, *, plan: Plan) -> None:
     """All operands have the same batch axes, and `bias` has the shape of `c`."""
     launch(a, b, c, bias, epilogue, plan, a.shape[-1])
@@ -60,7 +60,7 @@ def _matrix_work(a: Any, b: Any, c: Any, fit: Fit) -> Work | None:
     return None if fit.kind == "tf32" else _work(a, b, c)
 
 
-@autotune(_matrix_configs, name="ops.matmul.matrix", work=_matrix_work, writes=("c",))
+@autotune(_matrix_configs, name="ops.matmul.matrix", work=_matrix_work, writes=("c",), ranked=True)
 def matrix_matmul(
     a: Any, b: Any, c: Any, bias: Any, epilogue: Any, fit: Fit, *, plan: Plan
 ) -> None:

@@ -27,7 +27,11 @@ Axes = int | tuple[int, ...] | None
 
 
 @rt.autotune(
-    configs_for, work=lambda x, out: streaming(1, x, out), name="ops.reduce", writes=("out",)
+    configs_for,
+    work=lambda x, out: streaming(1, x, out),
+    name="ops.reduce",
+    writes=("out",),
+    ranked=True,
 )
 def tuned_reduction(x: Any, out: Any, how: rt.Const[Any], *, m: int, n: int, planes: int) -> None:
     wide = rt.i64 if rt.i64 in device_for(x).properties.dtypes else rt.i32

@@ -77,7 +77,11 @@ def configs_for(x: Any) -> list[Config]:
 
 
 @rt.autotune(
-    configs_for, work=lambda x, out: streaming(4, x, out), name="ops.softmax", writes=("out",)
+    configs_for,
+    work=lambda x, out: streaming(4, x, out),
+    name="ops.softmax",
+    writes=("out",),
+    ranked=True,
 )
 def tuned_softmax(x: Any, out: Any, log: bool, *, m: int, n: int, planes: int) -> None:
     softmax_rows[partitioning(x, m, n, planes, steps=None)](x, out, log)
@@ -88,6 +92,7 @@ def tuned_softmax(x: Any, out: Any, log: bool, *, m: int, n: int, planes: int) -
     work=lambda x, weight, bias, out: streaming(3, x, weight, bias, out),
     name="ops.norm",
     writes=("out",),
+    ranked=True,
 )
 def tuned_norm(
     x: Any,

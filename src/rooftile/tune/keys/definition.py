@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cached_property, partial
 from numbers import Real
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 from rooftile.errors import TuneError
 from rooftile.language.frontend.annotations import is_const
 from rooftile.language.rewriting.origins import in_library
+from rooftile.tune.keys.arguments import hashable
 from rooftile.tune.keys.configs import (
     Config,
     Groups,
@@ -52,6 +53,8 @@ class Definition:
         clock: Callable[[], float] | None,
         ceilings: Ceilings | None,
         writes: tuple[str, ...] | None,
+        ranked: bool,
+        sum_order: Callable[[dict[str, Any]], Hashable] | None,
     ) -> None:
         self.function, self.key_function = function, key
         self._given = (configs, reference, version)
@@ -68,6 +71,8 @@ class Definition:
             "clock": clock,
             "ceilings": ceilings,
             "writes": writes,
+            "ranked": ranked,
+            "sum_order": sum_order,
         }
         if callable(configs):
             self.parameters = Parameters(function, configs)
@@ -87,7 +92,13 @@ class Definition:
             raise TuneError(f"`clock` is {clock!r}, but must be a function like time.perf_counter")
         if ceilings is not None and not isinstance(ceilings, Ceilings):
             raise TuneError(f"`ceilings` is {ceilings!r}, but must be a rooftile.tune.Ceilings")
+        if ranked not in (True, False):
+            raise TuneError(f"`ranked` is {ranked!r}, but must be True or False")
+        if sum_order is not None and not callable(sum_order):
+            wanted = "a function of a config, such as lambda config: config['depth']"
+            raise TuneError(f"`sum_order` is {sum_order!r}, but must be {wanted}")
         self.clock, self.ceilings, self.writes = clock, ceilings, writes
+        self.ranked, self._sum_order = bool(ranked), sum_order
         self.constants = [is_const(p.annotation) for p in self.parameters.arguments]
         known = [parameter.name for parameter in self.parameters.arguments]
         if writes is not None and (isinstance(writes, str) or not set(writes) <= set(known)):
@@ -126,6 +137,13 @@ class Definition:
         groups = read_groups(self.configs_function(*values))
         self._check(groups)
         return name_configs(groups, self._config_text)
+
+    def sum_order(self, config: Config) -> Hashable:
+        """Equal for two configs that give the same bits."""
+        if self._sum_order is None:
+            return config.name
+        order: Hashable = hashable(self._sum_order(dict(config.values)))
+        return order
 
     def work(self, values: tuple[Any, ...]) -> Work | None:
         work = self._work(*values) if self._work else None
