@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from rooftile.ir.nodes import Program
-from rooftile.runtime.device import Device
+from rooftile.runtime.device import Device, Executable
 from rooftile.runtime.settings import current
 
 # "traced": kernels traced; "compiled": programs compiled, not fetched from the store;
@@ -29,6 +29,7 @@ class Launch:
     reads: tuple[int, ...]  # positions in `args`; an atomic both reads and writes
     writes: tuple[int, ...]
     program: Program  # as traced
+    executable: Executable
 
 
 # Called with a compiled launch and a function that runs it.

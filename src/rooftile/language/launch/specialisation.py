@@ -113,7 +113,7 @@ class Specialisation:
         if not current.observed:
             run(grid, *values)
             return
-        arguments = tuple(values), self.reads, self.writes
-        launch = Launch(self.name, self.fingerprint, self.device, grid, *arguments, self._program)
+        arguments = tuple(values), self.reads, self.writes, self._program, run
+        launch = Launch(self.name, self.fingerprint, self.device, grid, *arguments)
         with recorded_by(None):
             run_observed(launch, partial(run, grid, *values))

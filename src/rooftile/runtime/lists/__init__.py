@@ -8,6 +8,7 @@
 | `actions` | those notes |
 | `planning` | where each temporary lies |
 | `assembly` | a recording as a list |
+| `countdown` | makes lists expire for a while, so that the tuner gets a turn |
 | `table` | the lists that one function keeps, and its way in |
 
 The interpreter is native code of the CPU's back end. It serves every device, and calls Python to

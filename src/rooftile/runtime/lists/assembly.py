@@ -43,7 +43,8 @@ def assemble(recorder: Recorder, result: Any, spares: planning.SpareMemory) -> L
     words = [*recorder.described, *sizes, *sheet.least, *sheet.greatest, *sheet.words]
     words += sheet.guards + sheet.steps
     native = array("q", words).tobytes(), *sheet.constants[1:], recorder.reading.held
-    return LaunchList(native, *sizes, frozenset(recorder.tests))
+    tests = *recorder.tests, *(countdown.goes_on for countdown in recorder.countdowns)
+    return LaunchList(native, *sizes, frozenset(tests))
 
 
 class _Assembler:
@@ -71,6 +72,10 @@ class _Assembler:
         sheet.steps = []
         for test in recorder.tests:
             sheet.call(test, step=Step.TEST)
+        for countdown, count in recorder.countdowns.items():
+            sheet.constant(countdown)
+            sheet.add(Step.COUNT, countdown.address, count)
+            countdown.note_list(len(actions))
         memory = self._place([each for each in used if not each.is_object])
         # Where Python runs between launches, an array lives only from its first use to its last.
         starting, ending = defaultdict(list), defaultdict(list)

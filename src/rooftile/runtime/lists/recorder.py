@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from rooftile.runtime.lists.actions import (
     NewArray,
     PythonCall,
 )
+from rooftile.runtime.lists.countdown import Countdown
 from rooftile.runtime.lists.reading import ListRules, Reading
 from rooftile.runtime.operands import note_written, operand_in_this_call, pinned_device, to_operand
 from rooftile.runtime.symbolic.arrays import (
@@ -46,10 +48,12 @@ class Recorder:
         self.reading = Reading(rules, self.sheet, self.allocate)
         self.described = 0, 0  # the words and the slots that the arguments fill
         self.tests: dict[Test, None] = {}  # of Python's state
+        self.countdowns: Counter[Countdown] = Counter()  # what a replay takes off each
         self.actions: list[Action] = []
         self.allocations: dict[MemoryBlock, NewArray] = {}
         self.written: dict[MemoryBlock, None] = {}  # those of the caller's tensors
         self.lasts = True  # whether later calls may repeat it
+        self.had_a_turn = False  # whether the tuner has used this call already
         self.may_start_again = True  # whether an error so far has cost little, and changed nothing
         self._adopted: dict[int, Any] = {}
 

@@ -48,6 +48,7 @@ class Step(IntEnum):
     LAUNCH = 24  # a back end's native function, and then what that reads
     RETURN = 25  # argument
     NEW_TENSOR = 26  # slot, word for its address, torch's table, type, a word for each extent
+    COUNT = 27  # the address of a countdown, and what to take off. It fails if nothing is left
 
 
 # An argument of a step is an index times four, plus one of these.

@@ -326,6 +326,14 @@ define internal i1 @act(ptr %replay, ptr %step, i64 %code, i64 %first) nounwind 
     ret i1 true
   }
   %second = load i64, ptr %step->fields[1]
+  if icmp eq i64 %code, $COUNT {
+    %countdown = inttoptr i64 %first to ptr
+    %left = load atomic i64, ptr %countdown monotonic, align 8
+    if icmp sgt i64 %left, 0 {
+      store atomic i64 (sub i64 %left, %second), ptr %countdown monotonic, align 8
+    }
+    ret i1 (icmp sgt i64 %left, 0)
+  }
   if icmp eq i64 %code, $ADDRESS {
     %array = load ptr, ptr %slots[%second]
     store i64 (load i64, ptr %array->data), ptr %words[%first]
