@@ -21,6 +21,7 @@ def few_calls(monkeypatch):
     monkeypatch.setattr(turns, "ROWS", [2])
     monkeypatch.setattr(graphs, "LENGTHS", 4)
     monkeypatch.setattr(sizes, "LENGTHS", range(13, 16))
+    monkeypatch.setattr(sizes, "MANY_SHAPES", (4, 8))
     monkeypatch.setattr(sizes, "MANY_CALLS", 40)
     monkeypatch.setattr(sizes, "MOST_SIZES", (1, 2))
     monkeypatch.setattr(sizes, "in_new_process", lambda function, *args, store: function(*args))
@@ -57,6 +58,7 @@ def test_every_op_has_a_row_for_each_kind_of_array(capsys):
         ("graph recordings", "graphs", 1),
         ("turns: softmax", "turns", 1),
         ("lengths: sum", "lengths", 1),
+        ("many shapes", "shapes", 2),
         ("memory", "memory", 1),
     ],
 )

@@ -125,6 +125,35 @@ def test_the_lists_of_a_kernel_are_bounded(monkeypatch):
         assert out[0] == n and len(put._lists) <= 4
 
 
+def test_each_shape_and_each_key_of_a_tuned_function_is_recorded_once():
+    @rt.autotune(configs=[{"block": 8}], key=lambda x, name: name)
+    def blocks(x, name, block):
+        return len(x) // block, name
+
+    whole, before = np.ones(300), counters["recorded"]
+    calls = [(whole[:n], "a") for n in range(300)] + [(whole, f"k{n}") for n in range(100)]
+    with rt.settings(tune_effort="off"):
+        for x, name in calls + random.Random(0).sample(calls, len(calls)):
+            assert blocks(x, name) == (len(x) // 8, name)
+    assert counters["recorded"] - before == len(calls)
+
+
+def test_a_full_table_finds_the_list_that_has_just_displaced_another(monkeypatch):
+    @rt.kernel
+    def count(out, values):
+        out[0] = len(values)
+
+    monkeypatch.setattr(count._lists, "_most_lists", 3)
+    out, chance = np.zeros(1, np.float32), random.Random(0)
+    for _ in range(60):
+        n, threads = chance.randrange(3), chance.randrange(1, 4)
+        with rt.settings(threads=threads):
+            count.over(1)(out, (1.0,) * n)
+            before, out[0] = counters["recorded"], -1
+            count.over(1)(out, (1.0,) * n)
+        assert out[0] == n and counters["recorded"] == before
+
+
 def test_torchs_tensors_are_read_and_made_natively():
     x = torch.ones(3, 4)
     with rt.settings(tune_effort="off"):

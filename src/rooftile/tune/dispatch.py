@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from rooftile.tune.search.choice import Chooser
     from rooftile.tune.search.results import Results
 
-_MOST_LISTS = 1 << 14
+_MOST_LISTS = 1 << 16
 _serials = count()
 
 # cloudpickle sends the globals of this code with it, so each of them must pickle. `%autoreload`
@@ -99,12 +99,13 @@ class _OwnKey:
 
     def __init__(self, key: Any) -> None:
         self.key = arguments.hashable(key)
+        self.hash = hash(self.key)  # a list pins this, and so is found with no search
 
     def __eq__(self, other: object) -> bool:
         return type(other) is _OwnKey and other.key == self.key
 
     def __hash__(self) -> int:
-        return hash(self.key)
+        return self.hash
 
 
 class Explained(Exception):
@@ -218,7 +219,7 @@ class Dispatcher:
     def _read(self, values: tuple[Any, ...]) -> Recorder | None:
         """A recording that holds only the guards for the key of this call."""
         definition, recorder = self.definition, Recorder(self._rules)
-        own_key = (_OwnKey(definition.key(*values)),) if definition.key else ()
+        own_key = (key := _OwnKey(definition.key(*values)), key.hash) if definition.key else ()
         try:
             with self._lock:
                 constants = [*guards.constant_leaves(definition, values), *own_key]
@@ -227,6 +228,8 @@ class Dispatcher:
         except Undescribable:
             return None
         guards.guard_constants(definition, tuple(stand_ins))
+        if own_key:
+            stand_ins[-1].pin()
         if definition.configs_function:  # it may look at a size that is passed as a number
             _ = [x.pin() for x in stand_ins if type(x) is Size]
         return recorder
@@ -264,7 +267,7 @@ class Dispatcher:
         if not definition.key:
             return ""
         passed = definition.parameters.forwarding_to(definition.key_function, "`key`")
-        return f"_rt_OwnKey(_rt_own_key({', '.join(passed)}))"
+        return f"(_rt_key := _rt_OwnKey(_rt_own_key({', '.join(passed)}))), _rt_key.hash"
 
     def build(self) -> Any:
         definition, parameters = self.definition, self.definition.parameters

@@ -19,6 +19,7 @@ from rooftile.runtime.settings import current
 MANY_CALLS = 1_000_000
 MOST_SIZES = (32, 1024)  # the rows and columns that those calls draw from
 LENGTHS = range(129, 256)  # they share a tuning key
+MANY_SHAPES = (1_000, 8_000, 32_000)
 
 _stamps = itertools.count(1)
 
@@ -28,6 +29,11 @@ _TIME_COLUMNS = (
     Column("a new one", "{new_us:.1f}"),
     Column("the slowest tenth of new ones", "{slow_us:.1f}"),
     Column("one that must be recorded", "{miss_us:.0f}"),
+)
+_SHAPE_COLUMNS = (
+    Column("shapes seen", "{shapes:,}"),
+    Column("a new one", "{new_us:.0f}"),
+    Column("each in turn", "{repeated_us:.1f}"),
 )
 _MEMORY_COLUMNS = (
     Column("calls", "{calls:,}"),
@@ -82,6 +88,29 @@ def _times(request: Request) -> Iterator[dict[str, Any]]:
             }
 
 
+def _many_shapes(request: Request) -> Iterator[dict[str, Any]]:
+    @rt.autotune(configs=[{"block": 8}, {"block": 16}])
+    def blocks(x: Any, block: int) -> int:
+        return len(x) // block
+
+    def microseconds(arrays: list[Any]) -> float:
+        with rt.settings(tune_effort="off"):
+            start = time.perf_counter()
+            for x in arrays:
+                blocks(x)
+            return 1e6 * (time.perf_counter() - start) / len(arrays)
+
+    if request.wants(name := "a tuned function among many shapes"):
+        request.progress(name)
+        whole = np.ones(MANY_SHAPES[-1], np.float32)
+        arrays = [whole[:n] for n in range(len(whole))]
+        for seen, count in itertools.pairwise((0, *MANY_SHAPES)):
+            last = count - max(1, count // 16)
+            microseconds(arrays[seen:last])
+            new, repeated = microseconds(arrays[last:count]), microseconds(arrays[:count])
+            yield {"shapes": count, "new_us": new, "repeated_us": repeated}
+
+
 def growth(calls: int, most_rows: int, most_columns: int) -> tuple[int | None, int | None]:
     """In bytes: while every key is tuned and what is kept fills up, and after that."""
     random = np.random.default_rng(0)
@@ -111,7 +140,9 @@ def _memory(request: Request) -> Iterator[dict[str, Any]]:
 
 def run(request: Request) -> list[ResultTable]:
     memory = "Growth of memory over calls with changing sizes, in kB"
+    shapes = "Microseconds for a call of a tuned function, by how many shapes it has seen"
     return [
         ResultTable("lengths", "Microseconds at each length", _TIME_COLUMNS, list(_times(request))),
+        ResultTable("shapes", shapes, _SHAPE_COLUMNS, list(_many_shapes(request))),
         ResultTable("memory", memory, _MEMORY_COLUMNS, list(_memory(request))),
     ]

@@ -29,10 +29,16 @@ from rooftile.runtime.symbolic.worksheet import ObjectSlot, Step
 
 
 class LaunchList(NamedTuple):
-    native: tuple[object, ...]
+    native: tuple[Any, ...]  # the interpreter reads this field
     words: int
     slots: int
     tests: frozenset[Test]
+
+    def described_bounds(self) -> tuple[list[int], list[int]]:
+        """The least and the greatest values of the words that describe the arguments."""
+        code = memoryview(self.native[0]).cast("q")
+        count, bounds = code[0], code[4:]
+        return bounds[:count].tolist(), bounds[self.words :][:count].tolist()
 
 
 def assemble(recorder: Recorder, result: Any, spares: planning.SpareMemory) -> LaunchList:

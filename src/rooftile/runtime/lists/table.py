@@ -7,7 +7,6 @@ if result is MISS:
 
 from __future__ import annotations
 
-import random
 from collections.abc import Callable
 from enum import Enum
 from functools import cache
@@ -19,6 +18,7 @@ from rooftile.errors import DeviceError, LaunchError
 from rooftile.runtime import forking, registry
 from rooftile.runtime.lists.assembly import LaunchList, assemble
 from rooftile.runtime.lists.description import Undescribable, array_words
+from rooftile.runtime.lists.index import ListIndex
 from rooftile.runtime.lists.planning import SpareMemory
 from rooftile.runtime.lists.reading import ListRules
 from rooftile.runtime.lists.recorder import Recorder, Test, passes
@@ -26,7 +26,8 @@ from rooftile.runtime.observe import counters
 from rooftile.runtime.settings import current, recorded_by
 
 _MOST_TYPES = 256
-_HINTS_PER_LIST = 32  # so that few calls share one, and have to search
+_HINTS_PER_LIST = 32  # so that few calls share one, and have to ask the index
+_MOST_HINT_BITS = 17
 
 
 class _Outcome(Enum):
@@ -35,7 +36,6 @@ class _Outcome(Enum):
 
 MISS = _Outcome.MISS
 _changing = forking.lock()
-_chance = random.Random(0)
 
 
 @cache
@@ -48,7 +48,7 @@ def _interpreter() -> Callable[[tuple[object, ...]], Callable[..., Any]] | None:
 
 
 def _hint_bits(lists: int) -> int:
-    return max(8, (lists * _HINTS_PER_LIST).bit_length())
+    return min(max(8, (lists * _HINTS_PER_LIST).bit_length()), _MOST_HINT_BITS)
 
 
 def _new_record(words: int, slots: int, lists: int) -> np.ndarray[Any, Any]:
@@ -59,28 +59,26 @@ def _new_record(words: int, slots: int, lists: int) -> np.ndarray[Any, Any]:
 
 
 class LaunchLists:
-    """When it is full, a new list displaces one at random: a cycle of shapes defeats any order."""
-
     def __init__(
         self, rules: ListRules, most_lists: int = 1024, spare_bytes: float = 1 << 20
     ) -> None:
         self.rules, self._most_lists = rules, most_lists
         self._spares = SpareMemory(spare_bytes)
-        self._lists: list[LaunchList] = []
+        self._index = ListIndex()
         self._tests: set[Test] = set()
         self._record = _new_record(0, 0, 0)
         self.replay: Callable[..., Any] = self._enter
 
     def __len__(self) -> int:
-        return len(self._lists)
+        return len(self._index.lists)
 
     def _enter(self, *roots: Any) -> Any:
         """The first call after a change. One that is never repeated so loads no interpreter."""
-        if not self._lists or (entry := _interpreter()) is None:
+        if not self._index.lists or (entry := _interpreter()) is None:
             return MISS
         with _changing:
-            natives = tuple([each.native for each in self._lists])
-            shelf = self._record, natives, self.rules.handlings.get, array_words, MISS
+            index, handling_of = self._index, self.rules.handlings.get
+            shelf = self._record, index.lists, index.families(), handling_of, array_words, MISS
             replay = self.replay = entry(shelf)
         return replay(*roots)
 
@@ -121,21 +119,20 @@ class LaunchLists:
     def _add(self, new: LaunchList) -> None:
         stale = {test for test in self._tests.copy() if not passes(test)}
         with _changing:
-            lists = self._lists
             if stale or len(self._tests) > self._most_lists:
-                lists = [each for each in lists if stale.isdisjoint(each.tests)]
+                lists = [each for each in self._index.lists if stale.isdisjoint(each.tests)]
+                self._index, self.replay = ListIndex(lists), self._enter
                 self._tests = {test for each in lists for test in each.tests}
-            if len(lists) >= self._most_lists:
-                lists[_chance.randrange(len(lists))] = new  # the others keep their hints
-            else:
-                lists.append(new)
+            index = self._index
+            if index.add(new) if len(self) < self._most_lists else index.displace(new):
+                self.replay = self._enter
             self._tests |= new.tests
             words, slots, shift = self._record[:3].tolist()
-            if new.words > words or new.slots > slots or _hint_bits(len(lists)) > 64 - shift:
+            if new.words > words or new.slots > slots or _hint_bits(len(self)) > 64 - shift:
                 # A replay under way has its memory already, so it keeps the old record.
-                self._record = _new_record(max(words, new.words), max(slots, new.slots), len(lists))
-            self._lists, self.replay = lists, self._enter
+                self._record = _new_record(max(words, new.words), max(slots, new.slots), len(self))
+                self.replay = self._enter
 
     def clear(self) -> None:
         with _changing:
-            self._lists, self._tests, self.replay = [], set(), self._enter
+            self._index, self._tests, self.replay = ListIndex(), set(), self._enter

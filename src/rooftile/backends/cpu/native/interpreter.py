@@ -29,6 +29,7 @@ declare ptr @PyErr_NoMemory()
 declare ptr @PyErr_Occurred()
 declare double @PyFloat_AsDouble(ptr)
 declare ptr @PyFloat_FromDouble(double)
+declare i64 @PyList_Size(ptr)
 declare i64 @PyLong_AsLongLong(ptr)
 declare i64 @PyLong_AsLongLongAndOverflow(ptr, ptr)
 declare i64 @PyLong_AsUnsignedLongLong(ptr)
@@ -41,6 +42,7 @@ declare ptr @PyObject_CallObject(ptr, ptr)
 declare ptr @PyObject_CallOneArg(ptr, ptr)
 declare ptr @PyObject_GetAttr(ptr, ptr)
 declare i32 @PyObject_IsTrue(ptr)
+declare ptr @PySequence_GetItem(ptr, i64)
 declare ptr @PyTuple_New(i64)
 declare ptr @memcpy(ptr, ptr, i64)
 declare ptr @memset(ptr, i32, i64)
@@ -67,7 +69,7 @@ define internal ptr @replay(ptr %shelf, ptr %arguments, i64 %count) nounwind {
   store ptr (load ptr, ptr %shelf->handling_of), ptr %replay->handling_of
   store ptr (load ptr, ptr %shelf->array_words), ptr %replay->array_words
   if call i1 @describe_all(ptr %replay, ptr %arguments, i64 %count) {
-    call void @search(ptr %replay, ptr (load ptr, ptr %shelf->lists), ptr %table)
+    call void @search(ptr %replay, ptr %shelf, ptr %table)
   }
   %result = load ptr, ptr %replay->result
   unless or i1 (icmp ne ptr %result, null), (load i1, ptr %replay->committed) {
@@ -107,38 +109,98 @@ define internal i1 @describe_all(ptr %replay, ptr %arguments, i64 %count) nounwi
   ret i1 true
 }
 
-; Tries the list that served the last call with this hash, and then the others from the newest on.
+; Tries the list that served the last call with this hash, and then those that the index gives.
 ; Threads share the hints with no lock: a wrong one only costs time.
-define internal void @search(ptr %replay, ptr %tuple, ptr %table) nounwind {
-  %count = load i64, ptr %tuple->length
+define internal void @search(ptr %replay, ptr %shelf, ptr %table) nounwind {
+  %lists = load ptr, ptr %shelf->lists
   %mixed = mul i64 (load i64, ptr %replay->hash), -7046029254386353131
   %index = lshr i64 %mixed, (load i64, ptr %table->shift)
   %hint = sub i64 (load atomic i64, ptr %table->hints[%index] monotonic, align 8), 1
-  if icmp ult i64 %hint, %count {
-    if call i1 @settles(ptr %replay, ptr (load ptr, ptr %tuple->items[%hint])) {
+  if icmp ult i64 %hint, (call i64 @PyList_Size(ptr %lists)) {
+    if call i1 @settles_at(ptr %replay, ptr %table, ptr %lists, i64 %hint) {
       ret void
     }
   }
-  for %back from 0 to %count {
-    %at = sub i64 (sub i64 %count, 1), %back
-    if icmp ne i64 %at, %hint {
-      if call i1 @settles(ptr %replay, ptr (load ptr, ptr %tuple->items[%at])) {
-        store atomic i64 (add i64 %at, 1), ptr %table->hints[%index] monotonic, align 8
-        ret void
-      }
+  %tuple = load ptr, ptr %shelf->families
+  for %at from 0 to (load i64, ptr %tuple->length) {
+    %places = call ptr @places_in(ptr %replay, ptr (load ptr, ptr %tuple->items[%at]))
+    if icmp eq ptr %places, null {
+      ret void
+    }
+    %found = call i64 @first_to_settle(ptr %replay, ptr %table, ptr %lists, ptr %places, i64 %hint)
+    call void @Py_DecRef(ptr %places)
+    if icmp sge i64 %found, 0 {
+      store atomic i64 (add i64 %found, 1), ptr %table->hints[%index] monotonic, align 8
+      ret void
     }
   }
   ret void
 }
 
+; A new reference to the places of the family's lists that have this call's key, or to None.
+define internal ptr @places_in(ptr %replay, ptr %family) nounwind {
+  %count = load i64, ptr %replay->described_words
+  if icmp ne i64 %count, (call i64 @PyLong_AsLongLong(ptr (load ptr, ptr %family->words))) {
+    ret ptr (call ptr @Py_NewRef(ptr @None))
+  }
+  %key = call ptr @PyLong_FromLongLong(i64 (call i64 @key_in(ptr %replay, ptr %family, i64 %count)))
+  if icmp eq ptr %key, null {
+    ret ptr null
+  }
+  %places = call ptr @PyObject_CallOneArg(ptr (load ptr, ptr %family->places_of), ptr %key)
+  call void @Py_DecRef(ptr %key)
+  ret ptr %places
+}
+
+define internal i64 @key_in(ptr %replay, ptr %family, i64 %count) nounwind {
+  %sum = alloca i64
+  %words = load ptr, ptr %replay->words
+  %weights = getelementptr i8, ptr (load ptr, ptr %family->weights), i64 $BYTES_START
+  store i64 0, ptr %sum
+  for %at from 0 to %count {
+    %term = mul i64 (load i64, ptr %words[%at]), (load i64, ptr %weights[%at])
+    store i64 (add i64 (load i64, ptr %sum), %term), ptr %sum
+  }
+  ret i64 (load i64, ptr %sum)
+}
+
+; One of the places in the tuple, but for the one that has been tried. Otherwise -1.
+define internal i64 @first_to_settle(ptr %replay, ptr %table, ptr %lists, ptr %tuple, \
+    i64 %tried) nounwind {
+  if icmp eq ptr %tuple, @None {
+    ret i64 -1
+  }
+  for %at from 0 to (load i64, ptr %tuple->length) {
+    %place = call i64 @PyLong_AsLongLong(ptr (load ptr, ptr %tuple->items[%at]))
+    if icmp ne i64 %place, %tried {
+      if call i1 @settles_at(ptr %replay, ptr %table, ptr %lists, i64 %place) {
+        ret i64 %place
+      }
+    }
+  }
+  ret i64 -1
+}
+
+; It holds on to the list, which another may displace while it runs.
+define internal i1 @settles_at(ptr %replay, ptr %table, ptr %lists, i64 %place) nounwind {
+  %tuple = call ptr @PySequence_GetItem(ptr %lists, i64 %place)
+  %settled = call i1 @settles(ptr %replay, ptr %table, ptr (load ptr, ptr %tuple->items))
+  call void @Py_DecRef(ptr %tuple)
+  ret i1 %settled
+}
+
 ; Runs a list if it applies. False if the next one should be tried.
-define internal i1 @settles(ptr %replay, ptr %tuple) nounwind {
+define internal i1 @settles(ptr %replay, ptr %table, ptr %tuple) nounwind {
   %cursor = alloca ptr
   %bytes = load ptr, ptr %tuple->items
   %list = getelementptr i8, ptr %bytes, i64 $BYTES_START
   %given = load i64, ptr %replay->described_words
   %count = load i64, ptr %list->words
   if icmp ne i64 %given, (load i64, ptr %list->described_words) {
+    ret i1 false
+  }
+  %more_slots = icmp sgt i64 (load i64, ptr %list->slots), (load i64, ptr %table->slots)
+  if or i1 %more_slots, (icmp sgt i64 %count, (load i64, ptr %table->words)) {  ; added meanwhile
     ret i1 false
   }
   store ptr %list->bounds, ptr %replay->least

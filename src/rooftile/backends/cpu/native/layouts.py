@@ -121,7 +121,9 @@ TENSOR = _record(data=1, device=1, rank_and_type=1, shape=1, strides=1, byte_off
 TORCH = _record(**torch_access.FIELDS)
 
 # The tuple that a table of launch lists gives its native entry, and the array that starts it.
-SHELF = _record(header=_ITEMS, table=1, lists=1, handling_of=1, array_words=1, miss=1)
+SHELF = _record(header=_ITEMS, table=1, lists=1, families=1, handling_of=1, array_words=1, miss=1)
+# A tuple of `runtime/lists/index.py`. The last is a function of a key.
+FAMILY = _record(header=_ITEMS, words=1, weights=1, places_of=1)
 # The most words and slots that a list needs, and the shift that makes a hash into a hint's index.
 TABLE = _record(words=1, slots=1, shift=1, hints=0)
 
@@ -169,6 +171,7 @@ RECORDS = {
     "tensor": TENSOR,
     "torch": TORCH,
     "shelf": SHELF,
+    "family": FAMILY,
     "table": TABLE,
     "list": LIST,
     "step": STEP,
