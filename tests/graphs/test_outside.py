@@ -273,6 +273,30 @@ def test_assignments_are_repeated_but_a_counter_counts_recordings():
     assert first.log[:, 0].tolist() == [*range(1, 10)] and (second.log == 2 * first.log).all()
 
 
+def test_a_result_is_made_again_without_its_classs_own_new():
+    class Pair:
+        def __new__(cls, first, second):
+            return super().__new__(cls)
+
+        def __init__(self, first, second):
+            self.first, self.second = first, second
+
+    step = rt.graph(lambda n: Pair(n, 2 * n))
+    assert [vars(step(n)) for n in range(4)] == [{"first": n, "second": 2 * n} for n in range(4)]
+
+
+def test_a_wrapper_around_a_dataclasss_constructor_is_followed():
+    @dataclass
+    class Scaled:
+        value: int
+
+    written, state = Scaled.__init__, SimpleNamespace(scale=1)
+    Scaled.__init__ = functools.wraps(written)(lambda self, n: written(self, n * state.scale))
+    step = rt.graph(lambda n: Scaled(n).value)
+    for state.scale in range(1, 5):
+        assert step(3) == 3 * state.scale
+
+
 def test_one_value_is_followed_by_all_of_its_names():
     class Counted:
         count = 0

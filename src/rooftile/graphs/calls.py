@@ -25,7 +25,7 @@ from rooftile.graphs.rewriting import HOOKS, rewritten
 from rooftile.language.launch.rules import LaunchRules
 from rooftile.language.rewriting.origins import in_library
 from rooftile.language.rewriting.twins import is_decorated, source_behind
-from rooftile.language.watching.constants import MISSING, cell_value, is_inline
+from rooftile.language.watching.constants import MISSING, cell_value, is_generated, is_inline
 from rooftile.runtime.operands import is_array
 from rooftile.runtime.symbolic.numbers import pinned, value_of
 
@@ -131,13 +131,12 @@ class CallHooks(ObjectHooks):
 
     def _construct(self, cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         set_up = self.attribute(cls, "__init__")
-        is_dataclass = type(set_up) is FunctionType and purity.is_generated(set_up)
-        if is_dataclass and type(cls).__call__ is type.__call__ and cls.__new__ is object.__new__:
+        plain = cls.__new__ is object.__new__
+        if is_generated(set_up) and type(cls).__call__ is type.__call__ and plain:
             made = self._dataclass(cls, args, kwargs)
         elif type(cls).__call__ is not type.__call__ or not purity.is_followed(set_up):
             made = cls(*args, **kwargs)
         else:
-            plain = cls.__new__ is object.__new__
             made = object.__new__(cls) if plain else self.call(cls.__new__, cls, *args, **kwargs)
             self.made[id(made)] = made
             self.call(set_up, made, *args, **kwargs)
@@ -237,11 +236,7 @@ class CallHooks(ObjectHooks):
             with unwatched():
                 return f(*mapped(value_of, args), **mapped(value_of, kwargs))
         given = leaves_of((args, kwargs))
-        if (
-            callable(f)
-            and not purity.is_pure(f)
-            and not (type(f) is FunctionType and purity.is_generated(f))
-        ):
+        if callable(f) and not purity.is_pure(f) and not is_generated(f):
             if any(isinstance(x, GraphArray) for x in given):
                 refuse_reading(name)
             refuse(

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from rooftile.language.rewriting.origins import Origin, in_library, origin_of
 from rooftile.language.watching.constants import attributes_of, is_frozen_dataclass
-from rooftile.runtime.lists.recorder import WithAttributes
+from rooftile.runtime.lists.description import WithAttributes
 
 MUTABLE = (list, dict, deque, set)
 _NAMESPACES = (SimpleNamespace, threading.local, *weakref.ProxyTypes)

@@ -21,8 +21,9 @@ from rooftile.ir.messages import Site
 from rooftile.language.watching.constants import attributes_of, is_inline
 from rooftile.runtime.device import DeviceView
 from rooftile.runtime.lists.actions import Built
+from rooftile.runtime.lists.description import WithAttributes
 from rooftile.runtime.lists.reading import ListRules
-from rooftile.runtime.lists.recorder import Recorder, Test, WithAttributes, passes
+from rooftile.runtime.lists.recorder import Recorder, Test, passes
 from rooftile.runtime.operands import is_array, is_writeable, pinned_device, start_of, to_operand
 from rooftile.runtime.outputs import NUMPY, kind_of_array
 from rooftile.runtime.overlap import overlap

@@ -6,6 +6,7 @@ from types import FunctionType
 from typing import Any
 
 from rooftile.language.rewriting.origins import Origin, origin_of
+from rooftile.language.watching.constants import is_generated
 
 # Their functions give the same for the same arguments, and do nothing else.
 _PURE = frozenset(
@@ -59,11 +60,6 @@ def is_followed_module(module: Any) -> bool:
     if origin_of(module) is Origin.LIBRARY:
         return bool(module.startswith("torch.nn.modules"))
     return origin_of(module) is not Origin.OURS
-
-
-def is_generated(f: FunctionType) -> bool:
-    """Whether it is a method that `dataclass` or `namedtuple` has written."""
-    return f.__code__.co_filename == "<string>" and f.__name__.startswith("__")
 
 
 def is_followed(f: Any) -> bool:

@@ -14,7 +14,7 @@ from rooftile.language.launch.rules import LaunchRules
 from rooftile.runtime import registry
 from rooftile.runtime.array import Array
 from rooftile.runtime.device import Device
-from rooftile.runtime.lists.recorder import WithAttributes
+from rooftile.runtime.lists.description import WithAttributes
 from rooftile.runtime.lists.table import MISS, LaunchLists
 from rooftile.runtime.observe import Launch, observe
 from rooftile.runtime.operands import as_strided, is_array, to_operand

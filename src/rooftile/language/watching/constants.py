@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import inspect
+import reprlib
 from functools import cached_property, lru_cache, partial
 from types import CellType, FunctionType, MemberDescriptorType
 from typing import Any
@@ -24,11 +24,15 @@ def is_frozen_dataclass(x: Any) -> bool:
 
 
 def is_generated(method: Any) -> bool:
-    """Whether `dataclass` wrote it."""
+    """Whether `dataclass` or `namedtuple` wrote it. A user's wrapper around it does not count."""
     if type(method) is not FunctionType:
         return False
-    code = getattr(inspect.unwrap(method), "__code__", method.__code__)
-    return code.co_qualname.startswith("__create_fn__") or method.__globals__ is vars(dataclasses)
+    home = method.__globals__
+    if home is vars(reprlib):  # which wraps a dataclass's `__repr__`
+        return is_generated(getattr(method, "__wrapped__", None))
+    of_namedtuple = "_tuple_new" in home and method.__name__ == "__new__"
+    of_dataclass = method.__code__.co_qualname.startswith("__create_fn__")
+    return of_namedtuple or of_dataclass or home is vars(dataclasses)
 
 
 def undeclared(x: Any) -> dict[str, Any]:

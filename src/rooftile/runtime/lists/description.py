@@ -22,6 +22,7 @@ from collections.abc import Callable
 from dataclasses import fields
 from enum import IntEnum
 from functools import partial
+from types import BuiltinFunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,11 +66,19 @@ class Undescribable(Exception):
     """No list can serve this call, so it takes the Python path."""
 
 
-def _with_attributes(like: Any, attributes: dict[str, Any]) -> Any:
-    made = object.__new__(type(like))
-    for name, value in attributes.items():
-        object.__setattr__(made, name, value)
-    return made
+class WithAttributes:
+    """Makes an object from its attributes' values, and runs no Python code of its class."""
+
+    def __init__(self, cls: type, names: list[str]) -> None:
+        makers = (vars(base).get("__new__") for base in cls.__mro__)
+        self._new = next(new for new in makers if isinstance(new, BuiltinFunctionType))
+        self._cls, self._names = cls, names
+
+    def __call__(self, *values: Any) -> Any:
+        made = self._new(self._cls)
+        for name, value in zip(self._names, values, strict=True):
+            object.__setattr__(made, name, value)
+        return made
 
 
 def _named(names: list[str], x: Any) -> dict[str, Any]:
@@ -104,7 +113,9 @@ def handling_of(x: Any) -> Handling:
     if hasattr(cls, "_rooftile_struct"):
         slotted = not hasattr(x, "__dict__")
         parts = partial(_named, [field.name for field in fields(x)]) if slotted else vars
-        return Handling(ArgumentForm.PARTS, parts, _with_attributes)
+        return Handling(
+            ArgumentForm.PARTS, parts, lambda _, new: WithAttributes(cls, [*new])(*new.values())
+        )
     if cls is np.ndarray:
         return Handling(ArgumentForm.NDARRAY)
     if isinstance(x, Pinned):

@@ -19,6 +19,7 @@ from rooftile.runtime.lists.actions import (
     PythonCall,
 )
 from rooftile.runtime.lists.countdown import Countdown
+from rooftile.runtime.lists.description import WithAttributes
 from rooftile.runtime.lists.reading import ListRules, Reading
 from rooftile.runtime.operands import note_written, operand_in_this_call, pinned_device, to_operand
 from rooftile.runtime.symbolic.arrays import (
@@ -171,19 +172,6 @@ class Recorder:
 
     def finish(self) -> None:
         """Called once the result has been built, and before the list is."""
-
-
-class WithAttributes:
-    """Makes an object without running its constructor."""
-
-    def __init__(self, cls: type, names: list[str]) -> None:
-        self._cls, self._names = cls, names
-
-    def __call__(self, *values: Any) -> Any:
-        made: Any = self._cls.__new__(self._cls)  # type: ignore[call-overload]
-        for name, value in zip(self._names, values, strict=True):
-            object.__setattr__(made, name, value)
-        return made
 
 
 def array_in_this_call(x: StandIn) -> Any:

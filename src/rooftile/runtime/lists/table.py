@@ -119,10 +119,11 @@ class LaunchLists:
     def _add(self, new: LaunchList) -> None:
         stale = {test for test in self._tests.copy() if not passes(test)}
         with _changing:
-            if stale or len(self._tests) > self._most_lists:
+            if stale:
                 lists = [each for each in self._index.lists if stale.isdisjoint(each.tests)]
                 self._index, self.replay = ListIndex(lists), self._enter
-                self._tests = {test for each in lists for test in each.tests}
+            if stale or len(self._tests) > self._most_lists:
+                self._tests = {test for each in self._index.lists for test in each.tests}
             index = self._index
             if index.add(new) if len(self) < self._most_lists else index.displace(new):
                 self.replay = self._enter
