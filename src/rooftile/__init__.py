@@ -67,6 +67,7 @@ __all__ = [
     "device",
     "device_properties",
     "devices",
+    "dot4",
     "empty",
     "erf",
     "erfc",

@@ -73,6 +73,15 @@ def dot2(a: Values, b: Values) -> Values:
     return np.asarray((a << half >> half) * (b << half >> half) + (a >> half) * (b >> half))
 
 
+def dot4(a_byte: str, b_byte: str) -> Callable[[Values, Values, Values], Values]:
+    def meaning(a: Values, b: Values, c: Values) -> Values:
+        for shift in (0, 8, 16, 24):
+            c = c + (a >> shift).astype(a_byte).astype(c.dtype) * (b >> shift).astype(b_byte)
+        return np.asarray(c)
+
+    return meaning
+
+
 def div_trunc(a: Values, b: Values) -> Values:
     return np.asarray((a - np.fmod(a, b)) // b)
 

@@ -73,6 +73,10 @@ OPS: dict[str, Spec] = {
     **_elementwise(2, "iu", shl_raw=np.left_shift, shr_raw=np.right_shift),
     # For the CPU, on i32: each operand holds two signed halves. lo * lo + hi * hi, wrapping.
     **_elementwise(2, "i", dot2=numerics.dot2),
+    # On i32: (a, b, c) -> c plus the products of the four bytes of a and of b, wrapping. The letters
+    # say whether those of a, and those of b, are signed or unsigned.
+    **_elementwise(3, "i", dot4_ss=numerics.dot4("i1", "i1"), dot4_us=numerics.dot4("u1", "i1")),
+    **_elementwise(3, "i", dot4_uu=numerics.dot4("u1", "u1")),
     # Math functions, each within a documented bound.
     **_elementwise(1, "f", exp=np.exp, exp2=np.exp2, expm1=np.expm1, rsqrt=numerics.rsqrt),
     **_elementwise(1, "f", log=np.log, log2=np.log2, log1p=np.log1p, erf=numerics.erf),
@@ -94,6 +98,7 @@ OPS: dict[str, Spec] = {
     "pack": Spec(Effect.PURE),  # one scalar per element
     "extract": Spec(Effect.PURE, 1),  # attr: the element's index
     "permute": Spec(Effect.PURE, 2),  # attr: indices into two vectors of one type, end to end
+    "regroup": Spec(Effect.PURE, 1),  # unsigned ints as vectors of another size, low bits first
     "reduce": Spec(Effect.PURE, 1),  # attr: add, mul, min, max, and or or. In any order
     # Slots and memory. attr: the Slot or Buffer. Element j of a vector is at offset + j * stride;
     # a scalar ignores the stride. An optional last operand is a mask of the value's width: an

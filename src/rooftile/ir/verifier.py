@@ -72,6 +72,11 @@ def _well_typed(program: Program, op: Op, types: list[Type]) -> bool:
         case "permute":
             inside = all(0 <= i < 2 * types[0].width for i in op.attr)
             return inside and types[0] == types[1] and op.type == (types[0].dtype, len(op.attr))
+        case "regroup":
+            sizes = {t.dtype.bits * t.width for t in (op.type, types[0])}
+            return (
+                len(sizes) == 1 and 0 not in sizes and op.dtype.kind == types[0].dtype.kind == "u"
+            )
         case "reduce" | "plane_reduce":
             shaped = (types[0].width > 0) == (op.kind == "reduce")
             known = op.attr in REDUCTIONS and op.dtype.kind in OPS[op.attr].kinds

@@ -161,7 +161,7 @@ def test_the_tightest_cpu_quota_counts(tmp_path, membership, files, cores):
 
 
 def test_unknown_names_and_systems_are_refused(monkeypatch):
-    with pytest.raises(DeviceError, match="avx2, avx512, neon"):
+    with pytest.raises(DeviceError, match="avx2, avx512, avx512vnni, neon"):
         registry.target("cpu:sparc")
     with pytest.raises(DeviceError, match="'cpu'"):
         registry.device("cpu:neon")

@@ -31,6 +31,8 @@ class Machine:
             reported = {}
         if triple.startswith(("aarch64", "arm64")):
             reported["neon"] = True
+            if "apple" in triple:
+                reported["dotprod"] = True
         features = frozenset(name for name, present in reported.items() if present)
         disabled = frozenset(reported) - features
         return Machine(triple, llvm.get_host_cpu_name(), features, *_vectors(features), disabled)
@@ -72,8 +74,10 @@ def _vectors(features: frozenset[str]) -> tuple[int, int]:
 
 _X86 = "x86_64-unknown-linux-gnu"
 _AVX2 = "sse sse2 sse3 ssse3 sse4.1 sse4.2 popcnt avx avx2 fma f16c bmi bmi2 lzcnt"
+_AVX512 = f"{_AVX2} avx512f avx512bw avx512cd avx512dq avx512vl"
 _NAMED = {
     "avx2": (_X86, "haswell", _AVX2),
-    "avx512": (_X86, "skylake-avx512", f"{_AVX2} avx512f avx512bw avx512cd avx512dq avx512vl"),
-    "neon": ("aarch64-unknown-linux-gnu", "neoverse-n1", "neon fp-armv8 fullfp16 lse"),
+    "avx512": (_X86, "skylake-avx512", _AVX512),
+    "avx512vnni": (_X86, "cascadelake", f"{_AVX512} avx512vnni"),
+    "neon": ("aarch64-unknown-linux-gnu", "neoverse-n1", "neon fp-armv8 fullfp16 lse dotprod"),
 }

@@ -9,6 +9,7 @@ HIP. It includes no header, since parsing one takes longer than compiling most k
 | `ballot`, `shuffle_word`, `sync_plane` | plane operations among the lanes of a mask |
 | `from_f16`, `to_f16`, `from_bf16`, `to_bf16` | casts between f32 and a narrow float's bits |
 | `min_f32`, `max_f32` | NaN if either side is |
+| `dot4_ss`, `dot4_us`, `dot4_uu` | the IR's dot products of packed bytes |
 """
 
 from __future__ import annotations
@@ -32,6 +33,9 @@ DEVICE void sync_plane(Lanes lanes) { __syncwarp(lanes); }
 DEVICE f32 from_f16(u16 x) { f32 y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y; }
 DEVICE u16 to_f16(f32 x) { u16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }
 DEVICE f32 from_bf16(u16 x) { return __uint_as_float((u32)x << 16); }
+#define DOT4(name, types) DEVICE i32 name(i32 a, i32 b, i32 c) { \
+  asm("dp4a." types " %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b)); return c; }
+DOT4(dot4_ss, "s32.s32") DOT4(dot4_us, "u32.s32") DOT4(dot4_uu, "u32.u32")
 #if __CUDA_ARCH__ >= 800
 DEVICE u16 to_bf16(f32 x) { u16 y; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }
 DEVICE f32 min_f32(f32 a, f32 b) { asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }

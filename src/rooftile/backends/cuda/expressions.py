@@ -23,6 +23,7 @@ _WRAPPING = ("add", "sub", "mul", "shl_raw")
 ELEMENTWISE = frozenset(
     {*_FUNCTIONS, *OPERATORS}
     | {"neg", "not", "min", "max", "in_range", "mul_hi", "popcount", "clz"}
+    | {"dot4_ss", "dot4_us", "dot4_uu"}
 )
 
 
@@ -86,6 +87,8 @@ def elementwise(kind: str, dtype: DType, *args: str) -> str:
         return f"{x} {COMPARISONS[kind]} {y}"
     if dtype.is_float:
         return _on_floats(kind, dtype, args)
+    if kind.startswith("dot4"):
+        return f"{kind}({', '.join(args)})"
     if kind == "in_range":
         return f"({word_type(dtype)}){x} < ({word_type(dtype)}){y}"
     if kind == "not" and dtype is bool_:

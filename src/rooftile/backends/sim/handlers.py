@@ -76,6 +76,10 @@ def _permute(op: Op, a: Values, b: Values) -> Values:
     return _concatenate((a, b), op.args[0].type.width)[..., list(op.attr)]
 
 
+def _regroup(op: Op, x: Values) -> Values:
+    return np.ascontiguousarray(_widen(x, op.args[0].type.width)).view(op.dtype.dtype)
+
+
 def _reduce(op: Op, x: Values) -> Values:
     return planes.reduce(op.attr, _widen(x, op.args[0].type.width), ELEMENT)
 
@@ -159,6 +163,7 @@ HANDLERS: dict[str, Handler] = {
     "pack": _elementwise(lambda *items: _concatenate(items, 1)),
     "extract": _pure(_extract),
     "permute": _pure(_permute),
+    "regroup": _pure(_regroup),
     "reduce": _pure(_reduce),
     "get": _effect(_get),
     "set": _effect(_set),

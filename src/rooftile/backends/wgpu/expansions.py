@@ -50,6 +50,10 @@ def _rule(b: Builder, op: Op) -> Op:
             return (x.bits < y.bits).op
         case "rem_trunc" if dtype.kind == "i":  # Vulkan leaves it undefined below zero
             return (x - x.apply("div_trunc", y) * y).op
+        case "dot4_us":  # as a signed byte, one whose top bit is flipped is 128 less
+            other, top_bits = x.wrap(op.args[1]), x.like(0x80808080)
+            flipped = (x ^ top_bits).apply("dot4_ss", other, y)
+            return (flipped - top_bits.apply("dot4_ss", other, 0)).op
         case "mul_hi":
             return _mul_hi(x, y).op
         case "popcount" | "clz" if dtype.bits != 32:

@@ -77,6 +77,10 @@ def _unwrapped(op: Op, args: list[str]) -> str:
             return _cast(x, source, op.dtype)
         case "bitcast":
             return _bitcast(x, source, op.dtype)
+        case "dot4_ss" | "dot4_uu":
+            words = ", ".join(f"bitcast<u32>({word})" for word in args[:2])
+            name = "dot4I8Packed" if op.kind == "dot4_ss" else "dot4U8Packed"
+            return f"bitcast<i32>({name}({words})) + {y}"
         case "extract":
             return f"{x}[{op.attr}]"
         case "pack":

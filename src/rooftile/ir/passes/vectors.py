@@ -8,7 +8,7 @@ from rooftile.ir.builder import Builder
 from rooftile.ir.nodes import Buffer, Op, Program, Slot
 from rooftile.ir.ops import FRAGMENTS
 from rooftile.ir.rewriting import rebuild, rewrite
-from rooftile.ir.types import Type
+from rooftile.ir.types import DType, Type
 
 _ANY_POWER = 1 << 64  # what divides 0
 _WHOLE = ("splat", "pack", *FRAGMENTS)
@@ -51,6 +51,8 @@ class _Splitter:
             return None
         if kind == "reduce":
             return _tree(b, op.attr, operands[0])
+        if kind == "regroup":
+            return b.pack(list(_regrouped(b, operands[0], op.dtype)))
         if kind == "permute":
             both = operands[0] + operands[1]
             return b.pack([both[i] for i in op.attr])
@@ -127,6 +129,22 @@ class _Splitter:
 
 def _elements(b: Builder, vector: Op) -> list[Op]:
     return [b.extract(vector, i) for i in range(vector.type.width)]
+
+
+def _regrouped(b: Builder, values: list[Op], dtype: DType) -> Iterator[Op]:
+    source = values[0].dtype
+    if source.bits > dtype.bits:
+        for value in values:
+            for shift in range(0, source.bits, dtype.bits):
+                yield b.cast(b.apply("shr_raw", value, b.const(shift, source)), dtype)
+        return
+    parts = iter(values)
+    for word in parts:
+        word = b.cast(word, dtype)
+        for shift in range(source.bits, dtype.bits, source.bits):
+            moved = b.apply("shl_raw", b.cast(next(parts), dtype), b.const(shift, dtype))
+            word = b.apply("or", word, moved)
+        yield word
 
 
 def _tree(b: Builder, kind: str, values: list[Op]) -> Op:

@@ -10,7 +10,8 @@ import numpy as np
 
 from rooftile.errors import CompileError
 from rooftile.ir.ops import OPS
-from rooftile.ir.types import bool_, f32, f64, find_dtype
+from rooftile.ir.types import UNSIGNED, DType, Type, bool_, f32, f64, find_dtype, i8, i32, u8, u32
+from rooftile.language.builtins.vectors import vector_width
 from rooftile.language.core import arithmetic
 from rooftile.language.core.arithmetic import common_kind, compute
 from rooftile.language.core.promotion import floating, promote_typed
@@ -172,16 +173,68 @@ def cdiv(a: Any, b: Any) -> Any:
 
 
 def bitcast(x: Any, dtype: Any) -> Any:
-    """The same bits, read as another type of the same size."""
+    """The same bits, read as another type of the same size. A vector's may be of any size."""
     if each := elementwise(x):
         return each(lambda part: bitcast(part, dtype), x)
-    target = as_dtype(dtype)
-    source = find_dtype(np.asarray(x).dtype) if tracing.trace is None else kind_of(x).dtype
-    if source is None or source.bits != target.bits or bool_ in (source, target):
+    target, on_host = as_dtype(dtype), tracing.trace is None
+    source = find_dtype(np.asarray(x).dtype) if on_host else kind_of(x).dtype
+    width = (np.shape(x) or (0,))[-1] if on_host else kind_of(x).width
+    if source is None or bool_ in (source, target) or (source.bits != target.bits and not width):
         raise CompileError(
             f"{source} cannot be bitcast to {target}: both must be numbers of one size. "
             "Cast it to a type of that size first"
         )
+    count, rest = divmod(width * source.bits, target.bits)
+    if rest:
+        raise CompileError(f"a vector of {width} {source} is not a whole number of {target}")
+    if on_host:
+        return np.asarray(x, order="C").view(target.dtype)[()]
+    b, bits = active().having(target).builder, to_op(x)
+    if source.bits != target.bits:
+        wanted = Type(UNSIGNED[target.bits], vector_width(count))
+        bits = b.pure("regroup", wanted, b.bitcast(bits, UNSIGNED[source.bits]))
+    return Value(b.bitcast(bits, target))
+
+
+def dot4(a: Any, b: Any, c: Any = 0) -> Any:
+    """`c` plus the four products of the bytes of `a` and `b`, as an i32 that wraps.
+
+    An i32 holds four signed bytes, and a u32 four unsigned ones. A vector of i8 or u8 stands for a
+    quarter as many of those, and one of four bytes for a single number.
+    """
+    a, b, c = map(loaded, (a, b, c))
+    if each := elementwise(a, b, c):
+        return each(dot4, a, b, c)
+    (a, a_sign), (b, b_sign) = sorted(map(_four_bytes, (a, b)), key=lambda side: side[1] == "s")
+    name = f"dot4_{a_sign}{b_sign}"
     if tracing.trace is None:
-        return np.asarray(x).view(target.dtype)[()]
-    return Value(active().having(target).builder.bitcast(to_op(x), target))
+        return _evaluate(name, (a, b, _as_i32(c)), floats=False)
+    return compute(name, common_kind(a, b, c := _as_i32(c)), a, b, c)
+
+
+def _type_of(x: Any) -> DType | None:
+    """None for a Python int."""
+    if tracing.trace is None:
+        return None if type(x) is int else as_dtype(np.asarray(x).dtype)
+    kind = kind_of(x)
+    return None if kind.weak and kind.dtype.is_int else kind.dtype
+
+
+def _as_i32(x: Any) -> Any:
+    if (dtype := _type_of(x)) not in (i32, None):
+        raise CompileError(f"rt.dot4 adds to an i32, not to {dtype}. Cast it")
+    return np.int32(x) if tracing.trace is None else Value(convert(x, i32, kind_of(x).width))
+
+
+def _four_bytes(x: Any) -> tuple[Any, str]:
+    """As i32s, and "s" if the bytes are signed or else "u"."""
+    if (dtype := _type_of(x)) is None:
+        return _as_i32(x), "s"
+    if dtype not in (i32, u32) and not (dtype in (i8, u8) and x.shape):
+        raise CompileError(
+            f"rt.dot4 takes four bytes as an i32 or a u32, or a vector of i8 or u8, not {dtype}"
+        )
+    words = bitcast(x, i32)
+    return words[0] if dtype.bits == 8 and x.shape == (
+        4,
+    ) else words, "s" if dtype.kind == "i" else "u"

@@ -63,3 +63,6 @@ DEVICE u16 to_bf16(f32 x) {
 }
 DEVICE f32 min_f32(f32 a, f32 b) { return a < b || a != a ? a : b; }
 DEVICE f32 max_f32(f32 a, f32 b) { return a > b || a != a ? a : b; }
+#define DOT4(name, A, B) DEVICE i32 name(i32 a, i32 b, i32 c) { \
+  u32 sum = c; for (int at = 0; at < 32; at += 8) sum += (A)(a >> at) * (B)(b >> at); return sum; }
+DOT4(dot4_ss, i8, i8) DOT4(dot4_us, u8, i8) DOT4(dot4_uu, u8, u8)

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from rooftile.backends.cpu.codegen.text import Code, Reg, constant, element_of
 from rooftile.backends.cpu.machine import Machine
 from rooftile.errors import InternalError
 from rooftile.ir.nodes import ConstantTable, Op
 from rooftile.ir.types import DType, bf16, f16, f32, f64, i32
+
+if TYPE_CHECKING:
+    from rooftile.backends.cpu.codegen.byte_products import ByteProducts
 
 # Each has the signed form, then the unsigned one.
 _INT_OPCODES = {
@@ -31,11 +36,6 @@ _PREDICATES = {
     "le": {"i": "sle", "u": "ule", "f": "ole"},
     "in_range": {"i": "ult"},
 }
-_PMADDWD = {  # by the width of the result: the feature that has it, and its name
-    4: ("sse2", "x86.sse2.pmadd.wd"),
-    8: ("avx2", "x86.avx2.pmadd.wd"),
-    16: ("avx512bw", "x86.avx512.pmaddw.d.512"),
-}
 _FALSE = constant(False, "i1")
 
 
@@ -50,6 +50,12 @@ class Arithmetic:
     machine: Machine
     fast_math: bool
 
+    @cached_property
+    def _products(self) -> ByteProducts:
+        from rooftile.backends.cpu.codegen.byte_products import ByteProducts  # few kernels need it
+
+        return ByteProducts(self.code, self.machine.features)
+
     def pure(self, op: Op, *args: Reg) -> Reg:
         code, source = self.code, op.args[0].dtype
         match op.kind:
@@ -59,6 +65,10 @@ class Arithmetic:
                 return self.cast(args[0], source, op.dtype)
             case "bitcast":
                 return code.convert("bitcast", args[0], element_of(op.dtype))
+            case "regroup":
+                return code.regrouped(args[0], element_of(op.dtype), op.type.width)
+            case "dot4_ss" | "dot4_us" | "dot4_uu":
+                return self._products.dot4(op, *args)
             case "lookup":
                 return self._lookup(op.attr, args[0])
             case "splat":
@@ -119,25 +129,8 @@ class Arithmetic:
                 x, y = (code.resize(side, f"i{2 * a.bits}", signed) for side in (a, *rest))
                 return code.resize(code.binary("lshr", code.binary("mul", x, y), a.bits), a.element)
             case "dot2":
-                return self._dot2(a, *rest)
+                return self._products.dot2(a, *rest)
         return None
-
-    def _dot2(self, a: Reg, b: Reg) -> Reg:
-        code, half = self.code, a.bits // 2
-        widths = [width for width, (needs, _) in _PMADDWD.items() if needs in self.machine.features]
-        if a.bits != 32 or not widths or a.width < 2 or a.width.bit_count() != 1:
-            lows = (code.binary("ashr", code.binary("shl", x, half), half) for x in (a, b))
-            highs = (code.binary("ashr", x, half) for x in (a, b))
-            return code.binary("add", code.binary("mul", *lows), code.binary("mul", *highs))
-        if a.width > max(widths):
-            low, high = map(self._dot2, code.halves(a), code.halves(b))
-            return code.shuffle(low, high, range(a.width))
-        if a.width < min(widths):
-            doubled = (code.shuffle(x, x, range(2 * a.width)) for x in (a, b))
-            return code.halves(self._dot2(*doubled))[0]
-        count = 2 * a.width
-        pairs = (code.value(f"bitcast {x} to <{count} x i16>", "i16", count) for x in (a, b))
-        return code.call(_PMADDWD[a.width][1], a, *pairs)
 
     def _float(self, kind: str, a: Reg, *rest: Reg) -> Reg | None:
         code = self.code

@@ -230,6 +230,11 @@ class Code:
             return a
         return self.value(f"{opcode} {a} to {type_name(element, a.width)}", element, a.width)
 
+    def regrouped(self, a: Reg, element: str, width: int) -> Reg:
+        """The same bits, cut into elements of another size."""
+        wanted = type_name(element, width)
+        return a if a.type == wanted else self.value(f"bitcast {a} to {wanted}", element, width)
+
     def resize(self, a: Reg, element: str, signed: bool = False) -> Reg:
         wider = "sext" if signed else "zext"
         return self.convert("trunc" if int(element[1:]) < a.bits else wider, a, element)
