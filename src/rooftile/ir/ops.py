@@ -73,8 +73,8 @@ OPS: dict[str, Spec] = {
     **_elementwise(2, "iu", shl_raw=np.left_shift, shr_raw=np.right_shift),
     # For the CPU, on i32: each operand holds two signed halves. lo * lo + hi * hi, wrapping.
     **_elementwise(2, "i", dot2=numerics.dot2),
-    # On i32: (a, b, c) -> c plus the products of the four bytes of a and of b, wrapping. The letters
-    # say whether those of a, and those of b, are signed or unsigned.
+    # On i32: (a, b, c) -> c plus the products of the four bytes of a and of b, wrapping. The
+    # letters say whether those of a, and those of b, are signed or unsigned.
     **_elementwise(3, "i", dot4_ss=numerics.dot4("i1", "i1"), dot4_us=numerics.dot4("u1", "i1")),
     **_elementwise(3, "i", dot4_uu=numerics.dot4("u1", "u1")),
     # Math functions, each within a documented bound.

@@ -71,6 +71,7 @@ __all__ = [
     "transposed",
     "typed",
     "unravel",
+    "widens_to",
 ]
 
 DTypes: TypeAlias = "frozenset[np.dtype[Any]]"
@@ -276,6 +277,11 @@ def computed_in(dtype: Any) -> DType:
     element = find_dtype(dtype)
     assert element is not None
     return f32 if element.is_narrow_float else element
+
+
+def widens_to(given: np.dtype[Any], wanted: np.dtype[Any]) -> bool:
+    """Whether an operand has the type, or is a narrow float that becomes it as it is loaded."""
+    return given == wanted or (wanted == f32.dtype and given in (f16.dtype, bf16.dtype))
 
 
 def streaming(flops_per_element: int, x: Any, *others: Any) -> Work:

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 import rooftile as rt
-from rooftile.ops._arguments import FLOATS, Call, computed_in, find_dtype, listed, shown
+from rooftile.ops._arguments import FLOATS, Call, computed_in, find_dtype, listed, shown, widens_to
 from rooftile.ops._attention import tuned
 from rooftile.ops._attention.plans import AttentionProblem, candidates
 from rooftile.ops._attention.scores import Band
@@ -118,9 +118,9 @@ def _checked(
     call: Call, q: Any, k: Any, v: Any, mask: Any, causal: Any, window: Any, scale: Any
 ) -> _Given:
     operands = q, k, v = call.input("q", q), call.input("k", k), call.input("v", v)
-    if not q.dtype == k.dtype == v.dtype:
+    if not (widens_to(k.dtype, q.dtype) and widens_to(v.dtype, q.dtype)):
         types = ", ".join(str(find_dtype(x.dtype)) for x in operands)
-        raise call.error(f"q, k and v are {types}: convert them to one type")
+        raise call.error(f"q, k and v are {types}: give all one type, or an f32 q with f16 or bf16")
     shape = _result_shape(call, q.shape, k.shape, v.shape)
     keys, d = k.shape[-2:]
     if mask is not None:

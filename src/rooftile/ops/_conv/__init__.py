@@ -17,6 +17,7 @@ from rooftile.ops._arguments import (
     scratch,
     to_view,
     transposed,
+    widens_to,
 )
 from rooftile.ops._conv.depthwise import depthwise_conv
 from rooftile.ops._conv.implicit import implicit_matmul
@@ -81,9 +82,9 @@ def _check(
         raise call.error(
             f"x must have {rank + 2} axes, as weight does, or {rank + 1} for one image"
         )
-    if x.dtype != weight.dtype:
+    if not widens_to(weight.dtype, x.dtype):
         types = f"x is {find_dtype(x.dtype)} and weight is {find_dtype(weight.dtype)}"
-        raise call.error(f"{types}: convert them to one type")
+        raise call.error(f"{types}: give both one type, or an f32 x with f16 or bf16")
     if groups < 1:
         raise call.error(f"groups is {groups}, but must be at least 1")
     channels, outputs = x.shape[-rank - 1], weight.shape[0]
@@ -95,7 +96,7 @@ def _check(
         raise call.error(f"{has}, but weight takes {weight.shape[1]}")
     if bias is not None and bias.shape != (outputs,):
         raise call.error(f"bias must have shape ({outputs},), one for each output")
-    if bias is not None and bias.dtype not in (x.dtype, rt.f32.dtype):
+    if bias is not None and bias.dtype not in (x.dtype, weight.dtype, rt.f32.dtype):
         raise call.error(
             f"bias is {find_dtype(bias.dtype)}: convert it to the type of x, or to f32"
         )
@@ -161,7 +162,7 @@ def _multiply(
     if (k_step := _flat_stride(weight, (*spatial, 1) if by_tap else (1, *spatial))) is None:
         given, weight = weight, _dense_like(call, weight, (0, *spatial, 1))
         _copy(call, given, weight, (0, *spatial, 1))
-        k_step = x.dtype.itemsize
+        k_step = weight.dtype.itemsize
     target, order = out, (0, *spatial, 1) if last else (0, 1, *spatial)
     if (pixel_step := _flat_stride(out, (0, *spatial) if last else spatial)) is None:
         target = _dense_like(call, out, order)

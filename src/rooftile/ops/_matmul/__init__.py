@@ -18,6 +18,7 @@ from rooftile.ops._arguments import (
     listed,
     shown,
     to_view,
+    widens_to,
 )
 from rooftile.ops._matmul import layouts, tuned
 from rooftile.ops._quantization import Quantized, checked_input
@@ -60,15 +61,15 @@ def matmul(
         weights = weights.T
     else:
         lhs, rhs = call.input("a", a, _INPUTS), call.input("b", b, _INPUTS)
-        if lhs.dtype != rhs.dtype:
+        if not (widens_to(lhs.dtype, rhs.dtype) or widens_to(rhs.dtype, lhs.dtype)):
             types = f"a is {find_dtype(lhs.dtype)} and b is {find_dtype(rhs.dtype)}"
-            raise call.error(f"{types}: convert them to one type")
+            raise call.error(f"{types}: give both one type, or f32 with f16 or bf16")
     swapped = isinstance(a, Quantized)  # the kernel takes weights on the right
-    dtype = rhs.dtype if swapped else lhs.dtype
+    dtype = rhs.dtype if swapped or (not weights and rhs.dtype == f32.dtype) else lhs.dtype
     if epilogue is not None and not callable(epilogue):
         raise call.error(f"epilogue must be an @rt.function of one element, not {shown(epilogue)}")
     shape = _result_shape(call, lhs.shape, rhs.shape)
-    extra = None if bias is None else _bias(call, bias, dtype, shape)
+    extra = None if bias is None else _bias(call, bias, {lhs.dtype, rhs.dtype}, shape)
     result, target = call.output(out, shape, _result_type(call, dtype, out_dtype))
     if 0 not in shape:
         x, y, c, added = layouts.views(
@@ -111,8 +112,8 @@ def _result_type(call: Call, given: np.dtype[Any], out_dtype: Any) -> np.dtype[A
     return dtype.dtype
 
 
-def _bias(call: Call, bias: Any, given: np.dtype[Any], shape: tuple[int, ...]) -> ArrayView:
-    allowed = {i8.dtype, i32.dtype} if given == i8.dtype else {given, f32.dtype}
+def _bias(call: Call, bias: Any, given: set[Any], shape: tuple[int, ...]) -> ArrayView:
+    allowed = {*given, i32.dtype if i8.dtype in given else f32.dtype}
     extra = call.input("bias", bias, frozenset(allowed))
     pairs = zip(extra.shape[::-1], shape[::-1], strict=False)
     if len(extra.shape) > len(shape) or any(n not in (1, full) for n, full in pairs):

@@ -38,7 +38,7 @@ def fit_of(a: Any, b: Any, properties: Properties, tf32: bool) -> Fit | None:
     kind = _KINDS.get(dtype_of(a), "")
     if f"mma.{kind}" not in properties.matrix_instructions or (kind == "tf32" and not tf32):
         return None
-    if a.shape[-2] <= gpu_plans.FEW_ROWS or not a.shape[-1]:
+    if a.shape[-2] <= gpu_plans.FEW_ROWS or not a.shape[-1] or a.dtype != b.dtype:
         return None
     from rooftile.tile.primitives import reader_for  # on demand, since a first call is timed
 

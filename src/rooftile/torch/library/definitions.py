@@ -42,7 +42,8 @@ sum_to = define(
 def _product_like(a: Any, b: Any) -> Any:
     batches = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     shape = (*batches, *a.shape[-2:-1], *b.shape[1:][-1:])
-    return a.new_empty(shape, dtype=torch.int32 if a.dtype is torch.int8 else a.dtype)
+    dtype = torch.promote_types(a.dtype, b.dtype)
+    return a.new_empty(shape, dtype=torch.int32 if dtype is torch.int8 else dtype)
 
 
 def _summed_product(a: Any, b: Any, like: Any) -> Any:
