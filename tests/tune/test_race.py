@@ -8,7 +8,7 @@ import pytest
 
 from rooftile import TuneError, settings
 from rooftile.tune import Ceilings, Effort, Work
-from rooftile.tune.search.race import without
+from rooftile.tune.search.rules import without
 from tests.tune.simulation import Simulated, fates
 
 pytestmark = pytest.mark.usefixtures("empty_store")

@@ -19,7 +19,7 @@ from rooftile.bench.suite import SPREAD, Column, Request, ResultTable, in_new_pr
 from rooftile.bench.timing import Contender, compare, settle
 from rooftile.runtime.observe import counters
 from rooftile.tune.record import show_config
-from rooftile.tune.search.race import without
+from rooftile.tune.search.rules import without
 
 
 class Strategy(NamedTuple):

@@ -19,7 +19,7 @@ from rooftile.runtime import registry, store
 from rooftile.runtime.settings import EFFORTS, current
 from rooftile.runtime.store import upkeep as store_upkeep
 
-_MEASURING = [effort for effort in EFFORTS if effort not in ("off", "frozen")]
+_MEASURING = [effort for effort in EFFORTS if effort not in ("off", "frozen", "auto")]
 
 
 def with_ray_address(args: Sequence[str]) -> list[str]:
@@ -51,7 +51,9 @@ def tune(
     cache_dir: CacheDir = None,
 ) -> None:
     """Tune a file of problems ahead of time. A run that was stopped resumes."""
-    effort = current.tune_effort if effort is None else effort.strip().lower()
+    if effort is None:
+        effort = "balanced" if current.tune_effort == "auto" else current.tune_effort
+    effort = effort.strip().lower()
     if effort not in _MEASURING:
         raise Error(f"the effort is {effort!r}, but must be one of {', '.join(_MEASURING)}")
     problems = read_problems(file, lambda text: errors.print(f"note: {text}"))

@@ -13,7 +13,7 @@ from typing import Any
 
 from rooftile.errors import LaunchError
 
-EFFORTS = ("off", "frozen", "minimal", "balanced", "extensive", "full")
+EFFORTS = ("off", "frozen", "auto", "minimal", "balanced", "extensive", "full")
 
 
 def _device(value: Any) -> str:
@@ -53,7 +53,7 @@ _SETTINGS: dict[str, tuple[Callable[[Any], Any], Any]] = {
     "device": (_device, "cpu"),
     "threads": (_threads, None),
     "cache_dir": (_cache_dir, None),
-    "tune_effort": (_effort, "balanced"),
+    "tune_effort": (_effort, "auto"),
     "log": (_flag, False),
 }
 # Every launch reads these, and the environment is too slow for that: each thread reads it once.

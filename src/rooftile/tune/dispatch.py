@@ -173,10 +173,10 @@ class Dispatcher:
 
     @contextmanager
     def _chooser(self, values: tuple[Any, ...], *, run: bool, **options: Any) -> Iterator[Chooser]:
-        from rooftile.tune.search.choice import Chooser
+        from rooftile.tune.auto.choice import chooser_for
 
         running = partial(self._running, values) if run else None
-        chooser = Chooser(self.definition, self._results, values, running, **options)
+        chooser = chooser_for(self.definition, self._results, values, running, **options)
         try:
             yield chooser
         finally:
@@ -211,6 +211,7 @@ class Dispatcher:
             repeatable = bool(choice.result and choice.result.repeatable)
             config, launches = choice.config.values, choice.launches
             self._require_choices(recorder)
+            chooser.guard(recorder)
             self.lists.keep(
                 recorder, _Entry(config, chooser.watch, launches, repeatable, current.observed)
             )
@@ -245,13 +246,15 @@ class Dispatcher:
                 return definition.invoke(config, *stand_ins)
 
         values = recorder.launch_arguments(stand_ins)
-        with recorded_by(None), self._chooser(values, run=True, invoke=invoke) as chooser:
+        choosing = self._chooser(values, run=True, invoke=invoke, recorder=recorder)
+        with recorded_by(None), choosing as chooser:
             choice = chooser.choose()
         guards.guard_key(definition, stand_ins, chooser.finest_effort(choice))
         if definition.configs_function and recorder.reading.has_symbols:
             definition.configs_function(*stand_ins)
         recorder.lasts &= chooser.lasting
         self._require_choices(recorder)
+        chooser.guard(recorder)
         if watch := chooser.watch:  # an op's looks only at the clock
             recorder.require(lambda: not watch(()))
         return choice.returned

@@ -12,9 +12,9 @@ _STOPS = {
     "bound": "two samples of the winner were under the limit",
     "patience": "too many candidates in a row failed to beat the leader",
     "converged": "the candidates that were left had stopped improving",
-    "sample limit": "the candidates that were left had been sampled 10 times",
+    "sample limit": "the candidates that were left had been sampled often enough",
     "only candidate": "no other candidate could run",
-    "not tuned": "nothing was measured, so this is the first valid config",
+    "not tuned": "no search has ended, so this is the first valid config or the best so far",
 }
 _HEADINGS = ("config", "fate", "best", "roofline", "samples")
 

@@ -9,7 +9,7 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -29,6 +29,8 @@ SIZE_LIMIT = 512 * 2**20
 _TOUCH_SECONDS = 3600
 _MOST_DEFERRED = 256
 _EXIT_PATIENCE_SECONDS = 1.0
+
+Revision = Callable[[dict[str, Any]], dict[str, Any] | None]  # None deletes the entry
 
 # Entries that met a locked store. They go with the next write, or when the process ends.
 _deferred: dict[Path, list[Entry]] = {}
@@ -99,11 +101,31 @@ def starting_with(kind: str, prefix: str, limit: int) -> dict[str, dict[str, Any
     return {e.key: json.loads(e.value) for e in found if e.key.startswith(prefix)}
 
 
-def around(kind: str, key: str, count: int) -> dict[str, dict[str, Any]]:
-    """The values of the `count` keys on either side of `key`."""
+def around(kind: str, key: str, count: int, ending: str) -> dict[str, dict[str, Any]]:
+    """Of the `count` keys on either side of `key`, the values of those with this ending."""
     side = "rowid IN (SELECT rowid FROM entries WHERE kind = ?1 AND key {} ?2 ORDER BY {} LIMIT {})"
     sides = side.format("<", "key DESC", count), side.format(">=", "key", count)
-    return {e.key: json.loads(e.value) for e in _select(" OR ".join(sides), kind, key)}
+    condition = f"({' OR '.join(sides)}) AND substr(key, -length(?3)) = ?3"
+    return {e.key: json.loads(e.value) for e in _select(condition, kind, key, ending)}
+
+
+def revise(kind: str, revisions: Mapping[str, Revision]) -> None:
+    """Change those of these values that are stored, in one transaction, or else in silence none."""
+    from rooftile.runtime.store import file as store_file
+
+    def change(db: Connection) -> None:
+        for key, revision in revisions.items():
+            place = "FROM entries WHERE kind = ? AND key = ?", (kind, _text(key))
+            rows = db.execute(f"SELECT {COLUMNS} {place[0]}", place[1]).fetchall()
+            for entry in filter(Entry.is_intact, map(Entry._make, rows)):
+                if (value := revision(json.loads(entry.value))) is None:
+                    db.execute(f"DELETE {place[0]}", place[1])
+                else:
+                    db.execute(INSERT, entry._replace(value=json.dumps(value).encode()).signed())
+
+    with suppress(store_file.Unusable, OSError):
+        if file_path().exists():
+            store_file.transact(file_path(), change, write=True)
 
 
 def insert(db: Connection, entries: Iterable[Entry]) -> None:

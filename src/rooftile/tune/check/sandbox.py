@@ -30,6 +30,7 @@ class Run:
     """What the launches of one run did."""
 
     fingerprints: list[str] = field(default_factory=list)
+    seconds: float = 0.0  # of the whole run, with any compiling
     # Written memory that no region covers: scratch, a fresh output, or something that lasts.
     others: list[ArraySpan] = field(default_factory=list)
     touched: set[ArraySpan] = field(default_factory=set)
@@ -80,11 +81,12 @@ class Sandbox(ABC):
 
     def run(self, function: Function, *, hidden: bool = True) -> Any:
         """Call once, saving what each launch is about to write. `settle` must follow."""
-        self.last = Run()
+        self.last, start = Run(), time.perf_counter()
         try:
             with observe(self._see, alone=hidden):
                 return self.call(function, wait=hidden)
         finally:
+            self.last.seconds = time.perf_counter() - start
             if not is_fatal(sys.exception()):
                 self._note_host_writes()
 

@@ -54,6 +54,10 @@ class Bound:
         """Whether `seconds` is under half of the roofline."""
         return bool(self._least) and seconds > 2 * (self._least + self._overhead)
 
+    def distance(self, seconds: float) -> float:
+        """The most of `seconds` that tuning could save, as a share."""
+        return 1 - (self._least + self._overhead) / seconds if seconds else 0.0
+
     def roofline(self) -> Roofline | None:
         if not self._least:
             return None

@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from rooftile.errors import TuneError
@@ -56,6 +58,10 @@ class Ceilings:
             _seconds(work.flops, self.peak_flops(work.dtype)) if work.flops else 0.0,
             _seconds(work.bytes, self.bandwidth(work.bytes)) if work.bytes else 0.0,
         )
+
+    def _missing(self, work: Work) -> list[Callable[[], object]]:
+        """For each ceiling over `work` that has never been measured, what measures it."""
+        return []
 
     def _check(self, work: Work) -> bool:
         """Whether the ceilings over `work` can be trusted to end a search. They may rise."""
@@ -148,13 +154,20 @@ class MeasuredCeilings(Ceilings):
         times = {p.kind: _seconds(amount, self._rate(p)) for p, amount in self._probes(work)}
         return times.get("compute", 0.0), times.get("bandwidth", 0.0)
 
-    def _rate(self, probe: Probe) -> float:
+    def _missing(self, work: Work) -> list[Callable[[], object]]:
+        probes = [*(probe for probe, _ in self._probes(work)), Probe("launches")]
+        return [partial(self._rate, probe) for probe in probes if not self._ceiling(probe).rate]
+
+    def _ceiling(self, probe: Probe) -> _Ceiling:
         if probe not in self._known:
             rate = (store.get("ceiling", self._key(probe)) or {}).get("rate")
             stored = isinstance(rate, float) and 0 < rate < math.inf
             found = _Ceiling(rate or 0.0, sound=True) if stored else _Ceiling()
             self._known.setdefault(probe, found)
-        ceiling = self._known[probe]
+        return self._known[probe]
+
+    def _rate(self, probe: Probe) -> float:
+        ceiling = self._ceiling(probe)
         if not ceiling.sound:
             self._refresh(probe)
         return max(ceiling.rate, ceiling.seen)

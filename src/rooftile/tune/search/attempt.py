@@ -19,7 +19,7 @@ from rooftile.tune.keys.configs import Config
 from rooftile.tune.keys.definition import Definition
 from rooftile.tune.keys.naming import is_own_namespace
 from rooftile.tune.keys.reach import namespaces_in
-from rooftile.tune.search.race import Rejected
+from rooftile.tune.search.rejection import Rejected
 from rooftile.tune.search.results import Result
 
 

@@ -10,7 +10,7 @@ from rooftile.tune.check.problem import TuningProblem
 from rooftile.tune.check.rehearsal import Disturbed, rehearsing
 from rooftile.tune.keys.configs import Config
 from rooftile.tune.keys.definition import Definition
-from rooftile.tune.search.race import Rejected
+from rooftile.tune.search.rejection import Rejected
 from rooftile.tune.search.results import Result
 from rooftile.tune.search.trial import WRONG, Trial
 

@@ -13,20 +13,19 @@ from weakref import WeakValueDictionary
 
 from rooftile.errors import TuneError
 from rooftile.runtime import forking, store
+from rooftile.runtime.lists.recorder import Recorder
 from rooftile.runtime.settings import current, log
 from rooftile.tune.check.copies import NoCopy
 from rooftile.tune.check.coverage import Inputs, Watch
-from rooftile.tune.check.problem import TuningProblem
+from rooftile.tune.check.problem import Key, TuningProblem
 from rooftile.tune.effort import Effort
 from rooftile.tune.failures import Interrupted, is_shortage
 from rooftile.tune.keys.configs import Config, configs_digest
 from rooftile.tune.keys.definition import Definition
 from rooftile.tune.record import Record, plain_config, show_config
-from rooftile.tune.search import checking
 from rooftile.tune.search.attempt import Attempt, Choice, Outdated, Unchecked
-from rooftile.tune.search.race import Rejected
+from rooftile.tune.search.rejection import Rejected, no_winner
 from rooftile.tune.search.results import Result, Results
-from rooftile.tune.search.search import Search, no_winner
 
 _locks: WeakValueDictionary[tuple[str, str], threading.RLock] = WeakValueDictionary()
 _locks_guard = forking.lock()
@@ -38,7 +37,7 @@ class _Tuning(threading.local):
     keys: tuple[tuple[str, object], ...] = ()
 
 
-_tuning = _Tuning()
+tuning = _Tuning()
 
 
 class Chooser:
@@ -48,28 +47,33 @@ class Chooser:
         self,
         definition: Definition,
         results: Results,
-        values: tuple[Any, ...],
+        problem: TuningProblem,
         running: Callable[[], AbstractContextManager[Any]] | None,
         invoke: Callable[..., Any] | None = None,
+        recorder: Recorder | None = None,
     ) -> None:
-        """`invoke` stands in for the definition's, in the one run that is not on copies."""
+        """`invoke` stands in for the definition's in the run that `recorder` notes."""
+        self._recorder = recorder
         self._invoke = invoke or definition.invoke
         self._definition, self._results, self._running = definition, results, running
         mode = current.tune_effort
-        self._problem = TuningProblem(definition, values)
+        self._problem = problem
         self._device = device = self._problem.device
-        self._configs = definition.configs(values)
+        self._configs = definition.configs(problem.values)
         self._capturing = bool(getattr(device, "_capturing", False))
         self._frozen = mode == "frozen" and not device.simulated
-        self._effort = None if mode in ("off", "frozen") or device.simulated else Effort(mode)
+        measures = mode not in ("off", "frozen") and not device.simulated
+        self._effort = Effort("balanced" if mode == "auto" else mode) if measures else None
         self._key = self._problem.key(self._effort or Effort.BALANCED)
         # A function that calls itself on the key that it is tuning has no winner to wait for.
-        nested = (definition.group, self._key) in _tuning.keys
+        nested = (definition.group, self._key) in tuning.keys
         self.lasting = not self._capturing and not nested  # whether like calls may skip all this
         self.tuned = False
         self.displaced = False  # whether a winner that other shapes may be using has gone
         self.watch: Watch | None = None  # tells which of those calls may not skip it after all
         self._why_untuned = ""
+        self._was_short = False  # whether that was only for want of memory
+        self._holds_back = False  # whether the winner is kept from this process
         if not self.lasting:
             self._effort = None
 
@@ -83,10 +87,11 @@ class Chooser:
         raise error
 
     def _choose(self) -> Choice:
-        result = self._stored()
+        keys = self._problem.keys(self._effort or Effort.MINIMAL)
+        result = self._stored(self._effort, keys)
         if self._effort and (result is None or self._results.is_due(self._device, result)):
             with self._lock():
-                if (newer := self._stored()) is not result and newer:
+                if (newer := self._stored(self._effort, keys)) is not result and newer:
                     result = newer
                 elif fresh := self._tune(self._effort, result):
                     self.displaced, self.tuned = result is not None, True
@@ -114,27 +119,30 @@ class Chooser:
             return Effort.FULL
         return Effort.FULL if self._results.has_finer(self._device, self._key, effort) else effort
 
+    def guard(self, recorder: Recorder) -> None:
+        """Add what else must hold for a list to repeat this choice."""
+
     def _lock(self) -> threading.RLock:
         place = store.location(), self._results.row_key(self._device, self._key)
         with _locks_guard:
             return _locks.setdefault(place, forking.lock())
 
-    def _stored(self) -> Result | None:
+    def _stored(self, effort: Effort | None, keys: list[Key]) -> Result | None:
         """Where nothing may be measured, even one whose winner is gone answers for its key."""
         names, orphaned = {config.name for config in self._configs}, None
-        for result in self._results.find(self._problem, self._effort):
+        for result in self._results.find(self._device, keys, effort) if keys else ():
             current = result.fingerprint == self._definition.fingerprint
             if current and result.tuned_call == self._problem.exact:
                 current = result.configs == configs_digest(self._configs)
-            if current or (self._effort is None and names.intersection(result.ranking[:1])):
+            if current or (effort is None and names.intersection(result.ranking[:1])):
                 return result
             orphaned = orphaned or replace(result, fingerprint="", ranking=[], barred=[])
-        return None if self._effort else orphaned
+        return None if effort else orphaned
 
     def _on_copies(self, work: Callable[[], Result]) -> Result | None:
         """None if the arguments can't be copied, or not now."""
-        before = _tuning.keys
-        _tuning.keys = (*before, (self._definition.group, self._key))
+        before = tuning.keys
+        tuning.keys = (*before, (self._definition.group, self._key))
         try:
             return work()
         except NoCopy as reason:
@@ -143,12 +151,15 @@ class Chooser:
             if not is_shortage(error) and getattr(error, "cause", None) is not MemoryError:
                 raise
             self._why_untuned, self.lasting = "there was no memory for copies of the arrays", False
+            self._was_short = True
         finally:
-            _tuning.keys = before
+            tuning.keys = before
         log(f"{self._definition.name} runs its first config, since {self._why_untuned}")
         return None
 
     def _tune(self, effort: Effort, earlier: Result | None) -> Result | None:
+        from rooftile.tune.search.search import Search
+
         def search() -> Result:
             quiet = bool(earlier and earlier.record.loaded and not earlier.short)
             favourites = self._results.favourites(self._device, self._key)
@@ -160,6 +171,9 @@ class Chooser:
             if result.provisional:
                 self._results.postpone(self._device, result)
         return result
+
+    def _keep(self, result: Result) -> None:
+        self._results.put(self._device, result)
 
     def _in_order(self, result: Result | None) -> list[Config]:
         """Those that passed their check, best first, and then those that were never tried."""
@@ -179,8 +193,10 @@ class Chooser:
                 refusals.append((config, str(rejection)))
                 self.lasting &= rejection.cause is not MemoryError
                 if rejection.fate == "wrong" and result:
-                    result, self.displaced = checking.without(result, config, str(rejection)), True
-                    self._results.put(self._device, result)
+                    from rooftile.tune.search.checking import without
+
+                    result, self.displaced = without(result, config, str(rejection)), True
+                    self._keep(result)
                     if not self._in_order(result):  # so that the next call starts afresh
                         self._results.outdate(self._device, result)
                 elif rejection.fate != "invalid":
@@ -214,30 +230,45 @@ class Chooser:
         if self._inputs.covered_by(result.checks.get(config.name, [])):
             with suppress(Unchecked):
                 return self._run(config, result, allowed=result.checked)
+        from rooftile.tune.search.checking import check_again
+
         check = (self._definition, self._problem, self._configs, config, result)
-        if passed := self._on_copies(partial(checking.check_again, *check)):
-            self._results.put(self._device, passed)
+        if passed := self._on_copies(partial(check_again, *check)):
+            self._keep(passed)
             return self._run(config, passed)
         return self._use_stored(replace(result, ranking=[], kernels=[]))
 
     def _run(
         self, config: Config, result: Result | None, allowed: list[str] | None = None
     ) -> Choice:
-        required: list[str] = []
-        if result and self._effort and [config.name] == result.ranking[:1]:
-            required = result.kernels if result.tuned_call == self._problem.exact else []
+        required = self._required(config, result)
         attempt = Attempt(self._definition, self._problem, config, result, required, allowed)
         if self._running is None:
             return attempt.rehearse()
         self._arm(config, result)
-        has_rival = len(self._configs) > 1 or self._definition.reference is not None
-        # While launches are only recorded, memory can't be read.
-        saving = has_rival and not self._capturing and not self._why_untuned
-        choice = attempt.run(self._invoke, self._running(), saving=saving)
+        choice = attempt.run(self._invoker(), self._running(), saving=self._saves(config, result))
         if choice.suspect and result:  # too late for this call, but the next one is tuned
             self._results.outdate(self._device, result)
             self.lasting = False
         return choice
+
+    def _required(self, config: Config, result: Result | None) -> list[str]:
+        """The kernels that it must launch, or else the result is outdated."""
+        if result and self._effort and [config.name] == result.ranking[:1] and result.kernels:
+            return result.kernels if result.tuned_call == self._problem.exact else []
+        return []
+
+    def _saves(self, config: Config, result: Result | None) -> bool:
+        """Whether to copy what it writes. While launches are only recorded, that can't be read."""
+        has_rival = len(self._configs) > 1 or self._definition.reference is not None
+        return has_rival and not self._capturing and not self._why_untuned
+
+    def _invoker(self) -> Callable[..., Any]:
+        return self._invoke
+
+    def _retries(self, result: Result) -> bool:
+        """Whether a later call is to tune this key again."""
+        return result.provisional
 
     def _run_plainly(self, config: Config, result: Result | None) -> Choice:
         returned = None
@@ -254,13 +285,13 @@ class Chooser:
             return
         if self._has_oracle(config, result):
             self.watch = self._inputs.watch(result.checks.get(config.name, []))
-        if result.provisional:
+        if self._retries(result):
             self.watch = partial(_until, self._results.retry_time(self._device, result), self.watch)
 
     def explain(self) -> Record:
         choice = self.choose()
         result, winner, name = choice.result, dict(choice.config.values), self._definition.name
-        effort = Effort(result.record.effort) if result else self._effort or Effort.BALANCED
+        effort = result.effort if result else self._effort or Effort.BALANCED
         key = self._problem.key(effort, shown=True).text
         if result is None:
             mode = effort.value if self._why_untuned else "frozen" if self._frozen else "off"
@@ -272,9 +303,11 @@ class Chooser:
             for n, c in zip(result.names, result.record.candidates, strict=True)
         )
         note = self._why_untuned
-        if not result.ranking:
+        if result.usage and result.fingerprint:
+            note = note or f"this key was left alone: {result.usage.why_untuned()}"
+        elif not result.ranking:
             note = note or "the stored winner is gone, so this is the first valid config"
-        elif choice.config.name != result.ranking[0]:
+        elif choice.config.name != result.ranking[0] and not self._holds_back:
             stored = known.get(result.ranking[0], result.record.winner)
             note = f"the stored winner, {show_config(stored)}, is invalid here"
         elif result.fingerprint != self._definition.fingerprint:

@@ -3,66 +3,26 @@
 from __future__ import annotations
 
 import math
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from rooftile.errors import InvalidConfig
 from rooftile.tune.effort import Effort
-from rooftile.tune.failures import authors_words, is_shortage
 from rooftile.tune.keys.configs import Config
 from rooftile.tune.roofline.bound import Bound
 from rooftile.tune.samples import PROGRESS, SampleSet
+from rooftile.tune.search.rejection import Rejected
+from rooftile.tune.search.rules import disabled
 
 _PATIENCE = 6
 _MAX_SAMPLES = 10
+_SLOW_SAMPLES = 2
 _DROP_FACTOR = 1.5
+_SLOW_DROP_FACTOR = 1.1
 # One sample is enough to give up on a candidate that is this many times slower than the leader,
 # and also by more seconds than an interruption would explain.
 _HOPELESS_FACTOR = 6
 _HOPELESS_SECONDS = 0.02
-
-
-class _Disabled(threading.local):
-    rules: frozenset[str] = frozenset()
-
-
-disabled = _Disabled()
-
-
-@contextmanager
-def without(*rules: str) -> Iterator[None]:
-    """Switch off any of "bound", "patience" and "neighbours", to measure what each one saves."""
-    assert set(rules) <= {"bound", "patience", "neighbours"}
-    before, disabled.rules = disabled.rules, frozenset(rules)
-    try:
-        yield
-    finally:
-        disabled.rules = before
-
-
-class Rejected(Exception):
-    """A candidate is out of the race: its fate is "invalid", "failed" or "wrong".
-
-    One that found no memory is "not tried". `stored` is the reason without the caller's data.
-    """
-
-    def __init__(self, fate: str, reason: str, stored: str = "", cause: type = object) -> None:
-        super().__init__(reason)
-        self.fate, self.stored, self.cause = fate, stored, cause
-
-    @classmethod
-    def by(cls, error: Exception) -> Rejected:
-        """Of the error it keeps the type: a traceback would keep the candidate's arrays alive."""
-        kind = type(error)
-        if is_shortage(error):
-            return cls("not tried", "there was no memory for it", "", MemoryError)
-        if isinstance(error, InvalidConfig):
-            return cls("invalid", str(error), authors_words(error), kind)
-        stored = f"{kind.__name__}: {authors_words(error)}"
-        return cls("failed", f"{kind.__name__}: {error}", stored, kind)
 
 
 @dataclass(eq=False)
@@ -73,6 +33,10 @@ class Entrant:
     reason: str = ""
     stored_reason: str = ""
     cause: type = object  # of the error that it raised
+
+    def reject(self, rejection: Rejected) -> None:
+        self.fate, self.reason = rejection.fate, str(rejection)
+        self.cause, self.stored_reason = rejection.cause, rejection.stored
 
     @property
     def best(self) -> float:
@@ -86,8 +50,17 @@ class Entrant:
         return (0.8 * stats.min + 0.2 * stats.median) * (1 + scatter)
 
 
+def patience(bound: Bound | None, lead: float, effort: Effort) -> float:
+    """How many candidates in a row may fail to beat the leader."""
+    if bound is None or "patience" in disabled.rules:
+        return math.inf
+    return _PATIENCE << (bound.is_far(lead) + (effort is Effort.EXTENSIVE))
+
+
 class Track(Protocol):
     """Runs candidates. Either method may raise Rejected."""
+
+    is_slow: bool  # whether a sample takes so long that two must do
 
     def warm_up(self, config: Config) -> None: ...
 
@@ -125,7 +98,7 @@ class Race:
         for entrant in entrants:
             leader = min(self._live, key=lambda live: live.best, default=entrant)
             lead = leader.best
-            if stalled >= self._patience(lead) / (1 + ordered):
+            if stalled >= patience(self._bound, lead, self._effort) / (1 + ordered):
                 return "patience"
             try:
                 self._track.warm_up(entrant.config)
@@ -151,6 +124,8 @@ class Race:
         return ""
 
     def _rounds(self) -> str:
+        if self._track.is_slow:  # one long sample is hardly disturbed
+            self._drop(_SLOW_DROP_FACTOR * self._lead(), min_samples=1)
         while self._live:
             for entrant in list(self._live):
                 self._sample(entrant)
@@ -159,7 +134,8 @@ class Race:
             self._drop_slow()
             if all(entrant.samples.converged for entrant in self._live):
                 break
-            if any(len(entrant.samples) >= _MAX_SAMPLES for entrant in self._live):
+            most = _SLOW_SAMPLES if self._track.is_slow else _MAX_SAMPLES
+            if any(len(entrant.samples) >= most for entrant in self._live):
                 return "sample limit"
         return "converged"
 
@@ -176,18 +152,11 @@ class Race:
         self._report(entrant)
 
     def _reject(self, entrant: Entrant, rejection: Rejected) -> None:
-        entrant.fate, entrant.reason = rejection.fate, str(rejection)
-        entrant.cause, entrant.stored_reason = rejection.cause, rejection.stored
+        entrant.reject(rejection)
         self._report(entrant)
 
     def _lead(self) -> float:
         return min((entrant.best for entrant in self._live), default=math.inf)
-
-    def _patience(self, lead: float) -> float:
-        if self._bound is None or "patience" in disabled.rules:
-            return math.inf
-        doublings = self._bound.is_far(lead) + (self._effort is Effort.EXTENSIVE)
-        return _PATIENCE << doublings
 
     def _limit(self) -> float | None:
         return None if self._bound is None or "bound" in disabled.rules else self._bound.limit

@@ -7,21 +7,23 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from rooftile.runtime import store
 from rooftile.runtime.device import Device
 from rooftile.runtime.store.keys import Address, label, numbers_only
 from rooftile.tune.check.coverage import Check
-from rooftile.tune.check.problem import Key, TuningProblem
+from rooftile.tune.check.problem import Key
 from rooftile.tune.effort import Effort
 from rooftile.tune.keys.definition import Definition
 from rooftile.tune.record import Record
-from rooftile.tune.search import load
+from rooftile.tune.usage import Usage
 
 _FAVOURITES = 3
 _NEIGHBOURS = 12  # keys on either side, by size, among which the nearest is sought
+_NEAR_OCTAVES = 3.0  # in all of a key's sizes together: one of a matmul's three is in two arrays
 _MOST_OUTDATED = 8
+_UNTUNED = " untuned"
 _LOADED_PAUSE_SECONDS = 30.0
 
 
@@ -29,22 +31,28 @@ _LOADED_PAUSE_SECONDS = 30.0
 class Result:
     key: Key
     fingerprint: str  # the Definition's; "" once the winner's IR is known to have changed
-    names: list[str]  # of the configs of the record's candidates
-    ranking: list[str]  # those that passed their check, best first
-    barred: list[str]  # those that failed or were wrong
+    record: Record  # as it is stored, without the caller's text
+    ranking: list[str]  # the names of the configs that passed their check, best first
+    names: list[str] = field(default_factory=list)  # of the record's candidates
+    barred: list[str] = field(default_factory=list)  # those that failed or were wrong
     # Another shape in the bucket may rightly have other configs and other IR. So those are judged
     # only on a call just like the one that was tuned.
-    tuned_call: str  # that call's `TuningProblem.exact`
-    configs: str
-    kernels: list[str]  # IR fingerprints of the winner's launches
-    checked: list[str]  # those of every launch that has passed a check, at any shape
-    checks: dict[str, list[Check]]  # by config
-    written: list[str] | None  # the places of the arrays that candidates wrote, if that is known
-    updated: list[str]  # those among them whose old contents mattered
-    repeatable: bool  # whether no memory's old contents did, so that a call can simply start again
-    short: bool  # whether some candidate found no memory
-    record: Record  # as it is stored, without the caller's text
+    tuned_call: str = ""  # that call's `TuningProblem.exact`
+    configs: str = ""
+    kernels: list[str] = field(default_factory=list)  # IR fingerprints of the winner's launches
+    checked: list[str] = field(default_factory=list)  # those of every launch that passed a check
+    checks: dict[str, list[Check]] = field(default_factory=dict)  # by config
+    written: list[str] | None = None  # the places of the arrays that candidates wrote, if known
+    updated: list[str] = field(default_factory=list)  # those whose old contents mattered
+    repeatable: bool = False  # whether no memory's did, so that a call can simply start again
+    short: bool = False  # whether some candidate found no memory
+    surprised: bool = False  # whether the winner clearly beat the first config
+    usage: Usage | None = None  # only while the key is untuned
     reasons: dict[str, str] = field(default_factory=dict)  # in full, by config. Never stored
+
+    @property
+    def effort(self) -> Effort:
+        return Effort("balanced" if self.record.effort == "auto" else self.record.effort)
 
     @property
     def provisional(self) -> bool:
@@ -58,7 +66,8 @@ def _encode(result: Result) -> dict[str, Any]:
     for candidate in record["candidates"]:
         candidate["config"] = numbers_only(candidate["config"])
     checks = {name: list(map(vars, made)) for name, made in result.checks.items()}
-    return data | {"sizes": result.key.sizes, "checks": checks, "record": record}
+    usage = result.usage and vars(result.usage)
+    return data | {"sizes": result.key.sizes, "checks": checks, "record": record, "usage": usage}
 
 
 def _decode(data: dict[str, Any] | None, key: Key) -> Result | None:
@@ -68,10 +77,18 @@ def _decode(data: dict[str, Any] | None, key: Key) -> Result | None:
         checks = {name: [Check(**c) for c in made] for name, made in data["checks"].items()}
         fields = {name: value for name, value in data.items() if name != "sizes"}
         record = Record._from_data(data["record"])
-        fields.update(key=key, checks=checks, record=record)
+        usage = Usage(**data["usage"]) if data.get("usage") else None
+        fields.update(key=key, checks=checks, record=record, usage=usage)
         return Result(**fields)
     except (KeyError, TypeError):
         return None
+
+
+class _Neighbour(NamedTuple):
+    other_kind: bool
+    octaves: float
+    ranking: list[str]
+    surprised: bool
 
 
 @dataclass
@@ -83,6 +100,8 @@ class _Memory:
     latest: deque[Result] = field(default_factory=lambda: deque(maxlen=2 * _NEIGHBOURS))
     has_finer: dict[Key, bool] = field(default_factory=dict)  # whether the store has, of its kind
     retries: dict[Key, tuple[float, int]] = field(default_factory=dict)  # when next, and how many
+    untuned: dict[Key, Result] = field(default_factory=dict)
+    accounts: dict[Key, Any] = field(default_factory=dict)  # `auto`'s
     tuned_finely: bool = False  # whether this process has stored a result under a finer key
 
 
@@ -100,15 +119,24 @@ class Results:
     def _address(self, device: Device, key: Key) -> Address:
         return Address.of(device._identity, self._definition.group, key.text, key.kind, key.sizes)
 
-    def row_key(self, device: Device, key: Key) -> str:
-        """With the fingerprint, so that two tunings of one function don't displace each other."""
-        return self._address(device, key).row_key(self._definition.fingerprint)
+    def row_key(self, device: Device, key: Key, *, untuned: bool = False) -> str:
+        """With the fingerprint, so that two tunings of one function don't displace each other.
+
+        Nor can a process that has not tuned a key displace the winner of one that has.
+        """
+        return self._address(device, key).row_key(self._definition.fingerprint + _UNTUNED * untuned)
+
+    def accounts(self, device: Device) -> dict[Key, Any]:
+        return self._memory(device).accounts
+
+    def untuned(self, device: Device, key: Key) -> Result | None:
+        return _decode(store.get("tuning", self.row_key(device, key, untuned=True)), key)
 
     def _answers(self, result: Result | None, effort: Effort | None) -> bool:
         if result is None or effort is None:
             return result is not None
         current = result.fingerprint == self._definition.fingerprint
-        return current and Effort(result.record.effort)._covers(effort)
+        return current and result.effort._covers(effort)
 
     def _has_finer(self, device: Device, key: Key) -> bool:
         """Asked once, so that a new shape of a known key need not open the store."""
@@ -124,9 +152,8 @@ class Results:
             return False
         return self._memory(device).tuned_finely or self._has_finer(device, key)
 
-    def find(self, problem: TuningProblem, effort: Effort | None) -> Iterator[Result]:
-        """The results that answer at `effort`, the exact key's first. None: then outdated ones."""
-        device, keys = problem.device, problem.keys(effort or Effort.MINIMAL)
+    def find(self, device: Device, keys: list[Key], effort: Effort | None) -> Iterator[Result]:
+        """Those that answer at `effort`, the finest first. None: then untuned and outdated ones."""
         memory, coarsest = self._memory(device), keys[-1]
         settled = self._answers(memory.results.get(coarsest), effort) or (
             effort is None and coarsest in memory.outdated
@@ -142,6 +169,7 @@ class Results:
             if result and self._answers(result, effort):
                 yield result
         if effort is None:
+            yield from filter(None, [memory.untuned.get(coarsest)])
             for key in keys if fine else [coarsest]:
                 yield from self._outdated(device, key, keep=key is coarsest)
 
@@ -159,18 +187,27 @@ class Results:
 
     def put(self, device: Device, result: Result) -> None:
         memory, definition = self._memory(device), self._definition
-        memory.results[result.key] = result
-        memory.latest.append(result)
-        memory.tuned_finely |= Effort(result.record.effort)._covers(Effort.EXTENSIVE)
-        shown = label(definition.id or definition.name, result.key.text)
+        shown, untuned = (
+            label(definition.id or definition.name, result.key.text),
+            bool(result.usage),
+        )
+        if untuned:
+            memory.untuned[result.key] = result
+        else:
+            memory.results[result.key] = result
+            memory.latest.append(result)
+            memory.tuned_finely |= result.effort._covers(Effort.EXTENSIVE)
         store.put(
             "tuning",
-            self.row_key(device, result.key),
+            self.row_key(device, result.key, untuned=untuned),
             _encode(replace(result, record=replace(result.record, key=shown))),
             device=device._identity,
             group=definition.group,
-            label=shown,
+            label=shown + _UNTUNED * untuned,
         )
+        if definition.ranked and not untuned:
+            memory.untuned.pop(result.key, None)
+            store.revise("tuning", {self.row_key(device, result.key, untuned=True): lambda _: None})
 
     def outdate(self, device: Device, result: Result) -> None:
         """It stays in the store, for `off` and `frozen`."""
@@ -192,6 +229,8 @@ class Results:
     def is_due(self, device: Device, result: Result) -> bool:
         if not result.provisional or time.monotonic() < self.retry_time(device, result):
             return False
+        from rooftile.tune.search import load
+
         if result.short or load.is_quiet():
             return True
         self.postpone(device, result)
@@ -199,22 +238,31 @@ class Results:
 
     def favourites(self, device: Device, key: Key) -> list[str]:
         """The best configs of the nearest key that has been tuned."""
+        nearest = min(self._neighbours(device, key), default=None)
+        return nearest.ranking[:_FAVOURITES] if nearest else []
+
+    def near_winner(self, device: Device, key: Key) -> str | None:
+        """That of a key next to this one, if it clearly beat the first config there."""
+        nearest = min(self._neighbours(device, key), default=None)
+        if nearest and not nearest.other_kind and nearest.octaves <= _NEAR_OCTAVES:
+            return nearest.ranking[0] if nearest.surprised else None
+        return None
+
+    def _neighbours(self, device: Device, key: Key) -> Iterator[_Neighbour]:
         address, fingerprint = self._address(device, key), self._definition.fingerprint
         others = [
-            (result.key.kind == key.kind, result.key.sizes, result.ranking)
+            (result.key.kind == key.kind, result.key.sizes, result.ranking, result.surprised)
             for result in self._memory(device).latest.copy()
             if result.fingerprint == fingerprint and result.key != key
         ]
-        near = store.around("tuning", address.row_key(""), _NEIGHBOURS)
+        near = store.around("tuning", address.row_key(""), _NEIGHBOURS, ending=fingerprint)
         for row_key, data in near.items():
             ours = row_key.startswith(address.function) and data["fingerprint"] == fingerprint
             if ours and not row_key.startswith(address.row_key("")):
-                others.append((address.kind in row_key, data["sizes"], data["ranking"]))
-
-        def distance(other: tuple[bool, tuple[int, ...], list[str]]) -> tuple[bool, float]:
-            pairs = zip(other[1], key.sizes, strict=True)
-            octaves = sum(abs(math.log2(abs(a) + 1) - math.log2(abs(b) + 1)) for a, b in pairs)
-            return not other[0], octaves
-
-        alike = [other for other in others if len(other[1]) == len(key.sizes)]
-        return min(alike, key=distance)[2][:_FAVOURITES] if alike else []
+                alike = address.kind in row_key
+                others.append((alike, data["sizes"], data["ranking"], data.get("surprised", False)))
+        for alike, sizes, ranking, surprised in others:
+            if len(sizes) == len(key.sizes) and ranking:
+                pairs = zip(sizes, key.sizes, strict=True)
+                octaves = sum(abs(math.log2(abs(a) + 1) - math.log2(abs(b) + 1)) for a, b in pairs)
+                yield _Neighbour(not alike, octaves, ranking, surprised)

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterable
+from dataclasses import replace
 from itertools import groupby
-from textwrap import indent
 
 from rooftile.errors import LaunchError, TuneError
 from rooftile.runtime.overlap import overlap
@@ -22,27 +21,20 @@ from rooftile.tune.keys.definition import Definition
 from rooftile.tune.record import Candidate, Record, plain_config, show_config
 from rooftile.tune.roofline.bound import Bound
 from rooftile.tune.roofline.ceilings import ceilings_for
-from rooftile.tune.search import progress, race
+from rooftile.tune.search import progress
 from rooftile.tune.search.load import LoadMeter
 from rooftile.tune.search.race import Entrant, Race
+from rooftile.tune.search.rejection import Rejected, no_winner
 from rooftile.tune.search.results import Result
+from rooftile.tune.search.rules import disabled
 from rooftile.tune.search.trial import Distrusted, Trial
 
 _REJECTED = ("invalid", "failed", "wrong")
+_CLEARLY = 0.9
 
 
 class _BadArgumentError(TuneError, LaunchError):
     """Every candidate refused the arguments. A tuned call would have raised the LaunchError."""
-
-
-def no_winner(function: str, reasons: Iterable[tuple[Config, str]]) -> str:
-    by_reason: dict[str, list[str]] = {}
-    for config, reason in reasons:
-        by_reason.setdefault(reason, []).append(show_config(config.values))
-    lines = [f"no candidate of {function} can run this call:"]
-    for reason, configs in by_reason.items():
-        lines += [indent(reason, "  "), f"    with {'; '.join(configs)}"]
-    return "\n".join(lines)
 
 
 class Search:
@@ -69,7 +61,7 @@ class Search:
 
     def run(self, favourites: list[str]) -> Result:
         """The arguments stay as they are. Raises NoCopy or a shortage if nothing can be tried."""
-        if self._effort is Effort.FULL or "neighbours" in race.disabled.rules:
+        if self._effort is Effort.FULL or "neighbours" in disabled.rules:
             favourites = []
         detached = False
         with progress.reporting() as listener:
@@ -91,22 +83,21 @@ class Search:
         self._entrants = [Entrant(config) for config in sorted(self._configs, key=turn)]
         with rehearsing(self._definition, self._problem, detached=detached) as sandbox:
             self._load = LoadMeter(began_quiet=self._began_quiet)
-            trial = Trial(self._definition, self._problem.device, sandbox)
+            in_parts = self._definition.is_op and self._effort is not Effort.FULL
+            trial = Trial(self._definition, self._problem.device, sandbox, in_parts=in_parts)
             for _, group in groupby(self._entrants, key=lambda entrant: entrant.config.group):
                 heat = Race(trial, self._bound, self._effort, lambda e: listener(self._event(e)))
                 if outcome := heat.run(list(group), ordered=self._ordered):
                     if not self._definition.is_op:  # the library's configs all have tests
                         rejected = [e.config for e in self._entrants if e.fate in _REJECTED]
                         trial.confirm_trusted([c for c in self._configs if c not in rejected])
-                    return self._result(*outcome, trial, sandbox)
+                    self._confirm(outcome[0], trial)
+                    return self._result(outcome[1], trial, sandbox)
             # Inside the block, since a disturbed run may have made every candidate look wrong.
             raise self._no_winner(sandbox)
 
-    def _is_short(self) -> bool:
-        return any(entrant.cause is MemoryError for entrant in self._entrants)
-
     def _no_winner(self, sandbox: Rehearsal) -> Exception:
-        if self._is_short():
+        if any(entrant.cause is MemoryError for entrant in self._entrants):
             return MemoryError()
         refused = all(issubclass(entrant.cause, LaunchError) for entrant in self._entrants)
         message = no_winner(self._definition.name, ((e.config, e.reason) for e in self._entrants))
@@ -129,56 +120,86 @@ class Search:
             total=len(self._entrants),
         )
 
-    def _result(self, winner: Entrant, reason: str, trial: Trial, sandbox: Rehearsal) -> Result:
-        problem, entrants = self._problem, self._entrants
-        key = problem.key(self._effort)
-        record = Record(
-            function=self._definition.name,
-            device=problem.device.name,
-            key="",
-            effort=self._effort.value,
-            winner=plain_config(winner.config.values),
-            stop_reason=reason,
-            candidates=tuple(map(_candidate, entrants)),
+    def _result(self, reason: str, trial: Trial, sandbox: Rehearsal) -> Result:
+        call = self._definition, self._problem, self._configs, self._effort
+        result = result_of(*call, self._entrants, reason, trial, sandbox)
+        record = replace(
+            result.record,
             bound=self._bound.roofline() if self._bound else None,
             seconds=time.perf_counter() - self._start,
             loaded=self._definition.clock is None and self._load.was_loaded(),
         )
-        shown = problem.key(self._effort, shown=True).text
+        shown = self._problem.key(self._effort, shown=True).text
         log(f"tuned {record.function}({shown}): {show_config(record.winner)}, {reason}")
-        passed = [e for e in entrants if e.fate in ("slower", "dropped")]
-        passed.sort(key=lambda entrant: entrant.best)
+        return replace(result, record=record)
 
-        ranked, arrays = [winner, *passed], problem.arrays + problem.held
-        checks = []
-        if not self._definition.is_op:
-            checks = [trial.check_of(Inputs(problem.values, self._definition.constants))]
-        updated = arrays
-        if self._definition.is_op:  # an input that is also the output is no update
-            updated = [array for array in arrays if not problem.is_aliased(array)]
+    def _confirm(self, winner: Entrant, trial: Trial) -> None:
+        """A winner that was timed on a part of its cubes must pass whole, and be faster whole."""
+        if winner.config not in trial.unchecked:
+            return
+        trusted = next(each for each in self._entrants if each.config is trial.trusted)
+        try:
+            if trial.is_faster_whole(winner.config):
+                return
+            winner.fate = "dropped"
+            winner.reason = winner.stored_reason = "only a part of its cubes was faster"
+        except Rejected as rejection:
+            winner.reject(rejection)
+        trusted.fate, trusted.reason, trusted.stored_reason = "winner", "", ""
 
-        def places(among: list[ArrayArgument], regions: list[ArraySpan]) -> list[str]:
-            memory = [region.original for region in regions if region.original is not None]
-            return [a.place for a in among if any(overlap(a.operand, each) for each in memory)]
 
-        return Result(
-            key=key,
-            fingerprint=self._definition.fingerprint,
-            names=[entrant.config.name for entrant in entrants],
-            ranking=[entrant.config.name for entrant in ranked],
-            barred=[e.config.name for e in entrants if e.fate in ("wrong", "failed")],
-            tuned_call=problem.exact,
-            configs=configs_digest(self._configs),
-            kernels=trial.fingerprints[winner.config],
-            checked=sorted({ir for e in ranked for ir in trial.fingerprints[e.config]}),
-            checks={entrant.config.name: checks for entrant in ranked if checks},
-            written=places(arrays, [region for region in sandbox.regions if region.written]),
-            updated=places(updated, trial.updated()),
-            repeatable=not trial.updated(),
-            short=self._is_short(),
-            record=record,
-            reasons={entrant.config.name: entrant.reason for entrant in entrants},
-        )
+def result_of(
+    definition: Definition,
+    problem: TuningProblem,
+    configs: list[Config],
+    effort: Effort,
+    entrants: list[Entrant],
+    reason: str,
+    trial: Trial,
+    sandbox: Rehearsal,
+) -> Result:
+    """Of these entrants, one of which has won."""
+    winner = next(entrant for entrant in entrants if entrant.fate == "winner")
+    record = Record(
+        function=definition.name,
+        device=problem.device.name,
+        key="",
+        effort=effort.value,
+        winner=plain_config(winner.config.values),
+        stop_reason=reason,
+        candidates=tuple(map(_candidate, entrants)),
+    )
+    passed = sorted((e for e in entrants if e.fate in ("slower", "dropped")), key=lambda e: e.best)
+    ranked, arrays = [winner, *passed], problem.arrays + problem.held
+    checks, updated = [], arrays
+    if definition.is_op:  # an input that is also the output is no update
+        updated = [array for array in arrays if not problem.is_aliased(array)]
+    else:
+        checks = [trial.check_of(Inputs(problem.values, definition.constants))]
+
+    def places(among: list[ArrayArgument], regions: list[ArraySpan]) -> list[str]:
+        memory = [region.original for region in regions if region.original is not None]
+        return [a.place for a in among if any(overlap(a.operand, each) for each in memory)]
+
+    return Result(
+        key=problem.key(effort),
+        fingerprint=definition.fingerprint,
+        record=record,
+        ranking=[entrant.config.name for entrant in ranked],
+        names=[entrant.config.name for entrant in entrants],
+        barred=[e.config.name for e in entrants if e.fate in ("wrong", "failed")],
+        tuned_call=problem.exact,
+        configs=configs_digest(configs),
+        kernels=trial.fingerprints[winner.config],
+        checked=sorted({ir for e in ranked for ir in trial.fingerprints[e.config]}),
+        checks={entrant.config.name: checks for entrant in ranked if checks},
+        written=places(arrays, [region for region in sandbox.regions if region.written]),
+        updated=places(updated, trial.updated()),
+        repeatable=not trial.updated(),
+        short=any(entrant.cause is MemoryError for entrant in entrants),
+        surprised=any(e.config.rank == 0 and winner.best < _CLEARLY * e.best for e in passed),
+        reasons={entrant.config.name: entrant.reason for entrant in entrants},
+    )
 
 
 def _candidate(entrant: Entrant) -> Candidate:

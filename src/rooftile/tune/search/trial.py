@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -26,12 +27,15 @@ from rooftile.tune.keys.arguments import operand_of
 from rooftile.tune.keys.configs import Config
 from rooftile.tune.keys.definition import Definition
 from rooftile.tune.record import show_config
-from rooftile.tune.search.race import Rejected
+from rooftile.tune.search.launches import Launches
+from rooftile.tune.search.rejection import Rejected
 
 WRONG = "its answer differs from the trusted one"
 
 _BATCH_SECONDS = 1e-3  # shorter calls are repeated, until the timer and cold caches stop mattering
 _MAX_BATCH = 256
+_LONG_SECONDS = 0.2
+_PART_SECONDS = 0.02
 _REPEATS = 8  # of the trusted function, to see whether a difference is one that it shows itself
 
 
@@ -50,10 +54,19 @@ def _write_result(reference: Function, target: Operand, *values: Any) -> None:
 
 
 class Trial:
-    def __init__(self, definition: Definition, device: Device, sandbox: Rehearsal) -> None:
+    def __init__(
+        self, definition: Definition, device: Device, sandbox: Rehearsal, *, in_parts: bool = False
+    ) -> None:
+        """`in_parts`: an op's long call is timed on a part of its cubes, and checked if it wins."""
+        self._in_parts = in_parts
+        self._whole = 0.0  # the seconds of the trusted config's run, once one has been timed
+        self._spare = 0.0  # the same, if no sample has used it
+        self._scale = 0.0  # of that config's whole time over the estimate from its part
+        self.unchecked: set[Config] = set()
+        self.is_slow = False
         self._definition, self._device, self._sandbox = definition, device, sandbox
         self._expected: Expected | None = None
-        self._trusted: Config | None = None
+        self.trusted: Config | None = None
         self._target: ArraySpan | None = None  # the argument that the reference's result stands for
         self._repeats_left = 3 * _REPEATS
         self.fingerprints: dict[Config, list[str]] = {}
@@ -82,8 +95,8 @@ class Trial:
         return partial(self._definition.invoke, config.values)
 
     def _oracle(self) -> Function:
-        if self._trusted:
-            return self._call(self._trusted)
+        if self.trusted:
+            return self._call(self.trusted)
         assert self._definition.reference
         if self._target:
             return partial(_write_result, self._definition.reference, self._target.operand)
@@ -135,13 +148,18 @@ class Trial:
         expected.poison()
         output.poison()
         try:
+            self._device.synchronize()
+            start = time.perf_counter()
             with unobserved(), np.errstate(all="ignore"):
                 result = self._sandbox.call(call)
+            seconds = time.perf_counter() - start
         except Exception as error:
             if is_fatal(error):
                 raise
             self._sandbox.restore_all()
             return
+        if self._definition.is_op and seconds >= _LONG_SECONDS:
+            self._whole = self._spare = seconds
         if not expected.difference(result, ignoring=output):
             output.overwritten = output.find_overwritten()
 
@@ -165,26 +183,48 @@ class Trial:
             raise Rejected.by(error) from None
 
     def warm_up(self, config: Config) -> None:
+        if self._in_parts and self._whole:
+            with self._rejecting(config):
+                launches = self._launches(config)
+            if launches.can_be_cut and self._trusted_can_be_cut:
+                self.fingerprints[config] = launches.fingerprints
+                self.unchecked.add(config)
+                return
+        self._run_whole(config)
+
+    def is_faster_whole(self, config: Config) -> bool:
+        """Checks an unchecked config, and times that run. It may raise Rejected."""
+        self._run_whole(config)
+        return self._sandbox.last.seconds < self._whole
+
+    def _launches(self, config: Config) -> Launches:
+        return Launches(partial(self._call(config), *self._sandbox.values))
+
+    @cached_property
+    def _trusted_can_be_cut(self) -> bool:
+        return self.trusted is not None and self._launches(self.trusted).can_be_cut
+
+    def _run_whole(self, config: Config) -> None:
         call, difference = self._call(config), ""
         with self._rejecting(config):
             if self._expected is None:
                 self._trust(call, exact=True)
-                self._trusted = config
+                self.trusted = config
             else:
                 difference = self._check(call)
                 if difference and self._find_variation():
                     difference = self._check(call)
         self.fingerprints[config] = self._sandbox.last.fingerprints
         if difference:
-            if self._trusted and config.rank < self._trusted.rank:
+            if self.trusted and config.rank < self.trusted.rank:
                 raise Distrusted
-            oracle = show_config(self._trusted.values) if self._trusted else "the reference"
+            oracle = show_config(self.trusted.values) if self.trusted else "the reference"
             raise Rejected("wrong", f"{difference} as with {oracle}", WRONG)
 
     def confirm_trusted(self, configs: list[Config]) -> None:
         """If the trusted candidate jumped the queue, compare it with the first that can run."""
         for config in configs:
-            if self._trusted is None or config.rank >= self._trusted.rank:
+            if self.trusted is None or config.rank >= self.trusted.rank:
                 return
             with suppress(Rejected):
                 if config not in self.fingerprints:
@@ -223,7 +263,7 @@ class Trial:
 
     def _output_for_reference(self) -> ArraySpan | None:
         """If the reference returns what the function writes in an argument: that argument."""
-        shape = self._expected.only_returns() if self._expected and not self._trusted else None
+        shape = self._expected.only_returns() if self._expected and not self.trusted else None
         if shape is None:
             return None
         fitting = [r for r in self._sandbox.regions if r.operand.shape == shape]
@@ -234,13 +274,33 @@ class Trial:
     def sample(self, config: Config) -> float:
         counters["measured"] += 1
         with self._rejecting(config), unobserved():
+            if self._spare and config is self.trusted:
+                seconds, self._spare = self._spare, 0.0
+                return seconds
+            cut = self._in_parts and self._whole and self._trusted_can_be_cut
+            if cut and (config in self.unchecked or config is self.trusted):
+                return self._estimate(config)
             seconds = self._time(config, 1)
+            self.is_slow |= seconds >= _LONG_SECONDS and not self._definition.clock
             if self._definition.clock or seconds >= _BATCH_SECONDS:
                 return seconds
             # That short call has woken the device's threads and filled its caches.
             # An update cannot repeat unrestored: a counter would run off the end of its list.
             count = min(math.ceil(_BATCH_SECONDS / max(seconds, 1e-9)), _MAX_BATCH)
             return self._time(config, 1 if self._must_reset() else count)
+
+    def _estimate(self, config: Config) -> float:
+        """Cubes may differ in their work, so the trusted config's whole run sets the scale."""
+
+        def from_part(config: Config) -> float:
+            if self._must_reset():
+                self._sandbox.reset()
+            return self._launches(config).estimate(_PART_SECONDS / self._whole)
+
+        if not self._scale:
+            assert self.trusted
+            self._scale = self._whole / min(from_part(self.trusted) for _ in range(2))
+        return self._scale * from_part(config)
 
     def _must_reset(self) -> bool:
         return self._sandbox.updates_state or bool(self.updated())
@@ -250,6 +310,8 @@ class Trial:
         if self._must_reset():
             self._sandbox.reset()
         call = partial(call, *self._sandbox.values)
+        if self._definition.is_op and clock is None:
+            call = Launches(call).runner()
 
         def batch() -> None:
             for _ in range(count):
