@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Mapping
 from importlib import import_module
+
+IMPORTED_AT = time.time()  # a source file that is newer may not be what this process runs
 
 
 def loader(

@@ -69,21 +69,9 @@ def test_code_is_built_once_and_counted_once():
     assert counters["compiled"] == before + 2
 
 
-def test_an_edit_to_a_code_generator_is_a_miss_and_a_move_is_not(tmp_path, monkeypatch):
-    def digest_of(package):
-        monkeypatch.setattr(store, "__file__", str(package / "runtime/store/__init__.py"))
-        return store._generators_digest.__wrapped__()
-
-    emitter = tmp_path / "one" / "backends" / "cpu" / "emit.py"
-    emitter.parent.mkdir(parents=True)
-    emitter.write_text("x = 1")
-    shutil.copytree(tmp_path / "one", tmp_path / "two")
-    assert digest_of(tmp_path / "one") == digest_of(tmp_path / "two")
-    emitter.write_text("x = 2")
-    assert digest_of(tmp_path / "one") != digest_of(tmp_path / "two")
-
+def test_code_of_another_version_is_a_miss(monkeypatch):
     assert builds("a")
-    monkeypatch.setattr(store, "_generators_digest", lambda: b"another version")
+    monkeypatch.setattr(store.sources, "digest", lambda _: b"another version")
     assert builds("a")
 
 

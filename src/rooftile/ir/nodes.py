@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -190,17 +191,62 @@ class Program:
     def planes(self) -> int:
         return -(-self.units // self.plane_dim)
 
+    def settings(self) -> dict[str, Any]:
+        """Every field but the body."""
+        return {f.name: getattr(self, f.name) for f in fields(Program) if f.name != "body"}
+
+    def but(self, **changes: Any) -> Program:
+        """A shallow copy, with other values for these fields."""
+        given: dict[str, Any] = {**self.settings(), "body": self.body, **changes}
+        return Program(**given)
+
+    def accesses(self) -> tuple[tuple[str, Buffer], ...]:
+        """Each kind of access that is made to each buffer, in order of first use."""
+        found: list[tuple[str, Buffer]] = []
+        for op in self.body.walk():
+            if type(op.attr) is Buffer:
+                found.append((op.kind, op.attr))
+            elif op.kind in TOUCHES:
+                found += zip(TOUCHES[op.kind], op.attr, strict=False)
+        return tuple(dict.fromkeys(found))
+
+    def census(self) -> dict[str, int]:
+        """How many ops there are of each kind."""
+        return dict(Counter([op.kind for op in self.body.walk()]))
+
     def buffers(self, *kinds: str) -> list[Buffer]:
         """The buffers that ops of these kinds touch, in order of first use."""
-        found = []
-        for op in self.body.walk():
-            if op.kind in TOUCHES:
-                pairs = zip(TOUCHES[op.kind], op.attr, strict=False)
-                found += [buffer for kind, buffer in pairs if kind in kinds]
-            elif op.kind in kinds:
-                found.append(op.attr)
-        return list(dict.fromkeys(found))
+        return list(dict.fromkeys(buffer for kind, buffer in self.accesses() if kind in kinds))
 
     def allocations(self, space: Space) -> list[Buffer]:
         """The shared or the local buffers in use."""
         return [b for b in self.buffers("load", "store", "atomic", "prefetch") if b.space == space]
+
+
+class Outline(NamedTuple):
+    """What it takes to find and to launch a program's code."""
+
+    fingerprint: str
+    accesses: tuple[tuple[str, Buffer], ...]
+    census: dict[str, int]
+
+
+class FinishedProgram(Program):
+    """One that no longer changes. `make_body` is called only if its outline is not enough."""
+
+    def __init__(
+        self, settings: dict[str, Any], outline: Outline, make_body: Callable[[], Block]
+    ) -> None:
+        vars(self).update(settings)
+        self.outline, self._make_body = outline, make_body
+
+    @property
+    def body(self) -> Block:  # type: ignore[override]
+        # If threads race here, all get the first one's.
+        return vars(self).get("body") or vars(self).setdefault("body", self._make_body())  # type: ignore[no-any-return]
+
+    def accesses(self) -> tuple[tuple[str, Buffer], ...]:
+        return self.outline.accesses
+
+    def census(self) -> dict[str, int]:
+        return self.outline.census

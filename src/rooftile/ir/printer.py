@@ -7,7 +7,18 @@ import math
 from collections import Counter
 from typing import Any
 
-from rooftile.ir.nodes import VOID, Block, Buffer, Label, Op, Program, Scalar, Slot
+from rooftile.ir.nodes import (
+    VOID,
+    Block,
+    Buffer,
+    FinishedProgram,
+    Label,
+    Op,
+    Outline,
+    Program,
+    Scalar,
+    Slot,
+)
 
 _PREFIXES = {Op: "%", Buffer: "@", Scalar: "$", Slot: "slot", Label: "label"}
 
@@ -77,4 +88,12 @@ def to_text(program: Program) -> str:
 
 
 def fingerprint(program: Program) -> str:
+    if isinstance(program, FinishedProgram):
+        return program.outline.fingerprint
     return hashlib.sha256(to_text(program).encode()).hexdigest()
+
+
+def finished(program: Program) -> FinishedProgram:
+    """The same program, which must not change from now on."""
+    outline = Outline(fingerprint(program), program.accesses(), program.census())
+    return FinishedProgram(program.settings(), outline, lambda: program.body)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from rooftile.ir.builder import Builder
 from rooftile.ir.nodes import Block, Op, Program
@@ -28,7 +27,7 @@ def clone(program: Program) -> Program:
             result.ops.append(twin)
         return result
 
-    return replace(program, params=list(program.params), body=copy(program.body))
+    return program.but(params=list(program.params), body=copy(program.body))
 
 
 def rebuild(b: Builder, op: Op) -> Op:

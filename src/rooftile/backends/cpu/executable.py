@@ -68,8 +68,10 @@ def bind(code: native.LoadedCode, program: Program) -> Executable:
         with np.errstate(all="ignore"):
             return int.from_bytes(params[position].dtype.dtype.type(number).tobytes(), "little")
 
-    kinds = [op.kind for op in program.body.walk()]
-    may_run_long = len(kinds) > _LONG_OPS or not {"for", "loop", "atomic"}.isdisjoint(kinds)
+    kinds = program.census()
+    may_run_long = sum(kinds.values()) > _LONG_OPS or not {"for", "loop", "atomic"}.isdisjoint(
+        kinds
+    )
     return native.entry(
         code, may_run_long, program.over_rank or 3, params, on_print, on_fault, to_bits
     )

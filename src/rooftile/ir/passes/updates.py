@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import reduce
 from itertools import combinations
 
@@ -136,7 +136,7 @@ class Updates:
         `apart` if no two `neighbours` overlap.
         """
         if not shared:
-            return replace(self.program, updates_apart=True) if apart else self.program
+            return self.program.but(updates_apart=True) if apart else self.program
         program = _simplified(self.program)
         program.updates_apart = apart
         program.messages = list(program.messages)

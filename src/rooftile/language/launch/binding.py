@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import Any
 
-from rooftile.errors import LaunchError
+from rooftile.errors import CompileError, LaunchError
 from rooftile.ir.types import i64
+from rooftile.language.core.trace import tracing
 from rooftile.language.frontend.annotations import Annotations
 from rooftile.language.launch.arguments import Constant, as_it_is_now, leaves
 from rooftile.language.launch.parameters import KernelParameters
 from rooftile.language.launch.places import Place, geometry_of, read_place, with_short_rows
+from rooftile.language.launch.request import Options, Traced, TraceRequest
 from rooftile.language.launch.specialisation import Specialisation, fits_32_bits, launch_device
-from rooftile.language.launch.tracer import Options, Traced, trace_kernel
+from rooftile.language.launch.stored import recalled
 from rooftile.language.rewriting.origins import in_library
 from rooftile.language.rewriting.twins import PythonSource
 from rooftile.runtime import forking
@@ -24,6 +26,12 @@ from rooftile.runtime.settings import current, recorded_by
 MAX_SPECIALISATIONS = 1024  # kept per kernel; the oldest is dropped first
 
 _changing = forking.lock()
+
+
+def _trace(request: TraceRequest) -> Traced:
+    from rooftile.language.launch.tracer import trace_kernel  # which a second process does without
+
+    return trace_kernel(request)
 
 
 class KernelDefinition:
@@ -54,11 +62,15 @@ class BoundLaunch:
     def device(self) -> Device:
         return launch_device(self._leaves())
 
-    def trace(self, properties: Properties, small: bool) -> Traced:
+    def trace(self, properties: Properties, small: bool, *, stored: bool) -> Traced:
+        """`stored`: whether the store may give the trace, and keep it."""
+        if tracing.trace is not None:
+            raise CompileError("a kernel cannot launch another. Make that one an @rt.function")
         source, options = self._kernel.source, self._kernel.options
         name, asked = source.function.__name__, options.plane_dim
         geometry = geometry_of(self._shape, self._plan, name, asked, properties)
-        return trace_kernel(source, options, geometry, self._signatures, properties, small)
+        request = TraceRequest(source, options, geometry, self._signatures, properties, small)
+        return recalled(request, _trace) if stored else _trace(request)
 
     def run(self) -> None:
         if (recorder := current.recorder) and self._kernel.is_users:
@@ -87,7 +99,8 @@ class BoundLaunch:
         parameters = [pair for pair in self._leaves() if not isinstance(pair[0], Constant)]
         device = launch_device(parameters)
         with recorded_by(None):
-            made = Specialisation(self.trace(device.properties, small), device, parameters)
+            traced = self.trace(device.properties, small, stored=not device.simulated)
+            made = Specialisation(traced, device, parameters)
         with _changing:
             table[key] = table[as_it_is_now(key)] = made
             while len(table) > MAX_SPECIALISATIONS:

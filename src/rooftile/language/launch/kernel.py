@@ -6,7 +6,7 @@ import functools
 import operator
 import sys
 from collections.abc import Callable
-from typing import Any, SupportsIndex, overload
+from typing import TYPE_CHECKING, Any, SupportsIndex, overload
 
 import numpy as np
 
@@ -16,7 +16,6 @@ from rooftile.language.frontend.annotations import Annotations
 from rooftile.language.frontend.functions import source_of
 from rooftile.language.launch import sending
 from rooftile.language.launch.binding import BoundLaunch, KernelDefinition
-from rooftile.language.launch.compiled import Compiled, compiled_for
 from rooftile.language.launch.places import (
     CUBES,
     MAX_OVER_RANK,
@@ -28,13 +27,16 @@ from rooftile.language.launch.places import (
     sizes_of,
     three_sizes,
 )
+from rooftile.language.launch.request import Options
 from rooftile.language.launch.rules import LaunchRules
 from rooftile.language.launch.specialisation import fits_32_bits
-from rooftile.language.launch.tracer import Options
 from rooftile.language.rewriting.twins import PythonSource
 from rooftile.runtime import registry
 from rooftile.runtime.lists.table import MISS, LaunchLists
 from rooftile.runtime.settings import current
+
+if TYPE_CHECKING:
+    from rooftile.language.launch.compiled import Compiled
 
 _NAMES = ("__module__", "__name__", "__qualname__", "__doc__")
 
@@ -54,10 +56,12 @@ class Launcher:
 
     def compile(self, *args: Any, target: str | None = None, **kwargs: Any) -> Compiled:
         """The code for these arguments, on their device or for a `target` such as "cpu:neon"."""
+        from rooftile.language.launch.compiled import compiled_for
+
         launch = BoundLaunch(self._kernel._definition(), self._place, args, kwargs)
         chosen = registry.target(target) if target else launch.device()._target
         small = fits_32_bits(launch.grid, 1024, launch.values)
-        program = launch.trace(chosen.properties, small).program
+        program = launch.trace(chosen.properties, small, stored=False).program
         return compiled_for(chosen, program, launch.grid, launch.values)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from rooftile.errors import InvalidConfig, LaunchError
 from rooftile.language.launch.arguments import Split
-from rooftile.language.launch.tracer import Geometry
+from rooftile.language.launch.request import Geometry
 from rooftile.runtime.properties import Properties
 from rooftile.runtime.symbolic.numbers import pinned, whole
 from rooftile.runtime.symbolic.worksheet import Symbol

@@ -6,14 +6,12 @@ import math
 import operator
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rooftile.errors import LaunchError
-from rooftile.ir.printer import fingerprint
 from rooftile.ir.types import i32
 from rooftile.language.launch.arguments import ArraySignature, Owners
-from rooftile.language.launch.sharing import SharedVariant, Sharing
-from rooftile.language.launch.tracer import Traced
+from rooftile.language.launch.request import Traced
 from rooftile.runtime import registry
 from rooftile.runtime.device import Device, Executable
 from rooftile.runtime.observe import Launch, run_observed
@@ -22,6 +20,9 @@ from rooftile.runtime.overlap import overlaps_itself
 from rooftile.runtime.settings import current, recorded_by
 from rooftile.runtime.symbolic.numbers import Size
 from rooftile.runtime.symbolic.worksheet import Symbol
+
+if TYPE_CHECKING:
+    from rooftile.language.launch.sharing import SharedVariant
 
 _MAX_UNITS = 2**62  # in one launch, so that flat positions cannot wrap
 
@@ -57,10 +58,10 @@ class Specialisation:
     def __init__(
         self, traced: Traced, device: Device, parameters: Sequence[tuple[Any, str]]
     ) -> None:
-        program, self.fresh, self.reads_arrays = traced
+        program, self.fresh, self.reads_arrays = traced[:3]
         self.name = program.name
         self.device = device
-        self.fingerprint = fingerprint(program)
+        self.fingerprint = program.outline.fingerprint
         self.narrow = program.index is i32
         self.units = program.units
         self.reads, self.writes = (
@@ -76,9 +77,13 @@ class Specialisation:
                 raise LaunchError(f"{self.name} writes to {name}, which is read-only. Pass a copy")
         self._names = [name for _, name in parameters]
         self._max_grid = () if program.over_rank else device.properties.max_cube_count
-        self._program, self._sharing = program, Sharing(program)
+        self._program = program
         self._variants: dict[SharedVariant, Executable] = {}
-        self._run = None if self._sharing.varies else device._load(program)
+        self._run = None if traced.varies else device._load(program)
+        if traced.varies:
+            from rooftile.language.launch.sharing import Sharing
+
+            self._sharing = Sharing(program)
 
     def _executable(self, grid: tuple[int, ...], values: list[Any]) -> Executable:
         if self._run is not None:

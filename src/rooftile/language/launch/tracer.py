@@ -5,32 +5,34 @@ from __future__ import annotations
 import re
 import sys
 import traceback
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import partial
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from rooftile.errors import CompileError, InvalidConfig, LaunchError
 from rooftile.ir.messages import Site
 from rooftile.ir.nodes import Program
-from rooftile.ir.printer import fingerprint
+from rooftile.ir.printer import fingerprint, finished
 from rooftile.ir.types import f32, f64, i32, i64
 from rooftile.ir.verifier import verify
 from rooftile.language.builtins.tensor import TooMuchMemory, require_room
 from rooftile.language.core.trace import TooLong, Trace, is_user_code, tracing
 from rooftile.language.core.values import FIELD_MARK
 from rooftile.language.frontend import hooks
-from rooftile.language.frontend.guard import Dependencies
+from rooftile.language.frontend.dependencies import Dependencies
 from rooftile.language.frontend.helpers import Helpers
 from rooftile.language.frontend.monitor import Impure, Monitor
-from rooftile.language.launch.arguments import Constant, Signature, in_kernel, leaves
+from rooftile.language.launch.arguments import Signature, in_kernel
 from rooftile.language.launch.parameters import parameter_names
+from rooftile.language.launch.request import Geometry, Options, Traced, TraceRequest
+from rooftile.language.launch.sharing import Sharing
 from rooftile.language.rewriting.twins import PythonSource
 from rooftile.language.watching import harmless
 from rooftile.language.watching.draws import Draws
+from rooftile.language.watching.guard import unchanged_test
 from rooftile.language.watching.reach import ObjectWalk
 from rooftile.runtime import room
 from rooftile.runtime.observe import counters
@@ -39,47 +41,11 @@ from rooftile.runtime.properties import Properties
 _MAX_REPEATS = 3  # to find a generator, see it change, and see it change again
 
 
-@dataclass(frozen=True)
-class Options:
-    plane_dim: int | None
-    checked: bool
-    fast_math: bool
-    narrow_weak: bool
-
-
-@dataclass(frozen=True)
-class Geometry:
-    """The part of a launch's shape that the code depends on."""
-
-    cube_dim: tuple[int, int, int] = (1, 1, 1)
-    plane_dim: int = 1
-    one_axis: bool = False
-    over_shape: int | str | None = None  # as `Trace.over_shape`
-    short_axis: int = 0  # as `Program.short_axis`
-    short_rows: tuple[tuple[int, int], ...] = ()  # as `LaunchShape.short_rows`
-
-
-class Traced(NamedTuple):
-    program: Program
-    fresh: Callable[[], bool] | None  # whether all that tracing read is still the same
-    reads_arrays: bool  # whether that includes the elements of an array
-
-
-def trace_kernel(
-    source: PythonSource,
-    options: Options,
-    geometry: Geometry,
-    signatures: Sequence[Signature],
-    properties: Properties,
-    small: bool,
-) -> Traced:
-    """`small` says that every offset and int argument fits 32 bits."""
-    if tracing.trace is not None:
-        raise CompileError("a kernel cannot launch another. Make that one an @rt.function")
+def trace_kernel(request: TraceRequest) -> Traced:
+    source, options, geometry, signatures, properties, small = request
     room.require(4 << 20, "compiling this kernel")
     counters["traced"] += 1
-    found = [leaf for signature in signatures for leaf, _ in leaves(signature, "")]
-    roots = [source.function, *(leaf.value for leaf in found if isinstance(leaf, Constant))]
+    roots = request.roots()
     helpers = Helpers(source.function)
     before = ObjectWalk()
     for root in roots:
@@ -110,7 +76,9 @@ def trace_kernel(
         if not in_doubt or repeats == _MAX_REPEATS:
             verify(trace.program)
             _expect_short_rows(trace.program, dict(geometry.short_rows))
-            return Traced(trace.program, dependencies.test(), dependencies.walk.holds_elements)
+            program, walk = finished(trace.program), dependencies.walk
+            fresh, varies = unchanged_test(walk, source.function), Sharing(program).varies
+            return Traced(program, fresh, walk.holds_elements, varies, trace.annotations)
         earlier, repeats = trace, repeats + 1
 
 

@@ -13,9 +13,10 @@ from weakref import WeakKeyDictionary, ref
 
 from rooftile.errors import CompileError
 from rooftile.language.core.trace import FORWARDER, LANGUAGE_FOLDER, active, tracing
-from rooftile.language.rewriting import scopes, texts
+from rooftile.language.rewriting import scopes
 from rooftile.language.rewriting.rewrite_expressions import HOOKS
 from rooftile.language.rewriting.source import Definition, find_definition, nested_code
+from rooftile.language.rewriting.texts import Text, at_definition, lasting
 
 OWN_ATTRIBUTES = frozenset(("__wrapped__", "_rooftile_source"))  # of every decorated function
 # By the original code, and then by its file, which code does not compare.
@@ -32,16 +33,19 @@ class PythonSource:
 
     def __init__(self, function: FunctionType) -> None:
         self.function = function
-        self._read = function.__code__, texts.at_definition(function)
+        self._read = function.__code__, at_definition(function)
         self.around: Callable[..., Any] | None = None  # calls the twin, to apply annotations
         self._made: tuple[tuple[Any, ...], FunctionType] | None = None
 
-    def definition(self) -> tuple[Definition, texts.Text] | None:
+    def texts(self) -> list[Text]:
+        """Those that were at hand when the function got its code."""
         function = self.function
         if self._read[0] is not function.__code__:
-            self._read = function.__code__, texts.at_definition(function)
-        code, kept = self._read
-        return find_definition(code, chain(kept, texts.lasting(function)))
+            self._read = function.__code__, at_definition(function)
+        return self._read[1]
+
+    def definition(self) -> tuple[Definition, Text] | None:
+        return find_definition(self.function.__code__, chain(self.texts(), lasting(self.function)))
 
     def can_be_rewritten(self) -> bool:
         """Once it has been, the text is no longer needed, and may have been edited."""

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from rooftile.runtime.observe import counters
 from rooftile.runtime.settings import current, log
+from rooftile.runtime.store import sources
 from rooftile.runtime.store.entry import COLUMNS, INSERT, Entry
 
 if TYPE_CHECKING:
@@ -54,27 +55,48 @@ def file_path() -> Path:
 
 def cached_code(key: str, build: Callable[[], bytes]) -> bytes:
     """The code stored under `key`, or else that of `build()`, which is then stored."""
+    if (code := find_code(key)) is None:
+        start = time.perf_counter()
+        code = build()
+        counters["compiled"] += 1
+        log(f"compiled {key[:12]} in {(time.perf_counter() - start) * 1e3:.0f} ms")
+        keep_code(key, code)
+    return code
+
+
+def find_code(key: str) -> bytes | None:
+    if row_key := _code_key(key):
+        for entry in _select("kind = 'code' AND key = ?", row_key):
+            if entry.key == row_key:
+                _touch(entry)
+                return entry.value
+    return None
+
+
+def keep_code(key: str, code: bytes) -> None:
+    if (row_key := _code_key(key)) and sources.unedited(sources.CODE_GENERATORS):
+        _save("code", row_key, code, "", "", "")
+
+
+def is_read_only() -> bool:
     from rooftile.runtime.store import file as store_file
 
-    key = hashlib.sha256(_generators_digest() + _text(key).encode()).hexdigest()
-    exposed = store_file.open_to_all(file_path())
-    if exposed:
+    return os.path.exists(file_path()) and not store_file.is_writable(file_path())
+
+
+def _code_key(key: str) -> str | None:
+    """None if no code may be loaded or kept."""
+    from rooftile.runtime.store import file as store_file
+
+    if exposed := store_file.open_to_all(file_path()):
         store_file.warn_once(
             file_path(),
             f"keeps no code, since every user can write {exposed}. Run `chmod o-w` on that, and "
             "then `rooftile cache clear`",
         )
-    for entry in () if exposed else _select("kind = 'code' AND key = ?", key):
-        if entry.key == key:
-            _touch(entry)
-            return entry.value
-    start = time.perf_counter()
-    code = build()
-    counters["compiled"] += 1
-    log(f"compiled {key[:12]} in {(time.perf_counter() - start) * 1e3:.0f} ms")
-    if not exposed:
-        _save("code", key, code, "", "", "")
-    return code
+        return None
+    generators = sources.digest(sources.CODE_GENERATORS)
+    return hashlib.sha256(generators + _text(key).encode()).hexdigest() if generators else None
 
 
 def get(kind: str, key: str) -> dict[str, Any] | None:
@@ -150,17 +172,6 @@ def _size(db: Connection) -> int:
         for name in ("page_count", "freelist_count", "page_size")
     )
     return (pages - free) * page_size
-
-
-@cache
-def _generators_digest() -> bytes:
-    """Changes with any edit to the code that turns IR into machine code."""
-    package = Path(__file__).parents[2]
-    sources = (path for part in ("ir", "backends") for path in (package / part).rglob("*.py"))
-    digest = hashlib.sha256()
-    for path in sorted(sources):
-        digest.update(hashlib.sha256(path.read_bytes()).digest())
-    return digest.digest()
 
 
 def _text(text: str) -> str:

@@ -7,8 +7,6 @@ the axis becomes a loop inside each unit, and lanes lie along the axis before it
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from rooftile.backends.cpu.codegen.interior import Interior
 from rooftile.ir.analyses.polynomials import Polynomial, Polynomials
 from rooftile.ir.builder import Builder
@@ -22,7 +20,7 @@ def fold_short_axis(original: Program) -> Program:
     """Each unit does the work of a whole row. The row's length becomes an unused parameter."""
     rank, body = original.over_rank - 1, clone(original).body
     params = [Scalar("columns", original.index), *original.params]
-    program = replace(original, params=params, body=Block(), over_rank=rank, short_axis=0)
+    program = original.but(params=params, body=Block(), over_rank=rank, short_axis=0)
     b = Builder(program)
     loop = b.control("for", b.index(0), b.index(original.short_axis), b.index(1))
     leaves = {"position": loop, "grid": loop.args[1]}

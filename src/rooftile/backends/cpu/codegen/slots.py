@@ -143,7 +143,7 @@ def _queue(analysis: Postponement, counter: Op, users: list[Op]) -> SlotQueue:
     length, target = (Buffer(counter.attr[0].name, "shared", index, (1,)) for _ in range(2))
     columns = [Buffer("queue", "shared", op.dtype, (queues.CAPACITY,)) for op in inputs]
 
-    rest = replace(program, body=Block(), params=list(program.params))
+    rest = program.but(body=Block(), params=list(program.params))
     b, wide = Builder(rest), max(counter.dtype, index, key=lambda dtype: dtype.bits)
     place, first_slot = b.leaf("position", rest.over_rank - 1), Scalar("slot", wide)
     steps = b.apply("mul", b.cast(place, wide), b.const(counter.args[1].constant, wide))

@@ -7,8 +7,6 @@ units go on with the same few runs of memory.
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from rooftile.ir.analyses.atomics import Postponement
 from rooftile.ir.builder import Builder
 from rooftile.ir.nodes import Block, Op, Program
@@ -49,7 +47,7 @@ def _axes_in(pending: list[Op]) -> set[int]:
 
 
 def _looping(original: Program, axis: int) -> tuple[Program, Op]:
-    body, program = clone(original).body, replace(original, body=Block(), strips={axis: _LENGTH})
+    body, program = clone(original).body, original.but(body=Block(), strips={axis: _LENGTH})
     b = Builder(program)
     first, end = b.leaf("position", axis), b.leaf("grid", axis)
     units = b.apply("floordiv", b.apply("add", end, b.index(_LENGTH - 1)), b.index(_LENGTH))
