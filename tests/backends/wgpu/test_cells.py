@@ -1,5 +1,7 @@
 """The types that WGSL lacks, and arguments that share memory."""
 
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -106,3 +108,26 @@ def test_one_kernel_follows_each_calls_aliasing(dtype):
         a[1] = b[0] + c[0]
         a[4:8] = c[:4]
         assert np.array_equal([x.numpy() for x in arrays], hosts), places
+
+
+@pytest.mark.parametrize("dtype", [rt.u8, rt.i16, rt.f16, rt.i32], ids=str)
+def test_local_arrays_take_no_more_than_wgsl_promises(gpu, dtype):
+    @rt.kernel
+    def squares(out, count: rt.Const):
+        own = rt.local(count, dtype)
+        for i in range(count):
+            own[i] = i % 11 + rt.unit_pos()
+        rt.atomic_add(own, count - 2, dtype(1))
+        for i in range(4):
+            out[rt.unit_pos(), i] = own[count - 4 + i]
+
+    assert gpu.properties.local_bytes == 8192
+    out, count = rt.zeros((2, 4), dtype), 8192 // dtype.itemsize
+    squares[1, 2](out, count)
+    ends = np.arange(count - 4, count) % 11 + [0, 0, 1, 0]
+    assert out.numpy().tolist() == [ends.tolist(), (ends + 1).tolist()]
+    source = squares[1, 2].compile(out, count).source
+    ((bits, length),) = re.findall(r"var<private> \w+: array<[a-z](\d+), (\d+)>", source)
+    assert int(bits) * int(length) == 8 * 8192
+    with pytest.raises(rt.CompileError, match="local memory"):
+        squares[1, 2](out, count + 1)

@@ -9,6 +9,7 @@ from rooftile.runtime.properties import Properties
 
 # Kept back from a cube's shared memory, for the flag that stops the cube after a fault.
 RESERVED_SHARED_BYTES = 16
+LOCAL_BYTES = 8 << 10  # all that WGSL promises a shader, and no adapter tells of more
 _PLANE_DIM_WITHOUT_SUBGROUPS = 32
 
 
@@ -51,7 +52,7 @@ class Abilities:
             vector_bytes=16,
             vector_registers=32,
             shared_bytes=self.shared_bytes - RESERVED_SHARED_BYTES,
-            local_bytes=32 << 10,
+            local_bytes=LOCAL_BYTES,
             max_units=self.max_units,
             max_cube_count=(2**31 - 1, 2**31 - 1, 2**31 - 1),
             dtypes=frozenset(filter(self.has, DTYPES)),

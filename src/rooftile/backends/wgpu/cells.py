@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from rooftile.backends.wgpu.abilities import RESERVED_SHARED_BYTES, Abilities
+from rooftile.backends.wgpu.abilities import LOCAL_BYTES, RESERVED_SHARED_BYTES, Abilities
 from rooftile.errors import CompileError
 from rooftile.ir.builder import Builder
 from rooftile.ir.nodes import Buffer, Label, Op, Program, Scalar, Slot
@@ -58,11 +58,13 @@ def use_cells(
         for buffer in program.buffers("store", "atomic")
         if buffer in positions
     }
-    spread_bytes = sum(
-        math.prod(buffer.shape) * max(4, buffer.dtype.itemsize)
-        for buffer in program.allocations("shared")
-    )
-    roomy = spread_bytes <= abilities.shared_bytes - RESERVED_SHARED_BYTES
+    room = {"shared": abilities.shared_bytes - RESERVED_SHARED_BYTES, "local": LOCAL_BYTES}
+    roomy = {  # the spaces in which each narrow element can have a word of its own
+        space
+        for space in ("shared", "local")
+        if sum(math.prod(b.shape) * max(4, b.dtype.itemsize) for b in program.allocations(space))
+        <= room[space]
+    }
 
     arrays: dict[Buffer, Cells] = {}
     for key, accesses in groups.items():
@@ -102,7 +104,7 @@ def _choose(
     written: bool,
     abilities: Abilities,
     coherent: bool,
-    roomy: bool,
+    roomy: Collection[str],
 ) -> Cells:
     buffer = buffer_of(accesses[0])
     dtype, space, packing = buffer.dtype, buffer.space, 1
@@ -125,13 +127,17 @@ def _choose(
         )
         if atomic and dtype.is_float and not (sums and abilities.float_atomics):
             dtype = UNSIGNED[dtype.bits]
-    elif space == "local" or (space == "shared" and roomy):
+    elif space in roomy:
         dtype = u32
     else:
         partial = any(max(1, stored.width) * dtype.bits < 32 for stored in stores)
         halves = abilities.half_storage and abilities.half_casts  # each access is also a cast
         if atomic or not (partial and dtype is f16 and halves):
-            dtype, packing, atomic = u32, 4 // dtype.itemsize, atomic or partial
+            dtype, packing, atomic = (
+                u32,
+                4 // dtype.itemsize,
+                atomic or (partial and space != "local"),
+            )
     shape = () if space == "global" else (max(1, -(-math.prod(buffer.shape) // packing)),)
     return Cells(Buffer(buffer.name, space, dtype, shape), packing, atomic, home, written)
 
@@ -207,6 +213,10 @@ class _Access:
 
     def update(self, how: str, cell: Op, *values: Term) -> Term:
         type, operands = self.buffer.dtype.scalar, [value.op for value in values]
+        if not self.cells.atomic:
+            old = self.b.load(self.buffer, cell)
+            self.b.store(self.buffer, cell, self.b.apply(how, old, *operands))
+            return Term(self.b, old)
         old = self.b.effect("atomic", cell, *operands, type=type, attr=(self.buffer, how))
         return Term(self.b, old)
 

@@ -128,9 +128,6 @@ class Declarations:
     def _in(self, space: str) -> list[_Array]:
         return [array for buffer, array in self._arrays.items() if buffer.space == space]
 
-    def local_arrays(self) -> list[str]:
-        return [f"  var {array.name}: {array.type};" for array in self._in("local")]
-
     def shader(
         self, function: str, reporting: bool, words: dict[str, str], abilities: Abilities
     ) -> Shader:
@@ -150,6 +147,8 @@ class Declarations:
         lines += [f"@group(0) @binding({i}) {text}" for i, text in enumerate(bindings)]
         lines += [f"var<workgroup> {array.name}: {array.type};" for array in self._in("shared")]
         lines += [f"var<workgroup> {name}: {type};" for name, type in words.items()]
+        # Not in the function, whose variables have a limit of their own to keep.
+        lines += [f"var<private> {array.name}: {array.type};" for array in self._in("local")]
         source = "\n".join([*lines, "", *[reports.WGSL] * reporting, function])
         arrays = [(a.cells.home, a.cells.writable) for a in bound if a.cells.home is not None]
         return Shader(source, arguments, arrays, self._words, reporting)

@@ -72,7 +72,6 @@ class _Writer(ControlWriter):
             [
                 f"@compute @workgroup_size({self.program.units})",
                 f"fn main({parameters}) {{",
-                *self.declarations.local_arrays(),
                 *(f"  var {name}: {type_name(slot.type)};" for slot, name in self.slots.items()),
                 *self.lines,
                 "}\n",
