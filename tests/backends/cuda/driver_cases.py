@@ -14,7 +14,7 @@ import pytest
 import rooftile as rt
 from rooftile import ops
 from rooftile.backends import cuda
-from rooftile.backends.cuda import emitter, launch, report_layout, tensor_maps
+from rooftile.backends.cuda import emitter, launch, report_layout
 from rooftile.backends.cuda.driver import Driver
 from rooftile.runtime import dlpack, tensors
 from rooftile.runtime.observe import counters
@@ -383,35 +383,9 @@ def test_prints_past_the_buffer_are_counted_as_lost(capsys, monkeypatch):
     assert "the rest is lost" in captured.err
 
 
-def test_a_derived_parameter_is_built_once_for_each_view(monkeypatch):
-    built = []
-
-    def build(call, address, shape, strides):
-        built.append((shape, strides))
-        return (100 + shape[0]).to_bytes(8, "little")
-
-    def load(w, op):
-        return w.derive("length", "u64", 8, op.attr, build)
-
-    @rt.kernel
-    def first(x, out):
-        out[0] = x[0]
-
-    monkeypatch.setitem(emitter._HANDLERS, "load", load)
-    x, out = counting(6), counting(1)
-    for view in (x, x, x[:5], x):
-        first[1, 1](view, out)
-        assert out.numpy()[0] == 100 + len(view)
-    assert built == [((6,), (4,)), ((5,), (4,))]
-
-
 def test_a_tensor_map_reaches_the_kernel_whole(stand_in, monkeypatch):
-    def build(call, address, shape, strides):
-        return tensor_maps.encode(call, "UINT32", address, shape[::-1], strides[:1], (32, 8), 128)
-
     def load(w, op):
-        w.require("struct __align__(64) Map { u64 words[16]; };")
-        name = w.derive("map", "Map", tensor_maps.BYTES, op.attr, build)
+        name = w.tensor_map(op.attr, (1, 0), (32, 8))
         w.line(f'asm volatile("prefetch.tensormap [%0];" :: "l"(&{name}));')
         return "0"
 
@@ -421,10 +395,13 @@ def test_a_tensor_map_reaches_the_kernel_whole(stand_in, monkeypatch):
 
     monkeypatch.setitem(emitter._HANDLERS, "load", load)
     monkeypatch.setattr(stand_in, "unrun", [])
-    first[1, 1](rt.empty((50, 64), device="cuda:0")[:, :40], counting(1))
-    made = stand_in.tensor_maps[-1]
-    assert (made.extents, made.strides, made.box, made.swizzle) == ([40, 50], [256], [32, 8], 128)
-    assert len(stand_in.tensor_maps).to_bytes(8, "little") * 16 in stand_in.unrun[0]
+    out, arrays = counting(1), [rt.empty((50, 64), device="cuda:0") for _ in range(2)]
+    for turn, columns in enumerate((40, 40, 40, 36, 48, 44)):
+        first[1, 1](x := arrays[turn % 2][:, :columns], out)
+        made = stand_in.tensor_maps[-1]
+        assert (made.address, made.extents) == (x._operand.memory.address, [columns, 50])
+        assert (made.strides, made.box, made.swizzle) == ([256], [32, 8], 128)
+        assert len(stand_in.tensor_maps).to_bytes(8, "little") * 16 in stand_in.unrun[-1]
 
 
 def test_a_large_matmul_describes_its_operands_to_the_copy_engine(stand_in, monkeypatch):

@@ -180,6 +180,48 @@ def test_wide_accesses_keep_elements_in_order(dtype):
         assert out.numpy()[width, : 2 * width].tolist() == want.tolist()
 
 
+def test_a_unit_can_have_all_of_its_local_memory():
+    size = rt.device("cuda:0").properties.local_bytes
+
+    @rt.kernel
+    def ends(places):
+        memory = rt.local(size, rt.u8)
+        for i in range(size):
+            memory[i] = i % 251
+        places[rt.unit_pos()] = memory[places[rt.unit_pos()]]
+
+    places = put(np.array([7, size - 1]))
+    ends[1, 2](places)
+    assert places.numpy().tolist() == [7, (size - 1) % 251]
+
+
+@rt.kernel
+def sample(x, start, step, out):
+    out[rt.position()] = x[(start + step * rt.position()) % len(x)]
+
+
+def test_usual_code_indexes_in_32_bits():
+    x = put(np.zeros((8, 9), "f4"))
+    source = blend.over((8, 9)).compile(x, x[0], x).source
+    assert "i32 stride0_0" in source and not re.search(r"i64 (stride|extent|arg)", source)
+
+
+def test_ints_and_offsets_on_both_sides_of_32_bits_are_right_in_launches_and_replays():
+    x, out = put(np.arange(97, dtype="i4")), rt.zeros(5, rt.i32, "cuda:0")
+    for _ in range(2):
+        for start in (1, 2, 2**29, 2**29 + 1, 2**31 - 1, 2**31, -(2**29) - 1, 2**40):
+            for step in (3, 2**29, 2**33):
+                sample.over(5)(x, start, step, out)
+                assert out.numpy().tolist() == [(start + step * i) % 97 for i in range(5)]
+
+    huge = rt.empty(2**31 + 2**20, rt.u8, "cuda:0")
+    for step in (1, 2, 2**20, 2**29 - 1, 2**29, 2**29 + 2**10):
+        for view in (huge[: 4 * step + 1 : step], huge[4 * step :: -step]):
+            view[...] = values = np.arange(5) + step % 199
+            sample.over(5)(view, 0, 1, out)
+            assert out.numpy().tolist() == values.tolist()
+
+
 def test_arguments_of_every_size_arrive_whole():
     @rt.kernel
     def spread(a, b, c, d, e, f, g, out):
@@ -219,6 +261,7 @@ def gated(gate, up, out):
     ("shape", "dtype", "load", "count"),
     [
         ((4096,), rt.f32, "LDG.E.128", 2),
+        ((4096,), rt.bf16, "LDG.E.128", 2),
         ((8, 512), rt.bf16, "LDG.E.128", 2),
         ((8, 511), rt.f32, "LDG.E", 4),
     ],

@@ -7,16 +7,15 @@ from rooftile.ops._matmul import tensor_plans, tuned
 from tests.tile.primitives.test_asynchrony import copy_rows
 
 
-def test_a_persistent_matmul_builds_each_operands_tensor_map_once(stand_in, monkeypatch):
+def test_a_persistent_matmul_describes_each_operand(stand_in, monkeypatch):
     monkeypatch.setattr(stand_in, "unrun", [])
     a = rt.empty((3, 64, 208), rt.bf16, "cuda:0")[:, :50, :200]
     b, c = rt.empty((3, 200, 56), rt.bf16, "cuda:0"), rt.empty((3, 50, 56), rt.bf16, "cuda:0")
     properties, before = rt.device("cuda:0").properties, len(stand_in.tensor_maps)
     fit = tensor_plans.fit_of(a, b, properties, tf32=False)
     plan = tensor_plans.plans(tuned.problem_of(a, b, properties), fit)[0]
-    for _ in range(2):
-        tuned.matmul(a, b, c, None, None, plan=plan)
-    assert len(stand_in.unrun) == 2
+    tuned.matmul(a, b, c, None, None, plan=plan)
+    assert len(stand_in.unrun) == 1
     assert [(m.extents, m.strides, m.box, m.swizzle) for m in stand_in.tensor_maps[before:]] == [
         ([200, 50, 3], [416, 64 * 416], [64, 64, 1], 128),
         ([56, 200, 3], [112, 200 * 112], [64, 64, 1], 128),

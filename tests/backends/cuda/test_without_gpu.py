@@ -79,6 +79,17 @@ def test_an_unknown_architecture_is_refused_with_ones_that_are_known(name):
         double.over(8).compile(np.ones(8, "f4"), target=f"cuda:{name}")
 
 
+@pytest.mark.parametrize(
+    ("name", "resident", "gigabytes"),
+    [("sm_75", 40 * 1024, 16), ("sm_89", 128 * 1536, 24), ("sm_90a", 132 * 2048, 80)],
+)
+def test_local_arrays_of_every_resident_unit_fit_the_card(name, resident, gigabytes):
+    properties = Architecture.named(name).properties()
+    assert 16 << 10 <= properties.local_bytes <= (gigabytes << 30) / 4 / resident
+    if name == "sm_90a":
+        assert rt.device("sim:h100").properties.local_bytes == properties.local_bytes
+
+
 def test_an_instruction_that_an_architecture_lacks_is_named():
     source = '__global__ void fence() { asm volatile("wgmma.fence.sync.aligned;"); }'
     assert toolkit.cubin(source, Architecture.named("sm_90a")).startswith(b"\x7fELF")

@@ -10,14 +10,12 @@ from typing import Any, cast
 import numpy as np
 
 from rooftile.backends.cuda import copies, streams
-from rooftile.backends.cuda.architectures import NOT_RUN, OLDEST, Architecture
+from rooftile.backends.cuda.architectures import NOT_RUN, OLDEST, Architecture, Card
 from rooftile.backends.cuda.driver import Context, Driver
-from rooftile.backends.cuda.emitter import emit
 from rooftile.backends.cuda.exchange import Exchange
 from rooftile.backends.cuda.launch import Executable
 from rooftile.backends.cuda.modules import Modules
 from rooftile.backends.cuda.pool import CudaPool
-from rooftile.backends.cuda.report_layout import MAX_LAUNCHES
 from rooftile.backends.cuda.reports import Reports, region_of
 from rooftile.backends.cuda.target import CudaTarget
 from rooftile.errors import DeviceError, Error
@@ -61,11 +59,7 @@ class CudaDevice(Device):
             return streams.is_capturing(self._context, streams.current(self._context.index))
 
     def _load(self, program: Program) -> Executable:
-        architecture = self._target.architecture
-        kernel = emit(program, architecture)
-        return Executable(
-            kernel, program, architecture, self._context, self._reports, self._modules
-        )
+        return Executable(program, self._target.architecture, self._modules)
 
     def _allocate(self, shape: tuple[int, ...], dtype: DType | np.dtype[Any]) -> DeviceView:
         size = math.prod(shape) * dtype.itemsize
@@ -113,8 +107,7 @@ class CudaDevice(Device):
         else:
             self._upload(host, target)
         with self._reports.lock, self._context:
-            if len(self._reports.ledger.notes) >= MAX_LAUNCHES:
-                self._reports.shorten_notes(streams.current(self._context.index))
+            self._reports.make_room_for_a_note(streams.current(self._context.index))
             self._reports.ledger.overwritten(region_of(target))
 
     def _upload(self, host: np.ndarray[Any, Any], target: DeviceView) -> None:
@@ -199,4 +192,6 @@ def _target_of(context: Context) -> CudaTarget:
     shared_bytes = context.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
     architecture = Architecture(capability, capability >= _FIRST_SPECIFIC, shared_bytes)
     cores, l2_bytes = map(context.attribute, ("MULTIPROCESSOR_COUNT", "L2_CACHE_SIZE"))
-    return CudaTarget(architecture, architecture.properties(model, cores, l2_bytes))
+    resident = cores * context.attribute("MAX_THREADS_PER_MULTIPROCESSOR")
+    card = Card(cores, l2_bytes, context.memory_bytes(), resident)
+    return CudaTarget(architecture, architecture.properties(model, card))

@@ -11,6 +11,7 @@ from typing import Any
 from rooftile.backends.cuda import toolkit
 from rooftile.errors import DeviceError
 
+_INTERFACE = 12000
 _SPAWN = "CUDA does not survive a fork: start worker processes with multiprocessing's spawn method"
 _NO_DRIVER = (
     "no NVIDIA driver was found: install release 580 or later, or give this container access to "
@@ -49,7 +50,7 @@ class DriverError(DeviceError):
     fatal = False
 
 
-def error(function: str, status: Any) -> DriverError:
+def _error(function: str, status: Any) -> DriverError:
     code = status.name.removeprefix("CUDA_ERROR_")
     remedy = _RESTART if code in _STICKY else _REMEDIES.get(code)
     made = DriverError(f"{function} failed with {status.name}{f': {remedy}' if remedy else ''}")
@@ -62,6 +63,7 @@ class Driver:
         self.api = toolkit.bindings("driver")
         self.forked = False  # whether this is the child of the process that started the driver
         self.ruined = False  # whether a fatal error has been raised
+        self._addresses: dict[str, int] = {}
         try:
             self.version: int = self.call("cuDriverGetVersion")
         except RuntimeError:  # how the bindings say that a library is missing
@@ -83,8 +85,15 @@ class Driver:
             raise self.refusal(function, result[0])
         return result[1:] if len(result) > 2 else result[1] if len(result) == 2 else None
 
-    def refusal(self, function: str, status: Any) -> DriverError:
-        made = error(function, status)
+    def address_of(self, function: str) -> int:
+        """For calls that go round the bindings. Its parameters are those of CUDA 12 and 13."""
+        if function not in self._addresses:
+            found, _ = self.call("cuGetProcAddress", function.encode(), _INTERFACE, 0)
+            self._addresses[function] = int(found)
+        return self._addresses[function]
+
+    def refusal(self, function: str, status: int) -> DriverError:
+        made = _error(function, self.api.CUresult(status))
         self.ruined |= made.fatal
         return made
 

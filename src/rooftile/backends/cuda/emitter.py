@@ -6,7 +6,7 @@ import importlib
 import math
 from dataclasses import dataclass
 
-from rooftile.backends.cuda import accesses, cooperation, expressions, prelude, reporting
+from rooftile.backends.cuda import accesses, cooperation, expressions, narrowing, prelude, reporting
 from rooftile.backends.cuda.architectures import Architecture
 from rooftile.backends.cuda.control import Control
 from rooftile.backends.cuda.dialect import CUDA, Dialect
@@ -36,8 +36,11 @@ class EmittedKernel:
     groups: Groups  # under `over`, the elements that each unit takes
 
 
-def emit(program: Program, architecture: Architecture, dialect: Dialect = CUDA) -> EmittedKernel:
-    lowered, groups = _lower(program)
+def emit(
+    program: Program, architecture: Architecture, dialect: Dialect = CUDA, *, narrow: bool = True
+) -> EmittedKernel:
+    """`narrow` code serves only the launches that `narrowing.fits`."""
+    lowered, groups = _lower(narrowing.narrowed(program) if narrow else program)
     control = Control(lowered)
     handlers = _HANDLERS | control.handlers()
     if any(op.kind not in handlers for op in lowered.body.walk()):
@@ -54,8 +57,10 @@ def emit(program: Program, architecture: Architecture, dialect: Dialect = CUDA) 
     start = [*_places(lowered), *["int leaving = 0;"] * bool(control.voting), *memory]
     start += [f"{expressions.c_type(s.type.dtype)} {name};" for s, name in w.slots.items()]
     parameters = tuple(w.parameters.values())
-    # One cube to a multiprocessor lets a kernel have all of the registers. `over` wants many cubes.
-    bounds = f"{lowered.units}" if program.over_rank else f"{lowered.units}, 1"
+    # One cube to a multiprocessor lets a kernel have all of the registers. `over` wants many cubes,
+    # but if the assembler aims for the most, it saves registers by putting off a wide unit's loads.
+    least_cubes = ", 1" if not program.over_rank else ", 2" * (groups.width > 1)
+    bounds = f"{lowered.units}{least_cubes}"
     lines = [
         "".join([prelude.TYPES, dialect.prelude, prelude.BASICS, *w.required]),
         f'extern "C" __global__ void __launch_bounds__({bounds}) {ENTRY}(',

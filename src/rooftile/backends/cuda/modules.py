@@ -25,18 +25,18 @@ class Modules:
     """Its methods need the context to be current."""
 
     def __init__(self, context: Context, reports: Reports) -> None:
-        self._context, self._reports = context, reports
+        self.context, self.reports = context, reports
         self._dropped: deque[CudaModule] = deque()
 
     def load(self, kernel: EmittedKernel, code: bytes) -> CudaModule:
-        call, attributes = self._context.call, self._context.api.CUfunction_attribute
+        call, attributes = self.context.call, self.context.api.CUfunction_attribute
         handle = call("cuModuleLoadData", code)
         function = call("cuModuleGetFunction", handle, ENTRY.encode())
         if kernel.shared_bytes > _SHARED_WITHOUT_OPT_IN:
             limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             call("cuFuncSetAttribute", function, limit, kernel.shared_bytes)
         reporting = any(parameter.source == "launch" for parameter in kernel.parameters)
-        number = self._reports.register(kernel.program.messages) if reporting else 0
+        number = self.reports.register(kernel.program.messages) if reporting else 0
         return CudaModule(handle, function, number)
 
     def drop_with(self, owner: object, module: CudaModule) -> Callable[[], object]:
@@ -55,5 +55,5 @@ class Modules:
     def unload(self, dropped: Sequence[CudaModule]) -> None:
         """Their launches must have ended, and their reports been read."""
         for module in dropped:
-            self._context.call("cuModuleUnload", module.handle)
-            self._reports.unregister(module.number)
+            self.context.call("cuModuleUnload", module.handle)
+            self.reports.unregister(module.number)

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
 
-from rooftile.backends.cuda import tensor_maps
 from rooftile.backends.cuda.writer import Handler, Writer
 from rooftile.errors import LaunchError
 from rooftile.ir import matrix
 from rooftile.ir.nodes import Buffer, Op, Program
 from rooftile.ir.types import DType
 
-_MAP = f"struct __align__(64) TensorMap {{ u8 opaque[{tensor_maps.BYTES}]; }};\n"
 _FENCE = "fence.proxy.async.shared::cta;"
 
 
@@ -118,37 +114,15 @@ def _barrier_wait(w: Writer, op: Op) -> None:
 def _bulk_copy(w: Writer, op: Op) -> None:
     stage, source, barriers, order, rows = op.attr
     to, barrier, *corner = op.args
-    w.require(_MAP)
-    build = partial(_tensor_map, w.architecture.capability, source, order, rows)
-    name = w.derive((order, rows), "TensorMap", tensor_maps.BYTES, source, build)
-    text = (
-        f"cp.async.bulk.tensor.{len(order)}d.shared::cluster.global.mbarrier::complete_tx::bytes "
+    box = matrix.ROW // source.dtype.itemsize, rows, *[1] * (len(order) - 2)
+    name = w.tensor_map(source, order, box)
+    text = (  # to `.shared::cluster`, sm_120a would copy through a system call
+        f"cp.async.bulk.tensor.{len(order)}d.shared::cta.global.mbarrier::complete_tx::bytes "
         f"[%0], [%1, {_list(3, len(order))}], [%2];"
     )
     inputs = [f'"r"({_shared(w, stage, to)})', f'"l"(&{name})']
     inputs += [f'"r"({_shared(w, barriers, barrier)})', *(_word(w, at) for at in corner)]
     _asm(w, text, inputs=inputs)
-
-
-def _tensor_map(
-    capability: int,
-    source: Buffer,
-    order: tuple[int, ...],
-    rows: int,
-    call: Callable[..., Any],
-    address: int,
-    shape: tuple[int, ...],
-    strides: tuple[int, ...],
-) -> bytes:
-    """The descriptor of an array, whose axes the hardware takes in `order`."""
-    steps = tuple(strides[axis] for axis in order[1:])
-    if reason := matrix.bulk_refusal(address, shape, steps):
-        raise LaunchError(f"{source.name} cannot be copied in bulk: {reason}. Pass a dense copy")
-    box = [matrix.ROW // source.dtype.itemsize, rows, *[1] * (len(order) - 2)]
-    element, extents = f"UINT{source.dtype.bits}", [shape[axis] for axis in order]
-    made = tensor_maps.encode(call, element, address, extents, steps, box, matrix.ROW)
-    reach = sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
-    return tensor_maps.mended(made, capability, reach + source.dtype.itemsize)
 
 
 def _registers(w: Writer, sums: Buffer) -> list[str]:

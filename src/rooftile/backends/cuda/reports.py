@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import sys
 from collections.abc import Callable, Sequence
@@ -36,7 +37,7 @@ class Reports:
         self.address = 0
         self.lock = forking.lock()
         self.ledger = Ledger()
-        self.launches = itertools.count()
+        self.launches = ctypes.c_uint32()  # so far. Native code counts too
         self._context = context
         self._stream = None  # our own, so that no capture records what is done here
         self._kernels: dict[int, Sequence[Message]] = {}
@@ -67,11 +68,18 @@ class Reports:
             self._settle()
             then(self.ledger)
 
-    def shorten_notes(self, stream: int) -> None:
+    def next_launch(self) -> int:
+        """The low bits of a launch's number. The caller holds `lock`."""
+        self.launches.value += 1
+        return self.launches.value
+
+    def make_room_for_a_note(self, stream: int) -> None:
         """For a program that waits only through another library. The caller holds `lock`.
 
         The driver queues far fewer launches than half of the notes, so those have ended.
         """
+        if len(self.ledger.notes) < layout.MAX_LAUNCHES:
+            return
         with self._context.beside_capture():
             failed = self.address and self._read(layout.FAULTS, 1)[0]
         if not failed:

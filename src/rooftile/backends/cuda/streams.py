@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from rooftile.backends.cuda.driver import Context
@@ -74,7 +74,7 @@ def using(context: Context, memories: Iterable[CudaMemory]) -> Iterator[int]:
     """Enter the context, and give a stream on which work with these memories is in order."""
     stream = current(context.index)
     elsewhere = [memory for memory in memories if memory.stream != stream]
-    with context:
+    with nullcontext() if context.is_current() else context:
         for other in {memory.stream for memory in elsewhere}:
             join(context, other, stream)
         yield stream

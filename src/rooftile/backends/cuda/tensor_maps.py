@@ -1,68 +1,81 @@
-"""Tensor maps: the descriptors from which the copy engine learns an array's layout.
-
-The driver demands an aligned place for one, and the bindings give it the inside of a Python object,
-which is not. So this one function is called through its address.
-"""
+"""Tensor maps: the descriptors from which the copy engine learns an array's layout."""
 
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Sequence
 from ctypes import c_int, c_uint32, c_uint64, c_void_p
-from typing import Any
+from typing import NamedTuple
 
-from rooftile.backends.cuda import driver, toolkit
+from rooftile.backends.cuda import toolkit
+from rooftile.backends.cuda.driver import Driver
+from rooftile.errors import LaunchError
+from rooftile.ir import matrix
+from rooftile.ir.nodes import Buffer
+from rooftile.runtime.symbolic.arrays import Ints, span_of
 
 BYTES = 128  # a map's size, and its alignment
+ENCODE = "cuTensorMapEncodeTiled"
+SWIZZLE_128B, PROMOTE_128B = 3, 2  # as cuda.h numbers them
 
-_FUNCTION, _SINCE = "cuTensorMapEncodeTiled", 12000
 _SIGNATURE = ctypes.CFUNCTYPE(c_int, c_void_p, c_int, c_uint32, *[c_void_p] * 5, *[c_int] * 4)
 _NO_INTERLEAVE = _FILL_WITH_ZEROS = 0
-_BLACKWELL, _SMALL_BYTES, _FAULTY_BIT = range(100, 130), 128 << 10, 85
+# On Blackwell, a small array with gaps gets a bit in its second word that makes copies fault now
+# and then. NVIDIA's remedy is to clear it: see the known issues of driver 595.71.05.
+_BLACKWELL, _SMALL_BYTES, _FAULTY_BIT = range(100, 130), 128 << 10, 1 << 21
 
 
-def encode(
-    call: Callable[..., Any],
-    element: str,
-    address: int,
-    extents: Sequence[int],
-    strides: Sequence[int],
-    box: Sequence[int],
-    swizzle_bytes: int,
-) -> bytes:
-    """Axes come fastest first, and `strides` are in bytes, for all axes but the first.
+class MapFields(NamedTuple):
+    """What the driver is told, apart from the address. Axes come fastest first."""
 
-    `element` is the driver's name for a type, such as UINT16. `swizzle_bytes` is 0 for none.
-    """
-    api, rank = toolkit.bindings("driver"), len(extents)
-    swizzle = f"{swizzle_bytes}B" if swizzle_bytes else "NONE"
-    room = ctypes.create_string_buffer(2 * BYTES)
+    element: int
+    extents: Ints
+    strides: Ints  # in bytes, of all axes but the first
+    box: tuple[int, ...]
+    kept_bits: int  # of the map's second word
+
+
+class MapTiling(NamedTuple):
+    """Swizzled boxes of an array. The hardware takes its axes in `order`, the dense one first."""
+
+    source: Buffer
+    order: tuple[int, ...]
+    box: tuple[int, ...]
+
+    def fields(self, capability: int, start: int, shape: Ints, strides: Ints) -> MapFields:
+        """For one view. `start` is as well aligned as its address."""
+        dtype, steps = self.source.dtype, tuple(strides[axis] for axis in self.order[1:])
+        if reason := matrix.bulk_refusal(start, shape, steps):
+            raise LaunchError(
+                f"{self.source.name} cannot be copied in bulk: {reason}. Pass a dense copy"
+            )
+        types = toolkit.bindings("driver").CUtensorMapDataType
+        element = int(types[f"CU_TENSOR_MAP_DATA_TYPE_UINT{dtype.bits}"])
+        small = (
+            capability in _BLACKWELL and span_of(shape, strides, dtype.itemsize)[1] < _SMALL_BYTES
+        )
+        extents = tuple(shape[axis] for axis in self.order)
+        return MapFields(element, extents, steps, self.box, ~_FAULTY_BIT if small else -1)
+
+
+def encode(driver: Driver, address: int, fields: MapFields) -> bytes:
+    """Not through the bindings, which would give the driver a place that is not aligned."""
+    rank, room = len(fields.extents), ctypes.create_string_buffer(2 * BYTES)
     place = ctypes.addressof(room) + -ctypes.addressof(room) % BYTES
-    status = _SIGNATURE(int(call("cuGetProcAddress", _FUNCTION.encode(), _SINCE, 0)[0]))(
+    status = _SIGNATURE(driver.address_of(ENCODE))(
         place,
-        getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
+        fields.element,
         rank,
         address,
-        (c_uint64 * rank)(*extents),
-        (c_uint64 * rank)(*strides),
-        (c_uint32 * rank)(*box),
+        (c_uint64 * rank)(*fields.extents),
+        (c_uint64 * rank)(*fields.strides),
+        (c_uint32 * rank)(*fields.box),
         (c_uint32 * rank)(*[1] * rank),
         _NO_INTERLEAVE,
-        getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
-        api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        SWIZZLE_128B,
+        PROMOTE_128B,
         _FILL_WITH_ZEROS,
     )
     if status:
-        raise driver.error(_FUNCTION, api.CUresult(status))
+        raise driver.refusal(ENCODE, status)
+    ctypes.c_int64.from_address(place + 8).value &= fields.kept_bits
     return ctypes.string_at(place, BYTES)
-
-
-def mended(made: bytes, capability: int, span: int) -> bytes:
-    """The map of an array that spans so many bytes, with NVIDIA's remedy for a driver's fault.
-
-    On Blackwell, a small array with gaps gets a bit that makes copies fault now and then. See the
-    known issues of driver 595.71.05.
-    """
-    if capability not in _BLACKWELL or span >= _SMALL_BYTES:
-        return made
-    return (int.from_bytes(made, "little") & ~(1 << _FAULTY_BIT)).to_bytes(BYTES, "little")

@@ -11,7 +11,7 @@ vector, or None. `emitter.py` gathers the tables, that of `primitives.py` among 
 | memory | `w.pointer(buffer)`, a `char*`; `w.address(buffer, offset)` adds an offset to it |
 | a function or type before the kernel | `w.require(text)` |
 | a statement at the kernel's start | `w.prologue.append(text)` |
-| a parameter that the host builds from an array | `w.derive(...)` |
+| an array's descriptor for the copy engine | `w.tensor_map(...)` |
 | the mask of the lanes that are here | nothing: it is the C++ variable `lanes` |
 | to leave a wait that a failed unit would end | `w.line(w.give_up)` in the waiting loop |
 """
@@ -22,7 +22,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from rooftile.backends.cuda import expressions, report_layout
+from rooftile.backends.cuda import expressions, report_layout, tensor_maps
 from rooftile.backends.cuda.architectures import Architecture
 from rooftile.backends.cuda.dialect import Dialect
 from rooftile.backends.text import FunctionText
@@ -32,21 +32,16 @@ from rooftile.ir.types import DType
 
 Handler: TypeAlias = Callable[["Writer", Op], "str | list[str] | None"]
 
-# `build(call, address, shape, strides)` gives a parameter's bytes. The address is that of element
-# (0, ..., 0), strides are in bytes, and `call(name, *args)` calls the driver.
-Build: TypeAlias = Callable[[Callable[..., Any], int, tuple[int, ...], tuple[int, ...]], bytes]
-
 
 @dataclass(frozen=True)
 class Parameter:
     """A parameter of the C++ kernel, and where a launch finds its value."""
 
     declaration: str
-    source: str  # address, extent, stride, arg, derived, report or launch
+    source: str  # address, extent, stride, arg, map, report or launch
     argument: int = 0  # the place among the program's parameters
     axis: int = 0
-    size: int = 0  # derived: bytes
-    build: Build | None = None
+    tiling: tensor_maps.MapTiling | None = None
 
 
 class Writer(FunctionText):
@@ -105,15 +100,13 @@ class Writer(FunctionText):
         width = "i64" if buffer.space == "global" else "i32"
         return f"({self.pointer(buffer)} + ({width}){self.name(offset)} * {buffer.step})"
 
-    def derive(self, key: Hashable, c_type: str, size: int, buffer: Buffer, build: Build) -> str:
-        """The name of a struct of `size` bytes that is passed by value, one for each `key`.
-
-        A launch calls `build` only for a view of `buffer` that it has not lately seen.
-        """
-        place = self.program.params.index(buffer)
-        declaration = f"{self.dialect.by_value} {c_type} derived{len(self.parameters)}"
-        new = Parameter(declaration, "derived", place, size=size, build=build)
-        return self.parameters.setdefault(("derived", place, key), new).declaration.split()[-1]
+    def tensor_map(self, source: Buffer, order: tuple[int, ...], box: tuple[int, ...]) -> str:
+        """The name of a parameter. See `MapTiling`."""
+        self.require(f"struct __align__(64) TensorMap {{ u8 opaque[{tensor_maps.BYTES}]; }};\n")
+        place, tiling = self.program.params.index(source), tensor_maps.MapTiling(source, order, box)
+        declaration = f"{self.dialect.by_value} TensorMap map{len(self.parameters)}"
+        new = Parameter(declaration, "map", place, tiling=tiling)
+        return self.parameters.setdefault(tiling, new).declaration.split()[-1]
 
     def use_report(self) -> None:
         """Give the kernel the parameters `report` and `launch`."""

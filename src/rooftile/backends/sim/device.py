@@ -32,6 +32,7 @@ _H100 = replace(
     cores=132,
     plane_dims=(32,),
     shared_bytes=227 << 10,
+    local_bytes=64 << 10,
     max_cube_count=(2**31 - 1, 65535, 65535),
     cache_bytes=(256 << 10, 50 << 20),
     **offered(90, specific=True),

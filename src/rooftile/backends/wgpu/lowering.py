@@ -14,7 +14,6 @@ from rooftile.backends.wgpu.strict_floats import hide_floats, hide_products
 from rooftile.errors import CompileError
 from rooftile.ir.analyses import uniformity
 from rooftile.ir.analyses.uniformity import Agreement
-from rooftile.ir.builder import Builder
 from rooftile.ir.nodes import Buffer, Op, Program
 from rooftile.ir.passes import pipeline
 from rooftile.ir.passes.dead_code import remove_dead_code
@@ -23,7 +22,7 @@ from rooftile.ir.passes.narrow_index import narrow_index
 from rooftile.ir.passes.proofs import apply_ranges
 from rooftile.ir.passes.simplify import simplify
 from rooftile.ir.rewriting import clone, rewrite
-from rooftile.ir.types import f16, f64, i32, i64
+from rooftile.ir.types import f16, f64, i64
 from rooftile.ir.verifier import verify
 
 PLANE_OPS = ("plane_reduce", "plane_scan", "plane_ballot", "plane_shuffle", "sync_plane")
@@ -45,9 +44,8 @@ def lower(program: Program, abilities: Abilities, variant: Variant) -> Lowered:
     _refuse_divergent_barriers(program)
     if program.index is i64:
         units = OVER_UNITS if program.over_rank else 1
-        if not variant.large:
-            _bound_int_arguments(program)
-        narrow_index(program, lambda leaf: _greatest(leaf, abilities, variant, units))
+        most_int = None if variant.large else SMALL_INT
+        narrow_index(program, lambda leaf: _greatest(leaf, abilities, variant, units), most_int)
 
     hide_products(program)
     casts = frozenset({f16} if abilities.half_casts else ())
@@ -95,18 +93,6 @@ def _storage_barriers(program: Program, layout: CellLayout) -> frozenset[Op]:
         if loop.kind in ("for", "loop") and any(map(touches, loop.blocks[0].walk())):
             between += loop.blocks[0].walk()
     return frozenset(op for op in between if op.kind == "sync_cube")
-
-
-def _bound_int_arguments(program: Program) -> None:
-    """Say what the launch has seen to, so that loops and masks on them work in 32 bits."""
-
-    def rule(b: Builder, op: Op) -> Op:
-        if op.kind != "arg" or op.dtype is not i64:
-            return op
-        low = b.apply("max", b.cast(op, i32), b.const(-SMALL_INT, i32))
-        return b.cast(b.apply("min", low, b.const(SMALL_INT, i32)), i64)
-
-    rewrite(program, rule)
 
 
 def _greatest(leaf: Op, abilities: Abilities, variant: Variant, units: int) -> int | None:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from rooftile.ir.analyses.ranges import Ranges, slot_ranges
 from rooftile.ir.builder import Builder
-from rooftile.ir.nodes import Op, Program, Slot
+from rooftile.ir.nodes import TOUCHES, Op, Program, Slot
 from rooftile.ir.passes.dead_code import remove_dead_code
 from rooftile.ir.rewriting import rebuild, rewrite
 from rooftile.ir.types import i32, i64
@@ -28,8 +28,16 @@ _INDICES = {**_ADDRESSES, "plane_shuffle": (1,)}
 _GREATEST = i32.bounds[1]
 
 
-def narrow_index(program: Program, greatest: Callable[[Op], int | None]) -> None:
-    """Make i32 the index type. `greatest(leaf)` is a bound that every launch keeps, or None."""
+def narrow_index(
+    program: Program, greatest: Callable[[Op], int | None], most_int: int | None
+) -> None:
+    """Make i32 the index type.
+
+    Every launch keeps these bounds, unless they are None: a size is at most `greatest(leaf)`, and
+    an i64 argument at most `most_int` away from 0.
+    """
+    if most_int is not None:
+        _bound_int_arguments(program, most_int)
     bounds = _retype_leaves(program, greatest)
     ranges = Ranges(program, slot_ranges(program))
     fitting = {
@@ -39,6 +47,18 @@ def narrow_index(program: Program, greatest: Callable[[Op], int | None]) -> None
     }
     rewrite(program, _Narrower(fitting, bounds).rule)
     remove_dead_code(program)
+
+
+def _bound_int_arguments(program: Program, most: int) -> None:
+    """So that loops and masks on them work in 32 bits."""
+
+    def rule(b: Builder, op: Op) -> Op:
+        if op.kind != "arg" or op.dtype is not i64:
+            return op
+        low = b.apply("max", b.cast(op, i32), b.const(-most, i32))
+        return b.cast(b.apply("min", low, b.const(most, i32)), i64)
+
+    rewrite(program, rule)
 
 
 def _retype_leaves(program: Program, greatest: Callable[[Op], int | None]) -> set[Op]:
@@ -91,7 +111,7 @@ class _Narrower:
             op.type, op.args = i32.scalar, tuple(lows)
             return op
 
-        indices = _INDICES.get(op.kind, ())
+        indices = _INDICES.get(op.kind, range(len(wide)) if op.kind in TOUCHES else ())
         op.args = tuple(
             low if i in indices else b.cast(low, arg.dtype) if fit else arg
             for i, (arg, low, fit) in enumerate(zip(wide, lows, fits, strict=True))

@@ -32,7 +32,16 @@ MODEL = "stand-in for the driver (no GPU)"
 TARGETS = ("sm_80", "sm_90a", "sm_120")
 CAPABILITIES = ((9, 0), (7, 5))
 FIRST_CONTEXT = 0xC0
-NEEDS_NO_CONTEXT = ("cuInit", "cuDriver", "cuDevice", "cuCtxPush", "cuCtxGet", "cuEventDestroy")
+RESIDENT_UNITS = 4096
+NEEDS_NO_CONTEXT = (
+    "cuInit",
+    "cuDriver",
+    "cuDevice",
+    "cuCtxPush",
+    "cuCtxGet",
+    "cuEventDestroy",
+    "cuGetProc",
+)
 SURVIVES_A_FAULT = (*NEEDS_NO_CONTEXT, "cuCtxPop", "cuThreadExchange")
 
 
@@ -194,6 +203,7 @@ class StandIn:
             "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": (227 << 10, 64 << 10)[device],
             "MEMORY_POOLS_SUPPORTED": device == 0,
             "MULTIPROCESSOR_COUNT": 2,
+            "MAX_THREADS_PER_MULTIPROCESSOR": RESIDENT_UNITS // 2,
             "L2_CACHE_SIZE": 1 << 20,
         }
         name = api.CUdevice_attribute(attribute).name.removeprefix("CU_DEVICE_ATTRIBUTE_")
