@@ -1,11 +1,12 @@
 """Benchmarks beside the peers. A suite is a module with `run(request) -> list[Table]`."""
 
 SUITES = {
-    "matmul": "ops.matmul beside the faster of NumPy and torch, and what a first call costs",
+    "matmul": "ops.matmul beside the faster of NumPy and torch",
     "kernels": "plain kernels beside Numba, Taichi, Warp and Halide, and what a launch costs",
     "ops": "reductions, norms, attention and convolution beside torch, and GPT-2",
     "tiles": "the tile tutorials' kernels beside torch, and how long they take to compile",
     "calls": "what a call costs: tiny ops and launches, turns with torch, and changing sizes",
+    "startup": "the wait for a first answer, and what tuning costs a running program",
     "gpu": "an NVIDIA GPU: matmul beside cuBLAS and Triton, streams beside a copy, and a launch",
     "webgpu": "ops.matmul and a launch on WebGPU, beside raw WGSL on the same adapter",
     "tuning": "the time that balanced tuning takes beside full tuning, and its winners' speed",

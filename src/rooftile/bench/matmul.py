@@ -1,4 +1,4 @@
-"""`ops.matmul` beside NumPy and torch, and what it costs before it is warm."""
+"""`ops.matmul` beside NumPy and torch, and the memory that it takes."""
 
 from __future__ import annotations
 
@@ -25,9 +25,7 @@ from rooftile.bench.suite import (
     run_python,
 )
 from rooftile.bench.timing import Contender, compare, settle
-from rooftile.runtime.observe import counters
 
-FIRST_CALL_SIZE = 1024
 MEMORY_SIZE = 4096
 
 _SPEED_COLUMNS = (
@@ -37,13 +35,11 @@ _SPEED_COLUMNS = (
     Column("torch", "{torch_gflops:.1f}"),
     Column("ratio", "{ratio:.2f}"),
     SPREAD,
-    Column("tuning", "{first_call_seconds:.1f} s"),
+    Column("first call", "{first_call_seconds:.1f} s"),
 )
 _COST_COLUMNS = (
     Column("measure", "{measure}"),
     Column("value", "{value:.3g} {unit}"),
-    Column("compiled", "{compiled}"),
-    Column("samples", "{measured}"),
 )
 _SUMMARY_COLUMNS = (Column("cases", "{cases}"), Column("geometric mean", "{geometric_mean:.2f}"))
 _TIME_IMPORT = (
@@ -79,15 +75,6 @@ def speed(case: MatmulCase) -> dict[str, Any]:
     }
 
 
-def first_call(size: int) -> dict[str, Any]:
-    a, b = MatmulCase(size, size, size).operands()
-    start = time.perf_counter()
-    ops.matmul(a, b)
-    seconds = time.perf_counter() - start
-    work = {name: counters[name] for name in ("compiled", "measured")}
-    return {"value": seconds, "unit": "s", **work}
-
-
 def extra_memory(size: int) -> int | None:
     """Beyond the operands and the output. A tiny product first loads LLVM and starts the pool."""
     ops.matmul(*MatmulCase(8, 8, 8).operands())
@@ -97,20 +84,12 @@ def extra_memory(size: int) -> int | None:
 
 
 def _costs(request: Request) -> Iterator[dict[str, Any]]:
-    cold = f"first call of {FIRST_CALL_SIZE}^3, empty store"
-    warm = f"first call of {FIRST_CALL_SIZE}^3, second process"
-    memory = f"extra memory of a tuned {MEMORY_SIZE}^3"
-    with tempfile.TemporaryDirectory() as store:
-        if request.wants(cold) or request.wants(warm):
-            for name in (cold, warm):
-                request.progress(name)
-                settle()
-                yield {"measure": name, **in_new_process(first_call, FIRST_CALL_SIZE, store=store)}
-        if request.wants(memory):
-            request.progress(memory)
-            in_new_process(extra_memory, MEMORY_SIZE, store=store)  # tunes
+    if request.wants(name := f"extra memory of a {MEMORY_SIZE}^3"):
+        request.progress(name)
+        with tempfile.TemporaryDirectory() as store:
+            in_new_process(extra_memory, MEMORY_SIZE, store=store)  # compiles
             if (extra := in_new_process(extra_memory, MEMORY_SIZE, store=store)) is not None:
-                yield {"measure": memory, "value": extra / 1e6, "unit": "MB"}
+                yield {"measure": name, "value": extra / 1e6, "unit": "MB"}
     if request.wants(name := "import rooftile, after NumPy"):
         seconds = min(run_python(_TIME_IMPORT) for _ in range(3))
         yield {"measure": name, "value": seconds * 1e3, "unit": "ms"}

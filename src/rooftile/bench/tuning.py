@@ -202,7 +202,8 @@ def tuning_memory(case: Sequence[Any]) -> float | None:
     ops.matmul(*MatmulCase(64, 64, 64).operands())
     a, b = MatmulCase(*case).operands()
     out = np.ones((len(a), b.shape[1]), a.dtype)
-    extra = peak_growth(lambda: ops.matmul(a, b, out=out))
+    with rt.settings(tune_effort="balanced"):
+        extra = peak_growth(lambda: ops.matmul(a, b, out=out))
     return None if extra is None else extra / (a.nbytes + b.nbytes + out.nbytes)
 
 

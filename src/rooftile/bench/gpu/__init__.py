@@ -160,7 +160,7 @@ def run(request: Request) -> list[ResultTable]:
     streams = {f"element-wise {name}": case for name, case in _streams(torch)}
     matmuls = {f"matmul, bf16 {n}^3": partial(_matmul, torch, triton, n) for n in MATMUL_SIZES}
     matmul_columns = columns("tflops", 0, cublas="cuBLAS", triton="Triton")
-    matmul_columns += (Column("tuning", "{first_call_seconds:.1f} s"),)
+    matmul_columns += (Column("first call", "{first_call_seconds:.1f} s"),)
     return [
         ResultTable("launch", "Host time in µs", columns("us", 1, triton="Triton"), rows(launches)),
         ResultTable("streams", f"GB/s on {model}", columns("gbs", 0, copy="copy"), rows(streams)),

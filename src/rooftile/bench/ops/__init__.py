@@ -35,7 +35,7 @@ _SPEED_COLUMNS = (
     Column("torch", "{torch_ms:.3g}"),
     Column("ratio", "{ratio:.2f}"),
     SPREAD,
-    Column("tuning", "{first_call_seconds:.1f} s"),
+    Column("first call", "{first_call_seconds:.1f} s"),
 )
 _SUMMARY_COLUMNS = (
     Column("cases", "{cases}"),
