@@ -33,11 +33,15 @@ class Usage:
     def charged(self, seconds: float) -> Usage:
         return replace(self, tuning=self.tuning + seconds, last_slice=seconds)
 
+    @property
+    def earnings(self) -> float:
+        """The seconds of tuning that each call pays for."""
+        return self.seconds * min(_MOST_SHARE, _LIKELY_GAIN * self.distance)
+
     def calls_until_slice(self, overhead: float) -> float:
         """`overhead` is what a turn costs besides its slice."""
-        earned = self.seconds * min(_MOST_SHARE, _LIKELY_GAIN * self.distance)
         cost = max(_COMPILE_SECONDS + _SLICE_CALLS * self.seconds + overhead, self.last_slice)
-        return (self.tuning + cost) / earned - self.calls if earned else math.inf
+        return (self.tuning + cost) / self.earnings - self.calls if self.earnings else math.inf
 
     def why_untuned(self) -> str:
         if not self.distance:

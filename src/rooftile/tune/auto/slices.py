@@ -24,6 +24,7 @@ from rooftile.tune.search.trial import Distrusted, Trial
 _THRESHOLD = 0.8
 _PAIRS = 5  # of samples, of which the rival may lose one
 _MARGIN = 0.97
+_MUCH_THE_SAME = 0.9
 
 
 class _Abandoned(Exception):
@@ -55,17 +56,19 @@ class Slice:
         if work and not missing:
             self._bound = Bound(work, ceilings, _THRESHOLD)
         result = self._before
-        with suppress(_Abandoned, Disturbed, Distrusted):
-            with rehearsing(definition, problem) as sandbox:
-                found = self._contest(sandbox, results, has_rival=not missing)
-            result = found
+        if not (missing and result.names):  # even a probe waits until the leader has been timed
+            with suppress(_Abandoned, Disturbed, Distrusted):
+                with rehearsing(definition, problem) as sandbox:
+                    found = self._contest(sandbox, results, has_rival=not missing)
+                result = found
         if missing and self._is_paid_for():
             missing[0]()
         return replace(result, usage=result.usage and self._usage)
 
     def _is_paid_for(self) -> bool:
-        """The first timing of a key may have been far too long, since all was cold."""
-        return self._account.calls_until_slice(self._usage) <= 0
+        """Still, now that the leader has been timed. Its first call ran with all caches cold."""
+        much_as_thought = self._usage.earnings >= _MUCH_THE_SAME * self._account.usage.earnings
+        return much_as_thought or self._account.calls_until_slice(self._usage) <= 0
 
     def _contest(self, sandbox: Rehearsal, results: Results, *, has_rival: bool) -> Result:
         trial = Trial(self._definition, self._problem.device, sandbox)
