@@ -3,7 +3,7 @@
     pip install '.[examples]'
     python examples/gpt2.py "The roofline model says" --tokens 32 [--int8] [--device wgpu:0]
 
-The first run tunes each op for its shapes, and later runs find the results in the store.
+The first run compiles a few kernels, and later runs find them in the store.
 """
 
 import argparse
@@ -193,9 +193,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.exit(f"error: {error}")
     seconds = time.perf_counter() - start
     print(model.tokenizer.decode(prompt + tokens))
-    print(
-        f"{len(tokens)} tokens in {seconds:.2f} s, with any compiling and tuning", file=sys.stderr
-    )
+    print(f"{len(tokens)} tokens in {seconds:.2f} s, with any compiling", file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
     pip install '.[examples]'
     python examples/resnet.py cat.jpg
 
-The first run tunes each shape of convolution, and later runs find the results in the store.
+The first run compiles a few kernels, and later runs find them in the store.
 Images and weights keep their channels last in memory, as Pillow's pixels do.
 """
 

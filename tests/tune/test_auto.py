@@ -290,3 +290,24 @@ def test_an_op_is_tuned_in_slices_inside_a_graph_and_keeps_its_bits():
 def test_bad_options_are_refused(option):
     with pytest.raises(TuneError, match=next(iter(option))):
         Simulated([1], **option)
+
+
+_SCRIPT = """
+import numpy as np, rooftile as rt
+@rt.function
+def half(v):
+    return v / 2
+def main(effort):
+    a = np.ones((8, 8), np.float32)
+    with rt.settings(tune_effort=effort):
+        assert (rt.ops.matmul(a, a, epilogue=half) == 4).all()
+if __name__ == "__main__":
+    main("auto")
+"""
+
+
+def test_a_script_that_was_run_serves_frozen_when_it_is_imported(tmp_path):
+    (tmp_path / "script.py").write_text(_SCRIPT)
+    subprocess.run([sys.executable, "script.py"], cwd=tmp_path, check=True)
+    imported = "import script; script.main('frozen')"
+    subprocess.run([sys.executable, "-c", imported], cwd=tmp_path, check=True)

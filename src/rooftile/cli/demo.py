@@ -1,22 +1,51 @@
-"""`rooftile demo`: tunes a matmul from nothing, and shows it beside NumPy."""
+"""`rooftile demo`: a short kernel, and then a matmul tuned from nothing, each beside NumPy."""
 
 from __future__ import annotations
 
+import inspect
 import tempfile
 import time
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import typer
+from rich.syntax import Syntax
 
+import rooftile as rt
 from rooftile.bench.matmul_cases import MatmulCase, check
 from rooftile.bench.timing import Contender, compare
 from rooftile.cli.output import console, print_table
+from rooftile.errors import Error
 from rooftile.runtime import registry
 from rooftile.runtime.settings import settings
 from rooftile.tune.record import show_seconds
 from rooftile.tune.search.progress import Event, listen
+
+
+@rt.kernel
+def swiglu(gate: rt.Tensor, up: rt.Tensor, out: rt.Tensor) -> None:
+    row, col = rt.position()
+    g = gate[row, col]
+    out[row, col] = g / (1 + rt.exp(-g)) * up[row, col]
+
+
+def _show_a_kernel(gate: np.ndarray[Any, Any], up: np.ndarray[Any, Any]) -> None:
+    console.print("A kernel says what to do for one element", style="bold")
+    launch = "swiglu.over(out.shape)(gate, up, out)  # on all SIMD lanes of all cores"
+    source = f"{inspect.getsource(inspect.unwrap(swiglu))}\n{launch}"
+    console.print(Syntax(source, "python", theme="ansi_dark", padding=(1, 2)))
+    out = np.empty_like(gate)
+    runs = {
+        "Rooftile": Contender(partial(swiglu.over(out.shape), gate, up, out)),
+        "NumPy": Contender(lambda: gate / (1 + np.exp(-gate)) * up),
+    }
+    runs["Rooftile"].run()
+    if not np.allclose(out, np.asarray(runs["NumPy"].run()), rtol=1e-5, atol=1e-6):
+        raise Error("the kernel and NumPy disagree")
+    timings = compare(runs)
+    ours, theirs = (show_seconds(timings.seconds(name)) for name in runs)
+    console.print(f"On {out.size:,} elements it takes {ours}, and NumPy takes {theirs}.\n")
 
 
 class _Progress:
@@ -37,21 +66,22 @@ class _Progress:
 def demo(
     size: Annotated[int, typer.Option(min=1, max=8192, help="The matrices' side.")] = 1024,
 ) -> None:
-    """Tune a matmul written in Rooftile, and compare it with NumPy."""
+    """Run a short kernel, tune a matmul written in Rooftile, and compare both with NumPy."""
     from rooftile import ops
 
     case = MatmulCase(size, size, size)
     a, b = case.operands()
     properties = registry.device("cpu").properties
-    console.print(
-        f"Tuning an {case.name} matmul on {properties.cores} cores of {properties.model}",
-        style="bold",
-    )
     # A store of its own, so that every run shows a tuning.
     with (
         tempfile.TemporaryDirectory() as store,
         settings(cache_dir=store, device="cpu", tune_effort="balanced"),
     ):
+        _show_a_kernel(a, b)
+        console.print(
+            f"Tuning an {case.name} matmul on {properties.cores} cores of {properties.model}",
+            style="bold",
+        )
         start = time.perf_counter()
         with listen(_Progress(case.flops)):
             product = ops.matmul(a, b)

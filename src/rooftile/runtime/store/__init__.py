@@ -115,11 +115,15 @@ def put(
     _save(kind, key, json.dumps(value).encode(), device, group, label)
 
 
-def starting_with(kind: str, prefix: str, limit: int) -> dict[str, dict[str, Any]]:
+def starting_with(
+    kind: str, prefix: str, limit: int, *, touch: bool = False
+) -> dict[str, dict[str, Any]]:
     """The values whose keys start with `prefix`: up to `limit` of them, the newest first."""
     within = "kind = ? AND key >= ? AND key < ?"
     some = f"rowid IN (SELECT rowid FROM entries WHERE {within} LIMIT 256) ORDER BY rowid DESC"
     found = _select(f"{some} LIMIT {limit}", kind, prefix, f"{prefix}\x7f")
+    for entry in found if touch else ():
+        _touch(entry)
     return {e.key: json.loads(e.value) for e in found if e.key.startswith(prefix)}
 
 

@@ -68,13 +68,14 @@ class AutoChooser(Chooser):
             account.note_call(self._seconds)
         return choice
 
-    def _tuned(self) -> Result | None:
-        return self._stored(Effort.BALANCED, [self._key])
+    def _latest(self) -> Result | None:
+        """What the store has for the key, tuned or not."""
+        tuned, untuned = self._results.glance(self._device, self._key)
+        return (self._stored(Effort.BALANCED, [self._key]) if tuned else None) or untuned
 
     def _open(self) -> Account:
         results, device, key = self._results, self._device, self._key
-        stored = self._tuned() or results.untuned(device, key)
-        if (result := stored) is None:
+        if (result := (stored := self._latest())) is None:
             asks = self._definition.is_op and "neighbours" not in disabled.rules
             near = results.near_winner(device, key) if asks and len(self._configs) > 1 else None
             record = Record(self._definition.name, device.name, "", "auto", {}, "not tuned")
@@ -180,10 +181,8 @@ class AutoChooser(Chooser):
 
     def _catch_up(self, account: Account) -> None:
         """With what other processes, and other efforts in this one, have found meanwhile."""
-        if found := self._tuned():
-            account.result = found
-        elif (found := self._results.untuned(self._device, self._key)) and found.usage:
-            if found.usage.tuning >= account.usage.tuning:
+        if found := self._latest():
+            if found.usage is None or found.usage.tuning >= account.usage.tuning:
                 account.result = found
 
     def _slice(self, account: Account) -> None:
@@ -219,7 +218,7 @@ class AutoChooser(Chooser):
         account = self._accounts.get(self._key)
         if account:
             account.restart()
-        earlier = account.result if account else self._results.untuned(self._device, self._key)
+        earlier = account.result if account else self._latest()
         choice = super()._choose()
         if earlier and earlier.usage and self.tuned:
             why = (account.obstacle or account.usage.why_untuned()) if account else ""

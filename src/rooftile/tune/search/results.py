@@ -98,7 +98,7 @@ class _Memory:
     results: dict[Key, Result] = field(default_factory=dict)
     outdated: dict[Key, list[Result]] = field(default_factory=dict)
     latest: deque[Result] = field(default_factory=lambda: deque(maxlen=2 * _NEIGHBOURS))
-    has_finer: dict[Key, bool] = field(default_factory=dict)  # whether the store has, of its kind
+    has_finer: dict[str, bool] = field(default_factory=dict)  # whether the store has, by kind
     retries: dict[Key, tuple[float, int]] = field(default_factory=dict)  # when next, and how many
     untuned: dict[Key, Result] = field(default_factory=dict)
     accounts: dict[Key, Any] = field(default_factory=dict)  # `auto`'s
@@ -129,8 +129,12 @@ class Results:
     def accounts(self, device: Device) -> dict[Key, Any]:
         return self._memory(device).accounts
 
-    def untuned(self, device: Device, key: Key) -> Result | None:
-        return _decode(store.get("tuning", self.row_key(device, key, untuned=True)), key)
+    def glance(self, device: Device, key: Key) -> tuple[bool, Result | None]:
+        """Whether the key may have been tuned, and its stored result from while it was not."""
+        row = self.row_key(device, key)
+        rows = store.starting_with("tuning", row, 2, touch=True)
+        tuned = row in rows or key in self._memory(device).results
+        return tuned, _decode(rows.get(row + _UNTUNED), key)
 
     def _answers(self, result: Result | None, effort: Effort | None) -> bool:
         if result is None or effort is None:
@@ -141,10 +145,10 @@ class Results:
     def _has_finer(self, device: Device, key: Key) -> bool:
         """Asked once, so that a new shape of a known key need not open the store."""
         known = self._memory(device).has_finer
-        if key not in known:
+        if key.kind not in known:
             prefix = " ".join((*self._address(device, key)[:2], "fine"))
-            known[key] = bool(store.starting_with("tuning", prefix, 1))
-        return known[key]
+            known[key.kind] = bool(store.starting_with("tuning", prefix, 1))
+        return known[key.kind]
 
     def has_finer(self, device: Device, key: Key, effort: Effort) -> bool:
         """Whether a result of an effort above this one may answer some of the calls on this key."""
@@ -179,7 +183,7 @@ class Results:
         if found := known.get(key):
             return found
         prefix = self._address(device, key).row_key("")
-        stored = store.starting_with("tuning", prefix, _MOST_OUTDATED).values()
+        stored = store.starting_with("tuning", prefix, _MOST_OUTDATED, touch=True).values()
         found = [result for data in stored if (result := _decode(data, key))]
         if found or keep:
             known[key] = found
