@@ -7,7 +7,7 @@ import pytest
 from rooftile.bench import suite
 from rooftile.bench.matmul_cases import MatmulCase
 from rooftile.cli import bench
-from tests.cli.commands import STEADY_LOAD, rooftile
+from tests.cli.commands import rooftile
 
 pytest.importorskip("threadpoolctl")
 
@@ -28,15 +28,11 @@ def test_matmul_is_held_to_the_faster_peer(monkeypatch, capsys):
     assert found["machine"]["blas"]
 
 
-def test_a_second_process_compiles_and_measures_nothing(monkeypatch, capsys):
-    monkeypatch.setattr("rooftile.bench.matmul.FIRST_CALL_SIZE", 16)
-    run_python = suite.run_python
-    monkeypatch.setattr(
-        suite, "run_python", lambda code, *args, **env: run_python(STEADY_LOAD + code, *args, **env)
-    )
-    cold, warm = results(capsys, "matmul", "first call")["costs"]
-    assert cold["compiled"] > 0
-    assert (warm["compiled"], warm["measured"]) == (0, 0)
+def test_a_second_process_traces_and_compiles_nothing(monkeypatch, capsys):
+    monkeypatch.setattr("rooftile.bench.startup.MATMUL_SIZE", 16)
+    cold, warm = results(capsys, "startup", "first 16^3")["waits"]
+    assert cold["compiled"] > 0 and cold["measured"] == 0
+    assert (warm["traced"], warm["compiled"], warm["measured"]) == (0, 0, 0)
 
 
 def test_tuning_compares_balanced_with_full(monkeypatch, capsys):

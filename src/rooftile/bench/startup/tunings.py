@@ -80,7 +80,8 @@ def hot_key(same_order: bool) -> dict[str, Any]:
 def serving(off: list[str], seconds: float | None) -> dict[str, Any]:
     """Classifies images for so long, or with None until every key has settled."""
     model = programs.example("resnet", "ResNet", programs.Stopwatch())
-    call, times, quiet = partial(model.network, model.pixels(programs.image())), [], 0
+    call = partial(model.network, model.pixels(programs.image()))
+    times, quiet = list[float](), 0
     with without(*off):
         call()
         while sum(times) < seconds if seconds else quiet < _QUIET_CALLS:
