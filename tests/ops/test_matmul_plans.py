@@ -79,7 +79,7 @@ def test_rows_of_three_vectors_are_right_on_ragged_shapes(leaf, dtype, turned):
     a = np.empty((256, 256), dtype)
     a = a.T if turned[0] else a
     plans = tuned.plans_for(tuned.problem_of(a, a, properties))
-    plan = next(plan for plan in plans if plan.partitioning((1, 1), 1).leaf()["n"] % 3 == 0)
+    plan = next(plan for plan in plans if plan.leaf[1] % 3 == 0)
     check("cpu", plan, dtype, turned)
 
 
@@ -203,5 +203,5 @@ def test_a_sum_is_right_on_both_sides_of_what_one_step_holds(n):
     a, b = np.empty((31, 35), "f4"), np.empty((35, n), "f4")
     plans = tuned.plans_for(tuned.problem_of(a, b, rt.device("cpu").properties))
     for plan in sample(plans, 2):
-        for k in (0, plan.short - 3, plan.short + 1):
+        for k in (0, plan.block[2] - 3, plan.block[2] + 1):
             check("cpu", plan, shape=(2, 31, n, k))

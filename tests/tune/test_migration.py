@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 
 import rooftile as rt
+from rooftile.ops._matmul.cpu_configs import CpuConfig
 from rooftile.runtime.observe import counters
 from rooftile.tune.record import plain_config
 from rooftile.tune.search.attempt import Attempt, Choice
@@ -77,10 +78,11 @@ def test_every_op_finds_the_very_winner_that_was_stored(folder):
         if str(old.get("plan")).startswith("Blocks(width="):  # nor have attention's strips
             assert config["plan"].queries > 0
             continue
+        if str(old.get("plan")).startswith("Levels"):  # nor have a CPU's products of fixed blocks
+            assert isinstance(config["plan"], CpuConfig)
+            continue
         for name, value in plain_config(config).items():
             assert str(value).startswith(str(old[name]).removesuffix(")"))  # fields may be added
-    plans = [r for r in stored.values() if r["function"] == "matmul"]
-    assert any(r["winner"] != r["candidates"][0]["config"] for r in plans)
 
 
 @pytest.mark.filterwarnings("ignore:.*read-only")

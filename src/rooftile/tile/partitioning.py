@@ -8,8 +8,9 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from rooftile.errors import InvalidConfig, LaunchError
+from rooftile.runtime.symbolic import numbers
 from rooftile.tile.kernel.regions import Region, root_region
-from rooftile.tile.partition.boxes import cdiv, root_box
+from rooftile.tile.partition.boxes import PITCH_STEPS, Spacing, cdiv, root_box
 from rooftile.tile.partition.level import Level, Scope
 from rooftile.tile.partition.levels import Levels
 from rooftile.tile.partition.picture import Picture, draw
@@ -28,6 +29,7 @@ class Partitioning:
 
     space: Space
     levels: Levels
+    _counts: tuple[tuple[str, int], ...] = field(default=(), repr=False)
     _launched: Any = field(default=None, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -43,11 +45,28 @@ class Partitioning:
 
     def dynamic(self, *axes: str) -> Partitioning:
         """The same partitioning, with these axes' extents passed at run time."""
-        return Partitioning(self.space.dynamic(*axes), self.levels)
+        return Partitioning(self.space.dynamic(*axes), self.levels, self._counts)
 
     def all_dynamic(self) -> Partitioning:
         """The same partitioning, with all its extents passed at run time."""
-        return Partitioning(self.space._with_dynamic(self.space.axes), self.levels)
+        return Partitioning(self.space._with_dynamic(self.space.axes), self.levels, self._counts)
+
+    def with_counts(self, /, **tiles: int) -> Partitioning:
+        """The same partitioning, with about this many tiles along axes that are `evened`.
+
+        There are more if one would be larger than the levels say, and fewer if some would be empty.
+        The counts are passed at run time.
+        """
+        for axis, count in tiles.items():
+            if axis not in self.levels._evened:
+                raise InvalidConfig(
+                    f"with_counts() takes the axes that a level has evened(), and {axis!r} is not "
+                    f"one: the levels are {self.levels}"
+                )
+            if type(count) not in (int, numbers.Size) or count < 0:
+                tiles[axis] = whole_number(f"the count of tiles along {axis!r}", count, 0)
+        counts = dict(self._counts) | tiles
+        return Partitioning(self.space, self.levels, tuple(sorted(counts.items())))
 
     def leaf(self) -> Space:
         """The innermost box."""
@@ -77,7 +96,10 @@ class Partitioning:
         extents = self.space._extents
         grid = [1, 1, 1]
         for cut in level._cuts:
-            grid[cut.grid] *= cut.across or -(-extents[cut.axis] // cut.tile)
+            if cut.evened_in:
+                grid[cut.grid] *= self._spacing(cut.axis).tiles
+            else:
+                grid[cut.grid] *= cut.across or -(-extents[cut.axis] // cut.tile)
         x, y, z = grid
         if level._launch_planes:
             return cdiv(x, level._launch_planes * (level._launch_plane_dim or 1)), 1, 1
@@ -135,7 +157,8 @@ class Partitioning:
                 f"the axis {axis!r} is dynamic, so whether it overhangs is known only at launch"
             )
         # Each tile is a multiple of those further in, so the outermost one decides.
-        return self.space[axis] % self.levels._reach_of(axis).tile != 0
+        ragged = self.space[axis] % self.levels._reach_of(axis).tile != 0
+        return ragged or axis in self.levels._evened
 
     def overhanging(self) -> tuple[str, ...]:
         """All axes that overhang, in the space's order."""
@@ -174,13 +197,23 @@ class Partitioning:
         return boxes
 
     def _launch(self) -> tuple[Signature, tuple[int, ...]]:
-        """What the kernel is compiled for, and the dynamic extents that this launch passes."""
+        """What the kernel is compiled for, and the extents and counts that this launch passes."""
         if self._launched is None:
             object.__setattr__(self, "_launched", self._describe())
         return self._launched  # type: ignore[no-any-return]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Partitioning, (self.space, self.levels)
+        return Partitioning, (self.space, self.levels, self._counts)
+
+    def _spacing(self, axis: str) -> Spacing:
+        """Of an evened axis. A size that varies adds no guard to a launch list."""
+        cut, extent = self.levels._evened[axis], self.space[axis]
+        units = cdiv(extent, cut.evened_in)
+        wanted = numbers.maximum(dict(self._counts).get(axis, 1), cdiv(extent, cut.tile))
+        walked = any(cut in level._cuts for level in self.levels._walks)
+        steps = 1 if walked else PITCH_STEPS
+        pitch = numbers.maximum(cdiv(units * steps, numbers.maximum(wanted, 1)), steps)
+        return Spacing(cdiv(units * steps, pitch), pitch * (PITCH_STEPS // steps))
 
     def _describe(self) -> tuple[Signature, tuple[int, ...]]:
         levels, dynamic = self.levels, self.space._dynamic
@@ -189,7 +222,7 @@ class Partitioning:
         for axis, extent in self.space._extents.items():
             reach = levels._reach_of(axis)
             if reach.span is None:
-                if extent % reach.tile:
+                if axis in levels._evened or extent % reach.tile:
                     overhanging.append(axis)
             elif extent < reach.span:
                 overhanging.append(axis)
@@ -205,6 +238,7 @@ class Partitioning:
             else:
                 static.append(int(extent))
         signature = _signature(levels, self.space.axes, tuple(static), tuple(overhanging))
+        passed += [number for axis in levels._evened for number in self._spacing(axis)]
         return signature, tuple(passed)
 
     @staticmethod

@@ -69,7 +69,14 @@ def _work(x: Any, weight: Any, out: Any, window: Window) -> Work:
     return window.work(x, weight.size, out, 1)
 
 
-@autotune(_configs, name="ops.conv.depthwise", work=_work, writes=("out",), ranked=True)
+@autotune(
+    _configs,
+    name="ops.conv.depthwise",
+    work=_work,
+    writes=("out",),
+    ranked=True,
+    sum_order=lambda _: "tap by tap",
+)
 def depthwise_conv(
     x: Any,
     weight: Any,

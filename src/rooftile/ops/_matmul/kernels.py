@@ -40,7 +40,7 @@ def product(
         out.store(acc, combine="separate", through=_finish(bias, batch, epilogue))
 
 
-def short_product(
+def leafwise_product(
     p: Any,
     a: Any,
     b: Any,
@@ -49,16 +49,24 @@ def short_product(
     epilogue: rt.Const[Epilogue],
     plan: rt.Const[Plan],
 ) -> None:
-    """Where one step holds the whole sum, each leaf's sums go from its registers to `c`."""
+    """Each leaf sums a step in its registers, and only the steps before the last go to memory."""
+    wide = accumulation_type(a.dtype)
     for cube in p:
         batch = _batch(cube, c)
         out, finish = tile.view(c[batch], "m", "n"), _finish(bias, batch, epilogue)
+        earlier = tile.accumulator(out.at(cube), wide, zeroed=False)
         for step, (left, right) in plan.staged(cube, *_operands(a, b, batch)):
+            first, last = step.origin("k") == 0, step.origin("k") + step.size("k") == p.space["k"]
             for rows in step:
                 for leaf in rows:
-                    acc = tile.accumulator(out.at(leaf), accumulation_type(a.dtype))
+                    acc = tile.accumulator(out.at(leaf), wide)
                     acc.mma(left, right)
-                    out.at(leaf).store(acc, combine="separate", through=finish)
+                    if not first:
+                        acc.store(earlier.at(leaf), combine="add")
+                    if last:
+                        out.at(leaf).store(acc, combine="separate", through=finish)
+                    else:
+                        earlier.at(leaf).store(acc, combine="separate")
 
 
 def sum_parts(
@@ -71,6 +79,12 @@ def sum_parts(
             total = _total(parts[(slice(None), *batch)], sharers)
             out = tile.view(c[batch], "m", "n").at(cube)
             out.store(total, combine="separate", through=_finish(bias, batch, epilogue))
+
+
+def apply(p: Any, c: rt.Tensor, epilogue: rt.Const[Callable[[Any], Any]]) -> None:
+    for cube in p:
+        sums = tile.view(c[_batch(cube, c)], "m", "n").at(cube)
+        sums.store(sums.load().map(epilogue), combine="separate")
 
 
 def _total(parts: rt.Tensor, count: Any) -> View:
@@ -110,17 +124,18 @@ def _unpacked(q: Quantized, other: DType) -> View:
 
 def _finish(
     bias: rt.Tensor | None, batch: Batch, epilogue: Epilogue
-) -> Callable[[Tile, Region], Tile]:
+) -> Callable[[Tile, Region], Tile] | None:
     def finish(sums: Tile, region: Region) -> Tile:
         if bias is not None:
             sums = sums + tile.view(bias[batch], "m", "n").at(region).load(0).astype(sums.dtype)
         return sums if epilogue is None else sums.map(epilogue)
 
-    return finish
+    return None if bias is None and epilogue is None else finish
 
 
 # By whether one unit fills a core. Shapes are checked on the host.
-SHORT_PRODUCT = rt.kernel(plane_dim=1, checked=False)(short_product)
+APPLY = rt.kernel(plane_dim=1, checked=False)(apply)
+LEAFWISE_PRODUCT = rt.kernel(plane_dim=1, checked=False)(leafwise_product)
 PRODUCT, SUM_PARTS = (
     {
         serial: rt.kernel(plane_dim=1 if serial else None, checked=False)(f)

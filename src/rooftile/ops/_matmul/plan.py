@@ -29,7 +29,8 @@ class Plan:
     loaders_first: bool = False
     matrix: str | None = None  # the kind of matrix instruction that the leaves run
     run: int = RUN  # the terms that it takes to make that many roundings
-    short: int = 0  # up to this many terms, each leaf can be summed whole, on its own
+    always_runs: bool = False  # whether a short sum takes the code of a long one, to have only one
+    leafwise: bool = False  # whether a leaf's last step goes from its registers to the result
 
     def partitioning(self, shape: tuple[int, ...], k: int) -> Partitioning:
         space = tile.Space(b=math.prod(shape[:-2]), m=shape[-2], n=shape[-1], k=k)

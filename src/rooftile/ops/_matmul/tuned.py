@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
+from rooftile import i8
 from rooftile.ops._arguments import Properties, device_for, dtype_of, scratch, streaming
 from rooftile.ops._matmul import cpu_plans, gpu_plans, tensor_plans
-from rooftile.ops._matmul.kernels import PRODUCT, SHORT_PRODUCT, SUM_PARTS
+from rooftile.ops._matmul.cpu_configs import CpuConfig, Lanes
+from rooftile.ops._matmul.kernels import APPLY, LEAFWISE_PRODUCT, PRODUCT, SUM_PARTS
 from rooftile.ops._matmul.plan import MatmulProblem, Plan, accumulation_type, rounded_sizes
 from rooftile.ops._matmul.tensor_plans import Fit
 from rooftile.ops._quantization import Quantized
+from rooftile.tile import Levels
 from rooftile.tune import Work, autotune
 
 _NARROW_RUNS = 8  # times as long, where the result's own rounding hides the difference
+_HIDES_A_PASS = 512  # terms, beside which reading and writing a sum again takes about a hundredth
 
 
 def _is_dense(x: Any, axis: int) -> bool:
@@ -30,12 +35,12 @@ def problem_of(a: Any, b: Any, properties: Properties) -> MatmulProblem:
     return MatmulProblem(*sizes, dtype_of(a), _is_dense(a, -1), along_n, along_k, properties)
 
 
-def plans_for(problem: MatmulProblem) -> list[Plan]:
+def plans_for(problem: MatmulProblem) -> list[Plan | CpuConfig]:
     family = cpu_plans if problem.properties.serial_units else gpu_plans
     return list(dict.fromkeys(family.plans(problem)))
 
 
-def _configs(a: Any, b: Any) -> list[dict[str, Plan]]:
+def _configs(a: Any, b: Any) -> list[dict[str, Plan | CpuConfig]]:
     return [{"plan": plan} for plan in plans_for(problem_of(a, b, device_for(a).properties))]
 
 
@@ -44,10 +49,28 @@ def _work(a: Any, b: Any, c: Any) -> Work:
     return replace(moved, flops=2 * math.prod(c.shape) * a.shape[-1], dtype=dtype_of(a))
 
 
-@autotune(_configs, name="ops.matmul", work=_work, writes=("c",), ranked=True)
-def matmul(a: Any, b: Any, c: Any, bias: Any, epilogue: Any, *, plan: Plan) -> None:
+def sum_order(config: dict[str, Plan | CpuConfig]) -> Hashable:
+    plan = config["plan"]
+    return plan.sum_order if isinstance(plan, CpuConfig) else plan
+
+
+@autotune(_configs, name="ops.matmul", work=_work, writes=("c",), ranked=True, sum_order=sum_order)
+def matmul(a: Any, b: Any, c: Any, bias: Any, epilogue: Any, *, plan: Plan | CpuConfig) -> None:
     """All operands have the same batch axes, and `bias` has the shape of `c`."""
-    launch(a, b, c, bias, epilogue, plan, a.shape[-1])
+    apart = epilogue is not None and _has_time_for_a_pass(a, c)
+    launch(a, b, c, bias, None if apart else epilogue, plan, a.shape[-1])
+    if apart:
+        levels = Levels.leaf(m=8, n=1024).cubes("n", "m").evened().batches("b")
+        APPLY[Plan(levels).partitioning(c.shape, 1).all_dynamic()](c, epilogue)
+
+
+def _has_time_for_a_pass(a: Any, c: Any) -> bool:
+    """Over the sums, from a CPU's cache. Then all epilogues share the product's code."""
+    properties = device_for(c).properties
+    exact = dtype_of(c) is accumulation_type(dtype_of(a)) and _is_dense(c, -1)
+    if not (properties.serial_units and exact and a.shape[-1] >= _HIDES_A_PASS):
+        return False
+    return bool(math.prod(c.shape) * c.dtype.itemsize <= properties.cache_bytes[-1] // 2)
 
 
 def _matrix_configs(a: Any, b: Any, fit: Fit) -> list[dict[str, Plan]]:
@@ -77,14 +100,20 @@ def multiply(a: Any, b: Any, c: Any, bias: Any, epilogue: Any, tf32: bool) -> No
         matmul(a, b, c, bias, epilogue)
 
 
-def launch(a: Any, b: Any, c: Any, bias: Any, epilogue: Any, plan: Plan, k: int) -> None:
+def launch(
+    a: Any, b: Any, c: Any, bias: Any, epilogue: Any, plan: Plan | CpuConfig, k: int
+) -> None:
     """Either operand may also be a struct that gives a tile view when indexed by a batch."""
-    serial, wide = device_for(c).properties.serial_units, accumulation_type(dtype_of(a))
-    p = plan.partitioning(c.shape, k).all_dynamic()
+    properties, wide = device_for(c).properties, accumulation_type(dtype_of(a))
+    serial, counts = properties.serial_units, {}
+    if isinstance(plan, CpuConfig):
+        lanes = Lanes(properties.vector_bytes, wide.itemsize, 2 if dtype_of(a) is i8 else 1)
+        counts, plan = plan.counts(c.shape[-2], c.shape[-1], k), plan.plan(lanes, k)
+    p = plan.partitioning(c.shape, k).all_dynamic().with_counts(**counts)
     terms = plan.run * (_NARROW_RUNS if dtype_of(c).is_narrow_float else 1)
-    run = terms if wide.is_float and k > terms else None  # a short sum needs no total
-    if 0 < k <= plan.short:
-        SHORT_PRODUCT[p](a, b, c, bias, epilogue, plan)
+    run = terms if wide.is_float and (plan.always_runs or k > terms) else None
+    if plan.leafwise:
+        LEAFWISE_PRODUCT[p](a, b, c, bias, epilogue, plan)
     elif (sharers := p.sharers("k")) == 1:
         PRODUCT[serial][p](a, b, c, bias, epilogue, plan, run, False)
     else:

@@ -14,10 +14,11 @@ from rooftile.language import api as rt
 from rooftile.language.builtins.tensor import Tensor, allocate
 from rooftile.language.core.trace import active
 from rooftile.language.core.values import Value, convert
+from rooftile.language.flow.loops import Range
 from rooftile.tile.kernel import products
 from rooftile.tile.kernel.blocks import block_at, block_shape, blocks, reaches_in
 from rooftile.tile.kernel.long_sums import Revision, Sums
-from rooftile.tile.kernel.regions import Region, Turn, by_edge, nest
+from rooftile.tile.kernel.regions import Region, Turn, by_edge, cut_box, nest
 from rooftile.tile.kernel.sharing import (
     Combine,
     check_whole_sum,
@@ -28,9 +29,17 @@ from rooftile.tile.kernel.sharing import (
 )
 from rooftile.tile.kernel.sources import FunctionSource, fill_edge, restrict
 from rooftile.tile.kernel.tiles import Tile, full
-from rooftile.tile.kernel.vectors import Place, of_vectors, pieces, tabulate, vectors_of
+from rooftile.tile.kernel.vectors import (
+    Place,
+    load_flat,
+    of_vectors,
+    pieces,
+    store_flat,
+    tabulate,
+    vectors_of,
+)
 from rooftile.tile.kernel.views import Through, View, together
-from rooftile.tile.partition.boxes import Box, Int, is_interior
+from rooftile.tile.partition.boxes import Box, Int, as_interior, is_interior
 
 
 class _Blocks:
@@ -78,24 +87,6 @@ class _Blocks:
             return
         for slot, vector in zip(self.slots, vectors_of(tile), strict=True):
             active().builder.set(slot, convert(vector, self.dtype, slot.type.width))
-
-
-def load_flat(row: Tensor, shape: dict[str, int]) -> Tile:
-    vectors, at = [], 0
-    for _, width in pieces(shape):
-        vectors.append(row.load(at, width) if width else row[at])
-        at += width or 1
-    return of_vectors(shape, vectors)
-
-
-def store_flat(row: Tensor, tile: Tile) -> None:
-    at = 0
-    for (_, width), vector in zip(pieces(tile._sizes), vectors_of(tile), strict=True):
-        if width:
-            row.store(at, vector)
-        else:
-            row[at] = vector
-        at += width or 1
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -152,13 +143,23 @@ class Accumulator(Sums):
         """This unit's tile, at a leaf that it holds whole."""
         _refuse_mask(mask)
         self._require_whole()
-        region, held, parts = self._bound, self._blocks, self._parts()
+        region, held = self._bound, self._blocks
+        if region._row_of and self._shape(region) != self._shape(region._row_of):
+            return self._load_row(region._row_of, fill)
+        parts = self._parts()
         for box in by_edge(restrict(region._box, self.axes)):
             tiles = [self._read_inside(part, box) for part in parts]
             tile = fill_edge(
                 _joined(tiles, held.shape, self._shape(region)), box, 0 if fill is None else fill
             )
         return region._place(tile, filled=fill is not None)
+
+    def _load_row(self, block: Region, fill: Any) -> Tile:
+        region = self._bound
+        first = next(a for a in self.axes if region.shape(a) != block.shape(a))
+        tile = self.at(block).load(fill).transpose(first, *(a for a in self.axes if a != first))
+        row = _row(_in_memory(tile), tile, region.origin(first) - block.origin(first))
+        return region._place(row, filled=fill is not None)
 
     @rt.function
     def _read_inside(self, block: Region, box: Box) -> Tile:
@@ -257,9 +258,7 @@ class Accumulator(Sums):
                 tile = (
                     held.read(held.index(block)) if partials is None else self._sum(partials, block)
                 )
-                for box in by_edge(restrict(block._box, self.axes)):
-                    part = replace(block, _box={**block._box, **box})
-                    target._put(part, through(tile, part) if through else tile, combine == "add")
+                _write_block(target, block, tile, through, combine == "add")
         if summed:
             rt.sync_cube()
 
@@ -287,6 +286,44 @@ class Accumulator(Sums):
         return total
 
 
+@rt.function
+def _write_block(
+    target: View, block: Region, tile: Tile, through: Through | None, adds: bool
+) -> None:
+    """A CPU loops over the rows of a block that may overhang, where they would take much code."""
+    first, box = tile.axes[0], restrict(block._box, tile.axes)
+    by_rows = rt.cube_dim() == 1 and len(tile.axes) == 2 and tile.shape[0] > 1 and box[first].ragged
+    if isinstance(target, Accumulator) and through is None:
+        target._put(block, tile, adds)
+    elif not by_rows or isinstance(target, Accumulator) or target.vectors_along == first:
+        for edge in by_edge(box):
+            part = _with(block, edge)
+            target._put(part, through(tile, part) if through else tile, adds)
+    elif through is None and is_interior(box):
+        target._put(_with(block, as_interior(box)), tile, adds)
+    else:
+        kept = _in_memory(tile)
+        for i in Range(0, box[first].length, 1, 1):
+            row = _with(block, as_interior(restrict(cut_box(box, {first: 1}, {first: i}), [first])))
+            row, sums = replace(row, _row_of=block), _row(kept, tile, i)
+            sums = through(sums, row) if through else sums
+            for edge in by_edge(restrict(row._box, tile.axes)):
+                target._put(_with(row, edge), sums, adds)
+
+
+def _in_memory(tile: Tile) -> Tensor:
+    store_flat(kept := allocate("local", math.prod(tile.shape), tile.dtype)._unchecked(), tile)
+    return kept
+
+
+def _row(kept: Tensor, tile: Tile, index: Int) -> Tile:
+    return load_flat(kept, tile._sizes | {tile.axes[0]: 1}, index * math.prod(tile.shape[1:]))
+
+
+def _with(region: Region, spans: Box) -> Region:
+    return replace(region, _box={**region._box, **spans})
+
+
 def _refuse_mask(mask: Any) -> None:
     if mask is not None:
         raise CompileError("an accumulator takes no mask=. Choose among its sums with rt.where")
@@ -308,11 +345,13 @@ def _joined(tiles: list[Tile], shape: dict[str, int], whole: dict[str, int]) -> 
 
 
 @rt.function
-def plain_accumulator(like: View, element: DType) -> Accumulator:
+def plain_accumulator(like: View, element: DType, zeroed: bool) -> Accumulator:
     region = like._bound
     held = _Blocks(region, block_shape(region, like.axes, element.itemsize), element)
     for block in blocks(region, held.shape):
-        held.write(held.index(block), full(0, element, **held.shape))
+        index = held.index(block)
+        if zeroed or held.memory is None:
+            held.write(index, full(0, element, **held.shape))
     source = FunctionSource(_unreadable, like.axes, element)
     return Accumulator(source, region, region, _blocks=held)
 

@@ -31,7 +31,11 @@ _SHORT_RUN = 32  # terms, which are not worth summing apart from the rest
 _LONG_RUN = 576  # terms in a row. BLAS takes about as many
 _MAX_UNROLL = 16
 _IN_FLIGHT = 4  # independent sums, with which a dot product waits for its loads and not for them
+_BUSY_SUMS = 8  # vectors of sums, with fewer of which multiply-adds wait for each other
 _ROWS_AHEAD = 16
+_MANY_TERMS = 256
+_TERMS_AHEAD = 32
+_LINE_BYTES = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,9 +142,24 @@ def accumulate(start: Tile, given: Operands, block: Region) -> Tile:
         masked.append(k)
     for edge in by_edge(restrict(block._box, masked)):
         box, total = {**block._box, **edge}, start
-        for offset in _run(box, given, min(depth, _MAX_UNROLL)):
-            total = _outer_product(total, given, box, offset)
+        for rows in _heights(start, box):
+            unroll = min(depth, _MAX_UNROLL) if rows == start.shape[0] else 1
+            for offset in _run(box, given, unroll):
+                _fetch_later_terms(start, given, box, offset)
+                total = _outer_product(total, given, box, offset, rows)
     return total
+
+
+@rt.function
+def _heights(sums: Tile, box: Box) -> Iterator[int]:
+    """How many rows to multiply. A CPU has a loop of its own for an edge that leaves only a few."""
+    rows, span = sums.shape[0], box[sums.axes[0]]
+    few = cdiv(_BUSY_SUMS, cdiv(sums.shape[-1], lanes()))
+    apart = rt.cube_dim() == 1 and len(sums.axes) == 2 and span.ragged and 3 * few <= 2 * rows
+    if apart and span.length <= few:
+        yield few
+    else:
+        yield rows
 
 
 def _run(box: Box, given: Operands, unroll: int) -> Any:
@@ -150,12 +169,27 @@ def _run(box: Box, given: Operands, unroll: int) -> Any:
     return Range(0, span.size if fixed else span.length, 1, unroll)
 
 
-def _outer_product(total: Tile, given: Operands, box: Box, offset: Int) -> Tile:
+def _fetch_later_terms(like: Tile, given: Operands, box: Box, offset: Int) -> None:
+    """A CPU's own prefetcher cannot follow a leaf down the rows of an operand that is in place."""
+    k, last = given.summed, like.axes[-1]
+    if rt.cube_dim() > 1 or (box[k].size or 0) < _MANY_TERMS:
+        return
+    corner = {**corner_of(box), k: box[k].origin + offset}
+    for source in given.sources:
+        if source.contiguous == last and source.memory == "global":
+            for at in range(0, like.shape[-1], _LINE_BYTES // source.dtype.itemsize):
+                source.prefetch(corner, {k: _TERMS_AHEAD, last: at})
+
+
+def _outer_product(total: Tile, given: Operands, box: Box, offset: Int, rows: int) -> Tile:
     k, last = given.summed, total.axes[-1]
     corner = {**corner_of(box), k: box[k].origin + offset}
     lhs, rhs = (_Reader(source, box, total.dtype, last) for source in given.sources)
     vectors = []
     for (place, width), so_far in zip(pieces(total._sizes), vectors_of(total), strict=True):
+        if place[total.axes[0]] >= rows:
+            vectors.append(so_far)
+            continue
         mask = inside_along(box, last, place[last], width)
         y, x = (side.read(corner, place, width, mask) for side in (rhs, lhs))
         vectors.append(given.multiply(x, y, so_far))

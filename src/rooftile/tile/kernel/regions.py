@@ -78,6 +78,7 @@ class Region:
     _path: tuple[object, ...] = ()  # a token for each region on the way here
     _detached: bool = False  # whether a walk of the kernel's own has left the levels behind
     _stopped: tuple[str, ...] = ()  # the axis of each `until` on the way here
+    _row_of: Region | None = None  # the block of an accumulator, if this is one of its rows
 
     def origin(self, axis: str) -> Int:
         """Where the region starts along an axis of the space."""
@@ -268,7 +269,9 @@ def _turns(level: Level, outer: Box, inner: Box, counters: Sequence[Int]) -> lis
     turns = []
     for i, cut in enumerate([] if level.scope is Scope.CUBE else runs):
         size = outer[cut.axis].size
-        tiles = None if size is None else cdiv(cdiv(size, cut.tile), cut.across or 1)
+        tiles = (
+            None if size is None or cut.evened_in else cdiv(cdiv(size, cut.tile), cut.across or 1)
+        )
         index = counters[i] if cut.across else inner[cut.axis].offset // cut.tile
         turns.append(Turn(cut.axis, index, tiles))
     return turns
@@ -365,7 +368,8 @@ class Root(Region):
 
     def __getattr__(self, name: str) -> Any:
         signature = self._launch.signature
-        if name not in _FROM_LEVELS and (None in signature.extents or name.startswith("_")):
+        varies = None in signature.extents or signature.levels._evened
+        if name not in _FROM_LEVELS and (varies or name.startswith("_")):
             raise AttributeError(f"a Partitioning with dynamic extents has no {name} in a kernel")
         extents = {a: n or 0 for a, n in zip(signature.axes, signature.extents, strict=True)}
         return getattr(self._on_host(Space(**extents), signature.levels), name)

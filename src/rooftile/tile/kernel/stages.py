@@ -13,6 +13,7 @@ from rooftile.ir.types import DType
 from rooftile.language import api as rt
 from rooftile.language.builtins.tensor import Tensor, allocate
 from rooftile.language.core.values import as_dtype
+from rooftile.language.flow.loops import Range
 from rooftile.tile.kernel.lowering import lanes
 from rooftile.tile.kernel.pairs import PairedStage, in_pairs, pairs_of
 from rooftile.tile.kernel.regions import Region, by_edge, cut_box, largest_divisor, nest, unravel
@@ -26,8 +27,10 @@ from rooftile.tile.kernel.sources import (
     restrict,
     write_tile,
 )
+from rooftile.tile.kernel.tiles import Tile
+from rooftile.tile.kernel.vectors import load_flat, of_vectors, store_flat, vectors_of
 from rooftile.tile.kernel.views import View
-from rooftile.tile.partition.boxes import Box, Int, as_interior, cdiv
+from rooftile.tile.partition.boxes import Box, Int, as_interior, cdiv, is_interior
 from rooftile.tile.partition.level import Level, Scope
 from rooftile.tile.partition.placement import Placement, place
 from rooftile.tile.partition.roles import LoadSpecialization, Role
@@ -184,22 +187,38 @@ def _fill_alone(source: Source, stage: _Stage, box: Box) -> None:
     along, last = source.contiguous, stage.axes[-1]
     wide = stage.panel if stage.panel <= 8 * lanes() else largest_divisor(stage.panel, 2 * lanes())
     shape = dict.fromkeys(stage.axes, 1) | {last: wide}
+    piece = shape
     if along is not None and along != last:
         shape = shape | {along: largest_divisor(stage.sizes[along], lanes())}
+        piece = shape | {last: wide if wide % lanes() else lanes()}  # a square takes the least code
     order = sorted(stage.axes, key=lambda axis: axis == (along or last))
     for offsets in nest([(0, box[axis].length, shape[axis]) for axis in order]):
         part = dict(cut_box(box, shape, dict(zip(order, offsets, strict=True))))
         part |= as_interior({axis: part[axis] for axis in order if shape[axis] == 1})
-        if along is not None and len(order) > 1:  # rows are too short for the CPU's own prefetcher
-            for row in rt.unroll(range(shape[order[-2]])):
-                source.prefetch(corner_of(part), {order[-2]: _ROWS_AHEAD + row})
-        _copy(source, stage, part, shape)
+        for start in Range(0, wide, piece[last], 1) if piece[last] < wide else (0,):
+            own = cut_box(part, {last: piece[last]}, {last: start})
+            if along is not None and len(order) > 1:  # rows are too short for the CPU's prefetcher
+                for row in rt.unroll(range(piece[order[-2]])):
+                    source.prefetch(corner_of(own), {order[-2]: _ROWS_AHEAD + row})
+            write_tile(stage, as_interior(own), _read(source, own, {a: piece[a] for a in order}))
 
 
 @rt.function
-def _copy(source: Source, stage: _Stage, box: Box, shape: dict[str, int]) -> None:
-    for edge in by_edge(box):
-        write_tile(stage, as_interior(box), read_tile(source, edge, shape))
+def _read(source: Source, box: Box, shape: dict[str, int]) -> Tile:
+    """Several rows at an edge come through memory, in a loop, which takes less code than masks."""
+    *leading, _ = shape
+    tall = [axis for axis in leading if shape[axis] > 1]
+    if (inside := is_interior(box)) is True or inside:
+        return read_tile(source, as_interior(box), shape)
+    if len(tall) != 1:
+        return read_tile(source, box, shape)
+    count, row = shape[tall[0]], shape | {tall[0]: 1}
+    rows = allocate("local", (count, math.prod(row.values())), source.dtype)._unchecked()
+    for i in Range(0, count, 1, 1):
+        store_flat(rows[i], read_tile(source, cut_box(box, {tall[0]: 1}, {tall[0]: i}), row))
+    return of_vectors(
+        shape, [v for i in rt.unroll(range(count)) for v in vectors_of(load_flat(rows[i], row))]
+    )
 
 
 @rt.function

@@ -9,6 +9,7 @@ from rooftile.errors import CompileError
 from rooftile.ir.passes.tiles.looping import storage
 from rooftile.ir.tiles import Shape, Sizes, tile_type
 from rooftile.language import api as rt
+from rooftile.language.builtins.tensor import Tensor
 from rooftile.language.core.trace import active
 from rooftile.language.core.values import Value, convert, kind_of
 from rooftile.tile.kernel.lowering import lanes
@@ -46,6 +47,24 @@ def of_vectors(shape: Sizes, vectors: Iterable[Any]) -> Tile:
 
 def vectors_of(tile: Tile) -> list[Any]:
     return [tile._piece(place, tile.axes[-1], width) for place, width in pieces(tile._sizes)]
+
+
+def load_flat(row: Tensor, shape: Sizes, at: Any = 0) -> Tile:
+    vectors = []
+    for _, width in pieces(shape):
+        vectors.append(row.load(at, width) if width else row[at])
+        at = at + (width or 1)
+    return of_vectors(shape, vectors)
+
+
+def store_flat(row: Tensor, tile: Tile) -> None:
+    at = 0
+    for (_, width), vector in zip(pieces(tile._sizes), vectors_of(tile), strict=True):
+        if width:
+            row.store(at, vector)
+        else:
+            row[at] = vector
+        at += width or 1
 
 
 def multiply_add(x: Any, y: Any, total: Any) -> Any:

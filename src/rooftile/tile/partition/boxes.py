@@ -8,12 +8,15 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
+from rooftile.tile.partition.level import Cut
 from rooftile.tile.partition.signature import Signature
 
 Int: TypeAlias = Any
 Bool: TypeAlias = Any
+
+PITCH_STEPS = 256
 
 
 class IntArithmetic(Protocol):
@@ -46,6 +49,14 @@ class Instance:
         return self.arithmetic.maximum(a, b)
 
 
+class Spacing(NamedTuple):
+    """An evened axis, as a launch passes it. The host divides, so that no kernel has to."""
+
+    tiles: Int
+    pitch: Int
+    """A tile's mean length, in `PITCH_STEPS`ths of a tile of the level below. A walk's is whole."""
+
+
 @dataclass(frozen=True)
 class Span:
     """A box along one axis. Only `origin`, `end` and `offset` may be traced."""
@@ -65,6 +76,8 @@ class Span:
     """Whether all units of the cube have the same span."""
     comb: tuple[int, int] | None = None
     """`(tile, stride)` if the box holds only the first `tile` of every `stride` elements."""
+    spacing: Spacing | None = None
+    """Of the tiles of an evened level further in."""
 
     @property
     def length(self) -> Int:
@@ -75,9 +88,9 @@ class Span:
 Box: TypeAlias = Mapping[str, Span]
 
 
-def root_box(signature: Signature, dynamic_extents: Sequence[Int]) -> Box:
-    """The whole space, which is what the outermost level is handed."""
-    passed = iter(dynamic_extents)
+def root_box(signature: Signature, numbers: Sequence[Int]) -> Box:
+    """The whole space, from the dynamic extents and then the spacing of each evened axis."""
+    passed = iter(numbers)
     box = {}
     for axis, static in zip(signature.axes, signature.extents, strict=True):
         extent = next(passed) if static is None else static
@@ -90,6 +103,8 @@ def root_box(signature: Signature, dynamic_extents: Sequence[Int]) -> Box:
             box[axis] = Span(0, extent, reach.span, True, grain)
         else:
             box[axis] = Span(0, reach.span, reach.span, False, reach.span)
+    for axis in signature.levels._evened:
+        box[axis] = replace(box[axis], spacing=Spacing(next(passed), next(passed)))
     return box
 
 
@@ -120,9 +135,24 @@ def cut_tile(
     origin = span.origin + offset
     uniform = uniform and span.uniform
     if inside and span.grain % tile == 0:
-        return Span(origin, origin + tile, tile, False, tile, offset, uniform)
+        return Span(origin, origin + tile, tile, False, tile, offset, uniform, None, span.spacing)
     end = instance.minimum(origin + tile, span.end)
-    return Span(origin, end, tile, True, math.gcd(span.grain, tile), offset, uniform)
+    grain = math.gcd(span.grain, tile)
+    return Span(origin, end, tile, True, grain, offset, uniform, None, span.spacing)
+
+
+def cut_evenly(span: Span, cut: Cut, index: Int, instance: Instance) -> Span:
+    """The longer tiles are spread among the others, so that runs of tiles are even too."""
+    assert span.spacing is not None and cut.evened_in
+    whole, fraction = span.spacing.pitch // PITCH_STEPS, span.spacing.pitch % PITCH_STEPS
+
+    def start(i: Int) -> Int:  # in parts, so that no product is much larger than the result
+        longer = i // PITCH_STEPS * fraction + i % PITCH_STEPS * fraction // PITCH_STEPS
+        return (i * whole + longer) * cut.evened_in
+
+    offset, grain = start(index), math.gcd(span.grain, cut.evened_in)
+    end = instance.minimum(span.origin + start(index + 1), span.end)
+    return Span(span.origin + offset, end, cut.tile, True, grain, offset, span.uniform)
 
 
 def cut_run(span: Span, first: Int, stop: Int, tile: int, instance: Instance) -> Span:
@@ -130,7 +160,9 @@ def cut_run(span: Span, first: Int, stop: Int, tile: int, instance: Instance) ->
     offset = first * tile
     end = instance.minimum(span.origin + stop * tile, span.end)
     grain = math.gcd(span.grain, tile)
-    return Span(span.origin + offset, end, None, False, grain, offset, span.uniform)
+    return Span(
+        span.origin + offset, end, None, False, grain, offset, span.uniform, None, span.spacing
+    )
 
 
 def is_plain(value: Int) -> bool:

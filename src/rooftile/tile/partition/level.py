@@ -36,6 +36,8 @@ class Cut:
     batch: bool = False
     reversed: bool = False
     interleaved: bool = False
+    evened_in: int | None = None
+    """If the tiles are of about one size, at most `tile`: what their sizes are multiples of."""
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -100,6 +102,8 @@ class Level:
             calls.append(f"swizzled({self._strip})")
         calls += [f"reversed({cut.axis!r})" for cut in self._cuts if cut.reversed]
         calls += [f"interleaved({cut.axis!r})" for cut in self._cuts if cut.interleaved]
+        if evened := [repr(cut.axis) for cut in self._cuts if cut.evened_in]:
+            calls.append(f"evened({', '.join(evened)})")
         if self.fillers:
             calls.append(f"filled_by({self.fillers})")
         return ".".join(calls)

@@ -118,7 +118,8 @@ class Levels:
             if axis not in cuts:
                 reach = self._reach_of(axis)
                 grid = min(sum(not cut.batch for cut in cuts.values()), 2)
-                tile = reach.span or reach.tile
+                evened = self._evened.get(axis)
+                tile = (evened and evened.evened_in) or reach.span or reach.tile
                 cuts[axis] = Cut(axis, tile, hands_on=reach.span is None, grid=grid)
             cuts[axis] = replace(cuts[axis], across=whole_number(f"across({axis}=)", count))
         # Batches stay last, so that the order of the two calls changes nothing.
@@ -164,6 +165,24 @@ class Levels:
             )
         chosen = axes or runs
         cuts = (replace(c, interleaved=True) if c.axis in chosen else c for c in level._cuts)
+        return self._amend(_cuts=tuple(cuts))
+
+    def evened(self, *axes: str) -> Levels:
+        """On `cubes` or `walk_every`: tiles of about one size, in place of a short last one.
+
+        The stated size is then the most that a tile has, and `Partitioning.with_counts` may ask
+        for more and smaller ones at run time. Each is made of whole tiles of the level below.
+        """
+        level = self._last("evened")
+        require_axes(axes, level.axes, f"the level {level}")
+        chosen = axes or [cut.axis for cut in level._cuts if not cut.batch and not cut.hands_on]
+        if level.scope not in (None, Scope.CUBE) or any(cut.count for cut in level._cuts):
+            raise InvalidConfig(f"evened() goes on cubes() or walk_every(), not on {level}")
+        below = {cut.axis: cut.tile for inner in self._stack[:0:-1] for cut in inner._cuts}
+        cuts = (
+            replace(cut, evened_in=below.get(cut.axis, 1)) if cut.axis in chosen else cut
+            for cut in level._cuts
+        )
         return self._amend(_cuts=tuple(cuts))
 
     def filled_by(self, planes: int) -> Levels:
@@ -213,7 +232,15 @@ class Levels:
         level = replace(self._stack[0], **changes)
         if level._shared_by and any(cut.across for cut in level._cuts):
             raise InvalidConfig("across() and shared_by() both split the cubes' work: choose one")
-        return Levels(self._leaf, (level, *self._stack[1:]))
+        levels = Levels(self._leaf, (level, *self._stack[1:]))
+        for cut in filter(None, (*level._cuts, level._streamed)):
+            dealt = cut is level._streamed or cut.interleaved or (cut.across and not cut.hands_on)
+            if dealt and cut.axis in levels._evened:
+                raise InvalidConfig(
+                    f"{level} deals out tiles of {cut.axis!r} by their size, so they can't be "
+                    "evened"
+                )
+        return levels
 
     def _add(self, level: Level) -> Levels:
         for inner in self._stack:
@@ -231,6 +258,10 @@ class Levels:
             for cut in level._cuts:
                 reach[cut.axis] = Reach(cut.tile, cut.count and cut.count * cut.tile)
         return reach
+
+    @cached_property
+    def _evened(self) -> dict[str, Cut]:
+        return {cut.axis: cut for level in self._stack for cut in level._cuts if cut.evened_in}
 
     @cached_property
     def _distributed(self) -> dict[Scope, Level]:

@@ -12,12 +12,14 @@ from typing import TypeAlias
 
 from rooftile.errors import InvalidConfig
 from rooftile.tile.partition.boxes import (
+    PITCH_STEPS,
     Bool,
     Box,
     Instance,
     Int,
     Span,
     cdiv,
+    cut_evenly,
     cut_run,
     cut_tile,
     is_plain,
@@ -86,6 +88,9 @@ def place_walk(level: Level, box: Box, instance: Instance) -> Placement:
     # Stopping at the edge of a span that differs between planes would split them at a barrier.
     clipped = [span.uniform or not span.ragged for span in spans]
     lengths = [s.length if clip else s.size for s, clip in zip(spans, clipped, strict=True)]
+    for i, (cut, span) in enumerate(zip(cuts, spans, strict=True)):
+        if cut.evened_in:  # its counter numbers the steps
+            lengths[i], steps[i] = cdiv(span.length, _even_step(cut, span)), 1
     loops: list[Loop] = [(0, n, step) for n, step in zip(lengths, steps, strict=True)]
 
     def count(i: int) -> Int:
@@ -104,12 +109,27 @@ def place_walk(level: Level, box: Box, instance: Instance) -> Placement:
         tiles = {}
         for i, (cut, span) in enumerate(zip(cuts, spans, strict=True)):
             offset = (count(i) - 1) * steps[i] - offsets[i] if cut.reversed else offsets[i]
-            tiles[cut.axis] = cut_tile(
-                span, offset, cut.tile, instance, inside=clipped[i], uniform=True
+            tiles[cut.axis] = (
+                _cut_step(span, cut, offset, instance)
+                if cut.evened_in
+                else cut_tile(span, offset, cut.tile, instance, inside=clipped[i], uniform=True)
             )
         return tiles
 
     return Placement(box, tuple(loops), cut_all)
+
+
+def _even_step(cut: Cut, span: Span) -> Int:
+    if span.spacing is None:
+        raise InvalidConfig(f"only the partitioning's own levels can even the axis {cut.axis!r}")
+    return span.spacing.pitch // PITCH_STEPS * cut.evened_in
+
+
+def _cut_step(span: Span, cut: Cut, index: Int, instance: Instance) -> Span:
+    step, grain = _even_step(cut, span), math.gcd(span.grain, cut.evened_in or 1)
+    origin = span.origin + index * step
+    end = instance.minimum(origin + step, span.end)
+    return Span(origin, end, cut.tile, True, grain, index * step, span.uniform)
 
 
 def split_axes(signature: Signature, scope: Scope) -> tuple[str, ...]:
@@ -122,7 +142,7 @@ def split_axes(signature: Signature, scope: Scope) -> tuple[str, ...]:
     for cut in (*level._cuts, *([level._streamed] if level._streamed else [])):
         extent = extents[cut.axis]
         workers = cut.across or cut.count
-        if workers != 1 and (workers or extent is None or extent > cut.tile):
+        if workers != 1 and (workers or cut.evened_in or extent is None or extent > cut.tile):
             split.add(cut.axis)
     return tuple(axis for axis in signature.axes if axis in split)
 
@@ -260,7 +280,9 @@ def _deal(level: Level, indices: dict[str, Int], box: Box, instance: Instance) -
         span, index = box[cut.axis], indices[cut.axis]
         if cut.reversed and (cut.hands_on or not cut.across):
             index = _workers(cut, box) - 1 - index
-        if not cut.across:
+        if cut.evened_in:
+            spans[cut.axis] = cut_evenly(span, cut, index, instance)
+        elif not cut.across:
             inside = cut.count is None or not span.ragged
             spans[cut.axis] = cut_tile(
                 span, index * cut.tile, cut.tile, instance, inside=inside, uniform=uniform
@@ -319,6 +341,8 @@ def _divides_evenly(cut: Cut, box: Box) -> bool:
 
 def _tiles(cut: Cut, box: Box) -> Int:
     span = box[cut.axis]
+    if cut.evened_in and span.spacing:
+        return span.spacing.tiles
     return cut.count or cdiv(span.length, span.comb[1] if span.comb else cut.tile)
 
 

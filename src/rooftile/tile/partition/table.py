@@ -47,7 +47,8 @@ def tabulate(
     ]
     rows = [("level", *space), *((name, *(str(box[a]) for a in space)) for name, box in named)]
     notes = [f"cubes: {' x '.join(map(str, cubes))}", f"planes per cube: {levels._planes}"]
-    if overhanging := [a for a, extent in space.items() if extent % levels._reach_of(a).tile]:
+    ragged = {axis for axis, extent in space.items() if extent % levels._reach_of(axis).tile}
+    if overhanging := [axis for axis in space if axis in ragged or axis in levels._evened]:
         notes.append(f"overhanging: {', '.join(overhanging)}")
     if space._dynamic:
         notes.append(f"dynamic: {', '.join(space._dynamic)}")
