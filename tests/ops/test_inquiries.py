@@ -10,7 +10,7 @@ from rooftile.runtime.observe import observe
 X = np.ones((16, 32), np.float32)
 
 
-@pytest.mark.parametrize("name", sorted({*ops.__all__} - {"Quantized"}))
+@pytest.mark.parametrize("name", sorted({*ops.__all__} - {"Packed", "Quantized"}))
 def test_every_op_can_be_asked(name):
     op = getattr(ops, name)
     assert callable(op.explain) and callable(op.compile)

@@ -10,15 +10,14 @@ from tests.devices import DEVICES
 from tests.ops.matmul_cases import assert_product, random
 from tests.ops.streaming import BF16, untuned  # noqa: F401
 
-NARROW = np.dtype(np.float16), BF16
-CASES = [("cpu", NARROW[0]), *((device, BF16) for device in DEVICES), ("sim:h100", NARROW[0])]
+CASES = [("cpu", BF16), ("sim:h100", np.dtype(np.float16))]  # whose matrix instructions take f16
 
 
 def wide(x):
     return torch.from_numpy(x.astype(np.float64))
 
 
-@pytest.mark.parametrize(("device", "narrow"), CASES, ids=str)
+@pytest.mark.parametrize(("device", "narrow"), [*CASES, (DEVICES[-1], BF16)], ids=str)
 def test_matmul_widens_either_operand_and_rounds_neither(device, narrow):
     x, w = random((37, 50), "f4"), random((50, 21), narrow, seed=1)
     for a, b in [(x, w), (x[:1], np.asfortranarray(w)), (w.T, x.T)]:

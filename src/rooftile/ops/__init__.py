@@ -28,8 +28,10 @@ if TYPE_CHECKING:
     )
     from rooftile.ops._rows import layer_norm, log_softmax, rms_norm, softmax
     from rooftile.ops._topk import topk
+    from rooftile.ops._weights.packing import Packed, pack
 
 __all__ = [
+    "Packed",
     "Quantized",
     "argmax",
     "argmin",
@@ -46,6 +48,7 @@ __all__ = [
     "mean",
     "min",
     "normal",
+    "pack",
     "prod",
     "quantize",
     "reduce",
@@ -68,6 +71,7 @@ _FAMILIES = {
     "_gelu": "gelu",
     "_attention": "attention",
     "_quantization": "Quantized quantize dequantize",
+    "_weights.packing": "Packed pack",
     "_random": "uniform normal",
 }
 

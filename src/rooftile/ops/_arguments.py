@@ -83,11 +83,12 @@ NUMBERS: DTypes = FLOATS | {dtype.dtype for dtype in DTYPES if not dtype.is_floa
 class Call:
     """One call of an op. Its first input decides the device, and the kind of array it returns."""
 
-    __slots__ = ("_first", "_inputs", "_pinned", "op")
+    __slots__ = ("_first", "_inputs", "_pinned", "op", "shapes")
 
     def __init__(self, op: str) -> None:
         self.op = op
         self._inputs: dict[str, ArrayView] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}  # that errors show
         self._first: Any = None
         self._pinned: Device | None = None  # None: wherever host arrays run
 
@@ -97,7 +98,7 @@ class Call:
 
     def error(self, problem: str) -> LaunchError:
         """An error to raise, which names the op and the shapes of the inputs so far."""
-        shapes = ", ".join(f"{name} has shape {x.shape}" for name, x in self._inputs.items())
+        shapes = ", ".join(f"{name} has shape {shape}" for name, shape in self.shapes.items())
         return LaunchError(f"{self.op}: {problem}" + (f" ({shapes})" if shapes else ""))
 
     def input(self, name: str, given: Any, dtypes: DTypes = FLOATS) -> ArrayView:
@@ -108,7 +109,7 @@ class Call:
             raise self.error(f"{name} is {find_dtype(operand.dtype)}: convert it to {known}")
         if self._first is None:
             self._first = given
-        self._inputs[name] = operand
+        self._inputs[name], self.shapes[name] = operand, operand.shape
         return operand
 
     def like(self, name: str, given: Any) -> ArrayView:

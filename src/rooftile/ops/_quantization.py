@@ -8,12 +8,15 @@ from typing import Any
 import numpy as np
 
 import rooftile as rt
-from rooftile.ops._arguments import Call, computed_in, find_dtype, listed, shown
+from rooftile.ops._arguments import Call, computed_in, find_dtype, listed, scratch, shown
 from rooftile.ops._exponents import is_finite, least_normal
 
 # The type that holds a scheme's values, and their greatest magnitude.
 _SCHEMES = {"int8": (rt.i8, 127), "int4": (rt.u8, 7), "fp8": (rt.f8e4m3, 448)}
 _LEAST = np.finfo(np.float32).smallest_subnormal
+_REACHES = [
+    step / 4 for step in range(9)
+]  # how far past the greatest level a search puts an extreme
 
 
 @rt.struct
@@ -70,7 +73,7 @@ class Quantized:
 
 
 @rt.function
-def _scale_for(largest: Any, greatest: int) -> Any:
+def scale_for(largest: Any, greatest: int) -> Any:
     """The f32 that makes `largest` the `greatest` level."""
     scale = rt.f32(largest / greatest)
     if scale < least_normal(rt.f32) and largest > 0:
@@ -87,8 +90,40 @@ def _scale_for(largest: Any, greatest: int) -> Any:
     return scale
 
 
+def within(ratio: Any, least: int, greatest: int) -> Any:
+    """A block of zeros gives zeros. One with NaN or an infinity has a scale that shows it."""
+    ratio = rt.where(rt.isnan(ratio), 0, ratio)
+    return rt.where(ratio < least, least, rt.where(ratio > greatest, greatest, ratio))
+
+
+@rt.function
+def _searched_scale(source: rt.Tensor, start: Any, stop: Any, usual: Any, greatest: int) -> Any:
+    """Of several ways to round the block, the one whose best scale leaves the least error.
+
+    The scale's sign makes the extreme element negative, since that side has one more level.
+    """
+    dtype = computed_in(source.dtype)
+    extreme = dtype(0)
+    for j in range(start, stop):
+        extreme = dtype(source[j]) if abs(dtype(source[j])) > abs(extreme) else extreme
+    products = squares = (dtype(0),) * len(_REACHES)
+    for j in range(start, stop):
+        part = dtype(source[j]) / -extreme
+        scaled = [rt.rint(part * (greatest + reach)) for reach in _REACHES]
+        levels = [max(-greatest - 1, min(level, greatest)) for level in scaled]
+        products = tuple([s + part * level for s, level in zip(products, levels, strict=True)])
+        squares = tuple([s + level * level for s, level in zip(squares, levels, strict=True)])
+    fit = explained = dtype(0)
+    for product, square in zip(products, squares, strict=True):
+        if product * (product / square) > explained:
+            fit, explained = product / square, product * (product / square)
+    scale = rt.f32(fit * -extreme)
+    most = (65504 if source.dtype is rt.f16 else 2.0**127) / (greatest + 1)  # for `dequantize`
+    return scale if least_normal(rt.f32) <= abs(scale) < most and is_finite(usual) else usual
+
+
 @rt.kernel(checked=False)
-def _quantize(x: rt.Tensor, q: Quantized) -> None:
+def _quantize(x: rt.Tensor, q: Quantized, search: rt.Const[bool]) -> None:
     *row, block = rt.position()
     source, values = x[tuple(row)], q.values[tuple(row)]
     start, greatest = block * q.block, _SCHEMES[q.scheme][1]
@@ -97,13 +132,13 @@ def _quantize(x: rt.Tensor, q: Quantized) -> None:
     largest = dtype(0)
     for j in range(start, stop):
         largest = rt.maximum(largest, abs(dtype(source[j])))
-    scale = _scale_for(largest, greatest)
+    scale = scale_for(largest, greatest)
+    if search:
+        scale = _searched_scale(source, start, stop, scale, greatest)
     q.scales[(*row, block)] = scale
 
     def level(j: Any) -> Any:
-        """A block of zeros gives zeros. One with NaN or an infinity has a scale that shows it."""
-        ratio = dtype(source[j]) / scale
-        ratio = 0 if rt.isnan(ratio) else max(-greatest, min(ratio, greatest))
+        ratio = within(dtype(source[j]) / scale, -greatest - search, greatest)
         return ratio if q.scheme == "fp8" else rt.i32(rt.rint(ratio))
 
     if q.scheme == "int4":
@@ -158,8 +193,8 @@ def checked_input(call: Call, name: str, q: Quantized) -> Quantized:
 
 
 @rt.autotune([{}], work=_work, name="ops.quantize", writes=("q",), ranked=True)
-def _tuned_quantize(x: Any, q: Quantized) -> None:
-    _quantize.over(q.scales.shape)(x, q)
+def _tuned_quantize(x: Any, q: Quantized, search: bool) -> None:
+    _quantize.over(q.scales.shape)(x, q, search)
 
 
 @rt.autotune([{}], work=_work, name="ops.dequantize", writes=("x",), ranked=True)
@@ -167,12 +202,29 @@ def _tuned_dequantize(x: Any, q: Quantized) -> None:
     _dequantize.over(x.shape)(q, x)
 
 
+def rounded_to_bytes(x: Any, block: int) -> Any:
+    """Of a launch's argument: `dequantize(quantize(x, "int8", block))`, not rounded again."""
+    *rows, length = x.shape
+    scales = scratch(x, (*rows, rt.cdiv(length, block)), rt.f32)
+    q = Quantized(scratch(x, x.shape, rt.i8), scales, length, "int8", block)
+    _quantize.over(scales.shape)(x, q, False)
+    _dequantize.over(x.shape)(q, rounded := scratch(x, x.shape, computed_in(x.dtype)))
+    return rounded
+
+
 @listed
-def quantize(x: Any, scheme: str, block: int = 32, *, out: Quantized | None = None) -> Quantized:
-    """`x` in "int8", "int4" or "fp8", with one f32 scale for each `block` along the last axis."""
+def quantize(
+    x: Any, scheme: str, block: int = 32, *, search: bool = False, out: Quantized | None = None
+) -> Quantized:
+    """`x` in "int8", "int4" or "fp8", with one f32 scale for each `block` along the last axis.
+
+    With `search`, each block of ints takes the best of several scales, by its squared error.
+    """
     call = Call("quantize")
     source = call.input("x", x)
     shapes = _stored_shapes(call, source.shape, scheme, block)
+    if search is not False and (search is not True or scheme == "fp8"):
+        raise call.error(f"search must be False, or True for int8 and int4, not {shown(search)}")
     form = source.shape[-1], scheme, int(block), find_dtype(source.dtype), False
     if out is not None and (
         not isinstance(out, Quantized)
@@ -185,7 +237,7 @@ def quantize(x: Any, scheme: str, block: int = 32, *, out: Quantized | None = No
         for part, shape, dtype in zip(("values", "scales"), shapes, types, strict=True)
     )
     result = out or Quantized(values, scales, *form)
-    _tuned_quantize(call.bind(source), _bound(call, result, own_values, own_scales))
+    _tuned_quantize(call.bind(source), _bound(call, result, own_values, own_scales), search)
     return result
 
 

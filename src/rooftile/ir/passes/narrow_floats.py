@@ -11,7 +11,7 @@ from rooftile.ir.builder import Builder
 from rooftile.ir.nodes import Op, Program
 from rooftile.ir.passes.math.formula import LAYOUTS, FloatFormat, Term, at_most, where
 from rooftile.ir.rewriting import rewrite
-from rooftile.ir.types import UNSIGNED, DType, bf16, f8e4m3, f8e5m2, f16, f32, f64, i32, u32
+from rooftile.ir.types import UNSIGNED, DType, bf16, f8e4m3, f8e5m2, f16, f32, f64, i16, i32, u32
 
 _WIDE = LAYOUTS[32]
 _NARROW = {f16: FloatFormat(16, 10), f8e5m2: FloatFormat(8, 2), f8e4m3: FloatFormat(8, 3)}
@@ -51,12 +51,13 @@ def _widen(x: Term, native: frozenset[DType]) -> Term:
     if dtype is f8e5m2 and f16 in native:  # it is the high byte of an f16
         return _from_code(x.bits.cast(u32) << 8, f16).cast(f32)
     layout = _NARROW[dtype]
+    if dtype is f8e4m3 and f16 in native:  # with a 0 atop its exponent, it is an f16 / 256
+        half = (x.signed.cast(i16) << 7) & ~0x4000
+        nan = (half + 0x80) & 0x4000  # only NaN's seven ones carry into that bit
+        return (half | nan).bitcast(f16).cast(f32) * 256
+
     code = x.signed.cast(i32)
     magnitude = code & (layout.sign_mask - 1)
-    if dtype is f8e4m3 and f16 in native:  # with a 0 atop its exponent, it is an f16 / 256
-        wide = _from_code((code << 7) & ~0x4000, f16).cast(f32) * 256
-        return where(magnitude.eq(0x7F), math.nan, wide)
-
     fields = magnitude << (_WIDE.mantissa - layout.mantissa)
     normal = (fields + ((_WIDE.bias - layout.bias) << _WIDE.mantissa)).bitcast(f32)
     # A denormal was given a hidden bit and half its scale. Undoing that shrinks no normal value.

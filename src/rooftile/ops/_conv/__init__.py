@@ -23,6 +23,7 @@ from rooftile.ops._conv.depthwise import depthwise_conv
 from rooftile.ops._conv.implicit import implicit_matmul
 from rooftile.ops._conv.window import Window, window_of
 from rooftile.ops._matmul.layouts import along
+from rooftile.ops._weights.packing import Packed, copy_elements
 
 _FEW_OUTPUTS = 4  # of a group with one channel: up to here, they do not fill a register tile
 
@@ -45,7 +46,12 @@ def conv(
     *taps], and `bias` is [outputs]. If the channels of `x` come last in memory, so do the result's.
     """
     call = Call("conv")
-    source, filters = call.input("x", x), call.input("weight", weight)
+    if isinstance(weight, Packed) and len(weight.shape) < 3:
+        raise call.error(
+            f"weight was packed for matmul, with shape {weight.shape}: it needs 3 to 5 axes"
+        )
+    source = call.input("x", x)
+    filters = call.input("weight", weight.weight if isinstance(weight, Packed) else weight)
     extra = None if bias is None else call.input("bias", bias)
     groups = int(call.integer("groups", groups))
     _check(call, source, filters, extra, groups)
@@ -129,11 +135,6 @@ def _flat_stride(x: ArrayView, axes: Sequence[int]) -> int | None:
     return strides[long[-1]] if long else x.dtype.itemsize
 
 
-@rt.kernel(checked=False)
-def _copy_elements(source: rt.Tensor, target: rt.Tensor) -> None:
-    target[rt.position()] = source[rt.position()]
-
-
 def _dense_like(call: Call, x: ArrayView, order: Sequence[int]) -> ArrayView:
     """Uninitialised, of the shape of `x`, with its axes in this order in memory."""
     made = to_view(scratch(call.bind(x), tuple(x.shape[a] for a in order), x.dtype), "scratch")
@@ -143,7 +144,7 @@ def _dense_like(call: Call, x: ArrayView, order: Sequence[int]) -> ArrayView:
 def _copy(call: Call, source: ArrayView, target: ArrayView, order: Sequence[int]) -> None:
     shape = tuple(source.shape[a] for a in order)
     views = [call.view(x, shape, tuple(x.strides[a] for a in order)) for x in (source, target)]
-    _copy_elements.over(shape)(*views)
+    copy_elements.over(shape)(*views)
 
 
 def _multiply(

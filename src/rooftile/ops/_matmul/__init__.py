@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -22,6 +22,9 @@ from rooftile.ops._arguments import (
 )
 from rooftile.ops._matmul import layouts, tuned
 from rooftile.ops._quantization import Quantized, checked_input
+from rooftile.ops._weights import products
+from rooftile.ops._weights.packing import Packed, checked_panels
+from rooftile.ops._weights.panels import Panels
 
 _INPUTS = FLOATS | {i8.dtype}
 _OUTPUTS = FLOATS | {i8.dtype, i32.dtype}
@@ -37,35 +40,34 @@ def matmul(
     bias: Any = None,
     epilogue: Callable[[Any], Any] | None = None,
     tf32: bool = False,
+    activations: Literal["int8"] | None = None,
 ) -> Any:
     """`epilogue(a @ b + bias)`, by NumPy's rules for 1-D operands and batches.
 
     Sums are kept in f32 for f16 and bf16, and in i32 for i8. `bias` broadcasts to the result, and
     `epilogue` is an `rt.function` of one element. Both see the sums before they are rounded to
     `out_dtype`, which is by default the operands' type, or i32 for i8. Either operand may be a
-    2-D `Quantized`, which is unpacked as it is loaded. `tf32` lets a device's matrix
-    instructions multiply f32 operands with only the first 10 bits of their fractions.
+    2-D `Quantized`, or what `pack` gives. `tf32` lets a device's matrix instructions multiply f32
+    operands with only the first 10 bits of their fractions. With int8 or int4 weights,
+    `activations="int8"` rounds the other operand to int8 by blocks of 32, and multiplies ints.
     """
     call = Call("matmul")
     if tf32 is not False and tf32 is not True:
         raise call.error(f"tf32 must be True or False, not {shown(tf32)}")
-    weights = None
-    if isinstance(b, Quantized):
-        if isinstance(a, Quantized):
-            raise call.error("a and b are both quantised: pass ops.dequantize of one of them")
-        lhs = call.input("a", a)
-        weights, rhs = _weights(call, "b", b)
-    elif isinstance(a, Quantized):
-        rhs = call.input("b", b)
+    swapped = isinstance(a, Quantized | Packed)  # the kernels take weights on the right
+    if swapped and isinstance(b, Quantized | Packed):
+        raise call.error(
+            "a and b are both quantised or packed: pass a plain array, as ops.dequantize gives, "
+            "for one of them"
+        )
+    if swapped:
+        rhs = plain = call.input("b", b, _INPUTS)
         weights, lhs = _weights(call, "a", a)
-        weights = weights.T
     else:
-        lhs, rhs = call.input("a", a, _INPUTS), call.input("b", b, _INPUTS)
-        if not (widens_to(lhs.dtype, rhs.dtype) or widens_to(rhs.dtype, lhs.dtype)):
-            types = f"a is {find_dtype(lhs.dtype)} and b is {find_dtype(rhs.dtype)}"
-            raise call.error(f"{types}: give both one type, or f32 with f16 or bf16")
-    swapped = isinstance(a, Quantized)  # the kernel takes weights on the right
-    dtype = rhs.dtype if swapped or (not weights and rhs.dtype == f32.dtype) else lhs.dtype
+        lhs = plain = call.input("a", a, _INPUTS)
+        weights, rhs = _weights(call, "b", b)
+    dtype = _operands_type(call, lhs, rhs, plain, weights)
+    as_bytes = _as_bytes(call, activations, weights)
     if epilogue is not None and not callable(epilogue):
         raise call.error(f"epilogue must be an @rt.function of one element, not {shown(epilogue)}")
     shape = _result_shape(call, lhs.shape, rhs.shape)
@@ -75,16 +77,53 @@ def matmul(
         x, y, c, added = layouts.views(
             call, (lhs, rhs, target, extra), swapped if weights else None
         )
-        tuned.multiply(x, weights or y, c, added, epilogue, tf32)
+        w = weights.T if weights and swapped else weights
+        if w and products.suits(x, w, as_bytes):
+            products.multiply(x, w, c, added, epilogue, as_bytes)
+        else:
+            x, y = products.for_any_kernel(call, x, w, as_bytes) if w else (x, y)
+            tuned.multiply(x, y, c, added, epilogue, tf32)
     return as_numpy_would(result) if out is None else result
 
 
-def _weights(call: Call, name: str, given: Quantized) -> tuple[Quantized, ArrayView]:
-    """The weights as a launch's argument, and an array that only stands for their shape."""
+def _weights(call: Call, name: str, given: Any) -> tuple[Panels | Quantized | None, ArrayView]:
+    """Weights as a launch's argument, and an array that only stands for their shape and type.
+
+    For a plain array, they are None and that array.
+    """
+    given = given.weight if isinstance(given, Packed) else given
+    if isinstance(given, Panels):
+        return checked_panels(call, name, given)
+    if not isinstance(given, Quantized):
+        return None, call.input(name, given, _INPUTS)
     weights = checked_input(call, name, given)
     if len(shape := weights.shape) != 2:
         raise call.error(f"{name} is quantised, so it must have 2 axes, not {len(shape)}")
     return weights, as_strided(to_view(weights.scales, name), shape, (0, 0))
+
+
+def _operands_type(
+    call: Call, lhs: ArrayView, rhs: ArrayView, plain: ArrayView, weights: Panels | Quantized | None
+) -> np.dtype[Any]:
+    if weights is not None and weights.scheme:
+        if plain.dtype not in FLOATS:
+            raise call.error("quantised weights multiply floats, not i8: convert it")
+        return plain.dtype
+    for narrow, wide in ((lhs, rhs), (rhs, lhs)):
+        if widens_to(narrow.dtype, wide.dtype):
+            return wide.dtype
+    types = f"a is {find_dtype(lhs.dtype)} and b is {find_dtype(rhs.dtype)}"
+    raise call.error(f"{types}: give both one type, or f32 with f16 or bf16")
+
+
+def _as_bytes(call: Call, activations: Any, weights: Panels | Quantized | None) -> bool:
+    if activations is None:
+        return False
+    if not isinstance(activations, str) or activations != "int8":
+        raise call.error(f'activations must be "int8" or None, not {shown(activations)}')
+    if weights is None or weights.scheme not in ("int8", "int4"):
+        raise call.error('activations="int8" needs weights from ops.quantize, as int8 or int4')
+    return True
 
 
 def _result_shape(call: Call, left: tuple[int, ...], right: tuple[int, ...]) -> tuple[int, ...]:

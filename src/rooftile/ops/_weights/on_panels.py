@@ -1,0 +1,248 @@
+"""A CPU's products with `Panels`. Vectors run along a panel's columns, so no sum is folded."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import rooftile as rt
+from rooftile import tile
+from rooftile.ops._arguments import Properties, computed_in
+from rooftile.ops._weights import activations
+from rooftile.ops._weights.activations import ByteRows
+from rooftile.ops._weights.panels import Panels
+from rooftile.ops._weights.words import add_products, as_bytes, multiply_add
+
+_FEW_ROWS = 4  # up to here, weights go from memory straight to the registers
+_TILE_ROWS = 6, 4, 2  # of a register tile. The shorter ones finish a block
+_PLAIN_CHUNK = 64  # terms that a few rows add up before they join the total
+_RUN_BYTES = 16 << 10  # of a panel as floats, which stay in the nearest cache
+_LONG = 256  # additions to a total, after which it is carried
+_MOST_ROWS, _MOST_COLUMNS = 192, 128  # of a cube
+_CUBES_FOR_A_CORE = 4
+_AHEAD = 2048  # bytes
+_LINE = 64
+
+Vectors = tuple[Any, ...]
+
+
+def multiply(a: Any, w: Panels, c: Any, bias: Any, as_bytes: bool, properties: Properties) -> None:
+    """`c` and `bias` are matrices. `a` has as many rows, but may have more axes."""
+    rows, panels = c.shape[0], w.values.shape[0]
+    wanted = _CUBES_FOR_A_CORE * properties.cores
+    blocks = max(rt.cdiv(rows, _MOST_ROWS), min(rt.cdiv(wanted, panels), rt.cdiv(rows, 24)))
+    if as_bytes or rows <= _FEW_ROWS:
+        x = (
+            activations.byte_rows(a, w.scheme or "", chunk=w.chunk)
+            if as_bytes
+            else activations.float_rows(a, w.chunk)
+        )
+        height = int(rows) if rows < _FEW_ROWS else _FEW_ROWS
+        vectors = w.width * _wide(w).itemsize // properties.vector_bytes
+        streams = 2 if height * vectors <= 2 else 1  # four sums keep the multipliers busy
+        long = w.rows > _LONG * (w.chunk if w.scheme else _PLAIN_CHUNK)
+        share = rt.cdiv(rows, blocks * height) * height
+        cubes = rt.cdiv(panels, streams), rt.cdiv(rows, share)
+        _direct[cubes, 1](x, w, c, bias, share, height, streams, long)
+        return
+    share = rt.cdiv(rows, blocks * _TILE_ROWS[0]) * _TILE_ROWS[0]
+    group = max(1, min(_MOST_COLUMNS // w.width, panels * blocks // wanted))
+    cubes = rt.cdiv(panels, group), rt.cdiv(rows, share)
+    long = w.rows > _LONG * _run(w)
+    _staged[cubes, 1](activations.float_rows(a, w.chunk), w, c, bias, share, group, long)
+
+
+def _wide(w: Panels) -> Any:
+    return rt.f32 if w.scheme else computed_in(w.values.dtype)
+
+
+def _run(w: Panels) -> int:
+    return max(128, _RUN_BYTES // (w.width * _wide(w).itemsize))
+
+
+def _zeros(w: Panels, count: int) -> Vectors:
+    return (rt.vector(_wide(w)(0), w.width),) * count
+
+
+@rt.function
+def _store(c: rt.Tensor, bias: Any, row: Any, first: Any, sums: rt.Tensor, width: int) -> None:
+    """Of a panel's `sums`, those that `c` has a column for."""
+    if first + width <= c.shape[1]:
+        found = sums.load(0, width)
+        if bias is not None:
+            found += sums.dtype(bias.load((row, first), width))
+        c.store((row, first), c.dtype(found))
+    else:
+        for i in rt.unroll(range(first, c.shape[1]), by=1):
+            added = sums[i - first] if bias is None else sums[i - first] + sums.dtype(bias[row, i])
+            c[row, i] = added
+
+
+# A few rows, or bytes.
+
+
+@rt.kernel(plane_dim=1, checked=False)
+def _direct(
+    x: Any,
+    w: Panels,
+    c: rt.Tensor,
+    bias: rt.Tensor,
+    share: int,
+    height: rt.Const[int],
+    streams: rt.Const[int],
+    long: rt.Const[bool],
+) -> None:
+    """A cube has `share` rows. Its panels lie far apart, and the next cube's follow them."""
+    wanted = [rt.cube_pos(0) + i * rt.cube_count(0) for i in range(streams)]
+    panels = [min(panel, len(w.values) - 1) for panel in wanted]
+    chunk = w.chunk if w.scheme else _PLAIN_CHUNK
+    add_chunk = _add_byte_chunk if isinstance(x, ByteRows) else _add_float_chunk
+    sums = rt.local((streams, height, w.width), _wide(w))
+    start = rt.cube_pos(1) * share
+    stop = min(start + share, len(c))
+    for first in range(start, stop, height):
+        rows = [min(first + i, stop - 1) for i in range(height)]
+        totals = earlier = _zeros(w, streams * height)
+        for index in rt.unroll(range(rt.cdiv(w.rows, chunk)), by=1):
+            totals = add_chunk(x, rows, w, panels, index, totals)
+            if long and index % _LONG == _LONG - 1:
+                earlier, totals = zip(*map(tile.carry, earlier, totals), strict=True)
+        for i, (total, before) in enumerate(zip(totals, earlier, strict=True)):
+            sums.store((*divmod(i, height), 0), before + total if long else total)
+        for stream in rt.unroll(range(streams), by=1):
+            column = (rt.cube_pos(0) + stream * rt.cube_count(0)) * w.width
+            for row in rt.unroll(range(first, min(first + height, stop)), by=1):
+                _store(c, bias, row, column, sums[stream, row - first], w.width)
+
+
+def _fetch_ahead(stored: rt.Tensor, panel: Any, at: Any, count: int, ahead: int = _AHEAD) -> None:
+    size = stored.dtype.itemsize
+    for offset in range(0, count * size, _LINE):
+        rt.prefetch(stored, (panel, at + (ahead + offset) // size))
+
+
+def _scaled(w: Panels, panel: Any, index: Any) -> Any:
+    row = index * w.chunk
+    _fetch_ahead(w.scales, panel, row // w.block * w.width, w.width, _AHEAD // 4)
+    return w.scales_at(panel, row)
+
+
+@rt.function
+def _add_float_chunk(
+    x: rt.Tensor, rows: list[Any], w: Panels, panels: list[Any], index: Any, totals: Vectors
+) -> Vectors:
+    steps = w.chunk // w.per_step if w.scheme else _PLAIN_CHUNK
+    stop = (index + 1) * steps if w.scheme else min((index + 1) * steps, w.rows)
+    sums = _zeros(w, len(totals))
+    for step in rt.unroll(range(index * steps, stop), by=4 if w.per_step == 1 else 1):
+        for panel in panels:
+            _fetch_ahead(w.values, panel, step * w.width, w.width)
+        for i, weights in enumerate(zip(*[w.floats(p, step) for p in panels], strict=True)):
+            factors = [x[row, step * w.per_step + i] for row in rows]
+            pairs = [(factor, weight) for weight in weights for factor in factors]
+            sums = tuple([multiply_add(*pair, s) for pair, s in zip(pairs, sums, strict=True)])
+    if w.scheme is None:
+        return tuple([total + s for total, s in zip(totals, sums, strict=True)])
+    scales = [scale for panel in panels for scale in [_scaled(w, panel, index)] * len(rows)]
+    return tuple(map(multiply_add, sums, scales, totals))
+
+
+def _add_byte_chunk(
+    x: ByteRows, rows: list[Any], w: Panels, panels: list[Any], index: Any, totals: Vectors
+) -> Vectors:
+    assert w.scheme is not None
+    steps, words, found = w.chunk // w.per_step, w.per_step // 4, []
+    factors = [x.scales[row, index * w.chunk // activations.BLOCK] for row in rows]
+    for panel in panels:
+        _fetch_ahead(w.values, panel, index * steps * w.width, steps * w.width)
+        sums = [0 if x.starts is None else x.starts[row, index] for row in rows]
+        for step in [index * steps + i for i in range(steps)]:
+            weights = as_bytes(w.step(panel, step), w.scheme)
+            for i, row in enumerate(rows):
+                given = [x.words[row, step * words + j] for j in range(words)]
+                sums[i] = add_products(weights, given, sums[i])
+        scales = _scaled(w, panel, index)
+        found += [(rt.f32(s) * scales, factor) for s, factor in zip(sums, factors, strict=True)]
+    return tuple([multiply_add(*pair, total) for pair, total in zip(found, totals, strict=True)])
+
+
+# Many rows of floats.
+
+
+@rt.kernel(plane_dim=1, checked=False)
+def _staged(
+    x: rt.Tensor,
+    w: Panels,
+    c: rt.Tensor,
+    bias: rt.Tensor,
+    share: int,
+    group: int,
+    long: rt.Const[bool],
+) -> None:
+    """A cube has `share` rows and a `group` of panels. The rows use a run of a panel in turn."""
+    run, wide = _run(w), _wide(w)
+    first_panel, first_row = rt.cube_pos(0) * group, rt.cube_pos(1) * share
+    panels, rows = min(group, len(w.values) - first_panel), min(share, len(c) - first_row)
+    shape = 1 + long, max(1, _MOST_COLUMNS // w.width), _MOST_ROWS, w.width
+    totals, stage = rt.local(shape, wide), rt.local(run * w.width, wide)
+    for panel in range(panels):
+        for row in range(rows + rows % 2):
+            for part in rt.unroll(range(1 + long)):
+                totals.store((part, panel, row, 0), _zeros(w, 1)[0])
+    # Each step of a tile asks for its share of the weights that come next, in 256ths of an element.
+    pace = 256 * w.width // w.per_step // rt.cdiv(rows, _TILE_ROWS[0])
+    for start in range(0, x.shape[1], run):
+        terms = min(run, x.shape[1] - start)
+        for own in range(panels):
+            panel = first_panel + own
+            weights = _as_floats(w, panel, start, terms, stage)
+            later = start + run < x.shape[1]
+            following = panel + 1 if own + 1 < panels or not later else first_panel
+            at = start if own + 1 < panels else start + run if later else 0
+            fetched, row = 256 * (at // w.per_step * w.width), 0
+            if w.scheme:
+                for offset in range(0, run // w.block * w.width + 1, _LINE // 4):
+                    rt.prefetch(w.scales, (following, at // w.block * w.width + offset))
+            for height in _TILE_ROWS:
+                while rows - row > height - 2:
+                    lines = [x[first_row + min(row + i, rows - 1), start:] for i in range(height)]
+                    sums = _zeros(w, height)
+                    for term in rt.unroll(range(terms), by=4 if height == _TILE_ROWS[0] else 1):
+                        _fetch_ahead(w.values, following, fetched >> 8, w.width // w.per_step, 0)
+                        fetched += pace
+                        vector = weights.load(term * w.width, w.width)
+                        factors = [line[term] for line in lines]
+                        sums = tuple(map(multiply_add, factors, [vector] * height, sums))
+                    for i, found in enumerate(sums):
+                        _add(totals[:, own, row + i], found, long)
+                    row += height
+    for row in range(rows):
+        for own in range(panels):
+            _store(
+                c,
+                bias,
+                first_row + row,
+                (first_panel + own) * w.width,
+                totals[0, own, row],
+                w.width,
+            )
+
+
+@rt.function
+def _as_floats(w: Panels, panel: Any, start: Any, terms: Any, stage: rt.Tensor) -> Any:
+    if w.values.dtype is stage.dtype:
+        return w.values[panel, start * w.width :]
+    for step in rt.unroll(range(terms // w.per_step), by=1):
+        row = step * w.per_step
+        scales = w.scales_at(panel, start + row) if w.scheme else 1
+        for i, vector in enumerate(w.floats(panel, start // w.per_step + step)):
+            stage.store((row + i) * w.width, vector * scales)
+    return stage
+
+
+def _add(total: rt.Tensor, sums: Any, long: bool) -> None:
+    """A long sum has a second row, of what rounding has left out of the first."""
+    before = total.load((0, 0), len(sums))
+    if not long:
+        return total.store((0, 0), before + sums)
+    for part, value in enumerate(tile.carry(before, sums + total.load((1, 0), len(sums)))):
+        total.store((part, 0), value)

@@ -1,0 +1,204 @@
+"""Products with a `Quantized` as it is stored. Vectors run along the sum, on any device."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import rooftile as rt
+from rooftile import tile
+from rooftile.ops._arguments import Properties
+from rooftile.ops._quantization import Quantized
+from rooftile.ops._weights import activations
+from rooftile.ops._weights.activations import ByteRows
+from rooftile.ops._weights.words import (
+    NIBBLE_OFFSET,
+    PER_WORD,
+    add_products,
+    as_bytes,
+    level,
+    multiply_add,
+)
+
+_TILE_ROWS = 4
+_SHARERS, _GROUPS = 32, 4  # on a GPU: units that share a sum, and such groups in a cube
+_LONG = 256  # additions to a total, after which it is carried
+_AHEAD = 1024  # bytes
+
+Vectors = tuple[Any, ...]
+
+
+def fits(q: Quantized, as_bytes: bool, properties: Properties) -> bool:
+    """Whether a step, which is one vector of words, has whole blocks or lies in one.
+
+    A GPU would read a row's last, short step byte by byte, in much more code than all the rest.
+    """
+    lanes, per_word = properties.vector_bytes // 4, PER_WORD.get(q.scheme, 4)
+    if not properties.serial_units and q.length % (lanes * per_word):
+        return False
+    least = per_word if as_bytes or q.scheme == "int4" else lanes
+    whole = q.block % (lanes * per_word) == 0 or (lanes * per_word) % q.block == 0
+    return q.transposed and ((whole and q.block >= least) or q.block >= q.length)
+
+
+def multiply(
+    a: Any, q: Quantized, c: Any, bias: Any, as_bytes: bool, properties: Properties
+) -> None:
+    """`c` and `bias` are matrices. `a` has as many rows, but may have more axes."""
+    (rows, columns), lanes = c.shape, properties.vector_bytes // 4
+    terms = lanes * PER_WORD.get(q.scheme, 4)
+    if as_bytes:
+        x = activations.byte_rows(a, q.scheme, terms)
+    else:
+        x = activations.float_rows(a, terms, *((lanes, 8) if q.scheme == "int4" else ()))
+    height = int(rows) if rows < _TILE_ROWS else _TILE_ROWS
+    serial = properties.serial_units
+    sharers, groups = (1, 1) if serial else (_SHARERS, _GROUPS)
+    width = 2 if not serial else 4 if properties.vector_registers >= 32 else max(1, 4 // height)
+    share = height * (16 if serial else 1)
+    cubes = rt.cdiv(columns, width * groups) * rt.cdiv(rows, share)
+    span = terms if q.block >= q.length else min(q.block, terms)
+    how = (height, width), share, span, q.length % terms != 0, q.length > _LONG * terms * sharers
+    _KERNELS[serial][cubes, (sharers, groups)](x, q, c, bias, *how)
+
+
+def _product(
+    x: Any,
+    q: Quantized,
+    c: rt.Tensor,
+    bias: rt.Tensor,
+    shape: rt.Const[tuple[int, int]],
+    share: rt.Const[int],
+    span: rt.Const[int],
+    ragged: rt.Const[bool],
+    long: rt.Const[bool],
+) -> None:
+    """A cube has `share` rows. A unit has a tile of `shape`, and each `span` terms have a scale."""
+    (height, width), sharers, groups = shape, rt.cube_dim(0), rt.cube_dim(1)
+    lanes = rt.device_properties().vector_bytes // 4
+    terms = lanes * PER_WORD.get(q.scheme, 4)
+    across = rt.cdiv(c.shape[1], width * groups)
+    down, group = divmod(rt.cube_pos(0), across)
+    # A tile's columns lie far apart, and the next tile's follow on from them in memory.
+    column, apart = group * groups + rt.unit_pos(1), across * groups
+    columns = [min(column + j * apart, c.shape[1] - 1) for j in range(width)]
+    add_step = _add_bytes if isinstance(x, ByteRows) else _add_floats
+    parts = rt.shared((groups, height * width, sharers), rt.f32)[rt.unit_pos(1)]
+    for first in range(down * share, min((down + 1) * share, len(c)), height):
+        rows = [min(first + i, len(c) - 1) for i in range(height)]
+        totals = earlier = (rt.vector(rt.f32(0), lanes),) * (height * width)
+        whole = q.length // terms
+        for step in rt.unroll(range(rt.unit_pos(0), whole, sharers), by=1):
+            totals = add_step(x, rows, _Step(q, columns, step * terms, terms, span, False), totals)
+            if long and step // sharers % _LONG == _LONG - 1:
+                earlier, totals = zip(*map(tile.carry, earlier, totals), strict=True)
+        if ragged and rt.unit_pos(0) == 0:
+            totals = add_step(x, rows, _Step(q, columns, whole * terms, terms, span, True), totals)
+        for i, (total, before) in enumerate(zip(totals, earlier, strict=True)):
+            parts[i, rt.unit_pos(0)] = (before + total if long else total).sum()
+        if sharers > 1:
+            rt.sync_cube()
+        for i in rt.unroll(range(rt.unit_pos(0), height * width, sharers), by=1):
+            at = first + i % height, column + i // height * apart
+            if at[0] < len(c) and at[1] < c.shape[1]:
+                found = parts.load((i, 0), sharers).sum()
+                c[at] = found if bias is None else found + rt.f32(bias[at])
+
+
+@rt.struct
+class _Step:
+    """The weights of a tile's columns, from term `start` on."""
+
+    q: Quantized
+    columns: Any
+    start: Any
+    terms: rt.Const[int]
+    span: rt.Const[int]
+    last: rt.Const[bool]  # whether it may pass the end
+
+    def stored(self, column: Any, at: Any, count: int) -> Any:
+        values = self.q.values[column]
+        if not self.last:
+            return values.load(at, count)
+        left = rt.i32(max(0, min(len(values) - at, count)))
+        return values.load(at, count, mask=rt.i32(rt.vector(range(count))) < left)
+
+    def words(self, column: Any) -> Any:
+        per_byte = PER_WORD[self.q.scheme] // 4
+        return rt.bitcast(
+            self.stored(column, self.start // per_byte, self.terms // per_byte), rt.i32
+        )
+
+    def fetch_ahead(self, column: Any) -> None:
+        q = self.q
+        rt.prefetch(q.values, (column, self.start // (1 + (q.scheme == "int4")) + _AHEAD))
+        rt.prefetch(q.scales, (column, self.start // q.block + _AHEAD // 16))
+
+    def scales(self, column: Any) -> Any:
+        """A vector of one for each span."""
+        line, count = self.q.scales[column], self.terms // self.span
+        first = self.start // self.q.block
+        if not self.last:
+            return line.load(first, count)
+        return rt.vector([line[min(first + i, len(line) - 1)] for i in range(count)])
+
+
+def _spread(values: Any, lanes: int) -> Any:
+    """Each of a vector's elements, for its run of the lanes."""
+    return rt.vector([values[lane * len(values) // lanes] for lane in range(lanes)])
+
+
+def _add_floats(x: rt.Tensor, rows: list[Any], step: _Step, totals: Vectors) -> Vectors:
+    scheme, lanes, found = step.q.scheme, len(totals[0]), list(totals)
+    places = [step.start + at for at in range(0, step.terms, lanes)]
+    for j, column in enumerate(step.columns):
+        step.fetch_ahead(column)
+        scales = step.scales(column)
+        if scheme == "int4":
+            words, scales = step.words(column), [_spread(scales, lanes)]
+            weights = [rt.f32(level(words, scheme, i)) for i in range(len(places))]
+        elif scheme == "fp8":  # two vectors at once fill the lanes of its conversion
+            pairs = [rt.f32(step.stored(column, at, 2 * lanes)) for at in places[::2]]
+            weights = [half for pair in pairs for half in (pair[:lanes], pair[lanes:])]
+        else:
+            weights = [rt.f32(step.stored(column, at, lanes)) for at in places]
+        count = len(weights) // len(scales)
+        for n, scale in enumerate(scales):
+            sums: list[Any] = [None] * len(rows)
+            for at, weight in list(zip(places, weights, strict=True))[n * count : (n + 1) * count]:
+                for i, row in enumerate(rows):
+                    given = x.load((row, at), lanes)
+                    sums[i] = (
+                        given * weight if sums[i] is None else multiply_add(given, weight, sums[i])
+                    )
+            for i, total in enumerate(sums, j * len(rows)):
+                found[i] = multiply_add(total, scale, found[i])
+    return tuple(found)
+
+
+def _add_bytes(x: ByteRows, rows: list[Any], step: _Step, totals: Vectors) -> Vectors:
+    scheme, lanes, given = step.q.scheme, len(totals[0]), []
+    found: list[Any] = []
+    for row in rows:
+        words = x.words.load((row, step.start // 4), step.terms // 4)
+        parts, start = [words], 0
+        if scheme == "int4":
+            parts = [words[::2], words[1::2]]
+            start = -add_products([0x01010101 * NIBBLE_OFFSET] * 2, parts, 0)
+        blocks = math.ceil(step.terms / activations.BLOCK)
+        scales = x.scales.load((row, step.start // activations.BLOCK), blocks)
+        given.append((parts, start, _spread(scales, lanes)))
+    for column in step.columns:
+        step.fetch_ahead(column)
+        weights, scales = as_bytes(step.words(column), scheme), _spread(step.scales(column), lanes)
+        for parts, start, factors in given:
+            sums = rt.f32(add_products(weights, parts, start))
+            found.append(multiply_add(sums * scales, factors, totals[len(found)]))
+    return tuple(found)
+
+
+# By whether one unit fills a core. Shapes are checked on the host.
+_KERNELS = {
+    serial: rt.kernel(plane_dim=1 if serial else None, checked=False)(_product)
+    for serial in (True, False)
+}

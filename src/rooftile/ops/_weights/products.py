@@ -1,0 +1,72 @@
+"""Which kernel multiplies by packed or quantised weights, and what comes before and after it."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import rooftile as rt
+from rooftile.ops._arguments import Call, computed_in, device_for, scratch, streaming, to_view
+from rooftile.ops._quantization import Quantized, rounded_to_bytes
+from rooftile.ops._weights import activations, on_panels, on_rows, panels
+from rooftile.ops._weights.packing import arrays_of, copy_elements
+from rooftile.ops._weights.panels import Panels
+
+_FEW_ROWS = {True: 16, False: 4}  # by whether the device is a CPU. More repay staging the weights
+
+
+def suits(a: Any, w: Panels | Quantized, as_bytes: bool) -> bool:
+    """Whether `multiply` takes these. The general kernel takes what `for_any_kernel` gives."""
+    if a.dtype == rt.f64.dtype:
+        return isinstance(w, Panels) and not w.transposed and w.scheme is None
+    if isinstance(w, Panels):
+        return not w.transposed
+    properties = device_for(a).properties
+    if as_bytes and properties.serial_units and panels.chunk_of(w):
+        return True
+    few = as_bytes or math.prod(a.shape[:-1]) <= _FEW_ROWS[properties.serial_units]
+    return few and on_rows.fits(w, as_bytes, properties)
+
+
+def for_any_kernel(call: Call, a: Any, w: Panels | Quantized, as_bytes: bool) -> tuple[Any, Any]:
+    """Operands with the same product, as plain arrays or a `Quantized`."""
+    a = rounded_to_bytes(a, activations.BLOCK) if as_bytes else a
+    if isinstance(w, Quantized):
+        return a, w
+    copy_elements.over(w.shape)(w, plain := scratch(a, w.shape, arrays_of(w)[-1].dtype))
+    matrix, batches = to_view(plain, "scratch"), a.shape[:-2]
+    return a, call.view(matrix, (*batches, *w.shape), (*[0] * len(batches), *matrix.strides))
+
+
+def _work(a: Any, w: Panels | Quantized, c: Any, as_bytes: bool) -> rt.Work:
+    """No ceiling is measured for products of bytes."""
+    flops = 0 if as_bytes else 2 * math.prod(c.shape) * a.shape[-1]
+    moved = streaming(0, a, *arrays_of(w), c).bytes
+    return rt.Work(flops=flops, bytes=moved, dtype=computed_in(a.dtype))
+
+
+@rt.autotune([{}], name="ops.matmul.weights", work=_work, writes=("c",), ranked=True)
+def multiply(a: Any, w: Any, c: Any, bias: Any, epilogue: Any, as_bytes: bool) -> None:
+    """`a`, `c` and `bias` have the same batch axes, and `bias` has the shape of `c`."""
+    properties, rows = device_for(c).properties, math.prod(c.shape[:-1])
+    if isinstance(w, Quantized):
+        many = properties.serial_units and rows > 2 * _FEW_ROWS[True]
+        if (many or not on_rows.fits(w, as_bytes, properties)) and panels.chunk_of(w):
+            given, w = w, panels.empty_panels(w, properties, lambda *form: scratch(c, *form))
+            panels.fill(given, w)
+    kernel = on_panels if isinstance(w, Panels) else on_rows
+    if epilogue is None and len(c.shape) == 2:
+        kernel.multiply(a, w, c, bias, as_bytes, properties)
+        return
+    sums = scratch(c, (rows, c.shape[-1]), computed_in(a.dtype))
+    kernel.multiply(a, w, sums, None, as_bytes, properties)
+    _finish.over(sums.shape)(sums, c, bias, epilogue)
+
+
+@rt.kernel(checked=False)
+def _finish(sums: rt.Tensor, c: rt.Tensor, bias: rt.Tensor, epilogue: rt.Const[Any]) -> None:
+    row, column = rt.position()
+    found = sums[row, column]
+    if bias is not None:
+        found += sums.dtype(activations.row_of(bias, row)[column])
+    activations.row_of(c, row)[column] = c.dtype(found if epilogue is None else epilogue(found))
