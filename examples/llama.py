@@ -1,0 +1,299 @@
+"""A Llama-family language model, with all of its arithmetic in Rooftile.
+
+    pip install '.[examples]'
+    python examples/llama.py "Why is the sky blue?" --weights int4 [--model FOLDER]
+
+Each new token reads every weight once, so narrower weights give more tokens a second.
+"""
+
+import argparse
+import json
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from pathlib import Path
+
+import numpy as np
+from huggingface_hub import snapshot_download
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from safetensors import safe_open
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+
+import rooftile as rt
+from rooftile import ops
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FORMATS = {"f32": rt.f32, "f16": rt.f16, "bf16": rt.bf16, "int8": None, "int4": None}
+# The features that this file has. Where a config leaves one out, it means the first.
+FEATURES = {
+    "model_type": ("llama", "mistral", "qwen2"),
+    "hidden_act": ("silu",),
+    "rope_type": ("default", "linear", "llama3"),
+    "partial_rotary_factor": (1,),
+    "rope_interleaved": (False,),
+    "use_sliding_window": (False,),
+    "quantization_config": (None,),
+}
+STEP = 512  # tokens of a prompt that go through the model together
+
+
+@rt.kernel
+def embed(tokens: rt.Tensor, table, x: rt.Tensor):
+    row, col = rt.position()
+    x[row, col] = table[col, tokens[row]]
+
+
+@rt.kernel
+def rotate(qkv: rt.Tensor, speeds: rt.Tensor, start, keys: rt.Tensor, values: rt.Tensor):
+    """Turns a token's queries and keys by its place, and adds its keys and values to the cache."""
+    row, i = rt.position()
+    place, half, shared = start + row, len(speeds), len(keys)
+    cos, sin = rt.cos(speeds[i] * place), rt.sin(speeds[i] * place)
+    heads = qkv.shape[1] - 2 * shared
+    for head in range(heads + shared):
+        low, high = qkv[row, head, i], qkv[row, head, half + i]
+        turned = low * cos - high * sin, high * cos + low * sin
+        if head < heads:
+            qkv[row, head, i], qkv[row, head, half + i] = turned
+        else:
+            keys[head - heads, place, i], keys[head - heads, place, half + i] = turned
+            for at in (i, half + i):
+                values[head - heads, place, at] = qkv[row, head + shared, at]
+
+
+@rt.kernel
+def swiglu(gate: rt.Tensor, up: rt.Tensor, out: rt.Tensor):
+    at = rt.position()
+    out[at] = gate[at] / (1 + rt.exp(-gate[at])) * up[at]
+
+
+@rt.kernel
+def add_rows(x: rt.Tensor, row: rt.Tensor, out: rt.Tensor):
+    i, j = rt.position()
+    out[i, j] = x[i, j] + row[j]
+
+
+def rotation_speeds(config: dict, width: int) -> np.ndarray:
+    """Radians for each token, of each pair of a head's features. Long contexts slow them down."""
+    speeds = config.get("rope_theta", 10000.0) ** -(np.arange(0, width, 2) / width)
+    kept = 1.0 if config["rope_type"] == "default" else 0.0
+    if config["rope_type"] == "llama3":
+        turns = config["original_max_position_embeddings"] * speeds / (2 * np.pi)
+        kept = np.interp(turns, (config["low_freq_factor"], config["high_freq_factor"]), (0, 1))
+    return np.float32(speeds * (kept + (1 - kept) / config.get("factor", 1)))
+
+
+class Checkpoint:
+    """A folder, or a model on the Hugging Face hub. Tensors are read one at a time."""
+
+    def __init__(self, model: str):
+        wanted = ["*.json", "*.jinja", "model*.safetensors"]
+        try:
+            is_folder = Path(model).is_dir()
+            self.folder = Path(
+                model if is_folder else snapshot_download(model, allow_patterns=wanted)
+            )
+            config = json.loads((self.folder / "config.json").read_bytes())
+            rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+            self.config = {**config, "rope_type": rope.get("type", "default"), **rope}
+            files = sorted(self.folder.glob("model*.safetensors"))
+            self.unread = {name: file for file in files for name in safe_open(file, "np").keys()}
+        except Exception as error:  # these libraries have no common class of errors
+            raise rt.Error(f"cannot read the model {model!r}: {error}") from None
+        for feature, known in FEATURES.items():
+            if (value := self.config.get(feature, known[0])) not in known:
+                raise rt.Error(f"{model!r} needs {feature} = {value!r}, which this example lacks")
+
+    def take(self, *names: str) -> np.ndarray:
+        """These tensors, one under another."""
+        parts = [safe_open(self.unread.pop(name), "np").get_tensor(name) for name in names]
+        return np.concatenate(parts) if len(parts) > 1 else parts[0]
+
+
+class Llama:
+    def __init__(
+        self, model: str = MODEL, weights: str = "bf16", device: str = "cpu", context=4096
+    ):
+        self.device, self.checkpoint = rt.device(device), Checkpoint(model)
+        self.activations = None if FORMATS[weights] else "int8"
+        try:
+            self._load(self.checkpoint.config, weights, context)
+        except KeyError as error:
+            raise rt.Error(f"{model!r} is not a whole Llama: it has no {error}") from None
+        if extra := [name for name in self.checkpoint.unread if "rotary_emb" not in name]:
+            raise rt.Error(f"{model!r} needs {extra[0]}, which this example lacks")
+
+    def _load(self, config: dict, weights: str, context: int) -> None:
+        take, unread = self.checkpoint.take, self.checkpoint.unread
+
+        def vector(*names):
+            return rt.asarray(take(*names).astype(np.float32), self.device)
+
+        def linear(*names, kind=weights):
+            """Several layers that read the same input are one matrix."""
+            rows, biases = take(*[f"{n}.weight" for n in names]), [f"{n}.bias" for n in names]
+            rows = rt.asarray(rows.astype(FORMATS[kind] or rows.dtype, copy=False), self.device)
+            rows = rows if FORMATS[kind] else ops.quantize(rows, kind, search=kind == "int4")
+            return ops.pack(rows.T), vector(*biases) if biases[0] in unread else None
+
+        def layer(at):
+            return (
+                vector(f"{at}.input_layernorm.weight"),
+                linear(*[f"{at}.self_attn.{part}_proj" for part in "qkv"]),
+                linear(f"{at}.self_attn.o_proj"),
+                vector(f"{at}.post_attention_layernorm.weight"),
+                linear(f"{at}.mlp.gate_proj", f"{at}.mlp.up_proj"),
+                linear(f"{at}.mlp.down_proj"),
+            )
+
+        words = weights.replace("int4", "int8")  # the scores lose the most from rounding
+        self.table = self.head = linear("model.embed_tokens", kind=words)
+        if "lm_head.weight" in unread or not config.get("tie_word_embeddings"):
+            self.head = linear("lm_head", kind=words)
+        self.layers = [layer(f"model.layers.{n}") for n in range(config["num_hidden_layers"])]
+        self.final_norm, self.eps = vector("model.norm.weight"), config.get("rms_norm_eps", 1e-6)
+        (self.width, self.vocabulary), self.heads = (
+            self.table[0].shape,
+            config["num_attention_heads"],
+        )
+        self.features = config.get("head_dim") or self.width // self.heads
+        self.speeds = rt.asarray(rotation_speeds(config, self.features), self.device)
+        self.window = config.get("sliding_window") if config["model_type"] == "mistral" else None
+        self.context = min(context, config.get("max_position_embeddings", context))
+        shape = config.get("num_key_value_heads") or self.heads, self.context, self.features
+        cached = rt.f32 if weights == "f32" else rt.f16
+        self.cache = [[rt.empty(shape, cached, self.device) for _ in "kv"] for _ in self.layers]
+        ends = config.get("eos_token_id")
+        self.end_tokens = ends if isinstance(ends, list) else [ends]
+
+    def multiply(self, x, linear, residual=None):
+        matrix, bias = linear
+        if residual is None or bias is None:
+            return ops.matmul(
+                x, matrix, bias=residual if bias is None else bias, activations=self.activations
+            )
+        both = rt.empty(residual.shape, rt.f32, self.device)
+        add_rows.over(both.shape)(residual, bias, both)
+        return self.multiply(x, (matrix, both))
+
+    def states(self, tokens, start: int):
+        """The last layer's state of each token, after the `start` tokens that the cache holds."""
+        rows, end = len(tokens), start + len(tokens)
+        x = rt.empty((rows, self.width), rt.f32, self.device)
+        mixed = rt.empty((rows, self.heads, self.features), rt.f32, self.device)
+        embed.over(x.shape)(tokens, self.table[0], x)
+        for layer, (keys, values) in zip(self.layers, self.cache, strict=True):
+            attention_norm, to_qkv, from_heads, mlp_norm, widen, narrow = layer
+            qkv = self.multiply(ops.rms_norm(x, attention_norm, self.eps), to_qkv)
+            qkv = qkv.reshape(rows, -1, self.features)
+            rotate.over((rows, self.features // 2))(qkv, self.speeds, start, keys, values)
+            q, out = qkv[:, : self.heads].transpose(1, 0, 2), mixed.transpose(1, 0, 2)
+            ops.attention(
+                q, keys[:, :end], values[:, :end], causal="end", window=self.window, out=out
+            )
+            x = self.multiply(mixed.reshape(rows, -1), from_heads, residual=x)
+            both = self.multiply(ops.rms_norm(x, mlp_norm, self.eps), widen).reshape(rows, 2, -1)
+            gated = rt.empty((rows, both.shape[2]), rt.f32, self.device)
+            swiglu.over(gated.shape)(both[:, 0], both[:, 1], gated)
+            x = self.multiply(gated, narrow, residual=x)
+        return x
+
+    def scores(self, states):
+        return self.multiply(ops.rms_norm(states, self.final_norm, self.eps), self.head)
+
+    @rt.graph
+    def next_token(self, tokens, start: int):
+        """All of a step's launches are recorded once, and then replayed by one native call."""
+        return ops.argmax(self.scores(self.states(tokens, start)[-1:]), axis=1)
+
+    def logits(self, prompt: Sequence[int]):
+        """For each token of the prompt, the scores of every token that could follow it."""
+        return self.scores(self.states(self._checked(prompt, 0), 0))
+
+    def generate(self, prompt: Sequence[int], count: int) -> Iterator[int]:
+        """The likeliest next token, `count` times or until the text ends."""
+        tokens, start = self._checked(prompt, count), 0
+        while len(tokens) > STEP:
+            self.next_token(tokens[:STEP], start)
+            tokens, start = tokens[STEP:], start + STEP
+        for _ in range(count):
+            tokens, start = self.next_token(tokens, start), start + len(tokens)
+            if (token := int(tokens[0])) in self.end_tokens:
+                return
+            yield token
+
+    def _checked(self, prompt: Sequence[int], count: int):
+        if len(prompt) == 0 or count < 0:
+            raise rt.Error("the prompt must not be empty, nor the count of new tokens negative")
+        if len(prompt) + count > self.context:
+            raise rt.Error(
+                f"a prompt of {len(prompt)} tokens and {count} new ones do not fit the context of "
+                f"{self.context}. Shorten the prompt, or ask for fewer tokens."
+            )
+        if not 0 <= min(prompt) <= max(prompt) < self.vocabulary:
+            raise rt.Error(f"a token is a number from 0 to {self.vocabulary - 1}")
+        wide = rt.i64 in self.device.properties.dtypes  # as `argmax` gives them
+        return rt.asarray(np.array(prompt, np.int64 if wide else np.int32), self.device)
+
+
+def chat(folder: Path, message: str) -> tuple[Tokenizer, list[int]]:
+    """The tokens that ask for an answer. A model with no chat template continues the text."""
+    try:
+        tokenizer, file = (
+            Tokenizer.from_file(str(folder / "tokenizer.json")),
+            folder / "tokenizer_config.json",
+        )
+        config = json.loads(file.read_bytes()) if file.exists() else {}
+        file = folder / "chat_template.jinja"
+        template = file.read_text("utf-8") if file.exists() else config.get("chat_template")
+        if not template:
+            return tokenizer, tokenizer.encode(message).ids
+        marks = {
+            k: v["content"] if isinstance(v, dict) else v
+            for k, v in config.items()
+            if k.endswith("_token") and v
+        }
+        engine = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        text = engine.from_string(template).render(
+            messages=[{"role": "user", "content": message}],
+            add_generation_prompt=True,
+            strftime_now=datetime.now().strftime,
+            **marks,
+        )
+        return tokenizer, tokenizer.encode(text, add_special_tokens=False).ids
+    except Exception as error:
+        raise rt.Error(f"cannot use the tokenizer or chat template in {folder}: {error}") from None
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        description="Ask a Llama-family model, which answers greedily."
+    )
+    parser.add_argument("prompt")
+    parser.add_argument("--tokens", type=int, default=256, help="how many to add, at most")
+    parser.add_argument("--model", default=MODEL, help="a name on the hub, or a folder")
+    parser.add_argument("--weights", default="bf16", choices=FORMATS)
+    parser.add_argument("--context", type=int, default=4096, help="tokens that the cache holds")
+    parser.add_argument("--device", default="cpu", help="one that `rooftile devices` lists")
+    args = parser.parse_args(argv)
+    try:
+        model = Llama(args.model, args.weights, args.device, max(args.context, 0))
+        tokenizer, prompt = chat(model.checkpoint.folder, args.prompt)
+        stream, times = DecodeStream(skip_special_tokens=True), [time.perf_counter()]
+        for token in model.generate(prompt, args.tokens):
+            print(stream.step(tokenizer, token) or "", end="", flush=True)
+            times.append(time.perf_counter())
+    except rt.Error as error:
+        sys.exit(f"error: {error}")
+    print()
+    if len(gaps := np.diff(times)) > 1:
+        rate = 1 / np.median(gaps[1:])
+        print(f"first token in {gaps[0]:.2f} s, then {rate:.0f} a second", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,126 @@
+"""The Llama example on tiny random checkpoints, beside `transformers`."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import rooftile as rt
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+from tokenizers import Tokenizer, models, pre_tokenizers  # noqa: E402
+
+from examples import llama  # noqa: E402
+
+SIZES = {
+    "vocab_size": 50,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 64,
+    "eos_token_id": None,
+}
+SLOWED = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0}
+SLOWED |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+FAMILY = {
+    "tied": ("llama", {"tie_word_embeddings": True}),
+    "llama3": ("llama", {"rope_parameters": SLOWED, "attention_bias": True, "mlp_bias": True}),
+    "linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 3.0}}),
+    "mistral": ("mistral", {"sliding_window": 5}),
+    "qwen2": ("qwen2", {}),
+}
+PROMPT = [3, 41, 7, 7, 19, 0, 49, 22, 5, 30, 11]
+
+
+@pytest.fixture(autouse=True)
+def first_configs():
+    with rt.settings(tune_effort="off"):
+        yield
+
+
+def save(name, folder):
+    """In several files of bf16. Gives the same model in f32."""
+    kind, options = FAMILY[name]
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **SIZES, **options)
+    reference = transformers.AutoModelForCausalLM.from_config(config).requires_grad_(False)
+    for title, tensor in reference.named_parameters():
+        tensor.normal_(1 if "norm" in title else 0, 0.15)
+    reference.bfloat16().save_pretrained(folder, max_shard_size="50KB")
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def expected_logits(reference, tokens):
+    return reference(torch.tensor([tokens])).logits[0].detach().numpy()
+
+
+@pytest.fixture(scope="module")
+def tied(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tied")
+    return folder, save("tied", folder)
+
+
+@pytest.mark.parametrize("name", FAMILY)
+def test_logits_agree(name, tmp_path):
+    expected = expected_logits(save(name, tmp_path), PROMPT)
+    got = llama.Llama(str(tmp_path), "f32").logits(PROMPT).numpy()
+    np.testing.assert_allclose(got, expected, atol=1e-4)
+
+
+def test_they_agree_on_the_simulator(tied):
+    got = llama.Llama(str(tied[0]), "f32", "sim").logits(PROMPT[:3]).numpy()
+    np.testing.assert_allclose(got, expected_logits(tied[1], PROMPT[:3]), atol=1e-4)
+
+
+@pytest.mark.parametrize(("weights", "error"), [("bf16", 0.003), ("int4", 0.4)])
+def test_narrower_weights_stay_close(tied, weights, error):
+    expected = expected_logits(tied[1], PROMPT)
+    got = llama.Llama(str(tied[0]), weights).logits(PROMPT).numpy()
+    assert np.linalg.norm(got - expected) < error * np.linalg.norm(expected)
+
+
+def test_decoding_from_the_cache_gives_the_likeliest_tokens(tied, monkeypatch):
+    monkeypatch.setattr(llama, "STEP", 6)
+    model = llama.Llama(str(tied[0]), "f32")
+    new = list(model.generate(PROMPT, 12))
+    assert new == expected_logits(tied[1], PROMPT + new)[len(PROMPT) - 1 : -1].argmax(1).tolist()
+    model.end_tokens = [new[4]]
+    assert list(model.generate(PROMPT, 12)) == new[: new.index(new[4])]
+    with pytest.raises(rt.Error, match="do not fit the context of 64"):
+        next(model.generate(PROMPT, 60))
+
+
+def test_the_command_fills_in_the_chat_template(tied, tmp_path, capsys):
+    folder = shutil.copytree(tied[0], tmp_path / "chat")
+    tokenizer = Tokenizer(models.WordLevel({f"w{n}": n for n in range(50)}, "w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    template = "{{ bos_token }} w41 {{ messages[0].content }} {{ 'w11' if add_generation_prompt }}"
+    config = {"chat_template": template, "bos_token": {"content": "w3"}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    message = " ".join(f"w{n}" for n in PROMPT[2:-1])
+    llama.main([message, "--model", str(folder), "--weights", "f32", "--tokens", "3"])
+    new = tied[1].generate(torch.tensor([PROMPT]), max_new_tokens=3, do_sample=False)[0, -3:]
+    assert capsys.readouterr().out.split() == [f"w{n}" for n in new]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "gemma"}, "needs model_type = 'gemma'"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "needs rope_type = 'yarn'"),
+        ({"hidden_act": "gelu"}, "needs hidden_act = 'gelu'"),
+        ({"num_hidden_layers": 1}, "needs model.layers.1"),
+        ({"tie_word_embeddings": False}, "has no 'lm_head.weight'"),
+    ],
+)
+def test_a_feature_that_it_lacks_is_refused_by_name(tied, tmp_path, change, message):
+    file = shutil.copytree(tied[0], tmp_path / "other") / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | change))
+    with pytest.raises(SystemExit, match=message):
+        llama.main(["hello", "--model", str(file.parent), "--weights", "f32"])
