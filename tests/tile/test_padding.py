@@ -214,6 +214,135 @@ def test_a_walks_sums_keep_what_a_short_step_lacks(name, backward):
     assert walked(*how, backward) == expected
 
 
+@rt.function
+def sometimes(total, x, n):
+    if n != 8:
+        total = total * 2 + x
+    return total - 1 + x
+
+
+@rt.function
+def twice(total, x, n):
+    for _ in range(2):
+        total += x
+    return total * 2
+
+
+@rt.function
+def with_a_part(total, x, n):
+    part = tile.full(1, rt.f32, n=8)
+    for _ in range(2):
+        part += x
+    return total + part
+
+
+@rt.function
+def halvings(v):
+    count = 0
+    while abs(v) > 1:
+        v, count = v / 2, count + 1
+    return rt.f32(count)
+
+
+def both_ways(update):
+    """For an update that NumPy's masked arrays can make too, given what stands for padding."""
+    return lambda total, x, n: update(total, x), lambda total, x, n: update(total, x.filled(0))
+
+
+# Each update on tiles and on masked arrays, for the step that starts at `n`.
+FROM_A_START = {
+    "faded": both_ways(lambda total, x: total * 2 + x),
+    "faded after": both_ways(lambda total, x: (total + x) * 2 - 1),
+    "squared": both_ways(lambda total, x: x + total * total % 7),
+    "growth": both_ways(lambda total, x: total + total * x),
+    "fma": (lambda t, x, n: rt.fma(t, 2, x), lambda t, x, n: t * 2 + x.filled(0)),
+    "where": (
+        lambda t, x, n: rt.where(x + 7 > t, x + 7, t),
+        lambda t, x, n: np.maximum(t, (x + 7).filled(-np.inf)),
+    ),
+    "where, turned": (
+        lambda t, x, n: rt.where(t - 1 > x + 5, t - 1, x + 5),
+        lambda t, x, n: np.maximum(t - 1, (x + 5).filled(-np.inf)),
+    ),
+    "a whole term": (
+        lambda t, x, n: t + (tile.full(5, rt.f32, n=8) + x),
+        lambda t, x, n: t + (x + 5).filled(0),
+    ),
+    "branch": (sometimes, lambda t, x, n: (t * 2 + x.filled(0) if n != 8 else t) - 1 + x.filled(0)),
+    "inner loop": (twice, lambda t, x, n: (t + 2 * x.filled(0)) * 2),
+    "inner start": (with_a_part, lambda t, x, n: t + (1 + 2 * x).filled(0)),
+    "map": (
+        lambda t, x, n: (t * 9).map(halvings) + x,
+        lambda t, x, n: np.ceil(np.log2(np.maximum(abs(t * 9), 1))) + x.filled(0),
+    ),
+}
+
+
+def gathered_from(start, update, x, backward, device="sim"):
+    """The tile that a walk over `x` leaves, its sum, and what it was before each step."""
+
+    def kernel(p, x: rt.Tensor, out: rt.Tensor):
+        for unit in p:
+            total = tile.full(start, rt.f32, n=8)
+            for step in unit:
+                tile.view(out[9:], "n").at(step).store(total)
+                total = update(total, tile.view(x, "n").at(step).load(), step.origin("n"))
+            out[8] = total.sum("n")
+            for i in rt.unroll(range(8)):
+                out[i] = total[i]
+
+    levels = Levels.leaf(n=8).walk_every("n")
+    p = Partitioning(Space(m=1, n=len(x)), (levels.reversed() if backward else levels).units(m=1))
+    out = run(kernel, p.dynamic("n"), x, np.zeros(9 + len(x), "f4"), device=device).tolist()
+    return out[:8][: len(x)], out[8], out[9:]
+
+
+def gathered_by_numpy(start, update, x, backward):
+    total, before = np.full(8, float(start)), np.zeros(len(x))
+    for n in range(0, len(x), 8)[:: -1 if backward else 1]:
+        before[n : n + 8] = total[: len(x) - n]
+        total = update(total, padded(x[n : n + 8], (8,)), n)
+    return total[: len(x)].tolist(), total[: len(x)].sum(), before.tolist()
+
+
+@pytest.mark.parametrize("name", FROM_A_START)
+def test_what_a_later_step_reaches_goes_on_from_the_start(name):
+    ours, numpys = FROM_A_START[name]
+    device = "cpu" if name in ("faded", "where") else "sim"
+    for x, backward in [(LONG, True), (LONG, False), (LONG[:3], True)]:
+        got = gathered_from(3, ours, x, backward, device)
+        assert got == gathered_by_numpy(3, numpys, x, backward)
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda total, x: total * x + (x + 1),
+        lambda total, x: abs(total - 5) * x,
+        lambda total, x: rt.fma(total, x, x),
+    ],
+)
+def test_a_recurrence_starts_at_the_first_step_that_has_its_element(update):
+    def numpys(total, x, n):
+        return np.where(x.mask, total, update(total, x.filled(0)))
+
+    got = gathered_from(3, lambda total, x, n: update(total, x), LONG, backward=True)
+    assert got == gathered_by_numpy(3, numpys, LONG, backward=True)
+
+
+def test_a_start_outlasts_a_walk_of_one_short_step():
+    @rt.function
+    def compute(leaf, x):
+        total = tile.full(2, rt.f32, n=4)
+        for step in leaf.until(n=1).over(Level.every(n=4)):
+            total += x.at(step).load()
+        for step in leaf.since(n=1).over(Level.every(n=4)):
+            total += x.at(step).load()
+        return total.sum("n")
+
+    assert on_a_row(compute, ROW) == 2 * 4 + ROW.sum()
+
+
 @pytest.mark.parametrize("device", ["cpu", "sim"])
 def test_a_loaded_start_is_kept_through_two_reversed_walks(device):
     def kernel(p, x, start, out):

@@ -21,15 +21,25 @@ from rooftile.tile.kernel.presence import (
     chosen,
     either,
     meet,
-    where_apart,
+    no,
+    stood_in_for,
 )
-from rooftile.tile.kernel.starts import lacks_its_start, on_entry
 from rooftile.tile.partition.boxes import Bool
 
 # What a walk gathers its steps with. A missing element leaves the other operand as it is.
+IN_PLACE = (
+    *(operator.iadd, operator.isub, operator.imul, operator.itruediv),
+    *(operator.iand, operator.ior, operator.ixor),
+)
 _ADDING = (
-    *(operator.add, rt.maximum, rt.minimum, operator.or_, operator.xor, rt.fma, rt.where),
-    *(operator.isub, operator.imul, operator.itruediv, operator.iand),
+    *IN_PLACE,
+    operator.add,
+    operator.or_,
+    operator.xor,
+    rt.maximum,
+    rt.minimum,
+    rt.fma,
+    rt.where,
 )
 
 Prepare = Callable[[list[Any]], list[Any]]
@@ -88,18 +98,17 @@ def common(presences: Sequence[Presence], sizes: Sizes) -> Presence:
     return reduce(lambda a, b: meet(a, b, sizes)[0], presences)
 
 
-def meeting(
-    function: Any, operands: Sequence[Any], given: Sequence[Presence], sizes: Sizes
-) -> tuple[Presence, Prepare]:
+def meeting(function: Any, given: Sequence[Presence], sizes: Sizes) -> tuple[Presence, Prepare]:
     """The presence of an element-wise result, and what to do to its operands first."""
     if function not in _ADDING:
         return common(given, sizes), lambda values: values
-    sides = given[1:] if function is rt.where else [common(given[:-1], sizes), given[-1]]
-    presence, apart = meet(sides[0], sides[1], sizes, adding=True)
-    own = [where_apart(side, apart, sizes) for side in sides]
+    a, b = given[1:] if function is rt.where else [common(given[:-1], sizes), given[-1]]
+    presence, apart = meet(a, b, sizes, adding=True)
+    own = stood_in_for(a, b, apart, sizes), stood_in_for(b, a, apart, sizes)
     if function is rt.where:
         guarded = common([given[0], presence], sizes).over(sizes)
         presence = chosen(either(*apart.values()), presence.over(sizes), guarded)
+        presence = _with_lone_starts(presence, a, b)
 
     def prepare(values: list[Any]) -> list[Any]:
         left, right = (mask_of(side.by_axis, sizes) for side in own)
@@ -111,16 +120,18 @@ def meeting(
         fill = neutral(function, kind.dtype)
         fill = fill if kind.weak else kind.dtype(fill)
         masks = [left] * (len(values) - 1) + [right]
-        fills = [stand_in(x, its, fill) for x, its in zip(operands, given, strict=True)]
-        if function is rt.fma:  # only its last operand gathers
-            fills[:2] = fill, fill
-        return [or_else(*each) for each in zip(masks, values, fills, strict=True)]
-
-    def stand_in(operand: Any, its: Presence, fill: Any) -> Any:
-        if (start := on_entry(operand)) is None:
-            return fill
-        if start.constant == known(fill) or (lacks := lacks_its_start(its, apart)) is False:
-            return fill
-        return rt.where(lacks, repeated(Value(start, operand.weak), sizes), fill)
+        return [or_else(mask, value, fill) for mask, value in zip(masks, values, strict=True)]
 
     return presence, prepare
+
+
+def _with_lone_starts(chosen: Presence, a: Presence, b: Presence) -> Presence:
+    """Where only a start is there to choose, it is chosen, whatever the condition's padding is."""
+    edges, theirs = chosen.by_axis, b.by_axis
+    for axis, x in a.by_axis.items():
+        if (y := theirs.get(axis)) and either(x.kept, y.kept) is not False:
+            lone = either(both(x.kept, y.placed, no(y.kept)), both(y.kept, x.placed, no(x.kept)))
+            edge = edges[axis]
+            kept, spoiled = either(edge.kept, lone), both(edge.spoiled, no(lone))
+            edges[axis] = edge._replace(kept=kept, spoiled=spoiled)
+    return chosen.with_edges(edges)

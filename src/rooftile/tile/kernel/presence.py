@@ -7,7 +7,7 @@ They are plain ones wherever nothing overhangs, and then cost nothing.
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -28,11 +28,27 @@ class Edge(NamedTuple):
     pooled: Bool = False  # whether they were added to a tile from none, as a walk's sums are
     shift: Int = 0  # how far slicing has moved them
     split: Int = 0  # a bit for each level that gave the rest of the axis to other instances
+    # For a tile that gathers steps. See `starts.py`.
+    walked: Bool = False  # whether they come from a step, so that another may reach further
+    kept: Bool = False  # whether the padding holds what the tile's start has become
+    spoiled: Bool = False  # whether it would, but for an operation with a step's padding
 
     def has(self, index: int, size: int) -> Bool:
         above = known(self.low) == 0 or index >= self.low
         below = known(self.high) == size or index < self.high
         return both(above, below)
+
+    def whole_unless(self, flag: Bool, size: int) -> Edge:
+        return self._replace(low=_choose(flag, self.low, 0), high=_choose(flag, self.high, size))
+
+    def extended(self, others: Sequence[Edge]) -> Edge:
+        """Of a tile that gathers steps: where it holds its start, it has all that the others do."""
+        low, high = self.low, self.high
+        for other in others:
+            reaches = both(self.kept, other.placed, no(_unequal(self.shift, other.shift)))
+            low = _choose(reaches, _least(low, other.low), low)
+            high = _choose(reaches, _greatest(high, other.high), high)
+        return self._replace(low=low, high=high, kept=either(self.kept, no(self.placed)))
 
     def sliced(self, taken: range) -> Edge:
         count, start, step = len(taken), taken.start, abs(taken.step)
@@ -45,7 +61,8 @@ class Edge(NamedTuple):
             low, high = ((start - at) // step + 1 for at in (self.high, self.low))
             moved = 1
         low, high = (_least(_greatest(at, 0), count) for at in (low, high))
-        return Edge(low, high, self.placed, False, _narrow(self.shift) + moved, self.split)
+        shift, kept = _narrow(self.shift) + moved, both(self.kept, moved == 0)
+        return Edge(low, high, self.placed, False, shift, self.split, self.walked, kept)
 
     def only_if(self, present: Bool, index: int) -> Edge:
         """Of the row at this index along another axis, which may itself lie past the edge."""
@@ -98,7 +115,7 @@ class Presence(NamedTuple):
     def require_intact(self) -> None:
         if (stale := self.aged().stale) is not False:
             active().check(
-                to_op(_no(stale)),
+                to_op(no(stale)),
                 "this tile has lost elements: it was carried along a walk, and met the tile of a "
                 "step that overhangs in an operation that cannot leave the padding out. Load the "
                 "steps with a fill= that changes nothing, or update it with +=, -= or *=",
@@ -127,15 +144,31 @@ def meet(
         if adding:
             distance = abs(_narrow(x.shift) - y.shift)
             neighbours = both(distance > 0, distance < sizes[axis])  # as in a stencil
-            apart[axis] = both(differ, either(pooled, _no(neighbours)))
+            apart[axis] = both(differ, either(pooled, no(neighbours)))
             started = _unequal(x.placed, y.placed)
             pooled, absorbed = either(pooled, started), either(absorbed, apart[axis], started)
+            kept, spoiled = either(x.kept, y.kept), either(x.spoiled, y.spoiled)
         else:
-            lost = either(lost, both(differ, either(pooled, _no(_unequal(x.shift, y.shift)))))
-        edges[axis] = _met(x, y, apart.get(axis, False))._replace(pooled=pooled)
-    lost = both(either(a.lost, b.lost, lost), _no(absorbed))
+            cut = both(differ, either(pooled, no(_unequal(x.shift, y.shift))))
+            lost, kept, spoiled = either(lost, cut), *_starts_met(x, y, cut)
+        edges[axis] = _met(x, y, apart.get(axis, False))._replace(
+            pooled=pooled,
+            walked=either(x.walked, y.walked),
+            kept=kept,
+            spoiled=spoiled is not False and both(spoiled, no(kept)),
+        )
+    lost = both(either(a.lost, b.lost, lost), no(absorbed))
     met = Presence(tuple(edges), tuple(edges.values()), lost, either(a.stale, b.stale))
     return met, {axis: flag for axis, flag in apart.items() if flag is not False}
+
+
+def _starts_met(x: Edge, y: Edge, cut: Bool) -> tuple[Bool, Bool]:
+    """Whether an operation that needs both operands keeps a start, and whether it had one."""
+    kept, spoiled = either(x.kept, y.kept), either(x.spoiled, y.spoiled)
+    if x.placed is False or y.placed is False or (kept is False and spoiled is False):
+        return kept, spoiled
+    sound = [either(edge.kept, no(edge.placed)) for edge in (x, y)]
+    return both(kept, *sound), both(either(kept, spoiled), no(cut))
 
 
 def _met(x: Edge, y: Edge, apart: Bool) -> Edge:
@@ -149,17 +182,16 @@ def _met(x: Edge, y: Edge, apart: Bool) -> Edge:
     return Edge(low, high, either(x.placed, y.placed), False, shift, split)
 
 
-def where_apart(
-    presence: Presence, apart: Mapping[str, Bool], sizes: Mapping[str, int]
+def stood_in_for(
+    presence: Presence, other: Presence, apart: Mapping[str, Bool], sizes: Mapping[str, int]
 ) -> Presence:
     """An operand's presence along the axes where the other may stand in for it."""
-    own = presence.by_axis
-    return presence.with_edges(
-        {
-            axis: Edge(_choose(flag, own[axis].low, 0), _choose(flag, own[axis].high, sizes[axis]))
-            for axis, flag in apart.items()
-        }
-    )
+    theirs, edges = other.by_axis, {}
+    for axis, edge in presence.by_axis.items():
+        if axis in theirs and edge.placed is not False:
+            if (flag := either(apart.get(axis, False), theirs[axis].kept)) is not False:
+                edges[axis] = edge.whole_unless(both(flag, no(edge.kept)), sizes[axis])
+    return presence.with_edges(edges)
 
 
 def chosen(apart: Bool, yes: Presence, no: Presence) -> Presence:
@@ -184,7 +216,7 @@ def either(*flags: Bool) -> Bool:
     return reduce(operator.or_, [flag for flag in flags if flag is not False] or [False])
 
 
-def _no(flag: Bool) -> Bool:
+def no(flag: Bool) -> Bool:
     return flag ^ True
 
 

@@ -79,6 +79,7 @@ class Region:
     _detached: bool = False  # whether a walk of the kernel's own has left the levels behind
     _stopped: tuple[str, ...] = ()  # the axis of each `until` on the way here
     _row_of: Region | None = None  # the block of an accumulator, if this is one of its rows
+    _walked: frozenset[str] = frozenset()  # the axes along which a loop on the way here has gone
 
     def origin(self, axis: str) -> Int:
         """Where the region starts along an axis of the space."""
@@ -169,7 +170,9 @@ class Region:
             above = [scope for scope in Scope if scope in self._scopes]
             splitting = [scope for scope in above if axis in split_axes(signature, scope)]
             bits = sum(audit.bit_of(self._levels._distributed[scope]) for scope in splitting)
-            edges[axis] = Edge(0, inside, placed=not filled, split=bits)
+            moves = axis in self._walked or any(turn.axis == axis for turn in self._turns)
+            walked = span.ragged and not filled and (moves or axis in self._stopped)
+            edges[axis] = Edge(0, inside, placed=not filled, split=bits, walked=walked)
         return replace(tile, _presence=tile._presence.with_edges(edges))
 
     def _part(self, box: Box) -> Region:
@@ -226,6 +229,8 @@ class Region:
             _path=(*self._path, object()),
             _detached=self._detached or (own and depth != self._depth),
         )
+        if any(isinstance(counter, Value) for counter in counters):
+            child._walked |= {axis for axis, span in box.items() if span is not self._box[axis]}
         if level._launch_plane_dim:
             child._scopes |= {Scope.PLANE}
         if level.scope is Scope.CUBE or level._launch_planes:

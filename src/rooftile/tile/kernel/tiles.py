@@ -20,9 +20,10 @@ from rooftile.language.core.values import Value, as_dtype, is_number, kind_of, s
 from rooftile.tile.kernel import folding
 from rooftile.tile.kernel.functions import map_elements
 from rooftile.tile.kernel.lowering import lanes, lower_at_the_end
-from rooftile.tile.kernel.masks import common, in_any, meeting, repeated
+from rooftile.tile.kernel.masks import IN_PLACE, common, in_any, meeting, repeated
 from rooftile.tile.kernel.partial_results import Audit
 from rooftile.tile.kernel.presence import NUMBER, Edge, Presence
+from rooftile.tile.kernel.starts import reached, restored, to_compute
 from rooftile.tile.partition.boxes import Int
 from rooftile.tile.partition.space import require_axes
 
@@ -114,8 +115,9 @@ class Tile:
     __neg__, __abs__ = _operator(operator.neg), _operator(operator.abs)
     __invert__, __pos__ = _operator(operator.invert), _operator(operator.pos)
     # These differ from the plain ones where a step has padding.
-    __isub__, __imul__ = _operator(operator.isub), _operator(operator.imul)
-    __itruediv__, __iand__ = _operator(operator.itruediv), _operator(operator.iand)
+    __iadd__, __isub__, __imul__, __itruediv__, __iand__, __ior__, __ixor__ = map(
+        _operator, IN_PLACE
+    )
     __hash__ = object.__hash__
 
     def __eq__(self, other: object) -> Any:
@@ -169,15 +171,17 @@ class Tile:
         if any(isinstance(x, Value) and kind_of(x).width for x in operands):
             raise CompileError("a vector has no named axis, so it cannot meet a tile")
         tiles = [x for x in operands if isinstance(x, Tile)]
-        sizes = joint_sizes(tiles)
+        tiles = about_to_meet(tiles, function in IN_PLACE)
+        sizes, ready = joint_sizes(tiles), iter(tiles)
+        operands = tuple([next(ready) if isinstance(x, Tile) else x for x in operands])
         values = [repeated(x._value, sizes) if isinstance(x, Tile) else x for x in operands]
-        bare = [x._value if isinstance(x, Tile) else None for x in operands]
         given = [x._presence if isinstance(x, Tile) else NUMBER for x in operands]
         if by_element or _loops(function, values):
-            own = [tile._presence for tile in tiles]
-            result = map_elements(function, values, lambda: in_any(own, sizes))
-            return tile_of(result, sizes, common(given, sizes), tiles)
-        presence, prepare = meeting(function, bare, given, sizes)
+            wanted, left = zip(*(to_compute(tile._presence, sizes) for tile in tiles), strict=True)
+            result = map_elements(function, values, lambda: in_any(wanted, sizes))
+            skips = result.op.kind == "tile_apply"
+            return tile_of(result, sizes, common(left if skips else given, sizes), tiles)
+        presence, prepare = meeting(function, given, sizes)
         return tile_of(function(*prepare(values)), sizes, presence, tiles)
 
     def map(self, function: Callable[..., Any], *others: Any) -> Tile:
@@ -308,6 +312,15 @@ class Tile:
         return text({}, 0) if tracing.trace else repr(self)
 
 
+def about_to_meet(tiles: Sequence[Tile], in_place: bool = False) -> list[Tile]:
+    """The same, where one that gathers the steps of a walk goes on from its start."""
+    if all(edge.walked is False for tile in tiles for edge in tile._presence.edges):
+        return list(tiles)
+    values, presences = zip(*(restored(x._value, x._presence) for x in tiles), strict=True)
+    parts = zip(values, reached(presences, in_place), tiles, strict=True)
+    return [Tile(value, presence, tile._order) for value, presence, tile in parts]
+
+
 def _loops(function: Callable[..., Any], operands: Sequence[Any]) -> bool:
     """Whether it is an int to a run-time power."""
     ints = function is operator.pow and not any(kind_of(x).dtype.is_float for x in operands)
@@ -368,6 +381,7 @@ def reduce(
             raise CompileError(f"{what} must be a tuple of {len(tiles)} numbers, one for each tile")
         return given
 
+    tiles = about_to_meet(tiles)
     sizes, presence = _along(axis, tiles)
     results = folding.fold_by(
         lambda a, b: one_for_each(function(a, b), "what the function gives"),
@@ -387,6 +401,9 @@ def dot(a: Tile, b: Tile, axis: str, *, partial: bool = False, tf32: bool = Fals
     for side in (a, b):
         if not isinstance(side, Tile):
             raise CompileError(f"dot multiplies tiles, not {side!r}. For views, use an accumulator")
-    presence = _along(axis, [a, b])[1]
-    result = folding.product(a._value, b._value, axis, presence.by_axis, bool(tf32))
+    a, b = about_to_meet([a, b])
+    sizes, met = _along(axis, [a, b])
+    wanted, presence = to_compute(met, sizes)
+    edges = wanted.by_axis | {axis: met.by_axis[axis]}
+    result = folding.product(a._value, b._value, axis, edges, bool(tf32))
     return _reduced([result], axis, [a, b], presence, partial)[0]

@@ -29,7 +29,7 @@ from rooftile.tile.kernel.masks import common, counting, edge_mask, mask_of, or_
 from rooftile.tile.kernel.presence import NUMBER, Presence, both
 from rooftile.tile.kernel.regions import Region
 from rooftile.tile.kernel.sources import Corner, Source, Strided, TensorSource, corner_of
-from rooftile.tile.kernel.tiles import Tile, joint_sizes, tile_of
+from rooftile.tile.kernel.tiles import Tile, about_to_meet, joint_sizes, tile_of
 from rooftile.tile.partition.boxes import Bool, Int
 
 
@@ -199,5 +199,5 @@ def store_tile(source: Source, region: Region, tile: Tile, mask: Any, adds: bool
     part = _Part.of(source, region, mask)
     if not tile._sizes.items() <= part.sizes.items():
         raise CompileError(f"{tile!r} cannot be stored in a region of {part.sizes}")
-    cast = source.dtype(tile._value)
+    cast = source.dtype(about_to_meet([tile])[0]._value)
     part.transfer("tile_store", to_op(repeated(cast, part.sizes)), adds)
