@@ -249,6 +249,87 @@ def test_a_planes_stores_are_in_order_under_a_branch_that_others_skip(device):
     assert (out[::2] == x[::2, ::-1]).all() and not out[1::2].any()
 
 
+@rt.function
+def under_a_branch(turn, row):
+    if row % 2 == 0:
+        turn()
+
+
+@rt.function
+def in_a_loop(turn, row):
+    for _ in range(row % 3, 0, -1):
+        turn()
+
+
+@rt.function
+def until_a_break(turn, row):
+    count = 0
+    while True:
+        count += 1
+        if count == 2:
+            continue
+        if count > row:
+            return
+        turn()
+
+
+# Each with how many turns a row gets.
+PARTINGS = {
+    "branch": (under_a_branch, lambda row: row % 2 == 0),
+    "loop": (in_a_loop, lambda row: row % 3),
+    "exits": (until_a_break, lambda row: row - (row > 1)),
+}
+
+
+@rt.function
+def by_views(target, source):
+    target.store(source)
+
+
+@rt.function
+def by_tiles(target, source):
+    target.store(source.load())
+
+
+@rt.function
+def by_an_accumulator(target, source):
+    acc = tile.accumulator(source, rt.f32)
+    acc.store(source)
+    target.store(acc)
+
+
+@pytest.mark.parametrize(
+    ("device", "parting", "first", "second"),
+    [
+        *((device, "branch", by_views, by_views) for device in DEVICES),
+        *((device, "exits", by_views, by_tiles) for device in DEVICES),
+        ("cpu", "loop", by_views, by_views),
+        ("sim", "loop", by_tiles, by_tiles),
+        ("sim", "branch", by_tiles, by_views),
+        ("sim", "loop", by_an_accumulator, by_views),
+    ],
+)
+def test_a_groups_stores_are_in_order_where_other_groups_do_not_come(
+    device, parting, first, second
+):
+    part, turns = PARTINGS[parting]
+
+    def kernel(p, between, x):
+        for cube in p:
+            for group in cube:
+
+                def turn(group=group):
+                    first(tile.view(between, "m", "n").at(group), tile.view(x, "m", "n").at(group))
+                    turned = tile.view(between[:, ::-1], "m", "n").at(group)
+                    second(tile.view(x, "m", "n").at(group), turned)
+
+                part(turn, group.origin("m"))
+
+    x, levels = integers(5, 64), Levels.leaf(m=1, n=64).plane_groups(2, m=3).cubes("m")
+    out = run(kernel, Partitioning(Space(m=5, n=64), levels), 0 * x, x.copy(), device=device)[-1]
+    assert out.tolist() == [row[:: (-1) ** turns(m)] for m, row in enumerate(x.tolist())]
+
+
 @rt.kernel
 def normalised(p, x, out):
     for cube in p:

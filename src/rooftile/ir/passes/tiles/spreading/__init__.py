@@ -53,7 +53,8 @@ def spread(program: Program, target: TileTarget) -> dict[Shape, Sizes]:
     planes |= {
         op: planes_of(team, program) for op in graph.ops if (team := _of_several(op, program))
     }
-    order_accesses(program, planes, control, target)
+    if order_accesses(program, planes, control, target):
+        return spread(program, target)
     taken = sum(math.prod(x.shape) * x.dtype.itemsize for x in program.allocations("shared"))
     room = int((target.shared_bytes - taken) * _FOR_OPERANDS)
     buffers: dict[Hashable, Buffer] = {}

@@ -10,15 +10,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from rooftile.errors import CompileError
 from rooftile.ir.analyses.uniformity import Agreement
+from rooftile.ir.messages import Site
 from rooftile.ir.nodes import Block, Buffer, Op, Program
+from rooftile.ir.passes.tiles.spreading.converging import converge, may_wait, parting_op
 from rooftile.ir.passes.tiles.spreading.holders import barrier_for, control_levels
 from rooftile.ir.passes.tiles.writer import TileTarget
 from rooftile.ir.tiles import DealtStore
 
 
 class _Touch(NamedTuple):
-    memory: Buffer | None  # None for any argument, since they may share memory
+    buffer: Buffer
     writes: bool
     planes: int  # that a tile is spread over, or 0
     store: DealtStore | None
@@ -37,7 +40,10 @@ def order_accesses(
     control: dict[Op, Agreement],
     target: TileTarget,
     store_of: Mapping[Op, DealtStore] = {},
-) -> None:
+) -> bool:
+    """Says whether that has changed the branches and loops."""
+    apart: dict[Op, Op] = {}  # the barriers that only some units come to, and where they part
+
     def touches(op: Op, spread: int = 0) -> set[_Touch]:
         spread = planes.get(op, spread)
         blocks = [op.attr.body.block] if op.kind == "tile_apply" else op.blocks
@@ -45,34 +51,74 @@ def order_accesses(
         if op.kind in ("load", "store", "atomic", "tile_load", "tile_store"):
             buffer = op.attr[0] if op.kind == "atomic" else getattr(op.attr, "buffer", op.attr)
             if buffer.space != "local":
-                memory = buffer if buffer.space == "shared" else None
-                found.add(_Touch(memory, not op.kind.endswith("load"), spread, store_of.get(op)))
+                found.add(_Touch(buffer, not op.kind.endswith("load"), spread, store_of.get(op)))
         return found
 
-    def visit(block: Block, pending: set[_Touch]) -> None:
-        ops, block.ops = block.ops, []
+    def barrier_before(
+        op: Op, pairs: list[tuple[_Touch, _Touch]], around: tuple[Op, ...]
+    ) -> Op | None:
+        widest = max(_meeting(*pair) for pair in pairs)
+        if kind := barrier_for(widest, control[op], target):
+            return Op(kind, site=op.site)
+        if widest == 1 and target.serial and control[op] <= Agreement.PLANE:
+            return None  # a CPU's plane runs in step
+        if may_wait(parting := parting_op(around, control)):
+            _refuse_a_race(op, pairs)
+            return None
+        apart[barrier := Op("sync_cube", site=op.site)] = parting
+        return barrier
+
+    def visit(block: Block, pending: set[_Touch], around: tuple[Op, ...]) -> None:
+        ops, done = block.ops, []
         for op in ops:
             own, inner = touches(op), [x for inner in op.blocks for x in inner.ops]
             if not inner or any(control[x] > control[op] for x in inner):
-                widest = max((_meeting(x, y) for x in own for y in pending), default=0)
-                if widest and (kind := barrier_for(widest, control[op], target)):
-                    block.ops.append(barrier := Op(kind, site=op.site))
-                    barrier.block, pending = block, _after(kind, pending)
+                pairs = [(x, y) for x in own for y in pending if _meeting(x, y)]
+                if pairs and (barrier := barrier_before(op, pairs, around)):
+                    done.append(barrier)
+                    barrier.block, pending = block, _after(barrier.kind, pending)
             for nested in op.blocks:
-                visit(nested, pending | own if op.kind in ("for", "loop") else pending)
-            block.ops.append(op)
+                repeats = op.kind in ("for", "loop")
+                visit(nested, pending | own if repeats else pending, (*around, op))
+            done.append(op)
             pending = _after(op.kind, pending) | own
+        block.ops = done
 
-    visit(program.body, set())
+    visit(program.body, set(), ())
+    if apart:
+        converge(program, apart)
+    return bool(apart)
 
 
 def _meeting(a: _Touch, b: _Touch) -> int:
-    """How many planes must meet between two accesses."""
-    if a.memory is not b.memory or not (a.writes or b.writes):
+    """How many planes must meet between two accesses. Any two arguments may share memory."""
+    may_meet = a.buffer is b.buffer or a.buffer.space == b.buffer.space == "global"
+    if not may_meet or not (a.writes or b.writes):
         return 0
     if a.store and b.store and a.store is not b.store and (a.store.copies or b.store.copies):
         return max(a.store.team.planes, b.store.team.planes)
     return max(a.planes, b.planes)
+
+
+def _refuse_a_race(op: Op, pairs: list[tuple[_Touch, _Touch]]) -> None:
+    """An accumulator's units read and write only their own parts, so it may update an array."""
+    for a, b in pairs:
+        own_parts = a.store and b.store and all(map(_is_of_an_accumulator, (a.store, b.store)))
+        if a.buffer is b.buffer and not own_parts:
+            raise CompileError(
+                f"this must wait for the other units' access to {a.buffer.name}, but only some "
+                "of the cube's units come here, and the rest may be waiting for them. Move it "
+                f"after the branch or the loop in which they part\n{_site_of(op)}"
+            )
+
+
+def _site_of(op: Op) -> Site | None:
+    inner = (x for block in op.blocks for x in block.walk())
+    return op.site or next((x.site for x in inner if x.site), None)
+
+
+def _is_of_an_accumulator(store: DealtStore) -> bool:
+    return not store.copies or all(x.attr.space == "local" for x in store.ops if x.kind == "store")
 
 
 def _after(kind: str, pending: set[_Touch]) -> set[_Touch]:
