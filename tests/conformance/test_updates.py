@@ -396,3 +396,16 @@ def test_a_total_out_of_range_is_a_fault_and_touches_nothing(on):
         add.over(1000)(whole[:2])
         on.device.synchronize()
     assert not whole.numpy().any()
+
+
+@pytest.mark.parametrize("which", [0, 3])
+def test_a_total_may_have_a_loaded_index(on, which):
+    @rt.kernel
+    def add(labels, which, totals):
+        if (i := rt.position()) % 7:
+            totals[::-1][which[0]] += labels[i]
+
+    want = np.zeros(4, "i4")
+    want[::-1][which] = LABELS.sum() - LABELS[::7].sum()
+    got = on.result(add.over(300), LABELS, np.int32([which]), shape=4, dtype="i4")
+    assert got.tolist() == want.tolist()

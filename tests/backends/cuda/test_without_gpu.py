@@ -109,6 +109,17 @@ def test_the_compiler_takes_arrays_of_different_types_to_alias():
     assert re.findall(r"\b(STG|LDG)\.", assembly) == ["STG", "STG", "LDG", "STG"]
 
 
+def test_a_totals_loaded_index_is_the_one_that_was_checked():
+    @rt.kernel
+    def add(x, which, totals):
+        totals[which[0]] += x[rt.position()]
+
+    x = np.ones(99, np.int32)
+    assembly = add.over(99).compile(x, x[:1].copy(), x.copy(), target="cuda:sm_80").assembly
+    after_the_units = assembly[assembly.rindex("BAR.SYNC") :]
+    assert "RED.E.ADD" in after_the_units and "LDG" not in after_the_units
+
+
 def test_a_total_is_one_atomic_for_a_cube_and_a_counter_one_for_a_plane():
     @rt.kernel
     def add(x, total):

@@ -42,8 +42,8 @@ class UnitPart:
         with b.inside(b.control("if", b.apply("ne", *sides)).blocks[0]):
             yield
 
-    def hand_in(self, b: Builder, value: Op, hidden: set[Op]) -> None:
-        """Make the atomic. The ops of its offset that are `hidden` from here are made again."""
+    def offset(self, b: Builder, hidden: set[Op]) -> Op:
+        """Of the atomic. Those of its ops that are `hidden` from here are made again."""
         copies = {load: b.get(slot) for load, slot in self.keys.items()}
 
         def again(op: Op) -> Op:
@@ -52,10 +52,11 @@ class UnitPart:
                 copies[op] = b.append(twin)
             return copies.get(op, op)
 
+        return again(self.atomic.args[0])
+
+    def hand_in(self, b: Builder, offset: Op, value: Op) -> None:
         like = self.atomic
-        b.effect(
-            "atomic", again(like.args[0]), value, type=like.type, attr=like.attr, site=like.site
-        )
+        b.effect("atomic", offset, value, type=like.type, attr=like.attr, site=like.site)
 
 
 def sum_in_units(program: Program, never_empty: Op | None = None) -> bool:
@@ -110,7 +111,7 @@ def sum_in_units(program: Program, never_empty: Op | None = None) -> bool:
             for part in own.values():
                 value = b.get(part.slot)
                 with nullcontext() if part in certain else part.if_changes(b, value):
-                    part.hand_in(b, value, hidden)
+                    part.hand_in(b, part.offset(b, hidden), value)
         block.ops += rest
     return True
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable
 
-from rooftile.ir.analyses.atomics import Postponement, form_of
+from rooftile.ir.analyses.atomics import Postponement, form_of, identity
 from rooftile.ir.builder import Builder
 from rooftile.ir.nodes import Block, Buffer, Op, Program, Slot
 from rooftile.ir.passes.over import flatten_over
@@ -20,10 +20,37 @@ from rooftile.ir.types import DType, bf16, f16, f32
 _SHARED_BYTES = 15 << 10  # every GPU has this much. Totals that do not fit stay as they are
 
 
+class _Parts:
+    """A number in each unit, and the shared array in which those meet."""
+
+    def __init__(self, name: str, dtype: DType, how: str, units: int) -> None:
+        self.how, self.slot = how, Slot(dtype.scalar)
+        self.shared = Buffer(name, "shared", dtype, (units,))
+
+    def combined(self, b: Builder, places: list[Op]) -> Op:
+        """In pairs, which rounds least."""
+        values = [b.load(self.shared, place) for place in places]
+        while len(values) > 1:
+            values = [*values[2:], b.apply(self.how, *values[:2])]
+        return values[0]
+
+
 class _CubeTotal(UnitPart):
     def __init__(self, atomic: Op, dtype: DType, units: int) -> None:
-        super().__init__(atomic, Slot(dtype.scalar))
-        self.parts = Buffer(atomic.attr[0].name, "shared", dtype, (units,))
+        name, offset = atomic.attr[0].name, atomic.args[0]
+        self.values = _Parts(name, dtype, atomic.attr[1], units)
+        super().__init__(atomic, self.values.slot)
+        # An index that was loaded again might differ from the one that passed its check.
+        self.offsets = _Parts(name, offset.dtype, "max", units) if _is_loaded(offset) else None
+        self.parts = [self.values, *filter(None, [self.offsets])]
+
+
+def _is_loaded(offset: Op) -> bool:
+    pending, seen = [offset], {offset}
+    while pending:
+        pending += (new := {*pending.pop().args} - seen)
+        seen |= new
+    return any(op.kind == "load" for op in seen)
 
 
 def flatten_with_totals(program: Program, units: int) -> None:
@@ -37,35 +64,43 @@ def flatten_with_totals(program: Program, units: int) -> None:
         if (total := kept.get(op)) is None:
             return op
         total.take(b, op.args[1])
+        if total.offsets:
+            b.set(total.offsets.slot, op.args[0])
         return None
 
     rewrite(program, keep_part)
     totals = list(dict.fromkeys(kept.values()))
+    every = [parts for total in totals for parts in total.parts]
     body, program.body = program.body, Block()
     b, hidden = Builder(program), set(body.walk())
     unit = b.apply(
         "add", b.apply("mul", b.leaf("plane"), b.index(program.plane_dim)), b.leaf("lane")
     )
-    for total in totals:
-        b.set(total.slot, total.nothing(b))
-        b.store(total.parts, unit, total.nothing(b))  # a unit that fails a check stores no more
+    for parts in every:
+        nothing = b.const(identity(parts.how, parts.shared.dtype), parts.slot.type)
+        b.set(parts.slot, nothing)
+        b.store(parts.shared, unit, nothing)  # a unit that fails a check stores no more
     for op in body.ops:
         b.append(op)
-    for total in totals:
-        b.store(total.parts, unit, b.get(total.slot))
+    for parts in every:
+        b.store(parts.shared, unit, b.get(parts.slot))
     b.effect("sync_cube")
     columns = math.isqrt(units)
     assert columns * columns == units
     with b.inside(b.control("if", b.apply("lt", unit, b.index(columns))).blocks[0]):
         column = [b.apply("add", unit, b.index(row)) for row in range(0, units, columns)]
-        for total in totals:
-            b.store(total.parts, unit, _combined(b, total, column))
+        for parts in every:
+            b.store(parts.shared, unit, parts.combined(b, column))
     b.effect("sync_cube")
     with b.inside(b.control("if", b.apply("eq", unit, b.index(0))).blocks[0]):
+        row = [*map(b.index, range(columns))]
         for total in totals:
-            value = _combined(b, total, [*map(b.index, range(columns))])
+            value = total.values.combined(b, row)
             with total.if_changes(b, value):
-                total.hand_in(b, value, hidden)
+                offset = (
+                    total.offsets.combined(b, row) if total.offsets else total.offset(b, hidden)
+                )
+                total.hand_in(b, offset, value)
 
 
 def _part_type(atomic: Op) -> DType:
@@ -81,17 +116,12 @@ def find_totals(program: Program, units: int) -> dict[Op, _CubeTotal]:
     kept: dict[Op, _CubeTotal] = {}
     for op in filter(analysis.is_total, analysis.atomics):
         dtype = _part_type(op)
-        key, size = (op.attr, dtype, form_of(op.args[0])), units * max(4, dtype.itemsize)
-        if key not in totals and size <= room and not dtype.is_narrow_float:
-            totals[key], room = _CubeTotal(op, dtype, units), room - size
+        key = op.attr, dtype, form_of(op.args[0])
+        if key not in totals and not dtype.is_narrow_float:
+            total = _CubeTotal(op, dtype, units)
+            size = units * sum(max(4, parts.shared.dtype.itemsize) for parts in total.parts)
+            if size <= room:
+                totals[key], room = total, room - size
         if key in totals:
             kept[op] = totals[key]
     return kept
-
-
-def _combined(b: Builder, total: _CubeTotal, places: list[Op]) -> Op:
-    """In pairs, which rounds least."""
-    values = [b.load(total.parts, place) for place in places]
-    while len(values) > 1:
-        values = [*values[2:], b.apply(total.how, *values[:2])]
-    return values[0]
