@@ -330,6 +330,23 @@ def test_a_groups_stores_are_in_order_where_other_groups_do_not_come(
     assert out.tolist() == [row[:: (-1) ** turns(m)] for m, row in enumerate(x.tolist())]
 
 
+def test_stores_that_cannot_be_ordered_are_refused():
+    def kernel(p, x, between, flag):
+        for cube in p:
+            for group in cube:
+                if group.origin("m") == 0:
+                    tile.view(between, "m", "n").at(group).store(tile.view(x, "m", "n"))
+                    tile.view(x, "m", "n").at(group).store(tile.view(between[:, ::-1], "m", "n"))
+                    rt.atomic_exchange(flag, 0, 1)
+                else:
+                    while rt.atomic_add(flag, 0, 0) == 0:
+                        pass
+
+    x, levels = integers(2, 64), Levels.leaf(m=1, n=64).plane_groups(2, m=2).cubes("m")
+    with pytest.raises(rt.CompileError, match=r"(?s)Move it after the branch.*between\[:, ::-1\]"):
+        run(kernel, Partitioning(Space(m=2, n=64), levels), x, x, np.zeros(1, "i4"))
+
+
 @rt.kernel
 def normalised(p, x, out):
     for cube in p:

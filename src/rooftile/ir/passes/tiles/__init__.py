@@ -42,7 +42,7 @@ def lower_tiles(program: Program, target: TileTarget, stores: Sequence[DealtStor
     if teams_in(program):
         from rooftile.ir.passes.tiles.spreading import spread  # a first call is timed
 
-        wholes = spread(program, target)
+        wholes = spread(program, target, stores)
         remove_dead_code(program)
     widen_products(program)
     lower_to_vectors(program, target, wholes)

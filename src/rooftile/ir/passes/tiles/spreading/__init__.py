@@ -6,7 +6,7 @@ Afterwards every tile is one unit's own. Where units may disagree, each keeps a 
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from rooftile.ir.builder import Builder
@@ -30,6 +30,7 @@ from rooftile.ir.passes.tiles.teams import planes_of, team_of
 from rooftile.ir.passes.tiles.writer import TileTarget, TileWriter
 from rooftile.ir.rewriting import rebuild, rewrite
 from rooftile.ir.tiles import (
+    DealtStore,
     Addressing,
     Application,
     Shape,
@@ -44,7 +45,9 @@ from rooftile.ir.tiles import (
 _FOR_OPERANDS = 0.7  # of the shared memory that is free. The rest is for reductions and the like
 
 
-def spread(program: Program, target: TileTarget) -> dict[Shape, Sizes]:
+def spread(
+    program: Program, target: TileTarget, stores: Sequence[DealtStore]
+) -> dict[Shape, Sizes]:
     """Gives the sizes of the tile that each shape of part comes from."""
     graph, control, w = Graph(program), control_levels(program), TileWriter(program, target)
     chosen = choose_holders(program, graph, control, target)
@@ -53,8 +56,8 @@ def spread(program: Program, target: TileTarget) -> dict[Shape, Sizes]:
     planes |= {
         op: planes_of(team, program) for op in graph.ops if (team := _of_several(op, program))
     }
-    if order_accesses(program, planes, control, target):
-        return spread(program, target)
+    if order_accesses(program, planes, control, target, stores):
+        return spread(program, target, stores)
     taken = sum(math.prod(x.shape) * x.dtype.itemsize for x in program.allocations("shared"))
     room = int((target.shared_bytes - taken) * _FOR_OPERANDS)
     buffers: dict[Hashable, Buffer] = {}

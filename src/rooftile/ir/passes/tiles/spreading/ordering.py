@@ -6,7 +6,7 @@ compiler's choice, so a kernel could not know that it needs them.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -28,10 +28,9 @@ class _Touch(NamedTuple):
 
 
 def order_dealt_stores(program: Program, stores: Sequence[DealtStore], target: TileTarget) -> None:
-    store_of = {op: store for store in stores for op in store.ops}
     # A CPU's plane runs in step, so it can always meet, though tiles use none of its shuffles.
     target = replace(target, plane_ops=target.plane_ops or target.serial)
-    order_accesses(program, {}, control_levels(program), target, store_of)
+    order_accesses(program, {}, control_levels(program), target, stores)
 
 
 def order_accesses(
@@ -39,9 +38,10 @@ def order_accesses(
     planes: dict[Op, int],
     control: dict[Op, Agreement],
     target: TileTarget,
-    store_of: Mapping[Op, DealtStore] = {},
+    stores: Sequence[DealtStore],
 ) -> bool:
     """Says whether that has changed the branches and loops."""
+    store_of = {op: store for store in stores for op in store.ops}
     apart: dict[Op, Op] = {}  # the barriers that only some units come to, and where they part
 
     def touches(op: Op, spread: int = 0) -> set[_Touch]:
@@ -62,6 +62,8 @@ def order_accesses(
             return Op(kind, site=op.site)
         if widest == 1 and target.serial and control[op] <= Agreement.PLANE:
             return None  # a CPU's plane runs in step
+        if all(a.store and a.store is b.store for a, b in pairs):
+            return None  # its pieces come in no order
         if may_wait(parting := parting_op(around, control)):
             _refuse_a_race(op, pairs)
             return None
