@@ -273,6 +273,58 @@ def test_assignments_are_repeated_but_a_counter_counts_recordings():
     assert first.log[:, 0].tolist() == [*range(1, 10)] and (second.log == 2 * first.log).all()
 
 
+def test_a_count_or_a_log_that_a_tuned_function_reads_is_kept_up():
+    steps, counts, log, calls = 0, {"steps": 0}, [], []
+
+    @rt.kernel
+    def put(out):
+        out[0] = steps
+
+    @rt.autotune(configs=[{"block": 1}])
+    def note(out, block):
+        calls.append("note")
+        put.over(1)(out)
+        out[1:] = counts["steps"], len(log)
+
+    def counting(out):
+        nonlocal steps
+        calls.append("body")
+        steps += 1
+        counts["steps"] += 1
+        note(out)
+
+    out, step = np.zeros(3), rt.graph(counting)
+    with rt.settings(tune_effort="off"):
+        for n in range(1, 9):
+            step(out)
+            assert out.tolist() == [n, n, 0]
+        assert calls.count("body") <= 4
+        step = rt.graph(lambda out: log.append(1) or note(out))
+        for n in range(1, 4):
+            step(out)
+            assert out[2] == n
+
+
+def test_a_kernel_never_runs_with_a_count_that_has_stopped():
+    steps = 0
+
+    @rt.kernel
+    def put(out):
+        out[0] = steps
+
+    @rt.graph
+    def step(out):
+        nonlocal steps
+        steps += 1
+        put.over(1)(out)
+
+    out = np.zeros(1)
+    with pytest.raises(rt.Error, match=r"(?s)Pass that as an argument.*put\.over"):
+        for n in range(1, 6):
+            step(out)
+            assert out[0] == n
+
+
 def test_a_result_is_made_again_without_its_classs_own_new():
     class Pair:
         def __new__(cls, first, second):

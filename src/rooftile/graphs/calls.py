@@ -9,6 +9,7 @@ import inspect
 import itertools
 import operator
 from collections import defaultdict
+from collections.abc import Hashable
 from functools import partial
 from types import CellType, CodeType, FrameType, FunctionType, MethodType
 from typing import Any
@@ -54,8 +55,8 @@ def _reads_attributes(f: Any, name: str) -> bool:
 class CallHooks(ObjectHooks):
     """A user's function is called as its twin: a rewritten copy with the same variables."""
 
-    def __init__(self, recorder: GraphRecorder) -> None:
-        super().__init__(recorder)
+    def __init__(self, recorder: GraphRecorder, read_counts: set[Hashable]) -> None:
+        super().__init__(recorder, read_counts)
         self._twins: dict[FunctionType, FunctionType] = {}
         self._twin_codes: set[int] = set()  # with their comprehensions
         self._inner_codes: set[int] = set()  # of the functions that they define
@@ -163,6 +164,7 @@ class CallHooks(ObjectHooks):
     @unwatched()
     def _call_ours(self, f: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module = purity.module_of(f)
+        self.unfollowed.note_call(f, leaves_of((args, kwargs)))
         if module == "rooftile.tune.dispatch" and not purity.is_ours(getattr(f, "__wrapped__", f)):
             given = mapped(self._constant_if_array, (args, kwargs))
             return self.recorder.call_python(f, *given)

@@ -23,6 +23,7 @@ from rooftile.graphs.notes import GraphRecorder
 from rooftile.graphs.outside import GET, Access, has_state, is_users_namespace
 from rooftile.graphs.purity import is_followed
 from rooftile.graphs.refusals import RETURN_IT, refuse, refuse_change, unwatched
+from rooftile.graphs.unfollowed import UnfollowedCode
 from rooftile.language.rewriting.origins import Origin, in_library, origin_of
 from rooftile.language.watching.constants import MISSING, attributes_of
 from rooftile.runtime.symbolic.numbers import pinned, value_of
@@ -52,11 +53,14 @@ class ObjectHooks:
 
     call: Callable[..., Any]
 
-    def __init__(self, recorder: GraphRecorder) -> None:
+    def __init__(self, recorder: GraphRecorder, read_counts: set[Hashable]) -> None:
         self.recorder, self.outside = recorder, recorder.outside
         self.made: dict[int, Any] = {}  # the instances that the body has made
         self._counted: dict[Hashable, tuple[Any, Access, Any]] = {}
         self._used: set[Hashable] = set()
+        self._added_to: dict[int, Any] = {}
+        self._read_counts = read_counts  # the places that earlier recordings saw other code read
+        self.unfollowed = UnfollowedCode()
 
     def is_outside(self, x: Any) -> bool:
         """One that no hook has seen, such as a class, is held by the list from now on."""
@@ -138,6 +142,7 @@ class ObjectHooks:
         args, kwargs = mapped(value_of, (args, kwargs))
         change = operator.methodcaller(name, *args, **kwargs)
         change(owner)
+        self._added_to[id(owner)] = owner
         self.outside.note_change(owner, change)
 
     def item(self, owner: Any, key: Any) -> Any:
@@ -186,15 +191,15 @@ class ObjectHooks:
         _DELETE[access](owner, key)
 
     def count(self, owner: Any, access: Access, key: Any) -> None:
-        """`+= 1`. It counts recordings, unless the body has another use for the number, or that is
-        an object's attribute, such as the length of a cache."""
+        """`+= 1`. It counts recordings, unless the body or what it calls has another use for the
+        number, or that is an object's attribute, such as the length of a cache."""
         owner, now = self.outside.original(owner), None
         is_state = access == "attribute" and is_instance(owner)
         if self.is_outside(owner) and not is_state and not isinstance(key, slice):
             key = self._key(owner, key) if access == "item" else key
             with unwatched(), suppress(Exception):
                 now = GET[access](owner, key)
-        if type(now) is not int:
+        if type(now) is not int or self.outside.place(owner, access, key) in self._read_counts:
             before = (self.item if access == "item" else self.attribute)(owner, key)
             return self.assign(
                 owner, access, key, self.update("add", self.outside.whole(before), 1)
@@ -205,7 +210,17 @@ class ObjectHooks:
         self.outside.assign(owner, access, key, counted)
         self._counted[self.outside.place(owner, access, key)] = owner, access, key
 
+    @unwatched()
+    def _drop_if_read_unseen(self) -> None:
+        """The next recording repeats such a count where it stands, as it does any assignment."""
+        code, counted = self.unfollowed, self._counted.items()
+        read = {place for place, (owner, _, key) in counted if code.may_read(owner, key)}
+        self._read_counts |= read
+        if read or any(code.may_look_into(x, _ADDING) for x in self._added_to.values()):
+            self.recorder.lasts = False
+
     def repeat_counts(self) -> None:
+        self._drop_if_read_unseen()
         for place, (owner, access, key) in self._counted.items():
             if place in self._used or self.outside.is_copied(owner):
                 self.recorder.repeat(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from rooftile.errors import CompileError, Error
@@ -40,13 +40,14 @@ class _GraphRules(ListRules):
 class GraphLists(LaunchLists):
     def __init__(self) -> None:
         super().__init__(_GraphRules(), spare_bytes=math.inf)
+        self.read_counts: set[Hashable] = set()  # see `ObjectHooks.count`
 
     def __reduce__(self) -> tuple[Any, ...]:
         return GraphLists, ()  # a graph that is sent to another process records again there
 
 
 def record(
-    lists: LaunchLists, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    lists: GraphLists, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     if current.observed or current.recorder or tracing.trace:
         return function(*args, **kwargs)  # a profile, or the tuner, must see each launch
@@ -56,7 +57,7 @@ def record(
     except Undescribable as reason:
         log(f"a graph runs as a plain function, since {reason}")
         return function(*args, **kwargs)
-    calls, outside = CallHooks(recorder), recorder.outside
+    calls, outside = CallHooks(recorder, lists.read_counts), recorder.outside
 
     def run() -> Any:
         given, named = outside.enter(tuple(stand_ins))

@@ -30,9 +30,9 @@ from rooftile.ir.passes.tiles.teams import planes_of, team_of
 from rooftile.ir.passes.tiles.writer import TileTarget, TileWriter
 from rooftile.ir.rewriting import rebuild, rewrite
 from rooftile.ir.tiles import (
-    DealtStore,
     Addressing,
     Application,
+    DealtStore,
     Shape,
     Sizes,
     Team,
