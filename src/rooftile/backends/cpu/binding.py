@@ -6,7 +6,7 @@ import ctypes
 import platform
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -43,9 +43,12 @@ def pass_builder(target: Any, options: Any) -> Iterator[Any]:
 
 
 @contextmanager
-def pass_manager(builder: Any) -> Iterator[Any]:
-    passes = builder.getModulePassManager()
+def pass_manager(builder: Any, names: Sequence[str] | None) -> Iterator[Any]:
+    """With the passes of these names, or else with the builder's."""
+    passes = llvm.create_new_module_pass_manager() if names else builder.getModulePassManager()
     try:
+        for name in names or ():
+            getattr(passes, f"add_{name}_pass")()
         yield passes
     finally:  # its own `close` finds another base's `_dispose`, which does nothing
         llvm.NewPassManager._dispose(passes)

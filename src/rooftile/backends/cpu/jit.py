@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from rooftile.backends.cpu.binding import llvm, lock, pass_builder, pass_manager
-from rooftile.backends.cpu.machine import VECTOR_LOOP, Machine
+from rooftile.backends.cpu.machine import SCHEDULED, VECTOR_LOOP, Machine
 from rooftile.errors import InternalError
 from rooftile.runtime import room
 from rooftile.runtime.device import Listing
@@ -17,6 +17,8 @@ from rooftile.runtime.device import Listing
 _ROOM_BYTES = 6 << 20
 _ROOM_PER_LINE = 3500
 _ROOM_PER_CHARACTER = 16
+
+_FEW_PASSES = "sroa simplify_cfg instruction_combine loop_rotate loop_unroll simplify_cfg".split()
 
 
 @cache
@@ -50,7 +52,7 @@ def _module(text: str, machine: Machine, optimize: bool) -> Iterator[Any]:
             except RuntimeError as error:
                 raise InternalError(f"generated LLVM IR is not valid: {error}") from None
             if optimize:
-                _optimize(module, target, VECTOR_LOOP in text)
+                _optimize(module, target, text)
             yield module
 
 
@@ -61,13 +63,18 @@ def _context(text: str) -> Any:
     return llvm.create_context()
 
 
-def _optimize(module: Any, target: Any, vector_loops: bool) -> None:
-    """LLVM's O2, less its vectorisers and unroller: the code generator has made those choices."""
+def _optimize(module: Any, target: Any, text: str) -> None:
+    """LLVM's O2, less its vectorisers and unroller: the code generator has made those choices.
+
+    Code that is scheduled as well runs as fast after a few passes, which take a fifth of the time.
+    """
     with llvm.create_pipeline_tuning_options(speed_level=2) as options:
         options.slp_vectorization = options.loop_unrolling = False
-        options.loop_vectorization = options.loop_interleaving = vector_loops
-        with pass_builder(target, options) as builder, pass_manager(builder) as passes:
-            passes.run(module, builder)
+        options.loop_vectorization = options.loop_interleaving = VECTOR_LOOP in text
+        with pass_builder(target, options) as builder:
+            few = _FEW_PASSES if text.startswith(SCHEDULED) else None
+            with pass_manager(builder, few) as passes:
+                passes.run(module, builder)
 
 
 @cache

@@ -8,6 +8,7 @@ from functools import cache
 from rooftile.errors import DeviceError
 
 VECTOR_LOOP = "rooftile.loop.vectorize"  # in LLVM IR: marks a loop that LLVM's vectoriser may take
+SCHEDULED = "; scheduled\n"  # and this starts a module whose vectors and loops are all chosen
 
 
 @dataclass(frozen=True)

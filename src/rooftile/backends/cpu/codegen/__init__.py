@@ -11,14 +11,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from rooftile.backends.cpu.codegen import cubes, over, pieces, postponing, slots
+from rooftile.backends.cpu.codegen import cubes, invariants, over, pieces, postponing, slots
+from rooftile.backends.cpu.codegen.facts import Facts
 from rooftile.backends.cpu.codegen.frame import ARGS, CONTEXT, SCRATCH, TaskFrame
 from rooftile.backends.cpu.codegen.grouping import lower_to_lanes
 from rooftile.backends.cpu.codegen.ledger import UpdateLedger
 from rooftile.backends.cpu.codegen.outcome import describe
 from rooftile.backends.cpu.codegen.text import LlvmDeclarations, Reg
 from rooftile.backends.cpu.codegen.workspace import updated_arrays
-from rooftile.backends.cpu.machine import Machine
+from rooftile.backends.cpu.machine import SCHEDULED, Machine
 from rooftile.errors import CompileError
 from rooftile.ir.analyses.uniformity import divergent_barriers
 from rooftile.ir.nodes import Program
@@ -70,7 +71,11 @@ def emit(program: Program, machine: Machine) -> LlvmModule:
 
     parameters = f"{ARGS}, {begin}, {end}, ptr noalias align {_PAGE} {SCRATCH.name}, {CONTEXT}"
     scratch_bytes = runner.scratch_bytes
-    if runner.code.effort <= _MAX_WHOLE_EFFORT:
+    is_whole = runner.code.effort <= _MAX_WHOLE_EFFORT
+    is_scheduled = is_whole and _is_scheduled(facts)
+    if is_scheduled:
+        runner.code.lines = invariants.hoisted(runner.code.lines)
+    if is_whole:
         functions = [runner.code.function(f"i32 @run({parameters})")]
     else:
         scratch_bytes += -scratch_bytes % _PAGE
@@ -79,8 +84,17 @@ def emit(program: Program, machine: Machine) -> LlvmModule:
         scratch_bytes += kept_bytes
     functions[0] = "".join(others.values()) + functions[0]
     text, *rest = declarations.modules(functions)
+    text = SCHEDULED * is_scheduled + text
     outcome = partial(describe, [plan.main, *ledger.served], runner.ways, ledger)
     return LlvmModule(text, scratch_bytes, tuple(rest), outcome, ("run", *others))
+
+
+def _is_scheduled(facts: Facts) -> bool:
+    """Whether a cube's one unit works on vectors, as tiles do once they are lowered."""
+    program = facts.program
+    if program.over_rank or program.units > 1 or facts.vector_loops:
+        return False
+    return any(op.type.width for op in program.body.walk())
 
 
 def _refuse_divergent_barriers(program: Program) -> None:

@@ -111,6 +111,9 @@ class Arithmetic:
             if kind.endswith("_raw") and rest[0].name.startswith("%"):
                 # A lane that is off may shift too far, and its poison must not reach a mask.
                 return code.value(f"freeze {result}", a.element, a.width)
+            if kind.endswith("_trunc") and rest[0].name[0] == "%" and a.type in ("i32", "i64"):
+                # Or LLVM may compute an address that depends on it anew, inside the inner loop.
+                return code.opaque(result)
             return result
         match kind:
             case "neg":

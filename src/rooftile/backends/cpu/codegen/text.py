@@ -103,6 +103,10 @@ class LlvmDeclarations:
         self.intrinsics: dict[str, str] = {}
         self.metadata: list[str] = []
         self._alias_root = self.node('!{!"rooftile"}')
+        self.odds = [  # tags for a branch that is seldom taken, and for one that mostly is
+            ", !prof " + self.node(f'!{{!"branch_weights", !"expected", {weights}}}')
+            for weights in ("i32 1, i32 2000", "i32 2000, i32 1")
+        ]
 
     def node(self, text: str) -> str:
         name = f"!{len(self.metadata)}"
@@ -378,11 +382,10 @@ class Code:
 
     def require(self, condition: Reg, otherwise: str, likely: bool | None = None) -> None:
         """Go on if `condition` holds, and jump if not."""
-        if likely is not None:
-            condition = self.intrinsic("expect", condition, constant(likely, "i1"))
         onward, self.unbranched = self.label(), 0
+        odds = "" if likely is None else self.declarations.odds[likely]
         self.effort += _BRANCH_EFFORT
-        self.do(f"br {condition}, label %{onward}, label %{otherwise}")
+        self.do(f"br {condition}, label %{onward}, label %{otherwise}{odds}")
         self.start(onward)
 
     @contextmanager
