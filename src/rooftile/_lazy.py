@@ -22,11 +22,14 @@ def loader(
     homes = {name: part for part, names in parts.items() for name in names.split()}
 
     def find(name: str) -> object:
-        if name in packages.split():
-            return import_module(f"{package}.{name}")
-        if name not in homes:
+        if name not in homes and name not in packages.split():
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        module = import_module(f"{package}.{homes[name]}")
+        from rooftile._collector import paused
+
+        with paused():
+            module = import_module(f"{package}.{homes.get(name, name)}")
+        if name not in homes:
+            return module
         # All at once, so that the package does not change while a kernel is being traced.
         namespace.update({each: getattr(module, each) for each in parts[homes[name]].split()})
         return namespace[name]

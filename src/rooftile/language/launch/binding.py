@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import Any
 
+from rooftile import _collector
 from rooftile.errors import CompileError, LaunchError
 from rooftile.ir.types import i64
 from rooftile.language.core.trace import tracing
@@ -98,7 +99,7 @@ class BoundLaunch:
             current.recorder.may_start_again = False
         parameters = [pair for pair in self._leaves() if not isinstance(pair[0], Constant)]
         device = launch_device(parameters)
-        with recorded_by(None):
+        with recorded_by(None), _collector.paused():
             traced = self.trace(device.properties, small, stored=not device.simulated)
             made = Specialisation(traced, device, parameters)
         with _changing:

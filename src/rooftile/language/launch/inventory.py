@@ -8,6 +8,7 @@ all that they name, but not by their module or their file.
 
 from __future__ import annotations
 
+import builtins
 import dataclasses
 import dis
 import functools
@@ -275,7 +276,7 @@ class Inventory:
         if use.source == "cell":
             value = cell_value(cells[use.name])
         else:
-            value = f.__globals__.get(use.name, f.__builtins__.get(use.name, MISSING))
+            value = f.__globals__.get(use.name, getattr(builtins, use.name, MISSING))
             if type(value) is not ModuleType or in_library(value.__name__):
                 self._covered.add((id(f.__globals__), use.name))
         for how, name in use.steps:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from rooftile import _collector
 from rooftile.errors import LaunchError
 from rooftile.ir.types import i32
 from rooftile.language.launch.arguments import ArraySignature, Owners
@@ -90,7 +91,8 @@ class Specialisation:
             return self._run
         variant = self._sharing.variant(grid, values)
         if variant not in self._variants:
-            self._variants[variant] = self.device._load(variant.program())
+            with _collector.paused():
+                self._variants[variant] = self.device._load(variant.program())
         return self._variants[variant]
 
     def _check(self, grid: tuple[int, ...], values: list[Any]) -> None:
