@@ -42,8 +42,9 @@ def _hook(name: str, at: ast.AST, *arguments: Any) -> ast.Call:
 class _Rewriter(ast.NodeTransformer):
     def __init__(self, function: ast.FunctionDef, original: CodeType) -> None:
         body = function.body
-        shared = scopes.declared(body, ast.Global) | scopes.declared(body, ast.Nonlocal)
-        caught = [n.name for n in scopes.own_nodes(body) if isinstance(n, ast.ExceptHandler)]
+        inside = scopes.own_nodes(body)
+        shared = scopes.declared(inside, ast.Global) | scopes.declared(inside, ast.Nonlocal)
+        caught = [n.name for n in inside if isinstance(n, ast.ExceptHandler)]
         own = {*scopes.parameters(function.args), *scopes.assigned(body), *caught}
         self._class = (class_around(original) or "").lstrip("_")
         self._locals = {
@@ -241,5 +242,5 @@ def rewritten(function: Any) -> CodeType:
         tree = as_function(found[0])
         tree.body = _Rewriter(tree, code).statements(tree.body)
         shown = code.replace(co_filename=found[1].shown_name())
-        by_file[code.co_filename] = compiled(tree, shown, HOOKS)
+        by_file[code.co_filename] = compiled(ast.fix_missing_locations(tree), shown, HOOKS)
     return by_file[code.co_filename]

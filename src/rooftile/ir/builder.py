@@ -16,6 +16,8 @@ from rooftile.ir.nodes import VOID, Block, Buffer, Op, Program, Slot
 from rooftile.ir.ops import OPS
 from rooftile.ir.types import DType, Type, bool_, f64, i64, u64
 
+_CONSTANT = ("const", "splat")  # the kinds of op that may have a `constant`
+
 
 def as_array(op: Op) -> numerics.Values:
     """A constant as a 0-d array."""
@@ -94,7 +96,8 @@ class Builder:
         """An element-wise op of the table."""
         spec = OPS[kind]
         type = args[0].type.of(bool_) if spec.gives_bool else args[0].type
-        if spec.evaluate and all(arg.constant is not None for arg in args):
+        may_fold = args[0].kind in _CONSTANT and args[-1].kind in _CONSTANT
+        if may_fold and spec.evaluate and all(arg.constant is not None for arg in args):
             with np.errstate(all="ignore"):
                 return self.const(spec.evaluate(*map(as_array, args)), type)
         return self.pure(kind, type, *args)

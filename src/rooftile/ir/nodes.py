@@ -104,8 +104,9 @@ class Block:
         while pending:
             op = pending.pop()
             yield op
-            for inner in op.blocks[::-1]:
-                pending += inner.ops[::-1]
+            if op.blocks:
+                for inner in op.blocks[::-1]:
+                    pending += inner.ops[::-1]
 
     @property
     def breaks(self) -> bool:

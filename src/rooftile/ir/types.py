@@ -12,7 +12,10 @@ import numpy as np
 class DType:
     """An element type. Calling one casts, in a kernel and on the host alike."""
 
-    __slots__ = ("bits", "dtype", "itemsize", "kind", "name", "part", "scalar")
+    __slots__ = (
+        *("bits", "bounds", "dtype", "itemsize", "kind", "name", "part", "scalar"),
+        *("is_complex", "is_float", "is_int", "is_narrow_float"),
+    )
 
     cast: ClassVar[Callable[[Any, DType], Any]]  # set by the language, which knows traced values
 
@@ -24,34 +27,15 @@ class DType:
         self.itemsize: int = self.dtype.itemsize
         self.bits: int = 8 * self.itemsize
         self.scalar = Type(self)
-
-    @property
-    def is_float(self) -> bool:
-        return self.kind == "f"
-
-    @property
-    def is_int(self) -> bool:
-        return self.kind in "iu"
-
-    @property
-    def is_complex(self) -> bool:
-        return self.kind == "c"
-
-    @property
-    def is_narrow_float(self) -> bool:
-        """Whether the IR only stores and casts this type, and computes in f32."""
-        return self.kind == "f" and self.bits < 32
-
-    @property
-    def bounds(self) -> tuple[int, int]:
-        """The least and the greatest value of an int or bool type."""
-        if self.kind == "i":
-            return -(1 << (self.bits - 1)), (1 << (self.bits - 1)) - 1
-        return 0, 1 if self.kind == "b" else (1 << self.bits) - 1
+        self.is_float, self.is_int, self.is_complex = kind == "f", kind in "iu", kind == "c"
+        # Whether the IR only stores and casts this type, and computes in f32.
+        self.is_narrow_float = kind == "f" and self.bits < 32
+        # The least and the greatest value of an int or bool type.
+        least = -(1 << (self.bits - 1)) if kind == "i" else 0
+        self.bounds: tuple[int, int] = least, 1 if kind == "b" else least + (1 << self.bits) - 1
 
     def holds(self, value: int) -> bool:
-        least, greatest = self.bounds
-        return least <= value <= greatest
+        return self.bounds[0] <= value <= self.bounds[1]
 
     def __call__(self, value: Any) -> Any:
         return DType.cast(value, self)

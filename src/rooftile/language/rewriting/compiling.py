@@ -7,13 +7,13 @@ import ast
 from types import CodeType
 
 from rooftile.language.rewriting.source import Definition, nested_code
-from rooftile.language.rewriting.trees import fill_locations
+from rooftile.language.rewriting.trees import placed
 
 
 def as_function(tree: Definition) -> ast.FunctionDef:
     if isinstance(tree, ast.Lambda):
-        body: list[ast.stmt] = [ast.copy_location(ast.Return(tree.body), tree.body)]
-        tree = ast.copy_location(ast.FunctionDef("_rt_lambda", tree.args, body, []), tree)
+        body: list[ast.stmt] = [placed(ast.Return(tree.body), tree.body)]
+        tree = placed(ast.FunctionDef("_rt_lambda", tree.args, body, []), tree)
     tree.decorator_list, tree.name = [], "_rt_function"  # its own name must not become a cell
     return tree
 
@@ -26,7 +26,7 @@ def class_around(code: CodeType) -> str | None:
 
 
 def compiled(tree: ast.FunctionDef, original: CodeType, hooks: str) -> CodeType:
-    """Its free variables are among those of the original, and `hooks`."""
+    """Every node must have a position. The free variables are the original's, and `hooks`."""
     body: list[ast.stmt] = [tree]
     if owner := class_around(original):
         body = [ast.ClassDef(owner, [], [], body, [])]
@@ -36,8 +36,7 @@ def compiled(tree: ast.FunctionDef, original: CodeType, hooks: str) -> CodeType:
     factory = ast.FunctionDef(
         "_rt_factory", ast.arguments([], free, None, [], [], None, []), body, []
     )
-    module = ast.Module([ast.copy_location(factory, tree)], [])
-    fill_locations(module.body)
+    module = ast.Module([placed(factory, tree)], [])
     flags = original.co_flags & __future__.annotations.compiler_flag
     whole = compile(module, original.co_filename, "exec", flags, dont_inherit=True)
     code = next(code for code in nested_code(whole) if code.co_name == tree.name)

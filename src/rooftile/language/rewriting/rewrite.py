@@ -34,7 +34,7 @@ from rooftile.language.rewriting.rewrite_expressions import (
     thunk,
 )
 from rooftile.language.rewriting.source import Definition
-from rooftile.language.rewriting.trees import walk
+from rooftile.language.rewriting.trees import placed, walk
 
 _FRAME = "_rt_f"
 _Node = TypeVar("_Node", bound=ast.AST)
@@ -63,12 +63,12 @@ def _if_alive(body: list[ast.stmt]) -> list[ast.stmt]:
 
 def _at(place: ast.AST, nodes: list[_Node]) -> list[_Node]:
     """Give generated statements the position of `place`."""
-    return [node if hasattr(node, "lineno") else ast.copy_location(node, place) for node in nodes]
+    return [placed(node, place) for node in nodes]
 
 
 def _keyword(node: ast.stmt, word: str) -> ast.AST:
     """The position of a statement's first word."""
-    place = ast.copy_location(ast.Pass(), node)
+    place = placed(ast.Pass(), node)
     place.end_lineno, place.end_col_offset = node.lineno, node.col_offset + len(word)
     return place
 
@@ -117,21 +117,19 @@ class _Rewriter(ExpressionRewriter):
         """The names that `nodes` assign, and a lambda that lists the others that they use."""
         names = [name for name in scopes.assigned(nodes) if name in self.scope.variables]
         others = [use for use in scopes.uses(nodes) if use.id not in names]
-        listed: list[ast.expr] = [ast.copy_location(_load(use.id), use) for use in others]
+        listed: list[ast.expr] = [placed(_load(use.id), use) for use in others]
         return names, thunk(ast.Tuple(listed, ast.Load()))
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
         given = scopes.parameters(node.args)
-        outer = scopes.declared(node.body, ast.Global)
-        enclosing = scopes.declared(node.body, ast.Nonlocal)
-        rebound = {n for o in walk(node) if isinstance(o, ast.Nonlocal) for n in o.names}
-        bound = {n.id for n in scopes.own_nodes(node.body) if isinstance(n, ast.Name)
-                 and not isinstance(n.ctx, ast.Load)}  # fmt: skip
+        inside = scopes.own_nodes(node.body)
+        outer, enclosing = (scopes.declared(inside, kind) for kind in (ast.Global, ast.Nonlocal))
+        nested = walk(*(n for n in inside if isinstance(n, scopes.SCOPES)))
+        rebound = enclosing | scopes.declared(nested, ast.Nonlocal)
+        bound = {n.id for n in inside if type(n) is ast.Name and type(n.ctx) is not ast.Load}
         own = [n for n in scopes.assigned(node.body) if n in bound or n not in rebound]
         fresh = [name for name in own if name not in {*given, *outer, *enclosing}]
-        generator = any(
-            isinstance(n, ast.Yield | ast.YieldFrom) for n in scopes.own_nodes(node.body)
-        )
+        generator = any(type(n) in (ast.Yield, ast.YieldFrom) for n in inside)
         before = self.scope, self.locals
         shared = sorted(enclosing & self.locals)
         self.scope = _Scope({*given, *fresh, *shared}, outer | (enclosing - self.locals))
@@ -180,9 +178,9 @@ class _Rewriter(ExpressionRewriter):
         names, uses = self.variables(chain[:1])
         name, body = self.fresh(), []
         for arm in chain:
-            end = ast.copy_location(_EndOfArm(), arm.test)
+            end = placed(_EndOfArm(), arm.test)
             end.chain = name
-            body.append(ast.copy_location(ast.If(arm.test, [*arm.body, end], []), arm))
+            body.append(placed(ast.If(arm.test, [*arm.body, end], []), arm))
         start = hook("Loop", _load(_FRAME), ast.Constant(None), thunk(_tuple(names)), uses)
         arms = self.block([*body, *chain[-1].orelse])
         return _at(chain[0].test, [_assign(name, start), *arms, ast.Expr(method(name, "close"))])
@@ -227,18 +225,18 @@ class _Rewriter(ExpressionRewriter):
 
     def visit_Yield(self, node: ast.Yield) -> ast.expr:
         value = method(_FRAME, "yielding", self.visit(node.value or ast.Constant(None)))
-        return ast.copy_location(method(_FRAME, "resumed", ast.Yield(value)), node)
+        return placed(method(_FRAME, "resumed", ast.Yield(value)), node)
 
     def visit_YieldFrom(self, node: ast.YieldFrom) -> ast.expr:
         problem = "`yield from` gives no value in a kernel. Make it a statement of its own"
-        return ast.copy_location(hook("refuse", ast.Constant(problem)), node)
+        return placed(hook("refuse", ast.Constant(problem)), node)
 
     def visit_Expr(self, node: ast.Expr) -> ast.AST | list[ast.stmt]:
         if isinstance(node.value, ast.YieldFrom):
             item = self.fresh()
-            each = ast.copy_location(ast.Expr(ast.Yield(_load(item))), node)
+            each = placed(ast.Expr(ast.Yield(_load(item))), node)
             loop = ast.For(ast.Name(item, ast.Store()), node.value.value, [each], [])
-            return self.visit_For(ast.fix_missing_locations(ast.copy_location(loop, node)))
+            return self.visit_For(placed(loop, node))
         unused = isinstance(node.value, ast.BoolOp | ast.IfExp)  # so its arms need not merge
         return ast.Expr(self.test(node.value) if unused else self.visit(node.value))
 
@@ -248,7 +246,7 @@ class _Rewriter(ExpressionRewriter):
 
     def visit_AugAssign(self, node: ast.AugAssign) -> list[ast.stmt]:
         if isinstance(node.target, ast.Name):
-            current = self.visit(ast.copy_location(_load(node.target.id), node.target))
+            current = self.visit(placed(_load(node.target.id), node.target))
             node.value = self.visit(node.value)
             if guarded := self.guarded(node.op, current, node.value, "i"):
                 return [ast.Assign([node.target], guarded)]
@@ -271,7 +269,7 @@ class _Rewriter(ExpressionRewriter):
         ]
 
     def visit_Match(self, node: ast.Match) -> ast.stmt:
-        node.subject = ast.copy_location(hook("subject", self.visit(node.subject)), node.subject)
+        node.subject = placed(hook("subject", self.visit(node.subject)), node.subject)
         for case in node.cases:
             case.guard = case.guard and self.visit(case.guard)
             case.body = self.block(case.body)
@@ -286,7 +284,8 @@ class _Rewriter(ExpressionRewriter):
                 return [ast.Expr(hook("refuse", ast.Constant(problem)))]
             for handler in node.handlers:
                 handler.body = self.block(handler.body)
-            node.orelse = _if_alive(self.block(node.orelse))  # `finally` stays plain Python
+            # `finally` stays plain Python.
+            node.orelse = _at(node, _if_alive(self.block(node.orelse)))
         else:
             node.items = [self.visit(item) for item in node.items]
         leave = method(_FRAME, "leave_block", ast.Constant(keyword), _load(mark))

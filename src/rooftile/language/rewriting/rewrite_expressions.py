@@ -6,6 +6,7 @@ import ast
 
 from rooftile.language.core.trace import MAX_NESTED_ARMS
 from rooftile.language.rewriting import scopes
+from rooftile.language.rewriting.trees import placed
 
 HOOKS = "_rt_"
 
@@ -29,11 +30,14 @@ def thunk(body: ast.expr) -> ast.expr:
 def _runs_to_the_end(parts: list[ast.comprehension]) -> None:
     for part in parts:
         assert isinstance(part.iter, ast.Call)
-        part.iter.args = [hook("to_the_end", *part.iter.args)]
+        part.iter.args = [placed(hook("to_the_end", *part.iter.args), part.iter)]
 
 
 class ExpressionRewriter(ast.NodeTransformer):
     locals: frozenset[str] = frozenset()  # the names of this and the enclosing rewritten scopes
+
+    def visit_Constant(self, node: ast.Constant) -> ast.AST:
+        return node
 
     def expression(self, node: ast.expr) -> ast.expr:
         result: ast.expr = self.visit(node)
@@ -45,7 +49,7 @@ class ExpressionRewriter(ast.NodeTransformer):
             return self.visit_BoolOp(node, as_test=True)
         if isinstance(node, ast.IfExp):
             return self.visit_IfExp(node, as_test=True)
-        return ast.copy_location(hook("truth", self.expression(node)), node)
+        return placed(hook("truth", self.expression(node)), node)
 
     def visit_BoolOp(self, node: ast.BoolOp, as_test: bool = False) -> ast.expr:
         deferrable = all(map(scopes.can_defer, node.values[1:]))
@@ -53,7 +57,7 @@ class ExpressionRewriter(ast.NodeTransformer):
         if not deferrable:
             return node
         name = "and_" if isinstance(node.op, ast.And) else "or_"
-        return ast.copy_location(hook(name, node.values[0], *map(thunk, node.values[1:])), node)
+        return placed(hook(name, node.values[0], *map(thunk, node.values[1:])), node)
 
     def visit_IfExp(self, node: ast.IfExp, as_test: bool = False) -> ast.expr:
         deferrable = scopes.can_defer(node.body) and scopes.can_defer(node.orelse)
@@ -64,16 +68,16 @@ class ExpressionRewriter(ast.NodeTransformer):
         if len(chain) > MAX_NESTED_ARMS and scopes.can_defer(node):
             parts = [part for link in chain for part in (self.test(link.test), arm(link.body))]
             parts.append(arm(chain[-1].orelse))
-            return ast.copy_location(hook("choose_among", *map(thunk, parts)), node)
+            return placed(hook("choose_among", *map(thunk, parts)), node)
         node.test, node.body, node.orelse = self.test(node.test), arm(node.body), arm(node.orelse)
         if not deferrable:
             return node
         chosen = hook("choose", node.test, thunk(node.body), thunk(node.orelse))
-        return ast.copy_location(chosen, node)
+        return placed(chosen, node)
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
         if isinstance(node.op, ast.Not):
-            return ast.copy_location(hook("not_", self.test(node.operand)), node)
+            return placed(hook("not_", self.test(node.operand)), node)
         return self.generic_visit(node)
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
@@ -84,7 +88,7 @@ class ExpressionRewriter(ast.NodeTransformer):
         first, *later = (ast.Constant(type(op).__name__) for op in node.ops)
         pairs = zip(later, map(thunk, node.comparators[1:]), strict=True)
         links = [part for pair in pairs for part in pair]
-        return ast.copy_location(hook("chain", node.left, first, node.comparators[0], *links), node)
+        return placed(hook("chain", node.left, first, node.comparators[0], *links), node)
 
     def guarded(
         self, op: ast.operator, x: ast.expr, y: ast.expr, prefix: str = ""
@@ -95,7 +99,7 @@ class ExpressionRewriter(ast.NodeTransformer):
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
         self.generic_visit(node)
-        return ast.copy_location(self.guarded(node.op, node.left, node.right) or node, node)
+        return placed(self.guarded(node.op, node.left, node.right) or node, node)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         if isinstance(node.func, ast.Name) and node.func.id == "super":
@@ -104,14 +108,14 @@ class ExpressionRewriter(ast.NodeTransformer):
         self.generic_visit(node)
         if exhausts and node.args and isinstance(node.args[0], ast.GeneratorExp):
             _runs_to_the_end(node.args[0].generators)
-        node.func = ast.copy_location(hook("callee", node.func), node.func)
+        node.func = placed(hook("callee", node.func), node.func)
         return node
 
     def visit_Name(self, node: ast.Name) -> ast.AST:
         if not isinstance(node.ctx, ast.Load):
             return node
         name = "read" if node.id in self.locals else "read_outer"
-        return ast.copy_location(hook(name, node, ast.Constant(node.id)), node)
+        return placed(hook(name, node, ast.Constant(node.id)), node)
 
     def visit_Attribute(self, node: ast.Attribute | ast.Subscript) -> ast.AST:
         root = scopes.root_name(node)
@@ -119,20 +123,18 @@ class ExpressionRewriter(ast.NodeTransformer):
         text = ast.unparse(node) if outer else ""
         self.generic_visit(node)
         if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
-            node.value = ast.copy_location(hook("assignable", node.value), node.value)
+            node.value = placed(hook("assignable", node.value), node.value)
         if not isinstance(node.ctx, ast.Load):
             return node
         if isinstance(node, ast.Subscript):
-            node.value = ast.copy_location(hook("indexable", node.value), node.value)
-        return (
-            ast.copy_location(hook("read_outer", node, ast.Constant(text)), node) if outer else node
-        )
+            node.value = placed(hook("indexable", node.value), node.value)
+        return placed(hook("read_outer", node, ast.Constant(text)), node) if outer else node
 
     visit_Subscript = visit_Attribute
 
     def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
         self.generic_visit(node)
-        node.iter = ast.copy_location(hook("counted", node.iter), node.iter)
+        node.iter = placed(hook("counted", node.iter), node.iter)
         return node
 
     def visit_GeneratorExp(self, node: ast.GeneratorExp | _Collecting) -> ast.AST:

@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from rooftile.language.rewriting.trees import children, walk
 
-_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
+SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
+_NOT_ENTERED = frozenset((*SCOPES, ast.Name, ast.Constant))
 _PARTS = (ast.Attribute, ast.Subscript)
 _NAMED = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.MatchAs, ast.MatchStar)
 
 
-def own_nodes(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+def own_nodes(nodes: Iterable[ast.AST]) -> list[ast.AST]:
     """The nodes of one scope: nested functions are listed but not entered."""
-    pending = list(nodes)[::-1]
+    found, pending = [], list(nodes)[::-1]
     while pending:
-        node = pending.pop()
-        yield node
-        if isinstance(node, ast.comprehension):  # its target is the comprehension's own
+        found.append(node := pending.pop())
+        if type(node) is ast.comprehension:  # its target is the comprehension's own
             pending += [node.iter, *node.ifs]
-        elif not isinstance(node, _SCOPES):
+        elif type(node) not in _NOT_ENTERED:
             pending += children(node)[::-1]
+    return found
 
 
 def assigned(nodes: Iterable[ast.AST]) -> list[str]:
@@ -45,7 +46,7 @@ def parameters(arguments: ast.arguments) -> list[str]:
 
 
 def declared(nodes: Iterable[ast.AST], kind: type[ast.Global | ast.Nonlocal]) -> set[str]:
-    return {name for node in own_nodes(nodes) if isinstance(node, kind) for name in node.names}
+    return {name for node in nodes if isinstance(node, kind) for name in node.names}
 
 
 def root_name(node: ast.AST) -> ast.Name | None:

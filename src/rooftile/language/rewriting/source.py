@@ -116,9 +116,33 @@ def _copied(tree: Definition) -> Definition:
     return result
 
 
+def _parsed_alone(code: CodeType, lines: list[str]) -> ast.FunctionDef | None:
+    """The `def` that is known to be among `lines`, if its own lines parse without the others."""
+    start = code.co_firstlineno - 1
+    if code.co_name == "<lambda>" or start >= len(lines):
+        return None
+    margin = lines[start][: len(lines[start]) - len(lines[start].lstrip(" \t"))]
+    inside = f"{margin} ", f"{margin}\t"
+    end = max(start + 1, *(last or 0 for _, last, _, _ in code.co_positions()))
+    while end < len(lines):  # what gave no bytecode, such as a closing bracket
+        if lines[end].strip()[:1] not in ("", "#", ")", "]", "}"):
+            if not lines[end].startswith(inside):
+                break
+        end += 1
+    heading = "\n" * (start - 1) + "if 1:\n" if margin else "\n" * start
+    try:
+        node = ast.parse(heading + "".join(lines[start:end])).body[0]
+    except (SyntaxError, ValueError, IndexError):
+        return None
+    node = node.body[0] if isinstance(node, ast.If) and margin else node
+    return node if isinstance(node, ast.FunctionDef) and _stands_at(node, code) else None
+
+
 def find_definition(code: CodeType, texts: Iterable[Text]) -> tuple[Definition, Text] | None:
     """A copy of the tree that `code` was compiled from, and the text that holds it."""
     for found in texts:
+        if found.certain and (alone := _parsed_alone(code, found.lines)):
+            return alone, found
         text = "".join(found.lines)
         named = [node for node in _definitions(text) if _heading(node)[0] == code.co_name]
         # Of nested lambdas, the innermost that fits.

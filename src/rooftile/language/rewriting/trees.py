@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable
 from functools import cache
+from typing import TypeVar
 
+_Node = TypeVar("_Node", bound=ast.AST)
+_POSITION = ("lineno", "col_offset", "end_lineno", "end_col_offset")
 _HOLD_NO_TREE = ("ctx", "op", "ops", "id", "attr", "arg", "kind", "type_comment")
 
 
@@ -30,17 +32,20 @@ def walk(*roots: ast.AST) -> list[ast.AST]:
     """Breadth first."""
     nodes = list(roots)
     for node in nodes:
-        nodes += children(node)
+        if type(node) is not ast.Name:
+            nodes += children(node)
     return nodes
 
 
-def fill_locations(roots: Iterable[ast.AST]) -> None:
-    """Give each node that has no position that of the nearest one above it."""
-    pending = [(root, root) for root in roots]
-    for node, place in pending:
-        if hasattr(node, "lineno"):
-            place = node
-        elif node._attributes:
-            for name in node._attributes:
-                setattr(node, name, getattr(place, name))
-        pending += [(child, place) for child in children(node)]
+def placed(node: _Node, place: ast.AST) -> _Node:
+    """Give `place`'s position to a new node, and to the new nodes that it holds.
+
+    What a node with a position holds must have one too, so that no walk of the whole is needed.
+    """
+    position = {name: getattr(place, name) for name in _POSITION}
+    pending: list[ast.AST] = [node]
+    for each in pending:
+        if "lineno" not in (own := each.__dict__):
+            own.update(position)
+            pending += children(each)
+    return node
