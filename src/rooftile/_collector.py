@@ -15,8 +15,11 @@ _pausing = False
 
 
 @contextmanager
-def paused() -> Iterator[None]:
-    """Where threads overlap, the collector goes on when the first of them is done."""
+def paused(*, lasting: bool = False) -> Iterator[None]:
+    """Where threads overlap, the collector goes on when the first of them is done.
+
+    If what is made is `lasting`, as a module is, it goes straight to the oldest generation.
+    """
     global _pausing
     if not gc.isenabled():
         yield
@@ -25,6 +28,9 @@ def paused() -> Iterator[None]:
         _pausing = True
         gc.disable()
         yield
+        if lasting and not gc.get_freeze_count():  # or this would thaw what the program has frozen
+            gc.freeze()
+            gc.unfreeze()
     finally:
         _resume()
 

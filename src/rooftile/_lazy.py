@@ -26,7 +26,7 @@ def loader(
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
         from rooftile._collector import paused
 
-        with paused():
+        with paused(lasting=True):
             module = import_module(f"{package}.{homes.get(name, name)}")
         if name not in homes:
             return module

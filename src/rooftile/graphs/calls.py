@@ -10,6 +10,7 @@ import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Hashable
+from contextlib import nullcontext
 from functools import partial
 from types import CellType, CodeType, FrameType, FunctionType, MethodType
 from typing import Any
@@ -23,6 +24,7 @@ from rooftile.graphs.hooks import Direct, Hooks, ObjectHooks
 from rooftile.graphs.notes import GraphRecorder
 from rooftile.graphs.refusals import refuse, refuse_reading, unwatched
 from rooftile.graphs.rewriting import HOOKS, rewritten
+from rooftile.language.launch.kernel import Launcher
 from rooftile.language.launch.rules import LaunchRules
 from rooftile.language.rewriting.origins import in_library
 from rooftile.language.rewriting.twins import is_decorated, source_behind
@@ -38,6 +40,16 @@ _CALL_ARGUMENTS = (
 )
 _ITERATE = (*_CALL_ARGUMENTS, list, tuple, zip, enumerate, reversed, any, all, sum, itertools.chain)
 _READ_ATTRIBUTES = ("copy", "dataclasses", "operator", "_operator")
+_OF_OPS = ("rooftile.ops.", "rooftile.tune.library")
+
+
+def _is_of_libraries(x: Any) -> bool:
+    """Whether it holds no object of a user's class, whose special methods might be called."""
+    contents = contents_of(x)
+    parts = contents.parts if contents else ()
+    return in_library(type(x).__module__) and all(map(_is_of_libraries, parts))
+
+
 _CACHED = type(functools.cache(len))
 
 
@@ -173,7 +185,11 @@ class CallHooks(ObjectHooks):
                 refuse(f"`.{f.__name__}` does not take these arguments here. Leave its options out")
             return result
         args, kwargs = self._for_library((args, kwargs))
-        return mapped(disguised, f(*args, **kwargs))
+        launches = type(f) is Launcher or module.startswith(_OF_OPS)
+        # Being watched makes Python twice as slow, and here only the library's own code can run.
+        with unwatched() if launches and _is_of_libraries((args, kwargs)) else nullcontext():
+            result = f(*args, **kwargs)
+        return mapped(disguised, result)
 
     def _constant_if_array(self, x: Any) -> Any:
         if isinstance(x, GraphArray):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import reprlib
-from functools import cached_property, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from types import CellType, FunctionType, MemberDescriptorType
 from typing import Any
 
@@ -16,6 +16,7 @@ from rooftile.language.rewriting.origins import in_library
 from rooftile.language.rewriting.twins import OWN_ATTRIBUTES, is_decorated, source_behind
 
 MISSING = object()
+_ATOMS = frozenset((int, str, bool, type(None)))
 
 
 def is_frozen_dataclass(x: Any) -> bool:
@@ -48,12 +49,20 @@ def undeclared(x: Any) -> dict[str, Any]:
     }
 
 
+def _fields(cls: Any) -> list[str]:
+    return [f.name for f in dataclasses.fields(cls) if f.init or f.compare]
+
+
+_library_fields = cache(_fields)  # a user's class may be reloaded in place
+
+
 def _attributes(x: Any) -> dict[str, Any] | None:
     """What decides the value of a frozen dataclass, or of a mutable object with its own `==`."""
     cls = type(x)
     if is_frozen_dataclass(x):
-        names = [f.name for f in dataclasses.fields(x) if f.init or f.compare]
-        return {name: getattr(x, name) for name in names} | undeclared(x)
+        if in_library(cls.__module__):
+            return {name: getattr(x, name) for name in _library_fields(cls)}
+        return {name: getattr(x, name) for name in _fields(cls)} | undeclared(x)
     by_value = isinstance(cls.__eq__, FunctionType) and cls.__hash__ is not None
     if by_value and not in_library(cls.__module__):
         return attributes_of(x)
@@ -83,7 +92,7 @@ def constant_key(x: Any, inline: list[Any] | None = None) -> tuple[Any, ...]:
     by its code and what it holds now, and is added to that list. Otherwise it counts by identity.
     """
     cls = type(x)
-    if cls is int or cls is str:
+    if cls in _ATOMS:
         return cls, x
     if cls is Value:
         raise TypeError("it holds a run-time value")
@@ -158,6 +167,8 @@ def cell_value(cell: CellType) -> Any:
 
 def is_immutable(x: Any) -> bool:
     """Whether the key of `x` can never change."""
+    if type(x) in _ATOMS:
+        return True
     if isinstance(x, tuple | frozenset):
         return all(map(is_immutable, x))
     if (attributes := _attributes(x)) is not None:

@@ -8,8 +8,6 @@ from contextlib import contextmanager
 from typing import cast
 
 from rooftile.ir.nodes import Block, Buffer, Space
-from rooftile.ir.passes.tiles import lower_tiles
-from rooftile.ir.passes.tiles.writer import TileTarget
 from rooftile.ir.tiles import DealtStore, Team
 from rooftile.ir.types import i64
 from rooftile.language.builtins.tensor import TooMuchMemory
@@ -28,6 +26,10 @@ class _Lowering:
         self.stores: list[DealtStore] = []
 
     def __call__(self) -> None:
+        # The passes load only now, since a process that finds its traces stored needs none.
+        from rooftile.ir.passes.tiles import lower_tiles
+        from rooftile.ir.passes.tiles.writer import TileTarget
+
         program, has = self.trace.program, self.trace.properties
         before = {*program.allocations("shared"), *program.allocations("local")}
         target = TileTarget(

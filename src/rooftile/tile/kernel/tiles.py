@@ -6,11 +6,10 @@ import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rooftile.errors import CompileError
 from rooftile.ir.messages import MAX_FIELDS
-from rooftile.ir.passes.tiles.looping.storage import Registers
 from rooftile.ir.tiles import Shape, Sizes, sizes_of, tile_type, without
 from rooftile.ir.types import DType, Type
 from rooftile.language import api as rt
@@ -26,6 +25,9 @@ from rooftile.tile.kernel.presence import NUMBER, Edge, Presence
 from rooftile.tile.kernel.starts import reached, restored, to_compute
 from rooftile.tile.partition.boxes import Int
 from rooftile.tile.partition.space import require_axes
+
+if TYPE_CHECKING:
+    from rooftile.ir.passes.tiles.looping.storage import Registers
 
 _MOST_ELEMENTS = 2**31 - 1
 _MOST_PRINTED = 4096  # elements. Of a larger tile, only the ends of each axis are shown
@@ -153,6 +155,8 @@ class Tile:
 
     @cached_property
     def _registers(self) -> Registers | None:
+        from rooftile.ir.passes.tiles.looping.storage import Registers
+
         op = self._value.op
         return Registers.of(op, lanes()) if op.kind == "tile_pack" else None
 

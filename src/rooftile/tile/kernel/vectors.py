@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from rooftile.errors import CompileError
-from rooftile.ir.passes.tiles.looping import storage
 from rooftile.ir.tiles import Shape, Sizes, tile_type
 from rooftile.language import api as rt
 from rooftile.language.builtins.tensor import Tensor
@@ -22,6 +21,8 @@ Place = dict[str, int]
 
 def pieces(shape: Sizes) -> Iterator[tuple[Place, int]]:
     """The place of the first element, and the width, of each vector. Width 0 is a scalar."""
+    from rooftile.ir.passes.tiles.looping import storage
+
     return storage.pieces(shape, list(shape)[-1], lanes())
 
 
