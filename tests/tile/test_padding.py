@@ -371,6 +371,25 @@ def test_sums_that_a_short_step_would_cut_off_are_refused_and_the_remedy_works()
     assert walked(0, lambda total, x: total - x, "sum", fill=0) == -LONG.sum()
 
 
+def test_a_store_of_what_a_short_step_has_cut_off_is_refused_and_the_remedy_works():
+    def products(fill):
+        def kernel(p, x: rt.Tensor, running: rt.Tensor, out: rt.Tensor):
+            for unit in p:
+                total = tile.full(1, rt.f32, n=8)
+                for step in unit:
+                    total = total * tile.view(x, "n").at(step).load(fill)
+                    tile.view(running, "n").at(step).store(total)
+                for first in unit.until(n=8):
+                    tile.view(out, "n").at(first).store(total)
+
+        p = Partitioning(Space(m=1, n=len(LONG)), Levels.leaf(n=8).walk_every("n").units(m=1))
+        return run(kernel, p, LONG, 0 * LONG, 0 * LONG)[:8].tolist()
+
+    with pytest.raises(rt.KernelError, match=r"(?s)has lost elements.*fill=.*at\(first\)"):
+        products(None)
+    assert products(1) == [LONG[i::8].prod() for i in range(8)]
+
+
 @rt.function
 def products_with_the_first_step(leaf, x):
     first, total = tile.full(0, rt.f32, n=4), rt.f32(0)

@@ -12,6 +12,7 @@ from the rest of the program passes through hooks, and can be read again before 
 | `outside`, `loader` | what the function has read, and the code that reads it again |
 | `notes` | the recorder, with the steps that call Python |
 | `arrays`, `views`, `copying` | the arrays that the function sees |
+| `unfollowed` | what kernels and tuned functions read, which no hook sees |
 | `containers`, `refusals` | taking objects apart, and the errors |
 """
 

@@ -112,8 +112,15 @@ class Presence(NamedTuple):
                 edges = {name: edge.only_if(present, at) for name, edge in edges.items()}
         return self.with_edges(edges)
 
-    def require_intact(self) -> None:
-        if (stale := self.aged().stale) is not False:
+    def require_intact_in(self, wanted: Presence) -> None:
+        """Unless it has all of those elements anyway."""
+        if self.aged().stale is not False:
+            theirs = wanted.by_axis
+            walked = {a: edge for a, edge in self.by_axis.items() if edge.walked is not False}
+            self.require_intact(either(*[x.high < theirs[a].high for a, x in walked.items()]))
+
+    def require_intact(self, matters: Bool = True) -> None:
+        if (stale := both(self.aged().stale, matters)) is not False:
             active().check(
                 to_op(no(stale)),
                 "this tile has lost elements: it was carried along a walk, and met the tile of a "

@@ -199,5 +199,8 @@ def store_tile(source: Source, region: Region, tile: Tile, mask: Any, adds: bool
     part = _Part.of(source, region, mask)
     if not tile._sizes.items() <= part.sizes.items():
         raise CompileError(f"{tile!r} cannot be stored in a region of {part.sizes}")
-    cast = source.dtype(about_to_meet([tile])[0]._value)
+    [tile] = about_to_meet([tile])
+    if mask is None and active().checked:
+        tile._presence.require_intact_in(part.presence)
+    cast = source.dtype(tile._value)
     part.transfer("tile_store", to_op(repeated(cast, part.sizes)), adds)
