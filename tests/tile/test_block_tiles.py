@@ -222,6 +222,25 @@ def test_a_carried_tile_gathers_the_steps_of_two_ragged_axes(device):
 
 
 @on_devices
+def test_a_large_tile_fades_from_its_start_through_a_walk_that_is_reversed_twice(device):
+    def kernel(p, x, out):
+        for cube in p:
+            total, best = tile.full(3, rt.f32, m=16, n=64), tile.full(7, rt.f32, m=16, n=64)
+            for step in cube:
+                own = tile.view(x, "m", "n").at(step).load()
+                total, best = total * 2 + own, rt.where(own > best, own, best)
+            tile.view(out, "b").at(cube).store((total + best).sum("m").sum("n"))
+
+    levels = Levels.leaf(m=16, n=32).planes(n=2).walk_every("m", "n").reversed().cubes("b")
+    x, whole = integers(21, 70), np.zeros((32, 128))
+    whole[:21, :70] = x
+    steps = [whole[m : m + 16, n : n + 64] for m in (16, 0) for n in (64, 0)]
+    total = 3 * 16 + sum(step * 2 ** (3 - i) for i, step in enumerate(steps))
+    out = run(kernel, Partitioning(Space(b=1, m=21, n=70), levels), x, integers(1), device=device)
+    assert out[-1][0] == (total + np.maximum(np.max(steps, 0), 7)).sum()
+
+
+@on_devices
 @pytest.mark.parametrize("levels", [Levels.leaf(m=2, n=8), Levels.leaf(m=2, n=4).planes(n=2)])
 def test_stores_of_views_and_numbers_take_effect_in_order(device, levels):
     def kernel(p, x, between, out):
