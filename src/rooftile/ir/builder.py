@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,8 +15,9 @@ from rooftile.ir.identities import IDENTITIES
 from rooftile.ir.messages import Site
 from rooftile.ir.nodes import VOID, Block, Buffer, Op, Program, Slot
 from rooftile.ir.ops import OPS
-from rooftile.ir.types import DType, Type, bool_, f64, i64, u64
+from rooftile.ir.types import DType, Type, bool_, f32, f64, i64, u64
 
+_COMMON_FLOATS = frozenset((0.0, 1.0, -1.0, 0.5, math.inf, -math.inf))
 _CONSTANT = ("const", "splat")  # the kinds of op that may have a `constant`
 
 
@@ -73,7 +75,7 @@ class Builder:
     def const(self, value: Any, type: DType | Type) -> Op:
         """`value` cast to `type`, in every element."""
         dtype, width = (type, 0) if isinstance(type, DType) else type
-        if not (value.__class__ is int and dtype.is_int and dtype.holds(value)):
+        if not _is_exact(value, dtype):
             value = cast_number(value, dtype).item()
         op = self.leaf("const", value, dtype)
         return self.splat(op, width) if width else op
@@ -162,6 +164,15 @@ class Builder:
     ) -> None:
         args = (offset, stride or self.index(1), value, *([mask] if mask else []))
         self.effect("store", *args, attr=buffer, site=site)
+
+
+def _is_exact(value: Any, dtype: DType) -> bool:
+    """Whether a cast would plainly leave it as it is. Asking NumPy takes ten times as long."""
+    if value.__class__ is int:
+        return dtype.is_int and dtype.holds(value)
+    if value.__class__ is float:
+        return dtype is f64 or (dtype is f32 and value in _COMMON_FLOATS)
+    return value.__class__ is bool and dtype is bool_
 
 
 def cast_number(value: Any, dtype: DType) -> numerics.Values:

@@ -31,8 +31,11 @@ _COMPARISONS = ("lt", "le", "eq", "ne", "in_range")
 class Ranges:
     """Ask about an op's operands while `walk` is at that op."""
 
-    def __init__(self, program: Program, slots: dict[Slot, Range] | None = None) -> None:
-        self._program = program
+    def __init__(
+        self, program: Program, slots: dict[Slot, Range] | None = None, *, settled: bool = False
+    ) -> None:
+        """`settled` says that the conditions which can be proved have been, and so are gone."""
+        self._program, self._settled = program, settled
         self._slots = {} if slots is None else slots  # what each slot is taken to stay within
         self._bounds: dict[Op, Range] = {}
         self._sums: dict[Op, AffineSum] = {}
@@ -98,7 +101,7 @@ class Ranges:
             elif op.kind == "check":
                 self._assume(op.args[0], True)
             elif op.type.dtype is bool_:
-                truth = self._truth(op)
+                truth = None if self._settled else self._truth(op)
                 self._define_atom(op, (0, 1) if truth is None else (int(truth), int(truth)))
             elif op.type.dtype.kind in "iu":
                 self._define_int(op)

@@ -20,7 +20,7 @@ def lower_integers(program: Program) -> None:
         return
     if any(map(_gains_from_ranges, found)):
         loops = any(op.kind == "loop" for op in program.body.walk())
-        ranges = Ranges(program, slot_ranges(program) if loops else None)
+        ranges = Ranges(program, slot_ranges(program) if loops else None, settled=True)
         found = {op: [*map(ranges.of, op.args)] for op in ranges.walk() if op in found}
 
     def rule(b: Builder, op: Op) -> Op:
