@@ -9,6 +9,7 @@ import sys
 import pytest
 
 import rooftile as rt
+from rooftile.ir import encoding
 from rooftile.runtime.observe import counters
 
 SCRIPT = """
@@ -128,3 +129,23 @@ os.wait()
 """
     out, _ = output(python(on, SCRIPT + child))
     assert out == "200000" if on.device.on_host else "spawn" in out
+
+
+def test_stored_code_is_loaded_with_no_tracing_and_no_body(on, monkeypatch):
+    if on.device.simulated:
+        pytest.skip("a simulator has no code")
+
+    def run(count):
+        @rt.kernel
+        def ramp(step, out):
+            out[rt.position()] = step * rt.position()
+
+        return on.result(ramp.over(count), 3, shape=4).tolist()
+
+    assert run(4) == [0, 3, 6, 9]
+    before = counters.copy()
+    monkeypatch.setattr(encoding, "_decode_body", lambda *_: pytest.fail("the body was decoded"))
+    assert run(3) == [0, 3, 6, 0]
+    with pytest.raises(rt.KernelError, match=r"(?s)4.*test_caches.py.*out\[rt.position\(\)\] ="):
+        run(5)
+    assert all(counters[name] == before[name] for name in ("traced", "compiled"))

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 from rooftile.backends.cuda import narrowing, streams, tensor_maps, toolkit
 from rooftile.backends.cuda.architectures import Architecture
-from rooftile.backends.cuda.emitter import EmittedKernel, emit
+from rooftile.backends.cuda.emitter import EmittedKernel
 from rooftile.backends.cuda.modules import Modules
-from rooftile.backends.cuda.primitives import require_aligned
 from rooftile.backends.cuda.reports import region_of
+from rooftile.backends.cuda.stored import emitted_for
 from rooftile.backends.cuda.tensor_maps import MapFields
 from rooftile.backends.cuda.writer import Parameter
 from rooftile.errors import LaunchError
@@ -46,7 +46,6 @@ class LoadedKernel:
         self, emitted: EmittedKernel, architecture: Architecture, modules: Modules
     ) -> None:
         self.emitted, self._capability = emitted, architecture.capability
-        require_aligned(emitted.program)
         code = toolkit.cubin(emitted.source, architecture)
         with modules.context, modules.context.beside_capture():
             module = modules.load(emitted, code)
@@ -102,11 +101,12 @@ class Executable:
     def __init__(self, program: Program, architecture: Architecture, modules: Modules) -> None:
         self._program, self._architecture, self._modules = program, architecture, modules
         self.footprint = Footprint.of(program)
-        self._narrow = LoadedKernel(emit(program, architecture), architecture, modules)
+        emitted = emitted_for(program, architecture, narrow=True)
+        self._narrow = LoadedKernel(emitted, architecture, modules)
 
     @cached_property
     def _wide(self) -> LoadedKernel:
-        emitted = emit(self._program, self._architecture, narrow=False)
+        emitted = emitted_for(self._program, self._architecture, narrow=False)
         return LoadedKernel(emitted, self._architecture, self._modules)
 
     def kernel_for(self, grid: Ints, values: Sequence[Any]) -> LoadedKernel:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import reprlib
+from collections.abc import Callable
 from functools import cache, cached_property, lru_cache, partial
 from types import CellType, FunctionType, MemberDescriptorType
 from typing import Any
@@ -53,6 +54,7 @@ def _fields(cls: Any) -> list[str]:
     return [f.name for f in dataclasses.fields(cls) if f.init or f.compare]
 
 
+_library_fields: Callable[[Any], list[str]]
 _library_fields = cache(_fields)  # a user's class may be reloaded in place
 
 
