@@ -45,6 +45,18 @@ class Runs:
     parts: int  # that each query's keys are split into
 
 
+@dataclass(frozen=True, repr=False)
+class VectorBlocks(Blocks):
+    """For a CPU. Its blocks are evened, so that one kernel serves any count of queries."""
+
+    def levels(self, held: str, **leaf: int) -> Levels:
+        return Levels.leaf(**leaf).walk(**{held: 1})
+
+    def __repr__(self) -> str:
+        parts = f", keys in {self.parts} parts" * (self.parts > 1)
+        return f"{self.queries} queries by {self.keys} keys{parts}"
+
+
 class AttentionProblem(NamedTuple):
     """Plans go by the counts as tuning keys round them, which is up to a power of two."""
 

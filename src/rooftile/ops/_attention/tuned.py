@@ -18,6 +18,7 @@ from rooftile.ops._attention.plans import (
     AttentionProblem,
     Blocks,
     Runs,
+    VectorBlocks,
     blocks_of,
     candidates,
     gradient_candidates,
@@ -103,6 +104,7 @@ def _forward(
     levels = blocks.levels("i", i=blocks.queries, d=d, e=value_features(e)).walk_every("j")
     # Under a causal mask late queries take longest, so they go first and the rest fill in.
     levels = levels.cubes("i", "e", "b").reversed("i").flattened()
+    levels = levels.evened("i") if isinstance(plan, VectorBlocks) else levels
     parts = None
     if blocks.parts > 1:
         shapes = (problem.queries, problem.e), (2, problem.queries)
