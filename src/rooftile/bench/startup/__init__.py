@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from rooftile.bench.startup import programs, tunings
+from rooftile.bench.startup import first_configs, programs, tunings
 from rooftile.bench.suite import Column, Request, ResultTable, in_new_process, run_python
 from rooftile.bench.timing import best_of_burst, settle
 
@@ -118,4 +118,5 @@ def run(request: Request) -> list[ResultTable]:
         ResultTable("waits", "With imports, but not reading the weights", _WAIT_COLUMNS, waits),
         ResultTable("long_calls", "A first call at the effort balanced", _LONG_COLUMNS, long_calls),
         ResultTable("runs", "Tuning in slices", _RUN_COLUMNS, list(_runs(request, has_examples))),
+        *(first_configs.tables(request) if request.more else ()),
     ]

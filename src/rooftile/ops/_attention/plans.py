@@ -15,6 +15,8 @@ _SMALL = 1 << 22  # multiply-adds
 _MATRIX_SIDE = 16
 _GROUP = 4  # planes that multiply matrices together
 _MOST_PARTS = 16
+_KEYS_IN_A_STEP = 96  # on a CPU: whole register tiles, whose scores stay in the nearest cache
+_WORTH_A_MERGE = 512  # keys
 _WIDEST_VALUES = 256  # features of a value in one cube
 
 
@@ -108,7 +110,7 @@ def blocks_of(plan: Blocks | Runs, problem: AttentionProblem) -> Blocks:
 
 def candidates(problem: AttentionProblem) -> list[Blocks | Runs]:
     found: list[Blocks | Runs] = []
-    if problem.queries > _FEW_QUERIES:
+    if problem.queries > _FEW_QUERIES or _is_brief(problem):
         family = _on_vectors if problem.properties.serial_units else _on_planes
         found += family(problem.rounded())
     if problem.queries <= 2 * _FEW_QUERIES:
@@ -132,14 +134,28 @@ def _lanes(problem: AttentionProblem) -> int:
 
 
 def _on_vectors(problem: AttentionProblem) -> list[Blocks]:
-    """Vectors run along the queries. Fewer of them waste less at a causal mask's diagonal."""
+    """Vectors run along the queries: four of them, unless most would be padding.
+
+    Where the blocks are too few to share out evenly, the cores split long keys, or take smaller
+    blocks.
+    """
     lanes, cores = _lanes(problem), problem.properties.cores
-    if problem.queries <= 4 * lanes:
-        return [Blocks(min(max(problem.queries, lanes), 3 * lanes), 64), Blocks(2 * lanes, 96)]
-    most = min(problem.queries // 4, problem.heads * problem.queries // (4 * cores))
-    shapes = (64, 96), (32, 96), (128, 96), (96, 64), (48, 64)
-    fitting = [Blocks(*shape) for shape in shapes if 4 * lanes <= shape[0] <= most]
-    return [*fitting, Blocks(4 * lanes, 96), Blocks(3 * lanes, 64)]
+    queries = 4 * lanes if _is_brief(problem) else min(max(problem.queries, lanes), 4 * lanes)
+    usual = VectorBlocks(queries, _KEYS_IN_A_STEP)
+    half, wider = (replace(usual, queries=max(n, lanes)) for n in (queries // 2, queries * 3 // 2))
+    found: list[Blocks] = [usual, half, *[wider] * (problem.queries > 2 * queries)]
+    cubes = problem.heads * rt.cdiv(problem.queries, queries)
+    if cubes > 4 * cores or cores == 1 or problem.is_small:
+        return found
+    if (parts := min(cores, _MOST_PARTS, problem.keys // _WORTH_A_MERGE)) > 1:
+        return [replace(usual, parts=parts), *found]
+    return [half, *found] if problem.queries > queries or cubes < cores else found
+
+
+def _is_brief(problem: AttentionProblem) -> bool:
+    """As for a short prompt: a few microseconds, which cannot repay a kernel of their own."""
+    few = problem.properties.serial_units and problem.keys <= 4 * _lanes(problem)
+    return bool(few and problem.queries > 1 and problem.rounded().is_small)
 
 
 def _planes(problem: AttentionProblem, units: int, rows: int) -> int:

@@ -23,6 +23,7 @@ from rooftile.ops._conv.depthwise import depthwise_conv
 from rooftile.ops._conv.implicit import implicit_matmul
 from rooftile.ops._conv.window import Window, window_of
 from rooftile.ops._matmul.layouts import along
+from rooftile.ops._matmul.tuned import matmul
 from rooftile.ops._weights.packing import Packed, copy_elements
 
 _FEW_OUTPUTS = 4  # of a group with one channel: up to here, they do not fill a register tile
@@ -182,18 +183,32 @@ def _multiply(
         image = images, 0, target.strides[0], 0
         of_weights, of_result = [image, group, output, k], [image, group, output, pixel]
 
-    implicit_matmul(
-        *_image_views(call, x, window, groups, last),
-        along(call, weight, of_weights, 1),
-        along(call, target, of_result, 2),
-        along(call, bias, of_result, 3),
-        tuple(sizes),
-        window,
-        last,
-        by_tap,
-    )
+    filters = along(call, weight, of_weights, 1)
+    sums = along(call, target, of_result, 2), along(call, bias, of_result, 3)
+    if (pixels := _as_matrix(call, x, window, tuple(sizes), groups, last)) is not None:
+        matmul(*((pixels, filters) if last else (filters, pixels)), *sums, None)
+    else:
+        views = _image_views(call, x, window, groups, last)
+        implicit_matmul(*views, filters, *sums, tuple(sizes), window, last, by_tap)
     if target is not out:
         _copy(call, target, out, order)
+
+
+def _as_matrix(
+    call: Call, x: ArrayView, window: Window, sizes: tuple[int, ...], groups: int, last: bool
+) -> Any:
+    """Where each patch is one pixel, a CPU's plain product reads them from the image. Or None."""
+    pointwise = {*window.taps, *window.stride} == {1} and sizes == x.shape[2:]
+    if not (pointwise and call.device.properties.serial_units):
+        return None
+    spatial = range(2, len(x.shape))
+    if (step := _flat_stride(x, (0, *spatial) if last else spatial)) is None:
+        return None
+    (images, channels, *_), (image, channel, *_) = x.shape, x.strides
+    own, pixels = channels // groups, math.prod(sizes)
+    if last:
+        return call.view(x, (groups, images * pixels, own), (own * channel, step, channel))
+    return call.view(x, (images, groups, own, pixels), (image, own * channel, channel, step))
 
 
 def _image_views(

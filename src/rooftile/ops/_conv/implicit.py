@@ -8,7 +8,7 @@ from typing import Any
 from rooftile import Const
 from rooftile.ops._arguments import device_for, dtype_of
 from rooftile.ops._conv.patches import Patches
-from rooftile.ops._conv.window import Window
+from rooftile.ops._conv.window import AnyWindow, Window
 from rooftile.ops._matmul import gpu_plans, tuned
 from rooftile.ops._matmul.cpu_configs import CpuConfig
 from rooftile.ops._matmul.cpu_plans import Ranking
@@ -63,6 +63,8 @@ def implicit_matmul(
 ) -> None:
     """`weights`, `c` and `bias` have the batch axes of the `Patches` that the rest describe."""
     dense = x.strides[-1] == x.dtype.itemsize
+    if channels_last and isinstance(plan, CpuConfig):  # it copies whole runs, whatever the window
+        window = AnyWindow(**vars(window))
     patches = Patches(x, rows, sizes, window, channels_last, by_tap, dense)
     if channels_last:
         tuned.launch(patches, weights, c, bias, None, plan, weights.shape[-2])

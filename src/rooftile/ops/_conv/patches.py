@@ -31,7 +31,7 @@ class Patches:
     x: Any  # [image, group, channel, *spatial]
     rows: Any  # None, or x as [image, group, *spatial] with the channels inside the last axis
     sizes: Any  # the result's spatial extents
-    window: rt.Const[Window]
+    window: Window
     channels_last: rt.Const[bool]
     by_tap: rt.Const[bool]  # whether k goes through all the channels of one tap before the next
     dense_rows: rt.Const[bool]  # whether neighbours along the last axis are neighbours in memory

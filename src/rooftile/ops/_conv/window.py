@@ -16,7 +16,7 @@ _LIMIT = 2**31  # indices have 32 bits on some devices
 
 @dataclass(frozen=True)
 class Window:
-    """One entry for each spatial axis. A tap is one place in the window."""
+    """One entry for each spatial axis. A tap is one place in the window. It is compiled in."""
 
     taps: tuple[int, ...]
     stride: tuple[int, ...]
@@ -44,6 +44,11 @@ class Window:
         moved = int(read * x.size) + weights + out.size
         flops = 2 * out.size * channels * math.prod(self.taps)
         return Work(flops=flops, bytes=moved * x.dtype.itemsize, dtype=x.dtype)
+
+
+@rt.struct
+class AnyWindow(Window):
+    """A window whose numbers are passed at run time."""
 
 
 @rt.function
@@ -75,7 +80,7 @@ def window_of(
     """The window, and the result's spatial extents."""
     if 0 in taps:
         raise call.error("the spatial axes of weight must not be empty")
-    taps = tuple(map(int, taps))  # each window has code of its own
+    taps = tuple(map(int, taps))  # most kernels compile them in
     strides = _per_axis(call, "stride", stride, len(taps), 1)
     dilations = _per_axis(call, "dilation", dilation, len(taps), 1)
     spans = tuple([(n - 1) * d + 1 for n, d in zip(taps, dilations, strict=True)])

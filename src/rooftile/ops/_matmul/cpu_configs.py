@@ -23,12 +23,13 @@ _LONG_SUM = 32 * DEEPEST  # terms, beyond which the steps' totals must be carrie
 
 
 @dataclass(frozen=True)
-class Lanes:
-    """What a config is compiled for."""
+class CallTraits:
+    """What a config's code depends on, besides itself."""
 
     vector_bytes: int
     itemsize: int  # of a sum
     terms: int  # in a word of a stage: bytes are packed in pairs
+    rows_collide: bool  # whether the rows of `b` all fall on one or two sets of the nearest cache
 
 
 @dataclass(frozen=True, repr=False)
@@ -39,7 +40,7 @@ class CpuConfig(ABC):
     parts: int = 1  # cubes that split each sum
 
     @abstractmethod
-    def plan(self, lanes: Lanes, k: int) -> Plan: ...
+    def plan(self, call: CallTraits, k: int) -> Plan: ...
 
     @abstractmethod
     def _method(self) -> str: ...
@@ -72,10 +73,10 @@ class CpuConfig(ABC):
 class Blocked(CpuConfig):
     """A block of `b` stays in a core's cache, and each register tile of the rows runs over it."""
 
-    packs: str = "b"  # the operands that are copied to a stage
+    packs: str = "b"  # the operands that are copied to a stage. So is a `b` whose rows collide
     exact: bool = False  # whether the block is compiled in, for matrices that take little time each
 
-    def plan(self, lanes: Lanes, k: int) -> Plan:
+    def plan(self, call: CallTraits, k: int) -> Plan:
         (rows, columns), (m, n, depth) = self.leaf, self.block
         whole = self.parts == 1 and 0 < k <= _LONG_SUM
         levels = Levels.leaf(m=rows, n=columns, k=4)
@@ -84,12 +85,13 @@ class Blocked(CpuConfig):
         else:
             # A step starts at a whole vector, or one that is packed along k would straddle two
             # quantised blocks. A long sum has its totals beside its sums, so half the rows.
-            unit = lanes.vector_bytes // 2
-            levels = levels.walk(k=unit // 4).walk(k=DEEPEST * lanes.terms // unit)
-            m, n = TALLEST // (1 if whole else 2), WIDEST_BYTES // lanes.itemsize
+            unit = call.vector_bytes // 2
+            levels = levels.walk(k=unit // 4).walk(k=DEEPEST * call.terms // unit)
+            m, n = TALLEST // (1 if whole else 2), WIDEST_BYTES // call.itemsize
         levels = levels.walk(n=cdiv(n, columns)).walk(m=cdiv(m, rows)).walk_every("k")
         levels = self._cubes(levels if self.exact else levels.evened(), even=not self.exact)
-        a, b = (Reader.CYCLIC if side in self.packs else Reader.IN_PLACE for side in "ab")
+        packs = self.packs + "b" * call.rows_collide
+        a, b = (Reader.CYCLIC if side in packs else Reader.IN_PLACE for side in "ab")
         run = RUN if self.exact and depth <= 32 else 32 * levels[1].tile["k"]
         return Plan(levels, (a, b), run=run, leafwise=whole and k <= run)
 
@@ -111,13 +113,13 @@ class Blocked(CpuConfig):
 class Streamed(CpuConfig):
     """Few rows: `b` streams past once, a few of its rows at a time, and the sums stay in cache."""
 
-    def plan(self, lanes: Lanes, k: int) -> Plan:
+    def plan(self, call: CallTraits, k: int) -> Plan:
         rows, columns = self.leaf
         levels = Levels.leaf(m=rows, n=columns, k=self.block[2])
         levels = levels.walk(m=cdiv(FEW_ROWS, rows) if rows > 2 else 1)
-        levels = levels.walk(n=cdiv(STREAMED_BYTES // lanes.itemsize, columns))
+        levels = levels.walk(n=cdiv(STREAMED_BYTES // call.itemsize, columns))
         # In a stage, the rows of `a` are at fixed distances, and need no registers.
-        readers = (Reader.CYCLIC, Reader.IN_PLACE) if rows > 2 and lanes.terms == 1 else IN_PLACE
+        readers = (Reader.CYCLIC, Reader.IN_PLACE) if rows > 2 and call.terms == 1 else IN_PLACE
         return Plan(self._cubes(levels.walk_every("k")), readers, always_runs=True)
 
     @property
@@ -132,13 +134,13 @@ class Streamed(CpuConfig):
 class Dotted(CpuConfig):
     """`b` is contiguous along k, so vectors run along k, and each sum is a dot product."""
 
-    def plan(self, lanes: Lanes, k: int) -> Plan:
-        (rows, columns), depth = self.leaf, lanes.vector_bytes // 2
+    def plan(self, call: CallTraits, k: int) -> Plan:
+        (rows, columns), depth = self.leaf, call.vector_bytes // 2
         levels = Levels.leaf(m=rows, n=columns, k=depth).walk(k=cdiv(self.block[2], depth))
         levels = levels.walk(m=cdiv(FEW_ROWS, rows) if rows > 2 else 1).walk_every("k").evened()
-        levels = self._cubes(levels.walk(n=cdiv(WIDEST_BYTES // lanes.itemsize, columns)))
+        levels = self._cubes(levels.walk(n=cdiv(WIDEST_BYTES // call.itemsize, columns)))
         # A vector's elements share the terms.
-        return Plan(levels, IN_PLACE, run=RUN * lanes.vector_bytes // 4, always_runs=True)
+        return Plan(levels, IN_PLACE, run=RUN * call.vector_bytes // 4, always_runs=True)
 
     @property
     def sum_order(self) -> Hashable:

@@ -26,8 +26,10 @@ from rooftile.ops._matmul.plan import MatmulProblem, accumulation_type
 _ROWS = 6  # of a register tile. With 2 or 4 vectors a row, that fills 16 or 32 registers
 _WORTH_A_CORE = 2**17  # multiply-adds
 _TINY = 64**3  # multiply-adds in a matrix that run-time sizes would slow down
-_MANY = 8  # matrices for each core, which share out evenly enough by themselves
+_MANY = 8  # matrices or cubes for each core, which share out evenly enough by themselves
 _SHORTEST_PART = 256  # terms
+_SHORTEST_BLOCK = TALLEST // 4  # rows, which still repay the packing of `b`
+_SHALLOW = 128  # terms, with which a block's sums cost more than its operands
 
 # Cycles for each element.
 _READ, _COPY, _TRANSPOSE = 0.1, 0.6, 0.9
@@ -117,24 +119,34 @@ class Ranking:
         problem, (leaf, *others) = self.problem, self.leaves(narrowest)
         terms = 2 if problem.dtype is i8 else 1  # in a word
         # Where `a` is packed, that is done again for each block of `b`, so those are wide.
-        depth, room = (DEEPEST // 2, 9 / 16) if "a" in packs else (DEEPEST, 9 / 32)
+        room, tallest = (9 / 16, TALLEST // 2) if "a" in packs else (9 / 32, TALLEST)
+        fits = problem.n * DEEPEST * self.itemsize <= self.own_cache * room
+        depth = DEEPEST if fits or "a" not in packs else DEEPEST // 2
 
         def config(leaf: Leaf, depth: int, room: float, rank: int = 0) -> Blocked:
             words = min(depth, cdiv(problem.k, terms))
             width = min(int(self.own_cache * room) // words, WIDEST_BYTES) // self.itemsize
-            width = max(round(width / leaf[1]), 1) * leaf[1]
-            of_b = _READ if "b" not in packs else _COPY if problem.b_along_n else _TRANSPOSE
+            width = min(max(round(width / leaf[1]), 1), cdiv(problem.n, leaf[1])) * leaf[1]
+            of_b = _COPY if problem.b_along_n else _TRANSPOSE
             found = self.sharings(leaf, width, (_COPY if "a" in packs else _READ, of_b))
             m, n, parts = found[min(rank, len(found) - 1)]
-            tallest = TALLEST // 4 if "a" in packs else TALLEST
-            return Blocked(leaf, (tallest, width, depth * terms), (m, n), parts, packs)
+            # A core that starts late or runs slowly must leave some cubes for the others to take.
+            height, beside = tallest, problem.batches * max(cdiv(problem.n, width), n) * parts
+            while height > _SHORTEST_BLOCK and (
+                words <= _SHALLOW or beside * cdiv(problem.m, height) < _MANY * self.cores
+            ):
+                height //= 2
+            block = min(height, problem.m), width, depth * terms
+            return Blocked(leaf, block, (m, n), parts, packs)
 
         first = config(leaf, depth, room)
         found = [first, config(leaf, depth, room, 1), config(leaf, depth, 2 * room)]
         found.append(config(leaf, depth, room / 2))
-        if problem.m > (tallest := first.block[0]) // 4:
-            other = tallest // 4 if tallest == TALLEST else 2 * tallest
-            found.append(replace(first, block=(other, *first.block[1:])))
+        if problem.m > _SHORTEST_BLOCK:
+            height = (
+                min(tallest, problem.m) if first.block[0] < tallest // 2 else first.block[0] // 2
+            )
+            found.append(replace(first, block=(height, *first.block[1:])))
         if problem.k > DEEPEST // 2 * terms:
             found.append(config(leaf, DEEPEST * 3 // 2 - depth, room))
         return [*found, *(config(each, depth, room) for each in others)]
@@ -147,7 +159,7 @@ class Ranking:
         for leaf in leaves[:: -1 if flat else 1]:
             width = WIDEST_BYTES // self.itemsize
             m, n, parts = self.sharings(leaf, width, (_READ, _READ))[0]
-            found.append(Blocked(leaf, (TALLEST, width, DEEPEST // 3), (m, n), parts, packs=""))
+            found.append(Blocked(leaf, (_SHORTEST_BLOCK, width, DEEPEST // 3), (m, n), parts, ""))
         return found
 
     def exact(self, packs: str) -> list[CpuConfig]:
@@ -169,21 +181,22 @@ class Ranking:
         problem, rows = self.problem, min(self.problem.m, 4)
         vectors = max(1, min(4 if rows <= 2 else self.vectors, problem.n // self.lanes))
         leaf, width = (rows, vectors * self.lanes), STREAMED_BYTES // self.itemsize
-        block = FEW_ROWS if rows > 2 else rows, width // max(1, problem.m // 4), 8
+        depth = 16 if rows > 2 else 8
+        block = FEW_ROWS if rows > 2 else rows, width // max(1, problem.m // 4), depth
         ways = math.prod(self.sharings(leaf, width, (_READ, _READ))[0])
         parts = max(d for d in range(1, ways + 1) if ways % d == 0 and d * 64 <= max(problem.k, 64))
         found = [Streamed(leaf, block, (1, ways)), Streamed(leaf, block, (1, ways // parts), parts)]
         if rows <= 2 and problem.k >= _SHORTEST_PART * parts and self.b_bytes > 2 * self.own_cache:
             found.reverse()
-        return [*found, replace(found[0], block=(*block[:2], 16 if rows > 2 else 4))]
+        return [*found, replace(found[0], block=(*block[:2], depth // 2))]
 
     def dotted(self) -> list[CpuConfig]:
         problem, rows = self.problem, min(self.problem.m, 4)
         leaf = rows, min(4 if rows < 4 else self.vectors + 1, problem.n)
-        block = FEW_ROWS if rows > 2 else rows, WIDEST_BYTES // self.itemsize, 1024 * (4 // rows)
+        block = FEW_ROWS if rows > 2 else rows, 16 * leaf[1], 1024 * (4 // rows)
         m, n, parts = self.sharings(leaf, leaf[1], (0, _READ))[0]
         first = Dotted(leaf, block, (m, n), parts)
-        return [first, replace(first, block=(block[0], block[1] // 8, block[2]))]
+        return [first, replace(first, block=(block[0], 4 * block[1], block[2]))]
 
 
 def plans(problem: MatmulProblem) -> list[CpuConfig]:
@@ -205,9 +218,9 @@ def plans(problem: MatmulProblem) -> list[CpuConfig]:
         if near and m <= 2 * FEW_ROWS:
             return [*in_place[:1], *packed]
         return [*packed, *in_place[:near]]
-    streamed, rest = ranking.streamed(), [packed[-1], packed[0]]
-    if m > 2 and (near or n <= 16 * ranking.lanes):
-        return [*in_place, *streamed[:1], *rest]
-    if m > 8 and ranking.b_bytes <= problem.properties.cache_bytes[-1] // 2:
-        return [*rest, *streamed[:1], *in_place[:1]]
-    return [*streamed, *in_place[:1], *rest[: m > 2]]
+    # `b` streams best from memory in long rows. From a cache, deeper steps spare the sums.
+    streamed = ranking.streamed()
+    cached = problem.properties.cache_bytes[-1] // 2 if m > 4 else 8 * ranking.own_cache
+    if m > (2 if in_place else 8) and (ranking.b_bytes <= cached or n <= 16 * ranking.lanes):
+        return [*in_place, packed[-1], packed[0], streamed[0]]
+    return [*streamed, *in_place[:1], *packed[-1:] * (m > 2)]

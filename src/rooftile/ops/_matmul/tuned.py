@@ -10,7 +10,7 @@ from typing import Any
 from rooftile import i8
 from rooftile.ops._arguments import Properties, device_for, dtype_of, scratch, streaming
 from rooftile.ops._matmul import cpu_plans, gpu_plans, tensor_plans
-from rooftile.ops._matmul.cpu_configs import CpuConfig, Lanes
+from rooftile.ops._matmul.cpu_configs import Blocked, CallTraits, CpuConfig
 from rooftile.ops._matmul.kernels import APPLY, LEAFWISE_PRODUCT, PRODUCT, SUM_PARTS
 from rooftile.ops._matmul.plan import MatmulProblem, Plan, accumulation_type, rounded_sizes
 from rooftile.ops._matmul.tensor_plans import Fit
@@ -19,6 +19,7 @@ from rooftile.tile import Levels
 from rooftile.tune import Work, autotune
 
 _NARROW_RUNS = 8  # times as long, where the result's own rounding hides the difference
+_HALF_A_WAY = 2048  # bytes. The ways of a nearest cache are a page long
 _HIDES_A_PASS = 512  # terms, beside which reading and writing a sum again takes about a hundredth
 
 
@@ -107,8 +108,11 @@ def launch(
     properties, wide = device_for(c).properties, accumulation_type(dtype_of(a))
     serial, counts = properties.serial_units, {}
     if isinstance(plan, CpuConfig):
-        lanes = Lanes(properties.vector_bytes, wide.itemsize, 2 if dtype_of(a) is i8 else 1)
-        counts, plan = plan.counts(c.shape[-2], c.shape[-1], k), plan.plan(lanes, k)
+        in_place = isinstance(plan, Blocked) and not plan.packs and not plan.exact
+        collide = in_place and not isinstance(b, Quantized) and b.strides[-2] % _HALF_A_WAY == 0
+        terms = 2 if dtype_of(a) is i8 else 1
+        call = CallTraits(properties.vector_bytes, wide.itemsize, terms, collide)
+        counts, plan = plan.counts(c.shape[-2], c.shape[-1], k), plan.plan(call, k)
     p = plan.partitioning(c.shape, k).all_dynamic().with_counts(**counts)
     terms = plan.run * (_NARROW_RUNS if dtype_of(c).is_narrow_float else 1)
     run = terms if wide.is_float and (plan.always_runs or k > terms) else None
