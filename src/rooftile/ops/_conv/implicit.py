@@ -26,7 +26,9 @@ def _packing(problem: MatmulProblem) -> list[CpuConfig]:
     """The patches are always staged, by whole vectors of 32-bit lanes."""
     ranking = Ranking.of(problem)
     in_place = problem.b_along_n and problem.a_along_k and ranking.as_is
-    return ranking.blocked("b" if in_place else "ab", narrowest=ranking.itemsize // 4)
+    return ranking.blocked(
+        "b" if in_place else "ab", ranking.itemsize // 4, gathers=problem.b_along_n
+    )
 
 
 def _configs(weights: Any, c: Any, channels_last: bool) -> list[dict[str, Plan | CpuConfig]]:

@@ -32,7 +32,7 @@ _SHORTEST_BLOCK = TALLEST // 4  # rows, which still repay the packing of `b`
 _SHALLOW = 128  # terms, with which a block's sums cost more than its operands
 
 # Cycles for each element.
-_READ, _COPY, _TRANSPOSE = 0.1, 0.6, 0.9
+_READ, _COPY, _TRANSPOSE, _GATHER = 0.1, 0.6, 0.9, 1.6
 _SECOND_LAUNCH = 8000  # cycles
 _WORTH_MORE_CODE = 1.12  # times the speed. A split sum compiles two kernels of its own
 
@@ -91,9 +91,9 @@ class Ranking:
         ways = min(cores, cdiv(cores * (1 if exact else _MANY), problem.batches))
 
         def cycles(sharing: Sharing) -> float:
-            # A core's share is on average half a tile more than its due.
+            # A core's share is on average a third of a tile more than its due.
             m, n = (
-                max(size / count + side / 2 * (count > 1), side)
+                max(size / count + side / 3 * (count > 1), side)
                 for size, count, side in zip((problem.m, problem.n), sharing, leaf, strict=False)
             )
             term = m * n / (2 * self.lanes)
@@ -114,8 +114,11 @@ class Ranking:
         ]
         return sorted(found, key=cycles)
 
-    def blocked(self, packs: str, narrowest: int = 1) -> list[CpuConfig]:
-        """A block of `b` takes a part of a core's cache, and the rest is for what streams past."""
+    def blocked(self, packs: str, narrowest: int = 1, gathers: bool = False) -> list[CpuConfig]:
+        """A block of `b` takes a part of a core's cache, and the rest is for what streams past.
+
+        With `gathers`, packing `b` collects it from short runs.
+        """
         problem, (leaf, *others) = self.problem, self.leaves(narrowest)
         terms = 2 if problem.dtype is i8 else 1  # in a word
         # Where `a` is packed, that is done again for each block of `b`, so those are wide.
@@ -123,16 +126,18 @@ class Ranking:
         fits = problem.n * DEEPEST * self.itemsize <= self.own_cache * room
         depth = DEEPEST if fits or "a" not in packs else DEEPEST // 2
 
+        of_b = _GATHER if gathers else _COPY if problem.b_along_n else _TRANSPOSE
+        shortest = _SHORTEST_BLOCK * (2 if gathers else 1)
+
         def config(leaf: Leaf, depth: int, room: float, rank: int = 0) -> Blocked:
             words = min(depth, cdiv(problem.k, terms))
             width = min(int(self.own_cache * room) // words, WIDEST_BYTES) // self.itemsize
             width = min(max(round(width / leaf[1]), 1), cdiv(problem.n, leaf[1])) * leaf[1]
-            of_b = _COPY if problem.b_along_n else _TRANSPOSE
             found = self.sharings(leaf, width, (_COPY if "a" in packs else _READ, of_b))
             m, n, parts = found[min(rank, len(found) - 1)]
             # A core that starts late or runs slowly must leave some cubes for the others to take.
             height, beside = tallest, problem.batches * max(cdiv(problem.n, width), n) * parts
-            while height > _SHORTEST_BLOCK and (
+            while height > shortest and (
                 words <= _SHALLOW or beside * cdiv(problem.m, height) < _MANY * self.cores
             ):
                 height //= 2

@@ -142,24 +142,31 @@ def accumulate(start: Tile, given: Operands, block: Region) -> Tile:
         masked.append(k)
     for edge in by_edge(restrict(block._box, masked)):
         box, total = {**block._box, **edge}, start
-        for rows in _heights(start, box):
-            unroll = min(depth, _MAX_UNROLL) if rows == start.shape[0] else 1
+        for rows, columns in _live_part(start, given, box):
+            unroll = min(depth, _MAX_UNROLL) if (rows, columns) == _ends(start) else 1
             for offset in _run(box, given, unroll):
                 _fetch_later_terms(start, given, box, offset)
-                total = _outer_product(total, given, box, offset, rows)
+                total = _outer_product(total, given, box, offset, rows, columns)
     return total
 
 
+def _ends(sums: Tile) -> tuple[int, int]:
+    return sums.shape[0], sums.shape[-1]
+
+
 @rt.function
-def _heights(sums: Tile, box: Box) -> Iterator[int]:
-    """How many rows to multiply. A CPU has a loop of its own for an edge that leaves only a few."""
-    rows, span = sums.shape[0], box[sums.axes[0]]
-    few = cdiv(_BUSY_SUMS, cdiv(sums.shape[-1], lanes()))
-    apart = rt.cube_dim() == 1 and len(sums.axes) == 2 and span.ragged and 3 * few <= 2 * rows
-    if apart and span.length <= few:
-        yield few
+def _live_part(sums: Tile, given: Operands, box: Box) -> Iterator[tuple[int, int]]:
+    """The rows and columns to multiply. A CPU has short loops for edges that leave few."""
+    (rows, columns), down, along = _ends(sums), box[sums.axes[0]], box[sums.axes[-1]]
+    vectors = cdiv(columns, lanes())
+    few_rows, few_columns = cdiv(_BUSY_SUMS, vectors), cdiv(vectors, 2) * lanes()
+    apart = rt.cube_dim() == 1 and len(sums.axes) == 2 and not given.is_short(box)
+    if apart and along.ragged and few_columns < columns and along.length <= few_columns:
+        yield rows, few_columns
+    elif apart and down.ragged and 3 * few_rows <= 2 * rows and down.length <= few_rows:
+        yield few_rows, columns
     else:
-        yield rows
+        yield rows, columns
 
 
 def _run(box: Box, given: Operands, unroll: int) -> Any:
@@ -181,13 +188,15 @@ def _fetch_later_terms(like: Tile, given: Operands, box: Box, offset: Int) -> No
                 source.prefetch(corner, {k: _TERMS_AHEAD, last: at})
 
 
-def _outer_product(total: Tile, given: Operands, box: Box, offset: Int, rows: int) -> Tile:
+def _outer_product(
+    total: Tile, given: Operands, box: Box, offset: Int, rows: int, columns: int
+) -> Tile:
     k, last = given.summed, total.axes[-1]
     corner = {**corner_of(box), k: box[k].origin + offset}
     lhs, rhs = (_Reader(source, box, total.dtype, last) for source in given.sources)
     vectors = []
     for (place, width), so_far in zip(pieces(total._sizes), vectors_of(total), strict=True):
-        if place[total.axes[0]] >= rows:
+        if place[total.axes[0]] >= rows or place[last] >= columns:
             vectors.append(so_far)
             continue
         mask = inside_along(box, last, place[last], width)
