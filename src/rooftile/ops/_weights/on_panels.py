@@ -19,7 +19,7 @@ _RUN_BYTES = 16 << 10  # of a panel as floats, which stay in the nearest cache
 _LONG = 256  # additions to a total, after which it is carried
 _MOST_ROWS, _MOST_COLUMNS = 192, 128  # of a cube
 _CUBES_FOR_A_CORE = 4
-_AHEAD = 2048  # bytes
+_AHEAD = 512  # bytes
 _LINE = 64
 
 Vectors = tuple[Any, ...]
@@ -38,7 +38,8 @@ def multiply(a: Any, w: Panels, c: Any, bias: Any, as_bytes: bool, properties: P
         )
         height = int(rows) if rows < _FEW_ROWS else _FEW_ROWS
         vectors = w.width * _wide(w).itemsize // properties.vector_bytes
-        streams = 2 if height * vectors <= 2 else 1  # four sums keep the multipliers busy
+        # A core reads several streams faster than one, but many cores need many cubes instead.
+        streams = max(1, (8 if properties.cores <= 4 else 4) // (height * vectors))
         long = w.rows > _LONG * (w.chunk if w.scheme else _PLAIN_CHUNK)
         share = rt.cdiv(rows, blocks * height) * height
         cubes = rt.cdiv(panels, streams), rt.cdiv(rows, share)
