@@ -36,10 +36,7 @@ def multiply(a: Any, w: Panels, c: Any, bias: Any, as_bytes: bool, properties: P
             if as_bytes
             else activations.float_rows(a, w.chunk)
         )
-        height = int(rows) if rows < _FEW_ROWS else _FEW_ROWS
-        vectors = w.width * _wide(w).itemsize // properties.vector_bytes
-        # A core reads several streams faster than one, but many cores need many cubes instead.
-        streams = max(1, (8 if properties.cores <= 4 else 4) // (height * vectors))
+        height, streams = _direct_tile(rows, w, as_bytes, properties)
         long = w.rows > _LONG * (w.chunk if w.scheme else _PLAIN_CHUNK)
         share = rt.cdiv(rows, blocks * height) * height
         cubes = rt.cdiv(panels, streams), rt.cdiv(rows, share)
@@ -50,6 +47,15 @@ def multiply(a: Any, w: Panels, c: Any, bias: Any, as_bytes: bool, properties: P
     cubes = rt.cdiv(panels, group), rt.cdiv(rows, share)
     long = w.rows > _LONG * _run(w)
     _staged[cubes, 1](activations.float_rows(a, w.chunk), w, c, bias, share, group, long)
+
+
+def _direct_tile(rows: int, w: Panels, as_bytes: bool, properties: Properties) -> tuple[int, int]:
+    """Its rows and its panels."""
+    height = int(rows) if rows < _FEW_ROWS else _FEW_ROWS if rows <= 24 else _TILE_ROWS[0]
+    # A core reads several streams faster than one, but many cores need many cubes instead.
+    sums = 8 if properties.cores <= 4 else 4
+    streams = sums // (height * w.width * _wide(w).itemsize // properties.vector_bytes)
+    return height, max(1, min(streams, 2) if w.scheme and not as_bytes else streams)
 
 
 def _wide(w: Panels) -> Any:

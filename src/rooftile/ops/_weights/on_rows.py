@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-import math
+import itertools
+from collections.abc import Iterator
+from operator import mul
 from typing import Any
 
 import rooftile as rt
@@ -54,7 +56,9 @@ def multiply(
     height = int(rows) if rows < _TILE_ROWS else _TILE_ROWS
     serial = properties.serial_units
     sharers, groups = (1, 1) if serial else (_SHARERS, _GROUPS)
-    width = 2 if not serial else 4 if properties.vector_registers >= 32 else max(1, 4 // height)
+    # Where a row's words are shuffled, or there is one row, more columns repay their registers.
+    wide = height == 1 or (as_bytes and q.scheme == "int4") or properties.vector_registers >= 32
+    width = 4 if serial and wide else 2
     share = height * (16 if serial else 1)
     cubes = rt.cdiv(columns, width * groups) * rt.cdiv(rows, share)
     span = terms if q.block >= q.length else min(q.block, terms)
@@ -129,51 +133,53 @@ class _Step:
             self.stored(column, self.start // per_byte, self.terms // per_byte), rt.i32
         )
 
+    def floats(self, column: Any, lanes: int) -> Iterator[Any]:
+        """Vectors of levels, in the order that `activations.float_rows` gives their partners."""
+        if self.q.scheme == "int4":
+            words = self.words(column)
+            yield from (rt.f32(level(words, "int4", i)) for i in range(PER_WORD["int4"]))
+            return
+        count = lanes * (1 + (self.q.scheme == "fp8"))  # which is converted in 16-bit lanes
+        for at in rt.unroll(range(0, self.terms, count)):
+            wide = rt.f32(self.stored(column, self.start + at, count))
+            yield from (wide[i : i + lanes] for i in range(0, count, lanes))
+
     def fetch_ahead(self, column: Any) -> None:
-        q = self.q
-        rt.prefetch(q.values, (column, self.start // (1 + (q.scheme == "int4")) + _AHEAD))
-        rt.prefetch(q.scales, (column, self.start // q.block + _AHEAD // 16))
+        rt.prefetch(self.q.values, (column, self.start // (1 + (self.q.scheme == "int4")) + _AHEAD))
 
-    def scales(self, column: Any) -> Any:
-        """A vector of one for each span."""
-        line, count = self.q.scales[column], self.terms // self.span
-        first = self.start // self.q.block
-        if not self.last:
-            return line.load(first, count)
-        return rt.vector([line[min(first + i, len(line) - 1)] for i in range(count)])
+    def scales(self, column: Any) -> list[Any]:
+        """One for each span."""
+        line = self.q.scales[column]
+        places = [self.start // self.q.block + i for i in range(self.terms // self.span)]
+        return [line[rt.minimum(at, len(line) - 1) if self.last else at] for at in places]
 
 
-def _spread(values: Any, lanes: int) -> Any:
-    """Each of a vector's elements, for its run of the lanes."""
-    return rt.vector([values[lane * len(values) // lanes] for lane in range(lanes)])
+def _spread(values: list[Any], lanes: int) -> Any:
+    """Each value for its run of the lanes. Loads that fill a vector cost less than shuffles."""
+    spread = values[0]
+    for i, value in enumerate(values[1:], 1):
+        spread = rt.where(rt.vector(range(lanes)) < i * lanes // len(values), spread, value)
+    return spread
 
 
 def _add_floats(x: rt.Tensor, rows: list[Any], step: _Step, totals: Vectors) -> Vectors:
-    scheme, lanes, found = step.q.scheme, len(totals[0]), list(totals)
-    places = [step.start + at for at in range(0, step.terms, lanes)]
-    for j, column in enumerate(step.columns):
+    """The columns take turns, so that no multiply-add waits for the one before it."""
+    lanes, count = len(totals[0]), step.terms // len(totals[0])
+    # Each lane of int4 lies in one block for the whole step. A vector of bytes lies in one block.
+    in_lanes = step.q.scheme == "int4"
+    run = count if in_lanes else step.span // lanes
+    sums: Vectors = ()
+    for column in step.columns:
         step.fetch_ahead(column)
-        scales = step.scales(column)
-        if scheme == "int4":
-            words, scales = step.words(column), [_spread(scales, lanes)]
-            weights = [rt.f32(level(words, scheme, i)) for i in range(len(places))]
-        elif scheme == "fp8":  # two vectors at once fill the lanes of its conversion
-            pairs = [rt.f32(step.stored(column, at, 2 * lanes)) for at in places[::2]]
-            weights = [half for pair in pairs for half in (pair[:lanes], pair[lanes:])]
-        else:
-            weights = [rt.f32(step.stored(column, at, lanes)) for at in places]
-        count = len(weights) // len(scales)
-        for n, scale in enumerate(scales):
-            sums: list[Any] = [None] * len(rows)
-            for at, weight in list(zip(places, weights, strict=True))[n * count : (n + 1) * count]:
-                for i, row in enumerate(rows):
-                    given = x.load((row, at), lanes)
-                    sums[i] = (
-                        given * weight if sums[i] is None else multiply_add(given, weight, sums[i])
-                    )
-            for i, total in enumerate(sums, j * len(rows)):
-                found[i] = multiply_add(total, scale, found[i])
-    return tuple(found)
+    for i, weights in enumerate(zip(*[step.floats(c, lanes) for c in step.columns], strict=True)):
+        given = [x.load((row, step.start + i * lanes), lanes) for row in rows]
+        left, right = zip(*itertools.product(weights, given), strict=True)
+        sums = tuple(map(multiply_add, left, right, sums) if i % run else map(mul, left, right))
+        if (i + 1) % run == 0:
+            scales = [step.scales(column) for column in step.columns]
+            scales = [_spread(s, lanes) if in_lanes else s[i // run] for s in scales]
+            totals = tuple(map(multiply_add, sums, [s for s in scales for _ in rows], totals))
+    return totals
 
 
 def _add_bytes(x: ByteRows, rows: list[Any], step: _Step, totals: Vectors) -> Vectors:
@@ -185,8 +191,8 @@ def _add_bytes(x: ByteRows, rows: list[Any], step: _Step, totals: Vectors) -> Ve
         if scheme == "int4":
             parts = [words[::2], words[1::2]]
             start = -add_products([0x01010101 * NIBBLE_OFFSET] * 2, parts, 0)
-        blocks = math.ceil(step.terms / activations.BLOCK)
-        scales = x.scales.load((row, step.start // activations.BLOCK), blocks)
+        first, count = step.start // activations.BLOCK, rt.cdiv(step.terms, activations.BLOCK)
+        scales = [x.scales[row, first + i] for i in range(count)]
         given.append((parts, start, _spread(scales, lanes)))
     for column in step.columns:
         step.fetch_ahead(column)

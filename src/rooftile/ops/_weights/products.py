@@ -13,6 +13,7 @@ from rooftile.ops._weights.packing import arrays_of, copy_elements
 from rooftile.ops._weights.panels import Panels
 
 _FEW_ROWS = {True: 16, False: 4}  # by whether the device is a CPU. More repay staging the weights
+_REPAY_PACKING = {"int8": 32, "int4": 12}  # rows of bytes, for weights that are not packed
 
 
 def suits(a: Any, w: Panels | Quantized, as_bytes: bool) -> bool:
@@ -50,7 +51,7 @@ def multiply(a: Any, w: Any, c: Any, bias: Any, epilogue: Any, as_bytes: bool) -
     """`a`, `c` and `bias` have the same batch axes, and `bias` has the shape of `c`."""
     properties, rows = device_for(c).properties, math.prod(c.shape[:-1])
     if isinstance(w, Quantized):
-        many = properties.serial_units and rows > 2 * _FEW_ROWS[True]
+        many = as_bytes and properties.serial_units and rows > _REPAY_PACKING[w.scheme]
         if (many or not on_rows.fits(w, as_bytes, properties)) and panels.chunk_of(w):
             given, w = w, panels.empty_panels(w, properties, lambda *form: scratch(c, *form))
             panels.fill(given, w)
