@@ -30,6 +30,7 @@ import numpy as np
 from rooftile.errors import CompileError
 from rooftile.ir.types import DType, find_dtype
 from rooftile.language.rewriting.source import nested_code
+from rooftile.language.rewriting.trees import parsed
 
 _MARK = "rooftile.Const"
 _T = TypeVar("_T")
@@ -227,9 +228,12 @@ def _union(roles: list[ParameterRole], allows_python_numbers: bool) -> Parameter
 
 def _role_of_text(text: str, scope: _Scope, inside: tuple[Any, ...]) -> ParameterRole:
     try:
-        return _role_of_syntax(ast.parse(text.strip(), mode="eval").body, scope, inside)
-    except SyntaxError:  # a remark
-        return ANY
+        match parsed(text.strip()).body:
+            case [ast.Expr(expression)]:
+                return _role_of_syntax(expression, scope, inside)
+    except SyntaxError:
+        pass
+    return ANY  # a remark
 
 
 def _role_of_syntax(node: ast.expr, scope: _Scope, inside: tuple[Any, ...]) -> ParameterRole:

@@ -11,7 +11,7 @@ from types import CodeType
 from typing import Any
 
 from rooftile.language.rewriting.texts import Text
-from rooftile.language.rewriting.trees import walk
+from rooftile.language.rewriting.trees import parsed, walk
 
 Definition = ast.FunctionDef | ast.Lambda
 
@@ -21,7 +21,7 @@ _VARIADIC = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 @lru_cache(maxsize=32)
 def _definitions(text: str) -> list[Definition]:
     try:
-        tree = ast.parse(text)
+        tree = parsed(text)
     except (SyntaxError, ValueError):
         return []
     return [node for node in walk(tree) if isinstance(node, Definition)]
@@ -77,7 +77,7 @@ def _compiled(source: str | ast.Module, like: CodeType) -> Iterator[CodeType]:
 
 def _compiled_alone(node: Definition, like: CodeType) -> Iterator[CodeType]:
     """As IPython compiles a statement, with no sight of the imports around it."""
-    module = ast.parse(f"def _rt_outer({', '.join(like.co_freevars)}): pass")
+    module = parsed(f"def _rt_outer({', '.join(like.co_freevars)}): pass")
     if isinstance(node, ast.FunctionDef):
         node.name, node.decorator_list = "_rt_inner", []
     statement = node if isinstance(node, ast.FunctionDef) else ast.Expr(node)
@@ -131,7 +131,7 @@ def _parsed_alone(code: CodeType, lines: list[str]) -> ast.FunctionDef | None:
         end += 1
     heading = "\n" * (start - 1) + "if 1:\n" if margin else "\n" * start
     try:
-        node = ast.parse(heading + "".join(lines[start:end])).body[0]
+        node = parsed(heading + "".join(lines[start:end])).body[0]
     except (SyntaxError, ValueError, IndexError):
         return None
     node = node.body[0] if isinstance(node, ast.If) and margin else node

@@ -6,9 +6,17 @@ import ast
 from functools import cache
 from typing import TypeVar
 
+from rooftile.runtime import forking
+
 _Node = TypeVar("_Node", bound=ast.AST)
 _POSITION = ("lineno", "col_offset", "end_lineno", "end_col_offset")
 _HOLD_NO_TREE = ("ctx", "op", "ops", "id", "attr", "arg", "kind", "type_comment")
+_parsing = forking.lock()  # some versions of CPython fail if two threads build trees at once
+
+
+def parsed(text: str) -> ast.Module:
+    with _parsing:
+        return ast.parse(text)
 
 
 @cache
