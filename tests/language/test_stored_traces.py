@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 
 import rooftile as rt
-from rooftile import ops
+from rooftile import _lazy, ops
 from rooftile.runtime.observe import counters
+from rooftile.runtime.store import sources
 
 HEAD = """
 import dataclasses, enum, functools, math, os, types, typing
@@ -127,6 +128,9 @@ def test_a_loaded_kernel_still_notices_a_change(load):
     [
         "@rt.kernel\ndef k(out):\n x: rt.{} = 0.1\n out[0] = x",
         "T = rt.{}\n@rt.kernel\ndef k(out):\n x: T = 0.1\n out[0] = x",
+        "T = rt.{}\n@rt.kernel\ndef k(out):\n x: 'T' = 0.1\n out[0] = x",
+        "T = rt.{}\n@rt.kernel\ndef k(out):\n @rt.function\n def g(x: 'T'): return x\n"
+        " out[0] = g(0.1)",
         "@rt.function\ndef g(x: rt.{}): return x\n@rt.kernel\ndef k(out): out[0] = g(0.1)",
         "@rt.struct\nclass S:\n x: rt.{}\n@rt.kernel\ndef k(out): out[0] = S(0.1).x",
     ],
@@ -202,3 +206,34 @@ def test_a_second_process_traces_no_op_unless_the_library_was_edited(tmp_path, e
     with open(copy / "backends" / "__init__.py", "a") as file:
         file.write("# an edit\n")
     assert run(copy) == "[6.0, 22.0, 38.0] 1 True"
+
+
+EVERY_OP = """
+import numpy as np
+from rooftile.language.launch import binding, stored
+from tests.tune.op_calls import op_calls, variants
+
+def look(self, small):  # in place of tracing and launching, which would take half a minute
+    binding._trace = lambda request: print(request.source.function.__name__, bool(
+        stored._inventory(request)))
+    self.trace(self.device().properties, small, stored=False)
+
+binding.BoundLaunch.run = lambda self: look(self, True)
+for call in (op_calls(np.asarray, 256) | variants()).values():
+    call()
+"""
+
+
+def test_every_op_has_an_inventory(empty_store):
+    own = {"ROOFTILE_TUNE_EFFORT": "off"}
+    command, root = [sys.executable, "-c", EVERY_OP], Path(__file__).parents[2]
+    lines = subprocess.check_output(command, env=os.environ | own, text=True, cwd=root).splitlines()
+    assert len(set(lines)) > 10 and [line for line in lines if not line.endswith("True")] == []
+
+
+def test_a_process_whose_library_is_edited_stores_nothing(load, monkeypatch):
+    monkeypatch.setattr(sources, "_unedited", {})
+    monkeypatch.setattr(_lazy, "IMPORTED_AT", 0.0)
+    monkeypatch.setattr(sources, "digest", lambda _: b"as it was at the start")
+    for _ in range(2):
+        assert traces(load("def f(v): return 7 * v" + KERNEL))

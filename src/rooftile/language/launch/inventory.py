@@ -25,10 +25,9 @@ from typing import Any
 
 import numpy as np
 
-from rooftile.errors import Error
 from rooftile.ir.types import DType, find_dtype
 from rooftile.language.frontend.annotations import Annotations
-from rooftile.language.frontend.functions import fields_of
+from rooftile.language.frontend.functions import fields_of, function, struct
 from rooftile.language.rewriting import texts
 from rooftile.language.rewriting.origins import Origin, in_library, origin_of
 from rooftile.language.rewriting.twins import (
@@ -95,23 +94,22 @@ class Inventory:
     def __init__(self, kernel: PythonSource, values: Iterable[Any]) -> None:
         self.files: list[str] = []  # those of the user's functions
         self.codes: list[CodeType] = []  # of the user's functions
-        self._covered: set[tuple[int, str]] = set()  # globals, by their namespace's id
+        self._covered: set[tuple[int, str]] = set()  # the globals that may name a type
         self._words: list[Any] = []
         self._numbers: dict[int, tuple[int, Any]] = {}  # for objects whose identity can matter
         try:
             self._function(kernel.function, kernel)
             self._each(values)
-        except (RecursionError, Error):  # an annotation that is refused, say
-            raise Unknown from None
-        # Later versions of the format depend on which objects are shared.
-        self.digest = hashlib.sha256(marshal.dumps(self._words, 2)).digest()
+            # Later versions of the format depend on which objects are shared.
+            self.digest = hashlib.sha256(marshal.dumps(self._words, 2)).digest()
+        except Exception as error:  # a user's object may raise anything when it is looked at
+            raise Unknown from error
 
     def covers(self, annotation: FunctionType) -> bool:
         """Whether it holds what a variable's annotation names, which is in no bytecode."""
-        home = id(annotation.__globals__)
-        return all(
-            use.source == "global" and (home, use.name) in self._covered
-            for use in reads(annotation.__code__)
+        home, code = id(annotation.__globals__), annotation.__code__
+        return str not in map(type, code.co_consts) and all(
+            use.source == "global" and (home, use.name) in self._covered for use in reads(code)
         )
 
     def _say(self, *words: Any) -> None:
@@ -150,6 +148,8 @@ class Inventory:
             self._say("numpy.dtype", x.name)
         elif issubclass(cls, np.generic) and in_library(cls.__module__) and find_dtype(x.dtype):
             self._say("number", x.dtype.name, x.tobytes())
+        elif x is function or x is struct:  # they would look up the names in annotations
+            raise Unknown
         elif callable(x) and (name := _library_name(x)):
             self._say("library", *name)
         elif is_frozen_dataclass(x) and _is_ours(cls.__module__):
@@ -250,7 +250,7 @@ class Inventory:
             self._say(module)
             self._each(map(cell_value, f.__closure__ or ()))
             return
-        if in_library(module):
+        if in_library(module) or sys.flags.optimize:  # `-O` hides what an `assert` reads
             raise Unknown
         _require_closed(code)
         self.codes.append(code)
@@ -277,7 +277,8 @@ class Inventory:
             value = cell_value(cells[use.name])
         else:
             value = f.__globals__.get(use.name, getattr(builtins, use.name, MISSING))
-            if type(value) is not ModuleType or in_library(value.__name__):
+            is_module = type(value) is ModuleType
+            if in_library(value.__name__) if is_module else _is_dtype(value):
                 self._covered.add((id(f.__globals__), use.name))
         for how, name in use.steps:
             if type(value) is not ModuleType or how != "attribute":
@@ -320,6 +321,10 @@ def _library_name(x: Any) -> tuple[str, str] | None:
         or (module == "builtins" and isinstance(x, type) and issubclass(x, Exception))
     )
     return (module, name) if known else None
+
+
+def _is_dtype(x: Any) -> bool:
+    return isinstance(x, DType | type) and find_dtype(x) is not None
 
 
 def _is_number_type(cls: type) -> bool:
