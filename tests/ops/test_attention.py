@@ -345,7 +345,7 @@ BAD = {
     "as many tokens": {"v": V[:, 1:]},
     r"heads of k and v must divide.*k has shape \(3, 7, 12\)": {"k": K[:3], "v": V[:3]},
     "axes before them broadcast": {"q": np.stack([Q] * 2), "k": np.stack([K] * 3)},
-    "f32, f64, f32: convert": {"k": K.astype(np.float64)},
+    "f32, f64, f32: give all one type": {"k": K.astype(np.float64)},
     "q is i32": {"q": Q.astype(np.int32)},
     "mask is i32": {"mask": np.ones(7, np.int32)},
     r"mask does not broadcast.*\(4, 5, 7\)": {"mask": coins(7, 5)},
