@@ -25,7 +25,7 @@ _CONSTANTS = (
 
 
 class _GraphRules(ListRules):
-    numbers_vary = True
+    numbers_vary = as_graph = True
 
     def handling_of(self, x: Any) -> Handling:
         if type(x) is slice:

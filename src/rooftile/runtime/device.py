@@ -13,7 +13,7 @@ from __future__ import annotations
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -94,9 +94,21 @@ class Device(ABC):
     def _load(self, program: Program) -> Executable:
         """Compile `program`, which stays unchanged, or fetch its code from the store."""
 
-    def _native_launch(self, run: Executable, grid: tuple[Any, ...], values: list[Any]) -> Any:
-        """A `symbolic.launches.NativeLaunch`, or None if a list must call `run` through Python."""
-        return None
+    @property
+    def _launches_natively(self) -> bool:
+        """Whether it has `_add_launches`. If not, a list calls each executable through Python."""
+        return False
+
+    def _add_launches(self, sheet: Any, launches: Sequence[Any], *, as_graph: bool) -> None:
+        """Add to a list's worksheet a step that makes these `KernelLaunch`es, in order."""
+        raise NotImplementedError
+
+    def _expect_launches(self, count: int) -> None:  # noqa: B027 - only a queue cares
+        """A list is about to call so many executables, whose work is best submitted together."""
+
+    def _current_order(self) -> Hashable | None:
+        """Work runs in order while this stays equal. None while it is captured for later."""
+        return 0
 
     def _allocate(self, shape: tuple[int, ...], dtype: DType) -> Operand:
         """Dense, row-major and uninitialised."""

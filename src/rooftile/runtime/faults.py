@@ -12,7 +12,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias, cast
 from weakref import WeakSet
 
 import numpy as np
@@ -62,6 +62,20 @@ caller = _Caller()
 Note: TypeAlias = tuple[int, threading.Thread, Footprint, list[Region]]
 
 
+class SeveralLaunches(Protocol):
+    """It may take the kernel's place in a note, with details of its own for the regions."""
+
+    def notes(self, number: int, thread: threading.Thread, details: Any) -> Iterator[Note]: ...
+
+
+def _one_by_one(notes: list[tuple[int, threading.Thread, Any, Any]]) -> Iterator[Note]:
+    for number, thread, kernel, details in notes:
+        if isinstance(kernel, Footprint):
+            yield number, thread, kernel, details
+        else:
+            yield from cast(SeveralLaunches, kernel).notes(number, thread, details)
+
+
 @dataclass(eq=False)
 class _Fault:
     error: Callable[[], Error]  # each thread gets an exception of its own
@@ -96,7 +110,7 @@ class Ledger:
         del self.notes[:count]
         if not (errors or self.spoiled):
             return
-        for number, thread, kernel, regions in notes:
+        for number, thread, kernel, regions in _one_by_one(notes):
             faults = [f for i in kernel.reads for f in self._on(regions[i]) if thread not in f.told]
             if error := errors.pop(number, None):
                 faults.append(_Fault(error, thread))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,14 @@ from rooftile.runtime import tensors, torch_access
 from rooftile.runtime.array import Array
 from rooftile.runtime.device import Device, DeviceView, Operand
 from rooftile.runtime.operands import Pinned, allocate, as_strided, no_room, to_operand
-from rooftile.runtime.symbolic.arrays import ArrayKind, Disguised, Ints, MemoryBlock, StandIn
+from rooftile.runtime.symbolic.arrays import (
+    ArrayKind,
+    Disguised,
+    Ints,
+    MemoryBlock,
+    StandIn,
+    dense_strides,
+)
 from rooftile.runtime.symbolic.numbers import word_of
 from rooftile.runtime.symbolic.worksheet import Step, Worksheet
 
@@ -62,15 +70,21 @@ class DeviceArrays:
     ) -> bool:
         if self.device.on_host:
             NUMPY.add_allocation(sheet, block, shape, dtype)
-            block.array = sheet.call(Array, block.operand, self.device)
-        return self.device.on_host
+        elif (new_view := getattr(self.device, "_new_view", None)) and 0 not in shape:
+            layout = sheet.tuple_of(shape), sheet.tuple_of(dense_strides(shape, dtype.itemsize))
+            block.operand = sheet.call(new_view, *layout, dtype, math.prod(shape) * dtype.itemsize)
+            sheet.add(Step.ADDRESS, block.address, block.operand.number)
+        else:
+            return False
+        block.array = sheet.call(Array, block.operand, self.device)
+        return True
 
 
 @dataclass(frozen=True)
 class Tensors:
     torch: Any
     device: Any
-    is_plain: bool  # whether a new one is sure to be a plain tensor on the CPU
+    is_plain: bool  # whether a new one is sure to be a plain tensor
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         try:
@@ -92,7 +106,12 @@ class Tensors:
             return False
         block.array = sheet.slot()
         head = block.array.number, block.address, access.address, access.type_code(dtype)
-        sheet.add(Step.NEW_TENSOR, *head, *[word_of(sheet, extent) for extent in shape])
+        sheet.add(
+            Step.NEW_TENSOR,
+            *head,
+            *access.device_codes(self.device),
+            *[word_of(sheet, extent) for extent in shape],
+        )
         return True
 
 
@@ -124,8 +143,7 @@ def kind_of_array(array: Any, operand: Operand) -> ArrayKind:
     if isinstance(array, Pinned):
         return DeviceArrays(array._device)
     if torch := tensors.torch_of(array):
-        plain = isinstance(operand, np.ndarray) and not tensors.is_watching(torch)
-        return Tensors(torch, array.device, plain)
+        return Tensors(torch, array.device, not tensors.is_watching(torch))
     cupy: Any = sys.modules.get("cupy")
     if cupy and issubclass(type(array), cupy.ndarray):
         return CupyArrays(cupy, array.device)

@@ -23,11 +23,14 @@ _STABLE = {
     "delete": "delete_tensor_object",
 }
 # The table's fields, and the words in each. `modes` are questions whose answers must be false.
-FIELDS = dict.fromkeys(("read", "wrap", "cpu", *_STABLE), 1) | {
-    **dict.fromkeys(("keys_at", "plain_keys", "inference_keys", "requires_grad"), 1),
+FIELDS = dict.fromkeys(("read", "wrap", *_STABLE), 1) | {
+    "keys_at": 1,
+    "plain_keys": 4,
+    "requires_grad": 1,
     "modes": 4,
 }
 _WRAP = "_Z16THPVariable_WrapRKN2at10TensorBaseE"
+_BACKENDS = "CPU", "CUDA"
 _OBJECT_WORDS = 22  # no build of torch has a smaller TensorImpl
 
 
@@ -43,6 +46,9 @@ class TorchAccess(NamedTuple):
     def type_code(self, dtype: np.dtype[Any]) -> int:
         code: int = self.library[f"aoti_torch_dtype_{dtype.name}"]()
         return code
+
+    def device_codes(self, device: Any) -> tuple[int, int]:
+        return self.library[f"aoti_torch_device_type_{device.type}"](), device.index or 0
 
 
 found: dict[int, TorchAccess | None] = {}  # by the id of the module
@@ -90,9 +96,9 @@ def _look(torch: Any, tensor: Any) -> TorchAccess | None:
         native._is_torch_function_mode_enabled,
     )
     fields = [
-        *(read, wrap, library["aoti_torch_device_type_cpu"](), *stable, words.index(own_keys)),
-        keys("CPU", "AutocastCPU", "ADInplaceOrView", "AutogradCPU"),
-        keys("CPU", "AutocastCPU"),
+        *(read, wrap, *stable, words.index(own_keys)),
+        *(keys(on, f"Autocast{on}", "ADInplaceOrView", f"Autograd{on}") for on in _BACKENDS),
+        *(keys(on, f"Autocast{on}") for on in _BACKENDS),  # under `inference_mode`
         *map(id, held),
     ]
     return TorchAccess((ctypes.c_uint64 * len(fields))(*fields), library, held)

@@ -119,12 +119,13 @@ def torch(monkeypatch):
         Tensor=Tensor, strided="strided", bfloat16=None, uint8="uint8", stream=0
     )
     module.cuda = SimpleNamespace(is_initialized=lambda: True)
-    module._C = SimpleNamespace(_cuda_getCurrentRawStream=lambda index: module.stream)
+    module._C = SimpleNamespace(_cuda_getCurrentRawStream=lambda index: sys.modules["torch"].stream)
     module._C._functorch = SimpleNamespace(is_functorch_wrapped_tensor=never)
     module._C._functorch.is_gradtrackingtensor = never
     module._C._is_tracing = module._C._is_torch_function_mode_enabled = never
     module._C._len_torch_dispatch_stack = module._C._increment_version = never
-    module._is_functional_tensor = never
+    module._is_functional_tensor = module.is_inference_mode_enabled = never
+    module.is_grad_enabled = lambda: True
     monkeypatch.setitem(tensors.PLAIN, Tensor, module)
     module.autograd = SimpleNamespace(forward_ad=SimpleNamespace(_current_level=-1))
     monkeypatch.setitem(sys.modules, "torch", module)
@@ -199,12 +200,13 @@ def test_threads_launching_one_kernel_keep_their_own_arguments():
 
 def test_a_grid_too_long_for_one_axis_takes_two(stand_in, monkeypatch):
     monkeypatch.setattr(launch, "_MOST_CUBES", (3, 4))
-    x = counting(9000)
-    double.over(9000)(x, x)
-    assert stand_in.launches[-1][1] == (3, 3, 1)
-    assert (x.numpy() == 2 * np.arange(9000)).all()
+    x, twice = counting(9000), rt.kernel(double.__wrapped__)
+    for count, cubes in ((9000, (3, 3, 1)), (4000, (2, 2, 1)), (8000, (3, 3, 1))):
+        twice.over(count)(x, x)
+        assert stand_in.launches[-1][1] == cubes
+    assert (x.numpy() == np.repeat([8, 4, 2], [4000, 4000, 1000]) * np.arange(9000)).all()
     with pytest.raises(rt.LaunchError, match="Split the work"):
-        double.over(90_000)(x, x)
+        twice.over(90_000)(x, x)
 
 
 @pytest.mark.parametrize("skip", [0, 1])
@@ -265,6 +267,51 @@ def test_any_dlpack_producer_is_told_the_stream_and_kept_until_the_work_ends(sta
     assert remaining == users
 
 
+def test_launches_on_a_dlpack_producer_never_wait_and_let_go_of_what_has_ended(stand_in):
+    x = Foreign(stand_in, 8)
+    x.values[:] = 1
+    double.over(8)(x, x)
+    rt.synchronize()
+    users, before = sys.getrefcount(x.values), stand_in.calls.copy()
+    for _ in range(10):
+        double.over(8)(x, x)
+    assert not [name for name in stand_in.calls - before if "Synchronize" in name]
+    running = sys.getrefcount(x.values)
+    stand_in.finish()
+    double.over(8)(x, x)
+    ended = sys.getrefcount(x.values)
+    assert running >= users + 20 and ended <= users + 2 and (x.values == 2**12).all()
+    rt.synchronize()
+    assert stand_in.calls["cuEventCreate"] == stand_in.calls["cuEventDestroy"]
+
+
+@pytest.mark.parametrize("warm", [False, True])
+def test_two_streams_of_one_capture_stay_in_order(stand_in, torch, cupy, warm):
+    @rt.kernel
+    def add(x, out):
+        out[rt.position()] += x[rt.position()]
+
+    first, second = stand_in.new_handle(), stand_in.new_handle()
+    x, total, theirs = counting(4), counting(4), CupyArray(stand_in, 4)
+    theirs.values[:] = 100
+    for source in (x, theirs) * warm:
+        add.over(4)(source, counting(4))
+    with stand_in.capturing(first) as graph:
+        stand_in.wait_stream(second, first)
+        for torch.stream in (first, second, first):
+            add.over(4)(x, total)
+        cupy.stream = second
+        stand_in.enqueue(second, [theirs.base], lambda: theirs.values.fill(10))
+        add.over(4)(theirs, total)
+        stand_in.enqueue(second, [theirs.base], lambda: theirs.values.fill(0))
+        total.__dlpack__(stream=second)
+        stand_in.enqueue(second, [total._operand.memory.address], lambda: None)
+        stand_in.wait_stream(first, second)
+    torch.stream = cupy.stream = 0
+    stand_in.replay(graph)
+    assert total.numpy().tolist() == [10, 14, 18, 22]
+
+
 def test_an_exported_array_is_in_order_on_the_consumers_stream_and_outlives_ours(stand_in):
     x = rt.asarray(np.arange(12).reshape(3, 4), "cuda:1", dtype=rt.bf16)[1:, ::2]
     double.over(2)(x[0], x[0])
@@ -292,8 +339,7 @@ def test_a_capture_records_launches_and_refuses_what_would_end_it(stand_in, torc
     x, out = counting(4), counting(4)
     counting(4)  # dropped, and so waiting to be freed
     torch.stream = stand_in.new_handle()
-    stand_in.graphs[torch.stream] = []
-    try:
+    with stand_in.capturing(torch.stream) as graph:
         assert x.device._capturing
         middle = rt.zeros(4, device="cuda:0")
         add.over(4)(x, 10, middle)
@@ -302,11 +348,9 @@ def test_a_capture_records_launches_and_refuses_what_would_end_it(stand_in, torc
         for refused in (out.numpy, rt.synchronize, lambda: counting(4)):
             with pytest.raises(rt.DeviceError, match="while a graph is captured"):
                 refused()
-    finally:
-        graph, torch.stream = stand_in.graphs.pop(torch.stream), 0
+    torch.stream = 0
     assert out.numpy()[1] == 1
-    for addresses, work in graph:
-        stand_in.enqueue(0, addresses, work)
+    stand_in.replay(graph)
     assert out.numpy().tolist() == [110, 111, 112, 113]
 
 
@@ -327,13 +371,14 @@ def test_a_dropped_kernel_is_unloaded_unless_a_graph_may_replay_it(stand_in, tor
         rt.synchronize()
     assert stand_in.unloaded == before + 1
     torch.stream = stand_in.new_handle()
-    stand_in.graphs[torch.stream] = []
-    launch_and_drop(x, 4)
-    graph, torch.stream = stand_in.graphs.pop(torch.stream), 0
+    launch_and_drop(counting(4), 4)
+    with stand_in.capturing(torch.stream) as graph:
+        launch_and_drop(x, 4)
+    torch.stream = 0
     gc.collect()
     rt.synchronize()
-    stand_in.enqueue(0, *graph[0])
-    assert (x.numpy().tolist(), stand_in.unloaded) == ([1, 2, 3, 4], before + 1)
+    stand_in.replay(graph)
+    assert (x.numpy().tolist(), stand_in.unloaded) == ([1, 2, 3, 4], before + 2)
 
 
 def test_nothing_tunes_during_a_capture_and_tuning_afterwards_spares_a_tensor(stand_in, torch):
@@ -343,13 +388,11 @@ def test_nothing_tunes_during_a_capture_and_tuning_afterwards_spares_a_tensor(st
 
     x, torch.stream = Tensor(stand_in, 4), stand_in.new_handle()
     x.values[:] = 3
-    measured, stand_in.graphs[torch.stream] = counters["measured"], []
+    measured = counters["measured"]
     with rt.settings(tune_effort="full"):
-        try:
+        with stand_in.capturing(torch.stream) as graph:
             tuned(x)
-        finally:
-            graph = stand_in.graphs.pop(torch.stream)
-        assert (len(graph), counters["measured"]) == (1, measured) and (x.values == 3).all()
+        assert (len(graph.work), counters["measured"]) == (1, measured) and (x.values == 3).all()
         tuned(x)
     assert counters["measured"] > measured and (x.values == 6).all()
 

@@ -14,6 +14,7 @@ from tests.backends.cuda.stand_in.process import python_on_stand_in
 EVERY = "1" if os.environ.get("ALL_KERNELS") else "11"
 RUNS = {
     "driver": [f"tests/backends/cuda/{name}_cases.py" for name in ("driver", "primitive", "fault")],
+    "lists": [f"tests/backends/cuda/{name}_cases.py" for name in ("list", "batch", "tensor")],
     "kernels": ["tests/backends/cuda/kernel_cases.py"],
     "conformance": ["tests/conformance", "-k", "cuda:0", "--every", EVERY],
 }

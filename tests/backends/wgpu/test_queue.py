@@ -183,3 +183,25 @@ def test_a_dropped_kernel_s_pipeline_is_freed_and_its_launch_still_runs(monkeypa
     del fill
     gc.collect()
     assert x.numpy().tolist() == [7] * 4 and not pipelines
+
+
+@pytest.mark.parametrize("launches", [40, 150, 600])
+def test_a_graphs_replay_is_one_submission(gpu, monkeypatch, launches):
+    @rt.kernel
+    def add(x, amount):
+        x[rt.position()] += amount
+
+    @rt.graph
+    def many(x):
+        for amount in range(launches):
+            add.over(4)(x, amount)
+
+    x, queue, sizes = rt.zeros(4, rt.i32), gpu._queue, []
+    many(x)
+    rt.synchronize()
+    submit = queue.submit
+    monkeypatch.setattr(queue, "submit", lambda: (sizes.append(queue._dispatches), submit()))
+    for _ in range(3):
+        many(x)
+    assert x.numpy().tolist() == [4 * sum(range(launches))] * 4
+    assert [size for size in sizes if size] == [launches] * 3

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -49,15 +49,26 @@ class CpuDevice(Device):
 
         return executable.load(program)
 
-    def _native_launch(self, run: Executable, grid: tuple[Any, ...], values: list[Any]) -> Any:
+    @property
+    def _launches_natively(self) -> bool:
+        return True
+
+    def _add_launches(self, sheet: Any, launches: Sequence[Any], *, as_graph: bool) -> None:
         from rooftile.backends.cpu import native
 
-        return native.launch_in_list(run, grid, values)
+        native.add_launches(sheet, launches)
+
+    def _list_functions(
+        self, text: str, records: Mapping[str, Sequence[str]], exports: Sequence[str]
+    ) -> dict[str, int]:
+        from rooftile.backends.cpu import lists
+
+        return lists.functions_of(text, records, exports)
 
     def _list_interpreter(self) -> Callable[[tuple[object, ...]], Callable[..., Any]]:
         from rooftile.backends.cpu import lists
 
-        return lists.entry_maker()
+        return lists.entry
 
 
 @cache

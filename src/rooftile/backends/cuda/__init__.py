@@ -11,6 +11,7 @@
 | `toolkit` | NVRTC and the disassembler |
 | `driver`, `streams`, `pool` | contexts and errors, the order of work, and memory |
 | `launch`, `tensor_maps` | loading a kernel, and packing its arguments |
+| `batches`, `native`, `graphs` | the same from a launch list, in native code and as CUDA graphs |
 | `report_layout`, `reports` | faults and prints, on their way to the host |
 | `exchange`, `copies` | other libraries' arrays, and strided copies |
 | `device` | the device |

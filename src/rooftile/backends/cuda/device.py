@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
 
-from rooftile.backends.cuda import copies, streams
+from rooftile.backends.cuda import copies, native, streams
 from rooftile.backends.cuda.architectures import NOT_RUN, OLDEST, Architecture, Card
+from rooftile.backends.cuda.batches import Batches
 from rooftile.backends.cuda.driver import Context, Driver
 from rooftile.backends.cuda.exchange import Exchange
+from rooftile.backends.cuda.graphs import Graphs
 from rooftile.backends.cuda.launch import Executable
 from rooftile.backends.cuda.modules import Modules
 from rooftile.backends.cuda.pool import CudaPool
@@ -20,12 +22,13 @@ from rooftile.backends.cuda.reports import Reports, region_of
 from rooftile.backends.cuda.target import CudaTarget
 from rooftile.errors import DeviceError, Error
 from rooftile.ir.nodes import Program
-from rooftile.ir.types import DType
+from rooftile.ir.types import DType, find_dtype
 from rooftile.runtime import dlpack
 from rooftile.runtime.device import Device, DeviceView, Operand
 from rooftile.runtime.exiting import check_at_exit
 from rooftile.runtime.faults import Ledger
 from rooftile.runtime.operands import as_parts
+from rooftile.runtime.symbolic.arrays import dense_strides
 
 _FIRST_SPECIFIC = 90  # from here on, the fastest instructions need a target such as sm_90a
 
@@ -36,12 +39,14 @@ class CudaDevice(Device):
     _target: CudaTarget
 
     def __init__(self, driver: Driver, index: int) -> None:
-        self.name = f"cuda:{index}"
+        self.name, self._index = f"cuda:{index}", index
         context = self._context = Context(driver, index)
         self._target = _target_of(context)
         self._dlpack_device = dlpack.CUDA, index
         self._pool, self._reports = CudaPool(context), Reports(context)
         self._modules = Modules(context, self._reports)
+        self._graphs = Graphs(context, self._pool)
+        self._batches = Batches(self._modules, self._graphs)
         self._exchange = Exchange(self, context)
         self._adopt, self._export = self._exchange.adopt, self._exchange.export
         self._copiers: dict[tuple[int, int, int], Executable] = {}
@@ -56,23 +61,36 @@ class CudaDevice(Device):
     def _capturing(self) -> bool:
         """Whether launches are being recorded in a graph, and so do not run."""
         with self._context:
-            return streams.is_capturing(self._context, streams.current(self._context.index))
+            return streams.is_capturing(self._context, streams.current(self._index))
 
     def _load(self, program: Program) -> Executable:
         return Executable(program, self._target.architecture, self._modules)
 
+    @property
+    def _launches_natively(self) -> bool:
+        return native.functions() is not None
+
+    def _add_launches(self, sheet: Any, launches: Sequence[Any], *, as_graph: bool) -> None:
+        self._batches.add(sheet, launches, as_graph)
+
+    def _current_order(self) -> int | None:
+        stream = streams.current(self._index)
+        return None if stream and self._capturing else stream
+
     def _allocate(self, shape: tuple[int, ...], dtype: DType | np.dtype[Any]) -> DeviceView:
-        size = math.prod(shape) * dtype.itemsize
-        with self._context:
-            memory = self._pool.allocate(size, streams.current(self._context.index))
+        strides = dense_strides(tuple([max(1, extent) for extent in shape]), dtype.itemsize)
+        return self._new_view(shape, strides, np.dtype(dtype), math.prod(shape) * dtype.itemsize)
+
+    def _new_view(
+        self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any], size: int
+    ) -> DeviceView:
+        memory = self._pool.allocate(size, streams.current(self._index))
         if memory is None:
             raise DeviceError(
-                f"{self} is out of memory for {dtype} of shape {shape} ({size:,} bytes): drop "
-                "arrays that are no longer needed, or call torch.cuda.empty_cache()"
+                f"{self} is out of memory for {find_dtype(dtype)} of shape {shape} ({size:,} "
+                "bytes): drop arrays that are no longer needed, or call torch.cuda.empty_cache()"
             )
-        extents = [max(1, extent) for extent in shape]
-        strides = tuple(dtype.itemsize * math.prod(extents[i + 1 :]) for i in range(len(shape)))
-        return DeviceView(self, memory, 0, shape, strides, np.dtype(dtype))
+        return DeviceView(self, memory, 0, shape, strides, dtype)
 
     def _read(self, source: Operand) -> np.ndarray[Any, Any]:
         assert isinstance(source, DeviceView)
@@ -107,7 +125,7 @@ class CudaDevice(Device):
         else:
             self._upload(host, target)
         with self._reports.lock, self._context:
-            self._reports.make_room_for_a_note(streams.current(self._context.index))
+            self._reports.make_room_for_a_note(streams.current(self._index))
             self._reports.ledger.overwritten(region_of(target))
 
     def _upload(self, host: np.ndarray[Any, Any], target: DeviceView) -> None:
@@ -145,19 +163,21 @@ class CudaDevice(Device):
             return  # this process has launched nothing
         self._refuse_capture("be waited for")
         with self._context:
+            self._graphs.destroy_dropped()
             self._pool.collect()
             self._exchange.give_back()
             dropped = self._modules.take_dropped()
 
             def once_idle(ledger: Ledger) -> None:
                 self._modules.unload(dropped)
+                self._exchange.give_back()
                 then(ledger)
 
             self._reports.collect(once_idle)
 
     def _time(self, work: Callable[[], object]) -> float:
         self._wait()
-        context, stream = self._context, streams.current(self._context.index)
+        context, stream = self._context, streams.current(self._index)
         with context.event(timed=True) as start, context.event(timed=True) as end:
             with context:
                 context.call("cuEventRecord", start, stream)

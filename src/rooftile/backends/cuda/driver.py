@@ -110,7 +110,7 @@ class Context:
         self._device = self.call("cuDeviceGet", index)
 
     @cached_property
-    def _handle(self) -> Any:
+    def handle(self) -> Any:
         """Taken on first use, since a context costs much memory on a GPU that is only listed."""
         return self.call("cuDevicePrimaryCtxRetain", self._device)
 
@@ -119,10 +119,10 @@ class Context:
         return bool(self.call("cuDevicePrimaryCtxGetState", self._device)[1])
 
     def is_current(self) -> bool:
-        return int(self.call("cuCtxGetCurrent")) == int(self._handle)
+        return int(self.call("cuCtxGetCurrent")) == int(self.handle)
 
     def __enter__(self) -> None:
-        self.call("cuCtxPushCurrent", self._handle)
+        self.call("cuCtxPushCurrent", self.handle)
 
     def __exit__(self, *exception: object) -> None:
         self.api.cuCtxPopCurrent()  # its status can only repeat a sticky error
@@ -138,12 +138,15 @@ class Context:
         which = getattr(self.api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(self.call("cuDeviceGetAttribute", which, self._device))
 
+    def new_event(self, *, timed: bool = False) -> Any:
+        flags = 0 if timed else self.api.CUevent_flags.CU_EVENT_DISABLE_TIMING
+        with self:
+            return self.call("cuEventCreate", flags)
+
     @contextmanager
     def event(self, *, timed: bool = False) -> Iterator[Any]:
         """The driver keeps a destroyed event for as long as a stream waits for it."""
-        flags = 0 if timed else self.api.CUevent_flags.CU_EVENT_DISABLE_TIMING
-        with self:
-            event = self.call("cuEventCreate", flags)
+        event = self.new_event(timed=timed)
         try:
             yield event
         finally:

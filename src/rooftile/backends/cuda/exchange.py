@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections import deque
-from contextlib import suppress
+from collections import defaultdict, deque
 from functools import cache
 from typing import Any
 
@@ -13,9 +12,10 @@ from rooftile.backends.cuda.driver import Context
 from rooftile.backends.cuda.pool import CudaAllocation
 from rooftile.errors import LaunchError
 from rooftile.ir.types import find_dtype
-from rooftile.runtime import dlpack
+from rooftile.runtime import dlpack, forking
 from rooftile.runtime.addresses import address_of, array_at
 from rooftile.runtime.device import Device, DeviceView
+from rooftile.runtime.symbolic.arrays import dense_strides
 
 _BASE_ALIGNMENT = 256  # a view's offset is counted from such an address, and so shows alignment
 _LEGACY_STREAM, _NO_STREAM = 1, -1  # as DLPack numbers them
@@ -42,13 +42,18 @@ class Exchange:
     def __init__(self, device: Device, context: Context) -> None:
         self._device, self._context = device, context
         self._returned: deque[tuple[int, object]] = deque()
+        self._in_use: deque[tuple[Any, list[object]]] = deque()  # until the event has passed
+        self._lock = forking.lock()
 
     def adopt(self, x: Any) -> DeviceView:
         index, writeable = self._context.index, True
         torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
         if torch is not None and isinstance(x, torch.Tensor):
             dtype, size = _from_torch_dtype(x.dtype)
-            strides = tuple([stride * size for stride in x.stride()])
+            if x.is_contiguous() and 0 not in x.shape:  # as a launch list reads it
+                strides = dense_strides(tuple(x.shape), size)
+            else:
+                strides = tuple([stride * size for stride in x.stride()])
             memory = streams.CudaMemory(x.data_ptr(), streams.of_torch(torch, index), x)
         elif cupy is not None and isinstance(x, cupy.ndarray):
             dtype, strides = x.dtype, x.strides
@@ -63,9 +68,8 @@ class Exchange:
 
     def _borrow(self, producer: Any) -> streams.CudaMemory:
         stream = streams.current(self._context.index)
-        with self._context:
-            if not streams.is_capturing(self._context, stream):
-                self.give_back()
+        with self._context, self._context.beside_capture():
+            self.give_back()
         try:
             layout = dlpack.from_producer(producer, stream=int(stream) or _LEGACY_STREAM)
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
@@ -76,11 +80,20 @@ class Exchange:
         return memory
 
     def give_back(self) -> None:
-        """Let go of the borrowed memory that has been dropped. The context must be current."""
-        with suppress(IndexError):  # the queue is empty
-            while True:
-                stream, _owner = self._returned.popleft()
-                self._context.call("cuStreamSynchronize", stream)
+        """Let go of dropped memory whose work has ended. It never waits, and needs the context."""
+        context, dropped = self._context, defaultdict(list)
+        with self._lock:
+            for _ in range(len(self._returned)):
+                stream, owner = self._returned.popleft()
+                if streams.is_capturing(context, stream):  # it would record the event
+                    self._returned.append((stream, owner))
+                else:
+                    dropped[stream].append(owner)
+            for stream, owners in dropped.items():
+                self._in_use.append((event := context.new_event(), owners))
+                context.call("cuEventRecord", event, stream)
+            while self._in_use and not context.api.cuEventQuery(self._in_use[0][0])[0]:
+                context.api.cuEventDestroy(self._in_use.popleft()[0])
 
     def export(
         self,
@@ -104,5 +117,6 @@ class Exchange:
         if stream != _NO_STREAM:
             theirs = streams.DEFAULT if stream is None or stream == _LEGACY_STREAM else stream
             with self._context:
-                streams.join(self._context, view.memory.stream, theirs)
+                ours = view.memory.last_stream(streams.capture_of(self._context, theirs))
+                streams.join(self._context, ours, theirs)
         return capsule

@@ -51,7 +51,8 @@ class LoadedKernel:
             module = modules.load(emitted, code)
         self.function, self.number = int(module.function), module.number
         self.keep_loaded = modules.drop_with(self, module)
-        self._report = modules.reports.address
+        reports = modules.reports
+        self._of_reports = {"report": reports.address, "launch": 0, "turn": reports.zero}
 
     def arguments(self, grid: Ints, values: Sequence[Any]) -> tuple[Ints, list[KernelArgument]]:
         """The cubes, and a value for each parameter. The launch's number is still 0."""
@@ -75,8 +76,8 @@ class LoadedKernel:
         return (cubes, rows, 1), (*values, *extents)
 
     def _argument(self, parameter: Parameter, values: Sequence[Any]) -> KernelArgument:
-        if parameter.source in ("launch", "report"):
-            return self._report if parameter.source == "report" else 0
+        if parameter.source in self._of_reports:
+            return self._of_reports[parameter.source]
         param, x = self.emitted.program.params[parameter.argument], values[parameter.argument]
         if not isinstance(param, Buffer):
             return word_for(x, param.dtype)
@@ -101,6 +102,7 @@ class Executable:
     def __init__(self, program: Program, architecture: Architecture, modules: Modules) -> None:
         self._program, self._architecture, self._modules = program, architecture, modules
         self.footprint = Footprint.of(program)
+        self.dtypes = [param.dtype.dtype for param in program.params]
         emitted = emitted_for(program, architecture, narrow=True)
         self._narrow = LoadedKernel(emitted, architecture, modules)
 

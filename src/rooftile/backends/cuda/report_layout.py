@@ -1,7 +1,8 @@
 """The 64-bit words of device memory in which kernels leave faults and printed values.
 
 A record is a launch's number, a message's index and then that message's fields. A launch's number
-is never 0, and its high bits tell which kernel it ran.
+is never 0, and its high bits tell which kernel it ran. A kernel adds up two parameters for it,
+`launch` and `*turn`, so that a graph's nodes need not change from one replay to the next.
 """
 
 from rooftile.ir.messages import MAX_FIELDS
@@ -16,6 +17,7 @@ FAILED = 2  # the number of each launch that has failed, at that number modulo M
 RECORDS = FAILED + MAX_LAUNCHES  # of the first launches to fail, from the first unit of each
 PRINTS = RECORDS + FAULT_RECORDS * RECORD_WORDS
 PRINT_WORDS = 1 << 20
-WORDS = PRINTS + PRINT_WORDS
+ZEROS = PRINTS + PRINT_WORDS  # two words that nothing writes
+WORDS = ZEROS + 2
 
 KERNEL_SHIFT = 40

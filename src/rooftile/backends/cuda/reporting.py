@@ -34,11 +34,12 @@ def _record(w: Writer, message: int, fields: Sequence[Op]) -> list[str]:
 def _check(w: Writer, op: Op) -> None:
     words = ", ".join(_record(w, op.attr, op.args[1:]))
     w.require(_FAIL)
-    w.line(f"if (__builtin_expect(!{w.name(op.args[0])}, 0)) return fail(report, launch, {words});")
+    fail = f"fail(report, launch + *turn, {words})"
+    w.line(f"if (__builtin_expect(!{w.name(op.args[0])}, 0)) return {fail};")
 
 
 def _print(w: Writer, op: Op) -> None:
-    words, at = ["launch", *_record(w, op.attr, op.args)], w.fresh()
+    words, at = ["launch + *turn", *_record(w, op.attr, op.args)], w.fresh()
     w.line(f"const u64 {at} = atomicAdd(report + {layout.PRINTED}, {len(words)}ull);")
     with w.braces(f"if ({at} <= {layout.PRINT_WORDS - len(words)})"):
         for i, word in enumerate(words):

@@ -43,6 +43,11 @@ class Reports:
         self._kernels: dict[int, Sequence[Message]] = {}
         self._numbers = itertools.count(1)
 
+    @property
+    def zero(self) -> int:
+        """The address of words that are always 0."""
+        return self.address + layout.ZEROS * _WORD
+
     def register(self, messages: Sequence[Message]) -> int:
         """The high bits of the number of each launch of a kernel with these messages."""
         with self.lock:

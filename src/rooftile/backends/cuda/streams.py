@@ -7,8 +7,9 @@ so the usual case, in which that is the same one, costs one comparison and no ev
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 from rooftile.backends.cuda.driver import Context
@@ -19,13 +20,18 @@ DEFAULT = 0  # the legacy default stream, which is torch's and CuPy's default to
 class CudaMemory:
     """Device memory. If it has an `owner`, it is another library's, and stays on that stream."""
 
-    __slots__ = ("address", "owner", "stream")
-    life: object = None  # a weak reference to this, where its end is the memory's
+    __slots__ = ("address", "captured", "life", "owner", "stream")
 
     def __init__(self, address: int, stream: int, owner: object = None) -> None:
         self.address = address
         self.stream = stream
         self.owner = owner
+        self.life: object = None  # a weak reference to this, where its end is the memory's
+        self.captured = 0, 0  # the last capture to use it, and the stream that it did so on
+
+    def last_stream(self, capture: int) -> int:
+        """As seen by work in this capture, or with 0 by work that runs."""
+        return self.captured[1] if capture and self.captured[0] == capture else self.stream
 
 
 class _Held(int):
@@ -34,8 +40,13 @@ class _Held(int):
     stream: object
 
 
+def asking_torch(torch: Any, index: int) -> Callable[[], int]:
+    """Gives its current stream. The public way takes microseconds."""
+    return partial(torch._C._cuda_getCurrentRawStream, index)
+
+
 def of_torch(torch: Any, index: int) -> int:
-    handle: int = torch._C._cuda_getCurrentRawStream(index)  # the public way takes microseconds
+    handle: int = torch._C._cuda_getCurrentRawStream(index)
     return handle
 
 
@@ -59,10 +70,17 @@ def is_capturing(context: Context, stream: int) -> bool:
     return stream != DEFAULT and bool(context.call("cuStreamIsCapturing", stream))
 
 
+def capture_of(context: Context, stream: int) -> int:
+    """A number for the capture that a stream is part of, or 0."""
+    if not is_capturing(context, stream):
+        return 0
+    return 1 + int(context.call("cuStreamGetCaptureInfo", stream)[1])
+
+
 def join(context: Context, first: int, then: int) -> None:
     """Make later work on `then` wait for what is on `first` now."""
     # A graph cannot wait for work outside it, so a capture must begin with that work complete.
-    if first == then or is_capturing(context, first) or is_capturing(context, then):
+    if first == then or capture_of(context, first) != capture_of(context, then):
         return
     with context.event() as event:
         context.call("cuEventRecord", event, first)
@@ -70,16 +88,18 @@ def join(context: Context, first: int, then: int) -> None:
 
 
 @contextmanager
-def using(context: Context, memories: Iterable[CudaMemory]) -> Iterator[int]:
+def using(context: Context, memories: Sequence[CudaMemory]) -> Iterator[int]:
     """Enter the context, and give a stream on which work with these memories is in order."""
     stream = current(context.index)
-    elsewhere = [memory for memory in memories if memory.stream != stream]
     with nullcontext() if context.is_current() else context:
-        for other in {memory.stream for memory in elsewhere}:
+        capture = capture_of(context, stream)
+        for other in {memory.last_stream(capture) for memory in memories}:
             join(context, other, stream)
         yield stream
-        for home in {memory.stream for memory in elsewhere if memory.owner is not None}:
+        for home in {memory.stream for memory in memories if memory.owner is not None}:
             join(context, stream, home)
-        if elsewhere and not is_capturing(context, stream):
-            for memory in (memory for memory in elsewhere if memory.owner is None):
+        for memory in (memory for memory in memories if memory.owner is None):
+            if capture:
+                memory.captured = capture, stream
+            else:
                 memory.stream = stream

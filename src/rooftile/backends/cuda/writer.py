@@ -38,7 +38,7 @@ class Parameter:
     """A parameter of the C++ kernel, and where a launch finds its value."""
 
     declaration: str
-    source: str  # address, extent, stride, arg, map, report or launch
+    source: str  # address, extent, stride, arg, map, report, launch or turn
     argument: int = 0  # the place among the program's parameters
     axis: int = 0
     tiling: tensor_maps.MapTiling | None = None
@@ -109,9 +109,10 @@ class Writer(FunctionText):
         return self.parameters.setdefault(tiling, new).declaration.split()[-1]
 
     def use_report(self) -> None:
-        """Give the kernel the parameters `report` and `launch`."""
+        """Give the kernel the parameters `report`, `launch` and `turn`."""
         self.parameters["report"] = Parameter("u64* report", "report")
         self.parameters["launch"] = Parameter("u64 launch", "launch")
+        self.parameters["turn"] = Parameter("u32* turn", "turn")
 
     @property
     def give_up(self) -> str:
@@ -119,8 +120,8 @@ class Writer(FunctionText):
         if not self._may_fail:
             return ""
         self.use_report()
-        place = f"{report_layout.FAILED} + launch % {report_layout.MAX_LAUNCHES}"
-        return f"if (((volatile u64*)report)[{place}] == launch) return;"
+        place = f"{report_layout.FAILED} + (launch + *turn) % {report_layout.MAX_LAUNCHES}"
+        return f"if (((volatile u64*)report)[{place}] == launch + *turn) return;"
 
     def _argument(self, c_type: str, source: str, param: Any, axis: int | None = None) -> str:
         place = self.program.params.index(param)

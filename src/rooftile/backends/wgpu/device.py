@@ -60,6 +60,11 @@ class WgpuDevice(Device):
         refuse_if_forked()
         return ShaderLauncher(program, self._abilities, self._queue)
 
+    def _expect_launches(self, count: int) -> None:
+        refuse_if_forked()
+        with self._queue.lock:
+            self._queue.keep_together(count)
+
     def synchronize(self) -> None:
         self._queue.finish(self._queue.ledger.raise_any)
 

@@ -18,7 +18,7 @@ from rooftile.runtime.faults import Footprint, Ledger, Region, caller
 T = TypeVar("T")
 
 BATCH = 64  # dispatches. A submission costs as much as several of them
-_UNIFORM_BYTES = 1 << 17
+_UNIFORM_BYTES = 1 << 20  # for 4,096 dispatches, at the usual alignment
 _STAGED_BYTES = 32 << 20  # written data waits in host memory until the next submission
 _TIMESTAMPS = 512
 
@@ -40,7 +40,7 @@ class Queue:
         self._pipeline: Any = None
         self._bound: tuple[Any, bytes] | None = None
         self._arguments = bytearray()  # of the batch, which go to `uniforms` with it
-        self._dispatches = 0
+        self._dispatches, self._most_dispatches = 0, BATCH
         self._staged = 0
         self._busy = False
 
@@ -59,6 +59,14 @@ class Queue:
         if len(self.ledger.notes) >= reports.MAX_LAUNCHES:
             self.collect_reports()
 
+    def keep_together(self, count: int) -> None:
+        """Have the next launches, so many of them, go in one submission."""
+        if len(self.ledger.notes) + count > reports.MAX_LAUNCHES:
+            self.collect_reports()
+        if self._dispatches + count > BATCH:
+            self.submit()
+            self._most_dispatches = max(count, BATCH)
+
     def dispatch(self, pipeline: Any, group: Any, arguments: bytes, cubes: Sequence[int]) -> None:
         if len(self._arguments) + len(arguments) > _UNIFORM_BYTES:
             self.submit()
@@ -73,7 +81,7 @@ class Queue:
             self._bound = group, arguments
         commands.dispatch_workgroups(*cubes)
         self._dispatches += 1
-        if self._dispatches >= BATCH:
+        if self._dispatches >= self._most_dispatches:
             self.submit()
 
     def _begin(self) -> Any:
@@ -87,6 +95,7 @@ class Queue:
         if commands is None:
             return
         self._encoder = self._commands = self._pipeline = self._bound = None
+        self._most_dispatches = BATCH
         self._arguments, self._dispatches, self._staged, self._busy = bytearray(), 0, 0, True
         try:
             commands.end()

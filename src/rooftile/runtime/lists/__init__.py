@@ -11,6 +11,6 @@
 | `countdown` | makes lists expire for a while, so that the tuner gets a turn |
 | `table` | the lists that one function keeps, and its way in |
 
-The interpreter is native code of the CPU's back end. It serves every device, and calls Python to
-launch on the others.
+The interpreter is native code of the CPU's back end. It serves every device: the CPU and CUDA
+add native steps of their own, and it calls Python to launch on the others.
 """

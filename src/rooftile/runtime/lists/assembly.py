@@ -12,19 +12,22 @@ A list is a tuple: its code, as bytes, and then its constants. The code is words
 
 from __future__ import annotations
 
+import itertools
 import operator
 from array import array
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from rooftile.runtime.device import Device
 from rooftile.runtime.lists import planning
 from rooftile.runtime.lists.actions import Action, Built, KernelLaunch, NewArray
 from rooftile.runtime.lists.recorder import Recorder, Test
 from rooftile.runtime.operands import note_written, to_operand, view_of
 from rooftile.runtime.outputs import Tensors
 from rooftile.runtime.symbolic.arrays import MemoryBlock
-from rooftile.runtime.symbolic.launches import ArrayStart, BlockView, NativeLaunch
-from rooftile.runtime.symbolic.numbers import Size, word_of
+from rooftile.runtime.symbolic.launches import BlockView
+from rooftile.runtime.symbolic.numbers import word_of
 from rooftile.runtime.symbolic.worksheet import ObjectSlot, Step
 
 
@@ -53,25 +56,36 @@ def assemble(recorder: Recorder, result: Any, spares: planning.SpareMemory) -> L
     return LaunchList(native, *sizes, frozenset(tests))
 
 
+class _Run(NamedTuple):
+    """Neighbouring launches on one device, or with no device calls of Python."""
+
+    device: Device | None
+    is_native: bool
+    places: list[int]
+
+
+def _runs_of(actions: Sequence[Action]) -> list[_Run]:
+    devices = [action.device if type(action) is KernelLaunch else None for action in actions]
+    return [
+        _Run(device, bool(device and device._launches_natively), list(places))
+        for device, places in itertools.groupby(range(len(actions)), devices.__getitem__)
+    ]
+
+
 class _Assembler:
     def __init__(self, recorder: Recorder, spares: planning.SpareMemory) -> None:
         self._recorder, self._sheet, self._spares = recorder, recorder.sheet, spares
         self._committed = False
-        self._batch: list[int] = []  # native launches that no other step has come after yet
-        self._batch_head: tuple[int, ...] = ()
         self._made: dict[int, object] = {}
 
     def add_steps(self, result: Any) -> None:
         recorder, sheet, actions = self._recorder, self._sheet, self._recorder.actions
-        natives = [
-            action.device._native_launch(action.run, action.grid, action.values)
-            if type(action) is KernelLaunch
-            else None
-            for action in actions
-        ]
-        for at, (action, native) in enumerate(zip(actions, natives, strict=True)):
-            parts = action.values if isinstance(action, KernelLaunch) else [action.call]
-            self._note_uses(parts, at, as_object=native is None)
+        runs = _runs_of(actions)
+        for run in runs:
+            for at in run.places:
+                action = actions[at]
+                parts = action.values if isinstance(action, KernelLaunch) else [action.call]
+                self._note_uses(parts, at, as_object=not run.is_native)
         self._note_uses([result], len(actions), as_object=True)
         used = [each for each in recorder.allocations.values() if each.first_use >= 0]
 
@@ -82,34 +96,36 @@ class _Assembler:
             sheet.constant(countdown)
             sheet.add(Step.COUNT, countdown.address, count)
             countdown.note_list(len(actions))
-        memory = self._place([each for each in used if not each.is_object])
+        first_of = {at: run.places[0] for run in runs if run.is_native for at in run.places}
+        pieces = self._place_all(used, first_of)
         # Where Python runs between launches, an array lives only from its first use to its last.
         starting, ending = defaultdict(list), defaultdict(list)
-        first_python = natives.index(None) if None in natives else len(actions)
+        first_python = next((run.places[0] for run in runs if not run.is_native), len(actions))
         for each in used:
             if each.is_object and each.first_use <= first_python:
                 self._allocate(each)
             elif each.is_object:
-                starting[each.first_use].append(each)
+                starting[first_of.get(each.first_use, each.first_use)].append(each)
             ending[each.last_use].append(each.block)
         sheet.add(Step.COMMIT)
         self._committed = True
         self._note_writes()
 
-        for at, (action, native) in enumerate(zip(actions, natives, strict=True)):
-            if self._batch and (at in starting or not native or native.head != self._batch_head):
-                self._end_batch()
-            for each in starting.get(at, ()):
-                self._allocate(each)
-            if native:
-                self._add_to_batch(native)
-            else:
-                self._run_in_python(action, ending[at])
-        self._end_batch()
+        for device, is_native, places in runs:
+            if device and not is_native and len(places) > 1:
+                sheet.call(device._expect_launches, len(places))
+            for at in places:
+                for each in starting.get(at, ()):
+                    self._allocate(each)
+                if not is_native:
+                    self._run_in_python(actions[at], ending[at])
+            if device and is_native:
+                launches = [actions[at] for at in places]
+                device._add_launches(sheet, launches, as_graph=recorder.rules.as_graph)
         for each in starting.get(len(actions), ()):
             self._allocate(each)
-        if memory:
-            sheet.call(self._spares.give, memory)
+        for give, piece in pieces:
+            sheet.call(give, piece)
         sheet.add(Step.RETURN, sheet.argument(self._object(result)))
 
     def _note_uses(self, parts: list[Any], at: int, *, as_object: bool) -> None:
@@ -120,16 +136,33 @@ class _Assembler:
                 used.first_use = at if used.first_use < 0 else used.first_use
                 used.last_use, used.is_object = at, used.is_object or as_object
 
-    def _place(self, temporaries: list[NewArray]) -> ObjectSlot | None:
-        if not temporaries:
-            return None
+    def _place_all(
+        self, used: list[NewArray], first_of: dict[int, int]
+    ) -> list[tuple[Callable[..., None], ObjectSlot]]:
+        """Gives each piece of memory, after the function that takes it back."""
+        groups: defaultdict[Device | None, list[NewArray]] = defaultdict(list)
+        for each in sorted(used, key=operator.attrgetter("first_use")):
+            gpu = device if (device := each.block.device) and not device.on_host else None
+            # A GPU follows a fault through a temporary only within one step.
+            each.is_object |= bool(gpu) and first_of.get(each.first_use) != first_of.get(
+                each.last_use
+            )
+            if not each.is_object:
+                groups[gpu].append(each)
+        give, give_on = self._spares.give, self._spares.give_on
+        return [(give_on if gpu else give, self._place(groups[gpu], gpu)) for gpu in groups]
+
+    def _place(self, temporaries: list[NewArray], gpu: Device | None) -> ObjectSlot:
         sheet = self._sheet
-        temporaries.sort(key=operator.attrgetter("first_use"))
-        offsets, size = planning.offsets(temporaries)
-        memory = sheet.call(self._spares.take, size)
+        offsets, size = planning.offsets(temporaries, planning.GPU_LINE if gpu else planning.LINE)
+        if gpu:
+            memory = sheet.call(self._spares.take_on, gpu, temporaries[0].block.kind, size)
+        else:
+            memory = sheet.call(self._spares.take, size)
         sheet.add(Step.ADDRESS, start := sheet.word(0, varies=True), memory.number)
         for each, offset in zip(temporaries, offsets, strict=True):
             sheet.add(Step.ADD, each.block.address, start, word_of(sheet, offset))
+            each.block.within = memory
         return memory
 
     def _allocate(self, new: NewArray) -> None:
@@ -138,7 +171,7 @@ class _Assembler:
         if not self._committed and kind.add_allocation(sheet, block, new.shape, new.dtype):
             return
         block.array = sheet.call(kind.empty, sheet.tuple_of(new.shape), new.dtype)
-        if block.device is None or block.device.on_host:
+        if block.device is None or block.device.on_host or block.device._launches_natively:
             sheet.add(Step.ADDRESS, block.address, self._operand(block).number)
 
     def _note_writes(self) -> None:
@@ -151,29 +184,6 @@ class _Assembler:
                 self._sheet.call(note_written, block.array)
         if own:
             self._sheet.call(count, self._sheet.tuple_of(own))
-
-    def _add_to_batch(self, launch: NativeLaunch) -> None:
-        """See `NativeLaunch`."""
-        sheet, words = self._sheet, launch.words
-        first = sheet.fixed_words([word if type(word) is int else 0 for word in words])
-        sums: list[int] = []
-        zero = sheet.word_with(0)
-        for at, word in enumerate(words, first):
-            if type(word) is ArrayStart:
-                sums += (at, word.block.address, word_of(sheet, word.offset))
-            elif type(word) is Size:
-                sums += (at, word.in_word(), zero)
-        sizes = {size.word for size in launch.sizes if type(size) is Size}
-        fixed = hash(tuple([size for size in launch.sizes if type(size) is int]))
-        sheet.constant(launch.owner)
-        self._batch_head = launch.head
-        self._batch += (5 + len(sizes) + len(sums), launch.kernel, first, fixed, len(sizes))
-        self._batch += (*sizes, *sums)
-
-    def _end_batch(self) -> None:
-        if self._batch:
-            self._sheet.add(Step.LAUNCH, *self._batch_head, *self._batch)
-            self._batch = []
 
     def _run_in_python(self, action: Action, finished: list[MemoryBlock]) -> None:
         sheet = self._sheet

@@ -135,22 +135,18 @@ def array_words(x: Any) -> tuple[Any, ...]:
     rank = len(sizes) // 2
     if isinstance(operand, DeviceView):
         memory, offset = operand.memory, operand.offset
-        address = getattr(memory, "address", None)
-        identity = id(memory) if address is None else 0
-        head = id(operand.device), id(dtype.type), operand.writeable, offset % 16, rank
-        return operand, *head, _lends(x), identity, (address or 0) + offset, *sizes
-    address = _word_at(id(operand) + _DATA).value
+        address = getattr(memory, "address", 0) + offset
+    else:
+        address = _word_at(id(operand) + _DATA).value
     if torch := tensors.PLAIN.get(type(x)):
-        kind = dlpack.type_word(dtype)
-        return (
-            operand,
-            tensors.is_watching(torch),
-            kind,
-            address % dtype.itemsize,
-            rank,
-            address,
-            *sizes,
-        )
+        on_a_gpu = isinstance(operand, DeviceView)
+        place = address % 16 | x.get_device() + 1 << 8 if on_a_gpu else address % dtype.itemsize
+        head = tensors.is_watching(torch), dlpack.type_word(dtype), place
+        return operand, *head, rank, address, *sizes
+    if isinstance(operand, DeviceView):
+        identity = 0 if hasattr(memory, "address") else id(memory)
+        kind = id(operand.device), operand.writeable, _lends(x), id(dtype.type), offset % 16
+        return operand, *kind, rank, identity, address, *sizes
     flags = operand.flags.num & (WRITEABLE | ALIGNED)
     words = id(dtype.type), dtype.itemsize << 8 | ord(dtype.byteorder), flags, rank, address, *sizes
     return (

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from rooftile.errors import DeviceError
+from rooftile.runtime.device import Device, DeviceView, Operand
 from rooftile.runtime.lists.actions import NewArray
+from rooftile.runtime.operands import to_operand
+from rooftile.runtime.symbolic.arrays import ArrayKind
 from rooftile.runtime.symbolic.numbers import maximum, value_of
 
 LINE = 64  # bytes: each temporary starts on a cache line
+GPU_LINE = 256
 
 
 @dataclass(eq=False)
@@ -22,12 +26,12 @@ class _Place:
     free_after: int  # the last action that uses it so far
 
 
-def offsets(temporaries: Sequence[NewArray]) -> tuple[list[Any], Any]:
+def offsets(temporaries: Sequence[NewArray], line: int) -> tuple[list[Any], Any]:
     """The byte offset of each, and the size of the whole. They are in the order of first use."""
     places: list[_Place] = []
     chosen = []
     for each in temporaries:
-        lines = -(-math.prod(each.shape) * each.dtype.itemsize // LINE)
+        lines = -(-math.prod(each.shape) * each.dtype.itemsize // line)
         free = [place for place in places if place.free_after < each.first_use]
         if free:
             place = min(free, key=lambda place: _misfit(value_of(place.lines), value_of(lines)))
@@ -37,7 +41,7 @@ def offsets(temporaries: Sequence[NewArray]) -> tuple[list[Any], Any]:
         chosen.append(place)
     starts, end = {}, 0
     for place in places:
-        starts[place], end = end, end + place.lines * LINE
+        starts[place], end = end, end + place.lines * line
     return [starts[place] for place in chosen], end
 
 
@@ -52,6 +56,7 @@ class SpareMemory:
     def __init__(self, most_bytes: float) -> None:
         self._most_bytes = most_bytes
         self._pieces: list[np.ndarray[Any, Any]] = []
+        self._on_gpus: dict[Device, tuple[Hashable, DeviceView]] = {}
 
     def take(self, size: int) -> np.ndarray[Any, Any]:
         try:
@@ -69,3 +74,16 @@ class SpareMemory:
     def give(self, piece: np.ndarray[Any, Any]) -> None:
         if len(piece) <= self._most_bytes:
             self._pieces.append(piece)
+
+    def take_on(self, device: Device, kind: ArrayKind, size: int) -> Operand:
+        """A GPU may still be using a spare piece, so that serves only work that comes after."""
+        order, piece = self._on_gpus.pop(device, (None, None))
+        if piece and piece.shape[0] >= size and order == device._current_order():
+            return piece
+        del piece
+        return to_operand(kind.empty((size,), np.dtype(np.uint8)), "temporaries")
+
+    def give_on(self, piece: DeviceView) -> None:
+        order = piece.device._current_order()
+        if order is not None and piece.shape[0] <= self._most_bytes:
+            self._on_gpus[piece.device] = order, piece

@@ -47,6 +47,7 @@ class ListRules:
     """How one function's arguments are read, and what earlier recordings saw of them."""
 
     numbers_vary = False  # if not, a number is symbolic only once it has been seen to change
+    as_graph = False  # whether a device should join the launches into one piece of work
     sizes_vary = True  # whether an extent or a stride ever is
 
     def __init__(self) -> None:
@@ -187,12 +188,12 @@ class Reading:
         self.held += (operand.dtype.type, block.device)
         if isinstance(operand, DeviceView):
             writeable, block.misalignment = operand.writeable, operand.offset % 16
-            if sheet.words[first - 2]:
+            if not hasattr(operand.memory, "address"):
                 block.identity = self._free(first - 2, LEAST)
         else:
             writeable, block.aligned = is_writeable(operand), operand.flags.aligned
-            if type(x) in tensors.PLAIN:  # the interpreter reads it with no NumPy view
-                block.operand = None
+        if type(x) in tensors.PLAIN:  # the interpreter reads it with no view of ours
+            block.operand = None
         return StandIn(block, x, operand, tuple(sizes[:rank]), tuple(sizes[rank:]), writeable)
 
     def _free(self, word: int, least: int) -> Size:

@@ -46,6 +46,7 @@ class MemoryBlock:
     counts_writes: bool = False
     array: ObjectSlot | None = None  # where a replay holds it, once it does
     operand: ObjectSlot | None = None
+    within: ObjectSlot | None = None  # of a temporary: the memory that it lies in
 
 
 class StandIn:

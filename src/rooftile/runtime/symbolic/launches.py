@@ -43,23 +43,6 @@ class ArrayStart(NamedTuple):
     offset: Any
 
 
-class NativeLaunch(NamedTuple):
-    """Neighbouring launches with the same `head` make one step: the head, and then for each launch
-
-    - its length in words, `kernel`, and the first of the list's words that hold its `words`;
-    - a hash of the sizes that are fixed, how many others there are, and the word of each;
-    - for each of its `words` that varies: its place, and two words to add up for it.
-
-    The head starts with a function `i1 (ptr step, ptr words)`, which is false if it has raised.
-    """
-
-    head: tuple[int, ...]
-    kernel: int
-    words: list[int | Size | ArrayStart]
-    sizes: list[int | Size]  # what its duration depends on
-    owner: object  # keeps the code loaded
-
-
 def word_for(number: Any, dtype: DType) -> int | Size:
     """The bits of a kernel's parameter of this type."""
     number = number.number if type(number) is TypedNumber else number

@@ -42,12 +42,12 @@ class Step(IntEnum):
     CALL = 18  # slot, function, arguments
     TUPLE = 19  # slot, items
     DESCRIBE = 20  # a tuple's slot, an index, the first word and its end, the same of slots
-    ADDRESS = 21  # word, slot: where a NumPy array starts
+    ADDRESS = 21  # word, slot: where a NumPy array or a DeviceView starts
     DROP = 22  # slot
     COMMIT = 23
-    LAUNCH = 24  # a back end's native function, and then what that reads
+    LAUNCH = 24  # a back end's `i1 (ptr step, ptr words, ptr slots)`, and then what that reads
     RETURN = 25  # argument
-    NEW_TENSOR = 26  # slot, word for its address, torch's table, type, a word for each extent
+    NEW_TENSOR = 26  # slot, word for its address, torch's table, type, device, extents' words
     COUNT = 27  # the address of a countdown, and what to take off. It fails if nothing is left
 
 

@@ -2,8 +2,9 @@
 
 It is loaded under the driver's name, so calls reach it through the real bindings, and each has the
 signature that cuda.h declares. It keeps the documented rules: a current context, the opt-in to
-more shared memory, sticky errors, what a capture forbids, and that two streams touch one
-allocation only in an order that events have fixed. A broken rule goes to `complaints`.
+more shared memory, the room for local memory, sticky errors, what a capture forbids, and that two
+streams touch one allocation only in an order that events have fixed, in a capture too. Work is done
+at once, but counts as running until it is waited for. A broken rule goes to `complaints`.
 
 A kernel with inline PTX cannot run here. Set `unrun` to a list, which then gets each such launch's
 parameters. Every word of a tensor map is its place in `tensor_maps`, counted from 1.
@@ -16,9 +17,11 @@ import re
 import tempfile
 import threading
 import traceback
-from collections import Counter
+from collections import Counter, defaultdict
+from contextlib import contextmanager
 from ctypes import c_char_p, c_float, c_int, c_uint, c_uint64, c_void_p
 from pathlib import Path
+from typing import NamedTuple
 
 from cuda.bindings import driver as api
 from cuda.pathfinder import find_nvidia_header_directory
@@ -26,11 +29,13 @@ from cuda.pathfinder import find_nvidia_header_directory
 from rooftile.backends.cuda import toolkit
 from rooftile.backends.cuda.architectures import Architecture
 from tests.backends.cuda.stand_in import tensor_maps
+from tests.backends.cuda.stand_in.graphs import Capture, GraphCalls
 from tests.backends.cuda.stand_in.host import HERE, HostKernel, shared_library
 
 MODEL = "stand-in for the driver (no GPU)"
 TARGETS = ("sm_80", "sm_90a", "sm_120")
 CAPABILITIES = ((9, 0), (7, 5))
+IDLE = bool(os.environ.get("STAND_IN_IDLE"))
 FIRST_CONTEXT = 0xC0
 RESIDENT_UNITS = 4096
 NEEDS_NO_CONTEXT = (
@@ -57,21 +62,30 @@ class Block:
         ctypes.memset(self.address, 0x7F, min(size, 1 << 20))
 
 
+class Event(NamedTuple):
+    clock: Counter
+    capture: Capture | None
+    launches: int
+
+
 class PerThread(threading.local):
     def __init__(self):
-        self.contexts, self.capture_mode = [], 0
+        self.contexts = [FIRST_CONTEXT] if IDLE else []  # as an idle push leaves no trace
+        self.capture_mode = 0
 
 
 def put(pointer, value, c_type=c_uint64):
     c_type.from_address(pointer).value = value
 
 
-class StandIn:
+class StandIn(GraphCalls):
     def __init__(self):
         self.version, self.capacity, self.sticky = 13000, 4 << 30, None
         self.complaints, self.calls, self.launches = [], Counter(), []
-        self.blocks, self.handles, self.graphs = {}, {}, {}
-        self.clocks = {}  # by stream: for each stream, how much of its work this one comes after
+        self.blocks, self.handles, self.captures = {}, {}, {}
+        # By stream: for each stream, how much of its work this one comes after.
+        self.clocks, self.ended = defaultdict(Counter), Counter()
+        self.process = None  # that started the driver
         self.active, self.tensor_maps, self.unrun = set(), [], None
         self.thread = PerThread()
         self._lock = threading.RLock()
@@ -100,7 +114,8 @@ class StandIn:
         name = name.decode()
         if not hasattr(self, name):
             return None
-        declared = re.search(rf"CUresult CUDAAPI {name}\((.*?)\);", self._header, re.S)[1]
+        spelled = name.removesuffix("WithFlags")  # the header renames it with a macro
+        declared = re.search(rf"CUresult CUDAAPI {spelled}\((.*?)\);", self._header, re.S)[1]
         narrow = r"(unsigned|CUdevice|int|cuuint32_t|CUtensorMap\w+|\w+[aA]ttribute) [^*]*"
         types = [
             c_uint if re.fullmatch(narrow, parameter.strip()) else c_uint64
@@ -114,6 +129,7 @@ class StandIn:
     def _call(self, name, args):
         self.calls[name] += 1
         try:
+            assert self.process in (None, os.getpid()), "the driver was started before a fork"
             if self.sticky and not name.startswith(SURVIVES_A_FAULT):
                 raise Refused(self.sticky)
             assert self.thread.contexts or name.startswith(NEEDS_NO_CONTEXT), "no current context"
@@ -144,19 +160,49 @@ class StandIn:
     def enqueue(self, stream, addresses, work):
         """Do `work`, which touches these addresses, or record it if `stream` is capturing."""
         assert stream < 3 or stream in self.handles, "no such stream"
-        if stream in self.graphs:
-            self.graphs[stream].append((addresses, work))
-            return
-        clock = self.clocks.setdefault(stream, Counter())
+        clock, capture = self._clock(stream), self.captures.get(stream)
         clock[stream] += 1
-        for address in addresses:
-            block = self.block_at(address)
-            other, tick = block.last_use
+        for block in map(self.block_at, addresses):
+            other, tick = capture.last_uses.get(block, (None, 0)) if capture else block.last_use
             assert clock[other] >= tick, f"streams {other} and {stream} race for an allocation"
             for context in self.thread.contexts[-1:]:
                 assert block.device in (None, context), "another device's memory"
-            block.last_use = stream, clock[stream]
-        work()
+            if capture:
+                capture.last_uses[block] = stream, clock[stream]
+            else:
+                block.last_use = stream, clock[stream]
+        if capture:
+            capture.work.append((addresses, work))
+        else:
+            work()
+
+    @contextmanager
+    def capturing(self, stream):
+        """Gives the capture, which `replay` takes. As torch does, it first waits for the device."""
+        self.finish()
+        capture = self.captures[stream] = Capture(stream, self.new_handle())
+        try:
+            yield capture
+            capture.require_joined()
+        finally:
+            self.captures = {s: other for s, other in self.captures.items() if other is not capture}
+
+    def replay(self, capture, stream=0):
+        for addresses, work in capture.work:
+            self.enqueue(stream, addresses, work)
+
+    def wait_stream(self, stream, other):
+        self.cuEventRecord(event := self.new_handle(), other)
+        self.cuStreamWaitEvent(stream, event, 0)
+
+    def finish(self):
+        """All work so far ends."""
+        for clock in list(self.clocks.values()):
+            self._settle(clock)
+
+    def _clock(self, stream):
+        capture = self.captures.get(stream)
+        return capture.clocks.setdefault(stream, Counter()) if capture else self.clocks[stream]
 
     def block_at(self, address, size=0):
         for block in self.blocks.values():
@@ -165,20 +211,26 @@ class StandIn:
         raise AssertionError("memory that is freed, or was never allocated")
 
     def _outside_capture(self):
-        assert not self.graphs or self.thread.capture_mode == 2, "this ends the capture"
+        assert not self.captures or self.thread.capture_mode == 2, "this ends the capture"
 
     def _settle(self, clock):
+        self.ended |= clock
         for block in self.blocks.values():
-            if clock is None or clock[block.last_use[0]] >= block.last_use[1]:
+            if clock[block.last_use[0]] >= block.last_use[1]:
                 block.last_use = None, 0
 
     # Devices and contexts.
 
     def cuInit(self, flags):
         assert flags == 0
+        self.process = os.getpid()
 
     def cuGetProcAddress(self, name, out, version, flags, status):
-        put(out, self._find(ctypes.string_at(name)))
+        assert 12000 <= version <= self.version, "older versions have other parameters"
+        assert flags == 0, "the default stream is the legacy one"
+        name = ctypes.string_at(name)
+        idle = IDLE and getattr(self._library, f"idle_{name.decode()}", 0)
+        put(out, ctypes.cast(idle, c_void_p).value if idle else self._find(name))
         put(status, 0, c_int)
 
     def cuDriverGetVersion(self, out):
@@ -226,8 +278,8 @@ class StandIn:
         put(out, self.thread.contexts.pop())
 
     def cuCtxSynchronize(self):
-        assert not self.graphs, "this ends the capture"
-        self._settle(None)
+        assert not self.captures, "this ends the capture"
+        self.finish()
 
     # Streams and events.
 
@@ -242,11 +294,16 @@ class StandIn:
         put(out, self.new_handle())
 
     def cuStreamIsCapturing(self, stream, out):
-        put(out, stream in self.graphs, c_int)
+        put(out, stream in self.captures, c_int)
+
+    def cuStreamGetCaptureInfo(self, stream, status, number, graph, nodes, edges, count):
+        put(status, stream in self.captures, c_int)
+        put(number, self.captures[stream].number if stream in self.captures else 0)
+        put(count, 0)
 
     def cuStreamSynchronize(self, stream):
-        assert stream not in self.graphs, "this ends the capture"
-        self._settle(self.clocks.get(stream, Counter()))
+        assert stream not in self.captures, "this ends the capture"
+        self._settle(self.clocks[stream])
 
     def cuEventCreate(self, out, flags):
         put(out, self.new_handle())
@@ -255,14 +312,32 @@ class StandIn:
         del self.handles[event]
 
     def cuEventRecord(self, event, stream):
-        self.handles[event] = self.clocks.get(stream, Counter()).copy(), len(self.launches)
+        assert event in self.handles
+        self.handles[event] = Event(
+            self._clock(stream).copy(), self.captures.get(stream), len(self.launches)
+        )
+
+    def cuEventQuery(self, event):
+        self._outside_capture()
+        assert not self.handles[event].capture, "this ends the capture"
+        if self.handles[event].clock - self.ended:
+            raise Refused("NOT_READY")
 
     def cuStreamWaitEvent(self, stream, event, flags):
-        assert stream not in self.graphs, "a graph cannot wait for work outside it"
-        self.clocks[stream] = self.clocks.get(stream, Counter()) | self.handles[event][0]
+        clock, capture, _ = self.handles[event]
+        if capture and stream not in self.captures:  # which joins the capture
+            assert stream > 1, "the legacy stream cannot be captured"
+            self.captures[stream] = capture
+        assert capture is self.captures.get(stream), "a graph cannot wait for work outside it"
+        own = self._clock(stream)
+        own |= clock
 
     def cuEventElapsedTime(self, out, start, end):
-        put(out, self.handles[end][1] - self.handles[start][1], c_float)  # 1 ms for each launch
+        first, last = self.handles[start], self.handles[end]
+        assert not (first.capture or last.capture)
+        if last.clock - self.ended:
+            raise Refused("NOT_READY")
+        put(out, last.launches - first.launches, c_float)  # 1 ms for each launch
 
     # Memory.
 
@@ -289,12 +364,13 @@ class StandIn:
 
     def cuMemAllocFromPoolAsync(self, out, size, pool, stream):
         assert self.handles[pool] == self.thread.contexts[-1]
-        assert stream not in self.graphs, "a graph that allocates and never frees runs only once"
+        assert stream not in self.captures, "a graph that allocates and never frees runs only once"
         address = self.new_block(size, stream)
         self.enqueue(stream, [address], lambda: put(out, address))
 
     def cuMemFreeAsync(self, address, stream):
         self._outside_capture()
+        assert stream not in self.captures, "a graph would free it at each replay"
         self.enqueue(stream, [address], lambda: self.blocks.pop(address))
 
     def cuMemcpyHtoDAsync(self, target, source, size, stream):
@@ -348,12 +424,21 @@ class StandIn:
         self.handles[function]["shared"] = value
 
     def cuLaunchKernel(self, function, x, y, z, units, dy, dz, shared, stream, pointers, extra):
+        launch = self.prepared_launch(function, (x, y, z), (units, dy, dz), shared, pointers, extra)
+        self.enqueue(stream, launch[0], lambda: launch[1](stream))
+
+    def prepared_launch(self, function, cubes, block, shared, pointers, extra):
+        """The addresses that it touches, and a function of the stream that does it."""
+        (x, y, z), (units, dy, dz) = cubes, block
         loaded = self.handles[function]
         kernel = loaded["kernel"]
         assert loaded["context"] == self.thread.contexts[-1], "another context's function"
         assert 0 < x < 2**31 and 0 < y < 2**16 and 0 < z < 2**16
         assert (units, dy, dz, extra) == (kernel.units, 1, 1, 0)
         assert shared <= loaded["shared"], "more shared memory than was opted in to"
+        free = self.capacity - sum(block.size for block in self.blocks.values())
+        if kernel.local_bytes > 512 << 10 or kernel.local_bytes * RESIDENT_UNITS > free:
+            raise Refused("OUT_OF_MEMORY")
         places = (c_void_p * len(kernel.sizes)).from_address(pointers) if kernel.sizes else []
         values = [
             ctypes.create_string_buffer(ctypes.string_at(place, size))
@@ -362,13 +447,12 @@ class StandIn:
         arrays = [v for v, name in zip(values, kernel.types, strict=True) if name == "char*"]
         addresses = [c_uint64.from_buffer(value).value for value in arrays]
 
-        if not kernel.entry:
-            assert self.unrun is not None, "the host cannot run a kernel with inline PTX"
-            self.unrun.append([value.raw[:-1] for value in values])
-            return
-
-        def run():
+        def run(stream):
             assert loaded["module"] in self.handles, "the kernel's module has been unloaded"
+            if not kernel.entry:
+                assert self.unrun is not None, "the host cannot run a kernel with inline PTX"
+                self.unrun.append([value.raw[:-1] for value in values])
+                return
             table = (c_void_p * len(values))(*map(ctypes.addressof, values))
             grid = (c_uint * 3)(x, y, z)
             self.launches.append((stream, (x, y, z)))
@@ -377,4 +461,4 @@ class StandIn:
             ):
                 self.complaints.append("a deadlock, a bad mask, or too little shared memory")
 
-        self.enqueue(stream, [address for address in addresses if address], run)
+        return [address for address in addresses if address], run

@@ -15,6 +15,7 @@ HERE = Path(__file__).parent
 CHECKS = "signed-integer-overflow,shift,alignment,float-cast-overflow,integer-divide-by-zero"
 # A cubin's record of one parameter: its ordinal, its offset, and a word with its size from bit 18.
 PARAMETER = re.compile(rb"\x04\x17\x0c\x00\0\0\0\0(.{8})", re.S)
+FRAME = re.compile(rb"\x04\x11\x08\x00.{4}(.{4})", re.S)  # a function's bytes of local memory
 
 
 def shared_library(folder, source, *flags):
@@ -36,6 +37,7 @@ class HostKernel:
         self.types = [line.split()[-2] for line in heading.splitlines()[1:] if line.strip()]
         records = sorted({struct.unpack("<HHI", found) for found in PARAMETER.findall(cubin)})
         self.sizes = [word >> 18 for _, _, word in records]
+        self.local_bytes = max(int.from_bytes(size, "little") for size in FRAME.findall(cubin))
         self.units = int(re.search(r"__launch_bounds__\((\d+)", source)[1])
         self.cooperates = bool(re.search(r"\(lanes|__syncthreads|for \(;;\)", body))
 

@@ -77,6 +77,12 @@ int cuGetProcAddress_v2(const char* name, void** function, int, unsigned long lo
   return 0;
 }
 
+// With `--idle`, these stand for the calls of a warm launch, so that only our own time is left.
+int idle_cuCtxGetCurrent(unsigned long long* out) { return *out = 0, 0; }
+#define IDLE(name) int idle_##name() { return 0; }
+IDLE(cuCtxPushCurrent) IDLE(cuCtxPopCurrent) IDLE(cuLaunchKernel) IDLE(cuTensorMapEncodeTiled)
+IDLE(cuGraphLaunch) IDLE(cuGraphExecKernelNodeSetParams) IDLE(cuGraphExecMemsetNodeSetParams)
+
 const unsigned* meet_lanes(unsigned lanes, unsigned word) {
   Unit& self = units[threadIdx.x];
   misused |= !(lanes >> threadIdx.x % 32 & 1);

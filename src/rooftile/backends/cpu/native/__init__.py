@@ -43,7 +43,11 @@ from rooftile.errors import DeviceError, LaunchError
 from rooftile.ir.nodes import Buffer, Scalar
 from rooftile.runtime import store
 from rooftile.runtime.device import Executable
-from rooftile.runtime.symbolic.launches import ArrayStart, NativeLaunch, word_for
+from rooftile.runtime.lists.actions import KernelLaunch
+from rooftile.runtime.symbolic.arrays import Ints
+from rooftile.runtime.symbolic.launches import ArrayStart, word_for
+from rooftile.runtime.symbolic.numbers import Size, word_of
+from rooftile.runtime.symbolic.worksheet import Step, Worksheet
 
 
 def _place_workers() -> None:
@@ -118,10 +122,18 @@ def entry(
     return run
 
 
-def launch_in_list(run: Any, grid: tuple[Any, ...], values: list[Any]) -> NativeLaunch:
+def add_launches(sheet: Worksheet, launches: Sequence[KernelLaunch]) -> None:
+    """One step for them all, as `batches` reads it."""
+    fields = [_runtime()["launch_batch"], host.thread_count()]
+    for launch in launches:
+        fields += _launch_fields(sheet, launch.run, launch.grid, launch.values)
+    sheet.add(Step.LAUNCH, *fields)
+
+
+def _launch_fields(sheet: Worksheet, run: Any, grid: Ints, values: list[Any]) -> list[int]:
     """For a function from `entry`."""
     record, params = run.__self__[:2]
-    words, sizes = list(grid), list(grid)
+    words, sizes = list(grid), list(grid)  # the sizes are what its duration depends on
     for param, value in zip(params, values, strict=True):
         if isinstance(param, Buffer):
             words += (ArrayStart(value.block, value.offset), *value.shape, *value.strides)
@@ -129,8 +141,18 @@ def launch_in_list(run: Any, grid: tuple[Any, ...], values: list[Any]) -> Native
         else:
             words.append(word_for(value, param.dtype))
             sizes += words[-1:] if not param.dtype.is_float else ()
-    head = _runtime()["launch_batch"], host.thread_count()
-    return NativeLaunch(head, record.ctypes.data, words, sizes, run)
+    first = sheet.fixed_words([word if type(word) is int else 0 for word in words])
+    sums: list[int] = []
+    for at, word in enumerate(words, first):
+        if type(word) is ArrayStart:
+            sums += (at, word.block.address, word_of(sheet, word.offset))
+        elif type(word) is Size:
+            sums += (at, word.in_word(), sheet.word_with(0))
+    varying = {size.word for size in sizes if type(size) is Size}
+    fixed = hash(tuple([size for size in sizes if type(size) is int]))
+    sheet.constant(run)  # which keeps the code loaded
+    length = 5 + len(varying) + len(sums)
+    return [length, record.ctypes.data, first, fixed, len(varying), *varying, *sums]
 
 
 def _kind(param: Buffer | Scalar) -> int:

@@ -1,7 +1,14 @@
-"""Runs neighbouring launches of a list, with one release of the GIL. See `NativeLaunch`."""
+"""Runs neighbouring launches of a list, with one release of the GIL.
+
+After the function and the count of threads, the step holds for each launch:
+
+- its length in words, its kernel, and the first of the list's words that hold its `args`;
+- a hash of the sizes that are fixed, how many others there are, and the word of each;
+- for each of its `args` that varies: its place, and two words to add up for it.
+"""
 
 TEXT = r"""
-define i1 @launch_batch(ptr %batch, ptr %words) nounwind {
+define i1 @launch_batch(ptr %batch, ptr %words, ptr %slots) nounwind {
   %job = alloca [$JOB_BYTES x i8], align 16
   %cursor = alloca ptr
   call ptr @memset(ptr %job, i32 0, i64 $JOB_BYTES)

@@ -64,7 +64,8 @@ define internal i64 @common_form(ptr %type) nounwind {
   %d = select i1 (icmp eq ptr %type, @PyFloat_Type), i64 $FLOAT_FORM, i64 %c
   %e = select i1 (icmp eq ptr %type, @PyDict_Type), i64 $DICT, i64 %d
   %f = select i1 (icmp eq ptr %type, @PyUnicode_Type), i64 $OTHER, i64 %e
-  ret i64 (select i1 (icmp eq ptr %type, @NoneType), i64 $NOTHING, i64 %f)
+  %g = select i1 (icmp eq ptr %type, @Array), i64 $ARRAY, i64 %f
+  ret i64 (select i1 (icmp eq ptr %type, @NoneType), i64 $NOTHING, i64 %g)
 }
 
 define internal i1 @describe_as(ptr %replay, ptr %object, i64 %form, ptr %helper, \
@@ -111,6 +112,12 @@ define internal i1 @describe_as(ptr %replay, ptr %object, i64 %form, ptr %helper
     ret i1 true
   }
   if icmp eq i64 %form, $ARRAY {
+    if call i1 @describe_view(ptr %replay, ptr %object) {
+      ret i1 true
+    }
+    unless call i1 @forgive() {
+      ret i1 false
+    }
     %known = call ptr @own_ndarray(ptr %replay, ptr %object)
     if icmp ne ptr %known, null {
       ret i1 (call i1 @describe_ndarray(ptr %replay, ptr %known))
@@ -248,6 +255,61 @@ define internal ptr @own_ndarray(ptr %replay, ptr %pinned) nounwind {
   call i1 @put(ptr %replay, i64 (load i64, ptr %pinned->_device))
   call i1 @put_unhashed(ptr %replay, i64 0)
   ret ptr (call ptr @Py_NewRef(ptr %object))
+}
+
+; False if its memory has no address.
+define internal i1 @find_start(ptr %view, ptr %start) nounwind {
+  %address = call ptr @PyObject_GetAttr(ptr (load ptr, ptr %view->memory), ptr @address_name)
+  if icmp eq ptr %address, null {
+    ret i1 false
+  }
+  %offset = call i64 @PyLong_AsLongLong(ptr (load ptr, ptr %view->offset))
+  store i64 (add i64 (call i64 @PyLong_AsLongLong(ptr %address)), %offset), ptr %start
+  call void @Py_DecRef(ptr %address)
+  ret i1 true
+}
+
+; An `rt.Array` in a GPU's own memory. If it gives false, it has written nothing.
+define internal i1 @describe_view(ptr %replay, ptr %pinned) nounwind {
+  %start = alloca i64
+  %view = load ptr, ptr %pinned->_known
+  unless and i1 (icmp ne ptr %view, null), (icmp eq ptr (load ptr, ptr %pinned->_lender), @None) {
+    ret i1 false
+  }
+  if icmp ne ptr (load ptr, ptr %view->type), @DeviceView {
+    ret i1 false
+  }
+  unless call i1 @find_start(ptr %view, ptr %start) {
+    ret i1 false
+  }
+  %tuple = load ptr, ptr %view->shape
+  %rank = load i64, ptr %tuple->length
+  %place = call ptr @claim(ptr %replay, i64 (add i64 (shl i64 %rank, 1), 8))
+  if icmp eq ptr %place, null {
+    ret i1 false
+  }
+  %dtype = load ptr, ptr %view->dtype
+  %writeable = call i32 @PyObject_IsTrue(ptr (load ptr, ptr %view->writeable))
+  store i64 (load i64, ptr %view->device), ptr %place
+  store i64 (zext i32 %writeable to i64), ptr %place[1]
+  store i64 0, ptr %place[2]
+  store i64 (load i64, ptr %dtype->scalar_type), ptr %place[3]
+  store i64 (and i64 (call i64 @PyLong_AsLongLong(ptr (load ptr, ptr %view->offset))), 15), \
+      ptr %place[4]
+  store i64 %rank, ptr %place[5]
+  store i64 0, ptr %place[6]
+  store i64 (load i64, ptr %start), ptr %place[7]
+  call void @write_ints(ptr %place[8], ptr %tuple)
+  call void @write_ints(ptr %place[(add i64 %rank, 8)], ptr (load ptr, ptr %view->strides))
+  call void @hash_array(ptr %replay, ptr %place[3], i64 %rank)
+  ret i1 (call i1 @put_object(ptr %replay, ptr (call ptr @Py_NewRef(ptr %view))))
+}
+
+define internal void @write_ints(ptr %place, ptr %tuple) nounwind {
+  for %at from 0 to (load i64, ptr %tuple->length) {
+    store i64 (call i64 @PyLong_AsLongLong(ptr (load ptr, ptr %tuple->items[%at]))), ptr %place[%at]
+  }
+  ret void
 }
 
 define internal i1 @describe_in_python(ptr %replay, ptr %object) nounwind {

@@ -4,6 +4,9 @@ CONSTANTS = {"NEXT": 0, "FAILED": 1, "RETURNED": 2}
 
 TEXT = r"""
 @ndarray = external global i8
+@Array = external global i8
+@DeviceView = external global i8
+@address_name = external global i8
 @NoneType = external global i8
 @None = external global i8
 @Exception = external global i8
@@ -364,7 +367,7 @@ define internal i1 @act(ptr %replay, ptr %step, i64 %code, i64 %first) nounwind 
   %slots = load ptr, ptr %replay->slots
   if icmp eq i64 %code, $LAUNCH {
     %launch = inttoptr i64 %first to ptr
-    ret i1 (call i1 %launch(ptr %step, ptr %words))
+    ret i1 (call i1 %launch(ptr %step, ptr %words, ptr %slots))
   }
   if or i1 (icmp eq i64 %code, $CALL), (icmp eq i64 %code, $TEST) {
     %result = call ptr @call(ptr %replay, ptr %step, i64 1)
@@ -398,6 +401,9 @@ define internal i1 @act(ptr %replay, ptr %step, i64 %code, i64 %first) nounwind 
   }
   if icmp eq i64 %code, $ADDRESS {
     %array = load ptr, ptr %slots[%second]
+    if icmp eq ptr (load ptr, ptr %array->type), @DeviceView {
+      ret i1 (call i1 @find_start(ptr %array, ptr %words[%first]))
+    }
     store i64 (load i64, ptr %array->data), ptr %words[%first]
     ret i1 true
   }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 
 from rooftile.runtime import torch_access
+from rooftile.runtime.device import DeviceView
 
 AFFINITY_BYTES = 1024  # a bit for each core
 HISTORY = 32  # how many launches of different sizes a kernel remembers
@@ -114,6 +115,7 @@ _ITEMS = tuple.__basicsize__ // 8
 OBJECT = _record(counts=_HEADER - 1, type=1, tensor=1)  # the last only in one of torch's
 TUPLE = _record(header=_HEADER, length=_ITEMS - _HEADER, items=0)
 PINNED = _record(header=_HEADER, _device=1, _known=1, _lender=1)
+VIEW = _record(counts=_HEADER - 1, type=1, **dict.fromkeys(sorted(DeviceView.__slots__), 1))
 OF_PYTHON = f"{_HEADER} {_ITEMS} {bytes.__basicsize__}"
 
 # DLPack's DLTensor, and our table of torch's functions.
@@ -127,7 +129,7 @@ FAMILY = _record(header=_ITEMS, words=1, weights=1, places_of=1)
 # The most words and slots that a list needs, and the shift that makes a hash into a hint's index.
 TABLE = _record(words=1, slots=1, shift=1, hints=0)
 
-# A list's code, and its parts. See `runtime/lists/assembly.py` and `NativeLaunch`.
+# A list's code, and its parts. See `runtime/lists/assembly.py` and `batches`.
 LIST = _record(described_words=1, described_slots=1, words=1, slots=1, bounds=0)
 STEP = _record(code=1, length=1, fields=0)
 BATCH = _record(code=1, length=1, function=1, threads=1, launches=0)
@@ -168,6 +170,7 @@ RECORDS = {
     "object": OBJECT,
     "tuple": TUPLE,
     "pinned": PINNED,
+    "view": VIEW,
     "tensor": TENSOR,
     "torch": TORCH,
     "shelf": SHELF,

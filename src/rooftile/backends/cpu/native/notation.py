@@ -13,9 +13,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from rooftile.backends.cpu.native.layouts import RECORDS
+
+Records = Mapping[str, Mapping[str, int]]  # the byte offset of each field
 
 _CONTINUATION = re.compile(r" \\\n +")
 _FIELD = re.compile(r"%(\w+)->(\w+)")
@@ -33,18 +35,18 @@ _OPENING = re.compile(r"\s+(if|unless|loop|for) ?(.*) \{")
 _RANGE = re.compile(r"(\S+) from (\S+) to (\S+)")
 
 
-def expand(text: str) -> str:
+def expand(text: str, records: Records = RECORDS) -> str:
     joined = _CONTINUATION.sub(" ", text)
     lines = (line.partition(";")[0].rstrip() for line in joined.splitlines())
-    return "\n".join(_expand_blocks(_expand_nested(_expand_fields(lines))))
+    return "\n".join(_expand_blocks(_expand_nested(_expand_fields(lines, records))))
 
 
-def _expand_fields(lines: Iterable[str]) -> Iterator[str]:
+def _expand_fields(lines: Iterable[str], records: Records) -> Iterator[str]:
     for number, line in enumerate(lines):
         parts = _FIELD.split(line)  # text, and then a record, a field and text for each use
         for at in range(1, len(parts), 3):
             record, field = parts[at : at + 2]
-            address, offset = f"%{record}.{field}.{number}.{at}", RECORDS[record][field]
+            address, offset = f"%{record}.{field}.{number}.{at}", records[record][field]
             yield f"  {address} = getelementptr i8, ptr %{record}, i64 {offset}"
             parts[at : at + 2] = address, ""
         yield "".join(parts)

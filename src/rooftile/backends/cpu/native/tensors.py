@@ -1,12 +1,20 @@
 """Describes and makes torch's plain tensors, with the functions of `runtime/torch_access.py`."""
 
 TEXT = r"""
+define internal i1 @is_among(i64 %word, ptr %words, i64 %count) nounwind {
+  for %at from 0 to %count {
+    if icmp eq i64 %word, (load i64, ptr %words[%at]) {
+      ret i1 true
+    }
+  }
+  ret i1 false
+}
+
 ; Whether torch has nothing to say about reading and writing this tensor's memory.
 define internal i1 @is_plain_tensor(ptr %replay, ptr %object, ptr %torch) nounwind {
   %inner = load ptr, ptr %object->tensor
   %keys = load i64, ptr %inner[(load i64, ptr %torch->keys_at)]
-  %usual = icmp eq i64 %keys, (load i64, ptr %torch->plain_keys)
-  unless or i1 %usual, (icmp eq i64 %keys, (load i64, ptr %torch->inference_keys)) {
+  unless call i1 @is_among(i64 %keys, ptr %torch->plain_keys, i64 4) {
     ret i1 false
   }
   unless load i1, ptr %replay->torch_is_idle {
@@ -64,7 +72,10 @@ define internal i64 @write_tensor(ptr %replay, ptr %tensor) nounwind {
   %strides = load ptr, ptr %tensor->strides
   store i64 0, ptr %place
   store i64 %kind, ptr %place[1]
-  store i64 (and i64 %address, (sub i64 %itemsize, 1)), ptr %place[2]
+  %device = load i64, ptr %tensor->device
+  %on_a_gpu = or i64 (and i64 %address, 15), (shl i64 (add i64 (lshr i64 %device, 32), 1), 8)
+  store i64 (select i1 (icmp eq i32 (trunc i64 %device to i32), $DLPACK_CPU), \
+      i64 (and i64 %address, (sub i64 %itemsize, 1)), i64 %on_a_gpu), ptr %place[2]
   store i64 %rank, ptr %place[3]
   store i64 %address, ptr %place[4]
   store i64 1, ptr %span
@@ -109,13 +120,13 @@ define internal i1 @has_room(ptr %object, ptr %tensor, i64 %span, ptr %torch) no
 define internal i1 @new_tensor(ptr %replay, ptr %step) nounwind {
   %made = alloca ptr
   %stride = alloca i64
-  %rank = sub i64 (load i64, ptr %step->length), 6
+  %rank = sub i64 (load i64, ptr %step->length), 8
   %shape = alloca i64, i64 (add i64 (shl i64 %rank, 1), 1)
   %words = load ptr, ptr %replay->words
   store i64 1, ptr %stride
   for %back from 1 to (add i64 %rank, 1) {
     %axis = sub i64 %rank, %back
-    %extent = load i64, ptr %words[(load i64, ptr %step->fields[(add i64 %axis, 4)])]
+    %extent = load i64, ptr %words[(load i64, ptr %step->fields[(add i64 %axis, 6)])]
     store i64 %extent, ptr %shape[%axis]
     store i64 (load i64, ptr %stride), ptr %shape[(add i64 %rank, %axis)]
     store i64 (mul i64 (load i64, ptr %stride), %extent), ptr %stride
@@ -123,9 +134,8 @@ define internal i1 @new_tensor(ptr %replay, ptr %step) nounwind {
   %torch = load ptr, ptr %step->fields[2]
   %dtype = trunc i64 (load i64, ptr %step->fields[3]) to i32
   %empty = load ptr, ptr %torch->empty
-  %cpu = trunc i64 (load i64, ptr %torch->cpu) to i32
-  %failure = call i32 %empty(i64 %rank, ptr %shape, ptr %shape[%rank], i32 %dtype, i32 %cpu, \
-      i32 0, ptr %made)
+  %failure = call i32 %empty(i64 %rank, ptr %shape, ptr %shape[%rank], i32 %dtype, \
+      i32 (load i32, ptr %step->fields[4]), i32 (load i32, ptr %step->fields[5]), ptr %made)
   if icmp ne i32 %failure, 0 {
     ret i1 false
   }
