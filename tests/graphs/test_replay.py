@@ -1,5 +1,6 @@
 """A graph gives what its function gives, and runs that function seldom."""
 
+import cProfile
 import gc
 import math
 import tracemalloc
@@ -266,3 +267,24 @@ def test_a_graph_that_has_run_may_be_sent_to_another_process():
     step, x = rt.graph(lambda x, n: x[n:]), data(4)
     step(x, 1), step(x, 1)
     assert np.array_equal(cloudpickle.loads(cloudpickle.dumps(step))(x, 2), x[2:])
+
+
+def test_a_recording_frees_each_temporary_as_the_plain_function_does(no_collector):
+    @rt.graph
+    def chain(x):
+        for _ in range(20):
+            x = ops.gelu(x, out=rt.empty(x.shape, rt.f32)).reshape(1000, -1)
+        return x
+
+    x = np.ones((1000, 1000), np.float32)
+    ops.gelu(x)
+    tracemalloc.start()
+    chain(x)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 6 * x.nbytes
+
+
+def test_a_graph_records_under_a_profiler():
+    x = np.ones(4, np.float32)
+    assert cProfile.Profile().runcall(rt.graph(lambda x: ops.sum(x)), x) == 4

@@ -210,7 +210,6 @@ class ObjectHooks:
         self.outside.assign(owner, access, key, counted)
         self._counted[self.outside.place(owner, access, key)] = owner, access, key
 
-    @unwatched()
     def _drop_if_read_unseen(self) -> None:
         """The next recording repeats such a count where it stands, as it does any assignment."""
         code, counted = self.unfollowed, self._counted.items()

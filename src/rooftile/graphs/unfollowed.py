@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 from functools import cached_property
-from types import CellType, FunctionType, ModuleType
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from rooftile.graphs.arrays import GraphArray
 from rooftile.language.launch.kernel import Kernel, Launcher
 from rooftile.language.watching.bytecode import reads
 from rooftile.language.watching.constants import cell_value
@@ -29,7 +30,10 @@ class UnfollowedCode:
 
     def note_call(self, f: Any, arguments: list[Any]) -> None:
         """Of a function of ours, which may be given one of the user's, as an epilogue is."""
-        self._roots += (f, *arguments)
+        # An array leads to no code, and keeping it would keep each temporary's memory.
+        owner = getattr(f, "__self__", None) if type(f) is MethodType else None
+        roots = arguments if isinstance(owner, GraphArray) else (f, *arguments)
+        self._roots += [x for x in roots if not isinstance(x, GraphArray)]
 
     @cached_property
     def _walk(self) -> ObjectWalk:
