@@ -17,7 +17,7 @@ from rooftile.runtime.observe import counters
 from rooftile.runtime.store import sources
 
 HEAD = """
-import dataclasses, enum, functools, math, os, types, typing
+import collections, dataclasses, enum, functools, math, os, types, typing
 import numpy as np
 import rooftile as rt
 """
@@ -72,6 +72,15 @@ READS = {
     "order": "T = dict.fromkeys([N, 5 - N])\ndef f(v): return v * next(iter(T))",
     "zero": "Z = 0.0 if N == 2 else -0.0\ndef f(v): return v * math.copysign(1, Z)",
     "identity": "A = []\nB = A if N == 2 else []\ndef f(v): return v if A is B else -v",
+    "sentinel": "@dataclasses.dataclass(frozen=True, eq=False)\nclass M: pass\nA, B = M(), M()\n"
+    "MODE = A if N == 2 else B\ndef f(v): return v if MODE == A else -v",
+    "one tuple": "A = (1, [])[:1]\nB = A if N == 2 else (*A,)\n"
+    "def f(v): return v if A is B else -v",
+    "old defaults": "P = collections.namedtuple('P', 'n')\nP.__new__.__defaults__ = (N,)\n"
+    "def f(v): return v * P().n",
+    "view": "T = np.array([1.0, N])[:1]\ndef g(): return T.base[1]\ndef f(v): return v * g()",
+    "member": "class E(enum.Enum): A = 1\nE.A._n_ = N\ndef f(v): return v * E.A._n_",
+    "flag": "class E(enum.Flag): A = 1; B = 2\nX = E(N)\ndef f(v): return v * X.value",
     "array": "T = np.array([1.0, N])\ndef f(v): return v * T[1]",
     "function": "g = math.sin if N == 2 else math.cos\ndef f(v): return v * g(1.0)",
     "ufunc": "g = np.sin if N == 2 else np.cos\ndef f(v): return g(v)",
@@ -110,6 +119,16 @@ def test_a_trace_is_loaded_only_if_all_that_it_read_is_the_same(name, load, monk
     assert traces(load(f"N = 2\n{text}"))
     assert traces(load(f"N = 2\n{text}", "another_name")) == (name in HIDDEN)
     assert traces(load(f"N = 3\n{text}"))
+
+
+def test_a_method_that_is_put_into_our_class_is_not_taken_for_ours(load, monkeypatch):
+    for n in (2, 3):
+        module = load(
+            f"N = {n}\ndef m(self): return N\n@rt.kernel\ndef k(out): out[0] = out.mine()"
+        )
+        monkeypatch.setattr(rt.Tensor, "mine", module.m, raising=False)
+        module.k.over(1)(out := np.zeros(1))
+        assert out[0] == n
 
 
 def test_a_loaded_kernel_still_notices_a_change(load):

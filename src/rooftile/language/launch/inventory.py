@@ -13,19 +13,20 @@ import dataclasses
 import dis
 import functools
 import hashlib
+import inspect
 import marshal
-import math
 import sys
 import types
 import typing
 from collections.abc import Iterable
-from enum import Enum, EnumType
+from enum import Enum, EnumType, IntFlag
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from rooftile.ir.types import DType, find_dtype
+from rooftile.language.core.values import Value
 from rooftile.language.frontend.annotations import Annotations
 from rooftile.language.frontend.functions import fields_of, function, struct
 from rooftile.language.rewriting import texts
@@ -68,6 +69,8 @@ _COMPUTING = {
     "types": "SimpleNamespace",
     "typing": "Generic cast",
 }
+_PUBLIC = "rooftile", "rooftile.language.api", "rooftile.tile", "rooftile.tile.primitives"
+_BOUND = staticmethod, classmethod
 _ARRAY_FUNCTION = type(np.sum)
 _HARMLESS_DUNDERS = frozenset(("__name__", "__class__", "__call__", "__setattr__"))
 _NAMES_OF_TYPES = ("bool", "int", "float", "complex")  # which only an annotation may name
@@ -80,6 +83,7 @@ _BOOKKEEPING = frozenset(
     "__dataclass_params__ __orig_bases__ __parameters__ __type_params__ __classdictcell__ "
     "_rooftile_struct _rooftile_annotations".split()
 )
+_OF_ENUMS = {name for name in vars(IntFlag("Sample", "a")) if name[0] == "_" != name[1]}
 _CLASS_MAKERS = ("enum", "collections", "dataclasses")
 _MADE_AT_RUN_TIME, _IMMUTABLE = 1 << 9, 1 << 8  # among a class's flags
 
@@ -96,8 +100,10 @@ class Inventory:
         self.codes: list[CodeType] = []  # of the user's functions
         self._covered: set[tuple[int, str]] = set()  # the globals that may name a type
         self._words: list[Any] = []
-        self._numbers: dict[int, tuple[int, Any]] = {}  # for objects whose identity can matter
+        self._within_users = False  # whether the user's code names what is being written down
+        self._numbers: dict[int, tuple[int, Any]] = {}  # by id
         try:
+            _require_unpatched()
             self._function(kernel.function, kernel)
             self._each(values)
             # Later versions of the format depend on which objects are shared.
@@ -123,18 +129,22 @@ class Inventory:
         for item in items:
             self._add(item)
 
-    def _is_known(self, x: Any) -> bool:
-        if known := self._numbers.get(id(x)):
-            self._say("again", known[0])
-            return True
-        self._numbers[id(x)] = len(self._numbers), x
-        return False
-
     def _add(self, x: Any) -> None:
         cls = type(x)
         if cls in _PLAIN:
             self._words.append(x)
-        elif cls is tuple:
+        elif known := self._numbers.get(id(x)):
+            self._say("again", known[0])
+        else:
+            # Only the user's code may ask whether two equal values are one object.
+            is_value = cls in (tuple, frozenset) or _is_our_value(x)
+            if self._within_users or not is_value:
+                self._numbers[id(x)] = len(self._numbers), x
+            self._value(x)
+
+    def _value(self, x: Any) -> None:
+        cls = type(x)
+        if cls is tuple:
             self._each(x)
         elif cls is DType or x is MISSING:
             self._say("dtype", x is not MISSING and x.name)
@@ -152,12 +162,12 @@ class Inventory:
             raise Unknown
         elif callable(x) and (name := _library_name(x)):
             self._say("library", *name)
-        elif is_frozen_dataclass(x) and _is_ours(cls.__module__):
+        elif _is_our_value(x):
             self._our_value(x)
         elif cls is MethodType:
             self._say("method")
             self._each((x.__func__, x.__self__))
-        elif is_frozen_dataclass(x) or issubclass(cls, tuple) or not self._is_known(x):
+        else:
             self._object(x)
 
     def _our_value(self, x: Any) -> None:
@@ -180,6 +190,7 @@ class Inventory:
             self._each(x.items() if cls is dict else x)
         elif cls is np.ndarray and x.nbytes <= MAX_ARRAY_BYTES and find_dtype(x.dtype):
             self._say("array", x.dtype.name, x.shape, x.strides, x.flags.writeable, x.tobytes())
+            self._add(x.base)
         elif cls is functools.partial:
             self._say("partial")
             self._each((x.func, x.args, *x.keywords.items(), *vars(x).items()))
@@ -189,8 +200,6 @@ class Inventory:
             self._each(getattr(x, part, None) for part in parts)
         elif cls is Annotations:
             self._each((name, x.role(name)) for name in x.names)
-        elif x is math:
-            self._say("math")
         else:
             self._instance(x)
 
@@ -200,7 +209,7 @@ class Inventory:
         self._say("instance")
         self._add(cls)
         if issubclass(cls, Enum):
-            held = {n: v for n, v in held.items() if n == "_value_" or not _is_sunder(n)}
+            held.pop("_inverted_", None)  # a cache
         elif issubclass(cls, tuple):
             self._each(tuple.__iter__(x))
         elif cls is object or any(map(_may_hide_state, cls.__mro__)):
@@ -220,7 +229,7 @@ class Inventory:
             if name not in _BOOKKEEPING
         }
         if issubclass(cls, Enum):
-            members = {n: m for n, m in members.items() if not _is_sunder(n) or _is_method(m)}
+            members = {n: m for n, m in members.items() if n not in _OF_ENUMS or _is_method(m)}
             members |= cls.__members__
         self._each(members.items())
         if dataclasses.is_dataclass(cls):
@@ -235,7 +244,13 @@ class Inventory:
             self._each(fields_of(cls).roles.items())
 
     def _function(self, f: FunctionType, source: PythonSource | None) -> None:
+        outside = self._within_users
+        self._within_users = outside or not in_library(f.__globals__.get("__name__"))
         self._say("function", f.__name__)
+        self._parts_of_function(f, source)
+        self._within_users = outside
+
+    def _parts_of_function(self, f: FunctionType, source: PythonSource | None) -> None:
         self._each(item for item in vars(f).items() if item[0] not in OWN_ATTRIBUTES)
         if is_decorated(f):
             source = source_behind(f)
@@ -295,6 +310,23 @@ def _is_ours(module: Any) -> bool:
     return origin_of(module) is Origin.OURS and f"{module}.".startswith(_OUR_PARTS)
 
 
+def _is_our_value(x: Any) -> bool:
+    return is_frozen_dataclass(x) and _is_ours(type(x).__module__)
+
+
+def _require_unpatched() -> None:
+    """Refuse if the user has put a function among our public names, or into a public class."""
+    spaces = [vars(sys.modules[name]) for name in _PUBLIC if name in sys.modules]
+    found: list[Any] = [Value, *(x for space in spaces for x in list(space.values()))]
+    classes = {base for x in found if isinstance(x, type) for base in x.__mro__}
+    found += (x for cls in classes if _is_ours(cls.__module__) for x in vars(cls).values())
+    for x in found:
+        f = x.fget if type(x) is property else x.__func__ if type(x) in _BOUND else x
+        if type(f) is FunctionType and not in_library(f.__globals__.get("__name__")):
+            if not f.__code__.co_filename.startswith("<string>"):  # as a named tuple's are
+                raise Unknown
+
+
 def _library_name(x: Any) -> tuple[str, str] | None:
     """The module and the name under which a function or a class is found, if it only computes."""
     if type(x) is np.ufunc:
@@ -338,10 +370,6 @@ def _may_hide_state(cls: type) -> bool:
     return not _is_ours(cls.__module__) and (in_library(cls.__module__) or "__new__" in vars(cls))
 
 
-def _is_sunder(name: str) -> bool:
-    return name[0] == name[-1] == "_" and not name.startswith("__")
-
-
 def _is_method(member: Any) -> bool:
     return isinstance(member, FunctionType | classmethod | staticmethod | property)
 
@@ -358,7 +386,18 @@ def _as_member(member: Any) -> Any:
         provided = member.__objclass__.__module__ == "builtins"
     else:
         provided = kind.__name__ == "_tuplegetter"
-    return (kind.__name__, getattr(inner, "__name__", "")) if provided else member
+    if not provided:
+        return member
+    inner = inspect.unwrap(inner)  # its defaults can be set by hand
+    defaults = *(getattr(inner, "__defaults__", None) or ()), getattr(inner, "__kwdefaults__", None)
+    return kind.__name__, getattr(inner, "__name__", ""), *map(_unless_marker, defaults)
+
+
+def _unless_marker(default: Any) -> Any:
+    """`dataclass` has one for a field with a factory."""
+    if type(default) is dict:
+        return {name: _unless_marker(x) for name, x in default.items()}
+    return "marker" if type(default).__module__ == "dataclasses" else default
 
 
 def _require_closed(code: CodeType) -> None:
