@@ -36,6 +36,11 @@ def needs_software_driver():
         pytest.skip("only Mesa's software driver can be set up in this way")
 
 
+def needs_64_bits():
+    if rt.f64 not in rt.device("wgpu:0").properties.dtypes:
+        pytest.skip("this adapter has no 64-bit types")
+
+
 def python(*args, **environment):
     """The finished process, which must have succeeded."""
     done = subprocess.run(

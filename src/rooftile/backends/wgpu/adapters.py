@@ -24,8 +24,11 @@ FEATURES = (
 _APIS = ("Vulkan", "Metal", "D3D12")
 _KINDS = ("DiscreteGPU", "IntegratedGPU", "Unknown", "CPU")  # the best first
 _TRIPS = 70_000  # old software drivers end every loop after 65,535
-# Ties in both directions, an overflow, and a denormal.
-_HALVES = np.array([1 + 2**-11, 1 + 3 * 2**-11, 65520, 3 * 2**-25], np.float32)
+# Ties in both directions, a denormal and an underflow. Then overflows, which SwiftShader makes NaN
+# unless they are slight.
+_HALVES = np.array(
+    [1 + 2**-11, 1 + 3 * 2**-11, 3 * 2**-25, -(2**-26), 65520, 1e5, -3e38, np.inf], np.float32
+)
 _PROBE = """
 @group(0) @binding(0) var<storage, read_write> data: array<u32>;
 
@@ -38,9 +41,9 @@ fn main(@builtin(local_invocation_index) unit: u32{plane_inputs}) {{
     data[0] = trips;
     data[1] = state;
   }}
-  if unit < 4u {{
+  if unit < 8u {{
     data[4u + unit] = pack2x16float(vec2<f32>(bitcast<f32>(data[4u + unit]), 0.0));
-    data[8u + unit] = bitcast<u32>(unpack2x16float(data[8u + unit]).x);
+    data[12u + unit] = bitcast<u32>(unpack2x16float(data[12u + unit]).x);
   }}
   {plane_test}
 }}
@@ -154,8 +157,8 @@ def connect(adapter: Any, features: tuple[str, ...] = FEATURES) -> Connection:
         int64="shader-int64" in wanted,
         float64="shader-f64" in wanted,
         half_storage="shader-f16" in wanted,
-        half_casts=np.array_equal(results[4:8], halves.view(np.uint16))
-        and np.array_equal(results[8:].view(np.float32), halves),
+        half_casts=np.array_equal(results[4:12], halves.view(np.uint16))
+        and np.array_equal(results[12:].view(np.float32), halves),
         int64_atomics="shader-int64-atomic-all-ops" in wanted,
         float_atomics="shader-float32-atomic" in wanted,
         subgroup_size=0 if results[3] or not 1 < results[2] <= 64 else int(results[2]),
