@@ -15,7 +15,7 @@ EVERY = "1" if os.environ.get("ALL_KERNELS") else "11"
 RUNS = {
     "driver": [f"tests/backends/cuda/{name}_cases.py" for name in ("driver", "primitive", "fault")],
     "lists": [f"tests/backends/cuda/{name}_cases.py" for name in ("list", "batch", "tensor")],
-    "kernels": ["tests/backends/cuda/kernel_cases.py"],
+    "kernels": [f"tests/backends/cuda/{name}_cases.py" for name in ("kernel", "carrying")],
     "conformance": ["tests/conformance", "-k", "cuda:0", "--every", EVERY],
 }
 

@@ -6,6 +6,7 @@
 | `emitter` | a program as C++: its passes, its table of handlers and the kernel's frame |
 | `writer` | what a handler works with |
 | `expressions`, `accesses`, `control`, `cooperation`, `reporting`, `primitives` | the handlers |
+| `carrying_on` | what follows a failed check, where a unit may not end |
 | `widening`, `narrowing` | several elements for each unit under `over`, and 32-bit indices |
 | `dialect`, `prelude` | the C++ that kernels call: NVIDIA's own, and the portable part |
 | `toolkit` | NVRTC and the disassembler |

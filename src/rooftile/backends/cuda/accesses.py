@@ -29,7 +29,8 @@ def _stored_type(dtype: DType) -> str:
 
 
 def _load(w: Writer, op: Op) -> str | list[str]:
-    dtype, at = op.dtype, w.address(op.attr, op.args[0])
+    dtype = op.dtype
+    at = w.address(op.attr, op.args[0], reads=(op.type.width or 1) * dtype.itemsize)
     if op.type.width:
         return _load_wide(w, dtype, op.type.width, at)
     stored = _stored_type(dtype)

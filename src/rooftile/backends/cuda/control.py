@@ -15,10 +15,8 @@ from rooftile.backends.cuda.expressions import elementwise, word_type
 from rooftile.backends.cuda.writer import Handler, Writer
 from rooftile.ir.analyses import uniformity
 from rooftile.ir.nodes import Label, Op, Program
-from rooftile.ir.ops import OPS, Effect
 
 _PLANE_OPS = ("plane_reduce", "plane_scan", "plane_ballot", "plane_shuffle", "sync_plane")
-_CANNOT_WAIT = ("get", "set", "load", "store", "check", "print", "prefetch")
 
 
 def _voting_ops(program: Program) -> set[Op]:
@@ -91,8 +89,7 @@ class Control:
 
     def _loop(self, w: Writer, op: Op) -> None:
         with w.braces("for (;;)"):
-            if any(map(_may_wait, op.blocks[0].walk())):
-                w.line(w.give_up)
+            w.begin_pass(op)
             w.block(op.blocks[0])
 
     def _for(self, w: Writer, op: Op) -> None:
@@ -126,8 +123,3 @@ def _counting(w: Writer, op: Op, counter: str) -> tuple[str, str, str]:
     w.line(f"{word} {left} = {up if constant > 0 else down};")
     w.line(f"if ({left}) {left} = ({left} - 1) / {abs(constant)}u + 1;")  # trips, for unrolling
     return start, f"{left} != 0", f"--{left}, {advance}"
-
-
-def _may_wait(op: Op) -> bool:
-    """Whether a loop around `op` may go on until another unit does something."""
-    return OPS[op.kind].effect in (Effect.READ, Effect.WRITE) and op.kind not in _CANNOT_WAIT

@@ -6,7 +6,15 @@ import importlib
 import math
 from dataclasses import dataclass
 
-from rooftile.backends.cuda import accesses, cooperation, expressions, narrowing, prelude, reporting
+from rooftile.backends.cuda import (
+    accesses,
+    carrying_on,
+    cooperation,
+    expressions,
+    narrowing,
+    prelude,
+    reporting,
+)
 from rooftile.backends.cuda.architectures import Architecture
 from rooftile.backends.cuda.control import Control
 from rooftile.backends.cuda.dialect import CUDA, Dialect
@@ -14,6 +22,7 @@ from rooftile.backends.cuda.widening import Groups, widen_over
 from rooftile.backends.cuda.writer import Handler, Parameter, Writer
 from rooftile.errors import CompileError
 from rooftile.ir.nodes import Buffer, Op, Program
+from rooftile.ir.ops import OPS, Effect
 from rooftile.ir.passes import pipeline
 from rooftile.ir.passes.dead_code import remove_dead_code
 from rooftile.ir.passes.totals import flatten_with_totals
@@ -42,12 +51,7 @@ def emit(
     """`narrow` code serves only the launches that `narrowing.fits`."""
     lowered, groups = _lower(narrowing.narrowed(program) if narrow else program)
     control = Control(lowered)
-    handlers = _HANDLERS | control.handlers()
-    if any(op.kind not in handlers for op in lowered.body.walk()):
-        handlers |= importlib.import_module("rooftile.backends.cuda.primitives").HANDLERS
-    w = Writer(lowered, architecture, dialect, handlers)
-    w.block(lowered.body)
-
+    w = _write_body(lowered, control, architecture, dialect)
     memory, shared_bytes = _allocate(w)
     if shared_bytes > architecture.shared_bytes:
         raise CompileError(
@@ -70,6 +74,24 @@ def emit(
         "}\n",
     ]
     return EmittedKernel("\n".join(lines), parameters, lowered, shared_bytes, groups)
+
+
+def _write_body(
+    program: Program, control: Control, architecture: Architecture, dialect: Dialect
+) -> Writer:
+    kinds = {op.kind for op in program.body.walk()}
+    handlers = _HANDLERS | control.handlers()
+    primitives = kinds - handlers.keys()
+    if primitives:
+        handlers |= importlib.import_module("rooftile.backends.cuda.primitives").HANDLERS
+    if "check" in kinds and any(OPS[kind].effect is not Effect.PURE for kind in primitives):
+        carrying_on.confine(program)
+        carrying = carrying_on.CarryingWriter(program, architecture, dialect, handlers)
+        carrying.write_body(control)
+        return carrying
+    w = Writer(program, architecture, dialect, handlers)
+    w.block(program.body)
+    return w
 
 
 def _lower(program: Program) -> tuple[Program, Groups]:

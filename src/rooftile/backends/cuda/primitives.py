@@ -54,7 +54,10 @@ def require_aligned(program: Program) -> None:
 
 def _async_copy(w: Writer, op: Op) -> None:
     (stage, source), (to, start, count) = op.attr, op.args
-    inputs = [f'"r"({_shared(w, stage, to)})', f'"l"({w.address(source, start)})']
+    inputs = [
+        f'"r"({_shared(w, stage, to)})',
+        f'"l"({w.address(source, start, reads=matrix.CHUNK)})',
+    ]
     text = f"cp.async.cg.shared.global [%0], [%1], {matrix.CHUNK}"
     if count.constant != matrix.CHUNK // source.dtype.itemsize:
         text += ", %2"
@@ -108,7 +111,7 @@ def _barrier_wait(w: Writer, op: Op) -> None:
         text = f"{{ .reg .pred p; {test}; selp.u32 %0, 1, 0, p; }}"
         _asm(w, text, [f'"=r"({done})'], [_barrier(w, op), _word(w, op.args[1])])
         w.line(f"if ({done}) break;")
-        w.line(w.give_up)
+        w.wait_or_give_up()
 
 
 def _bulk_copy(w: Writer, op: Op) -> None:

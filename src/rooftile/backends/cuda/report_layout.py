@@ -18,6 +18,7 @@ RECORDS = FAILED + MAX_LAUNCHES  # of the first launches to fail, from the first
 PRINTS = RECORDS + FAULT_RECORDS * RECORD_WORDS
 PRINT_WORDS = 1 << 20
 ZEROS = PRINTS + PRINT_WORDS  # two words that nothing writes
-WORDS = ZEROS + 2
+TRASH = ZEROS + 2  # and two that nothing reads
+WORDS = TRASH + 2
 
 KERNEL_SHIFT = 40

@@ -1,7 +1,8 @@
 """Handlers for checks and prints, which write the records of `report_layout`.
 
 A unit that fails a check returns. Hardware releases the barriers and plane operations that wait
-only for units that have ended, and a trap would ruin the context for the whole process.
+only for units that have ended, and a trap would ruin the context for the whole process. In a kernel
+with primitives, `carrying_on` takes over.
 """
 
 from __future__ import annotations
@@ -31,11 +32,15 @@ def _record(w: Writer, message: int, fields: Sequence[Op]) -> list[str]:
     return [str(message), *(to_word(w.name(field), field.dtype, "u64") for field in fields)]
 
 
-def _check(w: Writer, op: Op) -> None:
-    words = ", ".join(_record(w, op.attr, op.args[1:]))
+def failing(w: Writer, check: Op) -> str:
+    """The call that records a check's failure."""
+    words = ", ".join(_record(w, check.attr, check.args[1:]))
     w.require(_FAIL)
-    fail = f"fail(report, launch + *turn, {words})"
-    w.line(f"if (__builtin_expect(!{w.name(op.args[0])}, 0)) return {fail};")
+    return f"fail(report, launch + *turn, {words})"
+
+
+def _check(w: Writer, op: Op) -> None:
+    w.line(f"if (__builtin_expect(!{w.name(op.args[0])}, 0)) return {failing(w, op)};")
 
 
 def _print(w: Writer, op: Op) -> None:

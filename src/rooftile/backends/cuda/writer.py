@@ -13,7 +13,7 @@ vector, or None. `emitter.py` gathers the tables, that of `primitives.py` among 
 | a statement at the kernel's start | `w.prologue.append(text)` |
 | an array's descriptor for the copy engine | `w.tensor_map(...)` |
 | the mask of the lanes that are here | nothing: it is the C++ variable `lanes` |
-| to leave a wait that a failed unit would end | `w.line(w.give_up)` in the waiting loop |
+| to leave a wait that a failed unit would end | `w.wait_or_give_up()` in the waiting loop |
 """
 
 from __future__ import annotations
@@ -28,7 +28,10 @@ from rooftile.backends.cuda.dialect import Dialect
 from rooftile.backends.text import FunctionText
 from rooftile.errors import InternalError
 from rooftile.ir.nodes import Block, Buffer, Op, Program
+from rooftile.ir.ops import OPS, Effect
 from rooftile.ir.types import DType
+
+_CANNOT_WAIT = ("get", "set", "load", "store", "check", "print", "prefetch")
 
 Handler: TypeAlias = Callable[["Writer", Op], "str | list[str] | None"]
 
@@ -42,6 +45,11 @@ class Parameter:
     argument: int = 0  # the place among the program's parameters
     axis: int = 0
     tiling: tensor_maps.MapTiling | None = None
+
+
+def may_wait(op: Op) -> bool:
+    """Whether a loop around `op` may go on until another unit does something."""
+    return OPS[op.kind].effect in (Effect.READ, Effect.WRITE) and op.kind not in _CANNOT_WAIT
 
 
 class Writer(FunctionText):
@@ -62,13 +70,13 @@ class Writer(FunctionText):
         self.allocations: dict[Buffer, str] = {}  # the shared and local buffers in use
         self.values: dict[Op, str | list[str]] = {}
         self._may_fail = any(op.kind == "check" for op in program.body.walk())
-        self._handlers = handlers
+        self.handlers = handlers
 
     def block(self, block: Block) -> None:
         for op in block.ops:
-            if op.kind not in self._handlers:
+            if op.kind not in self.handlers:
                 raise InternalError(f"the C++ emitter has no handler for {op}")
-            value = self._handlers[op.kind](self, op)
+            value = self.handlers[op.kind](self, op)
             if value is not None:
                 self.values[op] = self.define(op.dtype, value) if isinstance(value, str) else value
 
@@ -96,7 +104,8 @@ class Writer(FunctionText):
             return self._argument("char*", "address", buffer)
         return self.allocations.setdefault(buffer, f"{buffer.space}{len(self.allocations)}")
 
-    def address(self, buffer: Buffer, offset: Op) -> str:
+    def address(self, buffer: Buffer, offset: Op, *, reads: int = 0) -> str:
+        """An access that only reads says how many bytes."""
         width = "i64" if buffer.space == "global" else "i32"
         return f"({self.pointer(buffer)} + ({width}){self.name(offset)} * {buffer.step})"
 
@@ -115,13 +124,25 @@ class Writer(FunctionText):
         self.parameters["turn"] = Parameter("u32* turn", "turn")
 
     @property
-    def give_up(self) -> str:
-        """A statement that ends the unit if another unit of this launch has failed a check."""
-        if not self._may_fail:
-            return ""
+    def has_failed(self) -> str:
+        """An expression for whether any unit of this launch has failed a check."""
         self.use_report()
         place = f"{report_layout.FAILED} + (launch + *turn) % {report_layout.MAX_LAUNCHES}"
-        return f"if (((volatile u64*)report)[{place}] == launch + *turn) return;"
+        return f"((volatile u64*)report)[{place}] == launch + *turn"
+
+    def wait_or_give_up(self) -> None:
+        """In a loop that waits for another unit, which may have failed."""
+        if self._may_fail:
+            self.line(f"if ({self.has_failed}) return;")
+
+    def begin_pass(self, loop: Op) -> None:
+        """At the start of a `loop`'s body."""
+        if any(map(may_wait, loop.blocks[0].walk())):
+            self.wait_or_give_up()
+
+    def size(self, kind: str, buffer: Buffer, axis: int) -> str:
+        """The name of an extent or a stride."""
+        return self._argument(self.program.index.name, kind, buffer, axis)
 
     def _argument(self, c_type: str, source: str, param: Any, axis: int | None = None) -> str:
         place = self.program.params.index(param)
@@ -137,7 +158,7 @@ class Writer(FunctionText):
             case "arg":
                 return self._argument(c_type, "arg", op.attr)
             case "extent" | "stride":
-                return self._argument(c_type, op.kind, *op.attr)
+                return self.size(op.kind, *op.attr)
             case "grid" | "cube":
                 return (
                     f"({c_type}){'gridDim' if op.kind == 'grid' else 'blockIdx'}.{'xyz'[op.attr]}"

@@ -7,10 +7,12 @@ streams touch one allocation only in an order that events have fixed, in a captu
 at once, but counts as running until it is waited for. A broken rule goes to `complaints`.
 
 A kernel with inline PTX cannot run here. Set `unrun` to a list, which then gets each such launch's
-parameters. Every word of a tensor map is its place in `tensor_maps`, counted from 1.
+parameters, or set `plays_ptx` to run only its protocols. Every word of a tensor map is its place in
+`tensor_maps`, counted from 1.
 """
 
 import ctypes
+import math
 import mmap
 import os
 import re
@@ -87,6 +89,7 @@ class StandIn(GraphCalls):
         self.clocks, self.ended = defaultdict(Counter), Counter()
         self.process = None  # that started the driver
         self.active, self.tensor_maps, self.unrun = set(), [], None
+        self.plays_ptx = False
         self.thread = PerThread()
         self._lock = threading.RLock()
         self._folder = os.environ.get("STAND_IN_FOLDER")  # where processes share what is built
@@ -390,7 +393,9 @@ class StandIn(GraphCalls):
 
     def cuTensorMapEncodeTiled(self, out, *arguments):
         assert CAPABILITIES[self.thread.contexts[-1] - FIRST_CONTEXT] >= (9, 0) and out % 64 == 0
-        self.tensor_maps.append(tensor_maps.checked(*arguments))
+        self.tensor_maps.append(made := tensor_maps.checked(*arguments))
+        boxes = (c_uint * 2**16).in_dll(self._library, "map_bytes")
+        boxes[len(self.tensor_maps) % 2**16] = math.prod(made.box) * made.itemsize
         ctypes.memmove(out, len(self.tensor_maps).to_bytes(8, "little") * 16, 128)
 
     # Kernels.
@@ -402,8 +407,8 @@ class StandIn(GraphCalls):
         capability = CAPABILITIES[self.thread.contexts[-1] - FIRST_CONTEXT]
         assert divmod(architecture.capability, 10) == capability
         if source not in self._kernels:
-            kernel = self._kernels[source] = HostKernel(self._folder, source, code)
-            for name in TARGETS if kernel.entry else ():
+            kernel = self._kernels[source] = HostKernel(self._folder, source, code, self.plays_ptx)
+            for name in TARGETS if kernel.entry and not self.plays_ptx else ():
                 self._cubin(source, Architecture.named(name))
         put(out, self.new_handle((code, self._kernels[source], self.thread.contexts[-1])))
 
@@ -459,6 +464,6 @@ class StandIn(GraphCalls):
             if not self._library.run_launch(
                 kernel.entry, table, grid, units, shared, kernel.cooperates
             ):
-                self.complaints.append("a deadlock, a bad mask, or too little shared memory")
+                self.complaints.append("a kernel broke a rule: see `run_launch`")
 
         return [address for address in addresses if address], run

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from rooftile.backends.cuda.dialect import CUDA
 from rooftile.backends.cuda.emitter import ENTRY
+from tests.backends.cuda.stand_in import ptx
 
 HERE = Path(__file__).parent
 CHECKS = "signed-integer-overflow,shift,alignment,float-cast-overflow,integer-divide-by-zero"
@@ -32,7 +33,7 @@ def shared_library(folder, source, *flags):
 class HostKernel:
     """It takes its parameters' sizes from the cubin, as the driver does."""
 
-    def __init__(self, folder, source, cubin):
+    def __init__(self, folder, source, cubin, plays_ptx):
         heading, body = source[source.index(ENTRY) :].split(") {\n", 1)
         self.types = [line.split()[-2] for line in heading.splitlines()[1:] if line.strip()]
         records = sorted({struct.unpack("<HHI", found) for found in PARAMETER.findall(cubin)})
@@ -43,6 +44,8 @@ class HostKernel:
 
         source = source.replace(CUDA.prelude, '#include "shim.h"\n')
         self.entry = None
+        if plays_ptx:
+            source, self.cooperates = ptx.played(source), True
         if re.search(r"\basm\b", source):
             return
         source = re.sub(r"extern __shared__.*", "char* shared_memory = cube_memory;", source)

@@ -4,11 +4,26 @@
 #include <string.h>
 #include <ucontext.h>
 
+#include <vector>
+
 #include "units.h"
 
 namespace {
-enum State { READY, AT_LANES, AT_BARRIER, ENDED };
-struct Unit { ucontext_t context; State state; unsigned lanes, word, words[32]; char stack[1 << 20]; };
+enum State { READY, AT_LANES, AT_BARRIER, AT_TEAM, ENDED };
+struct Unit {
+  ucontext_t context;
+  State state;
+  unsigned lanes, word, words[32], team_size;
+  unsigned long long team;
+  bool copying;
+  char stack[1 << 20];
+};
+struct Barrier { int bytes : 24, phase : 8; short pending, arrivals; };
+struct BulkCopy { unsigned barrier, bytes; unsigned long long lands; };
+std::vector<BulkCopy> bulk_copies;
+unsigned long long now = 1;
+unsigned shared_size, cube_size;
+constexpr unsigned ROUND = 100000;  // nanoseconds, in which each unit has a turn
 Unit* units = (Unit*)calloc(1024, sizeof(Unit));
 ucontext_t scheduler;
 void (*kernel)(void**);
@@ -23,7 +38,36 @@ void pause_as(State state) {
 
 void start() {
   kernel(parameters);
+  misused |= units[threadIdx.x].copying;
   pause_as(ENDED);
+}
+
+Barrier& barrier_at(unsigned at) {
+  touch_shared(at, 8);
+  return *(Barrier*)(cube_memory + (misused ? 0 : at));
+}
+
+void settle(Barrier& barrier) {
+  misused |= barrier.pending < 0;
+  if (!barrier.pending && !barrier.bytes) barrier.phase ^= 1, barrier.pending = barrier.arrivals;
+}
+
+void land_copies() {
+  while (!bulk_copies.empty() && bulk_copies[0].lands <= now) {
+    Barrier& barrier = barrier_at(bulk_copies[0].barrier);
+    barrier.bytes -= bulk_copies[0].bytes;
+    settle(barrier);
+    bulk_copies.erase(bulk_copies.begin());
+  }
+}
+
+// A unit that has ended never comes, which is how a partial team shows.
+void release_team(unsigned count, unsigned long long team, unsigned size) {
+  unsigned come = 0, any = 0;
+  for (unsigned i = 0; i < count; ++i)
+    if (units[i].state == AT_TEAM && units[i].team == team) ++come, any |= units[i].word;
+  for (unsigned i = 0; i < count && come == size; ++i)
+    if (units[i].state == AT_TEAM && units[i].team == team) units[i].word = any, units[i].state = READY;
 }
 
 void release_lanes(Unit* plane, unsigned present, unsigned lanes) {
@@ -47,9 +91,12 @@ bool run_cube(unsigned count) {
     getcontext(&units[i].context);
     units[i].context.uc_stack = {units[i].stack, 0, sizeof units[i].stack};
     makecontext(&units[i].context, start, 0);
-    units[i].state = READY;
+    units[i].state = READY, units[i].copying = false;
   }
+  bulk_copies.clear();
   for (bool backwards = false;; backwards = !backwards) {
+    now += ROUND;
+    land_copies();
     unsigned ran = 0, ended = 0, at_barrier = 0;
     for (unsigned turn = 0; turn < count; ++turn) {
       threadIdx.x = backwards ? count - 1 - turn : turn;
@@ -58,9 +105,10 @@ bool run_cube(unsigned count) {
       ended += unit.state == ENDED;
       at_barrier += unit.state == AT_BARRIER;
     }
-    if (ended == count || !ran) return ended == count;
+    if (ended == count || !ran || misused) return ended == count && bulk_copies.empty();
     for (unsigned i = 0; i < count; ++i) {
       if (units[i].state == AT_LANES) release_lanes(units + i / 32 * 32, count - i / 32 * 32, units[i].lanes);
+      if (units[i].state == AT_TEAM) release_team(count, units[i].team, units[i].team_size);
       if (units[i].state == AT_BARRIER && ended + at_barrier == count) units[i].state = READY;
     }
   }
@@ -94,11 +142,48 @@ const unsigned* meet_lanes(unsigned lanes, unsigned word) {
 void meet_cube() { pause_as(AT_BARRIER); }
 void let_others_run() { if (fibres) pause_as(READY); }
 
-// Whether the launch ended with no deadlock, no bad mask and no write past its shared memory.
+bool meet_team(unsigned long long key, unsigned count, bool yes) {
+  Unit& self = units[threadIdx.x];
+  self.team = key, self.team_size = count ? count : cube_size, self.word = yes;
+  pause_as(AT_TEAM);
+  return self.word;
+}
+
+unsigned long long nanoseconds() { return let_others_run(), now; }
+void touch_shared(unsigned at, unsigned bytes) { misused |= at % 8 || at > shared_size || bytes > shared_size - at; }
+void await_copies() { units[threadIdx.x].copying = false; }
+
+void start_copy(unsigned to, const void* from, unsigned bytes) {
+  touch_shared(to, 16);
+  misused |= to % 16 || bytes > 16 || (bytes && (size_t)from % 16);
+  if (!misused) memset(cube_memory + to, 0, 16), memcpy(cube_memory + to, from, bytes);
+  units[threadIdx.x].copying = true;
+}
+
+unsigned map_bytes[1 << 16];  // of each tensor map's box
+void start_bulk_copy(unsigned to, const void* map, unsigned barrier) {
+  const unsigned bytes = map_bytes[*(const unsigned short*)map];
+  touch_shared(to, bytes);
+  misused |= to % 1024 != 0;
+  bulk_copies.push_back({barrier, bytes, now + 4 * ROUND});
+}
+
+void barrier_init(unsigned at, unsigned arrivals) { barrier_at(at) = {0, 0, (short)arrivals, (short)arrivals}; }
+bool barrier_test(unsigned at, unsigned parity) { return let_others_run(), barrier_at(at).phase != (int)parity; }
+
+void barrier_arrive(unsigned at, unsigned bytes) {
+  Barrier& barrier = barrier_at(at);
+  barrier.bytes += bytes, --barrier.pending;
+  settle(barrier);
+}
+
+// Whether the launch ended with no deadlock, bad mask or partial team, no copy in flight, and no
+// write past its shared memory.
 bool run_launch(void (*entry)(void**), void** values, const unsigned* grid, unsigned count,
                 unsigned shared_bytes, bool cooperates) {
   alignas(1024) static char memory[256 << 10];
   kernel = entry, parameters = values, fibres = cooperates, misused = false, cube_memory = memory;
+  shared_size = shared_bytes, cube_size = count;
   gridDim = {grid[0], grid[1], grid[2]};
   for (blockIdx.z = 0; blockIdx.z < gridDim.z; ++blockIdx.z)
     for (blockIdx.y = 0; blockIdx.y < gridDim.y; ++blockIdx.y)

@@ -29,6 +29,8 @@ DEVICE int __ffsll(i64 x) { return __builtin_ffsll(x); }
 DEVICE i64 __mul64hi(i64 a, i64 b) { return (__int128)a * b >> 64; }
 DEVICE u64 __umul64hi(u64 a, u64 b) { return (unsigned __int128)a * b >> 64; }
 DEVICE void __syncthreads() { meet_cube(); }
+DEVICE int __syncthreads_or(int x) { return meet_team(0, 0, x); }
+DEVICE u32 __cvta_generic_to_shared(char* p) { return p - cube_memory; }
 
 #define ATOMIC(name, result) \
   template <class T> DEVICE T name(T* p, T x) { let_others_run(); const T old = *p; *p = result; return old; }

@@ -7,4 +7,15 @@ extern char* cube_memory;
 const unsigned* meet_lanes(unsigned lanes, unsigned word);
 void meet_cube();
 void let_others_run();
+// Waits for so many units, or with 0 the whole cube, to come with this key. Gives whether any said yes.
+bool meet_team(unsigned long long key, unsigned count, bool yes);
+unsigned long long nanoseconds();
+// The protocols of the primitives. Addresses are offsets in the cube's memory.
+void touch_shared(unsigned at, unsigned bytes);
+void start_copy(unsigned to, const void* from, unsigned bytes);
+void await_copies();
+void start_bulk_copy(unsigned to, const void* map, unsigned barrier);
+void barrier_init(unsigned at, unsigned arrivals);
+void barrier_arrive(unsigned at, unsigned bytes);
+bool barrier_test(unsigned at, unsigned parity);
 }
