@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # Most of the test extra is never imported, so Python compiles what is, once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint gpu-check
+.PHONY: demo test lint wgsl-check gpu-check
 
 demo: $(VENV)/core.stamp
 	$(BIN)/rooftile demo
@@ -20,6 +20,10 @@ lint: $(VENV)/test.stamp
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# A second WGSL compiler and a second driver, which show what wgpu and lavapipe let pass.
+wgsl-check: $(VENV)/test.stamp
+	tools/wgsl-check.sh $(BIN)/python
 
 # A machine with a GPU may have no network, so this installs nothing.
 gpu-check:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import rooftile as rt
-from tests.backends.wgpu.variants import add, calls_of, limited, python
+from tests.backends.wgpu.variants import add, calls_of, limited, needs_64_bits, python
 
 
 def test_a_freed_buffer_is_reused_after_the_launches_that_wait_on_it(monkeypatch):
@@ -81,6 +81,8 @@ def test_a_write_comes_between_the_launches_around_it():
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.float64])
 def test_copies_touch_only_their_own_elements(dtype):
+    if dtype is np.float64:
+        needs_64_bits()
     random = np.random.default_rng(0)
     host = random.integers(0, 99, (5, 7)).astype(dtype)
     x = rt.asarray(host)

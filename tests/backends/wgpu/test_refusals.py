@@ -8,7 +8,14 @@ import pytest
 
 import rooftile as rt
 from rooftile.backends.wgpu import adapters
-from tests.backends.wgpu.variants import add, bare, limited, needs_software_driver, python
+from tests.backends.wgpu.variants import (
+    add,
+    bare,
+    limited,
+    needs_64_bits,
+    needs_software_driver,
+    python,
+)
 from tests.vulkan import why_no_webgpu
 
 OPEN = """
@@ -82,6 +89,8 @@ def ones(x: rt.Tensor, way: rt.Const):
     ],
 )
 def test_a_kernel_that_the_adapter_cannot_run(way, device, message):
+    if way == "atomics":
+        needs_64_bits()
     x = rt.zeros(128, rt.f32, device())
     with pytest.raises(rt.CompileError, match=message):
         ones[1, 128](x, way)
@@ -95,6 +104,7 @@ def test_under_over_an_atomic_that_the_adapter_lacks_runs_on_one_unit():
         bins[x[i]] += 2**40
         before[i] = rt.atomic_add(bins, 3, 1)
 
+    needs_64_bits()
     device, x = limited(int64_atomics=False), np.arange(1000, dtype=np.int32) % 3
     bins, before = rt.zeros(4, rt.i64, device), rt.zeros(1000, rt.i64, device)
     count.over(1000)(rt.asarray(x, device), bins, before)
@@ -129,6 +139,7 @@ def test_more_arrays_than_the_adapter_binds():
 
 
 def test_more_units_than_over_can_launch():
+    needs_64_bits()
     with pytest.raises(rt.LaunchError, match=r"past the 2\*\*31 - 1 units"):
         add.over(2**31)(rt.zeros(1), 1)
 

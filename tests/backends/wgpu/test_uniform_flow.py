@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import rooftile as rt
+from tests.backends.wgpu.variants import needs_64_bits
 
 # Of the cube: the same for all its units, though mostly not by WGSL's rules.
 COMMON = ["board[0]", "board[5]", "state[1]", "given[2]", "common", "rt.cube_pos()", "2"]
@@ -87,6 +88,7 @@ def test_a_bound_of_64_bits_is_relayed_whole():
             rt.sync_cube()
             x[2 + rt.unit_pos()] += 1
 
+    needs_64_bits()
     x = rt.asarray(np.int64([2**32 - 2, 2**32 + 1, 0, 0]))
     between[1, 2](x)
     assert x.numpy()[2:].tolist() == [3, 3]

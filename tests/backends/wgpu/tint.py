@@ -1,10 +1,10 @@
 """Has Chrome's WGSL compiler check kernels, since wgpu does not enforce the rules of uniformity.
 
-    npm install --prefix FOLDER webgpu
     python -m tests.backends.wgpu.tint FOLDER tests/backends/wgpu tests/conformance -k wgpu
 
-It runs pytest with the other arguments, on the adapter opened with no 64-bit types, which Tint
-lacks, and checks each shader that was compiled. Tests that need those types fail, and don't count.
+FOLDER has the npm package `webgpu`: `make wgsl-check` sets that up. This runs pytest with the other
+arguments, on the adapter opened with no 64-bit types, which Tint lacks, and then checks each shader
+that was compiled.
 """
 
 import json
@@ -47,10 +47,10 @@ def main(folder, *arguments):
 
     ShaderLauncher._compile = keep_and_compile
     adapters.connect = partial(adapters.connect, features=("subgroup",))
-    pytest.main(["-q", "--tb=no", *arguments])
+    failed = pytest.main(["-q", "--tb=short", *arguments])
     command = ["node", "--input-type=module", "--eval", CHECKER]
     checked = subprocess.run(command, cwd=folder, input=json.dumps(sources), text=True)
-    return checked.returncode
+    return checked.returncode or failed
 
 
 if __name__ == "__main__":
