@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rooftile.errors import CompileError
-from rooftile.ir.nodes import Slot
+from rooftile.ir.nodes import Block, Slot
 from rooftile.ir.types import DType, Type
 from rooftile.language import api as rt
 from rooftile.language.builtins.tensor import Tensor, allocate
@@ -51,6 +51,7 @@ class _Blocks:
         self.slots = [Slot(Type(dtype, width)) for _, width in pieces(shape)]
         self.memory: Tensor | None = None
         self.summed: set[str] = set()  # the axes that products have run along
+        self.zero_in: Block | None = None  # where in the program it is known to hold only zeros
 
     def index(self, block: Region) -> Int:
         if block._detached and not self.home._detached:
@@ -82,6 +83,7 @@ class _Blocks:
         return of_vectors(self.shape, [Value(active().builder.get(slot)) for slot in self.slots])
 
     def write(self, index: Int, tile: Tile) -> None:
+        self.zero_in = None
         if self.memory is not None:
             store_flat(self.memory[index], tile)
             return
@@ -107,6 +109,8 @@ class Accumulator(Sums):
             # in registers have to make room for it, which only one step among a CPU's many repays.
             a_step = rt.cube_dim() == 1 and block._box[summed].size is not None
             afresh = (held.memory is not None or a_step) and not operands.is_short(terms._box)
+            if held.zero_in is active().builder.block and operands.is_one_run(terms._box):
+                afresh = False
             for run in products.runs(operands, terms):
                 start = full(0, self.dtype, **held.shape) if afresh else held.read(index)
                 total = products.accumulate(start, operands, run)
@@ -352,6 +356,7 @@ def plain_accumulator(like: View, element: DType, zeroed: bool) -> Accumulator:
         index = held.index(block)
         if zeroed or held.memory is None:
             held.write(index, full(0, element, **held.shape))
+    held.zero_in = active().builder.block if held.memory is None else None
     source = FunctionSource(_unreadable, like.axes, element)
     return Accumulator(source, region, region, _blocks=held)
 

@@ -44,7 +44,7 @@ def _is_last(region: Region, axes: Collection[str], reducing: str | None) -> boo
 def reaches_in(box: Box, axes: Collection[str]) -> Any:
     inside: Any = True
     for axis in axes:
-        if box[axis].ragged:
+        if box[axis].ragged and not box[axis].occupied:
             inside = inside & (box[axis].length > 0)
     return inside
 

@@ -46,6 +46,9 @@ class Operands:
     depth: int  # terms in one pass of the loop
     multiply: Callable[[Any, Any, Any], Any] = multiply_add
 
+    def is_one_run(self, box: Box) -> bool:
+        return (box[self.summed].size or 0) <= _LONG_RUN
+
     def is_short(self, box: Box) -> bool:
         size = box[self.summed].size
         return size is not None and size <= _SHORT_RUN
@@ -109,7 +112,7 @@ class _Reader:
 def runs(given: Operands, block: Region) -> Iterator[Region]:
     """The block in equal parts along the sum, if a CPU would lose digits by taking it whole."""
     k, span = given.summed, block._box[given.summed]
-    if rt.cube_dim() > 1 or (span.size or 0) <= _LONG_RUN or _by_dot_products(given):
+    if rt.cube_dim() > 1 or given.is_one_run(block._box) or _by_dot_products(given):
         yield block
         return
     unit, instance = min(given.depth, _MAX_UNROLL), block._launch.instance

@@ -158,7 +158,7 @@ class Region:
     def _plain_span(self, axis: str, what: str) -> Span:
         if (span := self._span(axis)).comb:
             raise CompileError(f"{what}() cannot cut {axis!r}, along which cubes are interleaved")
-        return span
+        return replace(span, occupied=False)
 
     def _place(self, tile: Tile, filled: bool = False) -> Tile:
         """The tile as this region's: it knows what overhangs, and which axes others share."""

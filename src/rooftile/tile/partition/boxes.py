@@ -78,6 +78,8 @@ class Span:
     """`(tile, stride)` if the box holds only the first `tile` of every `stride` elements."""
     spacing: Spacing | None = None
     """Of the tiles of an evened level further in."""
+    occupied: bool = False
+    """Whether some of it is known to lie inside the space, although it is ragged."""
 
     @property
     def length(self) -> Int:

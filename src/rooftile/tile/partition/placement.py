@@ -109,11 +109,11 @@ def place_walk(level: Level, box: Box, instance: Instance) -> Placement:
         tiles = {}
         for i, (cut, span) in enumerate(zip(cuts, spans, strict=True)):
             offset = (count(i) - 1) * steps[i] - offsets[i] if cut.reversed else offsets[i]
-            tiles[cut.axis] = (
-                _cut_step(span, cut, offset, instance)
-                if cut.evened_in
-                else cut_tile(span, offset, cut.tile, instance, inside=clipped[i], uniform=True)
-            )
+            if cut.evened_in:
+                tile = _cut_step(span, cut, offset, instance)
+            else:
+                tile = cut_tile(span, offset, cut.tile, instance, inside=clipped[i], uniform=True)
+            tiles[cut.axis] = replace(tile, occupied=clipped[i])
         return tiles
 
     return Placement(box, tuple(loops), cut_all)
