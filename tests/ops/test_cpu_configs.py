@@ -15,7 +15,7 @@ from rooftile import ops
 from rooftile.ops import _conv
 from rooftile.ops._conv import depthwise, implicit
 from rooftile.ops._matmul import tuned
-from rooftile.ops._matmul.cpu_configs import Blocked, CallTraits, Dotted, Streamed
+from rooftile.ops._matmul.cpu_configs import Blocked, ByStride, CallTraits, Dotted, Streamed
 from rooftile.ops._matmul.plan import MatmulProblem
 from rooftile.runtime.observe import observe
 from tests.ops.matmul_cases import assert_product, random, surrounded
@@ -37,7 +37,8 @@ FAMILIES = {
         Streamed((1, 4 * LANES), (1, 4096, 8)),
         Streamed((4, 2 * LANES), (16, 32, 16), (1, 2)),
     ],
-    "dotted": [Dotted((4, 3), (16, 48, 1024)), Dotted((1, 4), (1, 8, 1024), (1, 3))],
+    "dotted": [Dotted((4, 3), (16, 48, 1024)), Dotted((3, 4), (16, 8, 1024), (1, 3))],
+    "dotted whole": [Dotted((1, 4), (1, 64, 4096)), Dotted((2, 4), (2, 8, 2048), (1, 3))],
 }
 
 
@@ -46,7 +47,7 @@ FAMILIES = {
 def test_equal_orders_of_summation_give_equal_bits(family, shape):
     (m, n, k), results = shape, defaultdict(list)
     a, b = random((m, k), "f4", seed=m), random((k, n), "f4", seed=n)
-    x, y = surrounded(a, "cpu")[1], surrounded(b, "cpu", turned=family == "dotted")[1]
+    x, y = surrounded(a, "cpu")[1], surrounded(b, "cpu", turned="dotted" in family)[1]
     for config in FAMILIES[family]:
         tuned.matmul(x, y, c := np.empty((m, n), "f4"), None, None, plan=config)
         assert_product(c, a, b)
@@ -55,13 +56,15 @@ def test_equal_orders_of_summation_give_equal_bits(family, shape):
     assert all(len(set(found)) == 1 for found in results.values())
 
 
-def test_rows_that_collide_are_packed_and_give_the_same_bits():
+def test_rows_that_collide_take_the_other_config():
     a, wide = random((9, 300), "f4"), random((300, 512), "f4", seed=1)
-    config, results = FAMILIES["blocked"][3], np.empty((2, 9, 70), "f4")
-    for b, c in zip((wide[:, :70], wide[:, :70].copy()), results, strict=True):
-        tuned.matmul(a, b, c, None, None, plan=config)
-    assert_product(results[0], a, wide[:, :70])
-    assert results[0].tobytes() == results[1].tobytes()
+    config = ByStride(FAMILIES["blocked"][3], FAMILIES["streamed"][1])
+    for b, alone in [(wide[:, :70], config.if_rows_collide), (wide[:, :70].copy(), config.usual)]:
+        results = np.empty((2, 9, 70), "f4")
+        for c, plan in zip(results, (config, alone), strict=True):
+            tuned.matmul(a, b, c, None, None, plan=plan)
+        assert_product(results[0], a, b)
+        assert results[0].tobytes() == results[1].tobytes()
 
 
 def convolved(function, config, *operands, **options):
@@ -150,7 +153,8 @@ def test_any_machine_has_a_short_list_whose_first_occupies_every_core(machine):
         problem = MatmulProblem(1, m, n, k, dtype, True, not turned, turned, machine)
         first, *rivals = tuned.plans_for(problem)
         assert len(rivals) < 8
+        first = first.usual if isinstance(first, ByStride) else first
         if min(n, k) == 4096:
-            call = CallTraits(machine.vector_bytes, max(dtype.itemsize, 4), 1, False)
+            call = CallTraits(machine.vector_bytes, max(dtype.itemsize, 4), 1)
             p = first.plan(call, k).partitioning((m, n), k).with_counts(**first.counts(m, n, k))
             assert math.prod(p.cube_count()) >= machine.cores

@@ -19,6 +19,7 @@ TALLEST = 1032  # rows of a block
 WIDEST_BYTES = 1024  # of a row of a block's sums
 FEW_ROWS = 16
 STREAMED_BYTES = 16384  # of a row of sums, while `b` streams past
+_HALF_A_WAY = 2048  # bytes. A way of the nearest cache is a page long
 _LONG_SUM = 32 * DEEPEST  # terms, beyond which the steps' totals must be carried
 
 
@@ -29,7 +30,6 @@ class CallTraits:
     vector_bytes: int
     itemsize: int  # of a sum
     terms: int  # in a word of a stage: bytes are packed in pairs
-    rows_collide: bool  # whether the rows of `b` all fall on one or two sets of the nearest cache
 
 
 @dataclass(frozen=True, repr=False)
@@ -73,7 +73,7 @@ class CpuConfig(ABC):
 class Blocked(CpuConfig):
     """A block of `b` stays in a core's cache, and each register tile of the rows runs over it."""
 
-    packs: str = "b"  # the operands that are copied to a stage. So is a `b` whose rows collide
+    packs: str = "b"  # the operands that are copied to a stage
     exact: bool = False  # whether the block is compiled in, for matrices that take little time each
 
     def plan(self, call: CallTraits, k: int) -> Plan:
@@ -90,8 +90,7 @@ class Blocked(CpuConfig):
             m, n = TALLEST // (1 if whole else 2), WIDEST_BYTES // call.itemsize
         levels = levels.walk(n=cdiv(n, columns)).walk(m=cdiv(m, rows)).walk_every("k")
         levels = self._cubes(levels if self.exact else levels.evened(), even=not self.exact)
-        packs = self.packs + "b" * call.rows_collide
-        a, b = (Reader.CYCLIC if side in packs else Reader.IN_PLACE for side in "ab")
+        a, b = (Reader.CYCLIC if side in self.packs else Reader.IN_PLACE for side in "ab")
         run = RUN if self.exact and depth <= 32 else 32 * levels[1].tile["k"]
         return Plan(levels, (a, b), run=run, leafwise=whole and k <= run)
 
@@ -136,16 +135,44 @@ class Dotted(CpuConfig):
 
     def plan(self, call: CallTraits, k: int) -> Plan:
         (rows, columns), depth = self.leaf, call.vector_bytes // 2
-        levels = Levels.leaf(m=rows, n=columns, k=depth).walk(k=cdiv(self.block[2], depth))
-        levels = levels.walk(m=cdiv(FEW_ROWS, rows) if rows > 2 else 1).walk_every("k").evened()
-        levels = self._cubes(levels.walk(n=cdiv(WIDEST_BYTES // call.itemsize, columns)))
+        levels = Levels.leaf(m=rows, n=columns, k=depth)
+        across = cdiv(WIDEST_BYTES // call.itemsize, columns)
+        if rows > 2:  # in steps, so that a part of `b` stays near for all the tiles of the rows
+            levels = levels.walk(k=cdiv(self.block[2], depth)).walk(m=cdiv(FEW_ROWS, rows))
+            levels = levels.walk(n=across).walk_every("k").evened()
+        else:
+            levels = levels.walk_every("k").walk(n=across)
+        levels = self._cubes(levels)
         # A vector's elements share the terms.
         return Plan(levels, IN_PLACE, run=RUN * call.vector_bytes // 4, always_runs=True)
 
     @property
     def sum_order(self) -> Hashable:
         """Fewer than three sums of a tile are each taken in several sets."""
-        return "by lanes", self.block[2], self.parts, self.leaf if self.leaf[1] < 3 else None
+        rows, columns = self.leaf
+        return "by lanes", rows > 2 and self.block[2], self.parts, columns < 3 and self.leaf
 
     def _method(self) -> str:
         return "dot products"
+
+
+@dataclass(frozen=True, repr=False)
+class ByStride:
+    """The rows of `b` may all fall on one or two sets of the nearest cache, which then holds few.
+
+    A key does not say so, and so each call chooses.
+    """
+
+    usual: CpuConfig
+    if_rows_collide: CpuConfig
+
+    def chosen(self, row_bytes: int) -> CpuConfig:
+        return self.usual if row_bytes % _HALF_A_WAY else self.if_rows_collide
+
+    @property
+    def sum_order(self) -> Hashable:
+        orders = self.usual.sum_order, self.if_rows_collide.sum_order
+        return orders[0] if orders[0] == orders[1] else orders
+
+    def __repr__(self) -> str:
+        return f"{self.usual}; if rows collide, {self.if_rows_collide}"

@@ -7,6 +7,7 @@ of its choices, and most of them have its code and its order of summation.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from rooftile import cdiv, i8
@@ -17,6 +18,7 @@ from rooftile.ops._matmul.cpu_configs import (
     TALLEST,
     WIDEST_BYTES,
     Blocked,
+    ByStride,
     CpuConfig,
     Dotted,
     Streamed,
@@ -193,7 +195,7 @@ class Ranking:
         found = [Streamed(leaf, block, (1, ways)), Streamed(leaf, block, (1, ways // parts), parts)]
         if rows <= 2 and problem.k >= _SHORTEST_PART * parts and self.b_bytes > 2 * self.own_cache:
             found.reverse()
-        return [*found, replace(found[0], block=(*block[:2], depth // 2))]
+        return [found[0], replace(found[0], block=(*block[:2], depth // 2)), found[1]]
 
     def dotted(self) -> list[CpuConfig]:
         problem, rows = self.problem, min(self.problem.m, 4)
@@ -201,10 +203,11 @@ class Ranking:
         block = FEW_ROWS if rows > 2 else rows, 16 * leaf[1], 1024 * (4 // rows)
         m, n, parts = self.sharings(leaf, leaf[1], (0, _READ))[0]
         first = Dotted(leaf, block, (m, n), parts)
-        return [first, replace(first, block=(block[0], 4 * block[1], block[2]))]
+        found: list[CpuConfig] = [first, replace(first, block=(block[0], 4 * block[1], block[2]))]
+        return found + [replace(first, leaf=(1, 8))] * (leaf == (1, 4))
 
 
-def plans(problem: MatmulProblem) -> list[CpuConfig]:
+def plans(problem: MatmulProblem) -> Sequence[CpuConfig | ByStride]:
     ranking, (m, n, k) = Ranking.of(problem), (problem.m, problem.n, problem.k)
     packs = "b" if problem.a_along_k and ranking.as_is else "ab"
     packed = ranking.blocked(packs)
@@ -224,8 +227,17 @@ def plans(problem: MatmulProblem) -> list[CpuConfig]:
             return [*in_place[:1], *packed]
         return [*packed, *in_place[:near]]
     # `b` streams best from memory in long rows. From a cache, deeper steps spare the sums.
-    streamed = ranking.streamed()
-    cached = problem.properties.cache_bytes[-1] // 2 if m > 4 else 8 * ranking.own_cache
-    if m > (2 if in_place else 8) and (ranking.b_bytes <= cached or n <= 16 * ranking.lanes):
-        return [*in_place, packed[-1], packed[0], streamed[0]]
-    return [*streamed, *in_place[:1], *packed[-1:] * (m > 2)]
+    (deep, shallow, *streamed), flat = ranking.streamed(), packed[-1]
+    if m <= 2:
+        return [deep, shallow, *streamed, *in_place[:1]]
+    cached = ranking.b_bytes <= problem.properties.cache_bytes[-1] // 2
+    fallback = flat if m > 8 and cached else shallow
+    if in_place and (
+        ranking.b_bytes <= 8 * ranking.own_cache or (m > 4 and cached) or n <= 16 * ranking.lanes
+    ):
+        return [ByStride(in_place[0], fallback), *in_place[1:], flat, deep, shallow]
+    if m > 8 and cached:
+        return [flat, packed[0], deep]
+    if not ranking.as_is:
+        return [shallow, deep, *streamed, flat]
+    return [ByStride(deep, shallow), *streamed, *in_place[:1], flat]

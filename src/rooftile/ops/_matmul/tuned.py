@@ -10,7 +10,7 @@ from typing import Any
 from rooftile import i8
 from rooftile.ops._arguments import Properties, device_for, dtype_of, scratch, streaming
 from rooftile.ops._matmul import cpu_plans, gpu_plans, tensor_plans
-from rooftile.ops._matmul.cpu_configs import Blocked, CallTraits, CpuConfig
+from rooftile.ops._matmul.cpu_configs import ByStride, CallTraits, CpuConfig
 from rooftile.ops._matmul.kernels import APPLY, LEAFWISE_PRODUCT, PRODUCT, SUM_PARTS
 from rooftile.ops._matmul.plan import MatmulProblem, Plan, accumulation_type, rounded_sizes
 from rooftile.ops._matmul.tensor_plans import Fit
@@ -19,8 +19,9 @@ from rooftile.tile import Levels
 from rooftile.tune import Work, autotune
 
 _NARROW_RUNS = 8  # times as long, where the result's own rounding hides the difference
-_HALF_A_WAY = 2048  # bytes. The ways of a nearest cache are a page long
 _HIDES_A_PASS = 512  # terms, beside which reading and writing a sum again takes about a hundredth
+
+MatmulConfig = Plan | CpuConfig | ByStride
 
 
 def _is_dense(x: Any, axis: int) -> bool:
@@ -36,12 +37,12 @@ def problem_of(a: Any, b: Any, properties: Properties) -> MatmulProblem:
     return MatmulProblem(*sizes, dtype_of(a), _is_dense(a, -1), along_n, along_k, properties)
 
 
-def plans_for(problem: MatmulProblem) -> list[Plan | CpuConfig]:
+def plans_for(problem: MatmulProblem) -> list[MatmulConfig]:
     family = cpu_plans if problem.properties.serial_units else gpu_plans
     return list(dict.fromkeys(family.plans(problem)))
 
 
-def _configs(a: Any, b: Any) -> list[dict[str, Plan | CpuConfig]]:
+def _configs(a: Any, b: Any) -> list[dict[str, MatmulConfig]]:
     return [{"plan": plan} for plan in plans_for(problem_of(a, b, device_for(a).properties))]
 
 
@@ -50,14 +51,16 @@ def _work(a: Any, b: Any, c: Any) -> Work:
     return replace(moved, flops=2 * math.prod(c.shape) * a.shape[-1], dtype=dtype_of(a))
 
 
-def sum_order(config: dict[str, Plan | CpuConfig]) -> Hashable:
+def sum_order(config: dict[str, MatmulConfig]) -> Hashable:
     plan = config["plan"]
-    return plan.sum_order if isinstance(plan, CpuConfig) else plan
+    return plan if isinstance(plan, Plan) else plan.sum_order
 
 
 @autotune(_configs, name="ops.matmul", work=_work, writes=("c",), ranked=True, sum_order=sum_order)
-def matmul(a: Any, b: Any, c: Any, bias: Any, epilogue: Any, *, plan: Plan | CpuConfig) -> None:
+def matmul(a: Any, b: Any, c: Any, bias: Any, epilogue: Any, *, plan: MatmulConfig) -> None:
     """All operands have the same batch axes, and `bias` has the shape of `c`."""
+    if isinstance(plan, ByStride):
+        plan = plan.usual if isinstance(b, Quantized) else plan.chosen(b.strides[-2])
     apart = epilogue is not None and _has_time_for_a_pass(a, c)
     launch(a, b, c, bias, None if apart else epilogue, plan, a.shape[-1])
     if apart:
@@ -108,10 +111,8 @@ def launch(
     properties, wide = device_for(c).properties, accumulation_type(dtype_of(a))
     serial, counts = properties.serial_units, {}
     if isinstance(plan, CpuConfig):
-        in_place = isinstance(plan, Blocked) and not plan.packs and not plan.exact
-        collide = in_place and not isinstance(b, Quantized) and b.strides[-2] % _HALF_A_WAY == 0
         terms = 2 if dtype_of(a) is i8 else 1
-        call = CallTraits(properties.vector_bytes, wide.itemsize, terms, collide)
+        call = CallTraits(properties.vector_bytes, wide.itemsize, terms)
         counts, plan = plan.counts(c.shape[-2], c.shape[-1], k), plan.plan(call, k)
     p = plan.partitioning(c.shape, k).all_dynamic().with_counts(**counts)
     terms = plan.run * (_NARROW_RUNS if dtype_of(c).is_narrow_float else 1)
