@@ -15,9 +15,10 @@ from rooftile import TuneError, ops, settings
 from rooftile.runtime import store
 from rooftile.runtime.observe import counters
 from rooftile.runtime.store import upkeep
+from rooftile.tune.auto import account
 from rooftile.tune.check import rehearsal, undo
 from rooftile.tune.search.rules import without
-from tests.tune.simulation import Simulated, fates, scripted, tunes
+from tests.tune.simulation import Clock, Simulated, fates, scripted, tunes
 
 pytestmark = pytest.mark.usefixtures("empty_store")
 
@@ -187,6 +188,131 @@ def test_a_winner_of_slices_on_zeros_is_checked_again_on_other_data():
     x[:] = np.random.default_rng(0).random(9)
     double(x, out)
     assert (out == 2 * x).all()
+
+
+def test_a_first_config_that_the_reference_shows_wrong_gives_way_at_once():
+    def reference(x, out):
+        out[:] = 2 * x
+
+    tune, spend = scripted([{"n": 0}, {"n": 1}], ranked=True, reference=reference)
+
+    @tune
+    def double(x, out, *, n):
+        spend(4)
+        out[:] = (3 - n) * x
+
+    x, out = np.random.default_rng(0).random(9), np.empty(9)
+    for _ in range(400):
+        double(x, out)
+    assert (out == 2 * x).all()
+
+
+def test_a_reference_that_refuses_some_data_fails_no_call():
+    def reference(x, out):
+        out[:] = 2 * np.asarray_chkfinite(x)
+
+    tune, spend = scripted([{"n": 0}, {"n": 1}], ranked=True, reference=reference, **ONE_ORDER)
+
+    @tune
+    def double(x, out, *, n):
+        spend(4 - 2 * n)
+        out[:] = 2 * x
+
+    x, out = np.array([1, np.inf, 3]), np.empty(3)
+    for _ in range(600):
+        double(x, out)
+    assert (out == 2 * x).all()
+    with pytest.raises(TuneError, match="the reference of"):
+        double.explain(x, out)
+
+
+def test_a_faulty_work_shows_at_the_first_call():
+    with pytest.raises(TuneError, match="`work` of simulated gave 100"):
+        use(ranked([4, 2], work=lambda x: 100), 1)
+
+
+def test_slices_that_are_interrupted_come_ever_more_rarely():
+    def too_slow_to_compile(size):
+        raise KeyboardInterrupt
+
+    simulated, interrupted = ranked([4, too_slow_to_compile]), []
+    for call in range(5000):
+        try:
+            simulated.call(8, "auto")
+        except KeyboardInterrupt:
+            interrupted.append(call)
+    gaps = np.diff([0, *interrupted[:20]])
+    assert 2 <= len(gaps) <= 5 and (np.diff(gaps) > 0).all()
+
+
+SCALE = [1.0]
+
+
+@rt.kernel
+def scale_kernel(x: rt.Tensor, out: rt.Tensor):
+    out[rt.unit_pos()] = SCALE[0] * x[rt.unit_pos()]
+
+
+@pytest.mark.filterwarnings("ignore:Rooftile's store")
+@pytest.mark.parametrize("mode", [0o644, 0o444])
+def test_a_half_tuned_key_starts_again_once_its_kernel_has_changed(monkeypatch, empty_store, mode):
+    def process(calls):
+        tune, spend = scripted([{"n": n} for n in range(5)], ranked=True, name="scale")
+
+        @tune
+        def scale(x, out, *, n):
+            ran.append(n)
+            if len(ran) > calls + 100:
+                pytest.fail("it is going round in circles")
+            spend(2 if n == 1 else 4)
+            scale_kernel[1, 8](x, out)
+
+        ran.clear()
+        for _ in range(calls):
+            scale(x, out)
+        return ran[-1]
+
+    x, out, ran = np.random.default_rng(0).random(8), np.empty(8), []
+    assert (process(300), process(1)) == (0, 1)
+    (empty_store / "store.sqlite").chmod(mode)
+    monkeypatch.setitem(globals(), "SCALE", [2.0])
+    assert process(1) == 0 and (out == 2 * x).all()
+
+
+def test_a_function_that_is_made_again_keeps_its_bits_and_its_count():
+    def made():
+        @rt.autotune([{"n": 0}, {"n": 1}], ranked=True, name="made", clock=clock)
+        def function(x, *, n):
+            ran.append(n)
+            clock.now += 4 - 2 * n
+
+        return function
+
+    clock, ran, answers = Clock(), [], set()
+    for _ in range(40):
+        function = made()
+        for _ in range(15):
+            function(np.zeros(8))
+            answers.add(ran[-1])
+    assert answers == {0} and 1 in ran
+
+
+def test_a_winner_of_a_lower_effort_is_where_it_starts():
+    assert ranked([4, 2, 3]).call(8, "minimal")[-1] == 1
+    simulated = ranked([4, 2, 1], **ONE_ORDER)
+    assert simulated.call(8, "auto") == [1] and use(simulated, 1500)[0][-1] == 2
+
+
+@pytest.mark.filterwarnings("ignore:Rooftile's store")
+@pytest.mark.parametrize("read_only", [False, True])
+def test_what_earlier_processes_earned_is_spent_only_once(empty_store, read_only):
+    use(ranked([4] * 6), 240)
+    account.store_usage()
+    (empty_store / "store.sqlite").chmod(0o444 if read_only else 0o644)
+    workers = [ranked([4] * 6) for _ in range(8)]
+    seconds = sum(use(worker, calls)[1] for calls in (1, 20) for worker in workers)
+    earned = 0 if read_only else 240 * 4
+    assert sum(worker.clock.now for worker in workers) - seconds <= 0.1 * (earned + seconds)
 
 
 def test_slices_leave_no_trace_in_the_arguments_even_with_threads():

@@ -38,10 +38,17 @@ class Usage:
         """The seconds of tuning that each call pays for."""
         return self.seconds * min(_MOST_SHARE, _LIKELY_GAIN * self.distance)
 
+    def spent(self) -> Usage:
+        """With nothing in hand."""
+        return replace(self, tuning=max(self.tuning, self.calls * self.earnings))
+
+    def price(self, overhead: float) -> float:
+        """Of the next slice. `overhead` is what a turn costs besides."""
+        return max(_COMPILE_SECONDS + _SLICE_CALLS * self.seconds + overhead, self.last_slice)
+
     def calls_until_slice(self, overhead: float) -> float:
-        """`overhead` is what a turn costs besides its slice."""
-        cost = max(_COMPILE_SECONDS + _SLICE_CALLS * self.seconds + overhead, self.last_slice)
-        return (self.tuning + cost) / self.earnings - self.calls if self.earnings else math.inf
+        owed = self.tuning + self.price(overhead)
+        return owed / self.earnings - self.calls if self.earnings else math.inf
 
     def why_untuned(self) -> str:
         if not self.distance:

@@ -6,8 +6,7 @@ import atexit
 import os
 from collections.abc import Callable, Hashable
 from dataclasses import asdict
-from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from rooftile.runtime import store
 from rooftile.runtime.lists.countdown import NEVER, Countdown
@@ -22,6 +21,14 @@ _WORTH_STORING_SECONDS = 1e-3
 _UNTIMED_CALLS = 64
 
 
+class AccountName(NamedTuple):
+    """The same for a function that is made again, as by a factory or by `cloudpickle`."""
+
+    folder: str
+    row: str  # where the store has the key while it is untuned
+    clock: int  # its id: the seconds of two clocks don't add up
+
+
 class _Turns(Countdown):
     def __init__(self, on_list: Callable[[int], None]) -> None:
         super().__init__()
@@ -32,19 +39,18 @@ class _Turns(Countdown):
 
 
 class Account:
-    def __init__(self, result: Result, row: str, *, is_stored: bool, has_finer: bool) -> None:
-        """`row` is where the store has the key while it is untuned."""
+    def __init__(self, result: Result, clock: object, *, is_stored: bool, has_finer: bool) -> None:
         self.result = result  # the latest that is known
         self.is_stored = is_stored
         self.order = result.ranking  # the names of the configs that calls try first
-        self.sum_orders: set[Hashable] = set()  # of the configs that have run
+        self.ran: dict[str, Hashable] = {}  # the sum orders of the configs that have, by name
         # The first answer for each finer key, if the store had any when this one was first used.
         self.finer: dict[Key, Result | None] | None = {} if has_finer else None
         self.obstacle = ""  # why no slice can run
         self.countdown = _Turns(self._note_list)
-        self.recording_seconds = 0.0  # of the longest list that has this key
+        self._clock = clock  # so that no other gets its id
+        self._recording_seconds = 0.0  # of the longest list that has this key
         self._calls, self._seconds = 0, 0.0  # that `result` does not know of
-        self._place, self._row, self._process = store.location(), row, os.getpid()
 
     @property
     def is_open(self) -> bool:
@@ -57,15 +63,22 @@ class Account:
         """As of the last `restart`."""
         return (self.result.usage or Usage()).after(self._calls, self._seconds)
 
+    @property
+    def overhead(self) -> float:
+        """The seconds that a turn costs besides its slice. A takeover records once more."""
+        return 2 * self._recording_seconds
+
     def take_usage(self) -> Usage:
         """The same, for a new `result` that will hold it."""
         usage, self._calls = self.usage, 0
         return usage
 
+    def keeps_bits(self, sum_order: Hashable) -> bool:
+        """Whether a config of this order could take over."""
+        return all(each == sum_order for each in self.ran.copy().values())
+
     def calls_until_slice(self, usage: Usage) -> float:
-        if "budget" in disabled.rules:
-            return 0
-        return usage.calls_until_slice(2 * self.recording_seconds)  # a takeover records again
+        return 0 if "budget" in disabled.rules else usage.calls_until_slice(self.overhead)
 
     def note_call(self, seconds: float) -> None:
         """One that no list made. 0 if it was not timed."""
@@ -73,7 +86,6 @@ class Account:
         self._seconds = min(filter(None, (self._seconds, seconds)), default=0.0)
         if not self.countdown.has_run_out:
             self.restart()
-        _store_at_exit().add(self)
 
     def restart(self, at_least: int = 1) -> None:
         """Count the replays so far, and have the lists expire when a slice is paid for."""
@@ -84,8 +96,8 @@ class Account:
             self._calls += self.countdown.restart(int(min(max(wanted + 1, at_least), NEVER)))
 
     def _note_list(self, actions: int) -> None:
-        if actions * _RECORDING_SECONDS > self.recording_seconds:
-            self.recording_seconds = actions * _RECORDING_SECONDS
+        if actions * _RECORDING_SECONDS > self._recording_seconds:
+            self._recording_seconds = actions * _RECORDING_SECONDS
             self.restart()
 
     def hand_over(self, name: str) -> None:
@@ -96,24 +108,35 @@ class Account:
         self.restart()
 
     def _added_to(self, data: dict[str, Any]) -> dict[str, Any]:
-        return data | {"usage": asdict(Usage(**data["usage"]).after(self._calls, self._seconds))}
+        usage, self._calls = Usage(**data["usage"]).after(self._calls, self._seconds), 0
+        return data | {"usage": asdict(usage)}
+
+    def _forget_calls(self) -> None:
+        self.restart()
+        self._calls = 0
+        self.restart()
 
 
-@cache
-def _store_at_exit() -> set[Account]:
-    accounts: set[Account] = set()
-    atexit.register(_store_usage, accounts)
-    return accounts
+accounts: dict[AccountName, Account] = {}
 
 
-def _store_usage(accounts: set[Account]) -> None:
+@atexit.register
+def store_usage() -> None:
     """So that short processes add up."""
     by_store: dict[str, dict[str, store.Revision]] = {}
-    for each in accounts.copy():
+    for name, each in accounts.copy().items():
         each.restart()
-        worth = each._calls * each.usage.seconds >= _WORTH_STORING_SECONDS
-        if worth and each.is_open and each._process == os.getpid():
-            by_store.setdefault(each._place, {})[each._row] = each._added_to
-    for place, revisions in by_store.items():
-        with settings(cache_dir=place):
+        if each.is_open and each._calls * each.usage.seconds >= _WORTH_STORING_SECONDS:
+            by_store.setdefault(name.folder, {})[name.row] = each._added_to
+    for folder, revisions in by_store.items():
+        with settings(cache_dir=folder):
             store.revise("tuning", revisions)
+
+
+def _leave_calls_to_the_parent() -> None:
+    for each in accounts.values():
+        each._forget_calls()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_calls_to_the_parent)

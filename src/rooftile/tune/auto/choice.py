@@ -8,10 +8,11 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
+from rooftile.runtime import store
 from rooftile.runtime.lists.recorder import Recorder
 from rooftile.runtime.observe import Launch, observe
 from rooftile.runtime.settings import current
-from rooftile.tune.auto.account import Account
+from rooftile.tune.auto.account import Account, AccountName, accounts
 from rooftile.tune.check.problem import TuningProblem
 from rooftile.tune.effort import Effort
 from rooftile.tune.keys.configs import Config
@@ -40,14 +41,15 @@ class AutoChooser(Chooser):
     _remarks: tuple[str, ...] = ()  # for `explain`
 
     @cached_property
-    def _accounts(self) -> dict[Any, Account]:
-        return self._results.accounts(self._device)
+    def _name(self) -> AccountName:
+        row = self._results.row_key(self._device, self._key, untuned=True)
+        return AccountName(store.location(), row, id(self._definition.clock))
 
     def _choose(self) -> Choice:
         if self._running is None:
             return self._tune_to_explain()
-        if (account := self._accounts.get(self._key)) is None:
-            account = self._accounts.setdefault(self._key, self._open())
+        if (account := accounts.get(self._name)) is None:
+            account = accounts.setdefault(self._name, self._open(self._latest()))
         if finer := self._finer(account):
             return self._use_stored(finer)
         self._account = account
@@ -57,33 +59,45 @@ class AutoChooser(Chooser):
             choice = self._use_stored(account.result)
         except Outdated:  # before any call has had its bits
             self._results.outdate(self._device, account.result)
-            self._accounts.pop(self._key, None)
+            accounts[self._name] = self._open(None)
             raise
         if not account.is_stored:
             account.is_stored = True
             record = replace(account.result.record, winner=plain_config(choice.config.values))
             self._keep(replace(account.result, record=record))
-        account.sum_orders.add(self._definition.sum_order(choice.config))
-        if account.is_open and len(self._configs) > 1:
+        account.ran[choice.config.name] = self._definition.sum_order(choice.config)
+        if self._may_slice(account):
             account.note_call(self._seconds)
         return choice
+
+    def _may_slice(self, account: Account) -> bool:
+        return account.is_open and len(self._configs) > 1
 
     def _latest(self) -> Result | None:
         """What the store has for the key, tuned or not."""
         tuned, untuned = self._results.glance(self._device, self._key)
+        if untuned and untuned.usage and store.is_read_only():  # or every process would spend it
+            untuned = replace(untuned, usage=untuned.usage.spent())
         return (self._stored(Effort.BALANCED, [self._key]) if tuned else None) or untuned
 
-    def _open(self) -> Account:
-        results, device, key = self._results, self._device, self._key
-        if (result := (stored := self._latest())) is None:
-            asks = self._definition.is_op and "neighbours" not in disabled.rules
-            near = results.near_winner(device, key) if asks and len(self._configs) > 1 else None
-            record = Record(self._definition.name, device.name, "", "auto", {}, "not tuned")
-            ranking = [config.name for config in self._configs if config.name == near]
-            result = Result(key, self._definition.fingerprint, record, ranking, usage=Usage())
-        has_finer = results.has_finer(device, key, Effort.BALANCED)
-        row = results.row_key(device, key, untuned=True)
-        return Account(result, row, is_stored=stored is not None, has_finer=has_finer)
+    def _open(self, stored: Result | None) -> Account:
+        definition = self._definition
+        if not definition.is_op:  # a fault in it should not wait for the first slice
+            definition.work(self._problem.values)
+        has_finer = self._results.has_finer(self._device, self._key, Effort.BALANCED)
+        result = stored or self._first_guess()
+        return Account(result, definition.clock, is_stored=bool(stored), has_finer=has_finer)
+
+    def _first_guess(self) -> Result:
+        """From a tuning at a lower effort, or else from a neighbour, or else the first config."""
+        definition, device, key = self._definition, self._device, self._key
+        record = Record(definition.name, device.name, "", "auto", {}, "not tuned")
+        if rough := self._stored(Effort.MINIMAL, [key]):
+            return replace(rough, record=record, names=[], kernels=[], short=False, usage=Usage())
+        asks = definition.is_op and "neighbours" not in disabled.rules and len(self._configs) > 1
+        near = self._results.near_winner(device, key) if asks else None
+        ranking = [config.name for config in self._configs if config.name == near]
+        return Result(key, definition.fingerprint, record, ranking, usage=Usage())
 
     def _finer(self, account: Account) -> Result | None:
         if account.finer is None:
@@ -111,7 +125,7 @@ class AutoChooser(Chooser):
         super()._keep(result)
         if self._account:
             self._account.result = result
-        elif (account := self._accounts.get(self._key)) and account.finer and self._running:
+        elif (account := accounts.get(self._name)) and account.finer and self._running:
             account.finer[self._problem.key(Effort.FULL)] = result
 
     def _has_oracle(self, config: Config, result: Result) -> bool:
@@ -124,7 +138,7 @@ class AutoChooser(Chooser):
         return bool(unsure) and super()._saves(config, result)
 
     def _required(self, config: Config, result: Result | None) -> list[str]:
-        may_change = self._running is None or (self._account and not self._account.sum_orders)
+        may_change = self._running is None or (self._account and not self._account.ran)
         return super()._required(config, result) if may_change else []
 
     def _retries(self, result: Result) -> bool:
@@ -132,7 +146,7 @@ class AutoChooser(Chooser):
 
     def _invoker(self) -> Callable[..., Any]:
         account = self._account
-        if not (account and account.is_open and self._effort) or len(self._configs) == 1:
+        if not (account and self._effort and self._may_slice(account)):
             return self._invoke
         # Timing waits for a GPU, so there it is done only until there is a figure.
         return self._timed if self._device.on_host or not account.usage.seconds else self._invoke
@@ -172,7 +186,9 @@ class AutoChooser(Chooser):
             if self._recorder:
                 self._recorder.had_a_turn = True
             self._catch_up(account)
-            if account.is_open and len(self._configs) > 1:
+            usage = account.usage  # of which another process may have spent what was in hand
+            is_due = not usage.seconds or account.calls_until_slice(usage) <= 0
+            if is_due and self._may_slice(account):
                 self._slice(account)
             self._hand_over(account)
         finally:
@@ -190,33 +206,44 @@ class AutoChooser(Chooser):
 
         start = self._now()
         step = Slice(self._definition, self._problem, self._configs, account)
-        result = self._on_copies(partial(step.take, self._results)) or account.result
-        if self._why_untuned:  # which says nothing of the run that follows
-            account.obstacle, self._why_untuned = self._why_untuned * (not self._was_short), ""
-        usage = account.take_usage()
+        try:
+            result = self._on_copies(partial(step.take, self._results)) or account.result
+        except BaseException:  # a time limit, say, that the next slice would run into as well
+            price = max(self._now() - start, account.usage.price(account.overhead))
+            self._charge(account, account.result, 2 * price)
+            raise
+        if not self._was_short:
+            account.obstacle = self._why_untuned
+        self._why_untuned = ""  # which says nothing of the run that follows
+        self._charge(account, result, self._now() - start + account.overhead)
+
+    def _charge(self, account: Account, result: Result, seconds: float) -> None:
+        usage = account.take_usage().charged(seconds)
         if result.usage:
             usage = replace(usage.timed(result.usage.seconds), distance=result.usage.distance)
-        usage = usage.charged(self._now() - start + 2 * account.recording_seconds)
         record = replace(result.record, seconds=usage.tuning)
         self._keep(replace(result, record=record, usage=result.usage and usage))
 
     def _hand_over(self, account: Account) -> None:
-        """To the best config that gives the same bits as all that have run."""
+        """To the best config that gives the same bits as all that have run, and are not wrong."""
         configs = {config.name: config for config in self._configs}
+        wrong = [name for name in account.result.barred if name in account.ran]
+        for name in wrong:
+            account.ran.pop(name, None)
         for name in account.result.ranking:
-            if [name] == account.order[:1]:
+            if [name] == account.order[:1] and not wrong:
                 return
-            if name in configs:
-                if account.sum_orders <= {self._definition.sum_order(configs[name])}:
-                    if account.order or configs[name].rank:
-                        account.hand_over(name)
-                    return
+            if name in configs and account.keeps_bits(self._definition.sum_order(configs[name])):
+                if wrong or account.order or configs[name].rank:
+                    account.hand_over(name)
+                return
+        if wrong and (left := self._in_order(account.result)):
+            account.hand_over(left[0].name)
 
     # `explain`.
 
     def _tune_to_explain(self) -> Choice:
-        account = self._accounts.get(self._key)
-        if account:
+        if account := accounts.get(self._name):
             account.restart()
         earlier = account.result if account else self._latest()
         choice = super()._choose()
@@ -225,7 +252,7 @@ class AutoChooser(Chooser):
             self._remarks += (
                 f"this key had been left alone: {why or earlier.usage.why_untuned()}",
             )
-        if not (account and account.sum_orders and choice.result):
+        if not (account and account.ran and choice.result):
             return choice
         if choice.result.key == self._key:
             account.result = choice.result

@@ -5,6 +5,8 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import replace
 
+from rooftile.errors import TuneError
+from rooftile.runtime.settings import log
 from rooftile.tune.auto.account import Account
 from rooftile.tune.check.problem import TuningProblem
 from rooftile.tune.check.rehearsal import Disturbed, Rehearsal, rehearsing
@@ -67,11 +69,15 @@ class Slice:
 
     def _is_paid_for(self) -> bool:
         """Still, now that the leader has been timed. Its first call ran with all caches cold."""
-        much_as_thought = self._usage.earnings >= _MUCH_THE_SAME * self._account.usage.earnings
+        much_as_thought = 0 < _MUCH_THE_SAME * self._account.usage.earnings <= self._usage.earnings
         return much_as_thought or self._account.calls_until_slice(self._usage) <= 0
 
     def _contest(self, sandbox: Rehearsal, results: Results, *, has_rival: bool) -> Result:
-        trial = Trial(self._definition, self._problem.device, sandbox)
+        try:
+            trial = Trial(self._definition, self._problem.device, sandbox)
+        except TuneError as error:  # the reference refuses data that the function may well take
+            log(f"a slice of tuning was given up, since {error}")
+            raise _Abandoned from None
         leader = winner = self._leader(trial)
         self._sample(trial, leader)
         self._sample(trial, leader)
@@ -147,10 +153,11 @@ class Slice:
         asks = "neighbours" not in disabled.rules
         favourites = results.favourites(self._problem.device, before.key) if asks else []
         group = [config for config in self._configs if config.group == leader.config.group]
+        group = [config for config in group if config.name not in before.barred]
         group.sort(key=lambda config: config.name not in favourites)
         rivals = []
         for alike in (True, False):
-            kin = [c for c in group if (self._account.sum_orders <= {sum_order(c)}) == alike]
+            kin = [c for c in group if self._account.keeps_bits(sum_order(c)) == alike]
             if sum(config.name in beaten for config in kin) < most:
                 rivals += [config for config in kin if config.name not in fates]
         return rivals

@@ -101,7 +101,6 @@ class _Memory:
     has_finer: dict[str, bool] = field(default_factory=dict)  # whether the store has, by kind
     retries: dict[Key, tuple[float, int]] = field(default_factory=dict)  # when next, and how many
     untuned: dict[Key, Result] = field(default_factory=dict)
-    accounts: dict[Key, Any] = field(default_factory=dict)  # `auto`'s
     tuned_finely: bool = False  # whether this process has stored a result under a finer key
 
 
@@ -125,9 +124,6 @@ class Results:
         Nor can a process that has not tuned a key displace the winner of one that has.
         """
         return self._address(device, key).row_key(self._definition.fingerprint + _UNTUNED * untuned)
-
-    def accounts(self, device: Device) -> dict[Key, Any]:
-        return self._memory(device).accounts
 
     def glance(self, device: Device, key: Key) -> tuple[bool, Result | None]:
         """Whether the key may have been tuned, and its stored result from while it was not."""
