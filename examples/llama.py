@@ -10,12 +10,10 @@ import argparse
 import json
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from datetime import datetime
 from pathlib import Path
 
+import huggingface_hub
 import numpy as np
-from huggingface_hub import snapshot_download
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from safetensors import safe_open
 from tokenizers import Tokenizer
@@ -36,6 +34,8 @@ FEATURES = {
     "use_sliding_window": (False,),
     "quantization_config": (None,),
 }
+TEMPLATES = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
+TEMPLATES.add_extension("jinja2.ext.loopcontrols")
 STEP = 512  # tokens of a prompt that go through the model together
 
 
@@ -70,9 +70,8 @@ def swiglu(gate: rt.Tensor, up: rt.Tensor, out: rt.Tensor):
 
 
 @rt.kernel
-def add_rows(x: rt.Tensor, row: rt.Tensor, out: rt.Tensor):
-    i, j = rt.position()
-    out[i, j] = x[i, j] + row[j]
+def add_to(total: rt.Tensor, term: rt.Tensor):
+    total[rt.position()] += term[rt.position()]
 
 
 def rotation_speeds(config: dict, width: int) -> np.ndarray:
@@ -89,13 +88,11 @@ class Checkpoint:
     """A folder, or a model on the Hugging Face hub. Tensors are read one at a time."""
 
     def __init__(self, model: str):
-        wanted = ["*.json", "*.jinja", "model*.safetensors"]
+        self.folder, wanted = Path(model), ["*.json", "*.jinja", "model*.safetensors"]
         try:
-            is_folder = Path(model).is_dir()
-            self.folder = Path(
-                model if is_folder else snapshot_download(model, allow_patterns=wanted)
-            )
-            config = json.loads((self.folder / "config.json").read_bytes())
+            if not self.folder.is_dir():
+                self.folder = Path(huggingface_hub.snapshot_download(model, allow_patterns=wanted))
+            config = json.loads(self.text("config.json"))
             rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
             self.config = {**config, "rope_type": rope.get("type", "default"), **rope}
             files = sorted(self.folder.glob("model*.safetensors"))
@@ -106,27 +103,35 @@ class Checkpoint:
             if (value := self.config.get(feature, known[0])) not in known:
                 raise rt.Error(f"{model!r} needs {feature} = {value!r}, which this example lacks")
 
+    def text(self, name: str) -> str:
+        return (self.folder / name).read_text("utf-8")
+
     def take(self, *names: str) -> np.ndarray:
         """These tensors, one under another."""
         parts = [safe_open(self.unread.pop(name), "np").get_tensor(name) for name in names]
         return np.concatenate(parts) if len(parts) > 1 else parts[0]
 
+    def chat(self, message: str) -> tuple[Tokenizer, list[int]]:
+        """The tokens that ask for an answer. A model with no chat template continues the text."""
+        try:
+            tokenizer = Tokenizer.from_str(self.text("tokenizer.json"))
+            names = json.loads(self.text("tokenizer_config.json"))
+            apart = (self.folder / "chat_template.jinja").exists()
+            template = self.text("chat_template.jinja") if apart else names.get("chat_template")
+            names = {k: v.get("content") if isinstance(v, dict) else v for k, v in names.items()}
+            names |= {"add_generation_prompt": True, "strftime_now": time.strftime}
+            names["messages"] = [{"role": "user", "content": message}]
+            text = TEMPLATES.from_string(template).render(names) if template else message
+            return tokenizer, tokenizer.encode(text, add_special_tokens=not template).ids
+        except Exception as error:
+            raise rt.Error(f"cannot use the tokenizer in {self.folder}: {error}") from None
+
 
 class Llama:
-    def __init__(
-        self, model: str = MODEL, weights: str = "bf16", device: str = "cpu", context=4096
-    ):
+    def __init__(self, model=MODEL, weights="bf16", device="cpu", context=4096):
         self.device, self.checkpoint = rt.device(device), Checkpoint(model)
         self.activations = None if FORMATS[weights] else "int8"
-        try:
-            self._load(self.checkpoint.config, weights, context)
-        except KeyError as error:
-            raise rt.Error(f"{model!r} is not a whole Llama: it has no {error}") from None
-        if extra := [name for name in self.checkpoint.unread if "rotary_emb" not in name]:
-            raise rt.Error(f"{model!r} needs {extra[0]}, which this example lacks")
-
-    def _load(self, config: dict, weights: str, context: int) -> None:
-        take, unread = self.checkpoint.take, self.checkpoint.unread
+        config, take, unread = self.checkpoint.config, self.checkpoint.take, self.checkpoint.unread
 
         def vector(*names):
             return rt.asarray(take(*names).astype(np.float32), self.device)
@@ -138,45 +143,41 @@ class Llama:
             rows = rows if FORMATS[kind] else ops.quantize(rows, kind, search=kind == "int4")
             return ops.pack(rows.T), vector(*biases) if biases[0] in unread else None
 
-        def layer(at):
-            return (
-                vector(f"{at}.input_layernorm.weight"),
-                linear(*[f"{at}.self_attn.{part}_proj" for part in "qkv"]),
-                linear(f"{at}.self_attn.o_proj"),
-                vector(f"{at}.post_attention_layernorm.weight"),
-                linear(f"{at}.mlp.gate_proj", f"{at}.mlp.up_proj"),
-                linear(f"{at}.mlp.down_proj"),
-            )
-
-        words = weights.replace("int4", "int8")  # the scores lose the most from rounding
-        self.table = self.head = linear("model.embed_tokens", kind=words)
-        if "lm_head.weight" in unread or not config.get("tie_word_embeddings"):
-            self.head = linear("lm_head", kind=words)
-        self.layers = [layer(f"model.layers.{n}") for n in range(config["num_hidden_layers"])]
-        self.final_norm, self.eps = vector("model.norm.weight"), config.get("rms_norm_eps", 1e-6)
-        (self.width, self.vocabulary), self.heads = (
-            self.table[0].shape,
-            config["num_attention_heads"],
-        )
-        self.features = config.get("head_dim") or self.width // self.heads
-        self.speeds = rt.asarray(rotation_speeds(config, self.features), self.device)
-        self.window = config.get("sliding_window") if config["model_type"] == "mistral" else None
-        self.context = min(context, config.get("max_position_embeddings", context))
+        try:
+            words = weights.replace("int4", "int8")  # the scores lose the most from rounding
+            self.table = self.head = linear("model.embed_tokens", kind=words)
+            if "lm_head.weight" in unread or not config.get("tie_word_embeddings"):
+                self.head = linear("lm_head", kind=words)
+            self.layers = [
+                (
+                    vector(f"{layer}.input_layernorm.weight"),
+                    linear(*[f"{layer}.self_attn.{part}_proj" for part in "qkv"]),
+                    linear(f"{layer}.self_attn.o_proj"),
+                    vector(f"{layer}.post_attention_layernorm.weight"),
+                    linear(f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj"),
+                    linear(f"{layer}.mlp.down_proj"),
+                )
+                for layer in (f"model.layers.{n}" for n in range(config["num_hidden_layers"]))
+            ]
+            self.final_norm, self.heads = vector("model.norm.weight"), config["num_attention_heads"]
+            self.width, self.vocabulary = self.table[0].shape
+            self.features = config.get("head_dim") or self.width // self.heads
+            self.speeds = rt.asarray(rotation_speeds(config, self.features), self.device)
+        except KeyError as error:
+            raise rt.Error(f"{model!r} is not a whole Llama: it has no {error}") from None
+        if extra := [name for name in unread if "rotary_emb" not in name]:
+            raise rt.Error(f"{model!r} needs {extra[0]}, which this example lacks")
+        self.eps = config.get("rms_norm_eps", 1e-6)
+        self.end_tokens = np.ravel(config.get("eos_token_id")).tolist()
+        slides = config.get("model_type") == "mistral"
+        self.window = config.get("sliding_window", 4096) if slides else None
+        self.context = max(0, min(context, config.get("max_position_embeddings", context)))
         shape = config.get("num_key_value_heads") or self.heads, self.context, self.features
         cached = rt.f32 if weights == "f32" else rt.f16
         self.cache = [[rt.empty(shape, cached, self.device) for _ in "kv"] for _ in self.layers]
-        ends = config.get("eos_token_id")
-        self.end_tokens = ends if isinstance(ends, list) else [ends]
 
-    def multiply(self, x, linear, residual=None):
-        matrix, bias = linear
-        if residual is None or bias is None:
-            return ops.matmul(
-                x, matrix, bias=residual if bias is None else bias, activations=self.activations
-            )
-        both = rt.empty(residual.shape, rt.f32, self.device)
-        add_rows.over(both.shape)(residual, bias, both)
-        return self.multiply(x, (matrix, both))
+    def multiply(self, x, linear):
+        return ops.matmul(x, linear[0], bias=linear[1], activations=self.activations)
 
     def states(self, tokens, start: int):
         """The last layer's state of each token, after the `start` tokens that the cache holds."""
@@ -189,15 +190,13 @@ class Llama:
             qkv = self.multiply(ops.rms_norm(x, attention_norm, self.eps), to_qkv)
             qkv = qkv.reshape(rows, -1, self.features)
             rotate.over((rows, self.features // 2))(qkv, self.speeds, start, keys, values)
-            q, out = qkv[:, : self.heads].transpose(1, 0, 2), mixed.transpose(1, 0, 2)
-            ops.attention(
-                q, keys[:, :end], values[:, :end], causal="end", window=self.window, out=out
-            )
-            x = self.multiply(mixed.reshape(rows, -1), from_heads, residual=x)
+            q, k, v = qkv[:, : self.heads].transpose(1, 0, 2), keys[:, :end], values[:, :end]
+            ops.attention(q, k, v, causal="end", window=self.window, out=mixed.transpose(1, 0, 2))
+            add_to.over(x.shape)(x, self.multiply(mixed.reshape(rows, -1), from_heads))
             both = self.multiply(ops.rms_norm(x, mlp_norm, self.eps), widen).reshape(rows, 2, -1)
             gated = rt.empty((rows, both.shape[2]), rt.f32, self.device)
             swiglu.over(gated.shape)(both[:, 0], both[:, 1], gated)
-            x = self.multiply(gated, narrow, residual=x)
+            add_to.over(x.shape)(x, self.multiply(gated, narrow))
         return x
 
     def scores(self, states):
@@ -208,11 +207,11 @@ class Llama:
         """All of a step's launches are recorded once, and then replayed by one native call."""
         return ops.argmax(self.scores(self.states(tokens, start)[-1:]), axis=1)
 
-    def logits(self, prompt: Sequence[int]):
+    def logits(self, prompt: list[int]):
         """For each token of the prompt, the scores of every token that could follow it."""
         return self.scores(self.states(self._checked(prompt, 0), 0))
 
-    def generate(self, prompt: Sequence[int], count: int) -> Iterator[int]:
+    def generate(self, prompt: list[int], count: int):
         """The likeliest next token, `count` times or until the text ends."""
         tokens, start = self._checked(prompt, count), 0
         while len(tokens) > STEP:
@@ -224,55 +223,17 @@ class Llama:
                 return
             yield token
 
-    def _checked(self, prompt: Sequence[int], count: int):
-        if len(prompt) == 0 or count < 0:
-            raise rt.Error("the prompt must not be empty, nor the count of new tokens negative")
-        if len(prompt) + count > self.context:
-            raise rt.Error(
-                f"a prompt of {len(prompt)} tokens and {count} new ones do not fit the context of "
-                f"{self.context}. Shorten the prompt, or ask for fewer tokens."
-            )
-        if not 0 <= min(prompt) <= max(prompt) < self.vocabulary:
-            raise rt.Error(f"a token is a number from 0 to {self.vocabulary - 1}")
+    def _checked(self, prompt: list[int], count: int):
+        if len(prompt) == 0 or not 0 <= min(prompt) <= max(prompt) < self.vocabulary:
+            raise rt.Error(f"a prompt needs tokens, each from 0 to {self.vocabulary - 1}")
+        if not 0 <= count <= self.context - len(prompt):
+            raise rt.Error(f"{len(prompt)} + {count} tokens do not fit a context of {self.context}")
         wide = rt.i64 in self.device.properties.dtypes  # as `argmax` gives them
         return rt.asarray(np.array(prompt, np.int64 if wide else np.int32), self.device)
 
 
-def chat(folder: Path, message: str) -> tuple[Tokenizer, list[int]]:
-    """The tokens that ask for an answer. A model with no chat template continues the text."""
-    try:
-        tokenizer, file = (
-            Tokenizer.from_file(str(folder / "tokenizer.json")),
-            folder / "tokenizer_config.json",
-        )
-        config = json.loads(file.read_bytes()) if file.exists() else {}
-        file = folder / "chat_template.jinja"
-        template = file.read_text("utf-8") if file.exists() else config.get("chat_template")
-        if not template:
-            return tokenizer, tokenizer.encode(message).ids
-        marks = {
-            k: v["content"] if isinstance(v, dict) else v
-            for k, v in config.items()
-            if k.endswith("_token") and v
-        }
-        engine = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        text = engine.from_string(template).render(
-            messages=[{"role": "user", "content": message}],
-            add_generation_prompt=True,
-            strftime_now=datetime.now().strftime,
-            **marks,
-        )
-        return tokenizer, tokenizer.encode(text, add_special_tokens=False).ids
-    except Exception as error:
-        raise rt.Error(f"cannot use the tokenizer or chat template in {folder}: {error}") from None
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        description="Ask a Llama-family model, which answers greedily."
-    )
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description="Ask a Llama, which answers greedily.")
     parser.add_argument("prompt")
     parser.add_argument("--tokens", type=int, default=256, help="how many to add, at most")
     parser.add_argument("--model", default=MODEL, help="a name on the hub, or a folder")
@@ -281,15 +242,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--device", default="cpu", help="one that `rooftile devices` lists")
     args = parser.parse_args(argv)
     try:
-        model = Llama(args.model, args.weights, args.device, max(args.context, 0))
-        tokenizer, prompt = chat(model.checkpoint.folder, args.prompt)
+        model = Llama(args.model, args.weights, args.device, args.context)
+        tokenizer, prompt = model.checkpoint.chat(args.prompt)
         stream, times = DecodeStream(skip_special_tokens=True), [time.perf_counter()]
         for token in model.generate(prompt, args.tokens):
             print(stream.step(tokenizer, token) or "", end="", flush=True)
             times.append(time.perf_counter())
     except rt.Error as error:
         sys.exit(f"error: {error}")
-    print()
+    print(flush=True)
     if len(gaps := np.diff(times)) > 1:
         rate = 1 / np.median(gaps[1:])
         print(f"first token in {gaps[0]:.2f} s, then {rate:.0f} a second", file=sys.stderr)

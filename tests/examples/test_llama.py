@@ -91,7 +91,7 @@ def test_decoding_from_the_cache_gives_the_likeliest_tokens(tied, monkeypatch):
     assert new == expected_logits(tied[1], PROMPT + new)[len(PROMPT) - 1 : -1].argmax(1).tolist()
     model.end_tokens = [new[4]]
     assert list(model.generate(PROMPT, 12)) == new[: new.index(new[4])]
-    with pytest.raises(rt.Error, match="do not fit the context of 64"):
+    with pytest.raises(rt.Error, match="do not fit a context of 64"):
         next(model.generate(PROMPT, 60))
 
 
