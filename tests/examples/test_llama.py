@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import rooftile as rt
+from rooftile.bench.llama import model as bench
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -124,3 +125,16 @@ def test_a_feature_that_it_lacks_is_refused_by_name(tied, tmp_path, change, mess
     file.write_text(json.dumps(json.loads(file.read_text()) | change))
     with pytest.raises(SystemExit, match=message):
         llama.main(["hello", "--model", str(file.parent), "--weights", "f32"])
+
+
+def test_the_benchmark_finds_its_speed_and_perplexity(tied, monkeypatch):
+    monkeypatch.setattr(bench, "_example", lambda: vars(llama))  # whose kernels are compiled
+    monkeypatch.setattr(bench, "_text", lambda name: PROMPT)
+    monkeypatch.setattr(bench, "share_of_bandwidth", lambda nbytes, seconds: {"read": nbytes})
+    decode, prefill = bench._speed("tiny", str(tied[0]), "f32", [])
+    assert decode["read"] > sum(x.nbytes for x in tied[1].parameters())
+    assert prefill["rooftile"] > 0 and "ratio" not in prefill
+    logits = torch.from_numpy(expected_logits(tied[1], PROMPT))
+    expected = torch.nn.functional.cross_entropy(logits[:-1], torch.tensor(PROMPT[1:])).exp()
+    found = bench._perplexity(bench._model(str(tied[0]), "f32"), PROMPT)
+    assert found == pytest.approx(expected.item(), rel=1e-4)

@@ -22,7 +22,6 @@ from rooftile.ops._arguments import (
 )
 from rooftile.ops._matmul import layouts, tuned
 from rooftile.ops._quantization import Quantized, checked_input
-from rooftile.ops._weights import products
 from rooftile.ops._weights.packing import Packed, checked_panels
 from rooftile.ops._weights.panels import Panels
 
@@ -77,12 +76,17 @@ def matmul(
         x, y, c, added = layouts.views(
             call, (lhs, rhs, target, extra), swapped if weights else None
         )
-        w = weights.T if weights and swapped else weights
-        if w and products.suits(x, w, as_bytes):
-            products.multiply(x, w, c, added, epilogue, as_bytes)
-        else:
-            x, y = products.for_any_kernel(call, x, w, as_bytes) if w else (x, y)
+        if weights is None:
             tuned.multiply(x, y, c, added, epilogue, tf32)
+        else:
+            from rooftile.ops._weights import products  # on demand, since a first call is timed
+
+            w = weights.T if swapped else weights
+            if products.suits(x, w, as_bytes):
+                products.multiply(x, w, c, added, epilogue, as_bytes)
+            else:
+                x, y = products.for_any_kernel(call, x, w, as_bytes)
+                tuned.multiply(x, y, c, added, epilogue, tf32)
     return as_numpy_would(result) if out is None else result
 
 

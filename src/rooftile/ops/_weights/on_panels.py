@@ -17,7 +17,7 @@ _TILE_ROWS = 6, 4, 2  # of a register tile. The shorter ones finish a block
 _PLAIN_CHUNK = 64  # terms that a few rows add up before they join the total
 _RUN_BYTES = 16 << 10  # of a panel as floats, which stay in the nearest cache
 _LONG = 256  # additions to a total, after which it is carried
-_MOST_ROWS, _MOST_COLUMNS = 192, 128  # of a cube
+_MOST_ROWS, _MOST_PANELS = 192, 4  # of a cube
 _CUBES_FOR_A_CORE = 4
 _AHEAD = 512  # bytes
 _LINE = 64
@@ -43,7 +43,8 @@ def multiply(a: Any, w: Panels, c: Any, bias: Any, as_bytes: bool, properties: P
         _direct[cubes, 1](x, w, c, bias, share, height, streams, long)
         return
     share = rt.cdiv(rows, blocks * _TILE_ROWS[0]) * _TILE_ROWS[0]
-    group = max(1, min(_MOST_COLUMNS // w.width, panels * blocks // wanted))
+    # With few rows, one panel's run stays in the nearest cache.
+    group = max(1, min(_MOST_PANELS, panels * blocks // wanted, rows // 12))
     cubes = rt.cdiv(panels, group), rt.cdiv(rows, share)
     long = w.rows > _LONG * _run(w)
     _staged[cubes, 1](activations.float_rows(a, w.chunk), w, c, bias, share, group, long)
@@ -185,71 +186,78 @@ def _staged(
     group: int,
     long: rt.Const[bool],
 ) -> None:
-    """A cube has `share` rows and a `group` of panels. The rows use a run of a panel in turn."""
+    """A cube has `share` rows and a `group` of panels. A run of those serves all the rows."""
     run, wide = _run(w), _wide(w)
     first_panel, first_row = rt.cube_pos(0) * group, rt.cube_pos(1) * share
     panels, rows = min(group, len(w.values) - first_panel), min(share, len(c) - first_row)
-    shape = 1 + long, max(1, _MOST_COLUMNS // w.width), _MOST_ROWS, w.width
-    totals, stage = rt.local(shape, wide), rt.local(run * w.width, wide)
-    for panel in range(panels):
-        for row in range(rows + rows % 2):
-            for part in rt.unroll(range(1 + long)):
-                totals.store((part, panel, row, 0), _zeros(w, 1)[0])
+    totals = rt.local((_MOST_ROWS, _MOST_PANELS, 1 + long, w.width), wide)
+    stages = rt.local((_MOST_PANELS, run * w.width), wide)
     # Each step of a tile asks for its share of the weights that come next, in 256ths of an element.
     pace = 256 * w.width // w.per_step // rt.cdiv(rows, _TILE_ROWS[0])
-    for start in range(0, x.shape[1], run):
-        terms = min(run, x.shape[1] - start)
+    for start in range(0, max(x.shape[1], 1), run):
+        terms, last = min(run, x.shape[1] - start), start + run >= x.shape[1]
+        following, at = (first_panel + group, 0) if last else (first_panel, start + run)
         for own in range(panels):
-            panel = first_panel + own
-            weights = _as_floats(w, panel, start, terms, stage)
-            later = start + run < x.shape[1]
-            following = panel + 1 if own + 1 < panels or not later else first_panel
-            at = start if own + 1 < panels else start + run if later else 0
-            fetched, row = 256 * (at // w.per_step * w.width), 0
+            _stage(w, first_panel + own, start, terms, stages[own])
             if w.scheme:
                 for offset in range(0, run // w.block * w.width + 1, _LINE // 4):
-                    rt.prefetch(w.scales, (following, at // w.block * w.width + offset))
-            for height in _TILE_ROWS:
-                while rows - row > height - 2:
-                    lines = [x[first_row + min(row + i, rows - 1), start:] for i in range(height)]
-                    sums = _zeros(w, height)
-                    for term in rt.unroll(range(terms), by=4 if height == _TILE_ROWS[0] else 1):
-                        _fetch_ahead(w.values, following, fetched >> 8, w.width // w.per_step, 0)
-                        fetched += pace
-                        vector = weights.load(term * w.width, w.width)
-                        factors = [line[term] for line in lines]
-                        sums = tuple(map(multiply_add, factors, [vector] * height, sums))
-                    for i, found in enumerate(sums):
-                        _add(totals[:, own, row + i], found, long)
-                    row += height
-    for row in range(rows):
-        for own in range(panels):
-            _store(
-                c,
-                bias,
-                first_row + row,
-                (first_panel + own) * w.width,
-                totals[0, own, row],
-                w.width,
-            )
+                    rt.prefetch(w.scales, (following + own, at // w.block * w.width + offset))
+        row, ahead = 0, 256 * (at // w.per_step * w.width)
+        for height in _TILE_ROWS:
+            while rows - row > height - 2:
+                lines = [x[first_row + min(row + i, rows - 1), start:] for i in range(height)]
+                held = totals[0 if x.shape[1] <= run else row :]
+                for own in range(panels):
+                    weights = stages[own]
+                    if w.values.dtype is wide:
+                        weights = w.values[first_panel + own, start * w.width :]
+                    sums = _tile_sums(lines, weights, terms, w, following + own, ahead, pace)
+                    _add(held[:, own], sums, start == 0, long)
+                for i in rt.unroll(range(min(height, rows - row) if last else 0), by=1):
+                    for own in rt.unroll(range(panels), by=1):
+                        column = (first_panel + own) * w.width
+                        _store(c, bias, first_row + row + i, column, held[i, own, 0], w.width)
+                row, ahead = row + height, ahead + pace * terms
 
 
 @rt.function
-def _as_floats(w: Panels, panel: Any, start: Any, terms: Any, stage: rt.Tensor) -> Any:
-    if w.values.dtype is stage.dtype:
-        return w.values[panel, start * w.width :]
-    for step in rt.unroll(range(terms // w.per_step), by=1):
-        row = step * w.per_step
-        scales = w.scales_at(panel, start + row) if w.scheme else 1
-        for i, vector in enumerate(w.floats(panel, start // w.per_step + step)):
-            stage.store((row + i) * w.width, vector * scales)
-    return stage
+def _tile_sums(
+    lines: list[Any], weights: Any, terms: Any, w: Panels, following: Any, ahead: Any, pace: Any
+) -> Vectors:
+    """Meanwhile it fetches the panel `following`, from `ahead` on."""
+    sums = _zeros(w, len(lines))
+    for term in rt.unroll(range(terms), by=4 if len(lines) == _TILE_ROWS[0] else 1):
+        _fetch_ahead(w.values, following, ahead >> 8, w.width // w.per_step, 0)
+        ahead += pace
+        vector = weights.load(term * w.width, w.width)
+        sums = tuple(map(multiply_add, [line[term] for line in lines], [vector] * len(sums), sums))
+    return sums
 
 
-def _add(total: rt.Tensor, sums: Any, long: bool) -> None:
-    """A long sum has a second row, of what rounding has left out of the first."""
-    before = total.load((0, 0), len(sums))
-    if not long:
-        return total.store((0, 0), before + sums)
-    for part, value in enumerate(tile.carry(before, sums + total.load((1, 0), len(sums)))):
-        total.store((part, 0), value)
+@rt.function
+def _stage(w: Panels, panel: Any, start: Any, terms: Any, stage: rt.Tensor) -> None:
+    """A run of the panel as floats, unless it has them already."""
+    if w.values.dtype is not stage.dtype:
+        for step in rt.unroll(range(terms // w.per_step), by=1):
+            row = step * w.per_step
+            scales = w.scales_at(panel, start + row) if w.scheme else 1
+            for i, vector in enumerate(w.floats(panel, start // w.per_step + step)):
+                stage.store((row + i) * w.width, vector * scales)
+
+
+@rt.function
+def _add(totals: rt.Tensor, sums: Vectors, first: Any, long: bool) -> None:
+    """Beside each total of a long sum lies what rounding has left out of it."""
+    width = len(sums[0])
+    if first:
+        for i, found in enumerate(sums):
+            totals.store((i, 0, 0), found)
+            if long:
+                totals.store((i, 1, 0), rt.vector(totals.dtype(0), width))
+        return
+    for i, found in enumerate(sums):
+        total = totals.load((i, 0, 0), width)
+        if long:
+            total, rest = tile.carry(total, found + totals.load((i, 1, 0), width))
+            totals.store((i, 1, 0), rest)
+        totals.store((i, 0, 0), total if long else total + found)

@@ -59,7 +59,9 @@ def multiply(a: Any, w: Any, c: Any, bias: Any, epilogue: Any, as_bytes: bool) -
     if epilogue is None and len(c.shape) == 2:
         kernel.multiply(a, w, c, bias, as_bytes, properties)
         return
-    sums = scratch(c, (rows, c.shape[-1]), computed_in(a.dtype))
+    wide = computed_in(a.dtype)
+    in_place = len(c.shape) == 2 and c.dtype == wide.dtype
+    sums = c if in_place else scratch(c, (rows, c.shape[-1]), wide)
     kernel.multiply(a, w, sums, None, as_bytes, properties)
     _finish.over(sums.shape)(sums, c, bias, epilogue)
 
