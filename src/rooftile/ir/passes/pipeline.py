@@ -10,7 +10,7 @@ from rooftile.ir.passes.integers import lower_integers
 from rooftile.ir.passes.overflow import lower_overflow_tests
 from rooftile.ir.passes.own_sums import sum_in_units
 from rooftile.ir.passes.proofs import apply_ranges
-from rooftile.ir.passes.repeats import drop_repeats
+from rooftile.ir.passes.repeats import drop_repeats, reuse_loads
 from rooftile.ir.passes.serial import avoid_missing_atomics, without_replacements
 from rooftile.ir.passes.simplify import simplify
 from rooftile.ir.passes.totals import flatten_with_totals
@@ -50,6 +50,8 @@ def lower(program: Program, lowering: Lowering) -> Program:
     simplify(program)
     if program.updates_apart:
         drop_repeats(program)
+    if program.units == 1 and not program.over_rank and reuse_loads(program):
+        simplify(program)
     if apply_ranges(program):
         simplify(program)
     if sum_in_units(program):

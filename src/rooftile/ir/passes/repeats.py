@@ -5,10 +5,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from itertools import chain
+
 from rooftile.ir.builder import Builder
-from rooftile.ir.nodes import Op, Program
+from rooftile.ir.nodes import Block, Buffer, Op, Program
 from rooftile.ir.ops import OPS, Effect
 from rooftile.ir.rewriting import rebuild, rewrite
+from rooftile.ir.types import Type
+
+_Load = tuple[Buffer, Type, tuple[Op, ...]]
 
 
 def drop_repeats(program: Program) -> None:
@@ -51,3 +57,40 @@ def _is_plain(op: Op) -> bool:
     """Whether it is an access of one element of an argument, with no mask."""
     whole = len(op.args) == {"load": 2, "store": 3}.get(op.kind)
     return whole and op.attr.space == "global" and not (op.type.width or op.args[-1].type.width)
+
+
+def reuse_loads(program: Program) -> bool:
+    """In a cube of one unit, use a load's value again while its memory must be unchanged.
+
+    Says whether any was. A tile's vectors are loaded at each use, so many are.
+    """
+    equal: dict[Op, Op] = {}
+
+    def forget(known: dict[_Load, Op], ops: Iterable[Op]) -> None:
+        for op in ops:
+            if op.kind == "store":
+                is_argument = op.attr.space == "global"  # which may overlap any other
+                for key in list(known):
+                    if key[0] is op.attr or (is_argument and key[0].space == "global"):
+                        del known[key]
+            elif op.kind == "loop" or (_writes(op) and op.kind != "prefetch"):
+                known.clear()
+
+    def visit(block: Block, known: dict[_Load, Op]) -> None:
+        for op in block.ops:
+            if equal:
+                op.args = tuple([equal.get(arg, arg) for arg in op.args])
+            if op.kind == "load":
+                if (first := known.setdefault((op.attr, op.type, op.args), op)) is not op:
+                    equal[op] = first
+            elif op.blocks:
+                inside = dict(known)
+                if known:
+                    forget(known, chain([op], *(inner.walk() for inner in op.blocks)))
+                for inner in op.blocks:
+                    visit(inner, dict(known if op.kind in ("for", "loop") else inside))
+            elif known:
+                forget(known, [op])
+
+    visit(program.body, {})
+    return bool(equal)
