@@ -1,8 +1,10 @@
 """A second process loads a kernel's trace from the store, unless anything that it read differs."""
 
+import contextlib
 import importlib.util
 import os
 import shutil
+import sqlite3
 import subprocess
 import sys
 import textwrap
@@ -197,6 +199,25 @@ def test_loaded_code_fails_counts_and_shares_as_traced_code_does(load, empty_sto
     assert counters["traced"] == before["traced"] and counters["compiled"] == before["compiled"]
     assert first[0] == [1999, 2000] and "return x[i + 1]\n           ^^^^^^^^" in first[1][0]
     assert b"private" not in (empty_store / "store.sqlite").read_bytes()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_read_only_store_gives_its_traces_and_misses_in_silence(load, empty_store):
+    text = "def f(v): return 11 * v" + KERNEL
+    assert traces(load(text))
+    (empty_store / "store.sqlite").chmod(0o444)
+    assert not traces(load(text))
+    assert traces(load(f"# the same code, a line further down\n{text}"))
+
+
+def test_a_damaged_trace_is_made_again(load, empty_store):
+    text = "def f(v): return 13 * v" + KERNEL
+    assert traces(load(text))
+    with contextlib.closing(sqlite3.connect(empty_store / "store.sqlite")) as db, db:
+        db.execute("UPDATE entries SET value = substr(value, 2)")
+    with pytest.warns(RuntimeWarning, match="damaged entry"):
+        assert traces(load(text))
+    assert not traces(load(text))
 
 
 OPS = """
