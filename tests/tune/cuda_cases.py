@@ -1,11 +1,17 @@
 """These run in a process of their own, on the stand-in for the CUDA driver."""
 
+import os
+
 import pytest
 
 import rooftile as rt
 from rooftile.tune.search.attempt import Attempt, Choice
 from tests.tune.gpu_cases import *  # noqa: F403
 from tests.tune.gpu_cases import OPS, call_of, records
+
+if not os.environ.get("ALL_KERNELS"):  # WebGPU runs them, and here each kernel takes four compilers
+    del test_what_the_device_says_of_arrays_is_what_the_host_says  # noqa: F821
+    del test_tuning_on_large_arrays_moves_only_samples_to_the_host  # noqa: F821
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -102,6 +103,12 @@ class Device(ABC):
     def _add_launches(self, sheet: Any, launches: Sequence[Any], *, as_graph: bool) -> None:
         """Add to a list's worksheet a step that makes these `KernelLaunch`es, in order."""
         raise NotImplementedError
+
+    def _prepared(
+        self, run: Executable, grid: tuple[int, ...], values: Sequence[Any]
+    ) -> Callable[[], None]:
+        """One launch, to be repeated with the least work on the host."""
+        return partial(run, grid, *values)
 
     def _expect_launches(self, count: int) -> None:  # noqa: B027 - only a queue cares
         """A list is about to call so many executables, whose work is best submitted together."""

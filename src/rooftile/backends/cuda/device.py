@@ -73,6 +73,11 @@ class CudaDevice(Device):
     def _add_launches(self, sheet: Any, launches: Sequence[Any], *, as_graph: bool) -> None:
         self._batches.add(sheet, launches, as_graph)
 
+    def _prepared(
+        self, run: Any, grid: tuple[int, ...], values: Sequence[Any]
+    ) -> Callable[[], None]:
+        return cast(Executable, run).prepared(grid, values)
+
     def _current_order(self) -> int | None:
         stream = streams.current(self._index)
         return None if stream and self._capturing else stream

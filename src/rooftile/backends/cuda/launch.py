@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
@@ -115,29 +114,33 @@ class Executable:
         return self._narrow if narrowing.fits(self._program, grid, values) else self._wide
 
     def __call__(self, grid: tuple[int, ...], *values: Any) -> None:
+        self.prepared(grid, values)()
+
+    def prepared(self, grid: tuple[int, ...], values: Sequence[Any]) -> Callable[[], None]:
+        """Makes this launch, as often as it is called."""
         kernel, context = self.kernel_for(grid, values), self._modules.context
-        cubes, arguments = kernel.arguments(grid, values)
-        views: list[DeviceView] = [values[i] for i in self.footprint.arrays]
         reports, emitted = self._modules.reports, kernel.emitted
-        with streams.using(context, [view.memory for view in views]) as stream, reports.lock:
-            if streams.is_capturing(context, stream):
-                kernel.keep_loaded()  # nobody tells us when the graph is destroyed
-            launch, ledger = kernel.number, reports.ledger
-            if launch or ledger.notes or ledger.spoiled:
-                reports.make_room_for_a_note(stream)
-                launch |= reports.next_launch()
-                ledger.notes.append(
-                    (launch, caller.thread, self.footprint, [*map(region_of, views)])
-                )
-            packed = [
-                self._packed(launch if p.source == "launch" else x)
-                for p, x in zip(emitted.parameters, arguments, strict=True)
-            ]
-            pointers = (ctypes.c_void_p * len(packed))(*[each.buffer_info()[0] for each in packed])
-            geometry = *cubes, emitted.program.units, 1, 1, emitted.shared_bytes
-            context.call(
-                "cuLaunchKernel", kernel.function, *geometry, stream, ctypes.addressof(pointers), 0
-            )
+        cubes, arguments = kernel.arguments(grid, values)
+        geometry = *cubes, emitted.program.units, 1, 1, emitted.shared_bytes
+        packed = [self._packed(x) for x in arguments]
+        pointers = array("Q", [each.buffer_info()[0] for each in packed])
+        pairs = zip(emitted.parameters, packed, strict=True)
+        number = next((word for p, word in pairs if p.source == "launch"), array("q", [0]))
+        views: list[DeviceView] = [values[i] for i in self.footprint.arrays]
+        memories, regions = [view.memory for view in views], [*map(region_of, views)]
+
+        def launch(_kept: object = packed) -> None:
+            with streams.using(context, memories) as stream, reports.lock:
+                if streams.is_capturing(context, stream):
+                    kernel.keep_loaded()  # nobody tells us when the graph is destroyed
+                if kernel.number or reports.ledger.notes or reports.ledger.spoiled:
+                    reports.make_room_for_a_note(stream)
+                    number[0] = kernel.number | reports.next_launch()
+                    reports.ledger.notes.append((number[0], caller.thread, self.footprint, regions))
+                table = pointers.buffer_info()[0] if pointers else 0
+                context.call("cuLaunchKernel", kernel.function, *geometry, stream, table, 0)
+
+        return launch
 
     def _packed(self, x: Any) -> array[int]:
         if type(x) is MapArgument:

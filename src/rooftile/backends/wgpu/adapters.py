@@ -178,7 +178,7 @@ def connect(adapter: Any, features: tuple[str, ...] = FEATURES) -> Connection:
 
 
 def _halves() -> np.ndarray[Any, Any]:
-    with np.errstate(over="ignore"):
+    with np.errstate(all="ignore"):
         return _HALVES.astype(np.float16)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import ml_dtypes
 import numpy as np
@@ -60,10 +60,14 @@ def default_tolerance(dtype: np.dtype[Any]) -> float:
     return _WIDE_TOLERANCES.get(bits) or (4 if bits == 16 else 1) * _epsilon(dtype)
 
 
+def sampling_step(size: int) -> int:
+    """The elements so far apart are all that a `Comparison` takes its allowance from."""
+    return max(size // _SCALE_SAMPLES, 1) | 1
+
+
 def _typical_size(values: Values) -> float:
     """A sum that cancels to almost nothing still has the rounding error of its neighbours."""
-    step = max(values.size // _SCALE_SAMPLES, 1) | 1
-    sizes = np.abs(_widened(values.flat[::step])).astype(np.float64)
+    sizes = np.abs(_widened(values.flat[:: sampling_step(values.size)])).astype(np.float64)
     sizes = np.sort(sizes[np.isfinite(sizes) & (sizes > 0)])
     if not sizes.size:
         return 0.0
@@ -76,6 +80,15 @@ def _widened(values: Values) -> Values:
     if not is_inexact(values.dtype):
         return values.astype(np.float64)
     return values.astype(np.float32) if values.dtype.itemsize < 4 else values
+
+
+class Allowance(NamedTuple):
+    """An error may be `relative * max(|expected|, floor) + absolute`."""
+
+    relative: float
+    floor: float
+    absolute: float
+    rounding: float  # relative: all that is allowed of an element that an update left alone
 
 
 class Comparison:
@@ -95,6 +108,10 @@ class Comparison:
             if tolerance is None and is_inexact(dtype):
                 self._absolute = float(_finfo(dtype).smallest_subnormal)
         self._guards_updates = tolerance is None and is_inexact(dtype)
+
+    def allowance(self, dtype: np.dtype[Any]) -> Allowance:
+        rounding = 2 * _epsilon(dtype) if self._guards_updates else math.inf
+        return Allowance(self._relative, self._floor, self._absolute, rounding)
 
     def close(self, actual: Values, at: tuple[Any, ...]) -> Values:
         """Which elements of the chunk `actual[at]` pass."""

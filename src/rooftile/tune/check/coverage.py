@@ -19,7 +19,7 @@ from rooftile.runtime.device import DeviceView, Operand
 from rooftile.runtime.operands import as_strided
 from rooftile.tune.check import compare
 from rooftile.tune.check.compare import Values
-from rooftile.tune.check.regions import read
+from rooftile.tune.check.regions import kernels, read, stays_on_device
 from rooftile.tune.keys.arguments import is_number
 from rooftile.tune.keys.naming import digest
 from rooftile.tune.keys.reach import Step, arrays_in, readable_operand
@@ -38,9 +38,15 @@ _LONGEST_GAP = 1024
 Watch = Callable[[tuple[Any, ...]], bool]
 
 
-def variety(values: Values) -> int:
-    if not values.size or not compare.can_poison(values.dtype):
+def variety(operand: Operand) -> int:
+    if not operand.size or not compare.can_poison(operand.dtype):
         return VARIED
+    if stays_on_device(operand) and operand.size > 1 and operand.dtype.kind != "c":
+        counted = kernels().census(operand)
+        if not (counted.finite_and_not_zero and counted.unlike_the_first):
+            return CONSTANT if counted.finite_and_not_zero else BLANK
+        return SPARSE if 4 * counted.not_zero <= operand.size else VARIED
+    values = read(operand)
     first, level, previous = values[(slice(1),) * values.ndim], BLANK, b""
     with np.errstate(all="ignore"):
         for at in compare.chunks(values.shape):
@@ -96,7 +102,7 @@ class _Input:
 
     @cached_property
     def variety(self) -> int:
-        return variety(read(self.operand))
+        return variety(self.operand)
 
 
 class Inputs:
@@ -119,7 +125,7 @@ class Inputs:
                     self._data[_place(n, part.path)] = _Input(n, part.steps, part.value, operand)
         self._sizes |= {place: list(each.operand.shape) for place, each in self._data.items()}
 
-    def check(self, ignored: Callable[[Operand], bool], outputs: Collection[Values]) -> Check:
+    def check(self, ignored: Callable[[Operand], bool], outputs: Collection[Operand]) -> Check:
         """This call, as checked. `ignored` tells the arrays whose old contents did not matter."""
         inputs = {place: each for place, each in self._data.items() if not ignored(each.operand)}
         plain = {place: each.variety for place, each in inputs.items() if each.variety < VARIED}
@@ -232,14 +238,7 @@ class _Guard:
             drawn = np.frombuffer(sample, self._dtype)
             if 4 * np.count_nonzero(drawn) <= drawn.size:
                 return False
-        elif sample == self._seen and isinstance(operand, DeviceView):
-            from rooftile.tune.check.uniformity import (
-                is_uniform,  # on demand, as it loads the compiler
-            )
-
-            if is_uniform(operand):
-                return False
-        if variety(read(operand)) > self._limit:
+        if variety(operand) > self._limit:
             return True
         self._seen = sample
         return False

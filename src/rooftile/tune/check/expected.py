@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -14,7 +14,16 @@ from rooftile.runtime.operands import is_array, pinned_device
 from rooftile.runtime.overlap import overlap
 from rooftile.tune.check import compare
 from rooftile.tune.check.compare import Comparison, Tolerance, Values
-from rooftile.tune.check.regions import ArraySpan, copy_of, read, same_view, write
+from rooftile.tune.check.regions import (
+    ArraySpan,
+    copy_of,
+    kernels,
+    read,
+    same_view,
+    stays_on_device,
+    surely_passes,
+    write,
+)
 from rooftile.tune.check.rehearsal import Rehearsal
 from rooftile.tune.check.variation import Variation
 from rooftile.tune.keys.arguments import is_number, leaves, operand_of
@@ -23,6 +32,8 @@ from rooftile.tune.keys.reach import arrays_in
 
 _RESULT = "the result"
 _SMALL_BYTES = 1 << 16
+
+Overwritten: TypeAlias = "list[Values] | Literal[True] | None"
 
 
 class Output:
@@ -33,30 +44,32 @@ class Output:
         self.values = copy_of(region.operand) if region.changed() else region.before
         self._tolerance = tolerance
         self.variation = Variation()
-        # Per chunk, a bit for each element that is overwritten without being read.
-        self.overwritten: list[Values] | None = None
-
-    def _comparison(self) -> Comparison:
-        return Comparison(self.values, self.values.dtype, self._tolerance)
+        # Per chunk, a bit for each element that is overwritten without being read. True: all are.
+        self.overwritten: Overwritten = None
 
     def difference(self) -> str:
         region = self.region
         if not region.written and not region.changed():
             return ""
         start = None if self.overwritten else region.before
-        found = self.variation.difference(read(region.operand), self.values, self._tolerance, start)
+        found = self.variation.difference(region.operand, self.values, self._tolerance, start)
         return found and region.name + found
 
     def poison(self) -> None:
         """Spoil what is overwritten. Before that is known, spoil everything."""
         region, on_device = self.region, isinstance(self.region.operand, DeviceView)
         region.written = True
-        target = region.before.copy() if on_device else read(region.operand)
-        for n, at in enumerate(compare.chunks(target.shape)):
-            part, mask = target[at], np.array(True)
-            if self.overwritten and (bits := self.overwritten[n]).min() != 0xFF:
-                mask = np.unpackbits(bits, count=part.size).reshape(part.shape).view(bool)
-            np.copyto(part, compare.poison_for(self.values[at]), where=mask if mask.ndim else True)
+        if not isinstance(self.overwritten, list):
+            _spoil(region.operand, self.values)
+            return
+        target, values = (
+            read(region.before).copy() if on_device else read(region.operand),
+            read(self.values),
+        )
+        for bits, at in zip(self.overwritten, compare.chunks(target.shape), strict=True):
+            part = target[at]
+            mask = np.unpackbits(bits, count=part.size).reshape(part.shape).view(bool)
+            np.copyto(part, compare.poison_for(values[at]), where=mask)
         if on_device:
             write(region.operand, target)
 
@@ -67,27 +80,31 @@ class Output:
         self.variation.unordered = True
         return True
 
-    def find_overwritten(self) -> list[Values] | None:
+    def find_overwritten(self) -> Overwritten:
         """After the trusted function ran on poison. None if the old contents mattered."""
-        actual, comparison = read(self.region.operand), self._comparison()
-        masks, any_written = [], False
+        if surely_passes(self.region.operand, self.values, self._tolerance):
+            return True
+        actual, values, before = map(read, (self.region.operand, self.values, self.region.before))
+        comparison = Comparison(values, values.dtype, self._tolerance)
+        masks, any_written, all_written = [], False, True
         for at in compare.chunks(actual.shape):
             written = comparison.close(actual, at)
             if not written.all():
-                spared = compare.identical(actual[at], compare.poison_for(self.values[at]))
-                spared &= compare.identical(self.values[at], self.region.before[at])
+                all_written = False
+                spared = compare.identical(actual[at], compare.poison_for(values[at]))
+                spared &= compare.identical(values[at], before[at])
                 if not (written | spared).all():
                     return None
             any_written |= bool(written.any())
             masks.append(np.packbits(written))
-        return masks if any_written else None
+        return (all_written or masks) if any_written else None
 
 
 @dataclass(frozen=True)
 class _Returned:
     """An array in the trusted function's result."""
 
-    values: Values
+    values: Operand
     shape: tuple[int, ...]
     blank: Callable[[], Any] | None  # allocates its like. None: it is an argument
     variation: Variation = field(default_factory=Variation)
@@ -180,11 +197,10 @@ class Expected:
         """After the trusted function ran again. Whether that excuses more than before."""
         news = [output.learn() for output in self.outputs]
         for path, got, want in self._alike(_parts(result), self._result | self._left):
-            values = read(operand_of(got, path))
-            news.append(want.variation.learn(values, want.values, self._tolerance))
+            news.append(want.variation.learn(operand_of(got, path), want.values, self._tolerance))
         return any(news)
 
-    def answers(self) -> list[Values]:
+    def answers(self) -> list[Operand]:
         """All that the trusted function gave."""
         found = [output.values for output in self.outputs if output.region.written]
         for kept in (*self._result.values(), *self._left.values()):
@@ -228,7 +244,7 @@ class Expected:
             return f"{path} has shape {operand.shape}, not {want.shape}"
         if self._exact and is_array(got) and operand.dtype != want.values.dtype:
             return f"{path} has dtype {operand.dtype}, not {want.values.dtype}"
-        found: str = want.variation.difference(read(operand), want.values, tolerance)
+        found: str = want.variation.difference(operand, want.values, tolerance)
         return found and path + (found if operand.shape else found.removeprefix("[0]"))
 
 
@@ -243,9 +259,13 @@ def _allocator(array: Any, operand: Operand) -> Callable[[], Any]:
     return lambda: np.empty(shape, dtype)
 
 
-def _spoil(blank: Operand, expected: Values) -> None:
-    target = np.empty_like(expected) if isinstance(blank, DeviceView) else read(blank)
+def _spoil(blank: Operand, expected: Operand) -> None:
+    if stays_on_device(blank, expected):
+        kernels().spoil(blank, expected)
+        return
+    values = read(expected)
+    target = np.empty_like(values) if isinstance(blank, DeviceView) else read(blank)
     for at in compare.chunks(target.shape):
-        target[at] = compare.poison_for(expected[at])
+        target[at] = compare.poison_for(values[at])
     if isinstance(blank, DeviceView):
         write(blank, target)

@@ -23,6 +23,7 @@ from rooftile.tune.check.regions import (
     copy_of,
     read,
     same_view,
+    stays_on_device,
     write,
 )
 from rooftile.tune.check.sandbox import Function, Sandbox, restore
@@ -44,7 +45,7 @@ class Rehearsal(Sandbox):
         kept = _not_to_copy(definition, problem)
         self._copies = Copies(problem.values, kept)
         self._only_read = {
-            array: checksum(read(array.operand))
+            array: checksum(array.operand)
             for array in ([] if definition.is_op else problem.arrays)
             if id(problem.values[array.position]) in kept and can_change(array.operand)
         }
@@ -78,8 +79,9 @@ class Rehearsal(Sandbox):
     ) -> None:
         if any(same_view(operand, region.operand) for region in self.regions[-64:]):
             return
-        borrowed = not detached and not isinstance(original, DeviceView)
-        before = read(original) if borrowed else copy_of(original)
+        on_device = isinstance(original, DeviceView)
+        borrowed = not detached and (not on_device or stays_on_device(original))
+        before = copy_of(original) if not borrowed else original if on_device else read(original)
         region = ArraySpan(problem.name_of(original), operand, before, original)
         if borrowed:
             self._sums[region] = checksum(before)
@@ -136,7 +138,7 @@ class Rehearsal(Sandbox):
 
     def check_unwritten(self) -> None:
         for array, was in self._only_read.items():
-            if checksum(read(array.operand)) != was:
+            if checksum(array.operand) != was:
                 raise TuneError(
                     f"{array.path} has changed while candidates ran on it, so its values may be "
                     "lost. If the function writes it, name it in `writes`"

@@ -129,7 +129,9 @@ class Sandbox(ABC):
             return
         self.restore_all()
         named = {
-            region: copy_of(region.operand) for region in first.others if region in self._named
+            region: read(copy_of(region.operand))
+            for region in first.others
+            if region in self._named
         }
         written: list[Operand] = []
         fingerprints: list[str] = []
@@ -156,8 +158,8 @@ class Sandbox(ABC):
         alone = threading.active_count() == 1
         for region, once in between.items():
             self._named.remove(region)
-            twice = copy_of(region.operand)
-            own = ~identical(region.before, once) & ~identical(once, twice)
+            twice = read(copy_of(region.operand))
+            own = ~identical(read(region.before), once) & ~identical(once, twice)
             if own.any() and not alone:  # what changes while we rest is another thread's
                 time.sleep(max(2 * seconds, _LEAST_PAUSE_SECONDS))
                 own &= identical(twice, read(region.operand))

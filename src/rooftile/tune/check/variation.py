@@ -6,8 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rooftile.runtime.device import Operand
 from rooftile.tune.check import compare
 from rooftile.tune.check.compare import Comparison, Tolerance, Values
+from rooftile.tune.check.regions import read, surely_passes
 
 # An allocator keeps notes at the ends of a free block, so poison does not last there.
 _HEAD_BYTES, _TAIL_BYTES = 32, 8
@@ -19,9 +21,12 @@ class Variation:
     unwritten: Values | None = None  # the elements of a new array that hold what its memory held
 
     def difference(
-        self, got: Values, want: Values, tolerance: Tolerance, start: Values | None = None
+        self, got: Operand, want: Operand, tolerance: Tolerance, start: Operand | None = None
     ) -> str:
         """The first way in which `got` is wrong, or ""."""
+        if surely_passes(got, want, tolerance, start):
+            return ""
+        got, want, start = read(got), read(want), None if start is None else read(start)
         if self.unwritten is not None:
             blank = np.zeros((), want.dtype)
             got, want = np.where(self.unwritten, blank, got), np.where(self.unwritten, blank, want)
@@ -32,10 +37,11 @@ class Variation:
         found = Comparison(want, got.dtype, tolerance).difference(got)
         return found and f", once sorted, {found}"
 
-    def learn(self, again: Values, first: Values, tolerance: Tolerance) -> bool:
+    def learn(self, again: Operand, first: Operand, tolerance: Tolerance) -> bool:
         """From a new array in memory that was poisoned. Whether that excuses more than before."""
         if not compare.can_poison(first.dtype) or not self.difference(again, first, tolerance):
             return False
+        again, first = read(again), read(first)
         if not Variation(True, self.unwritten).difference(again, first, tolerance):
             self.unordered = True
             return True

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import partial
 
 from rooftile.ir.types import find_dtype
 from rooftile.runtime.observe import Launch, observe
@@ -30,7 +29,7 @@ class Launches:
         return all(dtype is not None and dtype.is_float for dtype in dtypes)
 
     def runner(self) -> Callable[[], None]:
-        runs = [partial(each.executable, each.grid, *each.args) for each in self._launches]
+        runs = [e.device._prepared(e.executable, e.grid, e.args) for e in self._launches]
 
         def run_all() -> None:
             for run in runs:
@@ -43,7 +42,9 @@ class Launches:
         seconds = 0.0
         for launch in self._launches:
             grid = _part_of(launch, share)
-            part = launch.device._time(partial(launch.executable, grid, *launch.args))
+            part = launch.device._time(
+                launch.device._prepared(launch.executable, grid, launch.args)
+            )
             seconds += part * math.prod(launch.grid) / math.prod(grid)
         return seconds
 
