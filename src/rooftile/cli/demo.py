@@ -68,6 +68,7 @@ def demo(
 ) -> None:
     """Run a short kernel, tune a matmul written in Rooftile, and compare both with NumPy."""
     from rooftile import ops
+    from rooftile.ops._matmul.cpu_configs import CallTraits
 
     case = MatmulCase(size, size, size)
     a, b = case.operands()
@@ -91,7 +92,11 @@ def demo(
         console.print("\nThe winning partitioning", style="bold")
         record = ops.matmul.explain(a, b)
         assert record.winner
-        console.print(str(record.winner["plan"].partitioning(product.shape, size).table()))
+        config = record.winner["plan"]
+        plan = config.plan(CallTraits(properties.vector_bytes, product.itemsize, 1), size)
+        blocks = config.counts(size, size, size)
+        console.print(str(plan.partitioning(product.shape, size).with_counts(**blocks).table()))
+        console.print("An evened level shows the most that it has room for.", style="dim")
         facts = dict(record._facts())
         console.print("\nThe tuning", style="bold")
         for name in ("time", "roofline", "stopped", "tried", "load"):
