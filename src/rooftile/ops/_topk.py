@@ -112,6 +112,7 @@ def configs_for(x: Any) -> list[dict[str, Any]]:
     name="ops.topk",
     writes=("values", "indices"),
     ranked=True,
+    sum_order=lambda _: None,  # entries have a total order
 )
 def tuned_topk(x: Any, values: Any, indices: Any, *, units: int, width: int, span: int) -> None:
     *counts, k = values.shape
