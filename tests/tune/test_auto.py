@@ -388,6 +388,24 @@ def test_short_processes_add_up_and_a_kill_loses_one_slice():
     assert [process(), process()] == [["1", "2"], ["2", "2"]]
 
 
+_FORKING_PROCESS = """
+import os, sys
+from tests.tune.simulation import Simulated
+simulated = Simulated([4, 2], ranked=True, name="ranked")
+_ = [simulated.call(8, "auto") for _ in range(100)]
+if child := os.fork():
+    os.waitpid(child, 0)
+else:
+    _ = [simulated.call(8, "auto") for _ in range(30)]
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="forks")
+def test_a_forked_child_adds_its_own_calls_and_not_its_parents():
+    subprocess.run([sys.executable, "-c", _FORKING_PROCESS], check=True)
+    assert "its 130 calls" in ranked([4, 2]).explain(effort="frozen").note
+
+
 def test_an_op_is_tuned_in_slices_inside_a_graph_and_keeps_its_bits():
     a, b = np.random.default_rng(0).standard_normal((2, 90, 90), np.float32)
 
