@@ -154,7 +154,7 @@ class Inventory:
         elif cls is frozenset:  # in its order, which a loop would follow
             self._say("frozenset")
             self._each(x)
-        elif isinstance(x, np.dtype) and find_dtype(x):
+        elif isinstance(x, np.dtype) and find_dtype(x) and not x.metadata:
             self._say("numpy.dtype", x.name)
         elif issubclass(cls, np.generic) and in_library(cls.__module__) and find_dtype(x.dtype):
             self._say("number", x.dtype.name, x.tobytes())
