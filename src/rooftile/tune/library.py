@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, cast
 import numpy as np
 
 from rooftile.errors import TuneError
-from rooftile.language.launch.compiled import Compiled, compiled_for
 from rooftile.language.launch.rules import LaunchRules
 from rooftile.runtime import registry
 from rooftile.runtime.array import Array
@@ -23,6 +22,7 @@ from rooftile.runtime.symbolic.arrays import span_of
 from rooftile.tune.dispatch import Explained, explaining
 
 if TYPE_CHECKING:
+    from rooftile.language.launch.compiled import Compiled
     from rooftile.tune.record import Record
 
 _P = ParamSpec("_P")
@@ -69,6 +69,8 @@ def explained(op: Callable[_P, _R]) -> LibraryOp[_P, _R]:
 
     def compile(*args: Any, target: str | None = None, **kwargs: Any) -> list[Compiled]:
         """The kernels that this call would launch, on its device or for a `target`. None is run."""
+        from rooftile.language.launch.compiled import compiled_for
+
         launches: list[Launch] = []
         device = registry.idle_device(target) if target else registry.device()
         if target:
