@@ -12,7 +12,6 @@ from functools import partial
 from typing import NamedTuple
 
 from rooftile.backends.cpu.codegen import cubes, invariants, over, pieces, postponing, slots
-from rooftile.backends.cpu.codegen.facts import Facts
 from rooftile.backends.cpu.codegen.frame import ARGS, CONTEXT, SCRATCH, TaskFrame
 from rooftile.backends.cpu.codegen.grouping import lower_to_lanes
 from rooftile.backends.cpu.codegen.ledger import UpdateLedger
@@ -72,7 +71,7 @@ def emit(program: Program, machine: Machine) -> LlvmModule:
     parameters = f"{ARGS}, {begin}, {end}, ptr noalias align {_PAGE} {SCRATCH.name}, {CONTEXT}"
     scratch_bytes = runner.scratch_bytes
     is_whole = runner.code.effort <= _MAX_WHOLE_EFFORT
-    is_scheduled = is_whole and _is_scheduled(facts)
+    is_scheduled = is_whole and facts.is_scheduled
     if is_scheduled:
         runner.code.lines = invariants.hoisted(runner.code.lines)
     if is_whole:
@@ -87,14 +86,6 @@ def emit(program: Program, machine: Machine) -> LlvmModule:
     text = SCHEDULED * is_scheduled + text
     outcome = partial(describe, [plan.main, *ledger.served], runner.ways, ledger)
     return LlvmModule(text, scratch_bytes, tuple(rest), outcome, ("run", *others))
-
-
-def _is_scheduled(facts: Facts) -> bool:
-    """Whether a cube's one unit works on vectors, as tiles do once they are lowered."""
-    program = facts.program
-    if program.over_rank or program.units > 1 or facts.vector_loops:
-        return False
-    return any(op.type.width for op in program.body.walk())
 
 
 def _refuse_divergent_barriers(program: Program) -> None:

@@ -49,6 +49,8 @@ class Arithmetic:
     code: Code
     machine: Machine
     fast_math: bool
+    # Or LLVM may compute an address that depends on one anew, inside the inner loop.
+    hides_quotients: bool = False
 
     @cached_property
     def _products(self) -> ByteProducts:
@@ -111,9 +113,8 @@ class Arithmetic:
             if kind.endswith("_raw") and rest[0].name.startswith("%"):
                 # A lane that is off may shift too far, and its poison must not reach a mask.
                 return code.value(f"freeze {result}", a.element, a.width)
-            if kind.endswith("_trunc") and rest[0].name[0] == "%" and a.type in ("i32", "i64"):
-                # Or LLVM may compute an address that depends on it anew, inside the inner loop.
-                return code.opaque(result)
+            if kind.endswith("_trunc") and self.hides_quotients and a.type in ("i32", "i64"):
+                return code.opaque(result) if rest[0].name.startswith("%") else result
             return result
         match kind:
             case "neg":

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import cached_property
 
 from rooftile.backends.cpu.codegen.text import wrap
 from rooftile.ir.analyses.polynomials import Polynomial
@@ -114,6 +115,13 @@ class Facts:
         self.vector_loops: set[Op] = set()
         self.fewest_lanes: dict[Op, int] = {}  # that a pass of an uneven loop is worth making for
         self.alone: Facts | None = None  # of the same program, for one unit
+
+    @cached_property
+    def is_scheduled(self) -> bool:
+        """Whether a cube's one unit works on vectors, as tiles do once they are lowered."""
+        if self.program.over_rank or self.program.units > 1 or self.vector_loops:
+            return False
+        return any(op.type.width for op in self.program.body.walk())
 
     def way(self, access: Op) -> str:
         """What a load or a store becomes, or an atomic unless it is put off."""

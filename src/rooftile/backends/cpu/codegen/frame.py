@@ -50,7 +50,7 @@ class TaskFrame:
         self.program = program = facts.program
         self.machine = machine
         self.code = Code(declarations)
-        self.arithmetic = Arithmetic(self.code, machine, program.fast_math)
+        self.arithmetic = Arithmetic(self.code, machine, program.fast_math, facts.is_scheduled)
         self.scratch_bytes = 0
         self.failed = self.code.label()  # returns 1
         self.variables: dict[tuple[Slot, Facts], Reg] = {}
