@@ -3,6 +3,7 @@
 import json
 import shutil
 import sqlite3
+import warnings
 from contextlib import closing, contextmanager
 from importlib.util import find_spec
 from unittest import mock
@@ -85,8 +86,8 @@ def test_every_op_finds_the_very_winner_that_was_stored(folder):
             assert str(value).startswith(str(old[name]).removesuffix(")"))  # fields may be added
 
 
-@pytest.mark.filterwarnings("ignore:.*read-only")
 def test_a_frozen_matmul_runs_from_it(folder):
+    warnings.filterwarnings("ignore", ".*read-only")  # a mark would lose to the module's
     x = sample.data(256, 256)
     with rt.settings(tune_effort="frozen"):
         assert abs(rt.ops.matmul(x, x) - x.astype(float) @ x).max() < 1e-3
