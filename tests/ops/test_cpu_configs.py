@@ -30,6 +30,7 @@ FAMILIES = {
         Blocked(WIDE, (12, 256, 576), (2, 3)),
         Blocked(FLAT, (258, 48, 576), (1, 2), packs="ab"),
         Blocked(WIDE, (258, 64, 576), packs=""),
+        Blocked(WIDE, (258, 64, 576), packs="ab", if_it_spans=FLAT),
         Blocked(WIDE, (258, 64, 288)),
     ],
     "split": [Blocked(WIDE, (258, n, 576), parts=3) for n in (16, 256)],
@@ -43,7 +44,7 @@ FAMILIES = {
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("shape", [(19, 77, 1301), (7, 130, 2500)], ids=str)
+@pytest.mark.parametrize("shape", [(19, 3 * LANES - 1, 1301), (7, 130, 2500)], ids=str)
 def test_equal_orders_of_summation_give_equal_bits(family, shape):
     (m, n, k), results = shape, defaultdict(list)
     a, b = random((m, k), "f4", seed=m), random((k, n), "f4", seed=n)

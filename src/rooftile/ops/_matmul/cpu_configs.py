@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rooftile import cdiv
 from rooftile.ops._matmul.plan import IN_PLACE, RUN, Plan
@@ -50,6 +50,10 @@ class CpuConfig(ABC):
     def sum_order(self) -> Hashable:
         """Configs for which it is equal give the same bits."""
 
+    def for_width(self, n: int) -> CpuConfig:
+        """What runs on a result with this many columns."""
+        return self
+
     def counts(self, m: int, n: int, k: int) -> dict[str, int]:
         """Of the evened tiles."""
         sizes = zip("mn", (m, n), self.block, self.shares, strict=False)
@@ -75,6 +79,11 @@ class Blocked(CpuConfig):
 
     packs: str = "b"  # the operands that are copied to a stage
     exact: bool = False  # whether the block is compiled in, for matrices that take little time each
+    if_it_spans: tuple[int, int] | None = None  # a wider leaf, for an n that is no wider than it
+
+    def for_width(self, n: int) -> CpuConfig:
+        wider = self.if_it_spans
+        return replace(self, leaf=wider) if wider and n <= wider[1] else self
 
     def plan(self, call: CallTraits, k: int) -> Plan:
         (rows, columns), (m, n, depth) = self.leaf, self.block
@@ -105,7 +114,7 @@ class Blocked(CpuConfig):
 
     def _method(self) -> str:
         packed = f"{' and '.join(self.packs)} packed" if self.packs else "in place"
-        return packed + ", exact" * self.exact
+        return packed + ", exact" * self.exact + ", widened to fit" * bool(self.if_it_spans)
 
 
 @dataclass(frozen=True, repr=False)

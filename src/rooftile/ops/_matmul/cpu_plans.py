@@ -36,7 +36,7 @@ _SHALLOW = 128  # terms, with which a block's sums cost more than its operands
 # Cycles for each element.
 _READ, _COPY, _TRANSPOSE, _GATHER = 0.1, 0.6, 0.9, 1.6
 _SECOND_LAUNCH = 8000  # cycles
-_WORTH_MORE_CODE = 1.12  # times the speed. A split sum compiles two kernels of its own
+_WORTH_MORE_CODE = 1.06  # times the speed. A split sum compiles two kernels of its own
 
 Leaf = tuple[int, int]
 Sharing = tuple[int, int, int]  # among how many cores m, n and k are split
@@ -93,9 +93,9 @@ class Ranking:
         ways = min(cores, cdiv(cores * (1 if exact else _MANY), problem.batches))
 
         def cycles(sharing: Sharing) -> float:
-            # A core's share is on average a third of a tile more than its due.
+            # Sizes are rounded up, and a core's share is on average half a tile over its due.
             m, n = (
-                max(size / count + side / 3 * (count > 1), side)
+                max(0.75 * size / count + side / 2 * (count > 1), side)
                 for size, count, side in zip((problem.m, problem.n), sharing, leaf, strict=False)
             )
             term = m * n / (2 * self.lanes)
@@ -125,6 +125,8 @@ class Ranking:
         terms = 2 if problem.dtype is i8 else 1  # in a word
         # Where `a` is packed, that is done again for each block of `b`, so those are wide.
         room, tallest = (9 / 16, TALLEST // 2) if "a" in packs else (9 / 32, TALLEST)
+        if "a" not in packs and problem.m <= 4 * FEW_ROWS:  # each panel is used only briefly
+            room /= 2
         fits = problem.n * DEEPEST * self.itemsize <= self.own_cache * room
         depth = DEEPEST if fits or "a" not in packs else DEEPEST // 2
 
@@ -147,6 +149,8 @@ class Ranking:
             return Blocked(leaf, block, (m, n), parts, packs)
 
         first = config(leaf, depth, room)
+        if others and leaf[1] < others[0][1] < problem.n <= 2 * leaf[1]:
+            first = replace(first, if_it_spans=others[0])
         found = [first, config(leaf, depth, room, 1), config(leaf, depth, 2 * room)]
         found.append(config(leaf, depth, room / 2))
         if problem.m > _SHORTEST_BLOCK:
@@ -223,8 +227,6 @@ def plans(problem: MatmulProblem) -> Sequence[CpuConfig | ByStride]:
         return packed
     in_place = ranking.in_place() if ranking.as_is else []
     if m > FEW_ROWS:
-        if near and m <= 2 * FEW_ROWS:
-            return [*in_place[:1], *packed]
         return [*packed, *in_place[:near]]
     # `b` streams best from memory in long rows. From a cache, deeper steps spare the sums.
     (deep, shallow, *streamed), flat = ranking.streamed(), packed[-1]

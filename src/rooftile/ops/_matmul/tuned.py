@@ -113,7 +113,8 @@ def launch(
     if isinstance(plan, CpuConfig):
         terms = 2 if dtype_of(a) is i8 else 1
         call = CallTraits(properties.vector_bytes, wide.itemsize, terms)
-        counts, plan = plan.counts(c.shape[-2], c.shape[-1], k), plan.plan(call, k)
+        config = plan.for_width(c.shape[-1])
+        counts, plan = config.counts(c.shape[-2], c.shape[-1], k), config.plan(call, k)
     p = plan.partitioning(c.shape, k).all_dynamic().with_counts(**counts)
     terms = plan.run * (_NARROW_RUNS if dtype_of(c).is_narrow_float else 1)
     run = terms if wide.is_float and (plan.always_runs or k > terms) else None
