@@ -52,10 +52,13 @@ def multiply(a: Any, w: Panels, c: Any, bias: Any, as_bytes: bool, properties: P
 
 def _direct_tile(rows: int, w: Panels, as_bytes: bool, properties: Properties) -> tuple[int, int]:
     """Its rows and its panels."""
-    height = int(rows) if rows < _FEW_ROWS else _FEW_ROWS if rows <= 24 else _TILE_ROWS[0]
+    vectors = rt.cdiv(w.width * _wide(w).itemsize, properties.vector_bytes)
+    height = int(rows) if rows < _FEW_ROWS else _FEW_ROWS
+    if vectors <= 2 and rows > 24:  # where padding costs little
+        height = _TILE_ROWS[0]
     # A core reads several streams faster than one, but many cores need many cubes instead.
     sums = 8 if properties.cores <= 4 else 4
-    streams = sums // (height * w.width * _wide(w).itemsize // properties.vector_bytes)
+    streams = sums // (height * vectors)
     return height, max(1, min(streams, 2) if w.scheme and not as_bytes else streams)
 
 
