@@ -105,11 +105,10 @@ def test_a_kernel_reads_a_packed_weights_elements():
 def test_a_search_lessens_each_blocks_error_or_leaves_it(scheme):
     x = random((40, 64), "f4")
     x[0], x[1], x[2], x[3, 5] = 0, x[1] * 1e-42, np.sign(x[2]) * np.finfo("f4").max, np.nan
-    errors = [
-        ((stands_for(ops.quantize(rt.asarray(x), scheme, search=search)) - x) ** 2).reshape(-1, 32)
-        for search in (False, True)
-    ]
-    usual, searched = (error.sum(1) for error in errors)
+    blocks = x.astype("f8").reshape(-1, 32)
+    weights = 1 / 8 + (blocks / np.maximum(abs(blocks).max(1, keepdims=True), 1e-50)) ** 2
+    found = [stands_for(ops.quantize(rt.asarray(x), scheme, search=way)) for way in (False, True)]
+    usual, searched = ((weights * (y.reshape(-1, 32) - blocks) ** 2).sum(1) for y in found)
     assert np.isnan(searched).nonzero()[0].tolist() == [6]
     assert not (searched > usual * 1.0001).any() and searched[8:].sum() < 0.85 * usual[8:].sum()
 

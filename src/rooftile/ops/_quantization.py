@@ -14,9 +14,9 @@ from rooftile.ops._exponents import is_finite, least_normal
 # The type that holds a scheme's values, and their greatest magnitude.
 _SCHEMES = {"int8": (rt.i8, 127), "int4": (rt.u8, 7), "fp8": (rt.f8e4m3, 448)}
 _LEAST = np.finfo(np.float32).smallest_subnormal
-_REACHES = [
-    step / 4 for step in range(9)
-]  # how far past the greatest level a search puts an extreme
+# How far past the greatest level a search puts a block's extreme.
+_REACHES = [step / 4 for step in range(9)]
+_LEAST_WEIGHT = 1 / 8  # of an element's error, where the extreme's has 1 more
 
 
 @rt.struct
@@ -100,6 +100,7 @@ def within(ratio: Any, least: int, greatest: int) -> Any:
 def _searched_scale(source: rt.Tensor, start: Any, stop: Any, usual: Any, greatest: int) -> Any:
     """Of several ways to round the block, the one whose best scale leaves the least error.
 
+    Errors in large elements count for more: a model suffers when those are shrunk to suit the rest.
     The scale's sign makes the extreme element negative, since that side has one more level.
     """
     dtype = computed_in(source.dtype)
@@ -111,8 +112,9 @@ def _searched_scale(source: rt.Tensor, start: Any, stop: Any, usual: Any, greate
         part = dtype(source[j]) / -extreme
         scaled = [rt.rint(part * (greatest + reach)) for reach in _REACHES]
         levels = [max(-greatest - 1, min(level, greatest)) for level in scaled]
-        products = tuple([s + part * level for s, level in zip(products, levels, strict=True)])
-        squares = tuple([s + level * level for s, level in zip(squares, levels, strict=True)])
+        weighted = [(_LEAST_WEIGHT + part * part) * level for level in levels]
+        products = tuple([s + w * part for s, w in zip(products, weighted, strict=True)])
+        squares = tuple([s + w * n for s, w, n in zip(squares, weighted, levels, strict=True)])
     fit = explained = dtype(0)
     for product, square in zip(products, squares, strict=True):
         if product * (product / square) > explained:
@@ -218,7 +220,7 @@ def quantize(
 ) -> Quantized:
     """`x` in "int8", "int4" or "fp8", with one f32 scale for each `block` along the last axis.
 
-    With `search`, each block of ints takes the best of several scales, by its squared error.
+    With `search`, each block of ints takes the best of several scales.
     """
     call = Call("quantize")
     source = call.input("x", x)
