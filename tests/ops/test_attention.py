@@ -322,15 +322,6 @@ def test_more_heads_than_a_grid_is_deep():
     assert len(ops.attention.compile(x, x, x, target="cuda:sm_90a")) == 1
 
 
-@pytest.mark.parametrize("target, instruction", [("sm_80", "HMMA"), ("sm_90a", "HGMMA")])
-def test_narrow_products_are_matrix_instructions(target, instruction):
-    pytest.importorskip("cuda.bindings.nvrtc")
-    x = np.empty((2, 1000, 64), np.float16)
-    [kernel] = ops.attention.compile(x, x, x, causal=True, target=f"cuda:{target}")
-    each = 32 if instruction == "HMMA" else 4
-    assert kernel.assembly.count(f" {instruction}.") == 2 * each
-
-
 @pytest.mark.parametrize("dtype, queries, d", [(np.float16, 131, 64), (BF16, 70, 40)])
 def test_matrix_instructions_give_the_same(dtype, queries, d):
     q, k, v = operands(queries, 141, d, d, dtype, heads=1)

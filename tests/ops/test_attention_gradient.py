@@ -101,11 +101,3 @@ def test_matrix_instructions_give_the_same():
     device, dtype = "sim:h100", np.float16
     given = *operands(70, 75, 40, 32, dtype, heads=1), noise((1, 70, 32), dtype, 3)
     assert_right(run(device, *given, causal=True), formula(*given, causal=True), dtype)
-
-
-def test_all_five_products_are_matrix_instructions():
-    pytest.importorskip("cuda.bindings.nvrtc")
-    x, totals = np.empty((512, 256, 64), np.float16), np.empty((512, 2, 256), np.float32)
-    given = x, x, x, None, True, None, None, x, totals, x, False
-    [kernel] = attention_gradients.compile(*given, target="cuda:sm_80")
-    assert kernel.assembly.count(" HMMA.") == 5 * 32

@@ -9,6 +9,7 @@ from rooftile.backends.cuda import toolkit
 from rooftile.ops._matmul import tensor_plans, tuned
 from rooftile.ops._matmul.kernels import PRODUCT
 from rooftile.runtime import registry
+from tests.ops.sass import count, loop_around
 from tests.tile.primitives.cases import aligned
 
 pytest.importorskip("cuda.bindings.nvrtc")
@@ -29,20 +30,6 @@ def build(architecture, dtype, size, turned=False, long=False):
     assert long or " 0 bytes stack frame" in log  # a long sum keeps its totals there
     assert not re.search(r"\(C75\d\d\)|warning", log), log  # such as wgmma being serialised
     return code.assembly, log
-
-
-def loop_around(sass, instruction):
-    """The opcodes of the innermost loop with this instruction, leaving out those that elect."""
-    lines = [re.sub(r"^\s*/\*\w+\*/\s*(@\S+ )?", "", line) for line in sass.splitlines()]
-    labels = {line[:-1]: i for i, line in enumerate(lines) if line.startswith(".L")}
-    jumps = ((i, re.match(r"BRA.*\((\.L\w+)\)", line)) for i, line in enumerate(lines))
-    loops = [lines[labels[jump[1]] : i] for i, jump in jumps if jump]
-    holding = [loop for loop in loops if len(loop) > 20 and instruction in "".join(loop)]
-    return [line.split()[0] for line in min(holding, key=len) if line and line[0] != "."]
-
-
-def count(opcodes, name):
-    return sum(opcode.startswith(name) for opcode in opcodes)
 
 
 def assert_lean(opcodes):

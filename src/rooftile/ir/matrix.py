@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from rooftile.ir.nodes import Buffer
 from rooftile.ir.types import DType, bf16, f16, f32, i8, i32
 
 GROUP = 4  # the planes that run a `group_mma` together
@@ -38,6 +39,17 @@ class MatrixOperand(NamedTuple):
         """The hardware's word for it, less the start address, which is added in chunks."""
         leading = self.panel_bytes if self.transposed else CHUNK
         return 1 << 62 | PERIOD // CHUNK << 32 | leading // CHUNK << 16  # bit 62: rows of 128 bytes
+
+
+class GroupProduct(NamedTuple):
+    """Of a `group_mma`."""
+
+    sums: Buffer  # local
+    lhs: Buffer  # a stage, or local u32s, four of which are what `mma` would take
+    rhs: Buffer
+    kind: str  # one of KINDS
+    operands: tuple[MatrixOperand | None, MatrixOperand]  # None for local memory
+    adds: bool = True  # whether it reads the sums
 
 
 def offered(capability: int, specific: bool) -> dict[str, Any]:

@@ -128,6 +128,7 @@ OPS: dict[str, Spec] = {
     "async_wait": Spec(Effect.WRITE, 0),
     "load_matrices": Spec(Effect.READ, 1),  # attr: (Buffer, transposed). (a row's offset) -> u32x4
     "mma": Spec(Effect.READ, 10),  # attr: one of KINDS. (4 u32s, 2 u32s, 4 sums) -> the new sums
+    "round_pair": Spec(Effect.PURE, 2),  # attr: f16 or bf16. Two f32s -> a u32, the first one low
     "barrier_init": Spec(Effect.WRITE, 1),  # attr: (Buffer, arrivals in a phase). (offset)
     "barrier_arrive": Spec(Effect.WRITE, 1),  # attr: (Buffer, bytes to await as well). (offset)
     "barrier_wait": Spec(Effect.WRITE, 2),  # attr: (Buffer,). (offset, an ended phase's parity)
@@ -135,7 +136,8 @@ OPS: dict[str, Spec] = {
     # (shared offset, barrier's offset, a coordinate on each axis): one swizzled panel.
     "bulk_copy": Spec(Effect.WRITE),
     "fence_shared": Spec(Effect.WRITE, 0),
-    # attr: (local Buffer of sums, two shared Buffers, one of KINDS, two Operands). (two offsets)
+    "sync_planes": Spec(Effect.WRITE, 0),  # attr: a range. `sync_cube` among those planes alone
+    # attr: a GroupProduct. (an offset in each operand's Buffer)
     "group_mma": Spec(Effect.WRITE, 2),
     "group_fence": Spec(Effect.WRITE, 0),
     "group_commit": Spec(Effect.WRITE, 0),

@@ -127,6 +127,7 @@ class Transfer:
     axes: tuple[str, ...]  # slowest first
     team: Team | None = None  # None: each unit makes its own
     adds: bool = False  # whether a store adds atomically
+    swizzled: bool = False  # whether it loads a whole swizzled stage, with zeros past its limits
 
 
 class Addressing(NamedTuple):

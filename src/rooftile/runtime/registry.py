@@ -6,10 +6,13 @@ import copyreg
 import importlib
 from types import ModuleType
 
+import numpy as np
+
 from rooftile.errors import DeviceError
 from rooftile.ir.nodes import Program
+from rooftile.ir.types import DType
 from rooftile.runtime import forking
-from rooftile.runtime.device import Device, Executable, Target
+from rooftile.runtime.device import Device, DeviceView, Executable, Operand, Target
 from rooftile.runtime.settings import current
 
 BACKENDS = ("cpu", "cuda", "sim", "wgpu")
@@ -63,6 +66,7 @@ class _IdleDevice(Device):
 
     def __init__(self, name: str, hardware: Target) -> None:
         self.name, self._target = name, hardware
+        self.on_host = hardware.properties.serial_units
 
     @property
     def _identity(self) -> str:
@@ -70,6 +74,11 @@ class _IdleDevice(Device):
 
     def _load(self, program: Program) -> Executable:
         return lambda *_: None
+
+    def _allocate(self, shape: tuple[int, ...], dtype: DType) -> Operand:
+        """For a GPU, as aligned as its own arrays are, since its code depends on that."""
+        like = np.empty(shape, dtype.dtype)
+        return like if self.on_host else DeviceView(self, like, 0, shape, like.strides, like.dtype)
 
 
 def idle_device(target_name: str) -> Device:

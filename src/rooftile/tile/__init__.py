@@ -5,7 +5,7 @@ from rooftile.tile.kernel.accumulators import Accumulator
 from rooftile.tile.kernel.long_sums import carry
 from rooftile.tile.kernel.regions import Region
 from rooftile.tile.kernel.stages import Reader
-from rooftile.tile.kernel.tiles import Tile, dot, full, reduce
+from rooftile.tile.kernel.tiles import Tile, arange, dot, full, reduce
 from rooftile.tile.kernel.views import View, view
 from rooftile.tile.partition.level import Level, Scope
 from rooftile.tile.partition.levels import Levels
@@ -30,6 +30,7 @@ __all__ = [
     "Tile",
     "View",
     "accumulator",
+    "arange",
     "carry",
     "dot",
     "full",

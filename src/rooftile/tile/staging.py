@@ -25,18 +25,20 @@ def staged(
     loads: LoadSpecialization | None = None,
     dtype: Any = None,
     dense: str | Sequence[str | None] | None = None,
+    steps: Any = None,
 ) -> Iterator[tuple[Region, tuple[View, ...]]]:
     """Walk the region's next level, giving each step with the views' stages for it.
 
     While the main planes work on one step, `depth - 1` later ones are loaded. Fillers load every
     view, unless `loads` says otherwise. A stage holds `dtype`, by default the view's own. It is
-    contiguous along the `dense` axis, by default the last one that is not walked.
+    contiguous along the `dense` axis, by default the last one that is not walked. With `steps`, the
+    walk ends after that many.
     """
     if static_int(depth, "depth") < 1:
         raise CompileError(f"a ring has at least one stage, not {depth}")
     if not isinstance(region, Region) or not all(type(view) is View for view in views):
         raise CompileError("tile.staged takes a region, and then views made by tile.view")
-    walk, bound = StagedWalk(region), [view.at(region) for view in views]
+    walk, bound = StagedWalk(region, steps), [view.at(region) for view in views]
     each = [Reader(reader) for reader in per_view(readers, len(views), "readers")]
     if any(reader.swizzles for reader in each):
         from rooftile.tile.primitives import pipeline

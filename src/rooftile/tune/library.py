@@ -6,9 +6,8 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, cast
 
-import numpy as np
-
 from rooftile.errors import TuneError
+from rooftile.ir.types import find_dtype
 from rooftile.language.launch.rules import LaunchRules
 from rooftile.runtime import registry
 from rooftile.runtime.array import Array
@@ -94,7 +93,8 @@ def _placed(x: Any, device: Device) -> Any:
     if not is_array(x):
         return x
     like = to_operand(x, "an argument")
-    size = like.dtype.itemsize
+    size, dtype = like.dtype.itemsize, find_dtype(like.dtype)
+    assert dtype is not None
     low, high = span_of(like.shape, like.strides, size) if like.size else (0, size)
-    memory = np.empty(-((low - high) // size), like.dtype)
+    memory = device._allocate((-((low - high) // size),), dtype)
     return Array(as_strided(memory, like.shape, like.strides, -low), device)

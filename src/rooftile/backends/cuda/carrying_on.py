@@ -90,7 +90,7 @@ def _accesses(op: Op) -> Iterator[tuple[int, Buffer, int]]:
         size = op.attr[4] * matrix.ROW if op.kind == "bulk_copy" else matrix.CHUNK
         yield 0, op.attr[0], size // op.attr[0].step
     elif op.kind == "group_mma":
-        sums, lhs, rhs, _, *operands = op.attr
+        sums, lhs, rhs, _, operands, _ = op.attr
         sides = zip((lhs, rhs), (16 * matrix.GROUP, 2 * sums.shape[0]), operands, strict=True)
         for at, (stage, rows, operand) in enumerate(sides):
             if operand:

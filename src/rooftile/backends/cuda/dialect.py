@@ -10,6 +10,7 @@ HIP. It includes no header, since parsing one takes longer than compiling most k
 | `from_f16`, `to_f16`, `from_bf16`, `to_bf16` | casts between f32 and a narrow float's bits |
 | `nanoseconds` | a clock |
 | `min_f32`, `max_f32` | NaN if either side is |
+| `fast_exp2` | of an f32. A denormal result may become 0 |
 | `dot4_ss`, `dot4_us`, `dot4_uu` | the IR's dot products of packed bytes |
 """
 
@@ -32,6 +33,7 @@ DEVICE Lanes ballot(Lanes lanes, bool x) { return __ballot_sync(lanes, x); }
 DEVICE u32 shuffle_word(Lanes lanes, u32 x, int lane) { return __shfl_sync(lanes, x, lane); }
 DEVICE void sync_plane(Lanes lanes) { __syncwarp(lanes); }
 DEVICE u64 nanoseconds() { u64 t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t)); return t; }
+DEVICE f32 fast_exp2(f32 x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
 DEVICE f32 from_f16(u16 x) { f32 y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y; }
 DEVICE u16 to_f16(f32 x) { u16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }
 DEVICE f32 from_bf16(u16 x) { return __uint_as_float((u32)x << 16); }

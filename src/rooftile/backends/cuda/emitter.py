@@ -95,7 +95,7 @@ def _write_body(
 
 
 def _lower(program: Program) -> tuple[Program, Groups]:
-    math_functions = expressions.LIBRARY_MATH if program.fast_math else frozenset()
+    math_functions = expressions.LIBRARY_MATH if program.fast_math else expressions.EXACT_MATH
     lowered = pipeline.lower(program, pipeline.Lowering(math_functions, frozenset((f16, bf16))))
     groups = Groups()
     if lowered.over_rank:

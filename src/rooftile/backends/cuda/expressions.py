@@ -10,8 +10,10 @@ import math
 from rooftile.backends.text import COMPARISONS, OPERATORS, bits_of
 from rooftile.ir.types import UNSIGNED, DType, bool_, f32
 
-# The toolkit has these with looser bounds than ours, so only `fast_math` kernels call them.
-LIBRARY_MATH = frozenset({"exp", "exp2", "log", "log2", "rsqrt", "tanh", "erf", "sin", "cos"})
+# The toolkit's `exp` is within 2 ULP of the rounded result in f32 and 1 in f64, and so within our
+# bounds. The others' are looser than ours, so only `fast_math` kernels call them.
+EXACT_MATH = frozenset({"exp"})
+LIBRARY_MATH = EXACT_MATH | {"exp2", "log", "log2", "rsqrt", "tanh", "erf", "sin", "cos"}
 
 _FUNCTIONS = {
     **{name: name for name in ("sqrt", "floor", "ceil", "trunc", "rint", "fma", "copysign")},
@@ -97,6 +99,8 @@ def elementwise(kind: str, dtype: DType, *args: str) -> str:
 
 
 def _on_floats(kind: str, dtype: DType, args: tuple[str, ...]) -> str:
+    if kind == "exp2" and dtype is f32:
+        return f"fast_exp2({args[0]})"
     if kind in _FUNCTIONS:
         return f"{_FUNCTIONS[kind]}{'f' * (dtype is f32)}({', '.join(args)})"
     if kind in ("min", "max"):

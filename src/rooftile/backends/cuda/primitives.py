@@ -84,6 +84,15 @@ def _mma(w: Writer, op: Op) -> list[str]:
     return names
 
 
+def _round_pair(w: Writer, op: Op) -> str:
+    name, (low, high) = w.fresh(), map(w.name, op.args)
+    w.line(f"u32 {name};")
+    w.line(
+        f'asm("cvt.rn.{op.attr.name}x2.f32 %0, %1, %2;" : "=r"({name}) : "f"({high}), "f"({low}));'
+    )
+    return name
+
+
 def _barrier(w: Writer, op: Op) -> str:
     return f'"r"({_shared(w, op.attr[0], op.args[0])})'
 
@@ -128,35 +137,46 @@ def _bulk_copy(w: Writer, op: Op) -> None:
     _asm(w, text, inputs=inputs)
 
 
-def _registers(w: Writer, sums: Buffer) -> list[str]:
-    array = f"(({sums.dtype.name}*){w.pointer(sums)})"
-    return [f'"+{_constraint(sums.dtype)}"({array}[{i}])' for i in range(sums.shape[0])]
+def _registers(w: Writer, held: Buffer, access: str = "+") -> list[str]:
+    array = f"(({held.dtype.name}*){w.pointer(held)})"
+    return [f'"{access}{_constraint(held.dtype)}"({array}[{i}])' for i in range(held.shape[0])]
+
+
+def _descriptor(w: Writer, stage: Buffer, start: Op, operand: matrix.MatrixOperand) -> str:
+    """A constant step is added last, so that the descriptors of one stage share the rest."""
+    fixed = operand.descriptor % 2**32
+    if start.kind == "add" and (start.args[1].constant or 0) > 0:
+        start, fixed = start.args[0], fixed + start.args[1].constant * stage.step // matrix.CHUNK
+    # Shared addresses are under 2**18, so the sum stays in its field.
+    low = f"(({_shared(w, stage, start)}) >> 4 & 0x3fff) + {fixed:#x}u"
+    return f'"l"({operand.descriptor >> 32:#x}ull << 32 | ({low}))'
 
 
 def _group_mma(w: Writer, op: Op) -> None:
-    sums, *stages, kind, lhs, rhs = op.attr
-    count, given = sums.shape[0], matrix.KINDS[kind][0]
-    descriptors = []
-    for stage, start, operand in zip(stages, op.args, (lhs, rhs), strict=True):
-        # Shared addresses are under 2**18, so the sum stays in its field.
-        low = f"(({_shared(w, stage, start)}) >> 4 & 0x3fff) + {operand.descriptor % 2**32:#x}u"
-        descriptors.append(f'"l"({operand.descriptor >> 32:#x}ull << 32 | ({low}))')
+    how: matrix.GroupProduct = op.attr
+    count, given, (lhs, rhs) = how.sums.shape[0], matrix.KINDS[how.kind][0], how.operands
+    if lhs:
+        inputs, left = [_descriptor(w, how.lhs, op.args[0], lhs)], f"%{count}"
+    else:
+        inputs, left = _registers(w, how.lhs, "")[op.args[0].constant :][:4], _list(count, 4)
     options = ", 1, 1" * given.is_float  # neither operand is negated
-    options += f", {lhs.transposed:d}, {rhs.transposed:d}" * (given.bits == 16)
-    form = f"m64n{2 * count}{_shape_and_types(kind).format('')}"
+    if given.bits == 16:
+        options += "".join(f", {side.transposed:d}" for side in (lhs, rhs) if side)
+    form = f"m64n{2 * count}{_shape_and_types(how.kind).format('')}"
     text = (
-        "{ .reg .pred add; setp.eq.b32 add, 0, 0; "
-        f"wgmma.mma_async.sync.aligned.{form} {_list(0, count)}, %{count}, %{count + 1}, "
-        f"add{options}; }}"
+        f"{{ .reg .pred add; setp.ne.b32 add, {how.adds:d}, 0; wgmma.mma_async.sync.aligned.{form} "
+        f"{_list(0, count)}, {left}, %{count + len(inputs)}, add{options}; }}"
     )
-    _asm(w, text, _registers(w, sums), descriptors)
+    inputs.append(_descriptor(w, how.rhs, op.args[1], rhs))
+    _asm(w, text, _registers(w, how.sums, "+" if how.adds else "="), inputs)
 
 
 def _pin_sums(w: Writer) -> None:
-    """Keep the C++ compiler from moving an access to any group's sums past this point."""
-    held = (op.attr[0] for op in w.program.body.walk() if op.kind == "group_mma")
-    for sums in dict.fromkeys(held):
-        _asm(w, "", _registers(w, sums))
+    """Keep the C++ compiler from moving an access to any group's registers past this point."""
+    products = (op.attr for op in w.program.body.walk() if op.kind == "group_mma")
+    for held in dict.fromkeys(x for how in products for x in (how.sums, how.lhs)):
+        if held.space == "local":
+            _asm(w, "", _registers(w, held))
 
 
 def _group_fence(w: Writer, op: Op) -> None:
@@ -180,11 +200,13 @@ HANDLERS: dict[str, Handler] = {
     "async_wait": lambda w, op: _asm(w, f"cp.async.wait_group {op.attr};"),
     "load_matrices": _load_matrices,
     "mma": _mma,
+    "round_pair": _round_pair,
     "barrier_init": _barrier_init,
     "barrier_arrive": _barrier_arrive,
     "barrier_wait": _barrier_wait,
     "bulk_copy": _bulk_copy,
     "fence_shared": lambda w, op: _asm(w, _FENCE),
+    "sync_planes": lambda w, op: _asm(w, f"bar.sync 1, {32 * len(op.attr)};"),
     "group_fence": _group_fence,
     "group_mma": _group_mma,
     "group_commit": lambda w, op: _asm(w, "wgmma.commit_group.sync.aligned;"),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from rooftile.backends.sim.batch import LANE, PLANE, quote
+from rooftile.backends.sim.batch import LANE, PLANE, along, quote
 from rooftile.backends.sim.groups import Group, Steps, Wait
 from rooftile.errors import KernelError
 from rooftile.ir.nodes import Op
@@ -22,12 +22,23 @@ def sync_cube(op: Op, group: Group) -> Wait | None:
     if group.units is batch.present:
         batch.order(cubes[..., 0])
         return None
-    # The batch has been split, so a cube's other planes may come in other groups.
+    return _meet(op, group, np.ones(batch.planes, bool))
+
+
+def sync_planes(op: Op, group: Group) -> Wait | None:
+    _arriving(op, group, (LANE,))
+    return _meet(op, group, np.isin(np.arange(group.batch.planes), op.attr))
+
+
+def _meet(op: Op, group: Group, planes: Values) -> Wait | None:
+    """Where the batch has been split, these planes of a cube may come in several groups."""
+    batch = group.batch
     arrived, released = batch.state.setdefault(op, np.zeros((2, *batch.shape), bool))
     arrived |= group.active & ~released
-    complete = (arrived | ~batch.present).all(axis=(PLANE, LANE), keepdims=True)
+    awaited = batch.present & along(PLANE, planes)
+    complete = (arrived | ~awaited).all(axis=(PLANE, LANE), keepdims=True)
     if complete.any():
-        batch.order(complete[..., 0])
+        batch.order(complete[..., 0] & planes & planes[:, None])
         batch.signals += 1
         released |= arrived & complete
         arrived &= ~complete

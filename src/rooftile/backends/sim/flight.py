@@ -88,11 +88,18 @@ class Contested(Allocation):
 
     def start_read(self, op: Op, offsets: Values, mask: Values) -> tuple[Values, Flight]:
         plain = acting_as(op, "load", self.buffer)
-        readers = self.reader.copy()  # this read is not a plain one
-        values, self.reader = self.load(plain, offsets, mask), readers
+        before = self.reader.copy(), self.unfenced.copy()  # this read is not a plain one
+        values = self.load(plain, offsets, mask)
+        self.reader, self.unfenced = before
         if self.deferred:  # no write gets past the flight, whose landing is the read to record
             self.deferred.pop()
         return values, Flight(op, self, self._admit(plain, offsets, mask))
+
+    def clear(self, op: Op, offsets: Values, mask: Values) -> None:
+        """Make sums zeros, as a part of the instruction that is about to change them."""
+        zeros = np.zeros(offsets.shape, self.data.dtype)
+        self.store(acting_as(op, "store", self.buffer), offsets, mask, zeros)
+        self.fence(mask)
 
     def accumulate(
         self, op: Op, offsets: Values, mask: Values, update: Callable[[Values], Values]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from rooftile.backends.sim.batch import ELEMENT, LANE, PLANE, along, quote
@@ -9,10 +11,11 @@ from rooftile.backends.sim.flight import acting_as, contested, queue, require_al
 from rooftile.backends.sim.groups import Group, Wait
 from rooftile.errors import KernelError
 from rooftile.ir import matrix
-from rooftile.ir.nodes import Op
-from rooftile.ir.numerics import Values
+from rooftile.ir.nodes import Buffer, Op
+from rooftile.ir.numerics import Values, cast
 
 _LANES = np.arange(32)[:, None]
+_FENCE_FIRST = "Call group_fence() between the two."
 
 
 def require_together(op: Op, group: Group, planes: int = 1) -> None:
@@ -54,6 +57,11 @@ def load_matrices(op: Op, group: Group) -> None:
     group.values[op] = halves.view(np.uint32).reshape(*lead, 4, 32).swapaxes(-1, -2)
 
 
+def round_pair(op: Op, group: Group) -> None:
+    low, high = (cast(group.values[x], op.attr).view(np.uint16).astype(np.uint32) for x in op.args)
+    group.values[op] = low | high << 16
+
+
 def _exact(values: Values, kind: str) -> Values:
     """As f64, which holds every product and every sum of ints."""
     if kind == "tf32":
@@ -71,17 +79,22 @@ def _registers(group: Group, args: tuple[Op, ...]) -> Values:
     return np.concatenate(np.broadcast_arrays(*(_by_lane(group.values[a]) for a in args)), ELEMENT)
 
 
+def _whole(words: Values, kind: str, place: Callable[..., tuple[Values, Values]]) -> Values:
+    """The matrix of which each lane of a plane has these registers."""
+    given = matrix.KINDS[kind][0]
+    held = _exact(np.ascontiguousarray(words).view(given.dtype), kind)
+    rows, steps = place(_LANES, np.arange(held.shape[ELEMENT]), given.itemsize)
+    whole = np.empty((*held.shape[:LANE], 4 * words.shape[ELEMENT], matrix.DEPTH // given.itemsize))
+    whole[..., rows, steps] = held
+    return whole
+
+
 def mma(op: Op, group: Group) -> None:
     require_together(op, group)
-    given, sides = matrix.KINDS[op.attr][0], []
-    for args, place in ((op.args[:4], matrix.lhs_place), (op.args[4:6], matrix.rhs_place)):
-        held = _exact(np.ascontiguousarray(_registers(group, args)).view(given.dtype), op.attr)
-        rows, steps = place(_LANES, np.arange(held.shape[ELEMENT]), given.itemsize)
-        whole = np.empty((*held.shape[:LANE], 4 * len(args), matrix.DEPTH // given.itemsize))
-        whole[..., rows, steps] = held
-        sides.append(whole)
+    lhs = _whole(_registers(group, op.args[:4]), op.attr, matrix.lhs_place)
+    rhs = _whole(_registers(group, op.args[4:6]), op.attr, matrix.rhs_place)
     rows, columns = matrix.sum_place(_LANES, np.arange(4))
-    products = (sides[0] @ sides[1].swapaxes(-1, -2))[..., rows, columns]
+    products = (lhs @ rhs.swapaxes(-1, -2))[..., rows, columns]
     group.values[op] = _added(_registers(group, op.args[6:]), products)
 
 
@@ -94,29 +107,48 @@ def described(descriptor: int, transposed: bool, size: int, row: Values, step: V
     return np.asarray(panel * leading + along_row + step // 8 * stride + step % 8 * matrix.ROW)
 
 
-def group_mma(op: Op, group: Group) -> None:
-    batch, (held, *stages, kind, lhs, rhs) = group.batch, op.attr
-    size, count, pending = matrix.KINDS[kind][0].itemsize, held.shape[0], queue(group, "group")
-    depth, sides = matrix.DEPTH // size, []
-    own_rows = along(PLANE, np.arange(batch.planes) % matrix.GROUP * 16)
-    shares = zip(stages, op.args, (lhs, rhs), (own_rows, 0), (16, 2 * count), strict=True)
-    for stage, arg, operand, first_row, rows in shares:
-        memory, start = contested(group, stage), group.values[arg].astype(np.int64) * size
-        _require_start(op, group, start, operand, stage.name)
-        row, step = divmod(np.arange(rows * depth).reshape(1, 1, 32, -1), depth)  # over the lanes
-        where = described(operand.descriptor, operand.transposed, size, first_row + row, step)
-        offsets = matrix.swizzle(start + where) // size
-        values, flight = memory.start_read(op, offsets, group.active)
-        remedy = "Call fence_shared() in the writing unit, before the barrier."
-        memory.require_fenced(op, offsets, group.active, remedy)
-        pending.add(flight)
-        sides.append(_exact(values, kind).reshape(*values.shape[:LANE], rows, depth))
-    rows, columns = matrix.sum_place(_LANES, np.arange(count))
-    products = (sides[0] @ sides[1].swapaxes(-1, -2))[..., rows, columns]
+def _start_read(op: Op, group: Group, buffer: Buffer, offsets: Values, remedy: str) -> Values:
+    memory = contested(group, buffer)
+    values, flight = memory.start_read(op, offsets, group.active)
+    memory.require_fenced(op, offsets, group.active, remedy)
+    queue(group, "group").add(flight)
+    return values
 
-    sums, offsets = contested(group, held), along(ELEMENT, np.arange(count))
-    sums.require_fenced(op, offsets, group.active, "Call group_fence() between the two.")
-    pending.add(sums.accumulate(op, offsets, group.active, lambda old: _added(old, products)))
+
+def _operand(op: Op, group: Group, side: int, first_row: Values | int, rows: int) -> Values:
+    """The rows of one operand of a `group_mma` that each plane needs."""
+    how: matrix.GroupProduct = op.attr
+    buffer, operand = (how.lhs, how.rhs)[side], how.operands[side]
+    start = group.values[op.args[side]].astype(np.int64)
+    if operand is None:
+        words = _start_read(op, group, buffer, start + along(ELEMENT, np.arange(4)), _FENCE_FIRST)
+        return _whole(_by_lane(words), how.kind, matrix.lhs_place)
+    size = buffer.dtype.itemsize
+    _require_start(op, group, start * size, operand, buffer.name)
+    depth = matrix.DEPTH // size
+    row, step = divmod(np.arange(rows * depth).reshape(1, 1, 32, -1), depth)  # over the lanes
+    where = described(operand.descriptor, operand.transposed, size, first_row + row, step)
+    remedy = "Call fence_shared() in the writing unit, before the barrier."
+    values = _start_read(op, group, buffer, matrix.swizzle(start * size + where) // size, remedy)
+    return _exact(values, how.kind).reshape(*values.shape[:LANE], rows, depth)
+
+
+def group_mma(op: Op, group: Group) -> None:
+    how: matrix.GroupProduct = op.attr
+    count, own_rows = how.sums.shape[0], np.arange(group.batch.planes) % matrix.GROUP * 16
+    lhs, rhs = (
+        _operand(op, group, 0, along(PLANE, own_rows), 16),
+        _operand(op, group, 1, 0, 2 * count),
+    )
+    rows, columns = matrix.sum_place(_LANES, np.arange(count))
+    products = (lhs @ rhs.swapaxes(-1, -2))[..., rows, columns]
+
+    sums, offsets = contested(group, how.sums), along(ELEMENT, np.arange(count))
+    sums.require_fenced(op, offsets, group.active, _FENCE_FIRST)
+    if not how.adds:
+        sums.clear(op, offsets, group.active)
+    flight = sums.accumulate(op, offsets, group.active, lambda old: _added(old, products))
+    queue(group, "group").add(flight)
 
 
 def _require_start(

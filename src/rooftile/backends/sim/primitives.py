@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeAlias
 
-from rooftile.backends.sim import copies, matrices
+from rooftile.backends.sim import barriers, copies, matrices
 from rooftile.backends.sim.flight import fence, queue
 from rooftile.backends.sim.groups import Group, Wait
 from rooftile.ir.matrix import GROUP
@@ -36,11 +36,13 @@ ACTIONS: dict[str, Action] = {
     "async_wait": _wait("async"),
     "load_matrices": matrices.load_matrices,
     "mma": matrices.mma,
+    "round_pair": matrices.round_pair,
     "barrier_init": copies.barrier_init,
     "barrier_arrive": copies.barrier_arrive,
     "barrier_wait": copies.barrier_wait,
     "bulk_copy": copies.bulk_copy,
     "fence_shared": lambda op, group: fence(group, "shared"),
+    "sync_planes": barriers.sync_planes,
     "group_fence": _by_plane_group(lambda op, group: fence(group, "local")),
     "group_mma": _by_plane_group(matrices.group_mma),
     "group_commit": _by_plane_group(_commit("group")),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import rooftile as rt
@@ -11,14 +12,17 @@ from rooftile.ops._attention.scores import (
     HIDDEN,
     Band,
     Head,
+    Staging,
     anywhere,
+    computes,
+    cubes,
     greater,
     is_finite,
     matrices,
     reciprocal,
     store,
 )
-from rooftile.tile import Level, Partitioning, Region, Tile, carry
+from rooftile.tile import Partitioning, Region, Tile, carry
 
 STEPS_IN_A_RUN = 32  # of a long sum
 
@@ -56,12 +60,13 @@ def flash(
     keys: rt.Const[int],
     narrow: rt.Const[bool],
     long: rt.Const[bool],
+    staging: rt.Const[Staging | None],
 ) -> None:
     """Takes `keys` at a step. With `parts`, cubes split the keys, and leave their sums there.
 
     `totals` may be None. It gets a row of the queries' greatest scores, and one of their totals.
     """
-    for cube in p:
+    for cube in cubes(p, staging):
         count = 1 if parts is None else parts[0].shape[1]
         flat, part = cube.origin("b") // count, cube.origin("b") % count
         *given, target, kept = matrices(flat, out, q, k, v, mask, out, totals)
@@ -70,7 +75,9 @@ def flash(
         if parts is not None:
             share = rt.cdiv(stop - first, count * keys) * keys
             first, stop = first + part * share, rt.minimum(stop, first + (part + 1) * share)
-        sums = _walk(head, cube, cube.since(j=first).until(j=stop), keys, long)
+        sums = _walk(head, cube, head.steps(cube, "j", first, stop, keys, staging), long)
+        if not computes(cube, staging):
+            continue
         if parts is None:
             _finish(head, cube, sums, target, kept)
         else:
@@ -79,21 +86,21 @@ def flash(
 
 
 @rt.function
-def _walk(head: Head, cube: Region, seen: Region, keys: int, long: bool) -> Running:
+def _walk(head: Head, cube: Region, walk: Iterable[tuple[Region, Head]], long: bool) -> Running:
     """With `long`, the sums of each run of steps are carried into those of the runs before."""
     queries = head.queries(cube)
     sums = earlier = Running.empty(head, cube)
     steps = 0
-    for step in seen.over(Level.every(j=keys)):
+    for step, here in walk:
         given, shown = head.masking(step)
         wanted = None if shown is None else shown.max("i", partial=True)
         if wanted is None or anywhere(wanted):
-            scores = head.hide(head.products(step, queries), step, given, shown)
+            scores = head.hide(here.products(step, queries), step, given, shown, "j")
             top = greater(scores.reduce(greater, "j", HIDDEN), sums.top)
             weights, fade = head.weight(scores - top), head.weight(sums.top - top)
             total = sums.total * fade + weights.sum("j")
             # What a mask hides from every query, such as a cache's unfilled end, may well be NaN.
-            values = head.values(step) if wanted is None else rt.where(wanted, head.values(step), 0)
+            values = here.values(step) if wanted is None else rt.where(wanted, here.values(step), 0)
             mixed = sums.mixed * fade + tile.dot(head.operand(weights), values, "j")
             sums, steps = Running(top, total, mixed), steps + 1
             if long and steps % STEPS_IN_A_RUN == 0:

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import rooftile as rt
 from rooftile.ops._arguments import computed_in, device_for, find_dtype
-from rooftile.tile import Levels
+from rooftile.ops._attention.scores import Staging
+from rooftile.tile import Levels, LoadSpecialization, Reader, Role
 
 _FEW_QUERIES = 4  # up to here, a block of queries would be mostly padding
 _SMALL = 1 << 22  # multiply-adds
 _MATRIX_SIDE = 16
+_STAGED_SIDE = 64  # elements in a row of a swizzled stage
+_SPARE_BYTES = 6 << 10  # of shared memory, for barriers and reductions
+_BY_LOADERS = LoadSpecialization(Role.LOAD_ONLY, Role.LOAD_ONLY)
 _GROUP = 4  # planes that multiply matrices together
 _MOST_PARTS = 16
 _KEYS_IN_A_STEP = 96  # on a CPU: whole register tiles, whose scores stay in the nearest cache
@@ -38,6 +43,32 @@ class Blocks:
             return levels.plane_groups(_GROUP, **{held: groups})
         levels = Levels.leaf(**leaf | {held: leaf[held] // self.planes})
         return levels.planes(**{held: self.planes}) if self.planes > 1 else levels
+
+
+@dataclass(frozen=True)
+class StagedBlocks(Blocks):
+    """For matrix instructions, which read the walk's blocks from a ring in shared memory.
+
+    `loads` is for the keys and the values, or for the queries and the result's gradient. Arrays
+    that load-only planes cannot copy in bulk are left to the main ones.
+    """
+
+    depth: int = 2
+    loads: LoadSpecialization = LoadSpecialization()  # noqa: RUF009 - it is immutable
+
+    def staging(self, *arrays: Any) -> Staging | None:
+        from rooftile.tile.primitives import reader_for  # on demand, since a first call is timed
+
+        readers = {reader_for(x) for x in arrays}
+        if Reader.SWIZZLED in readers or any(x.strides[-1] != x.dtype.itemsize for x in arrays):
+            return None
+        in_bulk = self.loads.is_specialized and readers == {Reader.BULK}
+        return Staging(Reader.BULK if in_bulk else Reader.ASYNC, self.depth)
+
+    def walk(self, held: str, staging: Staging | None, **leaf: int) -> Levels:
+        """Below a cube. One unit issues bulk copies, but registers change hands by whole groups."""
+        levels = self.levels(held, **leaf).walk_every("j" if held == "i" else "i")
+        return levels.filled_by(_GROUP) if staging and staging.reader is Reader.BULK else levels
 
 
 @dataclass(frozen=True)
@@ -69,12 +100,14 @@ class AttentionProblem(NamedTuple):
     e: int
     dtype: Any
     properties: Any
+    masked: bool = False
 
     @staticmethod
-    def of(k: Any, out: Any) -> AttentionProblem:
+    def of(k: Any, out: Any, mask: Any = None) -> AttentionProblem:
         *batches, queries, e = out.shape
         sizes = math.prod(batches), queries, k.shape[-2], int(k.shape[-1]), int(e)
-        return AttentionProblem(*sizes, find_dtype(out.dtype), device_for(out).properties)
+        properties = device_for(out).properties
+        return AttentionProblem(*sizes, find_dtype(out.dtype), properties, mask is not None)
 
     def rounded(self) -> AttentionProblem:
         heads, queries, keys = map(_rounded, self[:3])
@@ -87,9 +120,9 @@ class AttentionProblem(NamedTuple):
     def has(self, instruction: str) -> bool:
         return f"{instruction}.{self.dtype}" in self.properties.matrix_instructions
 
-    def features(self, narrow: bool) -> list[int]:
+    def features(self, narrow: bool, staged: bool = False) -> list[int]:
         """The sizes of tiles along `d` and `e`."""
-        side = _MATRIX_SIDE if narrow else 1
+        side = _STAGED_SIDE if staged else _MATRIX_SIDE if narrow else 1
         return [rt.cdiv(n or 1, side) * side for n in (self.d, self.e)]
 
 
@@ -164,14 +197,55 @@ def _planes(problem: AttentionProblem, units: int, rows: int) -> int:
     return max(1, min(rows, min(units, properties.max_units) // properties.plane_dim))
 
 
+def _fitting(
+    problem: AttentionProblem, shapes: list[tuple[int, int]], beside: Callable[[int, int], int]
+) -> list[StagedBlocks]:
+    """From the rows that a cube holds and those of a step, as `queries` and `keys`.
+
+    `beside` gives the elements that such a cube has in shared memory besides its ring.
+    """
+    d, e = problem.features(True, staged=True)
+    grouped, found = problem.has("wgmma"), []
+    for held, step in shapes if 0 < min(problem.d, problem.e) and d <= _WIDEST_VALUES else ():
+        room = problem.properties.shared_bytes - _SPARE_BYTES - 3 * beside(held, step)
+        if (depth := min(room // (2 * step * (d + value_features(e))), 3)) > 1:
+            plan = StagedBlocks(held, step, held // _MATRIX_SIDE, grouped, depth=depth)
+            found += [replace(plan, loads=_BY_LOADERS)] * grouped + [plan]
+    return found
+
+
+def _staged(problem: AttentionProblem) -> list[StagedBlocks]:
+    """A plane has 16 queries. Their sums, and a step's scores and weights, stay in registers."""
+    d, e = problem.features(True, staged=True)
+    e = value_features(e)
+    steps = [128, 64] if problem.has("wgmma") and e <= 128 else [64, 32] if d + e <= 256 else [32]
+    steps = [64] if problem.has("wgmma") and (problem.masked or e > 128) else steps
+    steps = [n for n in steps if n <= problem.keys] or steps[-1:]
+    enough = 2 * problem.heads * problem.queries >= 128 * problem.properties.cores
+    shapes = [(held, n) for n in steps for held in (128, 64)[:: 1 if enough else -1]]
+    found = _fitting(problem, shapes, lambda held, step: held * d + step * e * problem.masked)
+    if found and not found[0].grouped and d + e <= 256:  # with 32 each, planes load half as much
+        roomy = d + e <= 128 and not problem.masked
+        found.insert(0 if roomy else 1, replace(found[0], planes=found[0].planes // 2))
+    return found
+
+
+def _staged_gradients(problem: AttentionProblem) -> list[StagedBlocks]:
+    """A plane has 16 keys, and sums both their gradients. In the other launch it has 16 queries."""
+    features = sum(problem.features(True, staged=True))
+    step = 64 if features <= 128 or (problem.has("wgmma") and not problem.masked) else 32
+    shapes = [(128, step), (64, step)] if features <= 256 else []
+    found = _fitting(problem, shapes, lambda held, step: (held + step // 2) * features)
+    found = [plan for plan in found if plan.queries <= max(problem.keys, 64)]
+    return [replace(plan, queries=plan.keys, keys=plan.queries) for plan in found]
+
+
 def _on_planes(problem: AttentionProblem) -> list[Blocks]:
     """A unit's share of the queries and of their sums should stay in registers."""
     features = problem.d + value_features(problem.e)
     if problem.has("mma"):
         keys = 64 if features <= 256 else 32
-        found = [Blocks(64, keys, 4), Blocks(128, keys, 8), Blocks(16, 32)]
-        if problem.has("wgmma") and features <= 256:
-            found = [Blocks(128, 64, 8, True), Blocks(64, 64, 4, True), *found]
+        found = [*_staged(problem), Blocks(64, keys, 4), Blocks(16, 32)]
     else:
         shapes = (32, 32, 128), (64, 32, 256), (32, 16, 128), (16, 16, 128), (8, 16, 128)
         found = [
@@ -199,7 +273,8 @@ def gradient_candidates(problem: AttentionProblem) -> list[Blocks]:
     wanted = rt.cdiv(properties.cores * (1 if properties.serial_units else 2), problem.heads)
     tries = [(plan, wanted) for plan in found]
     tries.insert(1, (found[0], 2 * wanted))  # for heads that do not share out evenly
-    return [
+    in_one_launch = [
         replace(plan, parts=min(parts, _MOST_PARTS, rt.cdiv(problem.keys, plan.keys)))
         for plan, parts in tries
     ]
+    return [*(_staged_gradients(problem) if problem.has("mma") else ()), *in_one_launch]

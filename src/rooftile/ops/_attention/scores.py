@@ -6,7 +6,8 @@ The axes are `i` for queries, `j` for keys, `d` for their features, and `e` for 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,11 +15,13 @@ import numpy as np
 import rooftile as rt
 from rooftile import tile
 from rooftile.ops._arguments import computed_in, unravel
-from rooftile.tile import Level, Region, Tile
+from rooftile.tile import Level, Partitioning, Reader, Region, Tile, View
 
 HIDDEN = -math.inf  # the score of a key that a query does not see
 FEATURES_IN_A_RUN = 256  # that one `dot` adds up
 _LOG2_E = math.log2(math.e)
+_AXES = {"q": "id", "k": "jd", "v": "je", "grad": "ie"}
+_WALKED = {"i": ("q", "grad"), "j": ("k", "v")}
 
 
 class Band(NamedTuple):
@@ -26,6 +29,13 @@ class Band(NamedTuple):
 
     shift: int
     width: int
+
+
+class Staging(NamedTuple):
+    """How a walk's blocks are copied to shared memory, ahead of the matrix instructions."""
+
+    reader: Reader
+    depth: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +49,8 @@ class Head:
     k: rt.Tensor
     v: rt.Tensor
     mask: rt.Tensor | None
+    grad: rt.Tensor | None = None  # that of the result
+    stages: Mapping[str, View] = field(default_factory=dict)  # of a step, by the matrix's name
 
     @property
     def dtype(self) -> Any:
@@ -69,16 +81,45 @@ class Head:
     def operand(self, x: Tile) -> Tile:
         return x.astype(self.q.dtype if self.narrow else self.dtype)
 
+    def padded(self, x: rt.Tensor, region: Region, *axes: str, fill: Any = 0) -> Tile:
+        """Beside matrix instructions, masks would cost most. So `hide` deals with the edges."""
+        return tile.view(x, *axes).at(region).load(fill if self.narrow else None)
+
+    def block(self, name: str, region: Region) -> Tile:
+        """Of one of the matrices, as an operand."""
+        if name in self.stages:
+            return self.stages[name].load(0)
+        return self.operand(self.padded(getattr(self, name), region, *_AXES[name]))
+
+    @rt.function
+    def steps(
+        self, region: Region, axis: str, first: Any, stop: Any, size: int, staging: Staging | None
+    ) -> Iterator[tuple[Region, Head]]:
+        """A walk over keys or queries, and the head to read each step from.
+
+        A staged walk's last step goes on past `stop`, where all must be hidden.
+        """
+        rest = region.since(**{axis: first})
+        if staging is None:
+            for step in rest.until(**{axis: stop}).over(Level.every(**{axis: size})):
+                yield step, self
+        else:
+            names, (reader, depth) = _WALKED[axis], staging
+            views = [tile.view(getattr(self, name), *_AXES[name]) for name in names]
+            count = rt.cdiv(rt.maximum(stop - rest.origin(axis), 0), size)
+            for step, stages in tile.staged(rest, *views, depth=depth, readers=reader, steps=count):
+                yield step, replace(self, stages=dict(zip(names, stages, strict=True)))
+
     def queries(self, region: Region) -> Tile:
         """As `products` takes them."""
-        queries = self.operand(load(self.q, region, "i", "d"))
+        queries = self.block("q", region)
         return queries if self.narrow else queries * self.dtype(self.scale * self.unit)
 
     def keys(self, region: Region) -> Tile:
-        return self.operand(load(self.k, region, "j", "d"))
+        return self.block("k", region)
 
     def values(self, region: Region) -> Tile:
-        return self.operand(load(self.v, region, "j", "e"))
+        return self.block("v", region)
 
     def keys_seen(self, region: Region) -> tuple[Any, Any]:
         """From which key, and up to which, some query of the region may see."""
@@ -99,7 +140,7 @@ class Head:
         """The mask's tile, and where it lets a query see a key."""
         if self.mask is None:
             return None, None
-        given = load(self.mask, step, "i", "j")
+        given = self.padded(self.mask, step, "i", "j", fill=HIDDEN if self.adds_mask else 0)
         return given, given != HIDDEN if self.adds_mask else given
 
     @rt.function
@@ -114,15 +155,46 @@ class Head:
                 total += tile.dot(self.queries(run), self.keys(run), "d")
         return total * self.dtype(self.scale * self.unit) if self.narrow else total
 
-    def hide(self, scores: Tile, step: Region, given: Any, shown: Any) -> Any:
+    def _lead(self, step: Region) -> Any:
+        """The place in the step of the last key that its first query sees."""
+        assert self.band is not None
+        return step.origin("i") + self.band.shift - step.origin("j")
+
+    def is_edge(self, step: Region, walked: str) -> Any:
+        """Whether a step has scores to hide, besides a mask's: past the end, or off the band."""
+        sizes = step.shape("i", "j")
+        edge = step.size(walked) < sizes[walked]
+        if self.band is None:
+            return edge
+        lead = self._lead(step)
+        return edge | (lead < sizes["j"] - 1) | (lead + sizes["i"] > self.band.width)
+
+    def may_hide(self, step: Region, walked: str) -> Any:
+        """It asks at run time only where the answer spares a stage a copy."""
+        if self.stages and self.band is not None and self.mask is None:
+            return self.is_edge(step, walked)
+        return self.hides
+
+    def _in_band(self, step: Region, i: Tile, j: Tile) -> Any:
+        assert self.band is not None
+        lead = self._lead(step)
+        return (j <= i + _narrowed(lead)) & (j > i + _narrowed(lead - self.band.width))
+
+    @rt.function
+    def hide(self, scores: Tile, step: Region, given: Any, shown: Any, walked: str) -> Any:
         """Apply the mask and the band. A hidden key stays so even if its score is NaN."""
         if shown is not None:
             added = scores + given.astype(self.dtype) if self.adds_mask else scores
             scores = rt.where(shown, added, HIDDEN)
-        if self.band is not None:
-            i, j = ((step.indices(axis) - step.origin(axis)).astype(rt.i32) for axis in "ij")
-            lead = step.origin("i") + self.band.shift - step.origin("j")
-            inside = (j <= i + _narrowed(lead)) & (j > i + _narrowed(lead - self.band.width))
+        if not self.narrow:
+            if self.band is not None:
+                i, j = [(step.indices(axis) - step.origin(axis)).astype(rt.i32) for axis in "ij"]
+                scores = rt.where(self._in_band(step, i, j), scores, HIDDEN)
+        elif self.is_edge(step, walked):
+            places = {axis: tile.arange(**step.shape(axis)) for axis in "ij"}
+            inside = places[walked] < rt.i32(step.size(walked))
+            if self.band is not None:
+                inside = inside & self._in_band(step, *places.values())
             scores = rt.where(inside, scores, HIDDEN)
         return scores
 
@@ -153,6 +225,23 @@ def store(x: rt.Tensor, region: Region, value: Tile, *axes: str) -> None:
     tile.view(x, *axes).at(region).store(value, combine="separate")
 
 
+def cubes(p: Partitioning, staging: Staging | None) -> Iterable[Region]:
+    if staging is None or staging.reader is not Reader.BULK:
+        return p
+    from rooftile.tile.primitives import by_role  # on demand, since a first call is timed
+
+    return by_role(p)
+
+
+def computes(cube: Region, staging: Staging | None) -> bool:
+    """False in the copy of a kernel that load-only planes run."""
+    if staging is None:
+        return True
+    from rooftile.tile.primitives import is_loader
+
+    return not is_loader(cube)
+
+
 def anywhere(flags: Any) -> Any:
     """Whether any element of a tile of bools is true."""
     for axis in flags.axes:
@@ -165,8 +254,8 @@ def is_finite(x: Any) -> Any:
 
 
 def greater(a: Any, b: Any) -> Any:
-    """Cheaper than `rt.maximum`, since it may drop a NaN. That NaN still reaches the sums."""
-    return rt.where(a > b, a, b)
+    """It may drop a NaN, which is cheaper but on a recent GPU. That NaN still reaches the sums."""
+    return rt.maximum(a, b) if rt.device_properties().matrix_instructions else rt.where(a > b, a, b)
 
 
 def reciprocal(total: Any) -> Any:

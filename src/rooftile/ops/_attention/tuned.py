@@ -13,11 +13,12 @@ import rooftile as rt
 from rooftile.ops import _reductions
 from rooftile.ops._arguments import computed_in, scratch, streaming
 from rooftile.ops._attention.flash import STEPS_IN_A_RUN, flash, merge
-from rooftile.ops._attention.gradient import backward
+from rooftile.ops._attention.gradient import backward, backward_for_keys, backward_for_queries
 from rooftile.ops._attention.plans import (
     AttentionProblem,
     Blocks,
     Runs,
+    StagedBlocks,
     VectorBlocks,
     blocks_of,
     candidates,
@@ -26,6 +27,8 @@ from rooftile.ops._attention.plans import (
 )
 from rooftile.ops._attention.scores import Band
 from rooftile.tile import Levels, Partitioning, Space
+
+_NARROW_RUN = 1 << 15  # keys, whose sum errs less than its rounding to 16 bits does
 
 
 def _kernels(function: Callable[..., None]) -> dict[bool, Any]:
@@ -37,15 +40,16 @@ def _kernels(function: Callable[..., None]) -> dict[bool, Any]:
 
 
 FLASH, MERGE, BACKWARD = _kernels(flash), _kernels(merge), _kernels(backward)
+FOR_QUERIES, FOR_KEYS = _kernels(backward_for_queries)[False], _kernels(backward_for_keys)[False]
 
 
-def _configs(k: Any, out: Any) -> list[list[dict[str, Any]]]:
-    problem = AttentionProblem.of(k, out)
+def _configs(k: Any, mask: Any, out: Any) -> list[list[dict[str, Any]]]:
+    problem = AttentionProblem.of(k, out, mask)
     return _tiers(candidates(problem), problem.queries > 1 and problem.rounded().is_small)
 
 
-def _gradient_configs(k: Any, out: Any) -> list[list[dict[str, Any]]]:
-    problem = AttentionProblem.of(k, out)
+def _gradient_configs(k: Any, mask: Any, out: Any) -> list[list[dict[str, Any]]]:
+    problem = AttentionProblem.of(k, out, mask)
     *usual, last = gradient_candidates(problem)  # which is for heads so large that no other fits
     return [*_tiers(usual, problem.rounded().is_small), [{"plan": last}]]
 
@@ -96,12 +100,17 @@ def _cut(problem: AttentionProblem, levels: Levels, parts: int) -> Partitioning:
 def _forward(
     given: tuple[Any, ...], totals: Any, scale: float, causal: bool | Band, plan: Blocks | Runs
 ) -> None:
-    q, k, _, _, out = given
+    q, k, v, _, out = given
     problem = AttentionProblem.of(k, out)
     blocks, serial = blocks_of(plan, problem), problem.properties.serial_units
     narrow = isinstance(plan, Blocks) and problem.has("mma")
-    d, e = problem.features(narrow)
-    levels = blocks.levels("i", i=blocks.queries, d=d, e=value_features(e)).walk_every("j")
+    staging = plan.staging(k, v) if isinstance(plan, StagedBlocks) else None
+    d, e = problem.features(narrow, staging is not None)
+    leaf = {"i": blocks.queries, "d": d, "e": value_features(e)}
+    if isinstance(plan, StagedBlocks):
+        levels = plan.walk("i", staging, j=plan.keys, **leaf)
+    else:
+        levels = blocks.levels("i", **leaf).walk_every("j")
     # Under a causal mask late queries take longest, so they go first and the rest fill in.
     levels = levels.cubes("i", "e", "b").reversed("i").flattened()
     levels = levels.evened("i") if isinstance(plan, VectorBlocks) else levels
@@ -111,8 +120,9 @@ def _forward(
         each = problem.heads, blocks.parts
         parts = tuple(scratch(out, (*each, *shape), computed_in(q.dtype)) for shape in shapes)
     given = *given, totals, scale, _band(causal, problem.queries), parts
-    long = isinstance(plan, Runs) or problem.keys > 2 * STEPS_IN_A_RUN * blocks.keys
-    FLASH[serial][_cut(problem, levels, blocks.parts)](*given, blocks.keys, narrow, long)
+    short = _NARROW_RUN if narrow else 2 * STEPS_IN_A_RUN * blocks.keys
+    long = isinstance(plan, Runs) or problem.keys > short
+    FLASH[serial][_cut(problem, levels, blocks.parts)](*given, blocks.keys, narrow, long, staging)
     if parts:
         MERGE[serial][_cut(problem, levels, 1)](*given)
 
@@ -176,7 +186,11 @@ def gradients(
     plan: Blocks,
 ) -> None:
     problem = AttentionProblem.of(k, out)
-    narrow = problem.has("mma")
+    band, narrow = _band(causal, problem.queries), problem.has("mma")
+    if isinstance(plan, StagedBlocks):
+        given = q, k, v, mask, out, totals, grad
+        _in_two_launches(problem, given, of_q, (of_k, of_v, of_scores), scale, band, plan)
+        return
     d, e = problem.features(narrow)
     levels = plan.levels("j", j=plan.keys, d=d, e=e).walk_every("i")
     levels = levels.walk_every("j").cubes("b")
@@ -184,7 +198,36 @@ def gradients(
     means = scratch(out, (problem.heads * plan.parts, problem.queries), of_q.dtype)
     BACKWARD[problem.properties.serial_units][_cut(problem, levels, plan.parts)](
         *(q, k, v, mask, out, totals, grad, copies, of_k, of_v, of_scores, means),
-        *(scale, _band(causal, problem.queries), plan.queries, plan.parts, narrow),
+        *(scale, band, plan.queries, plan.parts, narrow),
     )
     if plan.parts > 1:
         _reductions.sum(copies, 0, out=of_q)
+
+
+def _in_two_launches(
+    problem: AttentionProblem,
+    given: tuple[Any, ...],
+    of_q: Any,
+    others: tuple[Any, ...],
+    scale: float,
+    band: Band | None,
+    plan: StagedBlocks,
+) -> None:
+    """In the first, a cube holds as many queries as it holds keys in the second."""
+    q, k, v, _, out, _, grad = given
+    held, step = plan.keys, plan.queries
+    notes = scratch(out, (problem.heads, 2, problem.queries), of_q.dtype)
+
+    staging = plan.staging(k, v)
+    d, e = problem.features(True, staging is not None)
+    levels = plan.walk("i", staging, i=held, j=step, d=d, e=e).cubes("i", "b").reversed("i")
+    FOR_QUERIES[_cut(problem, levels.flattened(), 1)](
+        *given, of_q, notes, scale, band, step, staging
+    )
+
+    staging = plan.staging(q, grad)
+    d, e = problem.features(True, staging is not None)
+    levels = plan.walk("j", staging, i=step, j=held, d=d, e=e).cubes("j", "b")
+    FOR_KEYS[_cut(problem, levels.flattened(), 1)](
+        *given, *others, notes, scale, band, step, staging
+    )

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
 from typing import Any
 
 import rooftile as rt
 from rooftile import tile
 from rooftile.ops import _axes
-from rooftile.ops._arguments import Call, computed_in, listed, streaming
+from rooftile.ops._arguments import Call, computed_in, device_for, listed, streaming
 from rooftile.ops._rows.normalising import Eps, eps_argument, measure
 from rooftile.ops._rows.passes import Rows
-from rooftile.ops._tiling import Config, configs, load, partitioning, store
+from rooftile.ops._tiling import Config, configs, is_small, load, partitioning, side_by_side, store
 from rooftile.tile import Partitioning, Region, Tile
+
+_PER_UNIT = 32  # elements in a GPU's unit, or twice as many where that lets a cube hold a row
+_MOST_PLANES = 16  # with more, a unit would have only 64 registers
 
 
 def _stored(out: Any, step: Region, values: Tile) -> Tile:
@@ -22,7 +26,9 @@ def _stored(out: Any, step: Region, values: Tile) -> Tile:
 
 @rt.function
 def _softmax_of(rows: Rows, x: Any, out: Any, log: bool) -> None:
-    values = rows.kept(lambda step: load(x, step))
+    # A GPU would mask the padding in each pass, and a CPU stops its loops there.
+    fill = None if rt.device_properties().serial_units else -math.inf
+    values = rows.kept(lambda step: load(x, step, fill))
     peak = rows.greatest(values)
     weights = rows.kept(lambda step: rt.exp(values(step) - peak))
     if rows.walks and rt.device_properties().serial_units and out.dtype == rows.dtype and not log:
@@ -70,10 +76,24 @@ def norm_rows(
             store(out, step, result)
 
 
+def _in_registers(x: Any) -> list[Config]:
+    """On a GPU: cubes that hold whole rows, and so read them once. The fewest planes come first."""
+    properties, length = device_for(x).properties, x.shape[-1]
+    if properties.serial_units or side_by_side(x):
+        return []
+    plane, n = properties.plane_dim, 1 << max(length - 1, 3).bit_length()
+    if n < _PER_UNIT * plane // 2:
+        return [{"m": _PER_UNIT * plane // 2 // n, "n": n, "planes": 1}]
+    planes = min(rt.cdiv(n, _PER_UNIT * plane), _MOST_PLANES, properties.max_units // plane)
+    most = _PER_UNIT * plane * planes
+    return [{"m": 1, "n": n if n <= 2 * most else most, "planes": planes}]
+
+
 def configs_for(x: Any) -> list[Config]:
     # Several tiles of strided lines may be held at once, and must fit a core's scratch memory.
     across = [(32, 1024 if x.dtype.itemsize == 8 else 2048)]
-    return configs(x, [(1, 4096)], across, per_unit=32)
+    first, others = _in_registers(x), configs(x, [(1, 4096)], across, per_unit=_PER_UNIT)
+    return first if first and is_small(x) else first + [c for c in others if c not in first]
 
 
 @rt.autotune(

@@ -57,7 +57,7 @@ class Rows:
 
 
 def _greater(a: Any, b: Any) -> Any:
-    return rt.where(a > b, a, b)
+    return rt.maximum(a, b) if rt.device_properties().matrix_instructions else rt.where(a > b, a, b)
 
 
 def _add(total: Tile, term: Tile, lost: Tile) -> tuple[Tile, Tile]:

@@ -54,6 +54,10 @@ class Source(ABC):
         """The source to read this box from. `regular(axis)`: the partitioning's levels cut it."""
         return self
 
+    def for_tile(self, box: Box) -> Source:
+        """The source to load this box from as one tile, with zeros for its padding."""
+        return self
+
     def require(self, space: Box) -> None:  # noqa: B027 - only tensors have a shape to check
         """Fail the launch unless the source covers the space. Accesses are then unchecked."""
 
@@ -62,6 +66,7 @@ class Strided(Source):
     """Elements at offsets in a tensor's memory."""
 
     tensor: Tensor
+    swizzled = False  # whether it is one whole swizzled stage, whose offsets are swizzled later
 
     @abstractmethod
     def locate(self, corner: Corner, step: Mapping[str, Int], axis: str) -> tuple[Int, Int]:

@@ -12,7 +12,7 @@ from rooftile.errors import CompileError
 from rooftile.ir.types import DType
 from rooftile.language import api as rt
 from rooftile.language.builtins.tensor import Tensor, allocate
-from rooftile.language.core.values import as_dtype
+from rooftile.language.core.values import as_dtype, to_index
 from rooftile.language.flow.loops import Range
 from rooftile.tile.kernel.lowering import lanes
 from rooftile.tile.kernel.pairs import PairedStage, in_pairs, pairs_of
@@ -258,7 +258,7 @@ def per_view(given: Any, count: int, what: str) -> list[Any]:
 class StagedWalk:
     """The steps of the walk below a region, by their number."""
 
-    def __init__(self, region: Region) -> None:
+    def __init__(self, region: Region, most: Any = None) -> None:
         if not region._below or region._below[0].scope is not None:
             raise CompileError("tile.staged needs a region whose next level is a walk")
         self.region, self.level = region, region._below[0]
@@ -268,6 +268,9 @@ class StagedWalk:
         )
         self.counts = [rt.maximum(cdiv(stop, step), 0) for _, stop, step in self.placement.loops]
         self.total = math.prod(self.counts)
+        if most is not None:
+            to_index(most, "steps")  # which refuses what is no int
+            self.total = rt.minimum(self.total, rt.maximum(most, 0))
 
     def step(self, number: Int) -> Region:
         counters: list[Int] = []

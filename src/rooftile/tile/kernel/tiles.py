@@ -19,7 +19,7 @@ from rooftile.language.core.values import Value, as_dtype, is_number, kind_of, s
 from rooftile.tile.kernel import folding
 from rooftile.tile.kernel.functions import map_elements
 from rooftile.tile.kernel.lowering import lanes, lower_at_the_end
-from rooftile.tile.kernel.masks import IN_PLACE, common, in_any, meeting, repeated
+from rooftile.tile.kernel.masks import IN_PLACE, common, counting, in_any, meeting, repeated
 from rooftile.tile.kernel.partial_results import Audit
 from rooftile.tile.kernel.presence import NUMBER, Edge, Presence
 from rooftile.tile.kernel.starts import reached, restored, to_compute
@@ -355,6 +355,14 @@ def full(value: Any, dtype: Any, /, **sizes: int) -> Tile:
         raise CompileError("tile.full takes one number. To repeat a tile, add it to one of zeros")
     known = {axis: static_int(size, "a tile's size") for axis, size in sizes.items()}
     return tile_of(as_dtype(dtype)(value), known)
+
+
+def arange(**size: int) -> Tile:
+    """The i32s from 0 up, along one axis and with no padding: `arange(n=8)`."""
+    if len(size) != 1:
+        raise CompileError("tile.arange takes one axis and its size, as in tile.arange(n=8)")
+    [(axis, count)] = full(0, rt.i32, **size)._sizes.items()
+    return tile_of(counting(axis, count), {axis: count})
 
 
 def _along(axis: str, tiles: Sequence[Tile]) -> tuple[dict[str, int], Presence]:

@@ -144,7 +144,8 @@ class _Part:
             {axis: cast_op(edge.high, rt.i32) for axis, edge in self.presence.by_axis.items()},
         )
         order = sorted(sizes, key=lambda axis: axis == source.contiguous)
-        how = Transfer(buffer, tuple(order), None if own else self.region._team(), adds)
+        team = None if own else self.region._team()
+        how = Transfer(buffer, tuple(order), team, adds, source.swizzled)
         return given.emit(b, kind, how, sizes, trace.site())
 
     def called(self, fill: Any) -> Any:
@@ -182,7 +183,10 @@ def sizes_of_part(source: Source, region: Region) -> dict[str, int]:
 def load_tile(source: Source, region: Region, fill: Any, mask: Any) -> Tile:
     if fill is not None and not (is_number(fill) and not kind_of(fill).width):
         raise CompileError(f"fill= is one number, not {fill!r}")
-    part, padding = _Part.of(source, region, mask), 0 if fill is None else fill
+    padding = 0 if fill is None else fill
+    if mask is None and type(padding) is int and padding == 0:
+        source = source.for_tile(region._box)
+    part = _Part.of(source, region, mask)
     if isinstance(source, Strided):
         value = Value(part.transfer("tile_load", cast_op(padding, source.dtype)))
     else:

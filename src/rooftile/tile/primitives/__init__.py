@@ -17,7 +17,7 @@ from rooftile.tile.primitives.matrices import (
     mma,
     set_registers,
 )
-from rooftile.tile.primitives.pipeline import by_role
+from rooftile.tile.primitives.pipeline import by_role, is_loader
 from rooftile.tile.primitives.rings import reader_for
 from rooftile.tile.primitives.swizzling import Swizzled, swizzled
 
@@ -34,6 +34,7 @@ __all__ = [
     "group_fence",
     "group_mma",
     "group_wait",
+    "is_loader",
     "load_matrices",
     "mma",
     "reader_for",

@@ -48,10 +48,40 @@ def mma(kind: str, lhs: Sequence[Any], rhs: Sequence[Any], sums: Any) -> Any:
     return Value(emit(f"mma.{kind}", "mma", *operands, attr=kind, type=Type(wide, 4)))
 
 
+def _is_whole_local(given: Any, dtype: DType) -> bool:
+    local = isinstance(given, Tensor) and given._buffer.space == "local" and given.dtype is dtype
+    return local and given.shape == given._buffer.shape and given._steps == (1,)
+
+
+def _in_a_stage(
+    kind: str, stage: Any, at: Any, size: int, turned: bool
+) -> tuple[Int, matrix.MatrixOperand]:
+    """Where an operand of `group_mma` starts, and how it lies."""
+    given = types_of(kind)[0]
+    if require_stage(stage, "group_mma").dtype is not given:
+        raise CompileError(f"group_mma of {kind} takes stages of {given}, not {stage.dtype}")
+    if turned and given.bits != 16:
+        raise CompileError(
+            f"group_mma cannot transpose {given}: both stages must be contiguous along the "
+            "sum. Lay the operands out so, or use planes in place of plane groups"
+        )
+    depth = matrix.DEPTH // given.itemsize
+    row, column = stage._place(at, *((depth, size) if turned else (size, depth)))
+    grains = ((row, 8), (column, stage._width if turned else depth))
+    if any((known(place) or 0) % grain for place, grain in grains):
+        raise CompileError(
+            f"an operand of group_mma starts at a multiple of {tuple(g for _, g in grains)}"
+        )
+    panel = stage.shape[0] * stage._width
+    within = row * stage._width + column // stage._width * panel + column % stage._width
+    operand = matrix.MatrixOperand(bool(turned), panel * given.itemsize)
+    return stage._tensor._offset + within, operand
+
+
 def group_mma(
     kind: str,
     sums: Tensor,
-    lhs: Swizzled,
+    lhs: Swizzled | Tensor,
     lhs_at: Any,
     rhs: Swizzled,
     rhs_at: Any,
@@ -60,39 +90,27 @@ def group_mma(
     """Start to add a product over 32 bytes to a plane group's 64 x n sums.
 
     `sums` is an `rt.local` of n / 2. A stage's rows are those of the sums (`lhs`) or their columns
-    (`rhs`), and the sum runs along them, or with `transposed` down them.
+    (`rhs`), and the sum runs along them, or with `transposed` down them. `lhs` may also be an
+    `rt.local` of u32s: the four from the constant `lhs_at` on are those that `mma` would take.
     """
-    given, wide = types_of(kind)
+    wide = types_of(kind)[1]
     having(f"wgmma.{kind}")
-    local = isinstance(sums, Tensor) and sums._buffer.space == "local" and sums.dtype is wide
-    if not local or sums.shape != sums._buffer.shape or sums.ndim != 1 or sums._steps != (1,):
+    if not _is_whole_local(sums, wide):
         raise CompileError(f"group_mma of {kind} adds to a whole rt.local(n // 2, rt.{wide})")
     step = 8 if wide.is_float else 16
     columns = bounded(2 * len(sums), "the columns of a group_mma", step, matrix.MOST_ROWS, step)
-    starts, operands = [], []
-    for stage, at, size, turned in zip(
-        (lhs, rhs), (lhs_at, rhs_at), (16 * matrix.GROUP, columns), transposed, strict=True
-    ):
-        if require_stage(stage, "group_mma").dtype is not given:
-            raise CompileError(f"group_mma of {kind} takes stages of {given}, not {stage.dtype}")
-        if turned and given.bits != 16:
-            raise CompileError(
-                f"group_mma cannot transpose {given}: both stages must be contiguous along the "
-                "sum. Lay the operands out so, or use planes in place of plane groups"
-            )
-        depth = matrix.DEPTH // given.itemsize
-        row, column = stage._place(at, *((depth, size) if turned else (size, depth)))
-        grains = ((row, 8), (column, stage._width if turned else depth))
-        if any((known(place) or 0) % grain for place, grain in grains):
-            raise CompileError(
-                f"an operand of group_mma starts at a multiple of {tuple(g for _, g in grains)}"
-            )
-        panel = stage.shape[0] * stage._width
-        within = row * stage._width + column // stage._width * panel + column % stage._width
-        starts.append(stage._tensor._offset + within)
-        operands.append(matrix.MatrixOperand(bool(turned), panel * given.itemsize))
-    attr = sums._buffer, lhs._buffer, rhs._buffer, kind, *operands
-    emit(f"wgmma.{kind}", "group_mma", *starts, attr=attr)
+    left: tuple[Int, matrix.MatrixOperand | None]
+    if not isinstance(lhs, Tensor):
+        left = _in_a_stage(kind, lhs, lhs_at, 16 * matrix.GROUP, transposed[0])
+    elif _is_whole_local(lhs, rt.u32) and not transposed[0]:
+        left = bounded(lhs_at, "the first of four registers", 0, len(lhs) - 4), None
+    else:
+        raise CompileError(
+            "group_mma takes a stage as lhs, or a whole rt.local of u32s that is not transposed"
+        )
+    right = _in_a_stage(kind, rhs, rhs_at, columns, transposed[1])
+    how = matrix.GroupProduct(sums._buffer, lhs._buffer, rhs._buffer, kind, (left[1], right[1]))
+    emit(f"wgmma.{kind}", "group_mma", left[0], right[0], attr=how)
 
 
 def group_fence() -> None:

@@ -19,7 +19,7 @@ from rooftile.tile.kernel.views import View
 from rooftile.tile.partition.boxes import Instance, Int
 from rooftile.tile.partition.roles import LoadSpecialization, Role
 from rooftile.tile.primitives import copies, matrices, rings
-from rooftile.tile.primitives.offer import having
+from rooftile.tile.primitives.offer import emit, having
 from rooftile.tile.primitives.swizzling import Swizzled
 
 _LOADER_REGISTERS = 40
@@ -34,16 +34,16 @@ class _Ring:
     stages: list[Swizzled]
     full: copies.Barriers
     empty: copies.Barriers
-    place: tuple[Slot, Slot]  # the slot, and the parity of the lap
+    places: dict[Role, tuple[Slot, Slot]]  # the slot, and the parity of the lap
 
-    def advance(self) -> tuple[Any, Any]:
+    def advance(self, role: Role) -> tuple[Any, Any]:
         """Move on, and give the place that is left."""
-        b = active().builder
-        values: list[Any] = [Value(b.get(held)) for held in self.place]
+        b, place = active().builder, self.places[role]
+        values: list[Any] = [Value(b.get(held)) for held in place]
         slot, lap = values
         wraps = slot == self.stages[0].shape[0] - 1
         following = rt.where(wraps, 0, slot + 1), rt.where(wraps, lap ^ 1, lap)
-        for held, value in zip(self.place, following, strict=True):
+        for held, value in zip(place, following, strict=True):
             b.set(held, convert(value, rt.i32))
         return slot, lap
 
@@ -63,10 +63,10 @@ class _Entry:
         if key not in self.rings:
             b, stages = active().builder, [operand.allocate(depth) for operand in operands]
             full, empty = (copies.Barriers(depth)._unchecked() for _ in range(2))
-            place = Slot(rt.i32.scalar), Slot(rt.i32.scalar)
-            ring = _Ring(stages, full, empty, place)
+            places = {role: (Slot(rt.i32.scalar), Slot(rt.i32.scalar)) for role in Role}
+            ring = _Ring(stages, full, empty, places)
             with b.inside(self.every_unit):
-                for held in place:
+                for held in (held for place in places.values() for held in place):
                     b.set(held, b.const(0, rt.i32))
             with b.inside(self.first_unit):
                 for slot in range(depth):
@@ -135,7 +135,15 @@ def by_role(p: Root) -> Iterator[Region]:
     else:
         if registers:
             matrices.set_registers(registers)
+        emit("tma", "sync_planes", attr=p._team().working)  # which tells tiles who can meet here
         yield from seen_by(False)
+
+
+def is_loader(region: Region) -> bool:
+    """Whether this is the loaders' copy of a loop over `by_role`. It is known at compile time."""
+    if not isinstance(region, Region):
+        raise CompileError(f"is_loader takes a region of a partitioning, not {region!r}")
+    return isinstance(region._launch, _Split) and region._launch.loading
 
 
 def staged(
@@ -164,7 +172,8 @@ def staged(
         )
     if {*walk.region._stopped} & {*walk.level.axes}:
         raise CompileError(
-            "Reader.BULK copies whole steps, so until() cannot end a walk of it. Use Reader.ASYNC"
+            "Reader.BULK copies whole steps, so until() cannot end a walk of it. "
+            "Pass steps= to tile.staged, or use Reader.ASYNC"
         )
     ring = launch.entry.ring(operands, depth, launch.roles.main)
     return _produce(walk, operands, ring) if launch.loading else _consume(walk, operands, ring)
@@ -190,7 +199,7 @@ def _produce(walk: StagedWalk, operands: Sequence[rings.RingOperand], ring: _Rin
     for operand in operands:
         _require_same_edge(operand, walk.region)
     for number in range(walk.total):
-        (slot, lap), box = ring.advance(), walk.step(number)._box
+        (slot, lap), box = ring.advance(Role.LOAD_ONLY), walk.step(number)._box
         ring.empty.wait(slot, lap ^ 1)
         ring.full.arrive(slot, size)
         for operand, stages in zip(operands, ring.stages, strict=True):
@@ -206,27 +215,28 @@ def _release(ring: _Ring, slot: Int) -> None:
         ring.empty.arrive(slot)
 
 
-def _reads_plainly(ring: _Ring) -> bool:
-    """Whether the step that was just traced reads a stage other than by `group_mma`."""
-    ops = [op for op in active().builder.block.walk() if op.kind in ("load", "load_matrices")]
+def _reads_plainly(step: rings.TracedOps, ring: _Ring) -> bool:
+    """The lowering of tiles adds the fences for what becomes of a `tile_load`."""
+    ops = [op for op in step if op.kind in ("load", "load_matrices")]
     read = {op.attr if op.kind == "load" else op.attr[0] for op in ops}
     return any(stage._buffer in read for stage in ring.stages)
 
 
 @rt.function
 def _consume(walk: StagedWalk, operands: Sequence[rings.RingOperand], ring: _Ring) -> Steps:
-    """A group's products run on while the next are issued, so it frees each stage a step late."""
-    grouped, before = rings.runs_group_mma(walk.region), rt.i32(0)
+    """An accumulator's `group_mma`s run on into the next step, which then frees their stage."""
+    whole_walk, before = rings.TracedOps(), rt.i32(0)
     for number in range(walk.total):
-        (slot, lap), step, exits = ring.advance(), walk.step(number), len(active().exits)
+        (slot, lap), step = ring.advance(Role.MAIN), walk.step(number)
+        exits = len(active().exits)
         ring.full.wait(slot, lap)
-        pairs = zip(operands, ring.stages, strict=True)
+        pairs, traced = zip(operands, ring.stages, strict=True), rings.TracedOps()
         yield step, tuple([operand.view(stages[slot], step) for operand, stages in pairs])
         if len(active().exits) != exits:
             raise CompileError("the loaders cannot follow a `break` or `return` from this loop")
-        if _reads_plainly(ring):
+        if _reads_plainly(traced, ring):
             copies.fence_shared()  # or the next copy may overtake those reads, despite the barrier
-        if grouped:
+        if traced.include("group_mma"):
             matrices.group_commit()
             matrices.group_wait(1)
             if number > 0:
@@ -234,7 +244,7 @@ def _consume(walk: StagedWalk, operands: Sequence[rings.RingOperand], ring: _Rin
             before = slot
         else:
             _release(ring, slot)
-    if grouped:
+    if whole_walk.include("group_mma"):
         matrices.group_wait(0)
         if walk.total > 0:
             _release(ring, before)

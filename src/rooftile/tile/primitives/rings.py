@@ -8,11 +8,12 @@ from typing import Any
 
 from rooftile.errors import CompileError, LaunchError
 from rooftile.ir import matrix
+from rooftile.ir.nodes import Block, Op
 from rooftile.language import api as rt
 from rooftile.language.core.trace import active
 from rooftile.runtime.operands import start_of, to_view
 from rooftile.tile.kernel.regions import Region, by_edge, cut_box
-from rooftile.tile.kernel.sources import Source, TensorSource, corner_of, read_tile, restrict
+from rooftile.tile.kernel.sources import Source, TensorSource, read_tile, restrict
 from rooftile.tile.kernel.stages import Reader, StagedWalk
 from rooftile.tile.kernel.views import View
 from rooftile.tile.partition.boxes import Box, Int
@@ -39,7 +40,7 @@ class RingOperand:
         return ring
 
     def view(self, stage: Swizzled, step: Region) -> View:
-        source = SwizzledSource(stage, self.source.axes, self.order, corner_of(step._box))
+        source = SwizzledSource(stage, self.source.axes, self.order, step._box)
         return View(source, step, step)
 
     @property
@@ -81,8 +82,24 @@ def reader_for(array: Any) -> Reader:
     return Reader.ASYNC if matrix.bulk_refusal(start_of(x), x.shape, others) else Reader.BULK
 
 
-def runs_group_mma(region: Region) -> bool:
-    """Whether products below this region may go on reading their stages after `mma` returns."""
+class TracedOps:
+    """The ops that are traced from here on, up to the end of the block."""
+
+    def __init__(self) -> None:
+        self._block = active().builder.block
+        self._first = len(self._block.ops)
+
+    def __iter__(self) -> Iterator[Op]:
+        since = Block()
+        since.ops = self._block.ops[self._first :]
+        for op in since.walk():
+            yield from op.attr.body.block.walk() if op.kind == "tile_apply" else [op]
+
+    def include(self, kind: str) -> bool:
+        return any(op.kind == kind for op in self)
+
+
+def _may_run_group_mma(region: Region) -> bool:
     grouped = any(level.scope is Scope.PLANE_GROUP for level in region._below)
     return grouped and "wgmma.f16" in active().properties.matrix_instructions
 
@@ -135,7 +152,10 @@ def in_lockstep(
             "all planes fill Reader.ASYNC and Reader.SWIZZLED stages while they work on others, "
             "so these take no fillers and a depth of at least 2"
         )
-    rings, grouped = [operand.allocate(depth) for operand in operands], runs_group_mma(walk.region)
+    rings, grouped = (
+        [operand.allocate(depth) for operand in operands],
+        _may_run_group_mma(walk.region),
+    )
     copying = any(operand.reader is Reader.ASYNC for operand in operands)
 
     def start(number: Int, slot: Int) -> None:
@@ -160,10 +180,11 @@ def in_lockstep(
         start(number + (depth - 1), filling)
         step, slot = walk.step(number), reading
         filling, reading = reading, rt.where(reading == depth - 1, 0, reading + 1)
+        traced = TracedOps()
         yield (
             step,
             tuple([o.view(ring[slot], step) for o, ring in zip(operands, rings, strict=True)]),
         )
-        if grouped:
+        if traced.include("group_mma"):
             matrices.group_commit()
             matrices.group_wait(0)

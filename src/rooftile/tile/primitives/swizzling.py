@@ -14,8 +14,8 @@ from rooftile.language import api as rt
 from rooftile.language.builtins.tensor import Tensor, shared
 from rooftile.language.core.trace import active
 from rooftile.language.flow.control import choose
-from rooftile.tile.kernel.sources import Corner, Source
-from rooftile.tile.partition.boxes import Int
+from rooftile.tile.kernel.sources import Corner, Source, Strided, corner_of
+from rooftile.tile.partition.boxes import Box, Int
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -102,6 +102,19 @@ def require_stage(given: Any, what: str) -> Swizzled:
     return given
 
 
+class _WholeStage(Strided):
+    """A stage as one tile, which a product's matrix instructions can read where it lies."""
+
+    swizzled = True
+
+    def __init__(self, source: SwizzledSource) -> None:
+        self.tensor, self.axes, self.dtype = source.stage._tensor, source.axes, source.dtype
+        self.contiguous = source.order[1]
+
+    def locate(self, corner: Corner, step: Mapping[str, Int], axis: str) -> tuple[Int, Int]:
+        return self.tensor._offset, 1 if axis == self.contiguous else self.tensor.shape[1]
+
+
 @dataclass(eq=False)
 class SwizzledSource(Source):
     """One step's box of an operand. The stage's columns run along the last of `order`."""
@@ -109,12 +122,16 @@ class SwizzledSource(Source):
     stage: Swizzled
     axes: tuple[str, ...]
     order: tuple[str, str]
-    corner: Corner
+    box: Box
     padded = zero_filled = True
     memory = "shared"
 
     def __post_init__(self) -> None:
-        self.dtype = self.stage.dtype
+        self.dtype, self.corner = self.stage.dtype, corner_of(self.box)
+
+    def for_tile(self, box: Box) -> Source:
+        whole = all(box[axis] is self.box[axis] for axis in self.axes)
+        return _WholeStage(self) if whole else self
 
     def read(
         self, corner: Corner, step: Mapping[str, Int], axis: str, width: int, mask: Any

@@ -56,6 +56,7 @@ DEVICE Lanes ballot(Lanes lanes, bool x) {
 }
 DEVICE u32 shuffle_word(Lanes lanes, u32 x, int lane) { return meet_lanes(lanes, x)[lane & 31]; }
 DEVICE void sync_plane(Lanes lanes) { meet_lanes(lanes, 0); }
+DEVICE f32 fast_exp2(f32 x) { return flushed(exp2f(x)); }
 DEVICE f32 from_f16(u16 x) { return __builtin_bit_cast(_Float16, x); }
 DEVICE u16 to_f16(f32 x) { return __builtin_bit_cast(u16, (_Float16)x); }
 DEVICE f32 from_bf16(u16 x) { return __builtin_bit_cast(f32, (u32)x << 16); }

@@ -12,7 +12,8 @@ ANYTHING = "anything"  # after a barrier, other units may have written to any of
 
 Memory = object  # GLOBAL, ANYTHING, a shared or a local Buffer, or a Slot
 
-_ORDERING = ("sync_cube", "sync_plane", "barrier_arrive", "barrier_wait", "async_wait", "loop")
+_ORDERING = {"sync_cube", "sync_planes", "sync_plane", "loop"}
+_ORDERING |= {"barrier_arrive", "barrier_wait", "async_wait"}
 
 
 def memory_of(buffer: Buffer) -> Memory:

@@ -12,7 +12,7 @@ from dataclasses import replace
 from rooftile.ir.builder import Builder
 from rooftile.ir.nodes import Buffer, Op, Program, Slot
 from rooftile.ir.passes.tiles.graph import Graph
-from rooftile.ir.passes.tiles.spreading import folds
+from rooftile.ir.passes.tiles.spreading import folds, stages
 from rooftile.ir.passes.tiles.spreading.exchange import (
     Posted,
     Posting,
@@ -20,8 +20,13 @@ from rooftile.ir.passes.tiles.spreading.exchange import (
     SpreadTile,
     runs_along,
 )
-from rooftile.ir.passes.tiles.spreading.holders import Holders, choose_holders, control_levels
-from rooftile.ir.passes.tiles.spreading.layouts import own_sizes, restricted, run_axis
+from rooftile.ir.passes.tiles.spreading.holders import (
+    Holders,
+    choose_holders,
+    control_levels,
+    main_planes_apart,
+)
+from rooftile.ir.passes.tiles.spreading.layouts import AxisLayout, own_sizes, restricted, run_axis
 from rooftile.ir.passes.tiles.spreading.ordering import order_accesses
 from rooftile.ir.passes.tiles.spreading.products import TeamProducts
 from rooftile.ir.passes.tiles.spreading.tiles import TeamTiles
@@ -49,15 +54,26 @@ def spread(
     program: Program, target: TileTarget, stores: Sequence[DealtStore]
 ) -> dict[Shape, Sizes]:
     """Gives the sizes of the tile that each shape of part comes from."""
-    graph, control, w = Graph(program), control_levels(program), TileWriter(program, target)
-    chosen = choose_holders(program, graph, control, target)
+    w = TileWriter(program, target)
+    with main_planes_apart(program) as apart:
+        _spread(w, apart, stores)
+    stages.fence_plain_reads(program)
+    return w.wholes
+
+
+def _spread(w: TileWriter, apart: set[Op], stores: Sequence[DealtStore]) -> None:
+    program, target = w.program, w.target
+    graph, control = Graph(program), control_levels(program)
+    chosen = choose_holders(program, graph, control, target, apart)
     planes = {op: x.team.planes for x in chosen for op in x.ops}
     # A tile that is not spread, or spread over a part of its region, is still all of theirs to see.
     planes |= {
         op: planes_of(team, program) for op in graph.ops if (team := _of_several(op, program))
     }
+    planes = {op: n for op, n in planes.items() if not stages.is_staged(op)}  # its walk orders it
     if order_accesses(program, planes, control, target, stores):
-        return spread(program, target, stores)
+        _spread(w, apart, stores)
+        return
     taken = sum(math.prod(x.shape) * x.dtype.itemsize for x in program.allocations("shared"))
     room = int((target.shared_bytes - taken) * _FOR_OPERANDS)
     buffers: dict[Hashable, Buffer] = {}
@@ -69,6 +85,9 @@ def spread(
     def rule(b: Builder, op: Op) -> Op | None:
         if op in spreader_of:
             return spreader_of[op].lower(op)
+        if stages.is_staged(op):
+            whole = {axis: AxisLayout(1, size, 1) for axis, size in sizes_of(op).items()}
+            return SharedExchange(Unit(w, Team()), "", {}).read(stages.stage_of(op), whole)
         if op.kind == "tile_store" and (team := team_of(op)):
             lane = w.leaf("lane") if team.whole_planes and program.plane_dim > 1 else w.index(0)
             with w.when(w.all([_in_first_team(w, team, 1), w.apply("eq", lane, w.index(0))])):
@@ -77,7 +96,6 @@ def spread(
         return op
 
     rewrite(program, rule, w)
-    return w.wholes
 
 
 def _of_several(op: Op, program: Program) -> Team | None:
@@ -122,7 +140,7 @@ class _Spreader:
             self.products.multiply(op)
         elif op in self.summed:
             self.products.multiply(self.summed[op], op)
-        elif op.kind != "tile_broadcast":
+        elif op.kind != "tile_broadcast" and op not in self.tiles.staying:
             self._make(op)
         if is_tile(op):
             self._show(op)
@@ -135,6 +153,8 @@ class _Spreader:
             case "tile_result":
                 layout = restricted(tiles.layout_of(op.args[0]), sizes_of(op))
                 own = self.results[op.args[0]][op.attr]
+            case "tile_load" if stages.is_staged(op):
+                own = self.exchange.read(stages.stage_of(op), layout)
             case "tile_slice":
                 own = self.exchange.read(self._sliced(op), layout)
             case "tile_scan":

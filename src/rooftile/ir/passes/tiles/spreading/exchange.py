@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from rooftile.ir.nodes import Buffer, Op
 from rooftile.ir.passes.tiles.looping.storage import describe
 from rooftile.ir.passes.tiles.spreading.layouts import Layout, own_sizes, run_axis
 from rooftile.ir.passes.tiles.spreading.units import Unit, both
+from rooftile.ir.passes.tiles.writer import TileWriter
 from rooftile.ir.tiles import Addressing, Int, Sizes, Transfer, broadcast, sizes_of, without
 from rooftile.ir.types import DType
 
@@ -37,6 +38,22 @@ class Posting:
     def sizes(self) -> Sizes:
         return {**self.tile.sizes, **({self.window[0]: self.window[2]} if self.window else {})}
 
+    @property
+    def panels(self) -> Panels | None:
+        if not self.swizzled:
+            return None
+        rows = max(without(self.sizes, self.dense), key=self.sizes.__getitem__)
+        return Panels(rows, self.dense, self.sizes[rows])
+
+
+class Panels(NamedTuple):
+    """A swizzled matrix: panels of 128 bytes a row, in which a chunk moves by its row's number."""
+
+    rows: str
+    columns: str
+    height: int
+    corner: tuple[int, int] = (0, 0)  # of the tile in it
+
 
 @dataclass(frozen=True)
 class Posted:
@@ -44,17 +61,52 @@ class Posted:
 
     buffer: Buffer
     start: Int
-    strides: dict[str, int]
+    strides: dict[str, int]  # with `panels`, only their order counts
     sizes: Sizes
+    panels: Panels | None = None
+
+    @property
+    def dense(self) -> str:
+        return list(self.strides)[-1]
+
+    def offset(self, w: TileWriter, place: Mapping[str, Int], steps: Mapping[str, int]) -> Op:
+        """Of the element at `place` plus `steps`, which move by a multiple of 8 rows.
+
+        The steps are added last, so that nearby elements share the rest.
+        """
+        if not self.panels:
+            own = (w.times(at, self.strides[axis]) for axis, at in place.items())
+            later = sum(n * self.strides[axis] for axis, n in steps.items())
+            return w.at(w.plus(w.plus(self.start, *own), later))
+        rows, columns, height, corner = self.panels
+        chunk, width = (n // self.buffer.dtype.itemsize for n in (matrix.CHUNK, matrix.ROW))
+        panel, across = divmod(steps[columns] + corner[1], width)
+        at = w.at(place[rows]), w.at(w.plus(place[columns], across))
+        own_start = w.plus(self.start, _swizzle(w, *at, height, chunk))
+        return w.at(w.plus(own_start, (panel * height + steps[rows] + corner[0]) * width))
+
+
+def _swizzle(w: TileWriter, row: Op, column: Op, height: int, chunk: int) -> Op:
+    """An element's offset in `Panels`."""
+    width = chunk * matrix.ROW // matrix.CHUNK
+
+    def by(kind: str, x: Op, number: int) -> Op:
+        return w.apply(kind, x, w.const(number, x.type))
+
+    moved = w.apply("xor", by("and", column, width - 1), by("mul", by("and", row, 7), chunk))
+    panel = by("mul", by("and", column, -width), height)
+    return w.apply("add", w.apply("add", panel, by("mul", row, width)), moved)
 
 
 def room_for(
-    sizes: Sizes, dense: str, dtype: DType, padded: bool = True
+    sizes: Sizes, dense: str, dtype: DType, swizzled: bool = False
 ) -> tuple[dict[str, int], int]:
-    """Strides, and a size. Rows are a chunk longer than they need be, to start in other banks."""
+    """Strides, and a size. Plain rows are a chunk too long, so that they start in other banks."""
     chunk, others = matrix.CHUNK // dtype.itemsize, without(sizes, dense)
     strides, step = {dense: 1}, sizes[dense]
-    if step >= chunk and padded and math.prod(others.values()) > 1:
+    if swizzled:
+        step += -step % (matrix.ROW // dtype.itemsize)
+    elif step >= chunk and math.prod(others.values()) > 1:
         step += -step % chunk + chunk
     for axis in reversed(others):
         strides[axis], step = step, step * others[axis]
@@ -66,12 +118,13 @@ class SharedExchange:
 
     def __init__(self, unit: Unit, barrier: str, buffers: dict[Hashable, Buffer]) -> None:
         self.unit, self.w, self._barrier, self._buffers = unit, unit.w, barrier, buffers
-        self.teams = self.w.program.planes // unit.team.planes
+        alone = unit.team.planes == len(unit.team.working) > 1  # with no fillers taking part
+        self.teams = 1 if alone else self.w.program.planes // unit.team.planes
 
     def post(self, postings: Sequence[Posting], lasting: bool = False) -> list[Posted]:
         """Tiles of one type. Unless `lasting`, they must be read before anything else is posted."""
         w, dtype, swizzled = self.w, postings[0].tile.own.dtype, postings[0].swizzled
-        rooms = [room_for(x.sizes, x.dense, dtype, not swizzled) for x in postings]
+        rooms = [room_for(x.sizes, x.dense, dtype, swizzled) for x in postings]
         size = sum(size for _, size in rooms)
         key = dtype, swizzled, self.unit.team.planes, self._barrier, size * (self.teams > 1)
         buffer = Buffer("", "shared", dtype, (0,), (), matrix.PERIOD if swizzled else matrix.CHUNK)
@@ -85,7 +138,7 @@ class SharedExchange:
         w.effect(self._barrier)
         posted = []
         for posting, (strides, size) in zip(postings, rooms, strict=True):
-            posted.append(Posted(buffer, start, strides, posting.sizes))
+            posted.append(Posted(buffer, start, strides, posting.sizes, posting.panels))
             self._write(posting, posted[-1])
             start = w.plus(start, size)
         if swizzled:
@@ -93,10 +146,12 @@ class SharedExchange:
         w.effect(self._barrier)
         return posted
 
-    def _addressing(self, posted: Posted, value: Op) -> tuple[Transfer, Addressing]:
+    def _addressing(self, posted: Posted, value: Op, layout: Layout) -> tuple[Transfer, Addressing]:
         w = self.w
         strides = {axis: w.index(stride) for axis, stride in posted.strides.items()}
         given = Addressing.plain(w, value, w.at(posted.start), strides)
+        if posted.panels:
+            given = self._swizzled(given, posted.panels, layout)
         return Transfer(posted.buffer, tuple(strides)), given
 
     def _write(self, posting: Posting, posted: Posted) -> None:
@@ -106,36 +161,25 @@ class SharedExchange:
             posted = replace(
                 posted, start=w.plus(posted.start, w.times(first, -posted.strides[axis]))
             )
-        how, given = self._addressing(posted, own)
+        how, given = self._addressing(posted, own, layout)
         if posting.window:
             before = unit.within(layout, {axis: w.at(first)})
             inside = unit.within(layout, {axis: w.at(w.plus(first, length))})
             given = given._replace(mask=both(w, [w.apply("not", before), inside], sizes_of(own)))
-        if posting.swizzled:
-            given = self._swizzled(given, posting)
         unit.move("tile_store", how, given, layout, sizes)
 
-    def _swizzled(self, given: Addressing, posting: Posting) -> Addressing:
-        """Panels of 128 bytes a row, in which each chunk moves by the number of its row."""
-        w, (tile, layout, sizes), dense = self.w, posting.tile, posting.dense
-        chunk, width = (n // tile.dtype.itemsize for n in (matrix.CHUNK, matrix.ROW))
-        down = max(without(sizes, dense), key=sizes.__getitem__)
+    def _swizzled(self, given: Addressing, panels: Panels, layout: Layout) -> Addressing:
+        w, dense, chunk = self.w, panels.columns, matrix.CHUNK // given.value.dtype.itemsize
         in_a_chunk = chunk % layout[dense].run == 0
         places = (
-            self.unit.places(layout, down),
+            self.unit.places(layout, panels.rows),
             self.unit.places(layout, dense, run_axis(dense) if in_a_chunk else ""),
         )
         both_sizes = sizes_of(places[0]) | sizes_of(places[1])
         row, column = (broadcast(w, x, both_sizes) for x in places)
-
-        def by(kind: str, x: Op, number: int) -> Op:
-            return w.apply(kind, x, w.const(number, x.type))
-
-        moved = w.apply("xor", by("and", column, width - 1), by("mul", by("and", row, 7), chunk))
-        panel = by("mul", by("and", column, -width), sizes[down])
-        offsets = w.cast(
-            w.apply("add", w.apply("add", panel, by("mul", row, width)), moved), w.program.index
-        )
+        pairs = zip((row, column), panels.corner, strict=True)
+        at = [w.apply("add", x, w.const(first, x.type)) for x, first in pairs]
+        offsets = w.cast(_swizzle(w, at[0], at[1], panels.height, chunk), w.program.index)
         # `move` adds the place of each run, which the offsets have already.
         strides = dict.fromkeys(given.strides, w.index(0))
         if in_a_chunk:
@@ -144,7 +188,7 @@ class SharedExchange:
         return given._replace(offsets=broadcast(w, offsets, own_sizes(layout)), strides=strides)
 
     def read(self, posted: Posted, layout: Layout) -> Op:
-        how, given = self._addressing(posted, self.w.const(0, posted.buffer.dtype))
+        how, given = self._addressing(posted, self.w.const(0, posted.buffer.dtype), layout)
         return self.unit.move("tile_load", how, given, layout, posted.sizes)
 
     def converted(self, tile: SpreadTile, layout: Layout) -> Op:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from rooftile.ir.analyses.uniformity import Agreement, analyze
@@ -12,6 +13,7 @@ from rooftile.ir.passes.tiles.graph import Graph
 from rooftile.ir.passes.tiles.teams import planes_of, team_of
 from rooftile.ir.passes.tiles.writer import TileTarget
 from rooftile.ir.tiles import Team
+from rooftile.ir.types import bool_
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,10 +63,41 @@ def _values_in_groups(program: Program, planes: int) -> dict[Op, Agreement]:
     return values
 
 
+@contextmanager
+def main_planes_apart(program: Program) -> Iterator[set[Op]]:
+    """Meanwhile, the main planes of `by_role` count as a whole cube. Gives the ops of their branch.
+
+    That starts with a `sync_planes`, which each `sync_cube` in it becomes afterwards.
+    """
+    branches = [
+        (op, op.args, block, inner.attr)
+        for op in program.body.walk()
+        if op.kind == "if"
+        for block in op.blocks
+        for inner in block.ops
+        if inner.kind == "sync_planes"
+    ]
+    theirs = {op for _, _, block, _ in branches for op in block.walk()}
+    for op, *_ in branches:
+        op.args = (Op("const", bool_.scalar, attr=True),)
+    yield theirs
+    for op, condition, block, planes in branches:
+        op.args = condition
+        for barrier in (inner for inner in block.walk() if inner.kind == "sync_cube"):
+            barrier.kind, barrier.attr = "sync_planes", planes
+
+
 def choose_holders(
-    program: Program, graph: Graph, control: dict[Op, Agreement], target: TileTarget
+    program: Program,
+    graph: Graph,
+    control: dict[Op, Agreement],
+    target: TileTarget,
+    apart: set[Op],
 ) -> list[Holders]:
-    """Tiles that none of these holds are copied in every unit that reaches them."""
+    """Tiles that none of these holds are copied in every unit that reaches them.
+
+    Fillers never reach the ops of `apart`.
+    """
     components: dict[Hashable, list[Op]] = defaultdict(list)
     for op in graph.ops:
         if op not in graph.free:
@@ -77,12 +110,13 @@ def choose_holders(
         ops_in_step = [op for op in ops if op.kind != "tile_piece"]
         together = max(control[op] for op in ops_in_step)
         alone = Team(1, True, team.working, unit_cuts=team.unit_cuts)
-        for option in dict.fromkeys(
-            [team if len(team.working) >= program.planes else alone, alone]
-        ):
+        all_main = team.planes == len(team.working) and apart.issuperset(ops)
+        can_meet = all_main or len(team.working) >= program.planes
+        for option in dict.fromkeys([team if can_meet else alone, alone]):
             planes = option.planes
             if planes not in values:
-                values[planes] = _values_in_groups(program, planes)
+                in_runs = team.working.start % planes == 0
+                values[planes] = _values_in_groups(program, planes if in_runs else program.planes)
             needed = Agreement.CUBE if planes > 1 else Agreement.PLANE
             agreed = all(values[planes][op] <= needed for op in ops_in_step)
             barrier = barrier_for(planes, together, target)

@@ -64,7 +64,8 @@ def order_accesses(
             return None  # a CPU's plane runs in step
         if all(a.store and a.store is b.store for a, b in pairs):
             return None  # its pieces come in no order
-        if may_wait(parting := parting_op(around, control)):
+        has_roles = any(x.kind == "sync_planes" for outer in around for x in _top_level(outer))
+        if may_wait(parting := parting_op(around, control)) or has_roles:
             _refuse_a_race(op, pairs)
             return None
         apart[barrier := Op("sync_cube", site=op.site)] = parting
@@ -73,7 +74,7 @@ def order_accesses(
     def visit(block: Block, pending: set[_Touch], around: tuple[Op, ...]) -> None:
         ops, done = block.ops, []
         for op in ops:
-            own, inner = touches(op), [x for inner in op.blocks for x in inner.ops]
+            own, inner = touches(op), _top_level(op)
             if not inner or any(control[x] > control[op] for x in inner):
                 pairs = [(x, y) for x in own for y in pending if _meeting(x, y)]
                 if pairs and (barrier := barrier_before(op, pairs, around)):
@@ -90,6 +91,10 @@ def order_accesses(
     if apart:
         converge(program, apart)
     return bool(apart)
+
+
+def _top_level(op: Op) -> list[Op]:
+    return [inner for block in op.blocks for inner in block.ops]
 
 
 def _meeting(a: _Touch, b: _Touch) -> int:

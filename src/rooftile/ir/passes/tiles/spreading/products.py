@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from rooftile.ir.nodes import Op, Slot
+from rooftile.ir.passes.tiles.spreading import stages
 from rooftile.ir.passes.tiles.spreading.exchange import (
     Posted,
     Posting,
@@ -13,9 +15,12 @@ from rooftile.ir.passes.tiles.spreading.exchange import (
     runs_along,
 )
 from rooftile.ir.passes.tiles.spreading.layouts import AxisLayout, Layout, own_sizes
+from rooftile.ir.passes.tiles.spreading.matrices import MatrixProduct
 from rooftile.ir.passes.tiles.spreading.tiles import TeamTiles
 from rooftile.ir.tiles import Addressing, Contraction, Int, real_limits, sizes_of, tile_type
 from rooftile.ir.types import i32
+
+_ROOMY_WORDS = 160  # of a unit's 255 registers, that products may keep for themselves
 
 
 class TeamProducts:
@@ -24,12 +29,46 @@ class TeamProducts:
     def __init__(self, tiles: TeamTiles, room: int) -> None:
         self.tiles, self.exchange, self.w, self.room = tiles, tiles.exchange, tiles.w, room
         self._ready: dict[tuple[Op, int], Op | Posted] = {}
-        self._frugal = sum(self._bytes(op) for op in tiles.on_matrices) > room
+        self._frugal = self._needed_to_hoist() > room
+        products = [x for x in tiles.on_matrices.values() if x]
+        hoisted = [x for x in products if self._is_invariant(x.op, x.left)]
+        held = sum(x.words[0] for x in products) + sum(x.words[1] for x in hoisted)
+        self._crowded = held > _ROOMY_WORDS
 
-    def _bytes(self, op: Op, depth: int = 0) -> int:
+    def _bytes(self, op: Op, sides: Iterable[int] = (0, 1), depth: int = 0) -> int:
         summed, dtype = op.attr.summed, op.args[0].dtype
-        sides = [sizes_of(side) | ({summed: depth} if depth else {}) for side in op.args[:2]]
-        return dtype.itemsize * sum(max(room_for(x, axis, dtype)[1] for axis in x) for x in sides)
+        each = [sizes_of(op.args[side]) | ({summed: depth} if depth else {}) for side in sides]
+        return dtype.itemsize * sum(max(room_for(x, axis, dtype)[1] for axis in x) for x in each)
+
+    def _is_invariant(self, op: Op, side: int) -> bool:
+        """Whether an operand is made outside a loop that the product is in."""
+        loops = self.tiles.graph.loops
+        return len(loops[op]) > len(loops[op.args[side]])
+
+    def _needed_to_hoist(self) -> int:
+        """Invariant operands keep their shared memory, and the others take turns."""
+        lasting, passing = 0, 0
+        for op in self.tiles.on_matrices:
+            posted = [side for side in (0, 1) if not self._in_place(op, side)]
+            kept = [side for side in posted if self._is_invariant(op, side)]
+            others = [x for x in posted if x not in kept and not self._is_fragments(op, x)]
+            lasting += self._bytes(op, kept)
+            passing = max(passing, self._bytes(op, others))
+        return lasting + passing
+
+    def _in_place(self, op: Op, side: int) -> Posted | None:
+        """The stage that matrix instructions read an operand from, if they can."""
+        product, tile = self.tiles.on_matrices[op], op.args[side]
+        if not product or tile not in self.tiles.staying or self._edge(op, side):
+            return None
+        return stage if product.reads(side, stage := stages.stage_of(tile)) else None
+
+    def _is_fragments(self, op: Op, side: int) -> bool:
+        """Whether each unit has what its instructions take of an operand, or can make that."""
+        product, tile = self.tiles.on_matrices[op], op.args[side]
+        if not product or side != product.left:
+            return False
+        return tile in self.tiles.staying or self.tiles.layout_of(tile) == product.left_layout
 
     def _edge(self, op: Op, side: int) -> dict[str, Int]:
         """Past which an operand must be made 0 for matrix instructions, which sum all of it."""
@@ -40,8 +79,12 @@ class TeamProducts:
                 return {}
         return edge if self.tiles.on_matrices[op] else {}
 
-    def _operand(self, op: Op, side: int) -> SpreadTile:
-        tile = self.tiles.spread(op.args[side])
+    def _operand(self, op: Op, side: int, layout: Layout | None = None) -> SpreadTile:
+        given = op.args[side]
+        if layout is None:
+            tile = self.tiles.spread(given)
+        else:
+            tile = SpreadTile(self.tiles.own(given, layout), layout, sizes_of(given))
         if edge := self._edge(op, side):
             mask, zero = self.tiles.unit.within(tile.layout, edge), self.w.const(0, tile.own.type)
             tile = tile._replace(own=self.w.select(mask, tile.own, zero))
@@ -53,13 +96,21 @@ class TeamProducts:
             return Posting(tile, product.dense(side), product.grouped)
         return Posting(tile, runs_along(tile.layout))
 
+    def _stays_in_registers(self, product: MatrixProduct, lasting: bool) -> bool:
+        """Of a left operand. Only a plane group reads shared memory at no cost."""
+        if lasting:
+            return not (product.grouped or self._crowded)
+        as_it_is = self._is_fragments(product.op, product.left)
+        return as_it_is or (self._frugal and not product.grouped)
+
     def _make_ready(self, op: Op, sides: list[int], lasting: bool) -> None:
         product = self.tiles.on_matrices[op]
-        if product and not product.grouped and product.left in sides:
-            left = self.exchange.converted(self._operand(op, product.left), product.left_layout)
-            self._ready[op, product.left] = left
-            sides = [side for side in sides if side != product.left]
-        if sides:
+        for side in sides:
+            if stage := self._in_place(op, side):
+                self._ready[op, side] = stage
+            elif product and side == product.left and self._stays_in_registers(product, lasting):
+                self._ready[op, side] = self._operand(op, side, product.left_layout).own
+        if sides := [side for side in sides if (op, side) not in self._ready]:
             posted = self.exchange.post([self._posting(op, side) for side in sides], lasting)
             self._ready.update(zip([(op, side) for side in sides], posted, strict=True))
 
@@ -67,8 +118,7 @@ class TeamProducts:
         """Get a tile ready, where it is made, for the products in loops that it is not in."""
         graph = self.tiles.graph
         for op in graph.users[tile] if not self._frugal else ():
-            if op.kind == "tile_dot" and len(graph.loops[op]) > len(graph.loops[tile]):
-                side = op.args.index(tile)
+            if op.kind == "tile_dot" and self._is_invariant(op, side := op.args.index(tile)):
                 edge = [n for n in self._edge(op, side).values() if isinstance(n, Op)]
                 if all(graph.position.get(n, -1) < graph.position[tile] for n in edge):
                     self._make_ready(op, [side], lasting=True)
@@ -86,7 +136,7 @@ class TeamProducts:
         """Make a product, or the `total` that is its `sum_of`."""
         product, layout = self.tiles.on_matrices[op], self.tiles.product_layout(op)
         depth = size = sizes_of(op.args[0])[op.attr.summed]
-        while not product and depth > 1 and self._bytes(op, depth) > self.room:
+        while not product and depth > 1 and self._bytes(op, depth=depth) > self.room:
             depth = -(-depth // 2)
         if depth < size:
             self.tiles.define(op, self._in_parts(op, layout, depth), layout)
@@ -96,12 +146,11 @@ class TeamProducts:
         first = product.left if product else 0
         left, right = self._ready[op, first], self._ready[op, 1 - first]
         assert isinstance(right, Posted)
-        if isinstance(left, Op):
-            assert product is not None
-            own = product.by_plane(self.tiles.unit, left, right, addend)
-        elif product:
-            own = product.by_group(self.tiles.unit, left, right, addend)
+        if product:
+            multiply = product.by_group if product.grouped else product.by_plane
+            own = multiply(self.tiles.unit, left, right, addend)
         else:
+            assert isinstance(left, Posted)
             own = self._by_unit(op, layout, [left, right], op.attr.limits(op)[op.attr.summed])
         self.tiles.define(total or op, own, layout)
 

@@ -7,6 +7,7 @@ from collections.abc import Hashable
 
 from rooftile.ir.nodes import Op
 from rooftile.ir.passes.tiles.graph import Graph, tile_operands
+from rooftile.ir.passes.tiles.spreading import stages
 from rooftile.ir.passes.tiles.spreading.exchange import SharedExchange, SpreadTile
 from rooftile.ir.passes.tiles.spreading.holders import Holders
 from rooftile.ir.passes.tiles.spreading.layouts import Layout, dealt, own_sizes, restricted
@@ -26,10 +27,11 @@ class TeamTiles:
             for op in holders.ops
             if op.kind == "tile_dot"
         }
+        self.staying = stages.staying(holders.ops, graph)
         self._layouts = self._infer(holders.ops)
 
-    def _fresh(self, sizes: Sizes, dense: str | None = None, **how: int) -> Layout:
-        dense, run = dense or max(sizes, key=sizes.__getitem__), self.w.target.lanes
+    def _fresh(self, sizes: Sizes, dense: str | None = None, run: int = 0, **how: int) -> Layout:
+        dense, run = dense or max(sizes, key=sizes.__getitem__), run or self.w.target.lanes
         return dealt(sizes, dense, self.unit.team, self.unit.plane_dim, run, **how)
 
     def product_layout(self, op: Op) -> Layout:
@@ -63,13 +65,29 @@ class TeamTiles:
             larger = (layout for whole, layout in earlier if sizes.items() <= whole.items())
             if product := next((op for op in members if op.kind == "tile_dot"), None):
                 layout = self.product_layout(product)
+            elif taker := self._taken_from_registers(members):
+                layout = taker.left_layout
             elif not (layout := restricted(found, sizes) if (found := next(larger, None)) else {}):
-                layout = self._fresh(sizes, self._dense(members))
+                layout = self._fresh(sizes, self._dense(members), self._run(members))
                 scanned = [op.attr for op in members if op.kind == "tile_scan"]
                 layout = {**layout, **{axis: layout[axis].blocked() for axis in scanned}}
             layouts[family] = layout
             earlier.append((sizes, layout))
         return layouts
+
+    def _taken_from_registers(self, members: list[Op]) -> MatrixProduct | None:
+        """The product whose left operand is one of these, if no access to an array has a say."""
+        moves = ("tile_load", "tile_store", "tile_apply", "tile_scan")
+        if any(op.kind in moves and not stages.is_staged(op) for op in members):
+            return None
+        products = filter(None, self.on_matrices.values())
+        return next((x for x in products if x.op.args[x.left] in members), None)
+
+    def _run(self, members: list[Op]) -> int:
+        """As many neighbours as fill a GPU's widest access to these tiles' narrowest array."""
+        moved = [op.attr.buffer for op in members if op.kind in ("tile_load", "tile_store")]
+        narrow = any(buffer.dtype.itemsize < 4 for buffer in moved) and not self.w.target.serial
+        return self.w.target.lanes * (2 if narrow else 1)
 
     def _dense(self, members: list[Op]) -> str | None:
         """In the memory that these tiles come from or go to, or else those that they repeat."""
@@ -104,6 +122,8 @@ class TeamTiles:
         if op in self.graph.free:
             places = {axis: self.unit.places(layout, axis) for axis in layout}
             return self._made_anew(op, places, own_sizes(layout))
+        if op in self.staying:
+            return self.exchange.read(stages.stage_of(op), layout)
         if op.kind == "tile_broadcast":
             inner = self.own(op.args[0], restricted(layout, sizes_of(op.args[0])))
             return broadcast(self.w, inner, own_sizes(layout))

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from rooftile.ir.messages import Site
-from rooftile.ir.nodes import Op, Slot
-from rooftile.ir.passes.tiles.spreading.layouts import Digit, Layout, own_sizes
+from rooftile.ir.nodes import Buffer, Op, Slot
+from rooftile.ir.passes.tiles.spreading.layouts import Digit, Layout, own_sizes, run_axis
 from rooftile.ir.passes.tiles.writer import TileWriter
 from rooftile.ir.tiles import (
     Addressing,
@@ -24,8 +24,11 @@ from rooftile.ir.tiles import (
     real_limits,
     sizes_of,
     tile_type,
+    without,
 )
-from rooftile.ir.types import bool_
+from rooftile.ir.types import UNSIGNED, bool_, u32
+
+_MOST_UNROLLED = 128  # elements of one unit
 
 
 def plane_among(w: TileWriter, team: Team, planes: int) -> Int:
@@ -79,11 +82,11 @@ class Unit:
             places = w.apply("add", places, broadcast(w, steps, sizes))
         return places
 
-    def within(self, layout: Layout, limits: Mapping[str, Int]) -> Op:
+    def within(self, layout: Layout, limits: Mapping[str, Int], skipping: str = "") -> Op:
         """The mask of its elements that lie below these limits. It is a scalar if all do."""
-        w, own = self.w, own_sizes(layout)
+        w, own = self.w, without(own_sizes(layout), skipping)
         masks = [
-            below(w, self.places(layout, axis), w.narrow(limit), own)
+            below(w, self.places(layout, axis, skipping), w.narrow(limit), own)
             for axis, limit in limits.items()
             if isinstance(limit, Op) or limit < layout[axis].reach
         ]
@@ -109,17 +112,34 @@ class Unit:
         part = given._replace(start=w.at(w.plus(given.start, *corner)), strides=strides, limits={})
         how = replace(how, axes=tuple(strides), team=None)
         limits = real_limits(given.limits, sizes)
+        runs = _Runs.of(w, how, part, own, layout, sizes)
         # Masked accesses are not vectors on a GPU, so the edge has code of its own.
         inside = w.all(w.less(sizes[axis] - 1, limit) for axis, limit in limits.items())
         result = Slot(tile_type(how.buffer.dtype, own))
-        with w.when(self.is_first_holder(layout) if kind == "tile_store" else w.const(True, bool_)):
+
+        def ways() -> Iterator[Op | None]:
             for whole in w.branches(inside):
-                edges = self.within(layout, {**sizes, **({} if whole else limits)})
-                mask = both(w, [given.mask, edges], own)
-                moved = part._replace(mask=mask).emit(w, kind, how, own, site)
-                if kind == "tile_load" and inside.constant is None:
+                edges = {**sizes, **({} if whole else limits)}
+                if not runs or (whole and runs.width <= w.target.lanes):
+                    fit = w.const(False, bool_)
+                else:
+                    fit = w.const(True, bool_) if whole else runs.fit(limits)
+                for by_runs in w.branches(fit):
+                    if runs and by_runs:
+                        firsts = self.within(layout, edges, runs.axis)
+                        yield runs.move(kind, firsts, given.start, site)
+                    else:
+                        mask = both(w, [given.mask, self.within(layout, edges)], own)
+                        yield part._replace(mask=mask).emit(w, kind, how, own, site)
+
+        several = inside.constant is None or (runs is not None and not inside.constant)
+        branches = kind == "tile_load" and several
+        with w.when(self.is_first_holder(layout) if kind == "tile_store" else w.const(True, bool_)):
+            for moved in ways():
+                if branches:
+                    assert moved is not None
                     w.set(result, moved)
-        return w.get(result) if kind == "tile_load" and inside.constant is None else moved
+        return w.get(result) if branches else moved or given.value
 
     def shuffled(self, value: Op, lanes: int) -> Op:
         """The scalar or the tile of the unit whose lane differs by these bits."""
@@ -130,6 +150,91 @@ class Unit:
             for element in elements_of(w, value)
         ]
         return tile_of(w, sizes_of(value), elements)
+
+
+@dataclass(frozen=True)
+class _Runs:
+    """A GPU unit's part of a load or a store, as one access for each run of neighbours."""
+
+    w: TileWriter
+    buffer: Buffer
+    part: Addressing
+    own: Sizes
+    dense: str
+
+    @staticmethod
+    def of(
+        w: TileWriter, how: Transfer, part: Addressing, own: Sizes, layout: Layout, sizes: Sizes
+    ) -> _Runs | None:
+        plain = part.mask.constant is True and not how.adds and not w.target.serial
+        if not plain or math.prod(own.values()) > _MOST_UNROLLED:
+            return None
+        offsets = part.offsets.args[0] if part.offsets.kind == "tile_broadcast" else part.offsets
+        if offsets.constant != 0 and any(x.reach > sizes[axis] for axis, x in layout.items()):
+            return None
+        for axis, split in layout.items():
+            dense = split.run > 1 and part.strides[run_axis(axis)].constant == 1
+            one_access = split.run * how.buffer.dtype.itemsize <= 4 * w.target.lanes
+            whole = sizes[axis] % split.run == 0 == split.run & (split.run - 1)
+            if dense and one_access and whole and run_axis(axis) not in sizes_of(offsets):
+                return _Runs(w, how.buffer, part._replace(offsets=offsets), own, axis)
+        return None
+
+    @property
+    def axis(self) -> str:
+        return run_axis(self.dense)
+
+    @property
+    def width(self) -> int:
+        return self.own[self.axis]
+
+    def fit(self, limits: Mapping[str, Int]) -> Op:
+        """Whether these limits cut no run, and leave the tile its first."""
+        w = self.w
+        if self.part.offsets.constant != 0:
+            return w.const(False, bool_)
+        rest = w.apply("and", w.at(limits.get(self.dense, 0)), w.index(self.width - 1))
+        return w.all([w.less(rest, 1), *(w.less(0, limit) for limit in limits.values())])
+
+    def move(self, kind: str, inside: Op, first: Op, site: Site | None) -> Op | None:
+        """In place of a run that is not `inside`, the one at `first` is loaded.
+
+        With no branch, all the loads are in flight before any is waited for.
+        """
+        w, part, others, loaded = self.w, self.part, without(self.own, self.axis), []
+        for indices in itertools.product(*map(range, others.values())):
+            place = dict(zip(others, indices, strict=True))
+            steps = (w.times(at, part.strides[axis]) for axis, at in place.items())
+            offset = w.at(w.plus(part.start, element_of(w, part.offsets, place), *steps))
+            wanted = element_of(w, inside, place)
+            if kind == "tile_load":
+                run = w.load(self.buffer, w.select(wanted, offset, first), self.width, site=site)
+                loaded += _or_else(w, wanted, run, part.value)
+                continue
+            items = [element_of(w, part.value, place | {self.axis: i}) for i in range(self.width)]
+            with w.when(wanted):
+                w.store(self.buffer, offset, w.pack(items), site=site)
+        return tile_of(w, others | {self.axis: self.width}, loaded) if loaded else None
+
+
+def _or_else(w: TileWriter, wanted: Op, run: Op, fill: Op) -> list[Op]:
+    """The elements of a run, or fills. Those of 16 bits are chosen two at a time, as they lie."""
+    items = [w.extract(run, i) for i in range(run.type.width)]
+    if run.dtype.bits != 16 or wanted.constant or not w.target.matrix_instructions:
+        return [w.select(wanted, item, fill) for item in items]
+    pairs = (items[i : i + 2] for i in range(0, len(items), 2))
+    words = [w.select(wanted, word_of(w, pair), word_of(w, [fill, fill])) for pair in pairs]
+    halves = (w.apply("shr", word, w.const(shift, u32)) for word in words for shift in (0, 16))
+    return [w.bitcast(w.cast(half, UNSIGNED[16]), run.dtype) for half in halves]
+
+
+def word_of(w: TileWriter, elements: Sequence[Op]) -> Op:
+    """The u32 that they make, with the first one low."""
+    word = w.const(0, u32)
+    for i, element in enumerate(elements):
+        bits = w.cast(w.bitcast(element, UNSIGNED[element.dtype.bits]), u32)
+        word = w.apply("or", word, w.apply("shl", bits, w.const(element.dtype.bits * i, u32)))
+    return word
 
 
 def both(w: TileWriter, masks: Sequence[Op], sizes: Sizes) -> Op:

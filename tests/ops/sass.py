@@ -1,0 +1,73 @@
+"""Builds a kernel for CUDA, and reads its SASS."""
+
+import heapq
+import re
+from unittest import mock
+
+from rooftile.backends.cuda import toolkit
+from rooftile.backends.cuda.emitter import emit
+from rooftile.runtime import registry
+
+
+def built(op, architecture, *args, **options):
+    """The SASS of each kernel that an op's first config launches.
+
+    None may spill, use local memory or draw a remark, such as that its wgmmas are serialised.
+    """
+    target, found = registry.target(f"cuda:{architecture}"), []
+    with mock.patch("rooftile.tune.library.compiled_for", lambda _, program, *rest: program):
+        programs = op.compile(*args, target=f"cuda:{architecture}", **options)
+    for program in programs:
+        source = emit(program, target.architecture).source
+        cubin, log = toolkit.build(source, target.architecture)
+        assert " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log, log
+        assert not re.search(r"\(C75\d\d\)|warning", log), log
+        with mock.patch.object(toolkit, "cubin", return_value=cubin):
+            found.append(toolkit.assembly(source, target.architecture))
+    return found
+
+
+def _lines(sass):
+    return [re.sub(r"^\s*/\*\w+\*/\s*", "", line) for line in sass.splitlines()]
+
+
+def _opcode(line):
+    return re.sub(r"^@\S+ ", "", line).split()[0]
+
+
+def loop_around(sass, instruction):
+    """The opcodes of the innermost loop with this instruction, leaving out those that elect."""
+    lines = [re.sub(r"^@\S+ ", "", line) for line in _lines(sass)]
+    labels = {line[:-1]: i for i, line in enumerate(lines) if line.startswith(".L")}
+    jumps = ((i, re.match(r"BRA.*\((\.L\w+)\)", line)) for i, line in enumerate(lines))
+    loops = [lines[labels[jump[1]] : i] for i, jump in jumps if jump]
+    holding = [loop for loop in loops if len(loop) > 20 and instruction in "".join(loop)]
+    return [_opcode(line) for line in min(holding, key=len) if line and line[0] != "."]
+
+
+def shortest_run(sass, instruction, times):
+    """The opcodes of the shortest way through a kernel that has this instruction so many times."""
+    lines = [line for line in _lines(sass) if line.endswith(";") or re.match(r"\.L\w+:", line)]
+    labels = {line[:-1]: i for i, line in enumerate(lines) if line.startswith(".L")}
+    ways, seen = [(0, 0, 0, ())], set()
+    while True:
+        _, at, met, opcodes = heapq.heappop(ways)
+        if (at, met) in seen or at == len(lines):
+            continue
+        seen.add((at, met))
+        line, following = lines[at], [at + 1]
+        if not line.startswith("."):
+            opcodes = (*opcodes, _opcode(line))
+            met = min(met + opcodes[-1].startswith(instruction), times)
+            if opcodes[-1] == "EXIT" and met == times:
+                return opcodes
+            if re.match(r"(EXIT|RET|BRA `)", line):  # with no predicate
+                following = []
+            if jump := re.search(r"BRA.*\((\.L\w+)\)", line):
+                following.append(labels[jump[1]])
+        for to in following:
+            heapq.heappush(ways, (len(opcodes), to, met, opcodes))
+
+
+def count(opcodes, name):
+    return sum(opcode.startswith(name) for opcode in opcodes)
