@@ -42,6 +42,11 @@ template <class Instruction> void mma(const string& kind) {
   fragments("mma " + kind + " sums", typename Traits::CLayout{});
 }
 
+// The left operand of a wgmma that takes it from registers.
+template <class Instruction> void from_registers(const string& kind) {
+  fragments("wgmma " + kind + " lhs", typename MMA_Traits<Instruction>::ALayout{});
+}
+
 // In 16-bit halves: those that each thread names, and those that it gets.
 template <class Instruction> void ldmatrix(const string& name) {
   fragments(name + " named", typename Copy_Traits<Instruction>::SrcLayout{}, 16);
@@ -81,13 +86,20 @@ int main(int, char** arguments) {
   mma<SM80_16x8x16_F32BF16BF16F32_TN>("bf16");
   mma<SM80_16x8x8_F32TF32TF32F32_TN>("tf32");
   mma<SM80_16x8x32_S32S8S8S32_TN>("i8");
+  mma<SM89_16x8x32_F32E4M3E4M3F32_TN>("f8e4m3");
+  mma<SM89_16x8x32_F32E5M2E5M2F32_TN>("f8e5m2");
   ldmatrix<SM75_U32x4_LDSM_N>("ldmatrix");
   ldmatrix<SM75_U16x8_LDSM_T>("ldmatrix transposed");
   using Group = SM90_64x16x16_F32BF16BF16_SS<GMMA::Major::K, GMMA::Major::K>;
   fragments("wgmma sums", MMA_Traits<Group>::CLayout{});
+  from_registers<SM90_64x16x16_F32BF16BF16_RS<GMMA::Major::K, GMMA::Major::K>>("bf16");
+  from_registers<SM90_64x16x8_F32TF32TF32_RS_TN<>>("tf32");
+  from_registers<SM90_64x16x32_S32S8S8_RS_TN>("i8");
+  from_registers<SM90_64x16x32_F32E4M3E4M3_RS_TN<>>("f8e4m3");
   stage<bfloat16_t, GMMA::Major::K>("bf16");
   stage<bfloat16_t, GMMA::Major::MN>("bf16 transposed");
   stage<tfloat32_t, GMMA::Major::K>("tf32");
   stage<int8_t, GMMA::Major::K>("i8");
+  stage<float_e4m3_t, GMMA::Major::K>("f8e4m3");
   return fclose(table);
 }

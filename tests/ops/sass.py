@@ -1,6 +1,7 @@
 """Builds a kernel for CUDA, and reads its SASS."""
 
 import heapq
+import itertools
 import re
 from unittest import mock
 
@@ -15,7 +16,9 @@ def built(op, architecture, *args, **options):
     None may spill, use local memory or draw a remark, such as that its wgmmas are serialised.
     """
     target, found = registry.target(f"cuda:{architecture}"), []
-    with mock.patch("rooftile.tune.library.compiled_for", lambda _, program, *rest: program):
+    with mock.patch(
+        "rooftile.language.launch.compiled.compiled_for", lambda _, program, *rest: program
+    ):
         programs = op.compile(*args, target=f"cuda:{architecture}", **options)
     for program in programs:
         source = emit(program, target.architecture).source
@@ -71,3 +74,36 @@ def shortest_run(sass, instruction, times):
 
 def count(opcodes, name):
     return sum(opcode.startswith(name) for opcode in opcodes)
+
+
+_ORDERING = {
+    "await": r"mbarrier\.(try|test)_wait",
+    "expect": r"mbarrier\.(arrive\.)?expect_tx",
+    "arrive": r"mbarrier\.arrive",
+    "bulk": r"cp\.async\.bulk\.tensor",
+    "proxy": r"fence\.proxy\.async",
+    "barrier": r"\b(bar|barrier)\.(sync|arrive)",
+    "converge": r"bar\.warp\.sync",
+    "fence": r"wgmma\.fence",
+    "mma-registers": r"wgmma\.mma_async.*\},\s*\{",
+    "mma-shared": r"wgmma\.mma_async",
+    "commit": r"wgmma\.commit_group",
+    "wait": r"wgmma\.wait_group\S* 0",
+    "wait-some": r"wgmma\.wait_group",
+}
+
+
+def ordering_in_loops(ptx):
+    """For each innermost loop of PTX that multiplies or copies: its steps, with repeats as one."""
+    lines = [line.strip() for line in ptx.splitlines()]
+    labels = {line.split(":")[0]: i for i, line in enumerate(lines) if line.startswith("$L__BB")}
+    jumps = ((i, re.search(r"bra\S*\s+(\$L__BB\w+)", line)) for i, line in enumerate(lines))
+    spans = {labels[jump[1]]: i for i, jump in jumps if jump and labels[jump[1]] < i}
+    busy = [x for x in spans.items() if re.search(r"wgmma|\.bulk", "".join(lines[slice(*x)]))]
+    for first, last in busy:
+        if not any(first < start and end <= last for start, end in busy):
+            steps = (
+                next((name for name, form in _ORDERING.items() if re.search(form, line)), None)
+                for line in lines[first:last]
+            )
+            yield [name for name, _ in itertools.groupby(filter(None, steps))]

@@ -45,7 +45,7 @@ def shipped(device):
     """Each distinct plan, with the layouts that it was made for. Few cores make cubes persist."""
     properties, found = rt.device(device).properties, {}
     for size, kind, turned, reader in itertools.product(
-        SIZES, KINDS, TURNS, [Reader.BULK, Reader.SWIZZLED]
+        SIZES, ["f16", "bf16", "tf32", "i8"], TURNS, [Reader.BULK, Reader.SWIZZLED]
     ):
         fit = tensor_plans.Fit(kind, (reader, reader), (not turned[0], turned[1]))
         few = replace(properties, cores=3)
@@ -129,7 +129,7 @@ def test_one_tuned_call_serves_aligned_broadcast_and_misaligned_operands(device)
     for shift, right, expected in [
         (0, b, {"group_mma", "bulk_copy"}),
         (1, b, {"mma", "async_copy"}),
-        (0, b[:1], {"mma", "async_copy"}),
+        (0, b[:1], {"group_mma", "async_copy"}),
     ]:
         x, y = framed(a, device, shift=shift)[1], framed(right, device)[1]
         extra = rt.asarray(bias, device=device)

@@ -8,6 +8,7 @@ from torch.nn import functional
 import rooftile as rt
 from rooftile import ops
 from rooftile.ops import _gelu, _rows
+from tests.ops.sass import built, count, shortest_run
 from tests.ops.streaming import (
     FLOATS,
     assert_close,

@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from rooftile.ir.nodes import Buffer
-from rooftile.ir.types import DType, bf16, f16, f32, i8, i32
+from rooftile.ir.types import DType, bf16, f8e4m3, f8e5m2, f16, f32, i8, i32
 
 GROUP = 4  # the planes that run a `group_mma` together
 CHUNK = 16  # bytes: an async copy, a row of a loaded matrix, and what a swizzle keeps together
@@ -25,6 +25,8 @@ KINDS: dict[str, tuple[DType, DType]] = {
     "bf16": (bf16, f32),
     "tf32": (f32, f32),
     "i8": (i8, i32),
+    "f8e4m3": (f8e4m3, f32),
+    "f8e5m2": (f8e5m2, f32),
 }
 
 
@@ -57,8 +59,9 @@ def offered(capability: int, specific: bool) -> dict[str, Any]:
     families = ["mma"] * (capability >= 80) + ["wgmma"] * (capability == 90 and specific)
     features = ["plane_ops", "ldmatrix"] + ["cp.async", "mbarrier"] * (capability >= 80)
     features += ["tma"] * (capability >= 90) + ["setmaxnreg"] * (capability >= 90 and specific)
+    kinds = [kind for kind in KINDS if capability >= 89 or not kind.startswith("f8")]
     return {
-        "matrix_instructions": tuple(f"{family}.{kind}" for family in families for kind in KINDS),
+        "matrix_instructions": tuple(f"{family}.{kind}" for family in families for kind in kinds),
         "features": frozenset(features),
     }
 

@@ -17,7 +17,7 @@ from tests.tile.primitives.cases import H100, having, small_ints
 
 LINES = Path(__file__).with_name("cute_layouts.txt").read_text().splitlines()
 CUTE = {line.split(":")[0]: np.array(line.split(":")[1].split(), np.int64) for line in LINES}
-STAGES = [("bf16", False), ("bf16", True), ("tf32", False), ("i8", False)]
+STAGES = [("bf16", False), ("bf16", True), ("tf32", False), ("i8", False), ("f8e4m3", False)]
 
 
 def by_unit(values, name, units=32):
@@ -98,6 +98,36 @@ def test_wgmma_has_nvidias_sums(device, kind, turned):
 
 
 @rt.kernel
+def group_mma_on_registers(held, b, out, kind: rt.Const):
+    rhs, i = primitives.swizzled((16, 128 // b.dtype.itemsize), b.dtype), rt.unit_pos()
+    words, sums = rt.local(8, rt.u32), rt.local(8, out.dtype)
+    if i < 16:
+        for k in range(b.shape[1]):
+            rhs[i, k] = b[i, k]
+    primitives.fence_shared()
+    rt.sync_cube()
+    words.store(4, held.load((i, 0), 4))
+    sums.store(0, out.load((i, 0), 8))
+    primitives.group_fence()
+    primitives.group_mma(kind, sums, words, 4, rhs, (0, 0))
+    primitives.group_commit()
+    primitives.group_wait()
+    out.store((i, 0), sums.load(0, 8))
+
+
+@pytest.mark.parametrize("device", having("wgmma.f16"))
+@pytest.mark.parametrize("kind", ["bf16", "tf32", "i8", "f8e4m3"])
+def test_wgmma_takes_nvidias_fragments_from_registers(device, kind):
+    given, wide = matrix.KINDS[kind]
+    depth = 32 // given.itemsize
+    a, b = small_ints((64, depth), given), small_ints((16, depth), given, 1)
+    held, zeros = by_unit(a, f"wgmma {kind} lhs", 128).view("u4"), np.zeros((128, 8), wide)
+    x, y, out = (rt.asarray(v, device=device) for v in (held, b, zeros))
+    group_mma_on_registers[1, 128](x, y, out, kind)
+    assert (out.numpy() == by_unit(a.astype("f8") @ b.astype("f8").T, "wgmma sums", 128)).all()
+
+
+@rt.kernel
 def offsets(out, dtype: rt.Const):
     stage = primitives.swizzled((128, 256 // dtype.itemsize), dtype)
     row, chunk = rt.unit_pos() // 16, rt.unit_pos() % 16
@@ -126,7 +156,7 @@ def four_steps(kind: rt.Const, turned: rt.Const):
 def test_the_emitted_descriptors_are_nvidias_and_the_simulator_reads_them_alike(kind, turned):
     pytest.importorskip("cuda.bindings.nvrtc")
     source = four_steps[1, 128].compile(kind, turned, target="cuda:sm_90a").source
-    form = r'"l"\((\w+)ull << 32 .*?\(i64\)(\d+) \* (\d)\) >> 4 & 0x3fff\) \+ (\w+)u\)'
+    form = r'"l"\((\w+)ull << 32 .*?\(i\d+\)(\d+) \* (\d)\) >> 4 & 0x3fff\) \+ (\w+)u\)'
     found = [[int(number, 0) for number in each] for each in re.findall(form, source)]
     for step, lhs, rhs in zip((0, 1, 3, 6), found[::2], found[1::2], strict=True):
         name = f"{kind}{' transposed' * turned} {step}"

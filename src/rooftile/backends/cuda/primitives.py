@@ -36,7 +36,7 @@ def _constraint(dtype: DType) -> str:
 
 def _shape_and_types(kind: str) -> str:
     given, sums = matrix.KINDS[kind]
-    name = "s8" if kind == "i8" else kind
+    name = "s8" if kind == "i8" else kind.removeprefix("f8")
     return (
         f"k{matrix.DEPTH // given.itemsize}{{}}.{'f32' if sums.is_float else 's32'}.{name}.{name}"
     )

@@ -57,7 +57,10 @@ class _Splitter:
             both = operands[0] + operands[1]
             return b.pack([both[i] for i in op.attr])
         scalars = (Op(kind, op.dtype.scalar, args, op.attr) for args in zip(*operands, strict=True))
-        return b.pack([rebuild(b, scalar) for scalar in scalars])
+        items = [rebuild(b, scalar) for scalar in scalars]
+        if self.wide_bytes and op.dtype.is_int:
+            self.factors |= {x: self.find_factor(x) for x in items if x not in self.factors}
+        return b.pack(items)
 
     def parts(self, slot: Slot) -> list[Slot]:
         if slot not in self.slots:

@@ -43,7 +43,10 @@ class Kept(NamedTuple):
 
 
 def _means(head: Head, rows: Region, result: rt.Tensor) -> Any:
-    sides = [head.padded(x, rows, "i", "e").astype(head.dtype) for x in (result, head.grad)]
+    sides = [
+        x.astype(head.dtype)
+        for x in (head.padded(result, rows, "i", "e"), head.block("grad", rows))
+    ]
     return (sides[0] * sides[1]).sum("e")
 
 

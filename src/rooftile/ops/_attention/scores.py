@@ -8,14 +8,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 import rooftile as rt
 from rooftile import tile
 from rooftile.ops._arguments import computed_in, unravel
-from rooftile.tile import Level, Partitioning, Reader, Region, Tile, View
+from rooftile.tile import Level, Reader, Region, Tile, View
 
 HIDDEN = -math.inf  # the score of a key that a query does not see
 FEATURES_IN_A_RUN = 256  # that one `dot` adds up
@@ -225,9 +225,9 @@ def store(x: rt.Tensor, region: Region, value: Tile, *axes: str) -> None:
     tile.view(x, *axes).at(region).store(value, combine="separate")
 
 
-def cubes(p: Partitioning, staging: Staging | None) -> Iterable[Region]:
+def cubes(p: Any, staging: Staging | None) -> Iterable[Region]:
     if staging is None or staging.reader is not Reader.BULK:
-        return p
+        return cast(Region, p)
     from rooftile.tile.primitives import by_role  # on demand, since a first call is timed
 
     return by_role(p)

@@ -23,10 +23,11 @@ from rooftile.ops._conv.depthwise import depthwise_conv
 from rooftile.ops._conv.implicit import implicit_matmul
 from rooftile.ops._conv.window import Window, window_of
 from rooftile.ops._matmul.layouts import along
-from rooftile.ops._matmul.tuned import matmul
+from rooftile.ops._matmul.tuned import matmul, multiply
 from rooftile.ops._weights.packing import Packed, copy_elements
 
 _FEW_OUTPUTS = 4  # of a group with one channel: up to here, they do not fill a register tile
+_MATRIX_OUTPUTS = 8  # of a group. With fewer, nearly all of an instruction's sums go unused
 
 
 @listed
@@ -148,6 +149,14 @@ def _copy(call: Call, source: ArrayView, target: ArrayView, order: Sequence[int]
     copy_elements.over(shape)(*views)
 
 
+def _suits_matrices(call: Call, x: ArrayView, weight: ArrayView, groups: int) -> bool:
+    """Whether this convolution runs on matrix instructions."""
+    if x.dtype != weight.dtype or x.dtype.itemsize != 2:
+        return False
+    has = f"mma.{find_dtype(x.dtype)}" in call.device.properties.matrix_instructions
+    return has and weight.shape[0] >= _MATRIX_OUTPUTS * groups and 0 not in x.shape
+
+
 def _multiply(
     call: Call,
     x: ArrayView,
@@ -160,7 +169,12 @@ def _multiply(
 ) -> None:
     """A filter, and the result's pixels, must each be one axis. If not, they go through a copy."""
     spatial = range(2, len(x.shape))
-    by_tap = last or _flat_stride(weight, (1, *spatial)) is None
+    if on_matrices := _suits_matrices(call, x, weight, groups):
+        from rooftile.ops._conv import chunks  # on demand, since a first call is timed
+
+        flat = _flat_stride(weight, (*spatial, 1)) is not None
+        x, weight = chunks.in_chunks(call, x, groups), chunks.in_chunks(call, weight, 1, flat)
+    by_tap = on_matrices or last or _flat_stride(weight, (1, *spatial)) is None
     if (k_step := _flat_stride(weight, (*spatial, 1) if by_tap else (1, *spatial))) is None:
         given, weight = weight, _dense_like(call, weight, (0, *spatial, 1))
         _copy(call, given, weight, (0, *spatial, 1))
@@ -185,7 +199,13 @@ def _multiply(
 
     filters = along(call, weight, of_weights, 1)
     sums = along(call, target, of_result, 2), along(call, bias, of_result, 3)
-    if (pixels := _as_matrix(call, x, window, tuple(sizes), groups, last)) is not None:
+    pixels = _as_matrix(call, x, window, tuple(sizes), groups, last)
+    if on_matrices and last and pixels is not None:
+        multiply(pixels, filters, *sums, None, False)
+    elif on_matrices:
+        grouped = chunks.by_group(call, x, groups)
+        chunks.matrix_conv(grouped, filters, *sums, tuple(sizes), window, last)
+    elif pixels is not None:
         matmul(*((pixels, filters) if last else (filters, pixels)), *sums, None)
     else:
         views = _image_views(call, x, window, groups, last)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -21,7 +22,7 @@ from rooftile.ops._arguments import (
     widens_to,
 )
 from rooftile.ops._matmul import layouts, tuned
-from rooftile.ops._quantization import Quantized, checked_input
+from rooftile.ops._quantization import Quantized, checked_input, dequantize
 from rooftile.ops._weights.packing import Packed, checked_panels
 from rooftile.ops._weights.panels import Panels
 
@@ -45,14 +46,19 @@ def matmul(
 
     Sums are kept in f32 for f16 and bf16, and in i32 for i8. `bias` broadcasts to the result, and
     `epilogue` is an `rt.function` of one element. Both see the sums before they are rounded to
-    `out_dtype`, which is by default the operands' type, or i32 for i8. Either operand may be a
-    2-D `Quantized`, or what `pack` gives. `tf32` lets a device's matrix instructions multiply f32
-    operands with only the first 10 bits of their fractions. With int8 or int4 weights,
+    `out_dtype`, which is by default the operands' type, or i32 for i8. Either operand may be what
+    `pack` gives, and either or both a 2-D `Quantized`. `tf32` lets a device's matrix instructions
+    multiply f32 operands with only the first 10 bits of their fractions. With int8 or int4 weights,
     `activations="int8"` rounds the other operand to int8 by blocks of 32, and multiplies ints.
     """
     call = Call("matmul")
     if tf32 is not False and tf32 is not True:
         raise call.error(f"tf32 must be True or False, not {shown(tf32)}")
+    levels, bias_types = None, set()
+    if isinstance(a, Quantized) and isinstance(b, Quantized):
+        own = _result_type(call, f32.dtype, a.dtype)
+        out_dtype, bias_types = own if out_dtype is None else out_dtype, {own}
+        levels, a = _left_of_two(call, a, b, activations)
     swapped = isinstance(a, Quantized | Packed)  # the kernels take weights on the right
     if swapped and isinstance(b, Quantized | Packed):
         raise call.error(
@@ -63,14 +69,15 @@ def matmul(
         rhs = plain = call.input("b", b, _INPUTS)
         weights, lhs = _weights(call, "a", a)
     else:
-        lhs = plain = call.input("a", a, _INPUTS)
+        lhs = plain = a if levels else call.input("a", a, _INPUTS)
         weights, rhs = _weights(call, "b", b)
     dtype = _operands_type(call, lhs, rhs, plain, weights)
     as_bytes = _as_bytes(call, activations, weights)
     if epilogue is not None and not callable(epilogue):
         raise call.error(f"epilogue must be an @rt.function of one element, not {shown(epilogue)}")
     shape = _result_shape(call, lhs.shape, rhs.shape)
-    extra = None if bias is None else _bias(call, bias, {lhs.dtype, rhs.dtype}, shape)
+    bias_types |= {lhs.dtype, rhs.dtype}
+    extra = None if bias is None else _bias(call, bias, bias_types, shape)
     result, target = call.output(out, shape, _result_type(call, dtype, out_dtype))
     if 0 not in shape:
         x, y, c, added = layouts.views(
@@ -82,12 +89,32 @@ def matmul(
             from rooftile.ops._weights import products  # on demand, since a first call is timed
 
             w = weights.T if swapped else weights
-            if products.suits(x, w, as_bytes):
+            if not levels and products.suits(x, w, as_bytes):
                 products.multiply(x, w, c, added, epilogue, as_bytes)
+            elif isinstance(w, Quantized) and not as_bytes and _on_matrices(call, levels or x, w):
+                from rooftile.ops._matmul import scaled
+
+                scaled.multiply(levels or x, w, c, added, epilogue)
             else:
                 x, y = products.for_any_kernel(call, x, w, as_bytes)
                 tuned.multiply(x, y, c, added, epilogue, tf32)
     return as_numpy_would(result) if out is None else result
+
+
+def _on_matrices(call: Call, a: Any, b: Quantized) -> bool:
+    if not call.device.properties.matrix_instructions:
+        return False
+    from rooftile.ops._matmul import scaled  # on demand, since a first call is timed
+
+    return scaled.suits(a, b)
+
+
+def _left_of_two(call: Call, a: Quantized, b: Quantized, activations: Any) -> tuple[Any, Any]:
+    """`a` as `_weights` gives it, if matrix instructions take both. Else None, and `a` as f32."""
+    (left, shape), right = _weights(call, "a", a), _weights(call, "b", b)[0]
+    if activations is None and isinstance(right, Quantized) and _on_matrices(call, left, right):
+        return left, shape
+    return None, dequantize(replace(a, dtype=f32))
 
 
 def _weights(call: Call, name: str, given: Any) -> tuple[Panels | Quantized | None, ArrayView]:

@@ -20,6 +20,7 @@ _BARRIER_BYTES = 16  # for each stage
 _BY_LOADERS = LoadSpecialization(Role.LOAD_ONLY, Role.LOAD_ONLY)
 # A leaf's rows and columns, and how many leaves a cube has along each.
 _FOR_GROUPS = [(64, 256, 2, 1), (64, 128, 2, 1), (64, 128, 1, 1), (64, 64, 1, 1)]
+_FOR_LOADING_GROUPS = [*_FOR_GROUPS[:2], (64, 64, 2, 1), *_FOR_GROUPS[2:]]
 _FOR_PLANES = [(64, 64, 2, 4), (64, 64, 2, 2), (64, 32, 2, 4), (32, 64, 2, 2), (32, 32, 2, 2)]
 _FOR_PLANES += [(16, 32, 1, 4)]
 
@@ -83,6 +84,13 @@ class _Cut:
         levels = gpu_plans.over_cubes(levels, self.problem, self.box, split)
         return Plan(levels, (left, right), min(depth, self.room), matrix=self.fit.kind, run=_RUN)
 
+    def by_loading_groups(self, split: int = 1) -> Plan:
+        """For operands that cannot be copied in bulk."""
+        levels = self.levels.plane_groups(_GROUP, m=self.counts[0]).walk_every("k")
+        levels = gpu_plans.over_cubes(levels, self.problem, self.box, split)
+        readers = Reader.ASYNC, Reader.ASYNC
+        return Plan(levels, readers, min(self.room, 4), matrix=self.fit.kind, run=_RUN)
+
     def by_groups(self, split: int = 1) -> Plan:
         """One unit issues every copy, but registers change hands by whole plane groups."""
         main = _GROUP * self.counts[0]
@@ -123,6 +131,9 @@ def plans(problem: MatmulProblem, fit: Fit) -> list[Plan]:
     if grouped and {*fit.readers} == {Reader.BULK}:
         for cut in _ranked(problem, fit, _FOR_GROUPS):
             found += [cut.by_groups(split) for split in _splits(cut)]
+    elif grouped and Reader.SWIZZLED not in fit.readers:
+        for cut in _ranked(problem, fit, _FOR_LOADING_GROUPS):
+            found += [cut.by_loading_groups(split) for split in _splits(cut)]
     # Bytes that are gathered one by one leave no registers for the largest leaf.
     most = 64 * 64 if turnable or problem.dtype.bits > 8 else 64 * 32
     cuts = _ranked(problem, fit, [size for size in _FOR_PLANES if size[0] * size[1] <= most])

@@ -132,7 +132,8 @@ def running_sum(value: Value, axis: str, edge: Edge) -> Value:
 def product(a: Value, b: Value, axis: str, edges: Mapping[str, Edge], tf32: bool) -> Any:
     """It is 0 past the edges of the other axes, where it is not computed."""
     kinds = [kind_of(side)._replace(width=0) for side in (a, b)]
-    narrow = kinds[0].dtype is kinds[1].dtype and common_kind(a).dtype is not rt.bool_
+    numbers = kinds[0].dtype.is_narrow_float or common_kind(a).dtype is not rt.bool_
+    narrow = kinds[0].dtype is kinds[1].dtype and numbers
     wide = common_kind(*(summed_in(kind.dtype)(0) for kind in kinds if not kind.weak), 0).dtype
     wide = summed_in(wide)
     dtype = kinds[0].dtype if narrow else wide

@@ -160,6 +160,7 @@ class FunctionSource(Source):
     contiguous: str | None = None
     fetch: Callable[..., None] | None = None  # prefetches what `function` would read
     pack: Callable[..., None] | None = None
+    locate: Callable[..., Any] | None = None  # says where 16 bytes of it lie in an array
 
     def prefetch(self, corner: Corner, step: Mapping[str, Int]) -> None:
         if self.fetch:

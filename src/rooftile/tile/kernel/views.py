@@ -203,6 +203,7 @@ def view(
     vectors_along: str | None = None,
     prefetch: Callable[..., None] | None = None,
     pack: Callable[[Tensor, Region], None] | None = None,
+    locate: Callable[..., Any] | None = None,
 ) -> View:
     """Name the axes of a tensor, or of a function from coordinates to elements of `dtype`.
 
@@ -210,14 +211,16 @@ def view(
     A function is only called inside the space. With `vectors_along`, it is also called with
     `width=`, and then gives that many neighbours along that axis as a vector. `prefetch` takes
     coordinates that may soon be read, and `pack(stage, step)` fills a CPU's stage in its place.
+    For `Reader.ASYNC`, `locate` takes the coordinates of 16 bytes along `vectors_along`, and gives
+    a tensor, the index of those bytes in it, and whether they are there and not zeros.
     """
     names = [axis for axis in axes if not (isinstance(axis, Tile) and isinstance(source, Tensor))]
     if not axes or not all(isinstance(a, str) for a in names) or len({*names}) != len(names):
         raise CompileError(f"a view needs distinct axis names, not {axes}")
     if isinstance(source, Tensor):
-        if dtype is not None or vectors_along or prefetch or pack:
+        if dtype is not None or vectors_along or prefetch or pack or locate:
             raise CompileError(
-                "dtype=, vectors_along=, prefetch= and pack= are for a view of a function"
+                "dtype=, vectors_along=, prefetch=, pack= and locate= are for a view of a function"
             )
         return View((TensorSource if len(names) == len(axes) else IndexedSource)(source, axes))
     if not callable(source) or dtype is None:
@@ -227,4 +230,7 @@ def view(
         raise CompileError(f"prefetch= and pack= take functions, not {prefetch!r} and {pack!r}")
     if pack and (len(axes) != 2 or not vectors_along):
         raise CompileError("pack= is for a view of two axes, and needs vectors_along=")
-    return View(FunctionSource(source, axes, as_dtype(dtype), vectors_along, prefetch, pack))
+    if locate is not None and not (callable(locate) and vectors_along):
+        raise CompileError(f"locate= takes a function, and needs vectors_along=, not {locate!r}")
+    hooks = prefetch, pack, locate
+    return View(FunctionSource(source, axes, as_dtype(dtype), vectors_along, *hooks))

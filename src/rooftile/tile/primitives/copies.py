@@ -9,6 +9,7 @@ from rooftile.ir import matrix
 from rooftile.ir.nodes import Op
 from rooftile.language import api as rt
 from rooftile.language.builtins.tensor import Tensor, allocate
+from rooftile.language.core.trace import active
 from rooftile.language.core.values import known, to_index
 from rooftile.language.flow.control import choose
 from rooftile.tile.partition.boxes import Int
@@ -31,23 +32,28 @@ def require_copyable(stage: Swizzled, source: Any) -> None:
         )
 
 
+def check_run(source: Tensor, index: Any, count: Any) -> None:
+    """That so many elements from this index on lie inside the tensor."""
+    *leading, last = index if isinstance(index, tuple) else (index,)
+
+    def check() -> None:
+        for place in (last, last + (count - 1)):
+            source._element((*leading, place))
+
+    if active().checked:
+        choose(count > 0, check, lambda: None)
+
+
 def async_copy(stage: Swizzled, at: Any, source: Tensor, index: Any, count: Any = None) -> None:
     """Start to copy 16 bytes, from `source[index]` on, to `stage[at]`. Both must be aligned.
 
     With `count`, only that many elements are read, and the rest become zeros.
     """
-    trace = having("cp.async")
+    having("cp.async")
     require_copyable(require_stage(stage, "async_copy"), source)
     whole = matrix.CHUNK // stage.dtype.itemsize
     count = whole if count is None else rt.minimum(rt.maximum(count, 0), whole)
-    if trace.checked:
-        *leading, last = index if isinstance(index, tuple) else (index,)
-
-        def check() -> None:
-            for place in (last, last + (count - 1)):
-                source._element((*leading, place))
-
-        choose(count > 0, check, lambda: None)
+    check_run(source, index, count)
     buffers, start = (stage._buffer, source._buffer), source._unchecked()._element(index)
     emit("cp.async", "async_copy", stage._offset(at), start, count, attr=buffers)
 

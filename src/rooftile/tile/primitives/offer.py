@@ -19,6 +19,7 @@ _REMEDIES = {
     "tma": ("cuda:sm_90 and later", "Reader.ASYNC or Reader.CYCLIC"),
     "setmaxnreg": ("cuda:sm_90a", "the registers that each unit starts with"),
     "mma": ("cuda:sm_80 and later", "an accumulator without matrix="),
+    **dict.fromkeys(("mma.f8e4m3", "mma.f8e5m2"), ("cuda:sm_89 and later", "f16 operands")),
     "wgmma": ("cuda:sm_90a", "planes in place of plane groups"),
 }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,10 +11,11 @@ from rooftile.errors import CompileError, LaunchError
 from rooftile.ir import matrix
 from rooftile.ir.nodes import Block, Op
 from rooftile.language import api as rt
+from rooftile.language.builtins.tensor import Tensor
 from rooftile.language.core.trace import active
 from rooftile.runtime.operands import start_of, to_view
 from rooftile.tile.kernel.regions import Region, by_edge, cut_box
-from rooftile.tile.kernel.sources import Source, TensorSource, read_tile, restrict
+from rooftile.tile.kernel.sources import FunctionSource, Source, TensorSource, read_tile, restrict
 from rooftile.tile.kernel.stages import Reader, StagedWalk
 from rooftile.tile.kernel.views import View
 from rooftile.tile.partition.boxes import Box, Int
@@ -47,7 +49,10 @@ class RingOperand:
     def tensor(self) -> Any:
         """With its axes in the stage's order."""
         if not isinstance(self.source, TensorSource):
-            raise CompileError(f"{self.reader} copies a tensor. Give a function Reader.SWIZZLED")
+            raise CompileError(
+                f"{self.reader} copies a tensor. Give a function Reader.SWIZZLED, or locate= and "
+                "Reader.ASYNC"
+            )
         return self.source.tensor if self.source.axes == self.order else self.source.tensor.T
 
 
@@ -104,34 +109,66 @@ def _may_run_group_mma(region: Region) -> bool:
     return grouped and "wgmma.f16" in active().properties.matrix_instructions
 
 
+def _chunks(operand: RingOperand) -> Iterator[tuple[tuple[Int, Int], tuple[int, int], Any]]:
+    """This unit's place, each step from it, and whether that stays inside the stage.
+
+    Eight neighbouring units take one row of a panel, which is one line of the source.
+    """
+    (rows, columns), width = operand.shape, matrix.ROW // operand.source.dtype.itemsize
+    row, column = rt.unit_pos() // _CHUNKS, rt.unit_pos() % _CHUNKS * (width // _CHUNKS)
+    per_turn = rt.cube_dim() // _CHUNKS
+    for across, down in itertools.product(range(0, columns, width), range(0, rows, per_turn)):
+        yield (row, column), (down, across), down + per_turn <= rows or row + down < rows
+
+
 @rt.function
 def _fill(operand: RingOperand, stage: Swizzled, step: Region) -> None:
-    """Eight neighbouring units take one row of a panel, which is one line of the source."""
-    rows, columns = operand.shape
-    row = rt.unit_pos() // _CHUNKS
-    column = rt.unit_pos() % _CHUNKS * (stage._width // _CHUNKS)
-    per_turn = rt.cube_dim() // _CHUNKS
     move = _copy if operand.reader is Reader.ASYNC else _load
     for box in by_edge(restrict(step._box, operand.order)):
-        for across in rt.unroll(range(0, columns, stage._width)):
-            for down in rt.unroll(range(0, rows, per_turn)):
-                if down + per_turn <= rows or row + down < rows:
-                    to = stage._offset((row, column), down, across)
-                    move(operand, stage, to, box, (row, column), (down, across))
+        for at, steps, inside in list(_chunks(operand)):
+            if inside:
+                move(operand, stage, stage._offset(at, *steps), box, at, steps)
+
+
+def _hoist_locating(operand: RingOperand, step: Region) -> None:
+    """Trace it before the walk, whose steps then share what they do not change, even a division."""
+    if operand.reader is Reader.ASYNC and getattr(operand.source, "locate", None):
+        for at, steps, _ in _chunks(operand):
+            _located(operand, step._box, at, steps)
+
+
+def _located(operand: RingOperand, box: Box, at: Any, steps: Any) -> tuple[Any, Int, Any, Any]:
+    """A chunk's tensor, its offset there, any index to check, and whether it is there at all."""
+    source, (rows, columns) = operand.source, (box[axis] for axis in operand.order)
+    if not (isinstance(source, FunctionSource) and source.locate):
+        tensor = operand.tensor
+        own = tensor._offset + at[0] * tensor._steps[0] + at[1]  # which no step of the walk changes
+        moves = (rows.origin, columns.origin), steps
+        start = sum((down * tensor._steps[0] + across for down, across in moves), own)
+        return tensor, start, None, True
+    places = zip(operand.order, (rows, columns), at, steps, strict=True)
+    place = {axis: span.origin + (own + step) for axis, span, own, step in places}
+    found = source.locate(*(place[axis] for axis in source.axes))
+    if not (isinstance(found, tuple) and len(found) == 3 and isinstance(found[0], Tensor)):
+        raise CompileError(f"locate= gives a tensor, an index and a bool, not {found!r}")
+    tensor, index, there = found
+    return tensor, tensor._unchecked()._element(index), index, there
 
 
 def _copy(operand: RingOperand, stage: Swizzled, to: Int, box: Box, at: Any, steps: Any) -> None:
-    tensor, (rows, columns) = operand.tensor, (box[axis] for axis in operand.order)
+    tensor, start, index, there = _located(operand, box, at, steps)
     copies.require_copyable(stage, tensor)
-    stride, whole = tensor._steps[0], stage._width // _CHUNKS
-    own = tensor._offset + at[0] * stride + at[1]  # which no step of the walk changes
-    start = own + (rows.origin * stride + columns.origin) + (steps[0] * stride + steps[1])
+    (rows, columns), whole = (box[axis] for axis in operand.order), stage._width // _CHUNKS
     count: Int = whole
     if columns.ragged:
         left = rt.i32(rt.maximum(columns.length, 0)) - rt.i32(at[1] + steps[1])
         count = rt.minimum(rt.maximum(left, 0), whole)
     if rows.ragged:
         count = rt.where(rt.i32(at[0] + steps[0]) < rt.i32(rt.maximum(rows.length, 0)), count, 0)
+    if there is not True:
+        count = rt.where(there, count, 0)
+    if index is not None:
+        copies.check_run(tensor, index, count)
     emit("cp.async", "async_copy", to, start, count, attr=(stage._buffer, tensor._buffer))
 
 
@@ -146,7 +183,7 @@ def _load(operand: RingOperand, stage: Swizzled, to: Int, box: Box, at: Any, ste
 def in_lockstep(
     walk: StagedWalk, operands: Sequence[RingOperand], depth: int
 ) -> Iterator[tuple[Region, tuple[View, ...]]]:
-    """One barrier a step: past it, this step's stage is full and the last one's is free."""
+    """One barrier a step: past it, this step's stage is full and an earlier one's is free."""
     if depth < 2 or walk.region._launch.roles.load_only:
         raise CompileError(
             "all planes fill Reader.ASYNC and Reader.SWIZZLED stages while they work on others, "
@@ -156,6 +193,9 @@ def in_lockstep(
         [operand.allocate(depth) for operand in operands],
         _may_run_group_mma(walk.region),
     )
+    # In a deep ring, a step's `group_mma`s run on while the next one's are issued.
+    lag = int(grouped and depth > 3)
+    ahead = depth - 1 - lag
     copying = any(operand.reader is Reader.ASYNC for operand in operands)
 
     def start(number: Int, slot: Int) -> None:
@@ -165,26 +205,31 @@ def in_lockstep(
         if copying:
             copies.async_commit()  # even an empty batch, so that a wait can count them
 
+    for operand in operands:
+        _hoist_locating(operand, walk.step(0))
     if copying:  # an earlier walk may have used this ring, and even have left its loop early
         copies.async_wait(0)
     rt.sync_cube()
-    for number in range(depth - 1):
+    for number in range(ahead):
         start(number, number)
-    reading, filling = rt.i32(0), rt.i32(depth - 1)
-    for number in range(walk.total):
-        if copying:
-            copies.async_wait(depth - 2)
-        if grouped:
-            copies.fence_shared()
-        rt.sync_cube()
-        start(number + (depth - 1), filling)
-        step, slot = walk.step(number), reading
-        filling, reading = reading, rt.where(reading == depth - 1, 0, reading + 1)
-        traced = TracedOps()
-        yield (
-            step,
-            tuple([o.view(ring[slot], step) for o, ring in zip(operands, rings, strict=True)]),
-        )
-        if traced.include("group_mma"):
-            matrices.group_commit()
+    # With the last wait on a path that skips the loop, the assembler serialises its products.
+    if not lag or walk.total > 0:
+        whole_walk = TracedOps()
+        reading, filling = rt.i32(0), rt.i32(ahead)
+        for number in range(walk.total):
+            if copying:
+                copies.async_wait(ahead - 1)
+            if grouped:
+                copies.fence_shared()
+            rt.sync_cube()
+            start(number + ahead, filling)
+            step, slot = walk.step(number), reading
+            filling, reading = [rt.where(x == depth - 1, 0, x + 1) for x in (filling, reading)]
+            traced = TracedOps()
+            pairs = zip(operands, rings, strict=True)
+            yield step, tuple([operand.view(ring[slot], step) for operand, ring in pairs])
+            if traced.include("group_mma"):
+                matrices.group_commit()
+                matrices.group_wait(lag)
+        if lag and whole_walk.include("group_mma"):
             matrices.group_wait(0)

@@ -134,10 +134,10 @@ class MatrixProduct:
     def reads(self, side: int, stage: Posted) -> bool:
         """Whether its instructions can take an operand from where it lies."""
         assert stage.panels is not None
-        if stage.dense == self.op.attr.summed:
-            return True
-        at_a_panel = stage.panels.corner[1] * self._itemsize % matrix.ROW == 0
-        return self._can_turn(side) and (at_a_panel or not self.grouped)
+        turned = stage.dense != self.op.attr.summed
+        grain = matrix.CHUNK if not self.grouped else matrix.ROW if turned else matrix.DEPTH
+        aligned = stage.panels.corner[1] * self._itemsize % grain == 0
+        return aligned and (not turned or self._can_turn(side))
 
     def _steps(self) -> range:
         return range(

@@ -130,7 +130,9 @@ class TeamProducts:
         last = adds and max(user.args, key=self.tiles.graph.position.__getitem__) is op
         first = adds and not any(arg.kind == "tile_dot" for arg in user.args if arg is not op)
         alone = (first or last) and user.args[0] is not user.args[1]
-        return user if alone and self.tiles.on_matrices[op] else None
+        product = self.tiles.on_matrices[op]
+        # A running sum of 8-bit floats keeps only about 14 bits, so it is better added apart.
+        return user if alone and product and not product.kind.startswith("f8") else None
 
     def multiply(self, op: Op, total: Op | None = None) -> None:
         """Make a product, or the `total` that is its `sum_of`."""

@@ -43,12 +43,12 @@ def staying(ops: list[Op], graph: Graph) -> set[Op]:
 
 
 def _is_aligned(op: Op) -> bool:
-    """Whether a slice starts where an instruction's operand can."""
+    """Whether a slice starts at a chunk, in a row that the swizzle does not move."""
     taken = dict(op.attr)
     if not all(isinstance(part, range) and part.step == 1 for part in taken.values()):
         return False
     rows, columns = (taken[axis].start for axis in stage_of(op.args[0]).strides)
-    return bool(rows % 8 == columns * op.dtype.itemsize % matrix.DEPTH == 0)
+    return bool(rows % 8 == columns * op.dtype.itemsize % matrix.CHUNK == 0)
 
 
 def _ends(op: Op, stage: Buffer) -> bool:

@@ -21,6 +21,7 @@ from rooftile.ir.tiles import (
     broadcast,
     chunks,
     iota,
+    is_tile,
     real_limits,
     sizes_of,
     tile_type,
@@ -120,7 +121,9 @@ class Unit:
         def ways() -> Iterator[Op | None]:
             for whole in w.branches(inside):
                 edges = {**sizes, **({} if whole else limits)}
-                if not runs or (whole and runs.width <= w.target.lanes):
+                if not runs or (
+                    whole and runs.width <= w.target.lanes and not is_tile(part.offsets)
+                ):
                     fit = w.const(False, bool_)
                 else:
                     fit = w.const(True, bool_) if whole else runs.fit(limits)
