@@ -6,27 +6,29 @@ import re
 from unittest import mock
 
 from rooftile.backends.cuda import toolkit
+from rooftile.backends.cuda.architectures import Architecture
 from rooftile.backends.cuda.emitter import emit
-from rooftile.runtime import registry
+
+
+def sources(op, architecture, *args, **options):
+    """The C++ of each kernel that an op's first config launches, with nothing built yet."""
+    with mock.patch("rooftile.language.launch.compiled.compiled_for", lambda _, program, *rest: program):
+        programs = op.compile(*args, target=f"cuda:{architecture}", **options)
+    return [emit(program, Architecture.named(architecture)).source for program in programs]
 
 
 def built(op, architecture, *args, **options):
-    """The SASS of each kernel that an op's first config launches.
+    """Their SASS.
 
     None may spill, use local memory or draw a remark, such as that its wgmmas are serialised.
     """
-    target, found = registry.target(f"cuda:{architecture}"), []
-    with mock.patch(
-        "rooftile.language.launch.compiled.compiled_for", lambda _, program, *rest: program
-    ):
-        programs = op.compile(*args, target=f"cuda:{architecture}", **options)
-    for program in programs:
-        source = emit(program, target.architecture).source
-        cubin, log = toolkit.build(source, target.architecture)
+    target, found = Architecture.named(architecture), []
+    for source in sources(op, architecture, *args, **options):
+        cubin, log = toolkit.build(source, target)
         assert " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log, log
         assert not re.search(r"\(C75\d\d\)|warning", log), log
         with mock.patch.object(toolkit, "cubin", return_value=cubin):
-            found.append(toolkit.assembly(source, target.architecture))
+            found.append(toolkit.assembly(source, target))
     return found
 
 

@@ -1,17 +1,20 @@
 """Attention on matrix instructions, in both directions: simulated, and built to cubins."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import rooftile as rt
 from rooftile import ops
+from rooftile.backends.cuda import toolkit
 from rooftile.ops._attention import attention_gradients, attention_with_totals, plans, tuned
 from rooftile.ops._attention.plans import AttentionProblem, StagedBlocks
 from rooftile.ops._attention.scores import Band
 from rooftile.runtime import registry
 from rooftile.runtime.observe import observe
 from tests.ops import test_attention_gradient as gradients
-from tests.ops.sass import built, count, loop_around
+from tests.ops.sass import built, count, loop_around, ordering_in_loops, sources
 from tests.ops.streaming import BF16, noise, untuned  # noqa: F401
 from tests.ops.test_attention import assert_right, coins, operands, run
 from tests.tile.primitives.cases import H100, having
@@ -130,3 +133,17 @@ def test_the_first_configs_build_with_no_spills(architecture, instruction, copy)
     loop = loop_around(forward, instruction)
     assert not count(loop, "STS") + count(loop, "LDG.") and count(loop, "MUFU") in (34, 66)
     assert count(loop, "BAR") == (architecture == "sm_80")
+
+
+def test_fences_barriers_and_waits_come_in_tritons_order():
+    """As tools/print_triton_order.py prints it. There, keys and values have a stage each."""
+    pytest.importorskip("cuda.bindings.nvrtc")
+    lines = Path(__file__).with_name("triton_order.txt").read_text().splitlines()
+    roles = [line.removeprefix("roles: ") for line in lines if line.startswith("roles: await")]
+    # One unit issues our copies, and each plane arrives by itself, so no planes need to meet.
+    loading = roles[0].replace(" barrier", "").removesuffix(" await expect bulk")
+    main = roles[1].replace(" barrier arrive await", "").replace("barrier", "converge")
+    x = np.empty((16, 4096, 128), BF16)
+    [source] = sources(ops.attention, "sm_90a", x, x, x)
+    ptx = toolkit.build(source, registry.target("cuda:sm_90a").architecture, "PTX")[0].decode()
+    assert sorted(" ".join(loop) for loop in ordering_in_loops(ptx)) == [loading, main]

@@ -132,3 +132,22 @@ def test_tuning_in_place_normalises_once():
     with rt.settings(tune_effort="full"):
         ops.rms_norm(x, weight, out=x)
     assert_close(x, want)
+
+
+@pytest.mark.parametrize(("rows", "length"), [(3, 24), (2, 1000), (2, 1003), (1, 2056)])
+def test_a_gpu_moves_ragged_rows_by_runs_or_by_elements(rows, length):
+    device = "sim:h100"
+    host = noise((rows, length), rt.bf16.dtype)
+    frames = [rt.asarray(np.pad(x, 8, constant_values=np.nan), device) for x in (host, 0 * host)]
+    x, out = (frame[8:-8, 8:-8] for frame in frames)
+    check_rows(x, host, device, out)
+    assert np.isnan(frames[1].numpy()).sum() == frames[1].size - host.size
+
+
+@pytest.mark.parametrize("length", [1000, 4096])
+def test_a_gpus_softmax_reads_once_and_takes_20_instructions_an_element(length):
+    pytest.importorskip("cuda.bindings.nvrtc")
+    [sass] = built(ops.softmax, "sm_90a", np.empty((512, length), rt.bf16.dtype))
+    run = shortest_run(sass, "STG.E.128", 4)  # of a unit that has 32 elements
+    assert count(run, "LDG") == count(run, "LDG.E.128") == 4 and count(run, "STG") == 4
+    assert count(run, "MUFU.EX2") == 32 and len(run) <= 20 * 32

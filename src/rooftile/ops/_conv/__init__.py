@@ -199,8 +199,9 @@ def _multiply(
 
     filters = along(call, weight, of_weights, 1)
     sums = along(call, target, of_result, 2), along(call, bias, of_result, 3)
-    pixels = _as_matrix(call, x, window, tuple(sizes), groups, last)
-    if on_matrices and last and pixels is not None:
+    plain = last if on_matrices else call.device.properties.serial_units
+    pixels = _as_matrix(call, x, window, tuple(sizes), groups, last) if plain else None
+    if on_matrices and pixels is not None:
         multiply(pixels, filters, *sums, None, False)
     elif on_matrices:
         grouped = chunks.by_group(call, x, groups)
@@ -217,9 +218,8 @@ def _multiply(
 def _as_matrix(
     call: Call, x: ArrayView, window: Window, sizes: tuple[int, ...], groups: int, last: bool
 ) -> Any:
-    """Where each patch is one pixel, a CPU's plain product reads them from the image. Or None."""
-    pointwise = {*window.taps, *window.stride} == {1} and sizes == x.shape[2:]
-    if not (pointwise and call.device.properties.serial_units):
+    """Where each patch is one pixel, a plain product reads them from the image. Or None."""
+    if {*window.taps, *window.stride} != {1} or sizes != x.shape[2:]:
         return None
     spatial = range(2, len(x.shape))
     if (step := _flat_stride(x, (0, *spatial) if last else spatial)) is None:

@@ -13,7 +13,7 @@ ANYTHING = "anything"  # after a barrier, other units may have written to any of
 Memory = object  # GLOBAL, ANYTHING, a shared or a local Buffer, or a Slot
 
 _ORDERING = {"sync_cube", "sync_planes", "sync_plane", "loop"}
-_ORDERING |= {"barrier_arrive", "barrier_wait", "async_wait"}
+_ORDERING |= {"barrier_arrive", "barrier_wait", "async_wait", "fence_shared"}
 
 
 def memory_of(buffer: Buffer) -> Memory:

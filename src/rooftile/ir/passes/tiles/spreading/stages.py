@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from rooftile.ir import matrix
 from rooftile.ir.nodes import TOUCHES, Block, Buffer, Op, Program
+from rooftile.ir.ops import OPS, Effect
 from rooftile.ir.passes.tiles.graph import Graph
 from rooftile.ir.passes.tiles.spreading.exchange import Panels, Posted
 from rooftile.ir.tiles import Addressing, sizes_of
@@ -64,20 +65,30 @@ def fence_plain_reads(program: Program) -> None:
     stages = {op.attr[0] for op in program.body.walk() if op.kind == "bulk_copy"}
 
     def reads(op: Op) -> bool:
-        buffer = op.attr[0] if op.kind == "load_matrices" else getattr(op.attr, "buffer", None)
-        return op.kind in ("load_matrices", "tile_load") and buffer in stages
+        if op.kind == "tile_load":
+            return op.attr.buffer in stages
+        if op.kind == "load_matrices":
+            return op.attr[0] in stages
+        return op.kind == "load" and op.attr in stages
 
     def visit(block: Block) -> bool:
         """Gives whether it ends with reads that no fence has followed."""
         ops, block.ops, unfenced = block.ops, [], False
-        for op in ops:
-            if unfenced and any(x.kind == "barrier_arrive" for b in op.blocks for x in b.walk()):
+        for at, op in enumerate(ops):
+            if unfenced and op.kind == "sync_plane" and _then_arrives(ops[at + 1 :]):
                 block.ops.append(fence := Op("fence_shared"))
                 fence.block, unfenced = block, False
             block.ops.append(op)
-            inner = [visit(nested) for nested in op.blocks]
-            unfenced = op.kind != "fence_shared" and (unfenced or any(inner) or reads(op))
+            nested = [visit(inner) for inner in op.blocks]
+            unfenced = op.kind != "fence_shared" and (unfenced or any(nested) or reads(op))
         return unfenced
 
     if stages:
         visit(program.body)
+
+
+def _then_arrives(ops: list[Op]) -> bool:
+    """Whether the next of them with an effect has a lane arrive at a barrier, for its plane."""
+    first = next((op for op in ops if OPS[op.kind].effect is not Effect.PURE), None)
+    inside = (op for block in (first.blocks if first else ()) for op in block.walk())
+    return any(op.kind == "barrier_arrive" for op in inside)
