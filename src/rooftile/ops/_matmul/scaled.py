@@ -207,7 +207,7 @@ def multiply(a: Any, b: Quantized, c: Any, bias: Any, epilogue: Any, *, plan: Sc
         _copy_terms.over((m, k))(given, a, b.scheme == "int4")
     readers = {_reader(x) for x in (a.values if both else a, b.values)}
     reader = Reader.BULK if plan.by_loaders and readers == {Reader.BULK} else Reader.ASYNC
-    levels = plan.levels(*("mn" if both else "nm"), reader)
+    levels = plan.levels("m", "n", reader) if both else plan.levels("n", "m", reader)
     p = Partitioning(Space(m=m, n=n, k=k), levels).all_dynamic()
     how = reader, plan.depth, _terms(a, b), bool(k > _LONG)
     if (sharers := p.sharers("k")) == 1:
