@@ -193,8 +193,8 @@ class _Runs:
 
     def fit(self, limits: Mapping[str, Int]) -> Op:
         """Whether these limits cut no run, and leave the tile its first."""
-        w = self.w
-        if self.part.offsets.constant != 0:
+        w, aligned = self.w, self.buffer.alignment >= self.width * self.buffer.dtype.itemsize
+        if not aligned or self.part.offsets.constant != 0:
             return w.const(False, bool_)
         rest = w.apply("and", w.at(limits.get(self.dense, 0)), w.index(self.width - 1))
         return w.all([w.less(rest, 1), *(w.less(0, limit) for limit in limits.values())])
