@@ -9,7 +9,7 @@ import rooftile as rt
 from rooftile import ops
 from rooftile.backends.cuda import toolkit
 from rooftile.ops._attention import attention_gradients, attention_with_totals, plans, tuned
-from rooftile.ops._attention.plans import AttentionProblem, StagedBlocks
+from rooftile.ops._attention.plans import AttentionProblem, Blocks, StagedBlocks
 from rooftile.ops._attention.scores import Band
 from rooftile.runtime import registry
 from rooftile.runtime.observe import observe
@@ -110,6 +110,22 @@ def test_a_plan_with_loaders_suits_arrays_that_they_cannot_copy(device, layout):
     given = rt.asarray(q, device), on, rt.asarray(v, device)
     tuned.attention(*given, None, out, 0.125, False, plan=plan)
     assert_right(out.numpy(), q, k, v)
+
+
+@pytest.mark.parametrize("in_one_launch", [False, True])
+def test_the_zeros_past_an_edge_do_not_outweigh_scores_far_below_zero(in_one_launch):
+    q, k, v = operands(9, 21, 16, 16, np.float16, heads=1)
+    q[..., 0], k[..., 0] = 32, -32
+    given = q, k, v, noise((1, 9, 16), "f4", 3)
+    q, k, v, grad = (rt.asarray(x, H100) for x in given)
+    kept = attention_with_totals(q, k, v, None, False, None, None)
+    assert_right(kept[0].numpy(), *given[:3])
+    got = [rt.empty(x.shape, rt.f32, H100) for x in (q, k, v)]
+    plan = Blocks(16, 32, 2) if in_one_launch else StagedBlocks(32, 64, 4)
+    tuned.gradients(q, k, v, None, *kept, grad, *got, None, 0.25, False, plan=plan)
+    want = gradients.formula(*given)
+    got[0], want = got[0][..., 1:], (want[0][..., 1:], *want[1:])  # the first sums cancel
+    gradients.assert_right(got, want, np.float16)
 
 
 def test_scores_that_overflow_are_done_again_by_the_main_planes():

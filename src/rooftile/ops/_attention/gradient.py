@@ -187,10 +187,11 @@ def _block(
             store(of_scores, step, tile.full(0, head.dtype, i=queries), "i", "j")
     first, stop = head.queries_seeing(block)
     stop = rt.where(block.size("e") > 0, stop, first)  # an empty result has left no totals
+    summed = "i" if of_q is None else "ij"
     for step, here in head.steps(block, "i", first, stop, queries, staging):
         added, shown = head.masking(step)
         if shown is None or anywhere(shown):
-            scores = head.hide(here.products(step, keys=keys), step, added, shown, "i")
+            scores = head.hide(here.products(step, keys=keys), step, added, shown, summed)
             top, share = kept.softmax(head, step)
             weights = head.weight(scores - top) * share
             given = here.block("grad", step)

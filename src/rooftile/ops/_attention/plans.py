@@ -60,7 +60,10 @@ class StagedBlocks(Blocks):
         from rooftile.tile.primitives import reader_for  # on demand, since a first call is timed
 
         readers = {reader_for(x) for x in arrays}
-        if Reader.SWIZZLED in readers or any(x.strides[-1] != x.dtype.itemsize for x in arrays):
+        dense = all(
+            x.dtype == arrays[0].dtype and x.strides[-1] == x.dtype.itemsize for x in arrays
+        )
+        if Reader.SWIZZLED in readers or not dense:
             return None
         in_bulk = self.loads.is_specialized and readers == {Reader.BULK}
         return Staging(Reader.BULK if in_bulk else Reader.ASYNC, self.depth)

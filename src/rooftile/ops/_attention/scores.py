@@ -8,6 +8,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import reduce
+from operator import and_, or_
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -160,19 +162,19 @@ class Head:
         assert self.band is not None
         return step.origin("i") + self.band.shift - step.origin("j")
 
-    def is_edge(self, step: Region, walked: str) -> Any:
-        """Whether a step has scores to hide, besides a mask's: past the end, or off the band."""
+    def is_edge(self, step: Region, summed: str) -> Any:
+        """Whether a step has scores off the band, or past the end of an axis that is summed."""
         sizes = step.shape("i", "j")
-        edge = step.size(walked) < sizes[walked]
+        edge = reduce(or_, (step.size(axis) < sizes[axis] for axis in summed))
         if self.band is None:
             return edge
         lead = self._lead(step)
         return edge | (lead < sizes["j"] - 1) | (lead + sizes["i"] > self.band.width)
 
-    def may_hide(self, step: Region, walked: str) -> Any:
+    def may_hide(self, step: Region, summed: str) -> Any:
         """It asks at run time only where the answer spares a stage a copy."""
         if self.stages and self.band is not None and self.mask is None:
-            return self.is_edge(step, walked)
+            return self.is_edge(step, summed)
         return self.hides
 
     def _in_band(self, step: Region, i: Tile, j: Tile) -> Any:
@@ -181,7 +183,7 @@ class Head:
         return (j <= i + _narrowed(lead)) & (j > i + _narrowed(lead - self.band.width))
 
     @rt.function
-    def hide(self, scores: Tile, step: Region, given: Any, shown: Any, walked: str) -> Any:
+    def hide(self, scores: Tile, step: Region, given: Any, shown: Any, summed: str) -> Any:
         """Apply the mask and the band. A hidden key stays so even if its score is NaN."""
         if shown is not None:
             added = scores + given.astype(self.dtype) if self.adds_mask else scores
@@ -190,9 +192,9 @@ class Head:
             if self.band is not None:
                 i, j = [(step.indices(axis) - step.origin(axis)).astype(rt.i32) for axis in "ij"]
                 scores = rt.where(self._in_band(step, i, j), scores, HIDDEN)
-        elif self.is_edge(step, walked):
+        elif self.is_edge(step, summed):
             places = {axis: tile.arange(**step.shape(axis)) for axis in "ij"}
-            inside = places[walked] < rt.i32(step.size(walked))
+            inside = reduce(and_, [places[axis] < rt.i32(step.size(axis)) for axis in summed])
             if self.band is not None:
                 inside = inside & self._in_band(step, *places.values())
             scores = rt.where(inside, scores, HIDDEN)
