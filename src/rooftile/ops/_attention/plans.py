@@ -12,6 +12,7 @@ from rooftile.ops._arguments import computed_in, device_for, find_dtype
 from rooftile.ops._attention.scores import Staging
 from rooftile.tile import Levels, LoadSpecialization, Reader, Role
 
+NARROW_RUN = 1 << 15  # keys, whose sum errs less than its rounding to 16 bits does
 _FEW_QUERIES = 4  # up to here, a block of queries would be mostly padding
 _SMALL = 1 << 22  # multiply-adds
 _MATRIX_SIDE = 16
@@ -221,14 +222,17 @@ def _staged(problem: AttentionProblem) -> list[StagedBlocks]:
     """A plane has 16 queries. Their sums, and a step's scores and weights, stay in registers."""
     d, e = problem.features(True, staged=True)
     e = value_features(e)
-    steps = [128, 64] if problem.has("wgmma") and e <= 128 else [64, 32] if d + e <= 256 else [32]
-    steps = [64] if problem.has("wgmma") and (problem.masked or e > 128) else steps
+    crowded = problem.masked or problem.keys > NARROW_RUN or e > 128
+    if problem.has("wgmma"):
+        steps = [64] if crowded else [128, 64]
+    else:
+        steps = [64, 32] if d + e <= 256 and problem.keys <= NARROW_RUN else [32]
     steps = [n for n in steps if n <= problem.keys] or steps[-1:]
     enough = 2 * problem.heads * problem.queries >= 128 * problem.properties.cores
     shapes = [(held, n) for n in steps for held in (128, 64)[:: 1 if enough else -1]]
     found = _fitting(problem, shapes, lambda held, step: held * d + step * e * problem.masked)
     if found and not found[0].grouped and d + e <= 256:  # with 32 each, planes load half as much
-        roomy = d + e <= 128 and not problem.masked
+        roomy = d + e <= 128 and not crowded
         found.insert(0 if roomy else 1, replace(found[0], planes=found[0].planes // 2))
     return found
 

@@ -15,6 +15,7 @@ from rooftile.ops._arguments import computed_in, scratch, streaming
 from rooftile.ops._attention.flash import STEPS_IN_A_RUN, flash, merge
 from rooftile.ops._attention.gradient import backward, backward_for_keys, backward_for_queries
 from rooftile.ops._attention.plans import (
+    NARROW_RUN,
     AttentionProblem,
     Blocks,
     Runs,
@@ -27,8 +28,6 @@ from rooftile.ops._attention.plans import (
 )
 from rooftile.ops._attention.scores import Band
 from rooftile.tile import Levels, Partitioning, Space
-
-_NARROW_RUN = 1 << 15  # keys, whose sum errs less than its rounding to 16 bits does
 
 
 def _kernels(function: Callable[..., None]) -> dict[bool, Any]:
@@ -120,7 +119,7 @@ def _forward(
         each = problem.heads, blocks.parts
         parts = tuple(scratch(out, (*each, *shape), computed_in(q.dtype)) for shape in shapes)
     given = *given, totals, scale, _band(causal, problem.queries), parts
-    short = _NARROW_RUN if narrow else 2 * STEPS_IN_A_RUN * blocks.keys
+    short = NARROW_RUN if narrow else 2 * STEPS_IN_A_RUN * blocks.keys
     long = isinstance(plan, Runs) or problem.keys > short
     FLASH[serial][_cut(problem, levels, blocks.parts)](*given, blocks.keys, narrow, long, staging)
     if parts:
