@@ -12,7 +12,9 @@ from rooftile.backends.cuda.emitter import emit
 
 def sources(op, architecture, *args, **options):
     """The C++ of each kernel that an op's first config launches, with nothing built yet."""
-    with mock.patch("rooftile.language.launch.compiled.compiled_for", lambda _, program, *rest: program):
+    with mock.patch(
+        "rooftile.language.launch.compiled.compiled_for", lambda _, program, *rest: program
+    ):
         programs = op.compile(*args, target=f"cuda:{architecture}", **options)
     return [emit(program, Architecture.named(architecture)).source for program in programs]
 
