@@ -25,9 +25,10 @@ lint: $(VENV)/test.stamp
 wgsl-check: $(VENV)/test.stamp
 	tools/wgsl-check.sh $(BIN)/python
 
-# A machine with a GPU may have no network, so this installs nothing.
+# A machine with a GPU may have no network, so this installs nothing. OUT names the folder.
 gpu-check:
-	PYTHONPATH=src $(firstword $(wildcard $(BIN)/python) $(PYTHON)) tools/gpu_check.py
+	PYTHONPATH=src $(firstword $(wildcard $(BIN)/python) $(PYTHON)) tools/gpu_check.py \
+		$(if $(OUT),--output "$(OUT)")
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -1,7 +1,7 @@
 """Checks Rooftile on an NVIDIA GPU, in under ten minutes and with no network.
 
 Each group runs in processes of its own, so that a hang or a fault loses no other group. The report
-is saved after every one.
+and the archive of logs are saved after every one.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
 from contextlib import suppress
@@ -20,6 +21,7 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 GRACE_SECONDS = 3  # for pytest to say what had failed when it was interrupted
+STARTING_SHARE = 0.7  # of a group's time. The rest is for the tests that are running by then
 MOST_WORKERS = 12  # each has a context, which takes device memory
 
 _DEVICE = """
@@ -46,7 +48,7 @@ def _pytest(*patterns, only="cuda:0", workers=True):
     count = min(os.cpu_count() or 1, MOST_WORKERS)
     if workers and count > 2 and importlib.util.find_spec("xdist"):
         command += ["-n", str(count)]
-    return [*command, "-p", "no:cacheprovider"]
+    return [*command, "-p", "no:cacheprovider", "-p", "tools.time_share"]
 
 
 def _sanitized(tool, seconds, tests):
@@ -55,35 +57,45 @@ def _sanitized(tool, seconds, tests):
     return Group(tool, seconds, ["compute-sanitizer", *options, *tests], needs="compute-sanitizer")
 
 
-def _bench(name, seconds):
-    command = [sys.executable, "-m", "rooftile", "bench", "gpu", "--only", name]
-    return Group(f"bench-{name}", seconds, command, shown=True)
+def _bench(name, seconds, tuned):
+    command = [sys.executable, "-m", "rooftile", "bench", "gpu", "--only", f"{name}:"]
+    return Group(f"bench-{name}", seconds, command + ["--more"] * tuned, shown=True)
 
 
-def groups():
+def groups(tuned=False):
     """The simplest come first."""
-    kernels, matmul = "tests/backends/cuda/kernel_cases.py", "tests/ops/test_matmul*.py"
-    plans = "tests/ops/test_matmul_plans.py"
-    tensor = "tensor or primitives"
+
+    def cases(*names, workers=True):
+        return _pytest(
+            *(f"tests/backends/cuda/{n}_cases.py" for n in names), only="", workers=workers
+        )
+
+    def tests(name, seconds, *patterns, only):
+        return Group(name, seconds, _pytest(*patterns, only=f"cuda:0 and {only}"))
+
+    kernels, plans = "tests/backends/cuda/kernel_cases.py", "tests/ops/test_matmul_plans.py"
+    products = "test_matmul_tensor or primitives"
+    others = "matrices or test_matmul_scaled"  # attention, convolution, fp8 and narrow weights
+    benches = {"host": 15, "tensors": 15, "element-wise": 15, "rows": 15, "matmul": 40}
+    benches |= {"narrow": 20, "attention": 30, "conv": 25}
     return [
-        Group("device", 15, [sys.executable, "-c", _DEVICE], shown=True, vital=True),
-        Group("kernels", 25, _pytest(kernels, only="", workers=False)),
-        Group("conformance", 50, _pytest("tests/conformance")),
-        Group("torch", 30, _pytest("tests/backends/cuda/torch_cases.py", only="", workers=False)),
-        Group("random-kernels", 25, _pytest("tests/differential")),
-        Group("tiles", 25, _pytest("tests/tile", only=f"cuda:0 and not ({tensor})")),
-        Group("matmul", 55, _pytest(matmul, only=f"cuda:0 and not ({tensor})")),
-        Group(
-            "tensor-cores", 50, _pytest("tests/tile", "tests/ops", only=f"cuda:0 and ({tensor})")
-        ),
-        Group("ops", 50, _pytest("tests/ops", only=f"cuda:0 and not (matmul or {tensor})")),
-        _bench("launch", 20),
-        _bench("element-wise", 25),
-        _bench("matmul", 100),
+        Group("device", 10, [sys.executable, "-c", _DEVICE], shown=True, vital=True),
+        Group("kernels", 20, cases("kernel", "list", "fault")),
+        Group("conformance", 30, _pytest("tests/conformance")),
+        Group("torch", 25, cases("torch", workers=False)),
+        Group("random-kernels", 15, _pytest("tests/differential")),
+        tests("tiles", 20, "tests/tile", only=f"not ({products})"),
+        tests("matmul", 25, "tests/ops/test_matmul*.py", only=f"not ({products} or {others})"),
+        tests("tensor-cores", 40, "tests/tile", "tests/ops", only=f"({products})"),
+        tests("tensor-core-ops", 40, "tests/ops", only=f"({others})"),
+        tests("ops", 30, "tests/ops", only=f"not (test_matmul or {others})"),
+        Group("faults", 15, cases("carrying")),
+        Group("tuner", 20, _pytest("tests/tune/cuda_cases.py", only="not capture")),
+        *(_bench(name, seconds, tuned) for name, seconds in benches.items()),
         _sanitized(
-            "memcheck", 35, _pytest(kernels, plans, only="kernel_cases or each_variant_is_a")
+            "memcheck", 30, _pytest(kernels, plans, only="kernel_cases or each_variant_is_a")
         ),
-        _sanitized("racecheck", 30, _pytest("tests/conformance/test_cooperation.py")),
+        _sanitized("racecheck", 25, _pytest("tests/conformance/test_cooperation.py")),
     ]
 
 
@@ -106,6 +118,9 @@ def run_group(group, seconds, log, environment):
     """The verdict, and what it printed."""
     if group.needs and not shutil.which(group.needs):
         return "skipped", f"{group.needs} is not installed"
+    environment = environment | {
+        "GPU_CHECK_LAST_START": str(time.time() + STARTING_SHARE * seconds)
+    }
     with log.open("w") as output:
         streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
         process = subprocess.Popen(
@@ -116,7 +131,10 @@ def run_group(group, seconds, log, environment):
     if not ended:
         return "timed out", text
     tested_nothing = "pytest" in group.command and not re.search(r"\b\d+ passed", text)
-    return "failed" if process.returncode or tested_nothing else "passed", text
+    if process.returncode or tested_nothing or re.search(r"\bFAILED\b", text):
+        return "failed", text
+    left_out = re.search(r"^\d+ not started$", text, re.M)
+    return f"passed, but {left_out[0]}" if left_out else "passed", text
 
 
 def check(chosen, folder):
@@ -130,18 +148,21 @@ def check(chosen, folder):
         heading = ["| Group | Result | Seconds | Last line |", "|---|---|---|---|"]
         report = "\n".join([*outputs, *heading, *table, ""])
         (folder / "report.md").write_text(report)
+        with tarfile.open(folder / "logs.tar.gz", "w:gz") as archive:
+            for log in sorted(Path(logs).iterdir()):
+                archive.add(log, log.name)
         return report
 
-    with tempfile.TemporaryDirectory() as store:
+    with tempfile.TemporaryDirectory() as store, tempfile.TemporaryDirectory() as logs:
         paths = filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")])
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": "1"}
-        environment |= {"ROOFTILE_CACHE_DIR": store, "ALL_PLANS": "1", "COLUMNS": "120"}
+        environment |= {"ROOFTILE_CACHE_DIR": store, "ALL_PLANS": "1", "COLUMNS": "160"}
         environment.pop("CI", None)  # under which the tests insist on WebGPU
         deadline = time.monotonic()
         save()
         for group in chosen:
             start, deadline = time.monotonic(), deadline + group.seconds
-            log = folder / f"{group.name}.log"
+            log = Path(logs, f"{group.name}.log")
             verdict, text = run_group(group, max(deadline - start, group.seconds), log, environment)
             last = text.rpartition("\n")[2].strip("= ").replace("|", "/")
             rows[group.name] = f"{verdict} | {time.monotonic() - start:.0f} | {last}"
@@ -149,24 +170,26 @@ def check(chosen, folder):
                 outputs.append(f"{group.name}:\n\n```text\n{text[-2500:]}\n```\n")
             save()
             print(f"{group.name}: {verdict}", flush=True)
-            sound &= verdict in ("passed", "skipped")
+            sound &= verdict.startswith(("passed", "skipped"))
             if group.vital and not sound:
                 break
-    print(f"\n{save()}\nThe report and each group's log are in {folder}")
+        print(f"\n{save()}\nreport.md and logs.tar.gz are in {folder}")
     return sound
 
 
 def main():
-    known = groups()
-    names = [group.name for group in known]
+    names = [group.name for group in groups()]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", action="append", choices=names, help="may be repeated")
     parser.add_argument("--output", type=Path, default=ROOT / "build" / "gpu-check")
     parser.add_argument("--patience", type=float, default=1, help="multiplies every time limit")
+    parser.add_argument(
+        "--tuned", action="store_true", help="tune the benchmarks' ops: add patience"
+    )
     options = parser.parse_args()
     chosen = [
         group._replace(seconds=group.seconds * options.patience)
-        for group in known
+        for group in groups(options.tuned)
         if group.vital or group.name in (options.only or names)
     ]
     return 0 if check(chosen, options.output) else 1

@@ -1,12 +1,14 @@
 """The logic of `make gpu-check`. Nothing here is a run on a GPU."""
 
 import sys
+import tarfile
 import time
 from pathlib import Path
 
 import pytest
 
 from rooftile.backends import cuda
+from rooftile.bench.gpu import host, products, streams
 from tests.backends.cuda.stand_in.process import python_on_stand_in
 from tools import gpu_check
 from tools.gpu_check import Group
@@ -20,6 +22,12 @@ def verdicts(folder):
     lines = (folder / "report.md").read_text().splitlines()
     rows = [line.strip("| ").split(" | ") for line in lines if line.startswith("| ")]
     return {row[0]: row[1] for row in rows[1:]}
+
+
+def log_of(folder, group):
+    assert sorted(path.name for path in folder.iterdir()) == ["logs.tar.gz", "report.md"]
+    with tarfile.open(folder / "logs.tar.gz") as archive:
+        return archive.extractfile(f"{group}.log").read().decode()
 
 
 def has_ended(pid):
@@ -43,9 +51,9 @@ def test_a_hang_or_a_crash_loses_no_other_group(tmp_path, monkeypatch):
     ]
     assert not gpu_check.check(groups, tmp_path)
     assert list(verdicts(tmp_path).values()) == ["timed out", "failed", "skipped", "passed"]
-    so_far = (tmp_path / "last.log").read_text()
+    so_far = log_of(tmp_path, "last")
     assert "| crash | failed" in so_far and "| last | not run" in so_far
-    for child in (tmp_path / "hang.log").read_text().split():
+    for child in log_of(tmp_path, "hang").split():
         assert any(has_ended(child) or time.sleep(0.1) for _ in range(100))
 
 
@@ -53,6 +61,29 @@ def test_a_group_whose_tests_were_all_skipped_has_not_passed(tmp_path):
     assert not gpu_check.check(
         [Group("idle", 60, [*python("print('3 skipped')"), "pytest"])], tmp_path
     )
+
+
+def test_a_benchmark_with_a_wrong_case_has_not_passed(tmp_path):
+    assert not gpu_check.check([Group("bench", 60, python("print('conv  FAILED: no')"))], tmp_path)
+
+
+def test_tests_stop_starting_in_good_time_and_every_function_has_a_turn_first(tmp_path):
+    (tmp_path / "test_many.py").write_text(
+        "import os, pytest\n"
+        "@pytest.mark.parametrize('n', range(9))\n"
+        "def test_first(n): assert n == 0\n"
+        "def test_last(): os.environ['GPU_CHECK_LAST_START'] = '0'\n"
+    )
+    command = [sys.executable, "-m", "pytest", "-p", "tools.time_share", tmp_path / "test_many.py"]
+    assert gpu_check.check([Group("many", 600, command)], tmp_path / "out")
+    assert verdicts(tmp_path / "out") == {"many": "passed, but 8 not started"}
+    assert "2 passed" in log_of(tmp_path / "out", "many")
+
+
+def test_every_benchmark_is_in_one_group():
+    names = [*host.cases(), *streams.cases(), *products.cases(more=True)]
+    wanted = [group.command[-1] for group in gpu_check.groups() if group.name.startswith("bench")]
+    assert all(sum(part in name for part in wanted) == 1 for name in names)
 
 
 def test_the_limits_add_up_to_less_than_ten_minutes():

@@ -1,4 +1,4 @@
-"""These run in a process of their own, on the stand-in for the CUDA driver."""
+"""These run on "cuda:0": a GPU, or in a process of their own the stand-in for its driver."""
 
 import os
 
@@ -9,7 +9,8 @@ from rooftile.tune.search.attempt import Attempt, Choice
 from tests.tune.gpu_cases import *  # noqa: F403
 from tests.tune.gpu_cases import OPS, call_of, records
 
-if not os.environ.get("ALL_KERNELS"):  # WebGPU runs them, and here each kernel takes four compilers
+# WebGPU runs these too, and on the stand-in each of their kernels is compiled four times.
+if "STAND_IN_FOLDER" in os.environ and not os.environ.get("ALL_KERNELS"):
     del test_what_the_device_says_of_arrays_is_what_the_host_says  # noqa: F821
     del test_tuning_on_large_arrays_moves_only_samples_to_the_host  # noqa: F821
 

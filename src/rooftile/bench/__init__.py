@@ -8,7 +8,7 @@ SUITES = {
     "tiles": "the tile tutorials' kernels beside torch, and how long they take to compile",
     "calls": "what a call costs: tiny ops and launches, turns with torch, and changing sizes",
     "startup": "the wait for a first answer, and what tuning costs a running program",
-    "gpu": "an NVIDIA GPU: matmul beside cuBLAS and Triton, streams beside a copy, and a launch",
+    "gpu": "an NVIDIA GPU: products beside cuBLAS and cuDNN, streams beside a copy, and the host",
     "webgpu": "ops.matmul and a launch on WebGPU, beside raw WGSL on the same adapter",
     "tuning": "the time that balanced tuning takes beside full tuning, and its winners' speed",
 }

@@ -70,3 +70,31 @@ def test_cupy_arrays_are_used_in_place_on_their_stream():
         assert (out == 2 * x[::-1]).all()
         with rt.settings(tune_effort="off"):
             assert cupy.array_equal(ops.cumsum(x[:100], 0), x[:100].cumsum())
+
+
+def test_warm_ops_and_graphs_make_tensors_on_the_current_stream():
+    graph = rt.graph(lambda x: ops.softmax(ops.gelu(x)))
+    for stream in (torch.cuda.current_stream(), torch.cuda.Stream()):
+        with torch.cuda.stream(stream):
+            xs = [torch.randn(8, 100 + 4 * (turn % 3), device="cuda") for turn in range(9)]
+            for x, got in zip(xs, [graph(x) for x in xs], strict=True):
+                torch.testing.assert_close(got, torch.nn.functional.gelu(x).softmax(-1))
+
+
+def test_a_warm_graph_is_captured_and_its_streams_stay_in_order():
+    graph, x = rt.graph(lambda x: ops.gelu(ops.gelu(x))), torch.zeros(1 << 20, device="cuda")
+    middle, out = rt.empty(len(x), device="cuda:0"), torch.empty_like(x)
+    for _ in range(3):
+        double.over(len(x))(graph(x), middle)
+        double.over(len(x))(middle, out)
+    captured, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    with torch.cuda.graph(captured):
+        side.wait_stream(first := torch.cuda.current_stream())
+        double.over(len(x))(graph(x), middle)
+        with torch.cuda.stream(side):
+            double.over(len(x))(middle, out)
+        first.wait_stream(side)
+    for value in (30, 50):
+        x.fill_(value)
+        captured.replay()
+        assert out.eq(4 * value).all()

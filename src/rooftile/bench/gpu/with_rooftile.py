@@ -15,3 +15,6 @@ def swiglu(gate: rt.Tensor, up: rt.Tensor, out: rt.Tensor):
     at = rt.position()
     v = rt.f32(gate[at])
     out[at] = v / (1 + rt.exp(-v)) * up[at]
+
+
+add_unchecked = rt.kernel(checked=False)(add.__wrapped__)
