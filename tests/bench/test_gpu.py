@@ -40,7 +40,7 @@ def rows_of(only):
         ("swiglu, bf16", {"copy_gbs", "over_copy"}),
         ("rms_norm", {"over_copy", "over_torch"}),
         ("32^3", {"rooftile_tflops", "over_torch"}),
-        ("int4", {"peer", "over_torch"}),
+        ("fp8", {"peer", "over_torch"}),
         ("attention: whole", {"peer", "over_torch"}),
     ],
 )

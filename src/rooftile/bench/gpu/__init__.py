@@ -67,7 +67,7 @@ def run(request: Request) -> list[ResultTable]:
         ResultTable(
             "host",
             f"Host time in µs, with {model}",
-            (*_columns("us", 2, **both), target, _FAILURE),
+            (*_columns("us", 2, cpu="on the CPU", **both), target, _FAILURE),
             calls,
         ),
         ResultTable(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -13,34 +13,38 @@ from rooftile.bench.gpu.measuring import Call, Cases, Row
 
 LAUNCH_TARGET, OP_TARGET = 2, 4  # µs, with a driver that does nothing
 GRAPH_LAUNCHES = 100
-_COUNT = 1024
+_FEW, _COUNT = 8, 1024
 
 
-def _timed(calls: Mapping[str, Call], target: float | None = None) -> Row:
+def _timed(calls: Mapping[str, Call]) -> Row:
     timings = measuring.compare(calls, measuring.host_seconds)
-    row = {f"{name}_us": timings.seconds(name) * 1e6 for name in calls} | measuring.ratios(timings)
-    return row | ({"target_us": target} if target else {})
+    return {f"{name}_us": timings.seconds(name) * 1e6 for name in calls} | measuring.ratios(timings)
 
 
-def _arrays(count: int, *shape: int) -> list[Any]:
-    return [rt.zeros(shape, device=measuring.DEVICE) for _ in range(count)]
+def _beside_the_cpu(make: Callable[..., Call], *shapes: Any, target: int | None = None) -> Row:
+    """The same call on the CPU shows how fast the host is: its kernels take next to no time."""
+    devices = {"rooftile": measuring.DEVICE, "cpu": "cpu"}
+    calls = {n: make(*(rt.zeros(s, device=on) for s in shapes)) for n, on in devices.items()}
+    return _timed(calls) | ({"target_us": target} if target else {})
 
 
 def _launch(kernel: Any) -> Row:
-    x, y, out = _arrays(3, _COUNT)
-    return _timed({"rooftile": lambda: kernel.over(_COUNT)(x, y, out)}, LAUNCH_TARGET)
+    def make(x: Any, y: Any, out: Any) -> Call:
+        return lambda: kernel.over(_FEW)(x, y, out)
+
+    return _beside_the_cpu(make, _FEW, _FEW, _FEW, target=LAUNCH_TARGET)
 
 
 def _op(op: Any, operands: int) -> Row:
-    return _timed({"rooftile": partial(op, *_arrays(operands, 32, 32))}, OP_TARGET)
+    return _beside_the_cpu(partial(partial, op), *[(_FEW, _FEW)] * operands, target=OP_TARGET)
 
 
 def _graph() -> Row:
     def steps(x: Any, y: Any) -> None:
         for _ in range(GRAPH_LAUNCHES):
-            with_rooftile.add.over(_COUNT)(x, y, x)
+            with_rooftile.add.over(_FEW)(x, y, x)
 
-    return _timed({"rooftile": partial(rt.graph(steps), *_arrays(2, _COUNT))})
+    return _beside_the_cpu(partial(partial, rt.graph(steps)), _FEW, _FEW)
 
 
 def _launch_on_tensors() -> Row:
