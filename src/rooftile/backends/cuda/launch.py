@@ -145,6 +145,6 @@ class Executable:
     def _packed(self, x: Any) -> array[int]:
         if type(x) is MapArgument:
             assert isinstance(x.address, int)
-            driver = self._modules.context.driver
-            return array("q", tensor_maps.encode(driver, x.address, x.fields))
+            with (context := self._modules.context):
+                return array("q", tensor_maps.encode(context.driver, x.address, x.fields))
         return array("q", [x])

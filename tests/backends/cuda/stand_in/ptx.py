@@ -36,4 +36,5 @@ def played(source):
                 return f"{{ {form.format(o=o, i=i, m=m)} }}"
         return statement[0]
 
+    source = re.sub(r'asm\("cvt\.rn\.\w+x2.*"=r"\((\w+)\).*', r"\1 = 0;", source)
     return STATEMENT.sub(call, source).replace("__align__(64) TensorMap", "TensorMap")
