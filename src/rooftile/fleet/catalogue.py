@@ -94,7 +94,7 @@ def _conv(
     groups: int = 1,
     bias: bool = False,
     channels_last: bool = False,
-    **window: int,
+    **window: Any,
 ) -> object:
     x = make.batched(channels, height, width, first_axis_last=channels_last)
     weight = make.shared(outputs, channels // groups, taps, taps)

@@ -91,7 +91,7 @@ def _conv(layer: Layer, batch: int, last: bool, torch: Any) -> Calls:
     x = torch.randn(batch, layer.channels, layer.side, layer.side)
     weight = torch.randn(layer.outputs, layer.channels, layer.taps, layer.taps)
     operands = [a.to(memory_format=layout) for a in (x, weight)]
-    options = {"stride": layer.stride, "padding": layer.taps // 2}
+    options: dict[str, Any] = {"stride": layer.stride, "padding": layer.taps // 2}
     return partial(ops.conv, *operands, **options), partial(torch.conv2d, *operands, **options)
 
 

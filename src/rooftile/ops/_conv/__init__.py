@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -22,7 +22,8 @@ from rooftile.ops._arguments import (
 from rooftile.ops._conv.depthwise import depthwise_conv
 from rooftile.ops._conv.implicit import implicit_matmul
 from rooftile.ops._conv.window import Window, window_of
-from rooftile.ops._matmul.layouts import along
+from rooftile.ops._epilogues import checked_operands, joined
+from rooftile.ops._matmul.layouts import along, broadcast_strides
 from rooftile.ops._matmul.tuned import matmul, multiply
 from rooftile.ops._weights.packing import Packed, copy_elements
 
@@ -40,12 +41,15 @@ def conv(
     padding: int | Sequence[int] | str = 0,
     dilation: int | Sequence[int] = 1,
     groups: int = 1,
+    epilogue: Callable[..., Any] | None = None,
+    operands: Sequence[Any] = (),
     out: Any = None,
 ) -> Any:
     """torch's `conv1d`, `conv2d` or `conv3d`, as `weight` has 3, 4 or 5 axes.
 
     `x` is [images, channels, *spatial], or one image. `weight` is [outputs, channels / groups,
     *taps], and `bias` is [outputs]. If the channels of `x` come last in memory, so do the result's.
+    `epilogue` and `operands` are as for `matmul`.
     """
     call = Call("conv")
     if isinstance(weight, Packed) and len(weight.shape) < 3:
@@ -62,6 +66,7 @@ def conv(
         call, source.shape[-rank:], filters.shape[2:], stride, padding, dilation
     )
     last, shape = _has_channels_last(source, rank), (*source.shape[: -rank - 1], outputs, *sizes)
+    others = checked_operands(call, epilogue, operands, shape)
     if last and out is None:
         result, target = _new_with_channels_last(call, shape, source.dtype, rank)
     else:
@@ -70,13 +75,13 @@ def conv(
         return result
     if len(shape) == rank + 1:
         source, target = (as_strided(a, (1, *a.shape), (0, *a.strides)) for a in (source, target))
+    others = [as_strided(a, target.shape, broadcast_strides(a, rank + 2)) for a in others]
     if filters.shape[1] == 1 and outputs <= _FEW_OUTPUTS * groups:
         added = None if extra is None else call.bind(extra)
-        depthwise_conv(
-            call.bind(source), call.bind(filters), added, call.bind(target), window, last
-        )
+        arrays = call.bind(source), call.bind(filters), added, call.bind(target)
+        depthwise_conv(*arrays, window, last, joined(epilogue, [call.bind(a) for a in others]))
     else:
-        _multiply(call, source, filters, extra, target, window, groups, last)
+        _multiply(call, source, filters, extra, target, window, groups, last, epilogue, others)
     return result
 
 
@@ -166,6 +171,8 @@ def _multiply(
     window: Window,
     groups: int,
     last: bool,
+    epilogue: Any,
+    operands: list[ArrayView],
 ) -> None:
     """A filter, and the result's pixels, must each be one axis. If not, they go through a copy."""
     spatial = range(2, len(x.shape))
@@ -180,37 +187,45 @@ def _multiply(
         _copy(call, given, weight, (0, *spatial, 1))
         k_step = weight.dtype.itemsize
     target, order = out, (0, *spatial, 1) if last else (0, 1, *spatial)
-    if (pixel_step := _flat_stride(out, (0, *spatial) if last else spatial)) is None:
+    pixel_axes = (0, *spatial) if last else spatial
+    if (pixel_step := _flat_stride(out, pixel_axes)) is None:
         target = _dense_like(call, out, order)
         pixel_step = x.dtype.itemsize * (out.shape[1] if last else 1)
 
-    # Each axis is its extent, then the strides of the weights, the result and the bias.
+    for at, operand in enumerate(operands):
+        if _flat_stride(operand, pixel_axes) is None:
+            operands[at] = _dense_like(call, operand, order)
+            _copy(call, operand, operands[at], order)
+
+    # Each axis is its extent, then the strides of the weights, the result, the bias and the rest.
     images, outputs, *sizes = out.shape
     steps = weight.strides[0], target.strides[1], 0 if bias is None else bias.strides[0]
-    output = outputs // groups, *steps
-    group = groups, *[output[0] * step for step in steps]
-    pixel = math.prod(sizes) * (images if last else 1), 0, pixel_step, 0
+    output = outputs // groups, *steps, *[a.strides[1] for a in operands]
+    group = groups, *[output[0] * step for step in output[1:]]
+    others = [_flat_stride(a, pixel_axes) or 0 for a in operands]
+    pixel = math.prod(sizes) * (images if last else 1), 0, pixel_step, 0, *others
     k = math.prod(weight.shape[1:]), k_step
     if last:
         of_weights, of_result = [group, k, output], [group, pixel, output]
     else:
-        image = images, 0, target.strides[0], 0
+        image = images, 0, target.strides[0], 0, *[a.strides[0] for a in operands]
         of_weights, of_result = [image, group, output, k], [image, group, output, pixel]
 
     filters = along(call, weight, of_weights, 1)
     sums = along(call, target, of_result, 2), along(call, bias, of_result, 3)
+    finish = joined(epilogue, [along(call, a, of_result, at) for at, a in enumerate(operands, 4)])
     plain = last if on_matrices else call.device.properties.serial_units
     pixels = _as_matrix(call, x, window, tuple(sizes), groups, last) if plain else None
     if on_matrices and pixels is not None:
-        multiply(pixels, filters, *sums, None, False)
+        multiply(pixels, filters, *sums, finish, False)
     elif on_matrices:
         grouped = chunks.by_group(call, x, groups)
-        chunks.matrix_conv(grouped, filters, *sums, tuple(sizes), window, last)
+        chunks.matrix_conv(grouped, filters, *sums, tuple(sizes), window, last, finish)
     elif pixels is not None:
-        matmul(*((pixels, filters) if last else (filters, pixels)), *sums, None)
+        matmul(*((pixels, filters) if last else (filters, pixels)), *sums, finish)
     else:
         views = _image_views(call, x, window, groups, last)
-        implicit_matmul(*views, filters, *sums, tuple(sizes), window, last, by_tap)
+        implicit_matmul(*views, filters, *sums, tuple(sizes), window, last, by_tap, finish)
     if target is not out:
         _copy(call, target, out, order)
 

@@ -121,12 +121,13 @@ def matrix_conv(
     sizes: tuple[int, ...],
     window: rt.Const[Window],
     channels_last: bool,
+    epilogue: Any = None,
     *,
     plan: Plan,
 ) -> None:
     """`weights`, `c` and `bias` have the batch axes of the `PatchChunks` that the rest describe."""
     patches = PatchChunks(x, sizes, int(x.shape[-1]), window, channels_last)
     if channels_last:
-        tuned.launch(patches, weights, c, bias, None, plan, weights.shape[-2])
+        tuned.launch(patches, weights, c, bias, epilogue, plan, weights.shape[-2])
     else:
-        tuned.launch(weights, patches, c, bias, None, plan, weights.shape[-1])
+        tuned.launch(weights, patches, c, bias, epilogue, plan, weights.shape[-1])

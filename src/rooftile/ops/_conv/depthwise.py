@@ -9,6 +9,7 @@ import rooftile as rt
 from rooftile import tile
 from rooftile.ops._arguments import computed_in
 from rooftile.ops._conv.window import Window, inside, places
+from rooftile.ops._epilogues import parted
 from rooftile.tune import Work, autotune
 
 _TAPS_IN_A_RUN = 128
@@ -24,6 +25,8 @@ def depthwise_runs(
     channels_last: rt.Const[bool],
     multiplier: rt.Const[int],
     run: rt.Const[int],
+    epilogue: rt.Const[Any],
+    operands: Any,
 ) -> None:
     """Neighbouring units are neighbours in memory. Each has `run` pixels of the first axis."""
     if channels_last:
@@ -53,7 +56,8 @@ def depthwise_runs(
         sums = tuple([total + rest for total, rest in zip(earlier, sums, strict=True)])
     for pixel, total in zip(pixels, sums, strict=True):
         if run == 1 or pixel[0] < out.shape[2]:
-            out[(image, channel, *pixel)] = total
+            at = image, channel, *pixel
+            out[at] = total if epilogue is None else epilogue(total, *[a[at] for a in operands])
 
 
 def _multiply_add(x: Any, y: Any, total: Any) -> Any:
@@ -84,6 +88,7 @@ def depthwise_conv(
     out: Any,
     window: rt.Const[Window],
     channels_last: bool,
+    epilogue: Any = None,
     *,
     run: int,
 ) -> None:
@@ -91,4 +96,5 @@ def depthwise_conv(
     pixels = rt.cdiv(first, run), *rest
     shape = (images, *pixels, channels) if channels_last else (images, channels, *pixels)
     multiplier = channels // x.shape[1]
-    depthwise_runs.over(shape)(x, weight, bias, out, window, channels_last, multiplier, run)
+    how = window, channels_last, multiplier, run
+    depthwise_runs.over(shape)(x, weight, bias, out, *how, *parted(epilogue))

@@ -60,6 +60,7 @@ def implicit_matmul(
     window: Const[Window],
     channels_last: bool,
     by_tap: bool,
+    epilogue: Any = None,
     *,
     plan: Plan | CpuConfig,
 ) -> None:
@@ -69,6 +70,6 @@ def implicit_matmul(
         window = AnyWindow(**vars(window))
     patches = Patches(x, rows, sizes, window, channels_last, by_tap, dense)
     if channels_last:
-        tuned.launch(patches, weights, c, bias, None, plan, weights.shape[-2])
+        tuned.launch(patches, weights, c, bias, epilogue, plan, weights.shape[-2])
     else:
-        tuned.launch(weights, patches, c, bias, None, plan, weights.shape[-1])
+        tuned.launch(weights, patches, c, bias, epilogue, plan, weights.shape[-1])

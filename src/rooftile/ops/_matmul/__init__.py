@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -21,6 +21,7 @@ from rooftile.ops._arguments import (
     to_view,
     widens_to,
 )
+from rooftile.ops._epilogues import checked_operands, joined, require_broadcast
 from rooftile.ops._matmul import layouts, tuned
 from rooftile.ops._quantization import Quantized, checked_input, dequantize
 from rooftile.ops._weights.packing import Packed, checked_panels
@@ -38,18 +39,20 @@ def matmul(
     out: Any = None,
     out_dtype: Any = None,
     bias: Any = None,
-    epilogue: Callable[[Any], Any] | None = None,
+    epilogue: Callable[..., Any] | None = None,
+    operands: Sequence[Any] = (),
     tf32: bool = False,
     activations: Literal["int8"] | None = None,
 ) -> Any:
-    """`epilogue(a @ b + bias)`, by NumPy's rules for 1-D operands and batches.
+    """`epilogue(a @ b + bias, *operands)`, by NumPy's rules for 1-D operands and batches.
 
     Sums are kept in f32 for f16 and bf16, and in i32 for i8. `bias` broadcasts to the result, and
-    `epilogue` is an `rt.function` of one element. Both see the sums before they are rounded to
-    `out_dtype`, which is by default the operands' type, or i32 for i8. Either operand may be what
-    `pack` gives, and either or both a 2-D `Quantized`. `tf32` lets a device's matrix instructions
-    multiply f32 operands with only the first 10 bits of their fractions. With int8 or int4 weights,
-    `activations="int8"` rounds the other operand to int8 by blocks of 32, and multiplies ints.
+    so do `operands`. `epilogue` is an `rt.function` of a sum, and of an element of each of those.
+    The bias and the epilogue see the sums before they are rounded to `out_dtype`, which is by
+    default the type of `a` and `b`, or i32 for i8. Either of those may be what `pack` gives, and
+    either or both a 2-D `Quantized`. `tf32` lets a device's matrix instructions multiply f32 with
+    only the first 10 bits of the fractions. With int8 or int4 weights, `activations="int8"` rounds
+    the other matrix to int8 by blocks of 32, and multiplies ints.
     """
     call = Call("matmul")
     if tf32 is not False and tf32 is not True:
@@ -73,16 +76,15 @@ def matmul(
         weights, rhs = _weights(call, "b", b)
     dtype = _operands_type(call, lhs, rhs, plain, weights)
     as_bytes = _as_bytes(call, activations, weights)
-    if epilogue is not None and not callable(epilogue):
-        raise call.error(f"epilogue must be an @rt.function of one element, not {shown(epilogue)}")
     shape = _result_shape(call, lhs.shape, rhs.shape)
     bias_types |= {lhs.dtype, rhs.dtype}
     extra = None if bias is None else _bias(call, bias, bias_types, shape)
+    others = checked_operands(call, epilogue, operands, shape)
     result, target = call.output(out, shape, _result_type(call, dtype, out_dtype))
     if 0 not in shape:
-        x, y, c, added = layouts.views(
-            call, (lhs, rhs, target, extra), swapped if weights else None
-        )
+        given = lhs, rhs, target, extra, *others
+        x, y, c, added, *arrays = layouts.views(call, given, swapped if weights else None)
+        epilogue = joined(epilogue, arrays)
         if weights is None:
             tuned.multiply(x, y, c, added, epilogue, tf32)
         else:
@@ -185,7 +187,5 @@ def _result_type(call: Call, given: np.dtype[Any], out_dtype: Any) -> np.dtype[A
 def _bias(call: Call, bias: Any, given: set[Any], shape: tuple[int, ...]) -> ArrayView:
     allowed = {*given, i32.dtype if i8.dtype in given else f32.dtype}
     extra = call.input("bias", bias, frozenset(allowed))
-    pairs = zip(extra.shape[::-1], shape[::-1], strict=False)
-    if len(extra.shape) > len(shape) or any(n not in (1, full) for n, full in pairs):
-        raise call.error(f"bias does not broadcast to the result's shape, {shape}")
+    require_broadcast(call, "bias", extra, shape)
     return extra

@@ -8,12 +8,36 @@ from typing import Any
 import rooftile as rt
 from rooftile import tile
 from rooftile.ops._arguments import DType, unravel
+from rooftile.ops._epilogues import parted
 from rooftile.ops._matmul.plan import Plan, accumulation_type
 from rooftile.ops._quantization import Quantized
 from rooftile.tile import Region, Tile, View
 
-Epilogue = Callable[[Any], Any] | None
 Batch = tuple[Any, ...]
+
+
+@rt.struct
+class Epilogue:
+    """The arrays have the shape of `c`. `axes` says which of "mn" each varies along."""
+
+    function: rt.Const[Callable[..., Any]]
+    arrays: tuple[Any, ...]
+    axes: rt.Const[tuple[str, ...]]
+
+    def of(self, sums: Tile, batch: Batch, region: Region) -> Tile:
+        others = []
+        for array, own in zip(self.arrays, self.axes, strict=True):
+            part = array[(*batch, *[slice(None) if axis in own else 0 for axis in "mn"])]
+            others.append(tile.view(part, *own).at(region).load(0) if own else part)
+        return sums.map(self.function, *others)
+
+
+def for_tiles(epilogue: Any) -> Epilogue | None:
+    """What a tuned function was given, as these kernels take it."""
+    function, arrays = parted(epilogue)
+    varying = (zip("mn", x.strides[-2:], strict=True) for x in arrays)
+    axes = tuple("".join(axis for axis, stride in own if stride != 0) for own in varying)
+    return None if function is None else Epilogue(function, arrays, axes)
 
 
 def product(
@@ -22,7 +46,7 @@ def product(
     b: Any,
     c: rt.Tensor,
     bias: rt.Tensor,
-    epilogue: rt.Const[Epilogue],
+    epilogue: Epilogue | None,
     plan: rt.Const[Plan],
     run: rt.Const[int | None],
     split: rt.Const[bool],
@@ -46,7 +70,7 @@ def leafwise_product(
     b: Any,
     c: rt.Tensor,
     bias: rt.Tensor,
-    epilogue: rt.Const[Epilogue],
+    epilogue: Epilogue | None,
     plan: rt.Const[Plan],
 ) -> None:
     """Each leaf sums a step in its registers, and only the steps before the last go to memory."""
@@ -70,7 +94,7 @@ def leafwise_product(
 
 
 def sum_parts(
-    p: Any, parts: rt.Tensor, c: rt.Tensor, bias: rt.Tensor, epilogue: rt.Const[Epilogue]
+    p: Any, parts: rt.Tensor, c: rt.Tensor, bias: rt.Tensor, epilogue: Epilogue | None
 ) -> None:
     """The first of the cubes that shared a tile adds their parts, in a fixed order."""
     for cube in p:
@@ -81,10 +105,10 @@ def sum_parts(
             out.store(total, combine="separate", through=_finish(bias, batch, epilogue))
 
 
-def apply(p: Any, c: rt.Tensor, epilogue: rt.Const[Callable[[Any], Any]]) -> None:
+def apply(p: Any, c: rt.Tensor, epilogue: Epilogue) -> None:
     for cube in p:
-        sums = tile.view(c[_batch(cube, c)], "m", "n").at(cube)
-        sums.store(sums.load().map(epilogue), combine="separate")
+        sums = tile.view(c[batch := _batch(cube, c)], "m", "n").at(cube)
+        sums.store(epilogue.of(sums.load(), batch, cube), combine="separate")
 
 
 def _total(parts: rt.Tensor, count: Any) -> View:
@@ -123,12 +147,12 @@ def _unpacked(q: Quantized, other: DType) -> View:
 
 
 def _finish(
-    bias: rt.Tensor | None, batch: Batch, epilogue: Epilogue
+    bias: rt.Tensor | None, batch: Batch, epilogue: Epilogue | None
 ) -> Callable[[Tile, Region], Tile] | None:
     def finish(sums: Tile, region: Region) -> Tile:
         if bias is not None:
             sums = sums + tile.view(bias[batch], "m", "n").at(region).load(0).astype(sums.dtype)
-        return sums if epilogue is None else sums.map(epilogue)
+        return sums if epilogue is None else epilogue.of(sums, batch, region)
 
     return None if bias is None and epilogue is None else finish
 

@@ -7,14 +7,14 @@ are then scaled and added up in f32, so no weight is ever rounded.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import rooftile as rt
 from rooftile import tile
 from rooftile.ops._arguments import device_for, dtype_of, scratch, streaming
-from rooftile.ops._matmul.kernels import SUM_PARTS, Epilogue
+from rooftile.ops._matmul.kernels import SUM_PARTS, Epilogue, for_tiles
 from rooftile.ops._matmul.plan import rounded_sizes
 from rooftile.ops._quantization import Quantized
 from rooftile.tile import Levels, Partitioning, Reader, Region, Space, Tile, View, carry
@@ -129,7 +129,7 @@ def scaled_product(
     b: Quantized,
     c: rt.Tensor,
     bias: rt.Tensor,
-    epilogue: rt.Const[Epilogue],
+    epilogue: Epilogue | None,
     reader: rt.Const[Reader],
     depth: rt.Const[int],
     terms: rt.Const[int],
@@ -150,12 +150,10 @@ def scaled_product(
             _finish(earlier + total if long else total, cube, target, bias, epilogue)
 
 
-def _finish(
-    sums: Tile, cube: Region, c: rt.Tensor, bias: Any, epilogue: Callable[[Any], Any] | None
-) -> None:
+def _finish(sums: Tile, cube: Region, c: rt.Tensor, bias: Any, epilogue: Epilogue | None) -> None:
     if bias is not None:
         sums = sums + tile.view(bias, "m", "n").at(cube).load(0).astype(rt.f32)
-    result = sums if epilogue is None else sums.map(epilogue)
+    result = sums if epilogue is None else epilogue.of(sums, (), cube)
     tile.view(c, "m", "n").at(cube).store(result, combine="separate")
 
 
@@ -210,6 +208,7 @@ def multiply(a: Any, b: Quantized, c: Any, bias: Any, epilogue: Any, *, plan: Sc
     levels = plan.levels("m", "n", reader) if both else plan.levels("n", "m", reader)
     p = Partitioning(Space(m=m, n=n, k=k), levels).all_dynamic()
     how = reader, plan.depth, _terms(a, b), bool(k > _LONG)
+    epilogue = for_tiles(epilogue)
     if (sharers := p.sharers("k")) == 1:
         scaled_product[p](a, b, c, bias, epilogue, *how)
     else:

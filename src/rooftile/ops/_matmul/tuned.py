@@ -11,7 +11,14 @@ from rooftile import i8
 from rooftile.ops._arguments import Properties, device_for, dtype_of, scratch, streaming
 from rooftile.ops._matmul import cpu_plans, gpu_plans, tensor_plans
 from rooftile.ops._matmul.cpu_configs import ByStride, CallTraits, CpuConfig
-from rooftile.ops._matmul.kernels import APPLY, LEAFWISE_PRODUCT, PRODUCT, SUM_PARTS
+from rooftile.ops._matmul.kernels import (
+    APPLY,
+    LEAFWISE_PRODUCT,
+    PRODUCT,
+    SUM_PARTS,
+    Epilogue,
+    for_tiles,
+)
 from rooftile.ops._matmul.plan import MatmulProblem, Plan, accumulation_type, rounded_sizes
 from rooftile.ops._matmul.tensor_plans import Fit
 from rooftile.ops._quantization import Quantized
@@ -61,18 +68,14 @@ def matmul(a: Any, b: Any, c: Any, bias: Any, epilogue: Any, *, plan: MatmulConf
     """All operands have the same batch axes, and `bias` has the shape of `c`."""
     if isinstance(plan, ByStride):
         plan = plan.usual if isinstance(b, Quantized) else plan.chosen(b.strides[-2])
-    apart = epilogue is not None and _has_time_for_a_pass(a, c)
-    launch(a, b, c, bias, None if apart else epilogue, plan, a.shape[-1])
-    if apart:
-        levels = Levels.leaf(m=8, n=1024).cubes("n", "m").evened().batches("b")
-        APPLY[Plan(levels).partitioning(c.shape, 1).all_dynamic()](c, epilogue)
+    launch(a, b, c, bias, epilogue, plan, a.shape[-1])
 
 
-def _has_time_for_a_pass(a: Any, c: Any) -> bool:
+def _has_time_for_a_pass(a: Any, c: Any, k: int) -> bool:
     """Over the sums, from a CPU's cache. Then all epilogues share the product's code."""
     properties = device_for(c).properties
     exact = dtype_of(c) is accumulation_type(dtype_of(a)) and _is_dense(c, -1)
-    if not (properties.serial_units and exact and a.shape[-1] >= _HIDES_A_PASS):
+    if not (properties.serial_units and exact and k >= _HIDES_A_PASS):
         return False
     return bool(math.prod(c.shape) * c.dtype.itemsize <= properties.cache_bytes[-1] // 2)
 
@@ -108,6 +111,17 @@ def launch(
     a: Any, b: Any, c: Any, bias: Any, epilogue: Any, plan: Plan | CpuConfig, k: int
 ) -> None:
     """Either operand may also be a struct that gives a tile view when indexed by a batch."""
+    finish = for_tiles(epilogue)
+    apart = finish is not None and _has_time_for_a_pass(a, c, k)
+    _launch_product(a, b, c, bias, None if apart else finish, plan, k)
+    if apart:
+        levels = Levels.leaf(m=8, n=1024).cubes("n", "m").evened().batches("b")
+        APPLY[Plan(levels).partitioning(c.shape, 1).all_dynamic()](c, finish)
+
+
+def _launch_product(
+    a: Any, b: Any, c: Any, bias: Any, epilogue: Epilogue | None, plan: Plan | CpuConfig, k: int
+) -> None:
     properties, wide = device_for(c).properties, accumulation_type(dtype_of(a))
     serial, counts = properties.serial_units, {}
     if isinstance(plan, CpuConfig):

@@ -7,6 +7,7 @@ from typing import Any
 
 import rooftile as rt
 from rooftile.ops._arguments import Call, computed_in, device_for, scratch, streaming, to_view
+from rooftile.ops._epilogues import parted
 from rooftile.ops._quantization import Quantized, rounded_to_bytes
 from rooftile.ops._weights import activations, on_panels, on_rows, panels
 from rooftile.ops._weights.packing import arrays_of, copy_elements
@@ -63,13 +64,17 @@ def multiply(a: Any, w: Any, c: Any, bias: Any, epilogue: Any, as_bytes: bool) -
     in_place = len(c.shape) == 2 and c.dtype == wide.dtype
     sums = c if in_place else scratch(c, (rows, c.shape[-1]), wide)
     kernel.multiply(a, w, sums, None, as_bytes, properties)
-    _finish.over(sums.shape)(sums, c, bias, epilogue)
+    _finish.over(sums.shape)(sums, c, bias, *parted(epilogue))
 
 
 @rt.kernel(checked=False)
-def _finish(sums: rt.Tensor, c: rt.Tensor, bias: rt.Tensor, epilogue: rt.Const[Any]) -> None:
+def _finish(
+    sums: rt.Tensor, c: rt.Tensor, bias: rt.Tensor, epilogue: rt.Const[Any], operands: Any
+) -> None:
     row, column = rt.position()
     found = sums[row, column]
     if bias is not None:
         found += sums.dtype(activations.row_of(bias, row)[column])
-    activations.row_of(c, row)[column] = c.dtype(found if epilogue is None else epilogue(found))
+    if epilogue is not None:
+        found = epilogue(found, *[activations.row_of(x, row)[column] for x in operands])
+    activations.row_of(c, row)[column] = c.dtype(found)
