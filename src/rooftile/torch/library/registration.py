@@ -11,9 +11,14 @@ from typing import Any
 
 import torch
 
-from rooftile.errors import Error
+from rooftile.errors import Error, LaunchError
+from rooftile.runtime.tensors import is_watching
 
 _LIBRARY = torch.library.Library("rooftile", "FRAGMENT")
+_PLAIN = frozenset((torch.Tensor, torch.nn.Parameter, type(None), bool, int, float))
+
+# For each op, what does the same without the dispatcher, where nothing would notice.
+SHORTCUTS: dict[str, Callable[..., Any]] = {}
 
 
 def define(
@@ -39,6 +44,11 @@ def define(
             return run(*inputs)
 
     def below_autograd(*inputs: Any) -> Any:
+        if _is_unobserved(inputs):
+            try:
+                return run(*inputs)
+            except LaunchError:
+                pass  # the dispatcher may know better, as it does for a meta tensor
         with torch._C._AutoDispatchBelowAutograd():
             return op(*inputs)
 
@@ -70,10 +80,31 @@ def define(
         output = recorded.apply(*inputs)
         return list(output) if several else output
 
+    def shortcut(*inputs: Any) -> Any:
+        if _is_unobserved(inputs):
+            try:
+                if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs)):
+                    return run(*inputs)
+                if not training:
+                    return recorded.apply(*inputs)
+            except LaunchError:
+                pass
+        return op(*inputs)
+
+    SHORTCUTS[name] = shortcut
     _LIBRARY.impl(name, without_grad, "CompositeExplicitAutograd")
     _LIBRARY.impl(name, autograd, "Autograd")
     torch.library.register_fake(op, fake, lib=_LIBRARY)
     return op
+
+
+def _is_unobserved(inputs: tuple[Any, ...]) -> bool:
+    """Whether no subclass, mode, transform, tracer or profiler waits to see the op."""
+    return _PLAIN.issuperset(map(type, inputs)) and not (
+        is_watching(torch)
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd._profiler_enabled()
+    )
 
 
 def _has_tangent(x: object) -> bool:
