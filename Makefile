@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # Most of the test extra is never imported, so Python compiles what is, once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint wgsl-check gpu-check
+.PHONY: demo test torch-sweep lint wgsl-check gpu-check
 
 demo: $(VENV)/core.stamp
 	$(BIN)/rooftile demo
@@ -14,6 +14,13 @@ demo: $(VENV)/core.stamp
 test: lint
 	tools/vulkan-driver.sh
 	$(BIN)/pytest -n 2 --dist worksteal -rfEs
+
+# The back end of torch.compile beside eager torch. It takes about an hour.
+torch-sweep: $(VENV)/test.stamp
+	$(BIN)/python -m tests.torch.compiler.opinfos
+	$(BIN)/python -m tests.torch.compiler.opinfos --types float32 --grad
+	$(BIN)/python -m tests.torch.compiler.opinfos --types float32 --samples 10 --dynamic
+	$(BIN)/python -m tests.torch.compiler.programs 0 500
 
 lint: $(VENV)/test.stamp
 	$(BIN)/ruff check

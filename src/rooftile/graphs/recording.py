@@ -14,6 +14,7 @@ from rooftile.graphs.refusals import GraphRefusal, raised_at, refusal
 from rooftile.language.core.trace import tracing
 from rooftile.language.watching.profile_hook import call_with_hook
 from rooftile.runtime.lists.description import ArgumentForm, Handling, Undescribable
+from rooftile.runtime.lists.planning import SpareMemory
 from rooftile.runtime.lists.reading import ListRules
 from rooftile.runtime.lists.table import LaunchLists
 from rooftile.runtime.settings import current, log, recorded_by
@@ -39,7 +40,7 @@ class _GraphRules(ListRules):
 
 class GraphLists(LaunchLists):
     def __init__(self) -> None:
-        super().__init__(_GraphRules(), spare_bytes=math.inf)
+        super().__init__(_GraphRules(), spares=SpareMemory(math.inf))
         self.read_counts: set[Hashable] = set()  # see `ObjectHooks.count`
 
     def __reduce__(self) -> tuple[Any, ...]:

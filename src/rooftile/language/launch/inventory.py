@@ -52,7 +52,8 @@ _PLAIN = frozenset((type(None), type(...), bool, int, float, complex, str, bytes
 # Our modules whose code reads nothing of the process while a kernel is traced.
 _OUR_PARTS = tuple(
     f"rooftile.{part}"
-    for part in ("errors", "ir.", "language.", "tile.", "ops.", "tune.roofline.", "runtime.prop")
+    for part in "errors ir. language. tile. ops. tune.roofline. runtime.prop "
+    "torch.compiler.kernels.".split()
 )
 # What others provide that only computes. `hash`, `id` and `set` differ from one process to the
 # next, and `getattr`, `vars` and their like reach what no bytecode names.

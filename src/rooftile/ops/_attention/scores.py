@@ -26,6 +26,11 @@ _AXES = {"q": "id", "k": "jd", "v": "je", "grad": "ie"}
 _WALKED = {"i": ("q", "grad"), "j": ("k", "v")}
 
 
+def score_unit(adds_mask: bool) -> float:
+    """What scores are held times. In base 2 a weight costs least, but a mask could overflow."""
+    return 1.0 if adds_mask else _LOG2_E
+
+
 class Band(NamedTuple):
     """Query `i` sees the `width` keys that end with key `i + shift`."""
 
@@ -68,8 +73,7 @@ class Head:
 
     @property
     def unit(self) -> float:
-        """What scores are held times. In base 2 a weight costs least, but a mask could overflow."""
-        return 1.0 if self.adds_mask else _LOG2_E
+        return score_unit(self.adds_mask)
 
     @property
     def lowest(self) -> Any:

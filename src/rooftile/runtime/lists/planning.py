@@ -71,6 +71,9 @@ class SpareMemory:
             raise DeviceError(f"cpu is out of memory for {size:,} bytes of temporaries") from error
         return piece[-piece.ctypes.data % LINE :]
 
+    def release(self) -> None:
+        self._pieces.clear()
+
     def give(self, piece: np.ndarray[Any, Any]) -> None:
         if len(piece) <= self._most_bytes:
             self._pieces.append(piece)

@@ -60,10 +60,10 @@ def _new_record(words: int, slots: int, lists: int) -> np.ndarray[Any, Any]:
 
 class LaunchLists:
     def __init__(
-        self, rules: ListRules, most_lists: int = 1024, spare_bytes: float = 1 << 20
+        self, rules: ListRules, most_lists: int = 1024, spares: SpareMemory | None = None
     ) -> None:
         self.rules, self._most_lists = rules, most_lists
-        self._spares = SpareMemory(spare_bytes)
+        self._spares = spares or SpareMemory(1 << 20)
         self._index = ListIndex()
         self._tests: set[Test] = set()
         self._record = _new_record(0, 0, 0)

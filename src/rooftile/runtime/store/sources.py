@@ -13,7 +13,8 @@ from rooftile import _lazy
 _PACKAGE = os.path.dirname(_lazy.__file__)
 
 CODE_GENERATORS = ("ir", "backends")  # these turn a program into machine code
-TRACERS = ("ir", "language", "tile", "ops", "runtime", "tune")  # these make a program
+# These make a program.
+TRACERS = ("ir", "language", "tile", "ops", "runtime", "tune", "torch/compiler/kernels")
 
 _unedited: dict[tuple[str, ...], tuple[int, bool]] = {}  # with the count of modules at that time
 
