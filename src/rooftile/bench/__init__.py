@@ -5,6 +5,7 @@ SUITES = {
     "kernels": "plain kernels beside Numba, Taichi, Warp and Halide, and what a launch costs",
     "ops": "reductions, norms, attention and convolution beside torch, and GPT-2",
     "llama": "narrow weights: products beside NumPy, and a language model beside llama.cpp",
+    "models": "whole models under torch.compile, beside eager torch, Inductor and ONNX Runtime",
     "tiles": "the tile tutorials' kernels beside torch, and how long they take to compile",
     "calls": "what a call costs: tiny ops and launches, turns with torch, and changing sizes",
     "startup": "the wait for a first answer, and what tuning costs a running program",
