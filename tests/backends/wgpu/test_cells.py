@@ -131,3 +131,19 @@ def test_local_arrays_take_no_more_than_wgsl_promises(gpu, dtype):
     assert int(bits) * int(length) == 8 * 8192
     with pytest.raises(rt.CompileError, match="local memory"):
         squares[1, 2](out, count + 1)
+
+
+@rt.kernel
+def reversed_eights(x, out):
+    board, i = rt.shared(32, x.dtype), rt.unit_pos()
+    board.store(8 * i, x.load(8 * i, 8))
+    rt.sync_cube()
+    out.store(8 * i, board.load(8 * (3 - i), 8))
+    out[32 + i] = x[i]  # so that an f16 is a cell
+
+
+@pytest.mark.parametrize("dtype", ["f2", "i1"])
+def test_a_vector_may_span_more_cells_than_one_of_wgsl_has(dtype):
+    x, out = np.arange(32).astype(dtype), rt.zeros(36, np.dtype(dtype), "wgpu:0")
+    reversed_eights[1, 4](rt.asarray(x, "wgpu:0"), out)
+    assert out.numpy().tolist() == [*x.reshape(4, 8)[::-1].ravel(), 0, 1, 2, 3]

@@ -19,6 +19,7 @@ from rooftile.ir.passes.math.formula import Term, where
 from rooftile.ir.rewriting import rewrite
 from rooftile.ir.types import UNSIGNED, DType, Type, bool_, f16, f32, i32, u32
 
+_WIDEST = 4  # cells in one of WGSL's vectors
 ACCESSES = ("load", "store", "atomic")
 
 
@@ -176,6 +177,9 @@ class _Access:
     def load(self, at: Term, width: int, mask: Op | None = None) -> Op:
         b, packing = self.b, self.cells.packing
         count = width // packing
+        if count > _WIDEST:
+            halves = [self.load(at + first, width // 2) for first in (0, width // 2)]
+            return b.pack([b.extract(half, i) for half in halves for i in range(width // 2)])
         loaded = b.load(self.buffer, self.cell_of(at), count if count > 1 else 0)
         if not width:
             value = self.element(at.wrap(loaded), at).op
@@ -208,8 +212,10 @@ class _Access:
         elif len(cells) == 1:
             b.store(self.buffer, self.cell_of(at), cells[0].op)
         else:
-            vector = Op("pack", Type(self.buffer.dtype, len(cells)), tuple(c.op for c in cells))
-            b.store(self.buffer, self.cell_of(at), b.append(vector))
+            for first in range(0, len(cells), _WIDEST):
+                part = tuple(cell.op for cell in cells[first : first + _WIDEST])
+                vector = Op("pack", Type(self.buffer.dtype, len(part)), part)
+                b.store(self.buffer, self.cell_of(at + first * packing), b.append(vector))
 
     def update(self, how: str, cell: Op, *values: Term) -> Term:
         type, operands = self.buffer.dtype.scalar, [value.op for value in values]
