@@ -125,7 +125,8 @@ class Ranking:
         terms = 2 if problem.dtype is i8 else 1  # in a word
         # Where `a` is packed, that is done again for each block of `b`, so those are wide.
         room, tallest = (9 / 16, TALLEST // 2) if "a" in packs else (9 / 32, TALLEST)
-        if "a" not in packs and problem.m <= 4 * FEW_ROWS:  # each panel is used only briefly
+        # Few rows use each panel briefly, so it should stay near. But a copy needs long rows.
+        if "a" not in packs and problem.m <= 4 * FEW_ROWS and (gathers or not problem.b_along_n):
             room /= 2
         fits = problem.n * DEEPEST * self.itemsize <= self.own_cache * room
         depth = DEEPEST if fits or "a" not in packs else DEEPEST // 2
@@ -227,7 +228,8 @@ def plans(problem: MatmulProblem) -> Sequence[CpuConfig | ByStride]:
         return packed
     in_place = ranking.in_place() if ranking.as_is else []
     if m > FEW_ROWS:
-        return [*packed, *in_place[:near]]
+        flatter = m <= 2 * FEW_ROWS and n >= 32 * ranking.lanes  # its padding is the lesser
+        return [*packed[-1:] * flatter, *packed, *in_place[:near]]
     # `b` streams best from memory in long rows. From a cache, deeper steps spare the sums.
     (deep, shallow, *streamed), flat = ranking.streamed(), packed[-1]
     if m <= 2:
