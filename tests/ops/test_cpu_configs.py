@@ -88,6 +88,18 @@ def test_a_depthwise_convolutions_runs_do_not_change_its_bits():
     assert len(found) == 1
 
 
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize("columns", [slice(None), slice(1, -1)], ids=["whole", "cropped"])
+def test_a_window_of_one_pixel_is_a_plain_product_of_each_group(last, columns):
+    draw = np.random.default_rng(0).integers
+    x, weight = draw(-9, 9, (3, 5, 7, 12)).astype("f4"), draw(-9, 9, (2, 20, 6)).astype("f4")
+    x = x.transpose(0, 3, 1, 2)
+    x = (x if last else x.copy())[..., columns]
+    exact = np.einsum("igcyx,goc->igoyx", x.reshape(3, 2, 6, 5, -1), weight)
+    got = ops.conv(x, weight.reshape(40, 6, 1, 1), groups=2)
+    assert (got == exact.reshape(3, 40, 5, -1)).all()
+
+
 def kernels_of(calls):
     """The distinct programs that these calls launch. Nothing is run."""
     programs = {}
