@@ -3,6 +3,7 @@
 import pytest
 
 import rooftile as rt
+from rooftile import ops
 from rooftile.ops._matmul import tensor_plans, tuned
 from tests.tile.primitives.test_asynchrony import copy_rows
 
@@ -28,3 +29,33 @@ def test_a_misaligned_async_copy_is_refused_before_it_can_fault(stand_in, monkey
     with pytest.raises(rt.LaunchError, match=r"async copies from x, .* multiples of 16 bytes"):
         copy_rows[1, 64](x, x, None)
     assert not stand_in.unrun
+
+
+def test_a_graphs_tensor_maps_follow_its_sizes(stand_in, monkeypatch):
+    monkeypatch.setattr(stand_in, "plays_ptx", True)
+    a, b = (rt.zeros((256, 256), rt.bf16, "cuda:0") for _ in range(2))
+    graph = rt.graph(lambda rows: ops.matmul(ops.matmul(a[:rows], b), b))
+    before = stand_in.calls["cuGraphLaunch"]
+    for rows in (130, 131, 140, 133):
+        graph(rows)
+        assert [made.extents[1] for made in stand_in.tensor_maps[-4:]] == [rows, 256] * 2
+    assert stand_in.calls["cuGraphLaunch"] - before >= 2
+
+
+def test_the_stand_in_refuses_local_memory_that_resident_units_have_no_room_for(stand_in):
+    @rt.kernel
+    def roomy(x):
+        own = rt.local(1 << 15, rt.i32)
+        own[x[0]] = 1
+        x[0] = own[x[1]]
+
+    x, hog = (
+        rt.zeros(2, rt.i32, "cuda:0"),
+        rt.empty(stand_in.capacity - (400 << 20), rt.u8, "cuda:0"),
+    )
+    with pytest.raises(rt.DeviceError, match="out of memory"):
+        roomy[1, 1](x)
+    del hog
+    rt.synchronize()
+    roomy[1, 1](x)
+    assert x[0] == 1

@@ -16,7 +16,29 @@ HERE = Path(__file__).parent
 CHECKS = "signed-integer-overflow,shift,alignment,float-cast-overflow,integer-divide-by-zero"
 # A cubin's record of one parameter: its ordinal, its offset, and a word with its size from bit 18.
 PARAMETER = re.compile(rb"\x04\x17\x0c\x00\0\0\0\0(.{8})", re.S)
-FRAME = re.compile(rb"\x04\x11\x08\x00.{4}(.{4})", re.S)  # a function's bytes of local memory
+FRAME_SIZE = 0x11  # the attribute that holds a function's bytes of local memory
+
+
+def section(cubin, name):
+    (table,), (size, count, names) = (
+        struct.unpack_from("<Q", cubin, 40),
+        struct.unpack_from("<3H", cubin, 58),
+    )
+    headers = [struct.unpack_from("<I20xQQ", cubin, table + i * size) for i in range(count)]
+    for label, start, length in headers:
+        if cubin.startswith(name + b"\0", headers[names][1] + label):
+            return cubin[start : start + length]
+    raise LookupError(name)
+
+
+def local_bytes(cubin):
+    records, at, most = section(cubin, b".nv.info"), 0, 0
+    while at < len(records):
+        form, attribute, size = struct.unpack_from("<BBH", records, at)
+        if attribute == FRAME_SIZE:
+            most = max(most, struct.unpack_from("<I", records, at + 8)[0])
+        at += 4 + size * (form == 4)
+    return most
 
 
 def shared_library(folder, source, *flags):
@@ -38,7 +60,7 @@ class HostKernel:
         self.types = [line.split()[-2] for line in heading.splitlines()[1:] if line.strip()]
         records = sorted({struct.unpack("<HHI", found) for found in PARAMETER.findall(cubin)})
         self.sizes = [word >> 18 for _, _, word in records]
-        self.local_bytes = max(int.from_bytes(size, "little") for size in FRAME.findall(cubin))
+        self.local_bytes = local_bytes(cubin)
         self.units = int(re.search(r"__launch_bounds__\((\d+)", source)[1])
         self.cooperates = bool(re.search(r"\(lanes|__syncthreads|for \(;;\)", body))
 

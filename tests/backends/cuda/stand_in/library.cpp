@@ -15,7 +15,7 @@ struct Unit {
   State state;
   unsigned lanes, word, words[32], team_size;
   unsigned long long team;
-  bool copying;
+  unsigned long long copying;  // a bit for the open batch of copies, and then one for each that is older
   char stack[1 << 20];
 };
 struct Barrier { int bytes : 24, phase : 8; short pending, arrivals; };
@@ -38,7 +38,7 @@ void pause_as(State state) {
 
 void start() {
   kernel(parameters);
-  misused |= units[threadIdx.x].copying;
+  misused |= units[threadIdx.x].copying != 0;
   pause_as(ENDED);
 }
 
@@ -91,7 +91,7 @@ bool run_cube(unsigned count) {
     getcontext(&units[i].context);
     units[i].context.uc_stack = {units[i].stack, 0, sizeof units[i].stack};
     makecontext(&units[i].context, start, 0);
-    units[i].state = READY, units[i].copying = false;
+    units[i].state = READY, units[i].copying = 0;
   }
   bulk_copies.clear();
   for (bool backwards = false;; backwards = !backwards) {
@@ -151,13 +151,14 @@ bool meet_team(unsigned long long key, unsigned count, bool yes) {
 
 unsigned long long nanoseconds() { return let_others_run(), now; }
 void touch_shared(unsigned at, unsigned bytes) { misused |= at % 8 || at > shared_size || bytes > shared_size - at; }
-void await_copies() { units[threadIdx.x].copying = false; }
+void commit_copies() { units[threadIdx.x].copying <<= 1; }
+void await_copies(int pending) { units[threadIdx.x].copying &= (1ull << pending + 1) - 1; }
 
 void start_copy(unsigned to, const void* from, unsigned bytes) {
   touch_shared(to, 16);
   misused |= to % 16 || bytes > 16 || (bytes && (size_t)from % 16);
   if (!misused) memset(cube_memory + to, 0, 16), memcpy(cube_memory + to, from, bytes);
-  units[threadIdx.x].copying = true;
+  units[threadIdx.x].copying |= 1;
 }
 
 unsigned map_bytes[1 << 16];  // of each tensor map's box

@@ -18,12 +18,14 @@ PLAYED = {
     r"cp\.async\.bulk": "start_bulk_copy({i[0]}, {i[1]}, {i[2]});",
     r"cp\.async\.cg.*%2": "start_copy({i[0]}, {i[1]}, {i[2]});",
     r"cp\.async\.cg": "start_copy({i[0]}, {i[1]}, 16);",
-    r"cp\.async\.wait_(all|group 0)": "await_copies();",
+    r"cp\.async\.commit_group": "commit_copies();",
+    r"cp\.async\.wait_group (\d+)": "await_copies({m[1]});",
+    r"cp\.async\.wait_all": "commit_copies(), await_copies(0);",
     r"mbarrier\.init.* (\d+);": "barrier_init({i[0]}, {m[1]});",
     r"expect_tx.* (\d+);": "barrier_arrive({i[0]}, {m[1]});",
     r"mbarrier\.arrive": "barrier_arrive({i[0]}, 0);",
     r"_wait\.parity": "{o[0]} = barrier_test({i[0]}, {i[1]});",
-    r'^""|fence\.proxy|cp\.async\.(commit|wait)_group': ";",
+    r'^""|fence\.proxy': ";",
 }
 
 

@@ -13,7 +13,8 @@ unsigned long long nanoseconds();
 // The protocols of the primitives. Addresses are offsets in the cube's memory.
 void touch_shared(unsigned at, unsigned bytes);
 void start_copy(unsigned to, const void* from, unsigned bytes);
-void await_copies();
+void commit_copies();
+void await_copies(int pending);
 void start_bulk_copy(unsigned to, const void* map, unsigned barrier);
 void barrier_init(unsigned at, unsigned arrivals);
 void barrier_arrive(unsigned at, unsigned bytes);
