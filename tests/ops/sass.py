@@ -2,12 +2,18 @@
 
 import heapq
 import itertools
+import os
 import re
 from unittest import mock
 
 from rooftile.backends.cuda import toolkit
 from rooftile.backends.cuda.architectures import Architecture
 from rooftile.backends.cuda.emitter import emit
+
+
+def some_of(cases):
+    """The first, or with ALL_PLANS=1 all of them, since each takes seconds to build."""
+    return cases if os.environ.get("ALL_PLANS") else cases[:1]
 
 
 def sources(op, architecture, *args, **options):

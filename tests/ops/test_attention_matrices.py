@@ -14,7 +14,7 @@ from rooftile.ops._attention.scores import Band
 from rooftile.runtime import registry
 from rooftile.runtime.observe import observe
 from tests.ops import test_attention_gradient as gradients
-from tests.ops.sass import built, count, loop_around, ordering_in_loops, sources
+from tests.ops.sass import built, count, loop_around, ordering_in_loops, some_of, sources
 from tests.ops.streaming import BF16, noise, untuned  # noqa: F401
 from tests.ops.test_attention import assert_right, coins, operands, run
 from tests.tile.primitives.cases import H100, having
@@ -136,7 +136,7 @@ def test_scores_that_overflow_are_done_again_by_the_main_planes():
 
 @pytest.mark.parametrize(
     ("architecture", "instruction", "copy"),
-    [("sm_90a", "HGMMA", "UTMALDG"), ("sm_80", "HMMA", "LDGSTS")],
+    some_of([("sm_90a", "HGMMA", "UTMALDG"), ("sm_80", "HMMA", "LDGSTS")]),
 )
 def test_the_first_configs_build_with_no_spills(architecture, instruction, copy):
     pytest.importorskip("cuda.bindings.nvrtc")

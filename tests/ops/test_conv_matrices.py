@@ -10,7 +10,7 @@ from rooftile.ops._matmul import tensor_plans
 from rooftile.ops._matmul.plan import MatmulProblem
 from rooftile.runtime import registry
 from rooftile.tile import Reader
-from tests.ops.sass import built, count, loop_around
+from tests.ops.sass import built, count, loop_around, some_of
 from tests.ops.streaming import BF16
 from tests.ops.test_attention_matrices import instructions
 from tests.ops.test_conv import check, untuned  # noqa: F401
@@ -44,7 +44,8 @@ def test_the_plan_for_planes_is_right_too(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "instruction", "last"), [("sm_90a", "HGMMA", True), ("sm_80", "HMMA", False)]
+    ("architecture", "instruction", "last"),
+    some_of([("sm_90a", "HGMMA", True), ("sm_80", "HMMA", False)]),
 )
 def test_the_first_config_builds_with_no_spills(architecture, instruction, last):
     pytest.importorskip("cuda.bindings.nvrtc")

@@ -6,7 +6,7 @@ import pytest
 import rooftile as rt
 from rooftile import ops
 from rooftile.ops._matmul import scaled
-from tests.ops.sass import built, count, loop_around
+from tests.ops.sass import built, count, loop_around, some_of
 from tests.ops.streaming import BF16, noise, untuned  # noqa: F401
 from tests.ops.test_attention_matrices import instructions
 from tests.tile.primitives.cases import H100, having
@@ -98,11 +98,13 @@ def test_a_long_sum_is_carried(monkeypatch):
 
 @pytest.mark.parametrize(
     ("architecture", "scheme", "both", "instruction"),
-    [
-        ("sm_90a", "fp8", True, "QGMMA"),
-        ("sm_90a", "int4", False, "HGMMA"),
-        ("sm_80", "int8", False, "HMMA"),
-    ],
+    some_of(
+        [
+            ("sm_90a", "fp8", True, "QGMMA"),
+            ("sm_90a", "int4", False, "HGMMA"),
+            ("sm_80", "int8", False, "HMMA"),
+        ]
+    ),
 )
 def test_the_first_config_builds_with_no_spills(architecture, scheme, both, instruction):
     pytest.importorskip("cuda.bindings.nvrtc")
