@@ -8,12 +8,14 @@ that was compiled.
 """
 
 import json
+import re
 import subprocess
 import sys
 from functools import partial
 
 import pytest
 
+import rooftile as rt
 from rooftile.backends.wgpu import adapters
 from rooftile.backends.wgpu.executable import ShaderLauncher
 
@@ -38,6 +40,19 @@ process.exit(refused ? 1 : 0);
 """
 
 
+class SkipWhatTheAdapterLacks:
+    """The tests are written for an adapter with every feature, and this one has few."""
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self):
+        try:
+            return (yield)
+        except rt.Error as error:
+            if re.search("this adapter (has no|can bind)|which this device lacks", str(error)):
+                pytest.skip(str(error))
+            raise
+
+
 def main(folder, *arguments):
     sources, compile_shader = {}, ShaderLauncher._compile
 
@@ -47,7 +62,7 @@ def main(folder, *arguments):
 
     ShaderLauncher._compile = keep_and_compile
     adapters.connect = partial(adapters.connect, features=("subgroup",))
-    failed = pytest.main(["-q", "--tb=short", *arguments])
+    failed = pytest.main(["-q", "--tb=short", *arguments], [SkipWhatTheAdapterLacks()])
     command = ["node", "--input-type=module", "--eval", CHECKER]
     checked = subprocess.run(command, cwd=folder, input=json.dumps(sources), text=True)
     return checked.returncode or failed
