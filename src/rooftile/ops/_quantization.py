@@ -195,8 +195,9 @@ def checked_input(call: Call, name: str, q: Quantized) -> Quantized:
 
 
 @rt.autotune([{}], work=_work, name="ops.quantize", writes=("q",), ranked=True)
-def _tuned_quantize(x: Any, q: Quantized, search: bool) -> None:
-    _quantize.over(q.scales.shape)(x, q, search)
+def _tuned_quantize(x: Any, q: Quantized, search: bool | None) -> None:
+    """None is no part of a key, so results that were stored without `search` still serve."""
+    _quantize.over(q.scales.shape)(x, q, bool(search))
 
 
 @rt.autotune([{}], work=_work, name="ops.dequantize", writes=("x",), ranked=True)
@@ -239,7 +240,7 @@ def quantize(
         for part, shape, dtype in zip(("values", "scales"), shapes, types, strict=True)
     )
     result = out or Quantized(values, scales, *form)
-    _tuned_quantize(call.bind(source), _bound(call, result, own_values, own_scales), search)
+    _tuned_quantize(call.bind(source), _bound(call, result, own_values, own_scales), search or None)
     return result
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import repeat
 from typing import Any
 
 import rooftile as rt
@@ -59,7 +60,8 @@ def _direct_tile(rows: int, w: Panels, as_bytes: bool, properties: Properties) -
     # A core reads several streams faster than one, but many cores need many cubes instead.
     sums = 8 if properties.cores <= 4 else 4
     streams = sums // (height * vectors)
-    return height, max(1, min(streams, 2) if w.scheme and not as_bytes else streams)
+    # Levels that become floats keep a core busy with fewer.
+    return height, max(1, min(streams, 2 if w.scheme and not as_bytes else 3))
 
 
 def _wide(w: Panels) -> Any:
@@ -131,10 +133,9 @@ def _fetch_ahead(stored: rt.Tensor, panel: Any, at: Any, count: int, ahead: int 
         rt.prefetch(stored, (panel, at + (ahead + offset) // size))
 
 
-def _scaled(w: Panels, panel: Any, index: Any) -> Any:
-    row = index * w.chunk
-    _fetch_ahead(w.scales, panel, row // w.block * w.width, w.width, _AHEAD // 4)
-    return w.scales_at(panel, row)
+def _scales(w: Panels, panels: list[Any], index: Any, rows: list[Any]) -> list[Any]:
+    """Of a chunk, for each of a tile's sums."""
+    return [s for panel in panels for s in [w.scales_at(panel, index * w.chunk)] * len(rows)]
 
 
 @rt.function
@@ -153,27 +154,27 @@ def _add_float_chunk(
             sums = tuple([multiply_add(*pair, s) for pair, s in zip(pairs, sums, strict=True)])
     if w.scheme is None:
         return tuple([total + s for total, s in zip(totals, sums, strict=True)])
-    scales = [scale for panel in panels for scale in [_scaled(w, panel, index)] * len(rows)]
-    return tuple(map(multiply_add, sums, scales, totals))
+    return tuple(map(multiply_add, sums, _scales(w, panels, index, rows), totals))
 
 
 def _add_byte_chunk(
     x: ByteRows, rows: list[Any], w: Panels, panels: list[Any], index: Any, totals: Vectors
 ) -> Vectors:
     assert w.scheme is not None
-    steps, words, found = w.chunk // w.per_step, w.per_step // 4, []
-    factors = [x.scales[row, index * w.chunk // activations.BLOCK] for row in rows]
-    for panel in panels:
-        _fetch_ahead(w.values, panel, index * steps * w.width, steps * w.width)
-        sums = [0 if x.starts is None else x.starts[row, index] for row in rows]
-        for step in [index * steps + i for i in range(steps)]:
-            weights = as_bytes(w.step(panel, step), w.scheme)
-            for i, row in enumerate(rows):
-                given = [x.words[row, step * words + j] for j in range(words)]
-                sums[i] = add_products(weights, given, sums[i])
-        scales = _scaled(w, panel, index)
-        found += [(rt.f32(s) * scales, factor) for s, factor in zip(sums, factors, strict=True)]
-    return tuple([multiply_add(*pair, total) for pair, total in zip(found, totals, strict=True)])
+    steps, words = w.chunk // w.per_step, w.per_step // 4
+    if len(panels) == 1:  # a core follows several streams faster by itself
+        _fetch_ahead(w.values, panels[0], index * steps * w.width, steps * w.width)
+    sums = [0 if x.starts is None else x.starts[row, index] for row in rows] * len(panels)
+    for step in [index * steps + i for i in range(steps)]:
+        weights = [as_bytes(w.step(panel, step), w.scheme) for panel in panels]
+        for i, row in enumerate(rows):
+            given = [x.words[row, step * words + j] for j in range(words)]
+            sums[i :: len(rows)] = map(add_products, weights, repeat(given), sums[i :: len(rows)])
+    factors = [x.scales[row, index * w.chunk // activations.BLOCK] for row in rows] * len(panels)
+    scaled = [
+        rt.f32(s) * scale for s, scale in zip(sums, _scales(w, panels, index, rows), strict=True)
+    ]
+    return tuple(map(multiply_add, scaled, factors, totals))
 
 
 # Many rows of floats.

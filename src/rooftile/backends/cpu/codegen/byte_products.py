@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
 from rooftile.backends.cpu.codegen.text import Code, Reg
-from rooftile.ir.nodes import Op
+from rooftile.ir.nodes import Block, Op
 
 # By the words in a register: the features that give the instruction, and LLVM's name for it.
 Forms = dict[int, tuple[str, str]]
@@ -64,6 +65,7 @@ class ByteProducts:
     def __init__(self, code: Code, features: frozenset[str]) -> None:
         self.code, self.features = code, features
         self._sums: dict[Reg, list[_Sum]] = {}
+        self._uses: dict[Block, Counter[Op]] = {}
 
     def dot2(self, a: Reg, b: Reg) -> Reg:
         if a.bits != 32 or a.width < 2:
@@ -80,11 +82,22 @@ class ByteProducts:
             [_Bytes(words, sign == "s", _greatest(arg)) for words in self._split(side, forms)]
             for side, sign, arg in zip((a, b), op.kind[-2:], op.args, strict=False)
         )
+        if op.kind == "dot4_ss" and self._reuse(op, 0, len(left)) > self._reuse(op, 1, len(left)):
+            left, right = right, left  # the right side has work of its own, which is shared
         totals = list(map(add, left, right, self._sums.get(c) or map(_Sum, self._split(c, forms))))
         result = self._joined([self._whole(total) for total in totals], c)
         self._sums[result] = totals
         self.code.unbranched = before + _INSTRUCTIONS * len(totals)
         return result
+
+    def _reuse(self, op: Op, side: int, registers: int) -> int:
+        """How many products a register of this operand takes part in."""
+        assert op.block
+        if op.block not in self._uses:
+            products = (other for other in op.block.ops if other.kind == "dot4_ss")
+            self._uses[op.block] = Counter(arg for other in products for arg in other.args[:2])
+        operand = op.args[side]
+        return self._uses[op.block][operand] * (registers if operand.kind == "splat" else 1)
 
     def _by_neon(self, x: _Bytes, y: _Bytes, total: _Sum) -> _Sum:
         """Both sides are signed, or neither is."""
@@ -131,10 +144,10 @@ class ByteProducts:
                 return self._with_halves(total, "add", pairs(first.words, second.words), most)
         if not x.signed:
             return self._by_halves(x, y, total)
-        # For a negative a, a * b is |a| * ~b + |a|. Unlike -b, ~b fits for every b.
+        # For a negative b, a * b is |b| * ~a + |b|. Unlike -a, ~a fits for every a.
         a, b = self._as(x.words, "i8"), self._as(y.words, "i8")
-        size, negative = code.intrinsic("abs", a, Reg("false", "i1")), code.binary("ashr", a, 7)
-        products = pairs(size, code.binary("xor", b, negative))
+        size, negative = code.intrinsic("abs", b, Reg("false", "i1")), code.binary("ashr", b, 7)
+        products = pairs(size, code.binary("xor", a, negative))
         total = self._plus(total, self._dot2(products, products.like(1)))
         return self._with_halves(total, "sub", pairs(size, negative), 256)
 
