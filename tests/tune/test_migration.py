@@ -12,6 +12,7 @@ import pytest
 
 import rooftile as rt
 from rooftile.ops._matmul.cpu_configs import ByStride, CpuConfig
+from rooftile.ops._matmul.tuned import InRegisters
 from rooftile.runtime.observe import counters
 from rooftile.tune.record import plain_config
 from rooftile.tune.search.attempt import Attempt, Choice
@@ -80,7 +81,7 @@ def test_every_op_finds_the_very_winner_that_was_stored(folder):
             assert config["plan"].queries > 0
             continue
         if str(old.get("plan")).startswith("Levels"):  # nor have a CPU's products of fixed blocks
-            assert isinstance(config["plan"], CpuConfig | ByStride)
+            assert isinstance(config["plan"], CpuConfig | ByStride | InRegisters)
             continue
         for name, value in plain_config(config).items():
             assert str(value).startswith(str(old[name]).removesuffix(")"))  # fields may be added

@@ -91,9 +91,12 @@ def matmul(
             from rooftile.ops._weights import products  # on demand, since a first call is timed
 
             w = weights.T if swapped else weights
-            if not levels and products.suits(x, w, as_bytes):
+            direct = not levels and products.suits(x, w, as_bytes)
+            if direct and (as_bytes or isinstance(w, Panels)):
                 products.multiply(x, w, c, added, epilogue, as_bytes)
-            elif isinstance(w, Quantized) and not as_bytes and _on_matrices(call, levels or x, w):
+            elif not (direct or as_bytes or isinstance(w, Panels)) and _on_matrices(
+                call, levels or x, w
+            ):
                 from rooftile.ops._matmul import scaled
 
                 scaled.multiply(levels or x, w, c, added, epilogue)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rooftile import i8
@@ -31,6 +31,20 @@ _HIDES_A_PASS = 512  # terms, beside which reading and writing a sum again takes
 MatmulConfig = Plan | CpuConfig | ByStride
 
 
+@dataclass(frozen=True, repr=False)
+class InRegisters:
+    """Quantised weights go straight to the registers, in the calls whose exact sizes allow it."""
+
+    otherwise: MatmulConfig
+
+    @property
+    def sum_order(self) -> Hashable:
+        return self
+
+    def __repr__(self) -> str:
+        return f"in registers, or else {self.otherwise!r}"
+
+
 def _is_dense(x: Any, axis: int) -> bool:
     if isinstance(x, Quantized):
         return x.transposed == (axis == -2)
@@ -49,8 +63,16 @@ def plans_for(problem: MatmulProblem) -> list[MatmulConfig]:
     return list(dict.fromkeys(family.plans(problem)))
 
 
-def _configs(a: Any, b: Any) -> list[dict[str, MatmulConfig]]:
-    return [{"plan": plan} for plan in plans_for(problem_of(a, b, device_for(a).properties))]
+def _configs(a: Any, b: Any) -> list[dict[str, MatmulConfig | InRegisters]]:
+    problem = problem_of(a, b, device_for(a).properties)
+    plans = plans_for(problem)
+    first = []
+    if isinstance(b, Quantized) and b.transposed:
+        from rooftile.ops._weights import products  # on demand, since a first call is timed
+
+        if products.are_few(problem.batches * problem.m, problem.properties):
+            first = [InRegisters(plans[0])]
+    return [{"plan": plan} for plan in (*first, *plans)]
 
 
 def _work(a: Any, b: Any, c: Any) -> Work:
@@ -58,14 +80,23 @@ def _work(a: Any, b: Any, c: Any) -> Work:
     return replace(moved, flops=2 * math.prod(c.shape) * a.shape[-1], dtype=dtype_of(a))
 
 
-def sum_order(config: dict[str, MatmulConfig]) -> Hashable:
+def sum_order(config: dict[str, MatmulConfig | InRegisters]) -> Hashable:
     plan = config["plan"]
     return plan if isinstance(plan, Plan) else plan.sum_order
 
 
 @autotune(_configs, name="ops.matmul", work=_work, writes=("c",), ranked=True, sum_order=sum_order)
-def matmul(a: Any, b: Any, c: Any, bias: Any, epilogue: Any, *, plan: MatmulConfig) -> None:
+def matmul(
+    a: Any, b: Any, c: Any, bias: Any, epilogue: Any, *, plan: MatmulConfig | InRegisters
+) -> None:
     """All operands have the same batch axes, and `bias` has the shape of `c`."""
+    if isinstance(plan, InRegisters):
+        from rooftile.ops._weights import products
+
+        if products.suits(a, b, False):
+            products.launch(a, b, c, bias, epilogue, False)
+            return
+        plan = plan.otherwise
     if isinstance(plan, ByStride):
         plan = plan.usual if isinstance(b, Quantized) else plan.chosen(b.strides[-2])
     launch(a, b, c, bias, epilogue, plan, a.shape[-1])

@@ -6,19 +6,31 @@ import math
 from typing import Any
 
 import rooftile as rt
-from rooftile.ops._arguments import Call, computed_in, device_for, scratch, streaming, to_view
+from rooftile.ops._arguments import (
+    Call,
+    Properties,
+    computed_in,
+    device_for,
+    scratch,
+    streaming,
+    to_view,
+)
 from rooftile.ops._epilogues import parted
 from rooftile.ops._quantization import Quantized, rounded_to_bytes
 from rooftile.ops._weights import activations, on_panels, on_rows, panels
 from rooftile.ops._weights.packing import arrays_of, copy_elements
 from rooftile.ops._weights.panels import Panels
 
-_FEW_ROWS = {True: 16, False: 4}  # by whether the device is a CPU. More repay staging the weights
 _REPAY_PACKING = {"int8": 32, "int4": 12}  # rows of bytes, for weights that are not packed
 
 
+def are_few(rows: int, properties: Properties) -> bool:
+    """More rows of floats repay staging a `Quantized`, as the general kernel does."""
+    return rows <= (16 if properties.serial_units else 4)
+
+
 def suits(a: Any, w: Panels | Quantized, as_bytes: bool) -> bool:
-    """Whether `multiply` takes these. The general kernel takes what `for_any_kernel` gives."""
+    """Whether `launch` takes these. The general kernel takes what `for_any_kernel` gives."""
     if a.dtype == rt.f64.dtype:
         return isinstance(w, Panels) and not w.transposed and w.scheme is None
     if isinstance(w, Panels):
@@ -26,7 +38,7 @@ def suits(a: Any, w: Panels | Quantized, as_bytes: bool) -> bool:
     properties = device_for(a).properties
     if as_bytes and properties.serial_units and panels.chunk_of(w):
         return True
-    few = as_bytes or math.prod(a.shape[:-1]) <= _FEW_ROWS[properties.serial_units]
+    few = as_bytes or are_few(math.prod(a.shape[:-1]), properties)
     return few and on_rows.fits(w, as_bytes, properties)
 
 
@@ -49,6 +61,11 @@ def _work(a: Any, w: Panels | Quantized, c: Any, as_bytes: bool) -> rt.Work:
 
 @rt.autotune([{}], name="ops.matmul.weights", work=_work, writes=("c",), ranked=True)
 def multiply(a: Any, w: Any, c: Any, bias: Any, epilogue: Any, as_bytes: bool) -> None:
+    """For `Panels`, or with bytes. Floats by a `Quantized` are a config of the general product."""
+    launch(a, w, c, bias, epilogue, as_bytes)
+
+
+def launch(a: Any, w: Any, c: Any, bias: Any, epilogue: Any, as_bytes: bool) -> None:
     """`a`, `c` and `bias` have the same batch axes, and `bias` has the shape of `c`."""
     properties, rows = device_for(c).properties, math.prod(c.shape[:-1])
     if isinstance(w, Quantized):
