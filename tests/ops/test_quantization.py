@@ -127,7 +127,6 @@ def test_bad_input_is_named():
         (lambda: ops.dequantize(dataclasses.replace(q, length=99)), "should have values"),
         (lambda: ops.matmul(x, ops.quantize(x[0], "int8")), "2 axes"),
         (lambda: ops.matmul(x, q), "last axis of a"),
-        (lambda: ops.matmul(q, q.T), "both quantised"),
     ]:
         with pytest.raises(rt.LaunchError, match=message):
             call()

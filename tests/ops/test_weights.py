@@ -138,7 +138,7 @@ def test_bad_input_is_named():
         (simulated, "packed for the CPU, not for sim"),
         (lambda: ops.matmul(x.astype("f8"), packed), "a is f64 and b is f32"),
         (lambda: ops.matmul(x.astype("i1"), q.T), "multiply floats"),
-        (lambda: ops.matmul(packed.T, packed), "both quantised or packed"),
+        (lambda: ops.matmul(packed.T, packed), "multiplies a plain array"),
         (lambda: ops.matmul(x, packed, activations="int8"), "needs weights from ops.quantize"),
         (lambda: ops.matmul(x, q.T, activations="int4"), 'must be "int8" or None'),
         (lambda: ops.conv(x, packed), "packed for matmul"),

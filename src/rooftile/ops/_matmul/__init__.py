@@ -65,8 +65,7 @@ def matmul(
     swapped = isinstance(a, Quantized | Packed)  # the kernels take weights on the right
     if swapped and isinstance(b, Quantized | Packed):
         raise call.error(
-            "a and b are both quantised or packed: pass a plain array, as ops.dequantize gives, "
-            "for one of them"
+            "a packed operand multiplies a plain array, and not one that is packed or quantised"
         )
     if swapped:
         rhs = plain = call.input("b", b, _INPUTS)
