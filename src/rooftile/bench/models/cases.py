@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,6 +19,12 @@ class ModelCall(NamedTuple):
     module: Any
     inputs: tuple[Any, ...]
     trains: bool = False
+
+    def compiled(self, **options: Any) -> Any:
+        """`module`, around the compiled model. Dynamo traces nothing within Rooftile's own code."""
+        twin = copy.copy(self.module)
+        twin._modules = {"model": torch.compile(self.module.model, **options)}
+        return twin
 
     def run(self, function: Callable[..., Any]) -> Any:
         """A result to check."""

@@ -25,14 +25,12 @@ def compiled_by(compiler: str, call: ModelCall, frozen: bool = False) -> Any:
     if compiler == "eager":
         call.run(function := call.module)
     elif compiler == "rooftile":
-        call.run(
-            function := torch.compile(call.module, backend=backend, options={"freeze": frozen})
-        )
+        call.run(function := call.compiled(backend=backend, options={"freeze": frozen}))
     else:
         from torch._inductor import config
 
         with config.patch(freezing=frozen):  # Dynamo reads it too
-            call.run(function := torch.compile(call.module, options={"freezing": frozen}))
+            call.run(function := call.compiled(options={"freezing": frozen}))
     return function
 
 
