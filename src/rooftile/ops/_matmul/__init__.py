@@ -25,7 +25,7 @@ from rooftile.ops._epilogues import checked_operands, joined, require_broadcast
 from rooftile.ops._matmul import layouts, tuned
 from rooftile.ops._quantization import Quantized, checked_input, dequantize
 from rooftile.ops._weights.packing import Packed, checked_panels
-from rooftile.ops._weights.panels import Panels
+from rooftile.ops._weights.panels import PanelMatrix
 
 _INPUTS = FLOATS | {i8.dtype}
 _OUTPUTS = FLOATS | {i8.dtype, i32.dtype}
@@ -91,9 +91,9 @@ def matmul(
 
             w = weights.T if swapped else weights
             direct = not levels and products.suits(x, w, as_bytes)
-            if direct and (as_bytes or isinstance(w, Panels)):
+            if direct and (as_bytes or isinstance(w, PanelMatrix)):
                 products.multiply(x, w, c, added, epilogue, as_bytes)
-            elif not (direct or as_bytes or isinstance(w, Panels)) and _on_matrices(
+            elif not (direct or as_bytes or isinstance(w, PanelMatrix)) and _on_matrices(
                 call, levels or x, w
             ):
                 from rooftile.ops._matmul import scaled
@@ -121,13 +121,13 @@ def _left_of_two(call: Call, a: Quantized, b: Quantized, activations: Any) -> tu
     return None, dequantize(replace(a, dtype=f32))
 
 
-def _weights(call: Call, name: str, given: Any) -> tuple[Panels | Quantized | None, ArrayView]:
+def _weights(call: Call, name: str, given: Any) -> tuple[PanelMatrix | Quantized | None, ArrayView]:
     """Weights as a launch's argument, and an array that only stands for their shape and type.
 
     For a plain array, they are None and that array.
     """
     given = given.weight if isinstance(given, Packed) else given
-    if isinstance(given, Panels):
+    if isinstance(given, PanelMatrix):
         return checked_panels(call, name, given)
     if not isinstance(given, Quantized):
         return None, call.input(name, given, _INPUTS)
@@ -138,7 +138,11 @@ def _weights(call: Call, name: str, given: Any) -> tuple[Panels | Quantized | No
 
 
 def _operands_type(
-    call: Call, lhs: ArrayView, rhs: ArrayView, plain: ArrayView, weights: Panels | Quantized | None
+    call: Call,
+    lhs: ArrayView,
+    rhs: ArrayView,
+    plain: ArrayView,
+    weights: PanelMatrix | Quantized | None,
 ) -> np.dtype[Any]:
     if weights is not None and weights.scheme:
         if plain.dtype not in FLOATS:
@@ -151,7 +155,7 @@ def _operands_type(
     raise call.error(f"{types}: give both one type, or f32 with f16 or bf16")
 
 
-def _as_bytes(call: Call, activations: Any, weights: Panels | Quantized | None) -> bool:
+def _as_bytes(call: Call, activations: Any, weights: PanelMatrix | Quantized | None) -> bool:
     if activations is None:
         return False
     if not isinstance(activations, str) or activations != "int8":

@@ -1,4 +1,4 @@
-"""A CPU's products with `Panels`. Vectors run along a panel's columns, so no sum is folded."""
+"""A CPU's products with a `PanelMatrix`. Vectors run along its columns, so no sum is folded."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from rooftile import tile
 from rooftile.ops._arguments import Properties, computed_in
 from rooftile.ops._weights import activations
 from rooftile.ops._weights.activations import ByteRows
-from rooftile.ops._weights.panels import Panels
+from rooftile.ops._weights.panels import PanelMatrix
 from rooftile.ops._weights.words import add_products, as_bytes, multiply_add
 
 _FEW_ROWS = 4  # up to here, weights go from memory straight to the registers
@@ -26,7 +26,9 @@ _LINE = 64
 Vectors = tuple[Any, ...]
 
 
-def multiply(a: Any, w: Panels, c: Any, bias: Any, as_bytes: bool, properties: Properties) -> None:
+def multiply(
+    a: Any, w: PanelMatrix, c: Any, bias: Any, as_bytes: bool, properties: Properties
+) -> None:
     """`c` and `bias` are matrices. `a` has as many rows, but may have more axes."""
     rows, panels = c.shape[0], w.values.shape[0]
     wanted = _CUBES_FOR_A_CORE * properties.cores
@@ -51,7 +53,9 @@ def multiply(a: Any, w: Panels, c: Any, bias: Any, as_bytes: bool, properties: P
     _staged[cubes, 1](activations.float_rows(a, w.chunk), w, c, bias, share, group, long)
 
 
-def _direct_tile(rows: int, w: Panels, as_bytes: bool, properties: Properties) -> tuple[int, int]:
+def _direct_tile(
+    rows: int, w: PanelMatrix, as_bytes: bool, properties: Properties
+) -> tuple[int, int]:
     """Its rows and its panels."""
     vectors = rt.cdiv(w.width * _wide(w).itemsize, properties.vector_bytes)
     height = int(rows) if rows < _FEW_ROWS else _FEW_ROWS
@@ -64,15 +68,15 @@ def _direct_tile(rows: int, w: Panels, as_bytes: bool, properties: Properties) -
     return height, max(1, min(streams, 2 if w.scheme and not as_bytes else 3))
 
 
-def _wide(w: Panels) -> Any:
+def _wide(w: PanelMatrix) -> Any:
     return rt.f32 if w.scheme else computed_in(w.values.dtype)
 
 
-def _run(w: Panels) -> int:
+def _run(w: PanelMatrix) -> int:
     return max(128, _RUN_BYTES // (w.width * _wide(w).itemsize))
 
 
-def _zeros(w: Panels, count: int) -> Vectors:
+def _zeros(w: PanelMatrix, count: int) -> Vectors:
     return (rt.vector(_wide(w)(0), w.width),) * count
 
 
@@ -96,7 +100,7 @@ def _store(c: rt.Tensor, bias: Any, row: Any, first: Any, sums: rt.Tensor, width
 @rt.kernel(plane_dim=1, checked=False)
 def _direct(
     x: Any,
-    w: Panels,
+    w: PanelMatrix,
     c: rt.Tensor,
     bias: rt.Tensor,
     share: int,
@@ -133,14 +137,14 @@ def _fetch_ahead(stored: rt.Tensor, panel: Any, at: Any, count: int, ahead: int 
         rt.prefetch(stored, (panel, at + (ahead + offset) // size))
 
 
-def _scales(w: Panels, panels: list[Any], index: Any, rows: list[Any]) -> list[Any]:
+def _scales(w: PanelMatrix, panels: list[Any], index: Any, rows: list[Any]) -> list[Any]:
     """Of a chunk, for each of a tile's sums."""
     return [s for panel in panels for s in [w.scales_at(panel, index * w.chunk)] * len(rows)]
 
 
 @rt.function
 def _add_float_chunk(
-    x: rt.Tensor, rows: list[Any], w: Panels, panels: list[Any], index: Any, totals: Vectors
+    x: rt.Tensor, rows: list[Any], w: PanelMatrix, panels: list[Any], index: Any, totals: Vectors
 ) -> Vectors:
     steps = w.chunk // w.per_step if w.scheme else _PLAIN_CHUNK
     stop = (index + 1) * steps if w.scheme else min((index + 1) * steps, w.rows)
@@ -158,7 +162,7 @@ def _add_float_chunk(
 
 
 def _add_byte_chunk(
-    x: ByteRows, rows: list[Any], w: Panels, panels: list[Any], index: Any, totals: Vectors
+    x: ByteRows, rows: list[Any], w: PanelMatrix, panels: list[Any], index: Any, totals: Vectors
 ) -> Vectors:
     assert w.scheme is not None
     steps, words = w.chunk // w.per_step, w.per_step // 4
@@ -183,7 +187,7 @@ def _add_byte_chunk(
 @rt.kernel(plane_dim=1, checked=False)
 def _staged(
     x: rt.Tensor,
-    w: Panels,
+    w: PanelMatrix,
     c: rt.Tensor,
     bias: rt.Tensor,
     share: int,
@@ -226,7 +230,13 @@ def _staged(
 
 @rt.function
 def _tile_sums(
-    lines: list[Any], weights: Any, terms: Any, w: Panels, following: Any, ahead: Any, pace: Any
+    lines: list[Any],
+    weights: Any,
+    terms: Any,
+    w: PanelMatrix,
+    following: Any,
+    ahead: Any,
+    pace: Any,
 ) -> Vectors:
     """Meanwhile it fetches the panel `following`, from `ahead` on."""
     sums = _zeros(w, len(lines))
@@ -239,7 +249,7 @@ def _tile_sums(
 
 
 @rt.function
-def _stage(w: Panels, panel: Any, start: Any, terms: Any, stage: rt.Tensor) -> None:
+def _stage(w: PanelMatrix, panel: Any, start: Any, terms: Any, stage: rt.Tensor) -> None:
     """A run of the panel as floats, unless it has them already."""
     if w.values.dtype is not stage.dtype:
         for step in rt.unroll(range(terms // w.per_step), by=1):

@@ -19,7 +19,7 @@ from rooftile.ops._arguments import (
 )
 from rooftile.ops._quantization import Quantized, checked_input
 from rooftile.ops._weights import panels
-from rooftile.ops._weights.panels import Panels
+from rooftile.ops._weights.panels import PanelMatrix
 
 
 @rt.struct
@@ -51,7 +51,9 @@ class Packed:
 
 
 def arrays_of(weight: Any) -> list[Any]:
-    parts = (weight.values, weight.scales) if isinstance(weight, Panels | Quantized) else (weight,)
+    parts = (
+        (weight.values, weight.scales) if isinstance(weight, PanelMatrix | Quantized) else (weight,)
+    )
     return [part for part in parts if part is not None]
 
 
@@ -88,7 +90,7 @@ def _has_panels(call: Call) -> bool:
     return call.device.properties.serial_units
 
 
-def _as_panels(call: Call, like: Any, source: Any) -> Panels:
+def _as_panels(call: Call, like: Any, source: Any) -> PanelMatrix:
     device = call.device
     made = panels.empty_panels(like, device.properties, lambda *form: new_array(device, *form))
     _tuned_pack(source, made)
@@ -114,13 +116,13 @@ def _work(source: Any, target: Any) -> rt.Work:
 
 @rt.autotune([{}], work=_work, name="ops.pack", writes=("target",), ranked=True)
 def _tuned_pack(source: Any, target: Any) -> None:
-    if isinstance(target, Panels):
+    if isinstance(target, PanelMatrix):
         panels.fill(source, target)
     else:
         copy_elements.over(target.shape)(source, target)
 
 
-def checked_panels(call: Call, name: str, w: Panels) -> tuple[Panels, ArrayView]:
+def checked_panels(call: Call, name: str, w: PanelMatrix) -> tuple[PanelMatrix, ArrayView]:
     """`w` as a launch's argument, and an array that only stands for its shape and type."""
     kinds = FLOATS | {rt.i32.dtype, rt.f8e4m3.dtype}
     values = call.input(name, w.values, kinds)

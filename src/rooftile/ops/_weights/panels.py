@@ -17,7 +17,7 @@ _ONE_BLOCK = 2**31  # rows, which takes in the padding too
 
 
 @rt.struct
-class Panels:
+class PanelMatrix:
     """A matrix of `rows` by `columns`. Each step of a panel has a number for each of its columns.
 
     That number is an element, or of int8 and int4 a word of several rows. Quantised panels have
@@ -39,7 +39,7 @@ class Panels:
         return (self.columns, self.rows) if self.transposed else (self.rows, self.columns)
 
     @property
-    def T(self) -> Panels:
+    def T(self) -> PanelMatrix:
         return dataclasses.replace(self, transposed=not self.transposed)
 
     @property
@@ -80,7 +80,7 @@ def chunk_of(q: Quantized) -> int | None:
 
 def empty_panels(
     weight: Any, properties: Properties, allocate: Callable[[tuple[int, int], Any], Any]
-) -> Panels:
+) -> PanelMatrix:
     """For a matrix of floats, or a `Quantized` that has a chunk."""
     rows, columns = weight.shape
     quantised = isinstance(weight, Quantized)
@@ -88,14 +88,16 @@ def empty_panels(
     width = lanes * (2 if properties.vector_registers < 32 else 4)
     count = rt.cdiv(columns, width)
     if not quantised:
-        return Panels(allocate((count, rows * width), weight.dtype), None, rows, columns, width)
+        return PanelMatrix(
+            allocate((count, rows * width), weight.dtype), None, rows, columns, width
+        )
     chunk, per_step = chunk_of(weight), PER_WORD.get(weight.scheme, 1)
     assert chunk is not None
     steps = rt.cdiv(rows, chunk) * (chunk // per_step)
     values = allocate((count, steps * width), rt.i32.dtype if per_step > 1 else weight.values.dtype)
     block = weight.block if weight.block < rows else _ONE_BLOCK
     scales = allocate((count, rt.cdiv(rows, block) * width), rt.f32.dtype)
-    return Panels(values, scales, rows, columns, width, weight.scheme, block, chunk)
+    return PanelMatrix(values, scales, rows, columns, width, weight.scheme, block, chunk)
 
 
 @rt.kernel(checked=False)
@@ -114,7 +116,7 @@ def _fill(source: rt.Tensor, target: rt.Tensor, width: rt.Const[int]) -> None:
     target[panel, step * width + lane] = value
 
 
-def fill(weight: Any, panels: Panels) -> None:
+def fill(weight: Any, panels: PanelMatrix) -> None:
     """A plain `weight` is given transposed."""
     parts = [(weight, panels.values)]
     if isinstance(weight, Quantized):

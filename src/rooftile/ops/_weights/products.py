@@ -19,7 +19,7 @@ from rooftile.ops._epilogues import parted
 from rooftile.ops._quantization import Quantized, rounded_to_bytes
 from rooftile.ops._weights import activations, on_panels, on_rows, panels
 from rooftile.ops._weights.packing import arrays_of, copy_elements
-from rooftile.ops._weights.panels import Panels
+from rooftile.ops._weights.panels import PanelMatrix
 
 _REPAY_PACKING = {"int8": 32, "int4": 12}  # rows of bytes, for weights that are not packed
 
@@ -29,11 +29,11 @@ def are_few(rows: int, properties: Properties) -> bool:
     return rows <= (16 if properties.serial_units else 4)
 
 
-def suits(a: Any, w: Panels | Quantized, as_bytes: bool) -> bool:
+def suits(a: Any, w: PanelMatrix | Quantized, as_bytes: bool) -> bool:
     """Whether `launch` takes these. The general kernel takes what `for_any_kernel` gives."""
     if a.dtype == rt.f64.dtype:
-        return isinstance(w, Panels) and not w.transposed and w.scheme is None
-    if isinstance(w, Panels):
+        return isinstance(w, PanelMatrix) and not w.transposed and w.scheme is None
+    if isinstance(w, PanelMatrix):
         return not w.transposed
     properties = device_for(a).properties
     if as_bytes and properties.serial_units and panels.chunk_of(w):
@@ -42,7 +42,9 @@ def suits(a: Any, w: Panels | Quantized, as_bytes: bool) -> bool:
     return few and on_rows.fits(w, as_bytes, properties)
 
 
-def for_any_kernel(call: Call, a: Any, w: Panels | Quantized, as_bytes: bool) -> tuple[Any, Any]:
+def for_any_kernel(
+    call: Call, a: Any, w: PanelMatrix | Quantized, as_bytes: bool
+) -> tuple[Any, Any]:
     """Operands with the same product, as plain arrays or a `Quantized`."""
     a = rounded_to_bytes(a, activations.BLOCK) if as_bytes else a
     if isinstance(w, Quantized):
@@ -52,7 +54,7 @@ def for_any_kernel(call: Call, a: Any, w: Panels | Quantized, as_bytes: bool) ->
     return a, call.view(matrix, (*batches, *w.shape), (*[0] * len(batches), *matrix.strides))
 
 
-def _work(a: Any, w: Panels | Quantized, c: Any, as_bytes: bool) -> rt.Work:
+def _work(a: Any, w: PanelMatrix | Quantized, c: Any, as_bytes: bool) -> rt.Work:
     """No ceiling is measured for products of bytes."""
     flops = 0 if as_bytes else 2 * math.prod(c.shape) * a.shape[-1]
     moved = streaming(0, a, *arrays_of(w), c).bytes
@@ -61,7 +63,7 @@ def _work(a: Any, w: Panels | Quantized, c: Any, as_bytes: bool) -> rt.Work:
 
 @rt.autotune([{}], name="ops.matmul.weights", work=_work, writes=("c",), ranked=True)
 def multiply(a: Any, w: Any, c: Any, bias: Any, epilogue: Any, as_bytes: bool) -> None:
-    """For `Panels`, or with bytes. Floats by a `Quantized` are a config of the general product."""
+    """For panels, or with bytes. Floats by a `Quantized` are a config of the general product."""
     launch(a, w, c, bias, epilogue, as_bytes)
 
 
@@ -73,7 +75,7 @@ def launch(a: Any, w: Any, c: Any, bias: Any, epilogue: Any, as_bytes: bool) -> 
         if (many or not on_rows.fits(w, as_bytes, properties)) and panels.chunk_of(w):
             given, w = w, panels.empty_panels(w, properties, lambda *form: scratch(c, *form))
             panels.fill(given, w)
-    kernel = on_panels if isinstance(w, Panels) else on_rows
+    kernel = on_panels if isinstance(w, PanelMatrix) else on_rows
     if epilogue is None and len(c.shape) == 2:
         kernel.multiply(a, w, c, bias, as_bytes, properties)
         return
