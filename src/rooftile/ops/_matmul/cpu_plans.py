@@ -106,11 +106,12 @@ class Ranking:
             adding = _SECOND_LAUNCH / problem.batches + 2 * _COPY * m * n * parts
             return (term * problem.k / parts + adding) * _WORTH_MORE_CODE
 
+        few = problem.batches <= 2 * cores  # or else they keep the cores busy as they are
         divisors = [d for d in range(1, ways + 1) if ways % d == 0]
         found = [
             (m, ways // parts // m, parts)
             for parts in divisors
-            if parts == 1 or problem.k >= max(_SHORTEST_PART * parts, 4 * problem.m)
+            if parts == 1 or (few and problem.k >= max(_SHORTEST_PART * parts, 4 * problem.m))
             for m in divisors
             if ways // parts % m == 0
         ]
@@ -166,7 +167,7 @@ class Ranking:
     def in_place(self) -> list[CpuConfig]:
         """With nothing packed: for a `b` that stays near a core, and too few rows to repay that."""
         leaves = self.leaves()
-        flat = self.problem.m <= FEW_ROWS and self.problem.n >= 8 * self.lanes
+        flat = self.problem.m <= FEW_ROWS and self.problem.n >= 16 * self.lanes
         found: list[CpuConfig] = []
         for leaf in leaves[:: -1 if flat else 1]:
             width = WIDEST_BYTES // self.itemsize
