@@ -34,6 +34,13 @@ class Batches:
 
     def __init__(self, modules: Modules, graphs: Graphs) -> None:
         self.context, self.reports, self.graphs = modules.context, modules.reports, graphs
+        context, reports = self.context, self.reports
+        self._objects = (  # those of the record, in its order
+            *(partial(streams.current, context.index), sys.modules, "torch", "cupy"),
+            *(reports.lock.acquire, reports.lock.release),
+            *(reports.ledger, reports.ledger.notes, "spoiled", caller, "thread"),
+            *(reports.make_room_for_a_note, self._refuse),
+        )
 
     def add(self, sheet: Worksheet, launches: Sequence[KernelLaunch], as_graph: bool) -> None:
         functions = native.functions()
@@ -47,12 +54,6 @@ class Batches:
     @cached_property
     def record(self) -> NDArray[np.int64]:
         context, reports = self.context, self.reports
-        self._objects = (
-            *(partial(streams.current, context.index), sys.modules, "torch", "cupy"),
-            *(reports.lock.acquire, reports.lock.release),
-            *(reports.ledger, reports.ledger.notes, "spoiled", caller, "thread"),
-            *(reports.make_room_for_a_note, self._refuse),
-        )
         counted = ctypes.addressof(reports.launches)
         fields = GpuRecord(1, int(context.handle), counted, 0, *map(id, self._objects))
         functions = map(context.driver.address_of, native.DRIVER_FUNCTIONS)
