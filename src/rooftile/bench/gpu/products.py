@@ -119,7 +119,7 @@ def _conv(inputs: int, outputs: int, side: int, window: int, stride: int) -> Row
     x, weight, out = (
         normal(*s).permute(0, 3, 1, 2) for s in (*shapes, (IMAGES, made, made, outputs))
     )
-    options = {"stride": stride, "padding": window // 2}
+    options: dict[str, Any] = {"stride": stride, "padding": window // 2}
     theirs = partial(torch.nn.functional.conv2d, **options)
     calls: dict[str, Call] = {
         "rooftile": partial(ops.conv, x, weight, out=out, **options),
