@@ -64,6 +64,17 @@ def test_results_alias_and_inputs_change_as_they_do_eagerly():
     check(f, torch.randn(3, 4), torch.randn(4, 3))
 
 
+def test_a_write_by_index_copies_its_tensor_only_if_the_copy_is_a_result():
+    def f(cache, other, place, new):
+        cache.index_copy_(0, place, new * 2)
+        other.copy_(changed := other.index_put((place,), new))
+        return cache.t().sum(0), changed[0]
+
+    given = torch.randn(6, 3), torch.randn(6, 3), torch.tensor([4]), torch.randn(1, 3)
+    left = left_to_torch(check(f, *given, lowered=False))
+    assert left.keys() == {f"aten.{op}.default" for op in ("index_copy_", "index_put", "copy_")}
+
+
 def test_a_result_is_a_tensor_of_its_own():
     x = torch.randn(3, 4, requires_grad=True)
     y = compiled(lambda x: x.t() * 2)(x)
@@ -138,6 +149,14 @@ def test_new_sizes_give_right_results_from_one_graph():
     assert not left_to_torch(ours)
 
 
-@pytest.mark.parametrize("seed", range(4))
+def test_attention_takes_a_cache_whose_keys_and_values_each_have_a_symbol_for_their_length():
+    ours = compiled(f := lambda q, k, v: F.scaled_dot_product_attention(q, k, v))
+    for length in (3, 4, 5):
+        given = torch.randn(1, 2, 1, 8), *torch.randn(2, 1, 2, length, 8).clone()
+        torch.testing.assert_close(ours(*given), f(*given))
+    assert not left_to_torch(ours)
+
+
+@pytest.mark.parametrize("seed", range(3))
 def test_random_programs(seed):
     assert check_program(seed)

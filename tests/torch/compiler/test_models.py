@@ -95,6 +95,17 @@ def test_frozen_weights_follow_each_change_that_torch_records(kind, shape):
 
 
 @torch.no_grad()
+def test_frozen_convolutions_of_few_pixels_are_products_with_packed_weights():
+    wide = nn.Conv2d(3, 32, (3, 2), stride=(2, 1), padding=(1, 2), dilation=(1, 3))
+    model, x = nn.Sequential(wide, nn.ReLU(), nn.Conv2d(32, 5, 1)), torch.randn(2, 3, 5, 4)
+    found = (ours := compiled(model, **FROZEN))(x)
+    torch.testing.assert_close(found, model(x), check_stride=True)
+    assert {("matmul", "convolution", "relu"), ("matmul", "convolution")} <= fused(
+        rtt.explain(ours)
+    )
+
+
+@torch.no_grad()
 def test_graphs_share_packed_weights_and_free_them_with_the_model():
     model = Gated()
     ours = compiled(model, dynamic=False, **FROZEN)

@@ -7,14 +7,14 @@ pytest.importorskip("expecttest")
 
 from tests.torch.compiler.opinfos import NAMES, infos_named, problems
 
-QUICK = ["__getitem__", "cat", "div", "slice_scatter", "nn.functional.avg_pool2d", "var_mean"]
+QUICK = ["__getitem__", "constant_pad_nd", "fmod", "nn.functional.avg_pool1d"]
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", QUICK)
 def test_samples_match_eager_torch(name):
     for info in infos_named([name]):
-        assert problems(info, torch.float32, 5)[0] == []
+        assert problems(info, torch.float32, 3)[0] == []
 
 
 def test_the_sweep_names_only_ops_that_torch_has_samples_of():

@@ -5,6 +5,7 @@
 | `backend`, `decompositions` | the entry point, which has AOTAutograd trace each graph |
 | `explaining` | `rooftile.torch.explain` |
 | `compiled`, `splitting` | a graph as segments and the ops that stay in torch |
+| `in_place` | spares a write by index two copies of its tensor |
 | `segments`, `freezing` | a segment's launch list, and what it keeps of frozen weights |
 | `fusion` | epilogues, and dead steps |
 | `lowering`, `traced` | applies the rules to the graph's nodes |

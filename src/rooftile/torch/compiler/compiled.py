@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from torch.fx import GraphModule, Node
 from torch.fx.graph import _BoxedCodeGen
 
+from rooftile.torch.compiler.in_place import write_in_place
 from rooftile.torch.compiler.splitting import GraphSplitter
 
 
@@ -17,6 +18,8 @@ class CompiledGraph:
     def __init__(self, kind: str, traced: GraphModule, frozen: Collection[Node] = ()) -> None:
         self._boxed_call = True  # it empties a list of its inputs, so that they can be freed
         self.kind = kind  # "inference", "forward" or "backward"
+        if kind == "inference":
+            write_in_place(traced.graph)
         graph = GraphSplitter(traced, frozen).graph
         graph.set_codegen(_BoxedCodeGen())
         self.module = GraphModule(traced, graph)

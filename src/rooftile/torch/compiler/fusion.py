@@ -11,7 +11,7 @@ from rooftile.torch.compiler.memory import StridedView, inverse
 from rooftile.torch.compiler.sizes import has_no_gaps, order_of, same, steps_alike
 from rooftile.torch.compiler.steps import ElementwiseStep, GraphStep, LibraryStep
 
-_MOST_OPERANDS = 4  # of an epilogue, beside the sum
+_MOST_OPERANDS = 6  # of an epilogue, beside the sum
 
 
 def without_dead(steps: list[GraphStep]) -> list[GraphStep]:

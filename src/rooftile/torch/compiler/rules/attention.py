@@ -25,7 +25,7 @@ def _operands(
     need(scale is None or (isinstance(scale, int | float) and math.isfinite(scale)), "odd scale")
     need(q.dtype is k.dtype is v.dtype and q.dtype.is_float, "torch refuses these types")
     need(mask is None or mask.dtype in (q.dtype, computed_in(q.dtype)), "its mask has another type")
-    need(q.ndim == 4 and all_same(k.shape[:3], v.shape[:3]), "its keys and values broadcast")
+    need(q.ndim == 4 and all_same(k.shape[1:2], v.shape[1:2]), "its keys' and values' heads differ")
     return [b.stored_if_given(x) for x in (q, k, v, mask)]
 
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rooftile import ops
 from rooftile.torch.compiler.building import Lazy
-from rooftile.torch.compiler.memory import StridedView, TensorMemory
+from rooftile.torch.compiler.memory import StridedView, TensorMemory, inverse
 from rooftile.torch.compiler.rules.table import Lowerer, lowers, need
-from rooftile.torch.compiler.sizes import is_fixed
+from rooftile.torch.compiler.rules.views import padded
+from rooftile.torch.compiler.sizes import is_fixed, typical
 from rooftile.torch.compiler.steps import AllocatingStep
 from rooftile.torch.compiler.terms import Number
 
@@ -39,7 +41,7 @@ def _require_floats(b: Lowerer, *operands: Lazy | None) -> None:
 def _product(b: Lowerer, x: Lazy, y: Lazy, bias: Lazy | None = None) -> Lazy:
     _require_floats(b, x, y, bias)
     inputs = b.stored(x), _weights(b, y) if y.ndim == 2 else b.stored(y)
-    target = b.allocate(b.result.shape, x.dtype)
+    target = b.allocate(x.shape[:-1] + y.shape[1:][-1:], x.dtype)
     return b.call(ops.matmul, inputs, target, {"bias": b.stored_if_given(bias)})
 
 
@@ -55,6 +57,30 @@ def _added_product(
     need(alpha and not x.dtype.is_narrow_float, "its product would be rounded twice, or is unused")
     scaled = b.map(lambda v: v * alpha, _product(b, x, y))
     return b.map(lambda v, u: v + u * beta, scaled, added) if beta else scaled
+
+
+def _by_patches(
+    b: Lowerer, x: Lazy, weight: Lazy, bias: Lazy | None, sides: Iterable[tuple[int, int, int]]
+) -> Lazy:
+    """As a product with packed weights, for a matrix of patches that is smaller than they are."""
+    images, outputs, *counts = b.result.shape
+    rank, channels_last = len(counts), (0, *range(2, x.ndim), 1)
+    steps, widths, spacings = zip(*sides, strict=True)
+    x = b.permute(Lazy.of(b.stored(x, channels_last)), channels_last)
+    for axis, width in enumerate(widths, 1):
+        x = padded(b, x, axis, width, width, 0)
+    view = b.stored(x, range(x.ndim))
+    for axis, side in enumerate(zip(counts, steps, weight.shape[2:], spacings, strict=True), 1):
+        view = view.windowed(axis, *side)
+    view = view.permuted([*range(rank + 1), *range(rank + 2, 2 * rank + 2), rank + 1])
+    terms = math.prod(weight.shape[1:])
+    patches = b.reshape(Lazy.of(view), (images * math.prod(counts), terms))
+    filters = b.reshape(b.permute(weight, channels_last), (outputs, terms))
+    sums = _product(b, patches, b.permute(filters, (1, 0)), bias)
+    memory = b.stored(sums).storage
+    assert memory is not None
+    memory.leads = True
+    return b.permute(b.reshape(sums, (images, *counts, outputs)), inverse(channels_last))
 
 
 @lowers("convolution")
@@ -77,6 +103,11 @@ def _convolution(
     stride, padding, dilation = (
         tuple(given) * ((x.ndim - 2) // len(given)) for given in (stride, padding, dilation)
     )
+    pixels = b.result.shape[0] * math.prod(b.result.shape[2:])
+    is_pointwise = {*weight.shape[2:], *stride} == {1} and not any(padding)
+    if weight.is_constant() and groups == 1 and b.properties.serial_units:
+        if is_pointwise or typical(pixels) <= typical(weight.shape[0]):
+            return _by_patches(b, x, weight, bias, zip(stride, padding, dilation, strict=True))
     # Channels that come last need weights to match, which are not worth a copy in every call.
     last = weight.is_constant() or (weight.shape[1] != 1 and b.stored(weight).strides[1] == 1)
     if not weight.is_constant() and all(n == 1 for n in weight.shape[2:]):
