@@ -62,3 +62,17 @@ def test_a_filter_that_matches_nothing_is_an_error():
     done = rooftile("bench", "matmul", "--only", "-nothing-")
     assert done.returncode == 1
     assert done.stderr == "error: no case of the suite matmul has '-nothing-' in its name\n"
+
+
+def test_models_are_really_compiled_and_checked(monkeypatch, capsys):
+    transformers = pytest.importorskip("transformers")
+    import torch
+
+    from rooftile.bench.models import cases
+
+    config = transformers.ResNetConfig(depths=[1], hidden_sizes=[8], embedding_size=8)
+    module = cases._Named(transformers.ResNetModel(config), "pixel_values").eval()
+    call = cases.ModelCall(module, (torch.randn(1, 3, 8, 8),))
+    monkeypatch.setitem(cases._MAKERS, "ResNet-50", lambda: call)
+    (row,) = results(capsys, "models", "speed: ResNet")["speed"]
+    assert row["fallback_share"] == 0 and row["over_eager"] > 0 and row["frozen_over_eager"] > 0

@@ -79,10 +79,15 @@ def test_frozen_weights_follow_each_change_that_torch_records(kind, shape):
     def replace_data():
         weight.data = torch.randn_like(weight)
 
+    def step():
+        weight.grad = torch.ones_like(weight)
+        torch.optim.SGD([weight], 0.1, fused=True).step()  # which counts no version
+
     changes = [
         lambda: None,
         lambda: weight[0].mul_(2),
         replace_data,
+        step,
         lambda: model.load_state_dict(other.state_dict()),
         lambda: model.load_state_dict(kind().state_dict(), assign=True),
         lambda: (model.train()(x), model.eval()),  # a batch norm's statistics move

@@ -5,9 +5,11 @@ from __future__ import annotations
 import operator
 import weakref
 from collections.abc import Hashable, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from rooftile.torch.compiler.memory import StridedView, TensorMemory
 from rooftile.torch.compiler.steps import AllocatingStep, CallFrame, GraphStep
@@ -21,13 +23,13 @@ class _Copy:
 
 
 class _Prepared(NamedTuple):
-    versions: list[int]
+    versions: list[int]  # and addresses
     arrays: tuple[Any, ...]
     held: list[object]
 
 
 # A model's graphs, such as those of a prompt and of one token, share each packed weight.
-_copies: weakref.WeakValueDictionary[Hashable, _Copy] = weakref.WeakValueDictionary()
+_copies: weakref.WeakValueDictionary[tuple[Hashable, ...], _Copy] = weakref.WeakValueDictionary()
 _everyone: weakref.WeakSet[FrozenPart] = weakref.WeakSet()
 
 
@@ -37,6 +39,21 @@ def forget_weights() -> None:
         part.prepared.clear()
 
 
+def _forget_optimised(optimiser: torch.optim.Optimizer, *_: object) -> None:
+    stepped = {id(weight) for group in optimiser.param_groups for weight in group["params"]}
+    for key in [key for key in _copies if key[0] in stepped]:
+        _copies.pop(key, None)
+    for part in list(_everyone):
+        for ids in [ids for ids in part.prepared if not stepped.isdisjoint(ids)]:
+            part.prepared.pop(ids, None)
+
+
+@cache
+def _watch_optimisers() -> None:
+    """A fused optimiser writes the weights, and leaves their versions as they were."""
+    register_optimizer_step_post_hook(_forget_optimised)
+
+
 class FrozenPart:
     """`steps` read only `weights`, and the rest of their segment reads `results`."""
 
@@ -44,13 +61,15 @@ class FrozenPart:
         self, steps: list[GraphStep], weights: list[StridedView], results: list[TensorMemory]
     ) -> None:
         self.steps, self.weights, self.results = steps, weights, results
-        self.prepared: dict[Hashable, _Prepared] = {}  # modules of one class share their graphs
+        # By the weights' ids, since modules of one class share their graphs.
+        self.prepared: dict[tuple[int, ...], _Prepared] = {}
         _everyone.add(self)
+        _watch_optimisers()
 
     def arrays(self, like: torch.Tensor, weights: Sequence[torch.Tensor]) -> tuple[Any, ...]:
-        key = *map(id, weights), *map(_address, weights)
+        key = tuple(map(id, weights))
         try:
-            versions = list(map(_version, weights))
+            versions = [*map(_version, weights), *map(_address, weights)]
         except RuntimeError:  # an inference tensor counts no changes
             return self._computed(like, weights, None)
         if (found := self.prepared.get(key)) is None or found.versions != versions:
