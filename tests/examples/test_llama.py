@@ -1,5 +1,7 @@
 """The Llama example on tiny random checkpoints, beside `transformers`."""
 
+import copy
+import dataclasses
 import json
 import shutil
 
@@ -7,6 +9,7 @@ import numpy as np
 import pytest
 
 import rooftile as rt
+from rooftile import ops
 from rooftile.bench.llama import model as bench
 
 torch = pytest.importorskip("torch")
@@ -78,9 +81,16 @@ def test_they_agree_on_the_simulator(tied):
     np.testing.assert_allclose(got, expected_logits(tied[1], PROMPT[:3]), atol=1e-4)
 
 
-@pytest.mark.parametrize(("weights", "error"), [("bf16", 0.003), ("int4", 0.4)])
-def test_narrower_weights_stay_close(tied, weights, error):
-    expected = expected_logits(tied[1], PROMPT)
+@pytest.mark.parametrize(("weights", "error"), [("bf16", 0.003), ("int4", 0.05)])
+def test_narrow_weights_give_what_their_values_do(tied, weights, error):
+    """What is left is the rounding of the cache, and of int8 activations."""
+    reference = copy.deepcopy(tied[1]).requires_grad_(False)
+    for title, tensor in reference.named_parameters():
+        if weights == "int4" and tensor.ndim == 2:
+            scheme, values = "int8" if "embed" in title else "int4", tensor.numpy().astype(rt.bf16)
+            q = ops.quantize(values, scheme, search=scheme == "int4")
+            tensor.numpy()[...] = ops.dequantize(dataclasses.replace(q, dtype=rt.f32))
+    expected = expected_logits(reference, PROMPT)
     got = llama.Llama(str(tied[0]), weights).logits(PROMPT).numpy()
     assert np.linalg.norm(got - expected) < error * np.linalg.norm(expected)
 
