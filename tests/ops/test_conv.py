@@ -244,3 +244,9 @@ def test_out_may_not_be_x():
     x = ones(1, 4, 5)
     with pytest.raises(rt.LaunchError, match="out overlaps x"):
         ops.conv(x, ones(4, 4, 3), padding=1, out=x)
+
+
+def test_a_pointwise_convolution_is_stored_as_a_convolution():
+    """As released stores have it, so that they serve it under `frozen`."""
+    x, weight = np.ones((1, 8, 5, 5), "f4"), np.ones((8, 8, 1, 1), "f4")
+    assert ops.conv.explain(x, weight).function == "implicit_matmul"

@@ -240,6 +240,12 @@ def device_for(argument: Any) -> Device:
     return _home(pinned_device(argument)) or registry.host_device()
 
 
+def restrided(argument: Any, shape: Sequence[int], strides: Sequence[int]) -> Any:
+    """`Call.view`, of what is a launch's argument already."""
+    view, device = as_strided(to_view(argument, "a view"), shape, strides), device_for(argument)
+    return _on(device, view) if device.simulated else view
+
+
 def scratch(like: Any, shape: tuple[int, ...], dtype: Any, last_slowest: bool = False) -> Any:
     """A dense, uninitialised argument for a launch that also takes `like`."""
     stored = (shape[-1], *shape[:-1]) if last_slowest else shape

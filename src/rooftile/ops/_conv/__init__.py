@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from itertools import pairwise
 from typing import Any
 
 import rooftile as rt
@@ -20,11 +19,11 @@ from rooftile.ops._arguments import (
     widens_to,
 )
 from rooftile.ops._conv.depthwise import depthwise_conv
-from rooftile.ops._conv.implicit import implicit_matmul
+from rooftile.ops._conv.implicit import as_matrix, flat_stride, implicit_matmul
 from rooftile.ops._conv.window import Window, window_of
 from rooftile.ops._epilogues import checked_operands, joined
 from rooftile.ops._matmul.layouts import along, broadcast_strides
-from rooftile.ops._matmul.tuned import matmul, multiply
+from rooftile.ops._matmul.tuned import multiply
 from rooftile.ops._weights.packing import Packed, copy_elements
 
 _FEW_OUTPUTS = 4  # of a group with one channel: up to here, they do not fill a register tile
@@ -132,16 +131,6 @@ def _new_with_channels_last(
     return transposed(stored, order), target
 
 
-def _flat_stride(x: ArrayView, axes: Sequence[int]) -> int | None:
-    """The stride of these axes taken as one, the last fastest. None if they are not even."""
-    shape, strides = x.shape, x.strides
-    long = [axis for axis in axes if shape[axis] > 1]
-    for outer, inner in pairwise(long):
-        if strides[outer] != shape[inner] * strides[inner]:
-            return None
-    return strides[long[-1]] if long else x.dtype.itemsize
-
-
 def _dense_like(call: Call, x: ArrayView, order: Sequence[int]) -> ArrayView:
     """Uninitialised, of the shape of `x`, with its axes in this order in memory."""
     made = to_view(scratch(call.bind(x), tuple(x.shape[a] for a in order), x.dtype), "scratch")
@@ -179,21 +168,21 @@ def _multiply(
     if on_matrices := _suits_matrices(call, x, weight, groups):
         from rooftile.ops._conv import chunks  # on demand, since a first call is timed
 
-        flat = _flat_stride(weight, (*spatial, 1)) is not None
+        flat = flat_stride(weight, (*spatial, 1)) is not None
         x, weight = chunks.in_chunks(call, x, groups), chunks.in_chunks(call, weight, 1, flat)
-    by_tap = on_matrices or last or _flat_stride(weight, (1, *spatial)) is None
-    if (k_step := _flat_stride(weight, (*spatial, 1) if by_tap else (1, *spatial))) is None:
+    by_tap = on_matrices or last or flat_stride(weight, (1, *spatial)) is None
+    if (k_step := flat_stride(weight, (*spatial, 1) if by_tap else (1, *spatial))) is None:
         given, weight = weight, _dense_like(call, weight, (0, *spatial, 1))
         _copy(call, given, weight, (0, *spatial, 1))
         k_step = weight.dtype.itemsize
     target, order = out, (0, *spatial, 1) if last else (0, 1, *spatial)
     pixel_axes = (0, *spatial) if last else spatial
-    if (pixel_step := _flat_stride(out, pixel_axes)) is None:
+    if (pixel_step := flat_stride(out, pixel_axes)) is None:
         target = _dense_like(call, out, order)
         pixel_step = x.dtype.itemsize * (out.shape[1] if last else 1)
 
     for at, operand in enumerate(operands):
-        if _flat_stride(operand, pixel_axes) is None:
+        if flat_stride(operand, pixel_axes) is None:
             operands[at] = _dense_like(call, operand, order)
             _copy(call, operand, operands[at], order)
 
@@ -202,7 +191,7 @@ def _multiply(
     steps = weight.strides[0], target.strides[1], 0 if bias is None else bias.strides[0]
     output = outputs // groups, *steps, *[a.strides[1] for a in operands]
     group = groups, *[output[0] * step for step in output[1:]]
-    others = [_flat_stride(a, pixel_axes) or 0 for a in operands]
+    others = [flat_stride(a, pixel_axes) or 0 for a in operands]
     pixel = math.prod(sizes) * (images if last else 1), 0, pixel_step, 0, *others
     k = math.prod(weight.shape[1:]), k_step
     if last:
@@ -214,36 +203,16 @@ def _multiply(
     filters = along(call, weight, of_weights, 1)
     sums = along(call, target, of_result, 2), along(call, bias, of_result, 3)
     finish = joined(epilogue, [along(call, a, of_result, at) for at, a in enumerate(operands, 4)])
-    plain = last if on_matrices else call.device.properties.serial_units
-    pixels = _as_matrix(call, x, window, tuple(sizes), groups, last) if plain else None
-    if on_matrices and pixels is not None:
+    views = _image_views(call, x, window, groups, last)
+    if on_matrices and last and (pixels := as_matrix(views[0], window, sizes, last)) is not None:
         multiply(pixels, filters, *sums, finish, False)
     elif on_matrices:
         grouped = chunks.by_group(call, x, groups)
         chunks.matrix_conv(grouped, filters, *sums, tuple(sizes), window, last, finish)
-    elif pixels is not None:
-        matmul(*((pixels, filters) if last else (filters, pixels)), *sums, finish)
     else:
-        views = _image_views(call, x, window, groups, last)
         implicit_matmul(*views, filters, *sums, tuple(sizes), window, last, by_tap, finish)
     if target is not out:
         _copy(call, target, out, order)
-
-
-def _as_matrix(
-    call: Call, x: ArrayView, window: Window, sizes: tuple[int, ...], groups: int, last: bool
-) -> Any:
-    """Where each patch is one pixel, a plain product reads them from the image. Or None."""
-    if {*window.taps, *window.stride} != {1} or sizes != x.shape[2:]:
-        return None
-    spatial = range(2, len(x.shape))
-    if (step := _flat_stride(x, (0, *spatial) if last else spatial)) is None:
-        return None
-    (images, channels, *_), (image, channel, *_) = x.shape, x.strides
-    own, pixels = channels // groups, math.prod(sizes)
-    if last:
-        return call.view(x, (groups, images * pixels, own), (own * channel, step, channel))
-    return call.view(x, (images, groups, own, pixels), (image, own * channel, channel, step))
 
 
 def _image_views(

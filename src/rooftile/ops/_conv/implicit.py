@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 from rooftile import Const
-from rooftile.ops._arguments import device_for, dtype_of
+from rooftile.ops._arguments import device_for, dtype_of, restrided
 from rooftile.ops._conv.patches import Patches
 from rooftile.ops._conv.window import AnyWindow, Window
 from rooftile.ops._matmul import gpu_plans, tuned
@@ -14,6 +16,38 @@ from rooftile.ops._matmul.cpu_configs import CpuConfig
 from rooftile.ops._matmul.cpu_plans import Ranking
 from rooftile.ops._matmul.plan import MatmulProblem, Plan, rounded_sizes
 from rooftile.tune import Work, autotune
+
+
+def flat_stride(x: Any, axes: Sequence[int]) -> int | None:
+    """The stride of these axes taken as one, the last fastest. None if they are not even."""
+    shape, strides = x.shape, x.strides
+    long = [axis for axis in axes if shape[axis] > 1]
+    for outer, inner in pairwise(long):
+        if strides[outer] != shape[inner] * strides[inner]:
+            return None
+    return strides[long[-1]] if long else x.dtype.itemsize
+
+
+def as_matrix(x: Any, window: Window, sizes: Sequence[int], last: bool) -> Any:
+    """Where each patch is one pixel, a plain product reads them from `Patches.x`. Or None."""
+    if {*window.taps, *window.stride} != {1} or tuple(sizes) != x.shape[3:]:
+        return None
+    spatial = range(3, len(x.shape))
+    if (step := flat_stride(x, (0, *spatial) if last else spatial)) is None:
+        return None
+    (images, groups, own, *_), (image, group, channel, *_) = x.shape, x.strides
+    if last:
+        return restrided(x, (groups, images * math.prod(sizes), own), (group, step, channel))
+    return restrided(x, (images, groups, own, math.prod(sizes)), (image, group, channel, step))
+
+
+def _plain_operands(
+    x: Any, weights: Any, sizes: Sequence[int], window: Window, last: bool
+) -> tuple[Any, Any] | None:
+    serial = device_for(x).properties.serial_units
+    if (pixels := as_matrix(x, window, sizes, last) if serial else None) is None:
+        return None
+    return (pixels, weights) if last else (weights, pixels)
 
 
 def _problem(weights: Any, c: Any, last: bool) -> MatmulProblem:
@@ -31,7 +65,12 @@ def _packing(problem: MatmulProblem) -> list[CpuConfig]:
     )
 
 
-def _configs(weights: Any, c: Any, channels_last: bool) -> list[dict[str, Plan | CpuConfig]]:
+def _configs(
+    x: Any, weights: Any, c: Any, sizes: tuple[int, ...], window: Window, channels_last: bool
+) -> list[dict[str, tuned.MatmulConfig]]:
+    if plain := _plain_operands(x, weights, sizes, window, channels_last):
+        problem = tuned.problem_of(*plain, device_for(c).properties)
+        return [{"plan": plan} for plan in tuned.plans_for(problem)]
     problem = _problem(weights, c, channels_last)
     if problem.properties.serial_units:
         return [{"plan": config} for config in dict.fromkeys(_packing(problem))]
@@ -62,9 +101,13 @@ def implicit_matmul(
     by_tap: bool,
     epilogue: Any = None,
     *,
-    plan: Plan | CpuConfig,
+    plan: tuned.MatmulConfig,
 ) -> None:
     """`weights`, `c` and `bias` have the batch axes of the `Patches` that the rest describe."""
+    if plain := _plain_operands(x, weights, sizes, window, channels_last):
+        tuned.launch_plain(*plain, c, bias, epilogue, plan)
+        return
+    assert isinstance(plan, Plan | CpuConfig)
     dense = x.strides[-1] == x.dtype.itemsize
     if channels_last and isinstance(plan, CpuConfig):  # it copies whole runs, whatever the window
         window = AnyWindow(**vars(window))

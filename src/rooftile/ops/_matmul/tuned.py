@@ -97,6 +97,10 @@ def matmul(
             products.launch(a, b, c, bias, epilogue, False)
             return
         plan = plan.otherwise
+    launch_plain(a, b, c, bias, epilogue, plan)
+
+
+def launch_plain(a: Any, b: Any, c: Any, bias: Any, epilogue: Any, plan: MatmulConfig) -> None:
     if isinstance(plan, ByStride):
         plan = plan.usual if isinstance(b, Quantized) else plan.chosen(b.strides[-2])
     launch(a, b, c, bias, epilogue, plan, a.shape[-1])
