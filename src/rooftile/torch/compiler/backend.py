@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.eval_frame import innermost_fn
+from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule, Node
 
 from rooftile.errors import Error
@@ -104,6 +105,7 @@ class TorchBackend:
             fw_compiler=compiler("forward"),
             bw_compiler=compiler("backward"),
             inference_compiler=compiler("inference"),
+            partition_fn=min_cut_rematerialization_partition,  # it keeps fewer activations
             decompositions=decompositions(),
             keep_inference_input_mutations=True,
         )(captured, inputs)

@@ -20,7 +20,7 @@ class CompiledGraph:
         self.kind = kind  # "inference", "forward" or "backward"
         if kind == "inference":
             write_in_place(traced.graph)
-        graph = GraphSplitter(traced, frozen).graph
+        graph = GraphSplitter(traced, frozen, frees_inputs=kind == "backward").graph
         graph.set_codegen(_BoxedCodeGen())
         self.module = GraphModule(traced, graph)
         self._run = self.module.forward

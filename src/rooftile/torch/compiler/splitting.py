@@ -27,6 +27,7 @@ from rooftile.torch.compiler.segments import GraphSegment
 from rooftile.torch.compiler.sizes import Extent, Unsupported, evaluate
 from rooftile.torch.compiler.traced import TracedSizes, is_empty, is_item, value_of_node
 
+_PRODUCTS_IN_A_SHORT_SEGMENT = 4
 _MOVE_MEMORY = ("aten.set_.", "inductor.resize_storage_bytes_.", "aten.resize_.")
 
 
@@ -37,6 +38,10 @@ class _Run(NamedTuple):
 
 def _size(size: Extent, symbols: list[Any], *values: int) -> Any:
     return evaluate(size, dict(zip(symbols, values, strict=True)))
+
+
+def _is_product(node: Node) -> bool:
+    return str(node.target) in ("aten.mm.default", "aten.bmm.default")
 
 
 def _has_tensor(node: Node) -> bool:
@@ -55,7 +60,9 @@ def _only_makes_nothing(node: Node) -> bool:
 class GraphSplitter:
     """`graph` calls segments and torch's ops. Its nodes' `meta["left"]` says why one is torch's."""
 
-    def __init__(self, traced: GraphModule, frozen: Collection[Node]) -> None:
+    def __init__(self, traced: GraphModule, frozen: Collection[Node], frees_inputs: bool) -> None:
+        """A segment holds its inputs to its end. With `frees_inputs`, segments are kept short."""
+        self._frees_inputs = frees_inputs
         self.graph = Graph()
         self._sizes, self._frozen = TracedSizes(traced.graph), frozen
         self._copies: dict[Node, Node] = {}
@@ -91,13 +98,18 @@ class GraphSplitter:
                 self._runs[node] = self._runs[source]
                 self._runs[node].nodes.extend([node] * bool(node.users))
             else:
-                device = device_of_node(node)
-                if not (order and isinstance(order[-1], _Run) and order[-1].device == device):
-                    order.append(_Run(device, []))
+                if not (order and isinstance(order[-1], _Run) and self._joins(node, order[-1])):
+                    order.append(_Run(device_of_node(node), []))
                 assert isinstance(order[-1], _Run)
                 self._runs[node] = order[-1]
                 order[-1].nodes.append(node)
         return order
+
+    def _joins(self, node: Node, run: _Run) -> bool:
+        if self._frees_inputs and _is_product(node):
+            if sum(map(_is_product, run.nodes)) >= _PRODUCTS_IN_A_SHORT_SEGMENT:
+                return False
+        return bool(run.device == device_of_node(node))
 
     def _is_number(self, node: Node) -> bool:
         reads_data = isinstance(node.target, torch._ops.OpOverload) and "sym_" not in str(
