@@ -277,3 +277,10 @@ def test_a_process_whose_library_is_edited_stores_nothing(load, monkeypatch):
     monkeypatch.setattr(sources, "digest", lambda _: b"as it was at the start")
     for _ in range(2):
         assert traces(load("def f(v): return 7 * v" + KERNEL))
+
+
+def test_numpys_print_options_count(load):
+    text = "TABLE = np.array([1 / 3])\ndef f(v):\n    return v * len(str(TABLE))\n" + KERNEL
+    assert traces(load(text))
+    with np.printoptions(precision=2):
+        assert traces(load(text))

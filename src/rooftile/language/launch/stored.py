@@ -63,6 +63,7 @@ def _may_be_kept(traced: Traced, request: TraceRequest, before: Inventory) -> bo
 def _inventory(request: TraceRequest) -> Inventory | None:
     source, options, geometry, signatures, properties, small = request
     values = [_VERSIONS, tuple(options), tuple(geometry), properties, small]
+    values.append(repr(np.get_printoptions()))  # which a kernel's texts may be made by
     try:
         return Inventory(source, [*values, *map(_parts, signatures)])
     except Unknown:
