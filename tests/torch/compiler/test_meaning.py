@@ -102,6 +102,23 @@ def test_what_we_lack_runs_in_torch_between_our_launches():
     assert "aten.mul.Tensor" not in left_to_torch(ours)
 
 
+def test_a_segment_that_cannot_be_lowered_runs_in_torch_with_a_warning(monkeypatch):
+    monkeypatch.setattr("rooftile.torch.compiler.segments.with_epilogues", None)
+    x = torch.randn(3, 4)
+    with pytest.warns(UserWarning, match="left a part of a graph to torch"):
+        assert torch.equal(compiled(lambda x: (x.t() * 2).max(0).values)(x), x.amax(1) * 2)
+
+
+def test_a_loop_that_appends():
+    def f(x):
+        whole = x
+        for _ in range(20):
+            whole = torch.cat([whole, x])
+        return whole
+
+    check(f, torch.randn(2))
+
+
 def test_sizes_that_depend_on_data_stay_in_torch():
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         check(lambda x: (x[x * 2 > 0] + 1).sum() * x, torch.randn(9), lowered=False)

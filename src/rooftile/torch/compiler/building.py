@@ -35,6 +35,7 @@ from rooftile.torch.compiler.terms import ElementTerm, Number, constant, element
 
 _MOST_TERMS, _MOST_VIEWS = 96, 12  # of a tensor that stays unstored
 _MOST_PARTS = 3  # of a concatenation that arithmetic is repeated for
+_DEEPEST = 16  # concatenations within each other, as a loop that appends makes
 _SHORT_LINE = 32
 
 
@@ -68,6 +69,9 @@ class Lazy:
         if self.term is not None:
             return self.term.views()
         return [view for part in self.parts for view in part.views()]
+
+    def depth(self) -> int:
+        return max((1 + part.depth() for part in self.parts), default=0)
 
     def is_constant(self) -> bool:
         """Whether it follows from frozen weights, and from nothing else that a call gives."""
@@ -156,6 +160,9 @@ class StepBuilder:
     def join(self, parts: Sequence[Lazy], axis: int) -> Lazy:
         if len(parts := [part for part in parts if part.shape[axis] != 0]) == 1:
             return parts[0]
+        for part in parts:
+            if part.depth() >= _DEEPEST:
+                self.stored(part)
         shape = with_item(parts[0].shape, axis, plain(sum(part.shape[axis] for part in parts)))
         return Lazy(shape, parts[0].dtype, None, (self.origin,), parts, axis)
 

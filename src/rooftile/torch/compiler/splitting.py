@@ -7,6 +7,7 @@ takes any view of them itself, so results alias each other and the inputs just a
 from __future__ import annotations
 
 import operator
+import warnings
 from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
@@ -75,10 +76,16 @@ class GraphSplitter:
         self._moves_memory = any(str(node.target).startswith(_MOVE_MEMORY) for node in nodes)
         order = self._classified(nodes)
         for each in order:
-            if isinstance(each, _Run):
-                self._add_segment(each)
-            else:
+            if not isinstance(each, _Run):
                 self._real(each)
+                continue
+            try:
+                self._add_segment(each)
+            except Exception as error:  # each op was lowered alone, so this is a fault of ours
+                warnings.warn(f"Rooftile left a part of a graph to torch: {error!r}", stacklevel=1)
+                for node in each.nodes:
+                    self._reasons[node] = f"its segment failed with {error!r}"
+                    self._real(node)
 
     def _classified(self, nodes: list[Node]) -> list[Node | _Run]:
         """What runs, in order. Views and sizes are made only when they are needed."""
