@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import rooftile.torch as rtt
 from tests.torch.compiler.comparing import assert_same, check, compiled, left_to_torch, run
 from tests.torch.compiler.programs import check_program
 
@@ -107,6 +108,14 @@ def test_a_segment_that_cannot_be_lowered_runs_in_torch_with_a_warning(monkeypat
     x = torch.randn(3, 4)
     with pytest.warns(UserWarning, match="left a part of a graph to torch"):
         assert torch.equal(compiled(lambda x: (x.t() * 2).max(0).values)(x), x.amax(1) * 2)
+
+
+def test_our_own_custom_ops_join_the_launches():
+    def f(x, w):
+        y = rtt.layer_norm(rtt.matmul(rtt.rms_norm(x, w[0]), w).relu(), None, w[1])
+        return rtt.softmax(y, 0), rtt.log_softmax(y)
+
+    check(f, torch.randn(3, 8), torch.randn(8, 8))
 
 
 def test_a_loop_that_appends():

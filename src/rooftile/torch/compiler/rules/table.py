@@ -39,7 +39,7 @@ def lowers(names: str, *, view: bool = False) -> Callable[[_F], _F]:
 
     def register(rule: _F) -> _F:
         for name in names.split():
-            name = name if name.startswith("prims.") else f"aten.{name}"
+            name = name if name.startswith(("prims.", "rooftile.")) else f"aten.{name}"
             name += ".default" * (name.count(".") == 1)
             RULES[name] = rule
             VIEWS.update([name] * view)
