@@ -99,6 +99,49 @@ def test_a_failed_unit_waits_for_its_copies():
         rt.synchronize()
 
 
+@pytest.mark.parametrize("start", [-1, 33, 2])
+@pytest.mark.parametrize("wrong", range(3), ids=["source", "stage", "row"])
+def test_a_misaligned_place_is_a_fault_like_any_other(wrong, start):
+    @rt.kernel
+    def fetch(x, starts, out):
+        stage, unit = primitives.swizzled((32, 32), rt.f32), rt.unit_pos()
+        primitives.async_copy(stage, (unit, starts[1]), x, (1, starts[0]))
+        primitives.async_commit()
+        primitives.async_wait()
+        rt.sync_cube()
+        out[unit] = primitives.load_matrices(stage, (1 + unit % 8, starts[2]))[0]
+
+    x, out = rt.zeros((4, 32), rt.f32, "cuda:0"), rt.zeros(32, rt.u32, "cuda:0")
+    fetch[1, 32](x, with_one(3, wrong, start), out)
+    with pytest.raises(rt.KernelError, match="misaligned" if start == 2 else f"index {start} "):
+        rt.synchronize()
+    fetch[1, 32](x, with_one(3, wrong, 4), out)
+    rt.synchronize()
+
+
+@pytest.mark.parametrize("team", ["none", "argument", "group", "group in cube"])
+def test_a_wild_count_does_not_keep_a_failed_launch_running(team):
+    @rt.kernel
+    def add_up(x, counts, count, out, team: rt.Const):
+        stage, total = primitives.swizzled((64, 64), rt.f16), rt.f32(0)
+        for _ in range(counts[0]):
+            for i in range(count if team == "argument" else counts[1]):
+                if rt.unit_pos() % 128 == 37 or "group" not in team:
+                    total += x[i]
+                if "group" in team:
+                    total += rt.f32(group_product(stage, 0) > FAR)
+            if team == "group in cube":
+                rt.sync_cube()
+        out[rt.unit_pos()] = total + (plane_product(stage, 0) > FAR)
+
+    x, out = put(np.ones(3, "f4")), rt.zeros(256, rt.f32, "cuda:0")
+    add_up[1, 256](x, put([2, FAR]), FAR, out, team)
+    with pytest.raises(IndexError, match="index 3 "):
+        rt.synchronize()
+    add_up[1, 256](x, put([2, 3]), 3, out, team)
+    assert out.numpy()[37] >= 6
+
+
 @pytest.mark.parametrize("team", ["none", "plane", "group", "cube"])
 def test_a_loop_that_only_a_fault_would_end_is_left_by_the_whole_team(team):
     @rt.kernel

@@ -50,12 +50,21 @@ def test_async_copies_arrive_with_zeros_past_their_count(device):
         ("overwritten", "missing wait: unit 0 of cube 0 writes element"),
         ("no barrier", r"(?s)race in shared memory.*hw.async_copy"),
         ("barrier first", "race in shared memory"),
-        ("misaligned", "misaligned address: unit 0 of cube 0 needs a multiple of 16 bytes in x"),
+        ("misaligned", "misaligned address: x is read or written 1 elements past a multiple of 16"),
     ],
 )
 def test_a_bug_in_async_copies_is_reported(bug, report):
     with pytest.raises(rt.KernelError, match=report):
         run_copy_rows(H100, bug)
+
+
+def test_a_misaligned_copy_is_reported_without_checks_too():
+    @rt.kernel(checked=False)
+    def fetch(x):
+        hw.async_copy(hw.swizzled((8, 32), rt.f32), (0, 0), x, 1)
+
+    with pytest.raises(rt.KernelError, match="unit 0 of cube 0 needs a multiple of 16 bytes in x"):
+        fetch[1, 1](rt.zeros(8, rt.f32, H100))
 
 
 @rt.kernel

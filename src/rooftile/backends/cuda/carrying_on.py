@@ -6,10 +6,10 @@ with the others, and is made harmless:
 
 - It writes nothing more to global memory, and prints nothing.
 - An access outside its array goes to a safe place. That depends on the address alone, so units that
-  agreed on a value still do, and still take the same branches.
-- Waits and `while` loops run as usual, and so every barrier's phases still add up. Only one that
-  goes on for long after the launch has failed is left, by all that must stay together. Such a unit
-  is `stuck`, and touches no barrier again.
+  agreed on a value still do, and still take the same branches. A misaligned one is rounded down.
+- Waits and loops run as usual, and so every barrier's phases still add up. Only one that goes on
+  for long after the launch has failed is left, by all that must stay together. Such a unit is
+  `stuck`, and touches no barrier again.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from functools import partial
+from typing import NamedTuple
 
 from rooftile.backends.cuda import report_layout as layout
 from rooftile.backends.cuda.control import Control
@@ -26,6 +27,7 @@ from rooftile.ir import matrix
 from rooftile.ir.analyses import uniformity
 from rooftile.ir.builder import Builder
 from rooftile.ir.nodes import Buffer, Op, Program
+from rooftile.ir.ops import OPS, Effect
 from rooftile.ir.rewriting import rewrite
 
 _PATIENCE_NANOSECONDS = 20_000_000  # far more than a copy, or a step of a pipeline, takes
@@ -62,6 +64,16 @@ _TEAM_OF = {kind: team for team, kinds in enumerate(_TEAMS) for kind in kinds}
 # Which argument is the barrier's index, and which part of the attr its array.
 _BARRIERS = dict.fromkeys(("barrier_init", "barrier_arrive", "barrier_wait"), (0, 0))
 _BARRIERS["bulk_copy"] = 1, 2
+# The same, of the offsets that must be whole chunks.
+_CHUNKS = {"async_copy": ((0, 0), (1, 1)), "load_matrices": ((0, 0),), "bulk_copy": ((2, 1),)}
+
+
+class _Nest(NamedTuple):
+    """Loops that one team leaves together. It votes just before what it does together anyway."""
+
+    voters: set[Op]
+    ending: str  # the names of whether it has voted to leave, and of the count of its votes
+    votes: str
 
 
 def confine(program: Program) -> None:
@@ -111,13 +123,10 @@ class CarryingWriter(Writer):
     def write_body(self, control: Control) -> None:
         self.use_report()
         self.require(_PRELUDE)
-        self.prologue += [
-            "bool failed = false, stuck = false, has_copied = false;",
-            "u32 votes = 0;",
-        ]
+        self.prologue.append("bool failed = false, stuck = false, has_copied = false;")
         self._control, self._levels = control, uniformity.analyze(self.program).blocks
-        self._voters: set[Op] = set()
-        self._ending = ""  # within a `while` loop: whether its team has voted to leave
+        self._nests: list[_Nest] = []  # around what is being written, the outermost first
+        self._loops: dict[Op, str] = {}  # those that can be left
         self._spans: set[Buffer] = set()
         self._wait_began = ""
         plain = self.handlers
@@ -127,8 +136,9 @@ class CarryingWriter(Writer):
             **{kind: partial(_unless_stuck, plain[kind]) for kind in _BARRIERS},
             "check": _check,
             "print": partial(_unless_failed, plain["print"]),
-            "loop": partial(_loop, plain["loop"]),
+            **{kind: partial(_loop, plain[kind]) for kind in ("loop", "for")},
         }
+        self.handlers |= {kind: partial(_in_chunks, self.handlers[kind]) for kind in _CHUNKS}
         self.block(self.program.body)
         kinds = {op.kind for op in self.program.body.walk()}
         if "async_copy" in kinds:  # it may have left a loop before the wait
@@ -171,18 +181,20 @@ class CarryingWriter(Writer):
             self.line("break;")
 
     def begin_pass(self, loop: Op) -> None:
-        since, seen = (f"{word}_{self.values[loop]}" for word in ("since", "seen"))
-        inside = list(loop.blocks[0].walk())
-        suspect = self.has_failed if any(map(may_wait, inside)) else "failed"
-        self.line(f"stuck |= {suspect} && is_overdue({since});")
+        if loop not in self._loops:
+            return
+        since, seen = (f"{word}_{self._loops[loop]}" for word in ("since", "seen"))
+        inside, (_, ending, votes) = list(loop.blocks[0].walk()), self._nests[-1]
+        waits = loop.kind == "loop" and any(map(may_wait, inside))
+        self.line(f"stuck |= {self.has_failed if waits else 'failed'} && is_overdue({since});")
         together = self._levels[loop.blocks[0]] < uniformity.Agreement.VARYING
         alone = "ballot(lanes, stuck)" if together or loop in self._control.voting else "stuck"
-        with self.braces(f"if ({self._ending} || (votes == {seen} && {alone}))"):
+        with self.braces(f"if ({ending} || ({votes} == {seen} && {alone}))"):
             if any(op.kind == "group_mma" for op in inside):
-                self.line(f"if ({self._ending}) {_AWAIT_PRODUCTS}")
+                self.line(f"if ({ending}) {_AWAIT_PRODUCTS}")
             self.line("failed = stuck = true;")
             self.line("break;")
-        self.line(f"{seen} = votes;")
+        self.line(f"{seen} = {votes};")
 
 
 def _carrying(w: Writer) -> CarryingWriter:
@@ -212,29 +224,54 @@ def _unless_stuck(write: Handler, writer: Writer, op: Op) -> None:
         w.line("has_copied = true;" * (op.kind == "bulk_copy"))
 
 
+def _in_chunks(write: Handler, w: Writer, op: Op) -> str | list[str] | None:
+    args = list(op.args)
+    for at, array in _CHUNKS[op.kind]:
+        given, chunk = args[at], matrix.CHUNK // op.attr[array].step
+        args[at] = Op("and", given.type)
+        w.values[args[at]] = w.define(given.dtype, f"{w.name(given)} & (failed ? -{chunk} : -1)")
+    op.args = tuple(args)
+    return write(w, op)
+
+
+def _may_run_away(loop: Op, team: int) -> bool:
+    """Whether a wrong value could keep it going.
+
+    A count from arguments is trusted where votes would hold up a pipeline of plane groups.
+    """
+    seen, waiting = set(), list(loop.args)
+    while waiting:
+        if (op := waiting.pop()) not in seen:
+            seen.add(op)
+            waiting += op.args
+    computed = (Effect.PURE, Effect.LEAF, Effect.CONTROL)
+    read = any(OPS[op.kind].effect not in computed for op in seen)
+    return loop.kind == "loop" or read or (not team and any(op.kind == "arg" for op in seen))
+
+
 def _loop(write: Handler, writer: Writer, op: Op) -> None:
-    """The largest team in a nest of loops votes, just before what it does together anyway."""
+    """The largest team in it votes, unless it does so for an outer loop already."""
     w, inside = _carrying(writer), [each for each in op.blocks[0].walk() if each.kind in _TEAM_OF]
-    outer, name = w._ending, w.fresh("loop")
-    w.values[op] = name
-    with w.braces():
-        if not outer:
-            w._ending, largest = (
-                f"ending_{name}",
-                max((_TEAM_OF[x.kind] for x in inside), default=0),
-            )
-            first_in = {x.block: x for x in reversed(inside) if _TEAM_OF[x.kind] == largest}
-            w._voters = set(first_in.values())
-            w.line(f"bool {w._ending} = false;")
-        w.line(f"u64 since_{name} = 0;")
-        w.line(f"u32 seen_{name} = votes{' - 1' * bool(w._voters.intersection(inside))};")
+    largest, outer = max((_TEAM_OF[x.kind] for x in inside), default=0), w._nests
+    if not _may_run_away(op, largest):
         write(w, op)
-    w._ending = outer
+        return
+    name = w._loops[op] = w.fresh("loop")
+    with w.braces():
+        if not (outer and outer[-1].voters.intersection(inside)):
+            first_in = {x.block: x for x in reversed(inside) if _TEAM_OF[x.kind] == largest}
+            w._nests = [*outer, _Nest(set(first_in.values()), f"ending_{name}", f"votes_{name}")]
+            w.line(f"bool ending_{name} = {outer[-1].ending if outer else 'false'};")
+            w.line(f"u32 votes_{name} = 0;")
+        w.line(f"u64 since_{name} = 0;")
+        w.line(f"u32 seen_{name} = {w._nests[-1].votes}{' - 1' * bool(inside)};")
+        write(w, op)
+    w._nests = outer
 
 
 def _after_a_vote(write: Handler, writer: Writer, op: Op) -> str | list[str] | None:
     w = _carrying(writer)
-    if op in w._voters:
+    for nest in (nest for nest in w._nests if op in nest.voters):
         units = w.program.plane_dim * (len(op.attr) if op.kind == "sync_planes" else matrix.GROUP)
         vote = (
             "ballot((Lanes)-1, stuck) != 0",
@@ -242,5 +279,5 @@ def _after_a_vote(write: Handler, writer: Writer, op: Op) -> str | list[str] | N
             f"any_at(1, {units}, stuck)",
             "__syncthreads_or(stuck) != 0",
         )[_TEAM_OF[op.kind]]
-        w.line(f"{w._ending} |= {vote}, ++votes;")
+        w.line(f"{nest.ending} |= {vote}, ++{nest.votes};")
     return write(w, op)

@@ -100,6 +100,7 @@ class Control:
         if op.attr:
             w.line(f"#pragma unroll {int(op.attr)}")
         with w.braces(f"for ({op.dtype.name} {counter} = {start}; {test}; {advance})"):
+            w.begin_pass(op)
             w.block(op.blocks[0])
 
 

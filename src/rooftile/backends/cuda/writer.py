@@ -136,8 +136,8 @@ class Writer(FunctionText):
             self.line(f"if ({self.has_failed}) return;")
 
     def begin_pass(self, loop: Op) -> None:
-        """At the start of a `loop`'s body."""
-        if any(map(may_wait, loop.blocks[0].walk())):
+        """At the start of the body of a `loop` or a `for`."""
+        if loop.kind == "loop" and any(map(may_wait, loop.blocks[0].walk())):
             self.wait_or_give_up()
 
     def size(self, kind: str, buffer: Buffer, axis: int) -> str:

@@ -10,11 +10,11 @@ from rooftile.ir.nodes import Op
 from rooftile.language import api as rt
 from rooftile.language.builtins.tensor import Tensor, allocate
 from rooftile.language.core.trace import active
-from rooftile.language.core.values import known, to_index
+from rooftile.language.core.values import Value, known, to_index
 from rooftile.language.flow.control import choose
 from rooftile.tile.partition.boxes import Int
 from rooftile.tile.primitives.offer import bounded, emit, having
-from rooftile.tile.primitives.swizzling import Swizzled, require_stage
+from rooftile.tile.primitives.swizzling import Swizzled, check_aligned, require_stage
 
 _MOST_COUNTED = (1 << 20) - 1  # arrivals, or bytes, in one phase of a barrier
 _MOST_PENDING = 63
@@ -33,12 +33,13 @@ def require_copyable(stage: Swizzled, source: Any) -> None:
 
 
 def check_run(source: Tensor, index: Any, count: Any) -> None:
-    """That so many elements from this index on lie inside the tensor."""
+    """That so many elements from this index on lie inside the tensor, and start a chunk."""
     *leading, last = index if isinstance(index, tuple) else (index,)
 
     def check() -> None:
         for place in (last, last + (count - 1)):
             source._element((*leading, place))
+        check_aligned(source, Value(source._unchecked()._element(index)))
 
     if active().checked:
         choose(count > 0, check, lambda: None)
@@ -55,7 +56,7 @@ def async_copy(stage: Swizzled, at: Any, source: Tensor, index: Any, count: Any 
     count = whole if count is None else rt.minimum(rt.maximum(count, 0), whole)
     check_run(source, index, count)
     buffers, start = (stage._buffer, source._buffer), source._unchecked()._element(index)
-    emit("cp.async", "async_copy", stage._offset(at), start, count, attr=buffers)
+    emit("cp.async", "async_copy", stage._chunk(at), start, count, attr=buffers)
 
 
 def async_commit() -> None:
@@ -121,6 +122,7 @@ def bulk_copy(stage: Swizzled, source: Tensor, at: Any, barriers: Barriers, inde
         op = to_index(place, "a bulk copy's corner")
         inside = trace.builder.apply("in_range", op, trace.builder.index(rt.i32.bounds[1]))
         trace.check(inside, "a bulk copy cannot start at ", op, error=KernelIndexError)
+    check_aligned(source, at[1])
     attr = stage._buffer, source._buffer, barriers._words._buffer, order, rows
     for across in range(0, stage.shape[1], stage._width):
         to, barrier = stage._offset((0, 0), across=across), barriers._words._element(index)

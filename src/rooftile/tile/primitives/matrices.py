@@ -28,7 +28,7 @@ def load_matrices(stage: Swizzled, at: Any, transposed: bool = False) -> Any:
     Lane `8 * i + r` names the 16 bytes that are row `r` of matrix `i`. Lane `4 * r + c` gets halves
     `2 * c` and `2 * c + 1` of each matrix's row `r`, or with `transposed` of its column `r`.
     """
-    return load_at(stage, require_stage(stage, "load_matrices")._offset(at), transposed)
+    return load_at(stage, require_stage(stage, "load_matrices")._chunk(at), transposed)
 
 
 def load_at(stage: Swizzled, offset: Int, transposed: bool) -> Any:

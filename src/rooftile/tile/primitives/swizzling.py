@@ -13,6 +13,7 @@ from rooftile.ir.types import DType
 from rooftile.language import api as rt
 from rooftile.language.builtins.tensor import Tensor, shared
 from rooftile.language.core.trace import active
+from rooftile.language.core.values import to_index
 from rooftile.language.flow.control import choose
 from rooftile.tile.kernel.sources import Corner, Source, Strided, corner_of
 from rooftile.tile.partition.boxes import Box, Int
@@ -71,6 +72,12 @@ class Swizzled:
                 self._tensor._require(axis, index, self.shape[axis])
         return at[0], at[1]
 
+    def _chunk(self, at: Any) -> Int:
+        """The offset of 16 bytes, which are checked to be aligned."""
+        offset = self._offset(at)
+        check_aligned(self._tensor, at[1])
+        return offset
+
     def _offset(self, at: Any, down: int = 0, across: int = 0) -> Int:
         """Of an element. The constant steps are added last, so that nearby ones share the rest."""
         (row, column), width = self._place(at), self._width
@@ -94,6 +101,18 @@ def swizzled(shape: tuple[int, ...], dtype: Any) -> Swizzled:
         )
     tensor._buffer.name, tensor._buffer.alignment = "a swizzled stage", matrix.PERIOD
     return Swizzled(tensor)
+
+
+def check_aligned(tensor: Tensor, place: Int) -> None:
+    """That so many elements make whole chunks. A GPU would lose its context otherwise."""
+    if (trace := active()).checked and tensor._checked:
+        b, at = trace.builder, to_index(place, "an offset")
+        rest = b.apply("and", at, b.index(matrix.CHUNK // tensor.dtype.itemsize - 1))
+        trace.check(
+            b.apply("eq", rest, b.index(0)),
+            *(f"misaligned address: {tensor._buffer.name} is read or written ", rest),
+            f" elements past a multiple of {matrix.CHUNK} bytes. Align it, or use plain loads",
+        )
 
 
 def require_stage(given: Any, what: str) -> Swizzled:

@@ -151,12 +151,13 @@ bool meet_team(unsigned long long key, unsigned count, bool yes) {
 
 unsigned long long nanoseconds() { return let_others_run(), now; }
 void touch_shared(unsigned at, unsigned bytes) { misused |= at % 8 || at > shared_size || bytes > shared_size - at; }
+void touch_chunk(unsigned at) { touch_shared(at, 16), misused |= at % 16; }
 void commit_copies() { units[threadIdx.x].copying <<= 1; }
 void await_copies(int pending) { units[threadIdx.x].copying &= (1ull << pending + 1) - 1; }
 
 void start_copy(unsigned to, const void* from, unsigned bytes) {
-  touch_shared(to, 16);
-  misused |= to % 16 || bytes > 16 || (bytes && (size_t)from % 16);
+  touch_chunk(to);
+  misused |= bytes > 16 || (bytes && (size_t)from % 16);
   if (!misused) memset(cube_memory + to, 0, 16), memcpy(cube_memory + to, from, bytes);
   units[threadIdx.x].copying |= 1;
 }

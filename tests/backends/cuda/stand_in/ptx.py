@@ -14,7 +14,7 @@ PLAYED = {
     r"bar\.sync (\d+), (\d+)": "meet_team(1 + {m[1]}, {m[2]}, false);",
     r"wgmma|setmaxnreg": GROUP,
     r"mma\.sync": PLANE,
-    r"ldmatrix": "touch_shared({i[0]}, 16); " + PLANE,
+    r"ldmatrix": "touch_chunk({i[0]}); " + PLANE,
     r"cp\.async\.bulk": "start_bulk_copy({i[0]}, {i[1]}, {i[2]});",
     r"cp\.async\.cg.*%2": "start_copy({i[0]}, {i[1]}, {i[2]});",
     r"cp\.async\.cg": "start_copy({i[0]}, {i[1]}, 16);",

@@ -12,6 +12,7 @@ bool meet_team(unsigned long long key, unsigned count, bool yes);
 unsigned long long nanoseconds();
 // The protocols of the primitives. Addresses are offsets in the cube's memory.
 void touch_shared(unsigned at, unsigned bytes);
+void touch_chunk(unsigned at);
 void start_copy(unsigned to, const void* from, unsigned bytes);
 void commit_copies();
 void await_copies(int pending);
