@@ -32,6 +32,7 @@ FEATURES = {
     "partial_rotary_factor": (1,),
     "rope_interleaved": (False,),
     "use_sliding_window": (False,),
+    "is_causal": (True,),
     "quantization_config": (None,),
 }
 TEMPLATES = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
@@ -95,7 +96,11 @@ class Checkpoint:
             config = json.loads(self.text("config.json"))
             rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
             self.config = {**config, "rope_type": rope.get("type", "default"), **rope}
-            files = sorted(self.folder.glob("model*.safetensors"))
+            ends = (config | self.settings("generation_config.json")).get("eos_token_id")
+            self.end_tokens = np.ravel(ends).tolist()
+            files = [self.folder / "model.safetensors"]
+            if not files[0].exists() and (index := self.settings("model.safetensors.index.json")):
+                files = sorted({self.folder / name for name in index["weight_map"].values()})
             self.unread = {name: file for file in files for name in safe_open(file, "np").keys()}
         except Exception as error:  # these libraries have no common class of errors
             raise rt.Error(f"cannot read the model {model!r}: {error}") from None
@@ -106,6 +111,11 @@ class Checkpoint:
     def text(self, name: str) -> str:
         return (self.folder / name).read_text("utf-8")
 
+    def settings(self, name: str) -> dict:
+        """Those that are set, in a file that may be missing."""
+        found = json.loads(self.text(name)) if (self.folder / name).exists() else {}
+        return {key: value for key, value in found.items() if value is not None}
+
     def take(self, *names: str) -> np.ndarray:
         """These tensors, one under another."""
         parts = [safe_open(self.unread.pop(name), "np").get_tensor(name) for name in names]
@@ -115,9 +125,14 @@ class Checkpoint:
         """The tokens that ask for an answer. A model with no chat template continues the text."""
         try:
             tokenizer = Tokenizer.from_str(self.text("tokenizer.json"))
-            names = json.loads(self.text("tokenizer_config.json"))
+            tokenizer.no_truncation()  # which the file may have kept from training
+            tokenizer.no_padding()
+            names = self.settings("special_tokens_map.json")
+            names |= self.settings("tokenizer_config.json") | {"tools": None, "documents": None}
             apart = (self.folder / "chat_template.jinja").exists()
             template = self.text("chat_template.jinja") if apart else names.get("chat_template")
+            if isinstance(template, list):
+                template = {one["name"]: one["template"] for one in template}["default"]
             names = {k: v.get("content") if isinstance(v, dict) else v for k, v in names.items()}
             names |= {"add_generation_prompt": True, "strftime_now": time.strftime}
             names["messages"] = [{"role": "user", "content": message}]
@@ -168,11 +183,15 @@ class Llama:
         if extra := [name for name in unread if "rotary_emb" not in name]:
             raise rt.Error(f"{model!r} needs {extra[0]}, which this example lacks")
         self.eps = config.get("rms_norm_eps", 1e-6)
-        self.end_tokens = np.ravel(config.get("eos_token_id")).tolist()
+        self.end_tokens = self.checkpoint.end_tokens
         slides = config.get("model_type") == "mistral"
-        self.window = config.get("sliding_window", 4096) if slides else None
+        window = config.get("sliding_window", 4096) if slides else None
+        kinds = config.get("layer_types") or ["sliding_attention"] * len(self.layers)
+        self.windows = [window if kind == "sliding_attention" else None for kind in kinds]
         self.context = max(0, min(context, config.get("max_position_embeddings", context)))
         shape = config.get("num_key_value_heads") or self.heads, self.context, self.features
+        if self.layers[0][1][0].shape[1] != (self.heads + 2 * shape[0]) * self.features:
+            raise rt.Error(f"the weights of {model!r} do not fit num_key_value_heads and head_dim")
         cached = rt.f32 if weights == "f32" else rt.f16
         self.cache = [[rt.empty(shape, cached, self.device) for _ in "kv"] for _ in self.layers]
 
@@ -185,13 +204,15 @@ class Llama:
         x = rt.empty((rows, self.width), rt.f32, self.device)
         mixed = rt.empty((rows, self.heads, self.features), rt.f32, self.device)
         embed.over(x.shape)(tokens, self.table[0], x)
-        for layer, (keys, values) in zip(self.layers, self.cache, strict=True):
+        for layer, (keys, values), window in zip(
+            self.layers, self.cache, self.windows, strict=True
+        ):
             attention_norm, to_qkv, from_heads, mlp_norm, widen, narrow = layer
             qkv = self.multiply(ops.rms_norm(x, attention_norm, self.eps), to_qkv)
             qkv = qkv.reshape(rows, -1, self.features)
             rotate.over((rows, self.features // 2))(qkv, self.speeds, start, keys, values)
             q, k, v = qkv[:, : self.heads].transpose(1, 0, 2), keys[:, :end], values[:, :end]
-            ops.attention(q, k, v, causal="end", window=self.window, out=mixed.transpose(1, 0, 2))
+            ops.attention(q, k, v, causal="end", window=window, out=mixed.transpose(1, 0, 2))
             add_to.over(x.shape)(x, self.multiply(mixed.reshape(rows, -1), from_heads))
             both = self.multiply(ops.rms_norm(x, mlp_norm, self.eps), widen).reshape(rows, 2, -1)
             gated = rt.empty((rows, both.shape[2]), rt.f32, self.device)

@@ -15,6 +15,7 @@ from rooftile.bench.llama import model as bench
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
+from safetensors.numpy import save_file  # noqa: E402
 from tokenizers import Tokenizer, models, pre_tokenizers  # noqa: E402
 
 from examples import llama  # noqa: E402
@@ -31,11 +32,13 @@ SIZES = {
 }
 SLOWED = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0}
 SLOWED |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+ALTERNATING = ["sliding_attention", "full_attention"]
 FAMILY = {
     "tied": ("llama", {"tie_word_embeddings": True}),
     "llama3": ("llama", {"rope_parameters": SLOWED, "attention_bias": True, "mlp_bias": True}),
     "linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 3.0}}),
     "mistral": ("mistral", {"sliding_window": 5}),
+    "alternating": ("mistral", {"sliding_window": 5, "head_dim": 16, "layer_types": ALTERNATING}),
     "qwen2": ("qwen2", {}),
 }
 PROMPT = [3, 41, 7, 7, 19, 0, 49, 22, 5, 30, 11]
@@ -120,12 +123,45 @@ def test_the_command_fills_in_the_chat_template(tied, tmp_path, capsys):
     assert capsys.readouterr().out.split() == [f"w{n}" for n in new]
 
 
+def test_the_prompt_is_the_one_that_transformers_makes(tied, tmp_path):
+    folder = shutil.copytree(tied[0], tmp_path / "chat")
+    tokenizer = Tokenizer(models.WordLevel({f"w{n}": n for n in range(50)}, "w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.enable_truncation(3)
+    tokenizer.enable_padding(length=9)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    template = "{{ bos_token }} {{ sep_token }} {{ 'w9' if tools is not none }}"
+    named = [{"name": "default", "template": template + " {{ messages[0].content }}"}]
+    config = {"chat_template": named, "sep_token": None}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    (folder / "special_tokens_map.json").write_text(json.dumps({"bos_token": "w48"}))
+    message = {"role": "user", "content": "w5 w6 w7 w8"}
+    reference = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    expected = reference.apply_chat_template([message], return_dict=False)
+    assert llama.Checkpoint(str(folder)).chat(message["content"])[1] == expected == [48, 5, 6, 7, 8]
+
+
+def test_it_reads_the_files_that_transformers_reads(tied, tmp_path):
+    folder = shutil.copytree(tied[0], tmp_path / "crowded")
+    save_file({"model.norm.weight": np.zeros(64, "f4")}, folder / "model.old.safetensors")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [4, 9]}))
+    model = llama.Llama(str(folder), "f32")
+    assert model.end_tokens == [4, 9]
+    expected = expected_logits(tied[1], PROMPT)
+    np.testing.assert_allclose(model.logits(PROMPT).numpy(), expected, atol=1e-4)
+    (folder / "model.safetensors.index.json").unlink()
+    with pytest.raises(rt.Error, match=r"model\.safetensors"):
+        llama.Checkpoint(str(folder))
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"model_type": "gemma"}, "needs model_type = 'gemma'"),
         ({"rope_scaling": {"type": "yarn", "factor": 4}}, "needs rope_type = 'yarn'"),
         ({"hidden_act": "gelu"}, "needs hidden_act = 'gelu'"),
+        ({"is_causal": False}, "needs is_causal = False"),
+        ({"num_key_value_heads": None}, "do not fit num_key_value_heads"),
         ({"num_hidden_layers": 1}, "needs model.layers.1"),
         ({"tie_word_embeddings": False}, "has no 'lm_head.weight'"),
     ],
