@@ -102,6 +102,16 @@ def test_a_kernel_reads_a_packed_weights_elements():
 
 
 @pytest.mark.parametrize("scheme", ["int8", "int4"])
+def test_python_reads_elements_too_but_has_no_rows_to_loop_over(scheme):
+    q = ops.quantize(rt.asarray(random((19, 45), "f4")), scheme)
+    packed = ops.pack(q.T)
+    assert [packed[j, -1] for j in range(45)] == stands_for(q)[-1].astype("f4").tolist()
+    for weight in (q, packed):
+        with pytest.raises(TypeError, match="not iterable"):
+            list(weight)
+
+
+@pytest.mark.parametrize("scheme", ["int8", "int4"])
 def test_a_search_lessens_each_blocks_error_or_leaves_it(scheme):
     x = random((40, 64), "f4")
     x[0], x[1], x[2], x[3, 5] = 0, x[1] * 1e-42, np.sign(x[2]) * np.finfo("f4").max, np.nan

@@ -43,6 +43,8 @@ class Quantized:
     def T(self) -> Quantized:
         return dataclasses.replace(self, transposed=not self.transposed)
 
+    __iter__ = None  # or Python would index it by rows, and take the IndexError for its end
+
     def __getitem__(self, index: Any) -> Any:
         index = index if isinstance(index, tuple) else (index,)
         *row, j = index[::-1] if self.transposed else index

@@ -40,6 +40,8 @@ class Packed:
     def nbytes(self) -> int:
         return int(sum(array.nbytes for array in arrays_of(self.weight)))
 
+    __iter__ = None  # or Python would index it by rows, and take the IndexError for its end
+
     def __getitem__(self, index: Any) -> Any:
         index = index if isinstance(index, tuple) else (index,)
         views = any(at is None or at is ... or isinstance(at, slice) for at in index)

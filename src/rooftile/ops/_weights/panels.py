@@ -54,7 +54,7 @@ class PanelMatrix:
         if self.scheme is None:
             return value
         if self.scheme in PER_WORD:
-            value = level(value, self.scheme, row % self.per_step)
+            value = level(rt.i32(value), self.scheme, row % self.per_step)
         return rt.f32(value) * self.scales[panel, row // self.block * self.width + lane]
 
     def step(self, panel: Any, step: Any) -> Any:
