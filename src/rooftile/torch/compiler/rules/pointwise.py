@@ -137,6 +137,12 @@ def _fmod(a: ElementTerm, b: ElementTerm) -> ElementTerm:
     return apply("mod", a, _divisor(b)) - where(_rounds_apart(a, b), b, 0)
 
 
+def _remainder(a: ElementTerm, b: ElementTerm) -> ElementTerm:
+    """A zero has the sign of `a`, where NumPy's has that of `b`."""
+    found = apply("mod", a, _divisor(b))
+    return where(found.equals(0), apply("copysign", found, a), found) if a.dtype.is_float else found
+
+
 _DIRECT: dict[str, Callable[..., ElementTerm]] = {
     "neg": partial(_of_numbers, "neg"),
     "abs": partial(_of_numbers, "abs"),
@@ -149,7 +155,7 @@ _DIRECT: dict[str, Callable[..., ElementTerm]] = {
     "maximum max.other": greater,
     "minimum min.other": lesser,
     "atan2": partial(apply, "atan2"),
-    "remainder.Tensor remainder.Scalar": lambda a, b: apply("mod", a, _divisor(b)),
+    "remainder.Tensor remainder.Scalar": _remainder,
     "fmod.Tensor fmod.Scalar": _fmod,
     "bitwise_and.Tensor bitwise_and.Scalar": partial(_of_bits, "and_"),
     "bitwise_or.Tensor bitwise_or.Scalar": partial(_of_bits, "or_"),
@@ -216,7 +222,7 @@ def _mul(b: Lowerer, x: Operand, y: Operand) -> Lazy:
     return _scaled(b, "mul", x, y)
 
 
-@lowers("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode")
+@lowers("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode true_divide.Tensor")
 def _div(b: Lowerer, x: Operand, y: Operand, *, rounding_mode: str | None = None) -> Lazy:
     if rounding_mode is None:
         return _scaled(b, "truediv", x, y)
@@ -345,6 +351,12 @@ def _convert(b: Lowerer, x: Lazy, *_: Any, **__: Any) -> Lazy:
 def _copy(b: Lowerer, _: Lazy, source: Lazy, non_blocking: bool = False) -> Lazy:
     need(source.ndim <= len(b.result.shape), "its source has more axes than its target")
     return b.expand(b.cast(source, b.result.dtype), b.result.shape)
+
+
+@lowers("fill.Tensor")
+def _fill(b: Lowerer, x: Lazy, value: Lazy) -> Lazy:
+    need(value.dtype is x.dtype, "torch checks that its value fits")
+    return b.expand(value, b.result.shape)
 
 
 def _filled(b: Lowerer, number: Number | Extent) -> Lazy:

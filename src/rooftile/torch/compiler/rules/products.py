@@ -37,7 +37,7 @@ def _require_floats(b: Lowerer, *operands: Lazy | None) -> None:
     need(len(types) == 1 and b.result.dtype.is_float, "it is lowered only for floats of one type")
 
 
-@lowers("mm bmm mv dot")
+@lowers("mm bmm mv dot vdot")
 def _product(b: Lowerer, x: Lazy, y: Lazy, bias: Lazy | None = None) -> Lazy:
     _require_floats(b, x, y, bias)
     inputs = b.stored(x), _weights(b, y) if y.ndim == 2 else b.stored(y)
