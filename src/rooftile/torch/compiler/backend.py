@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.eval_frame import innermost_fn
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule, Node
 
 from rooftile.errors import Error
 from rooftile.torch.compiler.compiled import CompiledGraph
 from rooftile.torch.compiler.decompositions import decompositions
 from rooftile.torch.compiler.freezing import forget_weights
+from rooftile.torch.compiler.recomputing import forward_and_backward
 
 # For each model or function that was given to `torch.compile`, what has been compiled within it.
 _graphs: weakref.WeakKeyDictionary[object, weakref.WeakKeyDictionary[CompiledGraph, None]] = (
@@ -105,7 +105,7 @@ class TorchBackend:
             fw_compiler=compiler("forward"),
             bw_compiler=compiler("backward"),
             inference_compiler=compiler("inference"),
-            partition_fn=min_cut_rematerialization_partition,  # it keeps fewer activations
+            partition_fn=forward_and_backward,
             decompositions=decompositions(),
             keep_inference_input_mutations=True,
         )(captured, inputs)
