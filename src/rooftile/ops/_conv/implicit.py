@@ -25,7 +25,8 @@ def flat_stride(x: Any, axes: Sequence[int]) -> int | None:
     for outer, inner in pairwise(long):
         if strides[outer] != shape[inner] * strides[inner]:
             return None
-    return strides[long[-1]] if long else x.dtype.itemsize
+    stride: int = strides[long[-1]] if long else x.dtype.itemsize
+    return stride
 
 
 def as_matrix(x: Any, window: Window, sizes: Sequence[int], last: bool) -> Any:
