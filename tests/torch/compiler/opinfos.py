@@ -27,7 +27,8 @@ NAMES = [
     new_zeros ones ones_like permute pow reciprocal remainder repeat reshape roll round rsqrt rsub
     scalar_tensor select select_scatter sgn sigmoid sign sin slice slice_scatter softmax split
     split_with_sizes sqrt squeeze stack std std_mean sub sum t tan tanh transpose tril triu trunc
-    unbind unsqueeze var var_mean view where zeros zeros_like __getitem__ __rpow__ scatter
+    true_divide vdot unbind unsqueeze var var_mean view
+    where zeros zeros_like __getitem__ __rpow__ scatter
     torch.ops.aten._safe_softmax.default
     """.split(),
     *(

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.torch.compiler.comparing import assert_same, check, compiled, left_to_torch, run
+from tests.torch.compiler.comparing import check
 
 PADDING = torch.tensor([[0, 0, 0, 1, 1], [0] * 5, [1] * 5]).bool()
 FUTURE = torch.ones(5, 5).triu(1).bool()
@@ -37,18 +37,15 @@ def test_an_encoder_layer(options, masks):
     check(lambda x: layer(x, *masks), torch.randn(3, 5, 8))
 
 
-@pytest.mark.parametrize("options", [{}, {"need_weights": False}, {"average_attn_weights": False}])
-def test_multi_head_attention(options):
-    layer = with_random_weights(nn.MultiheadAttention(8, 2, batch_first=True))
-    x = torch.randn(3, 5, 8)
-    ours = compiled(lambda x: layer(x, x, x, PADDING[[0, 1, 0]], **options), fullgraph=True)
-    assert_same(run(ours, [x]), run(lambda x: layer(x, x, x, PADDING[[0, 1, 0]], **options), [x]))
-    assert not left_to_torch(ours)
-
-
 def test_a_recurrent_cell_and_a_normalised_weight():
     cell, linear = nn.GRUCell(8, 8), nn.utils.parametrizations.weight_norm(nn.Linear(8, 8))
     check(lambda x: cell(linear(x), x), torch.randn(3, 8))
+
+
+@pytest.mark.parametrize(("shape", "dim"), [((3,), 0), ((3, 2, 4), 0), ((3, 2, 4), 2)])
+def test_a_weight_is_normalised_along_each_axis_but_one(shape, dim):
+    lengths = torch.randn([n if axis == dim else 1 for axis, n in enumerate(shape)])
+    check(lambda v, g: torch._weight_norm(v, g, dim), torch.randn(shape), lengths, lowered=False)
 
 
 def test_a_slice_is_filled_and_a_remainder_keeps_the_sign_of_zero():

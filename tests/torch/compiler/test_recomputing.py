@@ -50,3 +50,13 @@ def test_a_checkpoint_keeps_only_its_input_and_draws_the_same_again(x):
 
     saved = check(f, x, lowered=False)(x).grad_fn.saved_tensors
     assert [t.data_ptr() for t in saved if t.is_floating_point()] == [x.data_ptr()]
+
+
+def test_a_graph_can_be_retained_after_a_backward_pass_that_retained_none(x):
+    def f(x):
+        return x.softmax(0).softmax(0).square().sum()
+
+    ours, expected = check(f, x), torch.autograd.grad(f(x), x)
+    loss = ours(x)
+    for _ in range(2):
+        torch.testing.assert_close(torch.autograd.grad(loss, x, retain_graph=True), expected)

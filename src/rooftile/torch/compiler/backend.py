@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.eval_frame import innermost_fn
+from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 
 from rooftile.errors import Error
@@ -65,6 +66,13 @@ def _frozen(traced: GraphModule, are_weights: list[bool]) -> set[Node]:
     } - changed
 
 
+def _decline_saved_tensors() -> None:
+    """torch refuses `retain_graph` once it has offered them to be overwritten. We write to none."""
+    traced = TracingContext.get().fw_metadata
+    if traced is not None and traced.bw_donated_idxs:
+        traced.bw_donated_idxs.clear()
+
+
 def _freezes(options: Mapping[str, Any]) -> bool:
     if unknown := sorted(set(options) - {"freeze"}):
         raise Error(f'the back end "rooftile" has the option "freeze", but not {unknown[0]!r}')
@@ -93,6 +101,8 @@ class TorchBackend:
 
         def compiler(kind: str) -> Callable[[GraphModule, Any], CompiledGraph]:
             def compile_graph(traced: GraphModule, _: Any) -> CompiledGraph:
+                if kind == "forward":
+                    _decline_saved_tensors()
                 frozen = _frozen(traced, are_weights) if kind == "inference" else ()
                 made = CompiledGraph(kind, traced, frozen)
                 for graphs in owners:

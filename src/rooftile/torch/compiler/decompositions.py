@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch._decomp import get_decompositions
 
-from rooftile.torch.compiler.layers import encoder_layer, multi_head_attention
+from rooftile.torch.compiler.layers import encoder_layer, weight_norm
 
 DECOMPOSED = """
     elu_backward gelu_backward glu glu_backward hardsigmoid_backward hardswish_backward
@@ -24,7 +24,7 @@ DECOMPOSED = """
     logsumexp roll pixel_shuffle pixel_unshuffle
     slice_backward select_backward reflection_pad1d reflection_pad2d replication_pad1d
     replication_pad2d upsample_nearest1d upsample_nearest2d upsample_nearest3d
-    unsafe_split unsafe_split_with_sizes _weight_norm_interface
+    unsafe_split unsafe_split_with_sizes
 """.split()
 
 
@@ -33,6 +33,6 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     known = [getattr(torch.ops.aten, name) for name in DECOMPOSED if hasattr(torch.ops.aten, name)]
     return {
         **get_decompositions(known),
-        torch.ops.aten._native_multi_head_attention.default: multi_head_attention,
+        torch.ops.aten._weight_norm_interface.default: weight_norm,
         torch.ops.aten._transformer_encoder_layer_fwd.default: encoder_layer,
     }
