@@ -42,7 +42,8 @@ def test_every_op_has_a_row_for_each_kind_of_array(capsys):
         ratios = {
             r["op"]: r["ratio"] for r in found["tiny_ops"] if r["arrays"] == summary["arrays"]
         }
-        assert ratios.keys() == {name for name in rt.ops.__all__ if name.islower()}
+        ops = {name for name in rt.ops.__all__ if name.islower()}
+        assert ratios.keys() == ops - {"pack"}  # which is called once, and has no peer in torch
         assert summary["geometric_mean"] == pytest.approx(
             statistics.geometric_mean(ratios.values())
         )

@@ -259,7 +259,9 @@ def dealt(strategy="as chosen", threads=3, seed=0):
             stack.enter_context(mock.patch.object(module, name, value))
         load = lambda device, program: load_dealt(program, threads, rng)  # noqa: E731
         stack.enter_context(mock.patch.object(CpuDevice, "_load", load))
-        stack.enter_context(mock.patch.object(CpuDevice, "_native_launch", Device._native_launch))
+        stack.enter_context(
+            mock.patch.object(CpuDevice, "_launches_natively", Device._launches_natively)
+        )
         yield
 
 

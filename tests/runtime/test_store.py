@@ -82,7 +82,8 @@ def test_results_are_found_by_key_by_prefix_and_by_neighbour():
     store.put("ceiling", "b 1", {"n": 9}, device="d", group=odd)
     assert store.get("ceiling", "b 1") == {"n": 9}
     assert list(store.starting_with("tuning", "b ", 5).values()) == [{"n": 2}, {"n": 0}]
-    assert set(store.around("tuning", "b 9", 1)) == {"b 2", "c 1"}
+    assert set(store.around("tuning", "b 9", 1, ending="")) == {"b 2", "c 1"}
+    assert set(store.around("tuning", "b 9", 2, ending="1")) == {"b 1", "c 1", "d 1"}
 
 
 def test_reading_creates_nothing(empty_store):
@@ -182,7 +183,9 @@ def test_scrambled_bytes_never_give_a_wrong_answer(tmp_path):
             for key in keys:
                 builds(key, 40)
                 assert store.get("tuning", key) in (None, {"key": key})
-            assert all(v == {"key": k} for k, v in store.around("tuning", "2", 4).items())
+            assert all(
+                v == {"key": k} for k, v in store.around("tuning", "2", 4, ending="").items()
+            )
         assert len(seen) <= 1
 
 

@@ -131,7 +131,7 @@ def around(kind: str, key: str, count: int, ending: str) -> dict[str, dict[str, 
     """Of the `count` keys on either side of `key`, the values of those with this ending."""
     side = "rowid IN (SELECT rowid FROM entries WHERE kind = ?1 AND key {} ?2 ORDER BY {} LIMIT {})"
     sides = side.format("<", "key DESC", count), side.format(">=", "key", count)
-    condition = f"({' OR '.join(sides)}) AND substr(key, -length(?3)) = ?3"
+    condition = f"({' OR '.join(sides)}) AND substr(key, length(key) - length(?3) + 1) = ?3"
     return {e.key: json.loads(e.value) for e in _select(condition, kind, key, ending)}
 
 
