@@ -113,7 +113,6 @@ def _attention(causal: bool, backward: bool) -> Row:
 
 def _conv(inputs: int, outputs: int, side: int, window: int, stride: int) -> Row:
     torch = torch_for_cuda()
-    torch.backends.cudnn.benchmark = True
     made = (side - 1) // stride + 1
     shapes = (IMAGES, side, side, inputs), (outputs, window, window, inputs)
     x, weight, out = (
@@ -126,7 +125,8 @@ def _conv(inputs: int, outputs: int, side: int, window: int, stride: int) -> Row
         "torch": partial(theirs, x, weight),
     }
     measuring.check("rooftile", calls["rooftile"], out, theirs(x.float(), weight.float()))
-    return {"peer": "cuDNN"} | measuring.rates(calls, 2 * out.numel() * inputs * window**2)
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True):
+        return {"peer": "cuDNN"} | measuring.rates(calls, 2 * out.numel() * inputs * window**2)
 
 
 def cases(more: bool) -> Cases:
