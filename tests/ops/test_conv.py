@@ -114,7 +114,8 @@ def test_every_plan_is_right(device, layout, monkeypatch):
     x = random((1, 30, 17, 15) if device == "cpu" else (1, 30, 5, 7), "f4")
     weight = random((70 if device == "cpu" else 9, 30, 3, 3), "f4", 1)
     result = unlisted(placed(x, device, layout), placed(weight, device, layout), padding=1)
-    configs = implicit._configs(*seen[0][2:4], layout == "last")
+    image, _, weights, sums, _, sizes, window, last, *_ = seen[0]
+    configs = implicit._configs(image, weights, sums, sizes, window, last)
     assert len(configs) > 1
     for config in configs:
         result[...] = np.nan
