@@ -39,6 +39,7 @@ def onnx_runtime(call: ModelCall) -> Run | None:
     if call.trains or (peer := find_peer("onnxruntime")) is None:
         return None
     names = [f"input{at}" for at in range(len(call.inputs))]
+    torch._C._jit_set_onnx_log_output_stream("stderr")  # a failed export prints its whole graph
     try:
         with torch.no_grad(), warnings.catch_warnings(action="ignore"):
             exported = io.BytesIO()

@@ -102,7 +102,7 @@ def training_memory(tokens: int) -> int | None:
 def _costs(request: Request) -> Iterator[dict[str, Any]]:
     training = "memory of attention's forward and backward passes"
     for what, measure, tokens in (
-        ("extra memory of a tuned attention", attention_memory, MEMORY_TOKENS),
+        ("extra memory of attention", attention_memory, MEMORY_TOKENS),
         (training, training_memory, MEMORY_TOKENS // 4),
         (training, training_memory, MEMORY_TOKENS // 2),
     ):
