@@ -102,6 +102,7 @@ def _runs(request: Request, has_examples: bool) -> Iterator[Row]:
                     yield {"case": case, **in_new_process(tunings.hot_key, same_order, store=store)}
     served = {
         f"serving ResNet-50 for {SERVING_SECONDS} s": ([], SERVING_SECONDS),
+        f"serving ResNet-50 for {SERVING_SECONDS} s, with no bound": (["bound"], SERVING_SECONDS),
         "serving ResNet-50 until settled, with no budget": (["budget"], None),
         "serving ResNet-50 until settled, with no budget and no bound": (["budget", "bound"], None),
     }
