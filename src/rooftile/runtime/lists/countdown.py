@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 NEVER = 1 << 62
@@ -10,7 +12,9 @@ NEVER = 1 << 62
 class Countdown:
     """Each replay of a list that has it takes something off. At 0, no such list applies."""
 
-    def __init__(self) -> None:
+    def __init__(self, note_list: Callable[[int], None]) -> None:
+        """`note_list` is told the length of each such list, which a turn would record again."""
+        self.note_list = note_list
         self._left = np.array([NEVER], np.int64)
         self.address: int = self._left.ctypes.data
         self._start = NEVER
@@ -33,6 +37,3 @@ class Countdown:
 
     def goes_on(self) -> bool:
         return not self._ended
-
-    def note_list(self, actions: int) -> None:
-        """A list of this length has it now, which a turn would have to record again."""

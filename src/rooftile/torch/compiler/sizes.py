@@ -51,10 +51,6 @@ def is_fixed(sizes: Iterable[Extent]) -> bool:
     return all(type(plain(size)) is int for size in sizes)
 
 
-def symbols_in(sizes: Iterable[Extent]) -> set[sympy.Symbol]:
-    return {symbol for size in sizes if not isinstance(size, int) for symbol in size.free_symbols}
-
-
 def can_evaluate(size: Extent) -> bool:
     if isinstance(size, int) or size.is_Integer or size.is_Symbol:
         return True

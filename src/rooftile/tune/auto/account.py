@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import atexit
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
@@ -29,15 +29,6 @@ class AccountName(NamedTuple):
     clock: int  # its id: the seconds of two clocks don't add up
 
 
-class _Turns(Countdown):
-    def __init__(self, on_list: Callable[[int], None]) -> None:
-        super().__init__()
-        self._on_list = on_list
-
-    def note_list(self, actions: int) -> None:
-        self._on_list(actions)
-
-
 class Account:
     def __init__(self, result: Result, clock: object, *, is_stored: bool, has_finer: bool) -> None:
         self.result = result  # the latest that is known
@@ -47,7 +38,7 @@ class Account:
         # The first answer for each finer key, if the store had any when this one was first used.
         self.finer: dict[Key, Result | None] | None = {} if has_finer else None
         self.obstacle = ""  # why no slice can run
-        self.countdown = _Turns(self._note_list)
+        self.countdown = Countdown(self._note_list)
         self._clock = clock  # so that no other gets its id
         self._recording_seconds = 0.0  # of the longest list that has this key
         self._calls, self._seconds = 0, 0.0  # that `result` does not know of
@@ -103,7 +94,7 @@ class Account:
     def hand_over(self, name: str) -> None:
         """Put this config first, in every list too."""
         self.order = [name, *(each for each in self.order if each != name)]
-        old, self.countdown = self.countdown, _Turns(self._note_list)
+        old, self.countdown = self.countdown, Countdown(self._note_list)
         self._calls += old.end()
         self.restart()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import replace
+from typing import cast
 
 from rooftile.errors import TuneError
 from rooftile.runtime.settings import log
@@ -23,7 +24,7 @@ from rooftile.tune.search.rules import disabled
 from rooftile.tune.search.search import result_of
 from rooftile.tune.search.trial import Distrusted, Trial
 
-_THRESHOLD = 0.8
+_THRESHOLD = cast(float, Effort.BALANCED.threshold)
 _PAIRS = 5  # of samples, of which the rival may lose one
 _MARGIN = 0.97
 _MUCH_THE_SAME = 0.9
@@ -99,11 +100,9 @@ class Slice:
 
     def _leader(self, trial: Trial) -> Entrant:
         """The best config so far that can run this call."""
-        allowed = [config for config in self._configs if config.name not in self._before.barred]
+        allowed = self._before.in_order(self._configs)
         if not (self._definition.is_op or self._definition.reference):
-            self._first_to_pass(trial, allowed)  # which is the trusted one
-        places = {name: place for place, name in enumerate(self._before.ranking)}
-        allowed.sort(key=lambda config: places.get(config.name, len(places)))
+            self._first_to_pass(trial, sorted(allowed, key=lambda c: c.rank))  # the trusted one
         self._entrants.append(leader := Entrant(self._first_to_pass(trial, allowed), fate="slower"))
         return leader
 

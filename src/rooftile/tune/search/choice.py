@@ -176,12 +176,7 @@ class Chooser:
         self._results.put(self._device, result)
 
     def _in_order(self, result: Result | None) -> list[Config]:
-        """Those that passed their check, best first, and then those that were never tried."""
-        if result is None:
-            return self._configs
-        places = {name: place for place, name in enumerate(result.ranking)}
-        allowed = [config for config in self._configs if config.name not in result.barred]
-        return sorted(allowed, key=lambda config: places.get(config.name, len(places)))
+        return result.in_order(self._configs) if result else self._configs
 
     def _use_stored(self, result: Result | None) -> Choice:
         refusals: list[tuple[Config, str]] = []

@@ -15,6 +15,7 @@ from rooftile.runtime.store.keys import Address, label, numbers_only
 from rooftile.tune.check.coverage import Check
 from rooftile.tune.check.problem import Key
 from rooftile.tune.effort import Effort
+from rooftile.tune.keys.configs import Config
 from rooftile.tune.keys.definition import Definition
 from rooftile.tune.record import Record
 from rooftile.tune.usage import Usage
@@ -53,6 +54,12 @@ class Result:
     @property
     def effort(self) -> Effort:
         return Effort("balanced" if self.record.effort == "auto" else self.record.effort)
+
+    def in_order(self, configs: list[Config]) -> list[Config]:
+        """Those that passed their check, best first, and then those that were never tried."""
+        places = {name: place for place, name in enumerate(self.ranking)}
+        allowed = [config for config in configs if config.name not in self.barred]
+        return sorted(allowed, key=lambda config: places.get(config.name, len(places)))
 
     @property
     def provisional(self) -> bool:
@@ -187,11 +194,8 @@ class Results:
 
     def put(self, device: Device, result: Result) -> None:
         memory, definition = self._memory(device), self._definition
-        shown, untuned = (
-            label(definition.id or definition.name, result.key.text),
-            bool(result.usage),
-        )
-        if untuned:
+        shown = label(definition.id or definition.name, result.key.text)
+        if untuned := bool(result.usage):
             memory.untuned[result.key] = result
         else:
             memory.results[result.key] = result
