@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from rooftile.backends.cuda import copies, native, streams
+from rooftile.backends.cuda import native, streams
 from rooftile.backends.cuda.architectures import NOT_RUN, OLDEST, Architecture, Card
 from rooftile.backends.cuda.batches import Batches
 from rooftile.backends.cuda.driver import Context, Driver
@@ -23,7 +23,7 @@ from rooftile.backends.cuda.target import CudaTarget
 from rooftile.errors import DeviceError, Error
 from rooftile.ir.nodes import Program
 from rooftile.ir.types import DType, find_dtype
-from rooftile.runtime import dlpack
+from rooftile.runtime import dlpack, mirrors
 from rooftile.runtime.device import Device, DeviceView, Operand
 from rooftile.runtime.exiting import check_at_exit
 from rooftile.runtime.faults import Ledger
@@ -49,7 +49,6 @@ class CudaDevice(Device):
         self._batches = Batches(self._modules, self._graphs)
         self._exchange = Exchange(self, context)
         self._adopt, self._export = self._exchange.adopt, self._exchange.export
-        self._copiers: dict[tuple[int, int, int], Executable] = {}
         check_at_exit(self.name, self._unraised)
 
     @property
@@ -103,7 +102,7 @@ class CudaDevice(Device):
         host = np.empty(source.shape, source.dtype)
         if host.size:
             dense = source
-            if not copies.is_dense(source):
+            if not _is_dense(source):
                 dense = self._allocate(source.shape, source.dtype)
                 self._copy(source, dense)
             with streams.using(self._context, [dense.memory]) as stream:
@@ -119,7 +118,7 @@ class CudaDevice(Device):
         # What a broadcast repeats crosses the bus once.
         once = [slice(None) if stride else slice(1) for stride in values.strides]
         host = np.asarray(values[(*once, ...)], order="C")
-        if not copies.is_dense(target):
+        if not _is_dense(target):
             self._scatter(host, target)
         elif host.size == 1 and len(byte := set(host.tobytes())) == 1:
             with streams.using(self._context, [target.memory]) as stream:
@@ -149,12 +148,7 @@ class CudaDevice(Device):
     def _copy(self, source: DeviceView, target: DeviceView) -> None:
         if source.dtype.kind == "c":
             source, target = (cast(DeviceView, as_parts(view)) for view in (source, target))
-        size = source.dtype.itemsize
-        alignment = math.gcd(size, source.offset, target.offset, *source.strides, *target.strides)
-        key = size, len(source.shape), alignment
-        if key not in self._copiers:
-            self._copiers[key] = self._load(copies.copy_program(*key))
-        self._copiers[key](source.shape, source, target)
+        mirrors.copy(source, target, self)
 
     def synchronize(self) -> None:
         self._finish(Ledger.raise_any)
@@ -220,3 +214,13 @@ def _target_of(context: Context) -> CudaTarget:
     resident = cores * context.attribute("MAX_THREADS_PER_MULTIPROCESSOR")
     card = Card(cores, l2_bytes, context.memory_bytes(), resident)
     return CudaTarget(architecture, architecture.properties(model, card))
+
+
+def _is_dense(view: DeviceView) -> bool:
+    """Whether the elements lie in row-major order, with nothing between them."""
+    expected = view.dtype.itemsize
+    for extent, stride in zip(view.shape[::-1], view.strides[::-1], strict=True):
+        if extent > 1 and stride != expected:
+            return False
+        expected *= extent
+    return True
