@@ -20,6 +20,8 @@ CALLS = {
     "gelu": lambda x: (x,),
     "cumsum": lambda x: (x, 1),
     "topk": lambda x: (x, 5),
+    "sort": lambda x: (x[:, :1000],),
+    "argsort": lambda x: (x,),
     "quantize": lambda x: (x, "int4"),
 }
 

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
         var,
     )
     from rooftile.ops._rows import layer_norm, log_softmax, rms_norm, softmax
+    from rooftile.ops._sort import argsort, sort
     from rooftile.ops._topk import topk
     from rooftile.ops._weights.packing import Packed, pack
 
@@ -35,6 +36,7 @@ __all__ = [
     "Quantized",
     "argmax",
     "argmin",
+    "argsort",
     "attention",
     "conv",
     "cumsum",
@@ -54,6 +56,7 @@ __all__ = [
     "reduce",
     "rms_norm",
     "softmax",
+    "sort",
     "sum",
     "topk",
     "uniform",
@@ -66,6 +69,7 @@ _FAMILIES = {
     "_conv": "conv",
     "_reductions": "sum prod mean var max min argmax argmin logsumexp reduce",
     "_cumsum": "cumsum",
+    "_sort": "sort argsort",
     "_topk": "topk",
     "_rows": "softmax log_softmax layer_norm rms_norm",
     "_gelu": "gelu",

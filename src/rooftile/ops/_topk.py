@@ -1,4 +1,7 @@
-"""The k greatest elements. A unit keeps a heap of a chunk's best, and passes narrow them down."""
+"""The k greatest elements. A unit keeps a heap of a chunk's best, and passes narrow them down.
+
+For a large k, a sort is faster.
+"""
 
 from __future__ import annotations
 
@@ -22,6 +25,8 @@ from rooftile.ops._reductions.reducers import ordered_in
 Entry = tuple[Any, Any]  # a value and its index
 
 _NARROWING = 4  # a pass keeps at most one in this many elements
+_MOST_IN_HEAP = 8  # a larger k is found by a sort,
+_SORTED_SHARE = 256  # if it is also over one in this many elements
 
 
 def above(a: Any, b: Any) -> Any:
@@ -124,6 +129,10 @@ def tuned_topk(x: Any, values: Any, indices: Any, *, units: int, width: int, spa
     select[rt.cdiv(lines, units), units](x, places, values, indices, k, width)
 
 
+def _is_large(k: int, length: int) -> bool:
+    return k > _MOST_IN_HEAP and k * _SORTED_SHARE > length
+
+
 @listed
 def topk(x: Any, k: int, axis: int = -1, *, out: Any = None) -> tuple[Any, Any]:
     """The `k` greatest elements along `axis`, greatest first, and their indices.
@@ -143,5 +152,13 @@ def topk(x: Any, k: int, axis: int = -1, *, out: Any = None) -> tuple[Any, Any]:
     if out and overlap(best, places):
         raise call.error("out[0] overlaps out[1]: pass separate memory")
     if 0 not in shape:
-        tuned_topk(*_axes.as_lines(call, axis, source, best, places))
+        lines = _axes.as_lines(call, axis, source, best, places)
+        if _is_large(k, source.shape[axis]):
+            from rooftile.ops._sort import (
+                tuned_sort,
+            )  # a first call with a small k needs none of it
+
+            tuned_sort(*lines, True)
+        else:
+            tuned_topk(*lines)
     return values, indices

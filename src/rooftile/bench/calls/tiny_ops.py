@@ -44,6 +44,7 @@ def our_calls(x: Any, w: Any, b: Any, q: Any, image: Any, filters: Any) -> dict[
     return {
         "argmax": lambda: ops.argmax(x, -1),
         "argmin": lambda: ops.argmin(x, -1),
+        "argsort": lambda: ops.argsort(x),
         "attention": lambda: ops.attention(q, q, q),
         "conv": lambda: ops.conv(image, filters),
         "cumsum": lambda: ops.cumsum(x, -1),
@@ -62,6 +63,7 @@ def our_calls(x: Any, w: Any, b: Any, q: Any, image: Any, filters: Any) -> dict[
         "reduce": lambda: ops.reduce(x, _larger, -np.inf, -1),
         "rms_norm": lambda: ops.rms_norm(x, w),
         "softmax": lambda: ops.softmax(x, -1),
+        "sort": lambda: ops.sort(x),
         "sum": lambda: ops.sum(x, -1),
         "topk": lambda: ops.topk(x, 3)[0],
         "uniform": lambda: ops.uniform((4, 32), seed=1),
@@ -82,6 +84,7 @@ def _torch_calls(x: Any, w: Any, b: Any, q: Any, image: Any, filters: Any) -> di
     return {
         "argmax": lambda: torch.argmax(x, -1),
         "argmin": lambda: torch.argmin(x, -1),
+        "argsort": lambda: torch.argsort(x, stable=True),
         "attention": lambda: functional.scaled_dot_product_attention(q, q, q),
         "conv": lambda: torch.conv2d(image, filters),
         "cumsum": lambda: torch.cumsum(x, -1),
@@ -100,6 +103,7 @@ def _torch_calls(x: Any, w: Any, b: Any, q: Any, image: Any, filters: Any) -> di
         "reduce": lambda: torch.amax(x, -1),
         "rms_norm": lambda: functional.rms_norm(x, (32,), w, 1e-6),
         "softmax": lambda: torch.softmax(x, -1),
+        "sort": lambda: torch.sort(x)[0],
         "sum": lambda: torch.sum(x, -1),
         "topk": lambda: torch.topk(x, 3)[0],
         "uniform": lambda: torch.rand(4, 32),
