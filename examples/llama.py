@@ -46,6 +46,12 @@ def embed(tokens: rt.Tensor, table, x: rt.Tensor):
     x[row, col] = table[col, tokens[row]]
 
 
+@rt.function
+def cached_as(dtype, value):
+    assert not rt.isinf(dtype(value)), f"{value} overflows the cache. Use f32 weights"
+    return value
+
+
 @rt.kernel
 def rotate(qkv: rt.Tensor, speeds: rt.Tensor, start, keys: rt.Tensor, values: rt.Tensor):
     """Turns a token's queries and keys by its place, and adds its keys and values to the cache."""
@@ -59,9 +65,10 @@ def rotate(qkv: rt.Tensor, speeds: rt.Tensor, start, keys: rt.Tensor, values: rt
         if head < heads:
             qkv[row, head, i], qkv[row, head, half + i] = turned
         else:
-            keys[head - heads, place, i], keys[head - heads, place, half + i] = turned
-            for at in (i, half + i):
-                values[head - heads, place, at] = qkv[row, head + shared, at]
+            for at, key in zip((i, half + i), turned, strict=True):
+                slot = head - heads, place, at
+                keys[slot] = cached_as(keys.dtype, key)
+                values[slot] = cached_as(values.dtype, qkv[row, head + shared, at])
 
 
 @rt.kernel
@@ -154,6 +161,8 @@ class Llama:
         def linear(*names, kind=weights):
             """Several layers that read the same input are one matrix."""
             rows, biases = take(*[f"{n}.weight" for n in names]), [f"{n}.bias" for n in names]
+            if kind == "f16" and float(ops.max(abs(rows))) > 65504:
+                raise rt.Error(f"{names[0]} overflows f16. Use bf16 weights")
             rows = rt.asarray(rows.astype(FORMATS[kind] or rows.dtype, copy=False), self.device)
             rows = rows if FORMATS[kind] else ops.quantize(rows, kind, search=kind == "int4")
             return ops.pack(rows.T), vector(*biases) if biases[0] in unread else None

@@ -109,6 +109,22 @@ def test_decoding_from_the_cache_gives_the_likeliest_tokens(tied, monkeypatch):
         next(model.generate(PROMPT, 60))
 
 
+@pytest.mark.parametrize(
+    ("part", "weights", "message"),
+    [
+        ("self_attn.k_proj", "bf16", "overflows the cache"),
+        ("self_attn.v_proj", "bf16", "overflows the cache"),
+        ("mlp.down_proj", "f16", "down_proj overflows f16"),
+    ],
+)
+def test_what_f16_cannot_hold_is_refused(tied, tmp_path, part, weights, message):
+    reference = copy.deepcopy(tied[1]).requires_grad_(False)
+    reference.get_parameter(f"model.layers.1.{part}.weight").mul_(2**20)
+    reference.bfloat16().save_pretrained(tmp_path)
+    with pytest.raises(rt.Error, match=message):
+        next(llama.Llama(str(tmp_path), weights).generate(PROMPT, 1))
+
+
 def test_the_command_fills_in_the_chat_template(tied, tmp_path, capsys):
     folder = shutil.copytree(tied[0], tmp_path / "chat")
     tokenizer = Tokenizer(models.WordLevel({f"w{n}": n for n in range(50)}, "w0"))

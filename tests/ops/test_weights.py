@@ -60,6 +60,23 @@ def test_a_long_sum_does_not_drift(rows, packed):
     np.testing.assert_allclose(result, exact, rtol=5e-6)
 
 
+@pytest.mark.parametrize(
+    ("device", "scheme", "packed"),
+    [("cpu", "int8", True), ("cpu", "int4", True), ("cpu", "int4", False), ("sim", "int8", False)],
+)
+def test_int8_activations_meet_weights_of_any_size(device, scheme, packed):
+    w, x = random((5, 64), "f4"), random((3, 64), "f4", seed=1)
+    w[::2] *= 3e37
+    x[:2] *= 1e-30
+    x[2, 40] = np.nan
+    q = ops.quantize(rt.asarray(w, device), scheme)
+    got = ops.matmul(rt.asarray(x, device), ops.pack(q.T) if packed else q.T, activations="int8")
+    left = ops.dequantize(ops.quantize(x[:2], "int8")).astype("f8")
+    right = ops.dequantize(q).numpy().astype("f8").T
+    assert (abs(got.numpy()[:2] - left @ right) <= 1e-6 * (abs(left) @ abs(right))).all()
+    assert np.isnan(got.numpy()[2]).all()
+
+
 @pytest.mark.parametrize("packed", [False, True])
 def test_the_least_level_is_multiplied_exactly(packed):
     values = np.full((3, 64), -128, np.int8)

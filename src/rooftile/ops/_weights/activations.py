@@ -6,9 +6,10 @@ import math
 from typing import Any
 
 import rooftile as rt
+from rooftile import tile
 from rooftile.ops._arguments import computed_in, scratch, unravel
 from rooftile.ops._quantization import scale_for, within
-from rooftile.ops._weights.words import NIBBLE_OFFSET
+from rooftile.ops._weights.words import NIBBLE_OFFSET, level
 
 BLOCK = 32  # activations that share a scale
 
@@ -27,6 +28,19 @@ class ByteRows:
     @property
     def shape(self) -> tuple[Any, Any]:
         return self.words.shape[0], 4 * self.words.shape[1]
+
+
+@rt.function
+def sum_of_floats(x: ByteRows, row: Any, w: Any, column: Any) -> Any:
+    """An element of `x @ w`, slowly. It is for where a sum of ints overflowed as it was scaled."""
+    total = rest = rt.f32(0)
+    for k in rt.unroll(range(w.shape[0]), by=1):
+        word, byte = (k // 8 * 2 + k % 2, k % 8 // 2) if w.scheme == "int4" else divmod(k, 4)
+        left = rt.f32(level(x.words[row, word], "int8", byte)) * x.scales[row, k // BLOCK]
+        total, rest = tile.carry(total, rest + left * w[k, column])
+        if rt.isnan(total):
+            break
+    return total
 
 
 def row_of(x: rt.Tensor, row: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 import rooftile as rt
 from rooftile import tile
 from rooftile.ops._arguments import Properties, computed_in
+from rooftile.ops._exponents import is_finite
 from rooftile.ops._weights import activations
 from rooftile.ops._weights.activations import ByteRows
 from rooftile.ops._weights.panels import PanelMatrix
@@ -128,7 +129,12 @@ def _direct(
         for stream in rt.unroll(range(streams), by=1):
             column = (rt.cube_pos(0) + stream * rt.cube_count(0)) * w.width
             for row in rt.unroll(range(first, min(first + height, stop)), by=1):
-                _store(c, bias, row, column, sums[stream, row - first], w.width)
+                own = sums[stream, row - first]
+                if isinstance(x, ByteRows) and not is_finite(own.load(0, w.width)).all():
+                    for i in rt.unroll(range(min(w.width, c.shape[1] - column)), by=1):
+                        if not is_finite(own[i]):
+                            own[i] = activations.sum_of_floats(x, row, w, column + i)
+                _store(c, bias, row, column, own, w.width)
 
 
 def _fetch_ahead(stored: rt.Tensor, panel: Any, at: Any, count: int, ahead: int = _AHEAD) -> None:

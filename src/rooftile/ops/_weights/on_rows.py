@@ -10,6 +10,7 @@ from typing import Any
 import rooftile as rt
 from rooftile import tile
 from rooftile.ops._arguments import Properties
+from rooftile.ops._exponents import is_finite
 from rooftile.ops._quantization import Quantized
 from rooftile.ops._weights import activations
 from rooftile.ops._weights.activations import ByteRows
@@ -106,6 +107,8 @@ def _product(
             at = first + i % height, column + i // height * apart
             if at[0] < len(c) and at[1] < c.shape[1]:
                 found = parts.load((i, 0), sharers).sum()
+                if isinstance(x, ByteRows) and not is_finite(found):
+                    found = activations.sum_of_floats(x, at[0], q, at[1])
                 c[at] = found if bias is None else found + rt.f32(bias[at])
 
 
