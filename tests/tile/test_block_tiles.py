@@ -349,6 +349,31 @@ def test_a_groups_stores_are_in_order_where_other_groups_do_not_come(
     assert out.tolist() == [row[:: (-1) ** turns(m)] for m, row in enumerate(x.tolist())]
 
 
+@pytest.mark.parametrize("device", ["cpu", "sim"])
+def test_arguments_that_cannot_be_ordered_may_not_share_memory(device):
+    @rt.kernel(plane_dim=8)
+    def kernel(p, x, written, read, out, flag):
+        for cube in p:
+            for group in cube:
+                if group.origin("m") == 0:
+                    tile.view(written, "m", "n").at(group).store(tile.view(x, "m", "n"))
+                    tile.view(out, "m", "n").at(group).store(tile.view(read[:, ::-1], "m", "n"))
+                    rt.atomic_exchange(flag, 0, 1)
+                else:
+                    while rt.atomic_add(flag, 0, 0) == 0:
+                        pass
+
+    levels = Levels.leaf(m=1, n=64).plane_groups(2, m=2).cubes("m")
+    launch, x = kernel[Partitioning(Space(m=2, n=64), levels)], integers(2, 64)
+    written, read, out = 0 * x, x + 1, 0 * x
+    with rt.settings(device=device):
+        for _ in range(3):  # so that the call is replayed
+            launch(x, written, read, out, np.ones(1, "i4"))
+        assert [*written[0], *out[0]] == [*x[0], *read[0, ::-1]]
+        with pytest.raises(rt.LaunchError, match=r"(?s)written and read share.*read\[:, ::-1\]"):
+            launch(x, written, written[:], out, np.ones(1, "i4"))
+
+
 def test_stores_that_cannot_be_ordered_are_refused():
     def kernel(p, x, between, flag):
         for cube in p:

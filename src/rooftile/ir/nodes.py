@@ -182,6 +182,8 @@ class Program:
     fast_math: bool = False
     updates: set[Site | None] = field(default_factory=set)  # the stores of `+=` and its like
     updates_apart: bool = False  # known with atomics: no array that is written overlaps another
+    # Arguments whose accesses no barrier could order. A launch refuses them if they overlap.
+    unordered: dict[tuple[Buffer, Buffer], Site | None] = field(default_factory=dict)
     messages: list[Message] = field(default_factory=list)  # no pass reorders or changes these
 
     @property

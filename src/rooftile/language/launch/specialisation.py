@@ -17,7 +17,7 @@ from rooftile.runtime import registry
 from rooftile.runtime.device import Device, Executable
 from rooftile.runtime.observe import Launch, run_observed
 from rooftile.runtime.operands import note_written
-from rooftile.runtime.overlap import overlaps_itself
+from rooftile.runtime.overlap import overlap, overlaps_itself
 from rooftile.runtime.settings import current, recorded_by
 from rooftile.runtime.symbolic.numbers import Size
 from rooftile.runtime.symbolic.worksheet import Symbol
@@ -76,6 +76,8 @@ class Specialisation:
         for layout, name in (parameters[i] for i in self.writes):
             if not layout.writeable:
                 raise LaunchError(f"{self.name} writes to {name}, which is read-only. Pass a copy")
+        place = program.params.index
+        self._unordered = {(place(a), place(b)): at for (a, b), at in program.unordered.items()}
         self._names = [name for _, name in parameters]
         self._max_grid = () if program.over_rank else device.properties.max_cube_count
         self._program = program
@@ -101,6 +103,14 @@ class Specialisation:
                 raise LaunchError(
                     f"{self.name} writes to {self._names[i]}, whose elements share memory, as a "
                     "broadcast array's do. Pass a copy"
+                )
+        for (i, j), site in self._unordered.items():
+            if overlap(values[i], values[j]):
+                raise LaunchError(
+                    f"{self._names[i]} and {self._names[j]} share memory, so in {self.name} this "
+                    "must wait for the other units. But only some of the cube's units come here, "
+                    "and the rest may be waiting for them. Pass a copy, or move it after the "
+                    f"branch or the loop in which they part\n{site}"
                 )
         too_many = any(map(operator.gt, grid, self._max_grid))
         if too_many or math.prod(grid) * (self.units if self._max_grid else 1) > _MAX_UNITS:

@@ -66,7 +66,7 @@ def order_accesses(
             return None  # its pieces come in no order
         has_roles = any(x.kind == "sync_planes" for outer in around for x in _top_level(outer))
         if may_wait(parting := parting_op(around, control)) or has_roles:
-            _refuse_a_race(op, pairs)
+            _refuse_a_race(program, op, pairs)
             return None
         apart[barrier := Op("sync_cube", site=op.site)] = parting
         return barrier
@@ -107,16 +107,20 @@ def _meeting(a: _Touch, b: _Touch) -> int:
     return max(a.planes, b.planes)
 
 
-def _refuse_a_race(op: Op, pairs: list[tuple[_Touch, _Touch]]) -> None:
+def _refuse_a_race(program: Program, op: Op, pairs: list[tuple[_Touch, _Touch]]) -> None:
     """An accumulator's units read and write only their own parts, so it may update an array."""
     for a, b in pairs:
-        own_parts = a.store and b.store and all(map(_is_of_an_accumulator, (a.store, b.store)))
-        if a.buffer is b.buffer and not own_parts:
+        if a.store and b.store and all(map(_is_of_an_accumulator, (a.store, b.store))):
+            continue
+        if a.buffer is b.buffer:
             raise CompileError(
                 f"this must wait for the other units' access to {a.buffer.name}, but only some "
                 "of the cube's units come here, and the rest may be waiting for them. Move it "
                 f"after the branch or the loop in which they part\n{_site_of(op)}"
             )
+        if not (a.store and a.store is b.store):
+            first, second = sorted((a.buffer, b.buffer), key=program.params.index)
+            program.unordered.setdefault((first, second), _site_of(op))
 
 
 def _site_of(op: Op) -> Site | None:
