@@ -19,6 +19,7 @@ from rooftile.language.flow.merging import (
     Unset,
     after_a_pass,
     as_started,
+    carried_on,
     load,
     refitted,
     store,
@@ -207,11 +208,11 @@ class Loop:
             self._start_body()
             trace.loop, self.inner = self, []
             yield Value(loop, True) if bounds else None
+            end = list(map(carried_on, entering, self.state())) if trace.alive else None
             trace.loop, self.inner_before = outer, self.inner
             b.block, body.open = home, False
             watch.verify()
             trace.limit_size()
-            end = self.state() if trace.alive else None
             last = end and list(map(as_started, start, entering, end))
             settled = _next_forms(forms, start, last) if last else forms
             if settled == forms:

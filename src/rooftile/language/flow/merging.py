@@ -111,6 +111,14 @@ class ArrayForm(ABC):
     def load(self) -> Any: ...
 
 
+class Carried(ABC):
+    """A value that has a say in what a pass of a loop leaves in its variable."""
+
+    @abstractmethod
+    def _after_a_pass(self, entering: Any) -> Any:
+        """`entering` is what the variable held as the pass began."""
+
+
 Form = Unset | _Kept | _Cell | _Mixed | _Group | ArrayForm
 
 
@@ -334,6 +342,19 @@ def _parts(*values: Any) -> Iterator[tuple[Any, ...]] | None:
     splits = [split for value in values if (split := _split(value))]
     alike = len(splits) == len(values) and len({key for key, _ in splits}) == 1
     return zip(*(parts for _, parts in splits), strict=True) if alike else None
+
+
+def carried_on(entering: Any, end: Any) -> Any:
+    """What the next pass of a loop gets. The builder stands at the end of the body."""
+    if end is entering:
+        return end
+    if isinstance(end, Carried):
+        return end._after_a_pass(entering)
+    pairs = list(_parts(entering, end) or ())
+    parts = [carried_on(*pair) for pair in pairs]
+    if all(new is old for new, (_, old) in zip(parts, pairs, strict=True)):
+        return end
+    return parts if isinstance(end, list) else with_parts(type(end), parts)
 
 
 def as_started(start: Any, entering: Any, end: Any) -> Any:

@@ -230,6 +230,7 @@ class Accumulator(Sums):
     def _put(self, block: Region, tile: Tile, atomic: bool = False) -> None:
         held = self._blocks
         index, shaped = held.index(block), self._spread(tile, held.shape).astype(self.dtype)
+        self._require_elements(block, shaped)
         held.write(index, held.read(index) + shaped if atomic else shaped)
 
     def _check_copy_into(self, target: View, combine: Combine | None) -> None:

@@ -38,6 +38,11 @@ class Edge(NamedTuple):
         below = known(self.high) == size or index < self.high
         return both(above, below)
 
+    def exceeds(self, other: Edge) -> Bool:
+        """Whether it reaches past the other, at either end."""
+        below = not _same(self.low, other.low) and self.low < other.low
+        return either(below, not _same(self.high, other.high) and self.high > other.high)
+
     def whole_unless(self, flag: Bool, size: int) -> Edge:
         return self._replace(low=_choose(flag, self.low, 0), high=_choose(flag, self.high, size))
 
@@ -61,8 +66,9 @@ class Edge(NamedTuple):
             low, high = ((start - at) // step + 1 for at in (self.high, self.low))
             moved = 1
         low, high = (_least(_greatest(at, 0), count) for at in (low, high))
-        shift, kept = _narrow(self.shift) + moved, both(self.kept, moved == 0)
-        return Edge(low, high, self.placed, False, shift, self.split, self.walked, kept)
+        kept, spoiled = both(self.kept, moved == 0), both(self.spoiled, moved == 0)
+        shift = _narrow(self.shift) + moved if moved else self.shift
+        return Edge(low, high, self.placed, False, shift, self.split, self.walked, kept, spoiled)
 
     def only_if(self, present: Bool, index: int) -> Edge:
         """Of the row at this index along another axis, which may itself lie past the edge."""
@@ -112,21 +118,29 @@ class Presence(NamedTuple):
                 edges = {name: edge.only_if(present, at) for name, edge in edges.items()}
         return self.with_edges(edges)
 
-    def require_intact_in(self, wanted: Presence) -> None:
-        """Unless it has all of those elements anyway."""
-        if self.aged().stale is not False:
-            theirs = wanted.by_axis
-            walked = {a: edge for a, edge in self.by_axis.items() if edge.walked is not False}
-            self.require_intact(either(*[x.high < theirs[a].high for a, x in walked.items()]))
+    def losses(self) -> Presence:
+        """Of a tile that has been carried on without some elements: its edges where that may be."""
+        if self.aged().stale is False:
+            return NUMBER
+        return self.with_edges({a: x for a, x in self.by_axis.items() if x.walked is not False})
 
-    def require_intact(self, matters: Bool = True) -> None:
-        if (stale := both(self.aged().stale, matters)) is not False:
-            active().check(
-                to_op(no(stale)),
-                "this tile has lost elements: it was carried along a walk, and met the tile of a "
-                "step that overhangs in an operation that cannot leave the padding out. Load the "
-                "steps with a fill= that changes nothing, or update it with +=, -= or *=",
-            )
+    def has_lost_some_of(self, wanted: Presence) -> Bool:
+        losses, theirs = self.losses(), wanted.by_axis
+        past = [theirs[axis].exceeds(edge) for axis, edge in losses.by_axis.items()]
+        return both(losses.stale, either(*past))
+
+    def require_intact(self) -> None:
+        refuse_losses(self.aged().stale)
+
+
+def refuse_losses(matter: Bool) -> None:
+    if matter is not False:
+        active().check(
+            to_op(no(matter)),
+            "this tile has lost elements: it was carried along a walk, and met the tile of a "
+            "step that overhangs in an operation that cannot leave the padding out. Load the "
+            "steps with a fill= that changes nothing, or update it with +=, -= or *=",
+        )
 
 
 NUMBER = Presence((), ())

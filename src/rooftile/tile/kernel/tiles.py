@@ -16,13 +16,14 @@ from rooftile.language import api as rt
 from rooftile.language.builtins.tensor import TooMuchMemory
 from rooftile.language.core.trace import active, tracing
 from rooftile.language.core.values import Value, as_dtype, is_number, kind_of, static_int, to_op
+from rooftile.language.flow.merging import Carried
 from rooftile.tile.kernel import folding
 from rooftile.tile.kernel.functions import map_elements
 from rooftile.tile.kernel.lowering import lanes, lower_at_the_end
 from rooftile.tile.kernel.masks import IN_PLACE, common, counting, in_any, meeting, repeated
 from rooftile.tile.kernel.partial_results import Audit
-from rooftile.tile.kernel.presence import NUMBER, Edge, Presence
-from rooftile.tile.kernel.starts import reached, restored, to_compute
+from rooftile.tile.kernel.presence import NUMBER, Edge, Presence, both, no, refuse_losses
+from rooftile.tile.kernel.starts import after_a_pass, reached, to_compute
 from rooftile.tile.partition.boxes import Int
 from rooftile.tile.partition.space import require_axes
 
@@ -89,7 +90,7 @@ def _both_ways(function: Callable[..., Any]) -> tuple[Operator, Operator]:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Tile:
+class Tile(Carried):
     """Element-wise math on tiles broadcasts by axis name."""
 
     _value: Value  # whose width is a Shape
@@ -159,6 +160,15 @@ class Tile:
 
         op = self._value.op
         return Registers.of(op, lanes()) if op.kind == "tile_pack" else None
+
+    def _after_a_pass(self, entering: Any) -> Tile:
+        walks = any(edge.walked is not False for edge in self._presence.edges)
+        if not (walks and isinstance(entering, Tile) and entering._sizes == self._sizes):
+            return self
+        value, presence = after_a_pass(
+            entering._value, entering._presence, self._value, self._presence
+        )
+        return self if presence is self._presence else Tile(value, presence, self._order)
 
     def _piece(self, place: Mapping[str, int], axis: str, width: int) -> Any:
         """`width` elements along `axis` from `place`, or one where the tile lacks that axis."""
@@ -277,6 +287,9 @@ class Tile:
             chosen[axis] = chosen[axis][at]
         kept = {axis: len(taken) for axis, taken in chosen.items() if isinstance(taken, range)}
         if not kept:
+            losses = self._presence.losses()
+            has = [edge.has(chosen[a], self._sizes[a]) for a, edge in losses.by_axis.items()]
+            refuse_losses(both(losses.stale, no(both(*has))))
             return self._piece(chosen, "", 0)
         require_shape(kept)
         op = to_op(self._value)
@@ -320,9 +333,8 @@ def about_to_meet(tiles: Sequence[Tile], in_place: bool = False) -> list[Tile]:
     """The same, where one that gathers the steps of a walk goes on from its start."""
     if all(edge.walked is False for tile in tiles for edge in tile._presence.edges):
         return list(tiles)
-    values, presences = zip(*(restored(x._value, x._presence) for x in tiles), strict=True)
-    parts = zip(values, reached(presences, in_place), tiles, strict=True)
-    return [Tile(value, presence, tile._order) for value, presence, tile in parts]
+    presences = reached([tile._presence for tile in tiles], in_place)
+    return [Tile(x._value, own, x._order) for x, own in zip(tiles, presences, strict=True)]
 
 
 def _loops(function: Callable[..., Any], operands: Sequence[Any]) -> bool:

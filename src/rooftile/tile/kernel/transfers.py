@@ -26,10 +26,10 @@ from rooftile.language.core.values import (
 from rooftile.tile.kernel.functions import TracedFunction, applied
 from rooftile.tile.kernel.lowering import lanes
 from rooftile.tile.kernel.masks import common, counting, edge_mask, mask_of, or_else, repeated
-from rooftile.tile.kernel.presence import NUMBER, Presence, both
+from rooftile.tile.kernel.presence import NUMBER, Presence, both, no, refuse_losses
 from rooftile.tile.kernel.regions import Region
 from rooftile.tile.kernel.sources import Corner, Source, Strided, TensorSource, corner_of
-from rooftile.tile.kernel.tiles import Tile, about_to_meet, joint_sizes, tile_of
+from rooftile.tile.kernel.tiles import Tile, joint_sizes, tile_of
 from rooftile.tile.partition.boxes import Bool, Int
 
 
@@ -107,8 +107,30 @@ class _Part:
             mask = mask if isinstance(mask, Tile) else tile_of(mask, dict([*sizes.items()][:1]))
             if not mask._sizes.items() <= sizes.items():
                 raise CompileError(f"{mask!r} cannot mask a region of {sizes}")
+        for indices in tiles[bool(named) :]:
+            indices._presence.require_intact()
         presence = common([tile._presence for tile in tiles], sizes).over(sizes)
-        return _Part(source, region, sizes, presence, mask)
+        part = _Part(source, region, sizes, presence, mask)
+        if mask is not None:
+            part.require_elements_of(mask)
+        return part
+
+    def require_elements_of(self, tile: Tile, mask: Tile | None = None) -> None:
+        """Refuse a tile that has lost some of the elements which are touched."""
+        short = tile._presence.has_lost_some_of(self.presence)
+        if mask is None or short is False:
+            refuse_losses(short)
+        else:
+            self._require_unmasked(tile._presence.losses(), short)
+
+    @rt.function
+    def _require_unmasked(self, losses: Presence, short: Bool) -> None:
+        if short:
+            touched = both(self._wanted(), mask_of(self.presence.by_axis, self.sizes))
+            lost: Any = tile_of(both(touched, no(mask_of(losses.by_axis, self.sizes))), self.sizes)
+            for axis in self.sizes:
+                lost = lost.max(axis)
+            refuse_losses(lost)
 
     def _wanted(self) -> Bool:
         """The mask, less what the limits say. Its own padding is off."""
@@ -203,8 +225,6 @@ def store_tile(source: Source, region: Region, tile: Tile, mask: Any, adds: bool
     part = _Part.of(source, region, mask)
     if not tile._sizes.items() <= part.sizes.items():
         raise CompileError(f"{tile!r} cannot be stored in a region of {part.sizes}")
-    [tile] = about_to_meet([tile])
-    if mask is None and active().checked:
-        tile._presence.require_intact_in(part.presence)
+    part.require_elements_of(tile, part.mask)
     cast = source.dtype(tile._value)
     part.transfer("tile_store", to_op(repeated(cast, part.sizes)), adds)

@@ -14,6 +14,7 @@ from rooftile.language.core.values import as_dtype, is_number
 from rooftile.tile.kernel.blocks import block_shape, blocks
 from rooftile.tile.kernel.lowering import dealt_store
 from rooftile.tile.kernel.partial_results import Audit
+from rooftile.tile.kernel.presence import refuse_losses
 from rooftile.tile.kernel.regions import Region, by_edge
 from rooftile.tile.kernel.sharing import Combine, check_combine, first_below
 from rooftile.tile.kernel.sources import (
@@ -148,10 +149,16 @@ class View:
             raise CompileError(f"{tile!r} cannot be stored in a region of {shape}")
         return tile_of(tile._value, shape, tile._presence)
 
+    @staticmethod
+    def _require_elements(block: Region, tile: Tile) -> None:
+        if tile._presence.losses().edges:
+            refuse_losses(tile._presence.has_lost_some_of(block._place(tile)._presence))
+
     def _put(self, block: Region, tile: Tile, atomic: bool = False) -> None:
         shape = self._shape(block)
         fits = isinstance(tile, Tile) and tile._sizes == shape
-        write_tile(self._source, block._box, tile if fits else self._spread(tile, shape), atomic)
+        self._require_elements(block, shaped := tile if fits else self._spread(tile, shape))
+        write_tile(self._source, block._box, shaped, atomic)
 
     @rt.function
     def _store_tile(self, tile: Tile, combine: Combine | None, mask: Any) -> None:
