@@ -161,6 +161,15 @@ OPS: dict[str, Spec] = {
     "tile_scan": Spec(Effect.PURE, 1),  # attr: the axis of an inclusive running sum
     # attr: a Contraction. (a, b, a limit for each of its axes). Padding gets no particular value.
     "tile_dot": Spec(Effect.PURE),
+    # Derivatives, which only a trace for `gradient` has. These three give their first operand.
+    "sloped": Spec(Effect.PURE),  # (value, then pairs of a number and the slope along it)
+    "from_bits": Spec(Effect.PURE, 1),  # attr: the Site where an int's bits were taken for it
+    "result": Spec(
+        Effect.READ, 1
+    ),  # attr: (Label, k). Its gradient goes to the `seed` of that attr
+    "by_hand": Spec(Effect.CONTROL, 0),  # attr: a Label. Its block runs only on the way back
+    "seed": Spec(Effect.READ, 0),
+    "pass_back": Spec(Effect.WRITE, 2),  # (an argument, its gradient), at the end of that block
     # Reporting. attr: an index into the program's messages, whose fields are the last operands.
     # A unit whose check is false touches no more memory, and the launch fails with the message.
     "check": Spec(Effect.WRITE),  # (condition, *fields)

@@ -8,8 +8,8 @@ those equations force the two to have the same position.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from itertools import combinations_with_replacement
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import combinations_with_replacement, product
 from typing import NamedTuple
 
 import numpy as np
@@ -105,18 +105,66 @@ class Ownership:
 
     def owned(self, accesses: Sequence[Op]) -> bool:
         """Whether no two units make any of these accesses, all of one array, at one element."""
+        distinct = self._distinct(accesses)
+        return distinct is not None and self._by_one_unit(
+            combinations_with_replacement(distinct, 2)
+        )
+
+    def separates(self, some: Sequence[Op], others: Sequence[Op]) -> bool:
+        """Whether no unit makes one of `some` where another unit makes one of the `others`."""
+        if not (some and others):
+            return True
+        first, second = self._distinct(some), self._distinct(others)
+        return (
+            first is not None and second is not None and self._by_one_unit(product(first, second))
+        )
+
+    def in_one_pass(
+        self, first: Op, second: Op, loops: Sequence[Op], is_steady: Callable[[Op], bool]
+    ) -> bool:
+        """Whether one unit makes both at one element only in one pass of each of these loops.
+
+        A value `is_steady` if it is the same in all of their passes.
+        """
+        x, y = self._access(first), self._access(second)
+        if x is None or y is None:
+            return False
+        counters = [loop for loop in loops if loop.kind != "for" or self._sum(loop).terms]
+        return self._forces(x, y, counters, set(filter(is_steady, self._atoms(x, y))))
+
+    def may_meet(self, first: Op, second: Op) -> bool:
+        """Whether one unit may make both at one element, in one pass of the loops around both."""
+        x, y = self._access(first), self._access(second)
+        return x is None or y is None or not self._forces(x, y, [first], self._atoms(x, y))
+
+    def _atoms(self, *accesses: _Access) -> set[Op]:
+        """Those that are values of the program."""
+        sums = (index for access in accesses for index in access.indices.values())
+        return {x for index in sums for x in index.terms if x.args or x.kind != "mul"}
+
+    def _access(self, op: Op) -> _Access | None:
+        indices = self._indices(op.args[0], _MAX_DEPTH)
+        if indices is None:
+            return None
+        pinned = {x: self._sum(y) for x, y in self._structure.equalities(op)}
+        return _Access({axis: _at(index, pinned) for axis, index in indices.items()}, pinned)
+
+    def _distinct(self, accesses: Sequence[Op]) -> list[_Access] | None:
         distinct: list[_Access] = []
         for op in accesses:
-            indices = self._indices(op.args[0], _MAX_DEPTH)
-            if indices is None:
-                return False
-            pinned = {x: self._sum(y) for x, y in self._structure.equalities(op)}
-            access = _Access({axis: _at(index, pinned) for axis, index in indices.items()}, pinned)
-            if len(distinct) <= _MAX_ACCESSES and access not in distinct:
+            if (access := self._access(op)) not in distinct:
+                if access is None or len(distinct) > _MAX_ACCESSES:
+                    return None
                 distinct.append(access)
-            elif access not in distinct:
+        return distinct
+
+    def _by_one_unit(self, pairs: Iterable[tuple[_Access, _Access]]) -> bool:
+        unknown = [x for x in self._positions if self._sum(x).terms]
+        for first, second in pairs:
+            equal = {x for x, value in first.pinned.items() if second.pinned.get(x) == value}
+            if not self._forces(first, second, unknown, equal):
                 return False
-        return all(self._apart(*pair) for pair in combinations_with_replacement(distinct, 2))
+        return True
 
     # Indices as sums.
 
@@ -209,13 +257,14 @@ class Ownership:
 
     # Solving.
 
-    def _apart(self, first: _Access, second: _Access) -> bool:
-        equal = {x for x, value in first.pinned.items() if second.pinned.get(x) == value}
+    def _forces(
+        self, first: _Access, second: _Access, unknown: Sequence[Op], equal: set[Op]
+    ) -> bool:
+        """Whether they meet only where the `unknown` atoms agree, if the `equal` ones do."""
         equations = [
             _Equation(first.indices.get(axis, ZERO), second.indices.get(axis, ZERO))
             for axis in first.indices | second.indices
         ]
-        unknown = [x for x in self._positions if self._sum(x).terms]
         while not equal.issuperset(unknown):
             found: list[Op] = []
             for equation in equations:

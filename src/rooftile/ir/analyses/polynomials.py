@@ -103,6 +103,13 @@ class Polynomials:
                 total = total.plus(term, sign)
         return total.constant
 
+    def product(self, x: Polynomial, y: Polynomial) -> Polynomial:
+        total = Polynomial({})
+        for product, coefficient in x.terms.items():
+            terms = {self._ordered(product + other): c for other, c in y.terms.items()}
+            total = total.plus(Polynomial(terms), coefficient)
+        return total
+
     def _ordered(self, product: Product) -> Product:
         return tuple(sorted(product, key=self._ranks.__getitem__))
 
@@ -116,10 +123,7 @@ class Polynomials:
             return (Polynomial({}) if op.kind == "neg" else x).plus(
                 y, 1 if op.kind == "add" else -1
             )
-        total = Polynomial({})
-        for product, coefficient in x.terms.items():
-            terms = {self._ordered(product + other): c for other, c in y.terms.items()}
-            total = total.plus(Polynomial(terms), coefficient)
+        total = self.product(x, y)
         return total if all(len(product) <= _MAX_TERMS for product in total.terms) else None
 
 

@@ -27,6 +27,7 @@ from rooftile.language.arrays.reductions import along
 from rooftile.language.arrays.small import new_array
 from rooftile.language.builtins.math import maximum, minimum, sqrt, where
 from rooftile.language.core.complexes import complex_of
+from rooftile.language.core.slopes import with_slopes
 from rooftile.language.core.trace import active
 from rooftile.language.core.values import convert
 from rooftile.language.flow.merging import either
@@ -243,7 +244,7 @@ def det(a: Any) -> Any:
         product = reduce(operator.mul, (rows[k][k] for k in every))
         return [quick.dtype(where(product == 0, 0, where(odd, -product, product)))]
 
-    return _guarded(m, quick, [quick], careful)[0]
+    return with_slopes(_guarded(m, quick, [quick], careful)[0], lambda: [(quick, quick.dtype(1))])
 
 
 def inv(a: Any) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import cmath
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from rooftile.language.core.complexes import (
     to_complex,
 )
 from rooftile.language.core.promotion import Kind
+from rooftile.language.core.slopes import with_slopes
 from rooftile.language.core.trace import active
 from rooftile.language.core.values import Paired, Value, convert, has_values, kind_of, known, loaded
 from rooftile.language.flow.merging import either
@@ -99,7 +100,13 @@ def power(x: Any, y: Any) -> ComplexValue:
     is_one, is_zero = equal(exponent, 0), equal(base, 0)
     of_zero = where(exponent.real > 0, 0.0, math.nan)
     parts = (where(is_zero, of_zero, part) for part in parts_of(result))
-    return ComplexValue(*map(where, (is_one, is_one), (1.0, 0.0), parts))
+    whole = ComplexValue(*map(where, (is_one, is_one), (1.0, 0.0), parts))
+
+    def slopes() -> Iterator[tuple[Any, Any]]:
+        yield base, divide(multiply(exponent, whole), base)
+        yield exponent, multiply(whole, log(base))
+
+    return with_slopes(whole, slopes)
 
 
 def _whole_power(base: ComplexValue, n: int) -> ComplexValue:
@@ -135,7 +142,8 @@ def absolute(z: Any) -> Any:
         length = real.sqrt((x * factor) ** 2 + (y * factor) ** 2) / factor
         return where(real.isinf(x) | real.isinf(y), math.inf, length)
 
-    return _rarely(in_range ^ True, scaled, real.sqrt(square))
+    length = _rarely(in_range ^ True, scaled, real.sqrt(square))
+    return with_slopes(length, lambda: [(p, where(length == 0, 0, p / length)) for p in (x, y)])
 
 
 def angle(z: Any) -> Any:
@@ -157,7 +165,7 @@ def exp(z: Any) -> ComplexValue:
 
     ordinary = abs(x) < float(np.log(np.finfo(x.dtype.dtype).max)) - 1
     result: ComplexValue = _rarely(ordinary ^ True, extreme, ComplexValue(size * cos, size * sin))
-    return result
+    return with_slopes(result, lambda: [(ComplexValue(x, y), result)])
 
 
 def log(z: Any) -> ComplexValue:
@@ -166,7 +174,8 @@ def log(z: Any) -> ComplexValue:
     near_one, ratio = (large > 0.5) & (large < 2), where(small == large, 1.0, small / large)
     rest = where(near_one, (large - 1) * (large + 1) + small * small, ratio * ratio)
     size = real.log(where(near_one, 1.0, large)) + real.log1p(rest) / 2
-    return ComplexValue(where(real.isinf(x) | real.isinf(y), math.inf, size), real.atan2(y, x))
+    result = ComplexValue(where(real.isinf(x) | real.isinf(y), math.inf, size), real.atan2(y, x))
+    return with_slopes(result, lambda: [(ComplexValue(x, y), divide(1, z))])
 
 
 def sqrt(z: Any) -> ComplexValue:
@@ -177,7 +186,8 @@ def sqrt(z: Any) -> ComplexValue:
     large = where(is_large, root * 2, root * 2.0**-30)
     small = where(real.isinf(y), math.inf, where(large == 0, 0.0, abs(y) / large / 2))
     large = where(real.isinf(y), math.inf, large)
-    return ComplexValue(where(x < 0, small, large), copysign(where(x < 0, large, small), y))
+    result = ComplexValue(where(x < 0, small, large), copysign(where(x < 0, large, small), y))
+    return with_slopes(result, lambda: [(ComplexValue(x, y), divide(0.5, result))])
 
 
 def _test(of_part: Callable[[Any], Any], both: bool = False) -> Callable[[Any], Any]:
@@ -256,9 +266,9 @@ def _python_float(x: Any) -> Value:
 
 def _rect(size: Any, turn: Any) -> ComplexValue:
     size, turn = _python_float(size), _python_float(turn)
-    return ComplexValue(
-        size * real.cos(turn), where(turn == 0, turn * copysign(1.0, size), size * real.sin(turn))
-    )
+    cos, sin = real.cos(turn), real.sin(turn)
+    imag = where(turn == 0, turn * copysign(1.0, size), size * sin)
+    return ComplexValue(size * cos, with_slopes(imag, lambda: [(size, sin), (turn, size * cos)]))
 
 
 def _of_cmath(name: str) -> Callable[..., Any]:

@@ -193,7 +193,10 @@ def bitcast(x: Any, dtype: Any) -> Any:
     if source.bits != target.bits:
         wanted = Type(UNSIGNED[target.bits], vector_width(count))
         bits = b.pure("regroup", wanted, b.bitcast(bits, UNSIGNED[source.bits]))
-    return Value(b.bitcast(bits, target))
+    made, trace = b.bitcast(bits, target), active()
+    if trace.differentiating and target.is_float and source is not target:
+        made = b.pure("from_bits", made.type, made, attr=trace.site())
+    return Value(made)
 
 
 def dot4(a: Any, b: Any, c: Any = 0) -> Any:

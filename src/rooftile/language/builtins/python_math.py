@@ -31,6 +31,7 @@ from rooftile.language.core import loose_floats
 from rooftile.language.core.arithmetic import common_kind, power, truth, widened
 from rooftile.language.core.mixed import mixed_of
 from rooftile.language.core.promotion import floating
+from rooftile.language.core.slopes import with_slopes
 from rooftile.language.core.trace import active
 from rooftile.language.core.values import (
     InSlots,
@@ -63,17 +64,23 @@ def widest_float() -> DType:
 
 
 def modf(x: Any) -> tuple[Any, Any]:
-    return copysign(where(isinf(x), 0, x - trunc(x)), x), trunc(x)
+    fraction = copysign(where(isinf(x), 0, x - trunc(x)), x)
+    return with_slopes(fraction, lambda: [(x, 1.0)]), trunc(x)
 
 
-def _in_double(formula: Callable[..., Any]) -> Callable[..., Any]:
-    """A function made of several others, in the widest float so that its roundings don't show."""
+def _in_double(formula: Callable[..., Any], slope: Callable[..., Any]) -> Callable[..., Any]:
+    """A function made of several others, in the widest float so that its roundings don't show.
+
+    `slope` gives its derivative along one argument, from that and the result.
+    """
 
     def function(*numbers: Any) -> Any:
         if not has_values(numbers):
             return float(formula(*map(np.float64, numbers)))
         kind = floating(common_kind(*numbers))
-        result = formula(*map(widest_float(), numbers))
+        wide = [*map(widest_float(), numbers)]
+        plain = formula(*wide)
+        result = with_slopes(plain, lambda: [(x, slope(x, plain)) for x in wide])
         return Value(convert(result, kind.dtype, kind.width), kind.weak)
 
     return function
@@ -86,7 +93,8 @@ def _log10(x: Any) -> Any:
     power_of_ten: Any = 1.0
     for bit in range(5):  # exact up to 1e22, the last such power that a float holds
         power_of_ten = power_of_ten * where(whole // 2**bit % 2 == 1, 10.0**2**bit, 1.0)
-    return where((x == power_of_ten) & (abs(whole) < 23), whole, estimate)
+    result = where((x == power_of_ten) & (abs(whole) < 23), whole, estimate)
+    return with_slopes(result, lambda: [(x, math.log10(math.e) / x)])
 
 
 def _hypot(x: Any, y: Any) -> Any:
@@ -114,6 +122,10 @@ def _asinh(x: Any) -> Any:
 def _acosh(x: Any) -> Any:
     small = where(x >= 1, log1p(x - 1 + sqrt((x - 1) * (x + 1))), math.nan)
     return where(x > _LARGE, log(x) + math.log(2), small)
+
+
+def _atanh(x: Any) -> Any:
+    return copysign(log1p(2 * abs(x) / (1 - abs(x))) / 2, x)
 
 
 def _cbrt(x: Any) -> Any:
@@ -149,13 +161,13 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "atan": lambda x: atan2(x, 1),
     "asin": lambda x: atan2(x, sqrt((1 - x) * (1 + x))),
     "acos": lambda x: atan2(sqrt((1 - x) * (1 + x)), x),
-    "hypot": _in_double(lambda first, *rest: reduce(_hypot, rest, abs(first))),
-    "sinh": _in_double(_sinh),
-    "cosh": _in_double(_cosh),
-    "asinh": _in_double(_asinh),
-    "acosh": _in_double(_acosh),
-    "atanh": _in_double(lambda x: copysign(log1p(2 * abs(x) / (1 - abs(x))) / 2, x)),
-    "cbrt": _in_double(_cbrt),
+    "hypot": _in_double(lambda first, *rest: reduce(_hypot, rest, abs(first)), lambda x, r: x / r),
+    "sinh": _in_double(_sinh, lambda x, r: _cosh(x)),
+    "cosh": _in_double(_cosh, lambda x, r: _sinh(x)),
+    "asinh": _in_double(_asinh, lambda x, r: 1 / _hypot(x, 1.0)),
+    "acosh": _in_double(_acosh, lambda x, r: 1 / (sqrt(x - 1) * sqrt(x + 1))),
+    "atanh": _in_double(_atanh, lambda x, r: 1 / ((1 - x) * (1 + x))),
+    "cbrt": _in_double(_cbrt, lambda x, r: 1 / (3 * r * r)),
     **({"fma": rt_math.fma} if hasattr(math, "fma") else {}),
 }
 

@@ -16,6 +16,7 @@ from rooftile.language.builtins.operators import OPERATORS
 from rooftile.language.core.arithmetic import common_kind
 from rooftile.language.core.complexes import ComplexValue, is_complex, parts_of
 from rooftile.language.core.promotion import floating
+from rooftile.language.core.slopes import with_slopes
 from rooftile.language.core.values import Value, convert, kind_of, to_op
 
 Function = Callable[..., Any]
@@ -58,7 +59,8 @@ def _sign(x: Any) -> Any:
 
 
 def _logaddexp(x: Any, y: Any) -> Any:
-    return where(x == y, x + 0.6931471805599453, maximum(x, y) + math.log1p(math.exp(-abs(x - y))))
+    total = where(x == y, x + 0.6931471805599453, maximum(x, y) + math.log1p(math.exp(-abs(x - y))))
+    return with_slopes(total, lambda: [(a, 1 / (1 + math.exp(b - a))) for a, b in ((x, y), (y, x))])
 
 
 def _float_power(x: Any, y: Any) -> Any:

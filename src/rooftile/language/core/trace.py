@@ -60,6 +60,8 @@ class Trace:
         self.weak_int = program.index
         self.weak_float = weak_float
         self.checked = checked
+        # If the program is to hold derivatives too: what calls a function that has its own.
+        self.differentiating: Callable[..., Any] | None = None
         self.over_shape: Any = None  # "int", or the length of the tuple that `over` was given
         self.one_axis = False  # whether the cube count is an int
         self.entry: FrameType | None = None  # the frame that called the kernel's function

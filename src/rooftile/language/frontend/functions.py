@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
-from types import FunctionType
+from types import FunctionType, SimpleNamespace
 from typing import Any, TypeVar, cast, dataclass_transform
 
 from rooftile.errors import CompileError
@@ -16,7 +16,13 @@ from rooftile.language.core.values import has_values, is_number
 from rooftile.language.frontend import declared
 from rooftile.language.frontend.annotations import Annotations, Fields
 from rooftile.language.rewriting.origins import in_library
-from rooftile.language.rewriting.twins import PythonSource, decorated, is_decorated, source_behind
+from rooftile.language.rewriting.twins import (
+    GRADIENT,
+    PythonSource,
+    decorated,
+    is_decorated,
+    source_behind,
+)
 from rooftile.language.watching.constants import is_generated
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -44,7 +50,31 @@ def function(python_function: _F) -> _F:
     if not in_library(source.function.__module__):
         if (annotations := Annotations(source.function)).may_type_numbers():
             source.around = functools.partial(declared.call, annotations)
-    return cast(_F, decorated(source))
+    made = decorated(source)
+    vars(made)["gradient"] = functools.partial(_give_gradient, source.function)
+    return cast(_F, made)
+
+
+gradients_given = SimpleNamespace(count=0)  # so that a derivative knows when it may be outdated
+
+
+def _give_gradient(original: FunctionType, derivative: _F) -> _F:
+    """It takes the arguments and then the result's gradient, and gives the arguments' gradients."""
+    made = function(derivative)
+    own, given = (inspect.signature(f).parameters.values() for f in (original, made))
+    if inspect.isgeneratorfunction(original) or any(p.kind is p.VAR_KEYWORD for p in own):
+        raise CompileError(
+            f"{original.__name__} yields or takes **keywords, so it cannot be given a gradient"
+        )
+    varies = any(p.kind is p.VAR_POSITIONAL for p in (*own, *given))
+    if len(given) != len(own) + 1 and not varies:
+        raise CompileError(
+            f"the gradient of {original.__name__} must take its {len(own)} arguments, and then the "
+            "gradient of its result"
+        )
+    vars(original)[GRADIENT] = made
+    gradients_given.count += 1
+    return made
 
 
 def _cast_fields(made: Any) -> None:

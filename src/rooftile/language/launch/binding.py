@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rooftile import _collector
 from rooftile.errors import CompileError, LaunchError
@@ -23,6 +23,9 @@ from rooftile.runtime.device import Device
 from rooftile.runtime.lists.recorder import passes
 from rooftile.runtime.properties import Properties
 from rooftile.runtime.settings import current, recorded_by
+
+if TYPE_CHECKING:
+    from rooftile.language.launch.backward import Backward
 
 MAX_SPECIALISATIONS = 1024  # kept per kernel; the oldest is dropped first
 
@@ -65,17 +68,37 @@ class BoundLaunch:
 
     def trace(self, properties: Properties, small: bool, *, stored: bool) -> Traced:
         """`stored`: whether the store may give the trace, and keep it."""
+        request = self._request(properties, small)
+        return recalled(request, _trace) if stored else _trace(request)
+
+    def _request(self, properties: Properties, small: bool) -> TraceRequest:
         if tracing.trace is not None:
             raise CompileError("a kernel cannot launch another. Make that one an @rt.function")
         source, options = self._kernel.source, self._kernel.options
         name, asked = source.function.__name__, options.plane_dim
         geometry = geometry_of(self._shape, self._plan, name, asked, properties)
-        request = TraceRequest(source, options, geometry, self._signatures, properties, small)
-        return recalled(request, _trace) if stored else _trace(request)
+        return TraceRequest(source, options, geometry, self._signatures, properties, small)
 
     def run(self) -> None:
         if (recorder := current.recorder) and self._kernel.is_users:
             recorder.require(self._kernel.unchanged)
+        found = self._fitting()
+        if recorder and found.fresh:
+            recorder.require_trace(found.fresh, reads_arrays=found.reads_arrays)
+        found.launch(self.grid, self.values, self._owners)
+
+    def backward(self, active: frozenset[int]) -> Backward:
+        """The way back to the values at these places. Ask for it before the launch is run."""
+        from rooftile.language.launch.derivative import Derivative
+
+        found = self._fitting()
+        if found.derivative is None or not found.derivative.is_fresh():
+            request = self._request(found.device.properties, found.narrow)
+            with recorded_by(None), _collector.paused():
+                found.derivative = Derivative(request, found.device)
+        return found.derivative.backward(active, self.grid, self.values)
+
+    def _fitting(self) -> Specialisation:
         found = self._specialisation(small=True)
         if found.narrow and not fits_32_bits(self.grid, found.units, self.values):
             if i64 not in found.device.properties.dtypes:
@@ -84,9 +107,7 @@ class BoundLaunch:
                     "be under 2**31. Split the work"
                 )
             found = self._specialisation(small=False)
-        if recorder and found.fresh:
-            recorder.require_trace(found.fresh, reads_arrays=found.reads_arrays)
-        found.launch(self.grid, self.values, self._owners)
+        return found
 
     def _specialisation(self, small: bool) -> Specialisation:
         table, key = (

@@ -37,6 +37,7 @@ class TraceRequest(NamedTuple):
     signatures: Sequence[Signature]
     properties: Properties
     small: bool  # whether every offset and int argument fits 32 bits
+    differentiating: Callable[..., Any] | None = None  # as `Trace.differentiating`
 
     def roots(self) -> list[Any]:
         """The kernel's function, and then its compile-time arguments."""

@@ -23,6 +23,7 @@ from rooftile.runtime.symbolic.numbers import Size
 from rooftile.runtime.symbolic.worksheet import Symbol
 
 if TYPE_CHECKING:
+    from rooftile.language.launch.derivative import Derivative
     from rooftile.language.launch.sharing import SharedVariant
 
 _MAX_UNITS = 2**62  # in one launch, so that flat positions cannot wrap
@@ -81,6 +82,7 @@ class Specialisation:
         self._names = [name for _, name in parameters]
         self._max_grid = () if program.over_rank else device.properties.max_cube_count
         self._program = program
+        self.derivative: Derivative | None = None  # made when a launch first needs gradients
         self._variants: dict[SharedVariant, Executable] = {}
         self._run = None if traced.varies else device._load(program)
         if traced.varies:

@@ -61,7 +61,7 @@ def _may_be_kept(traced: Traced, request: TraceRequest, before: Inventory) -> bo
 
 
 def _inventory(request: TraceRequest) -> Inventory | None:
-    source, options, geometry, signatures, properties, small = request
+    source, options, geometry, signatures, properties, small, _ = request
     values = [_VERSIONS, tuple(options), tuple(geometry), properties, small]
     values.append(repr(np.get_printoptions()))  # which a kernel's texts may be made by
     try:

@@ -42,7 +42,7 @@ _MAX_REPEATS = 3  # to find a generator, see it change, and see it change again
 
 
 def trace_kernel(request: TraceRequest) -> Traced:
-    source, options, geometry, signatures, properties, small = request
+    source, options, geometry, signatures, properties, small, differentiating = request
     room.require(4 << 20, "compiling this kernel")
     counters["traced"] += 1
     roots = request.roots()
@@ -57,7 +57,7 @@ def trace_kernel(request: TraceRequest) -> Traced:
     repeats = 0
     while True:
         trace = _blank_trace(source, options, geometry, properties, small)
-        trace.hooks, trace.helpers = hooks, helpers
+        trace.hooks, trace.helpers, trace.differentiating = hooks, helpers, differentiating
         for function in unwatched or ():  # nothing will tell whether it ran
             trace.note_run(function.__code__)
         try:

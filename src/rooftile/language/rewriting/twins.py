@@ -18,7 +18,9 @@ from rooftile.language.rewriting.rewrite_expressions import HOOKS
 from rooftile.language.rewriting.source import Definition, find_definition, nested_code
 from rooftile.language.rewriting.texts import Text, at_definition, lasting
 
-OWN_ATTRIBUTES = frozenset(("__wrapped__", "_rooftile_source"))  # of every decorated function
+# Every decorated function has these.
+OWN_ATTRIBUTES = frozenset(("__wrapped__", "_rooftile_source", "gradient"))
+GRADIENT = "_rooftile_gradient"  # where the original keeps its hand-written derivative
 # By the original code, and then by its file, which code does not compare.
 _rewritten: WeakKeyDictionary[CodeType, dict[str, CodeType]] = WeakKeyDictionary()
 
@@ -119,7 +121,10 @@ class _Link:
         if (trace := tracing.trace) is None:
             return source.function
         trace.note_run(source.function.__code__)
-        return partial(source.around, source.twin()) if source.around else source.twin()
+        call = partial(source.around, source.twin()) if source.around else source.twin()
+        if trace.differentiating and GRADIENT in vars(source.function):
+            return partial(trace.differentiating, source.function, call)
+        return call
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Link, (self.source(),)
