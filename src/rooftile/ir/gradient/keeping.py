@@ -12,7 +12,7 @@ from functools import reduce
 
 from rooftile.ir.builder import Builder
 from rooftile.ir.gradient.nesting import Nesting, Size, evaluate
-from rooftile.ir.gradient.parameters import Parameters
+from rooftile.ir.gradient.parameters import ProgramMaker
 from rooftile.ir.messages import Site
 from rooftile.ir.nodes import Block, Buffer, Op, Slot
 from rooftile.ir.types import DType, bool_, f32, f64, i32, i64
@@ -26,7 +26,7 @@ def _stored_as(dtype: DType) -> DType:
 
 
 @dataclass(eq=False)
-class Column:
+class FrameColumn:
     """The values of one type in a loop's frames."""
 
     array: Buffer
@@ -41,7 +41,7 @@ class Frames:
     nest: list[Op] | None
     count: Slot  # with no nest: how many are in use
     site: Site | None
-    columns: dict[DType, Column] = field(default_factory=dict)
+    columns: dict[DType, FrameColumn] = field(default_factory=dict)
     capacity: int = 0  # in local memory
 
     @property
@@ -55,7 +55,7 @@ class Frames:
 
 
 class Keeper:
-    def __init__(self, nesting: Nesting, parameters: Parameters, *, spilled: bool) -> None:
+    def __init__(self, nesting: Nesting, parameters: ProgramMaker, *, spilled: bool) -> None:
         self._nesting, self._parameters, self.spilled = nesting, parameters, spilled
         self._index = parameters.program.index
         self._frames: dict[Op, Frames] = {}
@@ -86,7 +86,7 @@ class Keeper:
         if held not in columns:
             array = self._parameters.own_array(("spill", held), held) if self.spilled else None
             array = array or Buffer("the values that a loop keeps", "local", held)
-            columns[held] = Column(array, Slot(self._index.scalar))
+            columns[held] = FrameColumn(array, Slot(self._index.scalar))
         columns[held].keys.setdefault(key, len(columns[held].keys))
         value = b.load(*self._element(b, key, loop, held))
         return b.apply("ne", value, b.const(0, held)) if dtype is bool_ else b.cast(value, dtype)

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from rooftile.ir.analyses.atomics import ACCESSES, buffer_of
 from rooftile.ir.builder import Builder
-from rooftile.ir.gradient.source import Source
+from rooftile.ir.gradient.source import Original
 from rooftile.ir.nodes import Block, Buffer, Op, Program, Scalar
 from rooftile.ir.passes.simplify import simplify
 from rooftile.ir.rewriting import rewrite
@@ -39,10 +39,10 @@ def gradient_type(dtype: DType) -> DType:
     return f32 if dtype.is_narrow_float else dtype
 
 
-class Parameters:
+class ProgramMaker:
     """Ops are built on the source's own parameters, and on the arrays that this adds."""
 
-    def __init__(self, source: Source, apart: bool) -> None:
+    def __init__(self, source: Original, apart: bool) -> None:
         """`apart`: whether no gradient overlaps another."""
         self._source = original = source.program
         self.program = original.but(params=[], body=Block(), updates=set(), short_rows={})

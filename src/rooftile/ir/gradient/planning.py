@@ -15,7 +15,7 @@ from rooftile.ir.gradient.keeping import Keeper
 from rooftile.ir.gradient.nesting import Size
 from rooftile.ir.gradient.parameters import Generated
 from rooftile.ir.gradient.scattering import Room, Scattered, scattered
-from rooftile.ir.gradient.source import Node, Source
+from rooftile.ir.gradient.source import Node, Original
 from rooftile.ir.gradient.stencils import Neighbour, Stencils, layout_of, tiles, value_of
 from rooftile.ir.nodes import Buffer, Op, Program, Scalar
 
@@ -25,7 +25,7 @@ _ATOMIC_OPS = 40  # what an atomic is taken to cost, beside an op of any other k
 _COSTLY = {"exp", "exp2", "expm1", "log", "log2", "log1p", "pow", "sin", "cos", "tan", "tanh"}
 
 
-class Step(NamedTuple):
+class BackStep(NamedTuple):
     generated: Generated
     grid: tuple[int, ...]
     numbers: Mapping[Hashable, int] = {}
@@ -41,7 +41,7 @@ class Route:
     reads: tuple[int, ...]
     changes: frozenset[int]
     audit: Generated | None = None
-    steps: list[Step] = field(default_factory=list)
+    steps: list[BackStep] = field(default_factory=list)
     fills: frozenset[int] = frozenset()  # the gradients that the steps can set whole
     # If the first step keeps values in loops: its keeper, and the same program with them spilled.
     keeper: Keeper | None = None
@@ -51,7 +51,7 @@ class Route:
 
 class Differentiator:
     def __init__(self, program: Program, room: Room) -> None:
-        self.source, self._room = Source(program), room
+        self.source, self._room = Original(program), room
         self._stencils = Stencils(self.source)
         self._place = program.params.index
         self._made: dict[Hashable, object] = {}
@@ -136,7 +136,7 @@ class Differentiator:
             )
         if not written:
             return route
-        route.steps = [Step(generated, grid)]
+        route.steps = [BackStep(generated, grid)]
         if keeper.frames:
             route.keeper = keeper
             route.spilled = partial(
@@ -184,7 +184,7 @@ class Differentiator:
             halo, variant = _halo(chosen, grid, size), (key, bool(chosen))
             interior = self._once((variant, *halo), partial(first.interior, halo))
             wide = tuple(n + more for n, more in zip(grid, halo, strict=True))
-            steps = [Step(interior, wide)]
+            steps = [BackStep(interior, wide)]
             fills = _filled(first, wide, size)
             if later:
                 second, none = (
@@ -192,7 +192,7 @@ class Differentiator:
                     _halo({}, grid, size),
                 )
                 steps.append(
-                    Step(self._once((variant, "later"), partial(second.interior, none)), grid)
+                    BackStep(self._once((variant, "later"), partial(second.interior, none)), grid)
                 )
                 fills += _filled(second, grid, size)
             costs = [_cost(step.generated.program) for step in (*steps, *route.steps)]
@@ -204,7 +204,7 @@ class Differentiator:
 
     def _borders(
         self, plan: Gathering, key: Hashable, grid: tuple[int, ...], size: Size
-    ) -> list[Step]:
+    ) -> list[BackStep]:
         steps = []
         for axis, extent in enumerate(grid):
             least = max([0, *(value_of(x, size) for x in plan.limits(axis, True))])
@@ -213,7 +213,7 @@ class Differentiator:
             if between < extent:
                 generated = self._once((key, "border", axis), partial(plan.border, axis))
                 own = extent - between, *grid[:axis], *grid[axis + 1 :]
-                steps.append(Step(generated, own, {"before": least, "between": between}))
+                steps.append(BackStep(generated, own, {"before": least, "between": between}))
         return steps
 
 

@@ -14,8 +14,8 @@ from rooftile.ir.gradient.activity import Activity
 from rooftile.ir.gradient.forward import Copier, Units, made_again, nested_frame, operands
 from rooftile.ir.gradient.keeping import Keeper, trips
 from rooftile.ir.gradient.nesting import LOOPS
-from rooftile.ir.gradient.parameters import Parameters, gradient_type
-from rooftile.ir.gradient.slopes import SLOPES, Operands, Slope
+from rooftile.ir.gradient.parameters import ProgramMaker, gradient_type
+from rooftile.ir.gradient.slopes import SLOPES, Primals, Slope
 from rooftile.ir.gradient.source import Node
 from rooftile.ir.nodes import VOID, Block, Label, Op, Scalar, Slot
 from rooftile.ir.passes.math.formula import Term
@@ -40,7 +40,7 @@ class Sink(Protocol):
 
 class Reverser:
     def __init__(
-        self, activity: Activity, units: Units, parameters: Parameters, keeper: Keeper, sink: Sink
+        self, activity: Activity, units: Units, parameters: ProgramMaker, keeper: Keeper, sink: Sink
     ) -> None:
         self.activity, self.source, self.nesting = (
             activity,
@@ -280,7 +280,7 @@ class Reverser:
             return Term(b, b.cast(asked[-1], gradient_type(asked[-1].dtype)))
 
         gradient = Term(b, adjoint.value)
-        scaled = slope(gradient, Operands(operand)).op
+        scaled = slope(gradient, Primals(operand)).op
         finite = all(x.constant is not None and 0 < abs(x.constant) < math.inf for x in asked)
         return Adjoint(scaled, adjoint.dead or (None if finite else gradient.eq(0).op))
 

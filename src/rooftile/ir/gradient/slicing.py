@@ -19,20 +19,20 @@ from rooftile.ir.rewriting import rewrite
 _MAX_SLICES = 8
 
 
-class Slice(NamedTuple):
+class SliceOf(NamedTuple):
     whole: Buffer
     axis: int
     at: Polynomial  # of arguments and sizes
 
 
-def split_slices(program: Program) -> dict[Buffer, Slice]:
+def split_slices(program: Program) -> dict[Buffer, SliceOf]:
     """Appends the slices to the parameters. Their array stays one, which nothing touches."""
     accesses: dict[Buffer, list[Op]] = {}
     for op in program.body.walk():
         if op.kind in ACCESSES and buffer_of(op).space == "global":
             accesses.setdefault(buffer_of(op), []).append(op)
     polynomials, nesting, strided = Polynomials(), Nesting(program), Structure(program).strided
-    slices: dict[Buffer, Slice] = {}
+    slices: dict[Buffer, SliceOf] = {}
     moved: dict[Op, tuple[Buffer, Polynomial]] = {}
     for whole, ops in accesses.items():
         offsets = [polynomials.of(op.args[0]) for op in ops]
@@ -52,7 +52,7 @@ def split_slices(program: Program) -> dict[Buffer, Slice]:
                 Buffer(whole.name, "global", whole.dtype, (), units, whole.alignment)
                 for _ in distinct
             ]
-            slices |= {x: Slice(whole, axis, at) for x, at in zip(parts, distinct, strict=True)}
+            slices |= {x: SliceOf(whole, axis, at) for x, at in zip(parts, distinct, strict=True)}
             for op, offset, at in zip(ops, offsets, indices, strict=True):
                 moved[op] = parts[distinct.index(at)], offset.split({stride}.__contains__)[1]
             break
@@ -67,7 +67,7 @@ def _has_argument(op: Op) -> bool:
 
 
 def _move(
-    program: Program, slices: dict[Buffer, Slice], moved: dict[Op, tuple[Buffer, Polynomial]]
+    program: Program, slices: dict[Buffer, SliceOf], moved: dict[Op, tuple[Buffer, Polynomial]]
 ) -> None:
     def rule(b: Builder, op: Op) -> Op:
         if op not in moved:

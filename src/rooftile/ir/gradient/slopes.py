@@ -12,7 +12,7 @@ _LN2 = math.log(2)
 _SERIES = (1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760, 1 / 12)
 
 
-class Operands:
+class Primals:
     """An op's operands `a` and `b`, and its result `r`. Each is made only if it is asked for."""
 
     def __init__(self, value: Callable[[int], Term]) -> None:
@@ -55,24 +55,24 @@ def _digamma(x: Term) -> Term:
     return where(x < 0, value - math.pi / turn, value)
 
 
-def _over_square(top: Term, v: Operands) -> Term:
+def _over_square(top: Term, v: Primals) -> Term:
     """top / (a² + b²), which overflows only where that quotient does."""
     size = abs(v.a).apply("max", abs(v.b))
     a, b = v.a / size, v.b / size
     return top / size / (a * a + b * b) / size
 
 
-def _quotient(v: Operands) -> Term:
+def _quotient(v: Primals) -> Term:
     return ((v.a - v.r) / v.b).apply("rint")
 
 
-def _tanh(g: Term, v: Operands) -> Term:
+def _tanh(g: Term, v: Primals) -> Term:
     """Not 1 - r², which has no digits left once r is near 1."""
     small = (abs(v.a) * -2).apply("exp")
     return g * (small * 4 / ((1 + small) * (1 + small)))
 
 
-Slope = Callable[[Term, Operands], Term]  # from the result's gradient, an operand's
+Slope = Callable[[Term, Primals], Term]  # from the result's gradient, an operand's
 
 # For each operand, in order. Those that are left out have a derivative of 0.
 SLOPES: dict[str, tuple[Slope, ...]] = {

@@ -32,7 +32,7 @@ def reached(starts: Iterable[_Held], edges: Callable[[_Held], Iterable[_Held]]) 
     return found
 
 
-class Source:
+class Original:
     def __init__(self, program: Program) -> None:
         self.program = program
         self.nesting = nesting = Nesting(program)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from rooftile import _collector
 from rooftile.errors import KernelError, LaunchError
 from rooftile.ir.gradient.parameters import Generated, gradient_type
-from rooftile.ir.gradient.planning import Route, Step
+from rooftile.ir.gradient.planning import BackStep, Route
 from rooftile.ir.nodes import Buffer, Op, Program
 from rooftile.ir.printer import fingerprint
 from rooftile.ir.types import DType, i32
@@ -25,13 +25,13 @@ MAX_KEPT_BYTES = 512 << 20  # of the values that loops keep, for all the units t
 _NOWHERE = Route((), (), frozenset(), (), frozenset())
 
 
-class Strided(NamedTuple):
+class ArraySizes(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in bytes
 
     @staticmethod
-    def of(array: Operand) -> Strided:
-        return Strided(array.shape, array.strides)
+    def of(array: Operand) -> ArraySizes:
+        return ArraySizes(array.shape, array.strides)
 
 
 @dataclass
@@ -40,7 +40,7 @@ class Sketch:
 
     params: Sequence[Any]
     grid: tuple[int, ...]
-    sizes: list[Any]  # for each place, a Strided or a number
+    sizes: list[Any]  # for each place, a ArraySizes or a number
     slices: dict[int, tuple[int, int, int]] = field(default_factory=dict)  # place, axis and index
     same: dict[int, int] = field(default_factory=dict)  # an earlier place with the same elements
     overlaps: list[tuple[int, int]] = field(default_factory=list)  # in part
@@ -125,7 +125,7 @@ class Backward:
     def audit(self, values: Sequence[Any]) -> None:
         """Raise if the launch, with these values, would have a race."""
         if generated := self._route.audit:
-            self._launch(Step(generated, self._sketch.grid), dict(enumerate(values)), {}, {})
+            self._launch(BackStep(generated, self._sketch.grid), dict(enumerate(values)), {}, {})
 
     def run(
         self,
@@ -191,11 +191,11 @@ class Backward:
         units = own["units"] = min(limit // each, math.prod(grid))
         own |= {("spill", x): allocate(device, (count * units,), x) for x, count in rows.items()}
         for own["first unit"] in range(0, math.prod(grid), units):
-            self._launch(Step(generated, grid), contents, gradients, own)
+            self._launch(BackStep(generated, grid), contents, gradients, own)
 
     def _launch(
         self,
-        step: Step,
+        step: BackStep,
         contents: Mapping[int, Operand],
         gradients: Mapping[int, Operand],
         own: Mapping[Hashable, Any],

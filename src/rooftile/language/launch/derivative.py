@@ -11,14 +11,14 @@ from rooftile.errors import CompileError, LaunchError
 from rooftile.ir.gradient.planning import Differentiator, Route
 from rooftile.ir.gradient.preparing import scalar_form, separate_form
 from rooftile.ir.gradient.scattering import Room
-from rooftile.ir.gradient.slicing import Slice, split_slices
+from rooftile.ir.gradient.slicing import SliceOf, split_slices
 from rooftile.ir.gradient.stencils import value_of
 from rooftile.ir.nodes import Buffer, Op, Program
 from rooftile.ir.passes.aliases import merged
 from rooftile.ir.rewriting import clone
 from rooftile.language.frontend.derivatives import call_with_gradient
 from rooftile.language.frontend.functions import gradients_given
-from rooftile.language.launch.backward import Backward, Runner, Sketch, Strided
+from rooftile.language.launch.backward import ArraySizes, Backward, Runner, Sketch
 from rooftile.language.launch.request import TraceRequest
 from rooftile.language.launch.tracer import trace_kernel
 from rooftile.runtime import forking
@@ -35,12 +35,12 @@ _planning = forking.lock()
 
 class _Form(NamedTuple):
     program: Program
-    slices: dict[Buffer, Slice]
+    slices: dict[Buffer, SliceOf]
     used: list[int]  # the places of the arrays that it touches
     written: frozenset[int]
 
 
-def _form(program: Program, slices: dict[Buffer, Slice]) -> _Form:
+def _form(program: Program, slices: dict[Buffer, SliceOf]) -> _Form:
     used, written = (
         sorted(program.params.index(x) for x in program.buffers(*kinds) if x.space == "global")
         for kinds in (("load", "store", "atomic"), ("store", "atomic"))
@@ -83,7 +83,7 @@ class Derivative:
         if any(not values[params.index(x.whole)].shape[x.axis] for x in form.slices.values()):
             form = self._whole
         sizes = [
-            Strided.of(x) if isinstance(p, Buffer) else x
+            ArraySizes.of(x) if isinstance(p, Buffer) else x
             for p, x in zip(params, given, strict=False)
         ]
         sketch = Sketch(params, grid, sizes)
@@ -93,7 +93,7 @@ class Derivative:
             shape, strides = (x[:axis] + x[axis + 1 :] for x in (array.shape, array.strides))
             sketch.slices[len(values)] = place, axis, index
             values.append(as_strided(array, shape, strides, index * array.strides[axis]))
-            sizes.append(Strided.of(values[-1]))
+            sizes.append(ArraySizes.of(values[-1]))
         self._find_overlaps(form, values, sketch, active)
         backward = Backward(sketch, active, lambda *args: self._route(form, *args), self._runner)
         backward.audit(values)
@@ -129,7 +129,7 @@ class Derivative:
     def _route(self, form: _Form, sketch: Sketch, active: frozenset[int]) -> Route:
         same = tuple(sketch.same.items())
         overlapping = frozenset(x for xs in sketch.overlaps if active.issuperset(xs) for x in xs)
-        layouts = tuple([x for x in sketch.sizes if type(x) is Strided])
+        layouts = tuple([x for x in sketch.sizes if type(x) is ArraySizes])
         common = form is self._whole, same, overlapping, active, sketch.grid, layouts
         asked = self._asked
         if route := self._routes.get((common, asked, *[sketch.sizes[place] for place in asked])):
