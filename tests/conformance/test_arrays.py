@@ -253,3 +253,15 @@ def test_a_vector_that_crosses_the_edge_is_a_fault(on):
     assert not base.numpy().any()
     on.run(fills.over(1), base[:5], False)
     assert base.numpy().tolist() == [0, 0, 1, 1, 1, 0, 0, 0]
+
+
+def test_a_vector_is_made_of_the_elements_of_others(on):
+    @rt.kernel
+    def shuffle(x: rt.Tensor, out: rt.Tensor):
+        a, b, c = x.load(0, 4), x.load(4, 4), x.load(8, 2)
+        out.store(0, rt.vector([b[3], a[0], b[0], a[2], a[2]]))
+        out.store(5, rt.vector([c[1], a[1], c[0]]))
+        out.store(8, rt.vector([b[2], b[1]]))
+
+    got = on.result(shuffle.over(1), np.arange(10, dtype=np.int32), shape=10)
+    assert got.tolist() == [7, 0, 4, 2, 2, 9, 1, 8, 6, 5]

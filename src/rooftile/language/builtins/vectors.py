@@ -56,7 +56,18 @@ def vector(elements: Any, width: int | None = None) -> Any:
     vector_width(len(items))
     kinds = {kind_of(item) for item in items}
     kind = kinds.pop() if len(kinds) == 1 else common_kind(*items)
-    return Value(tracing.trace.builder.pack([convert(i, kind.dtype) for i in items]), kind.weak)
+    return Value(_packed([convert(item, kind.dtype) for item in items]), kind.weak)
+
+
+def _packed(items: Sequence[Op]) -> Op:
+    """Elements of one vector, or of two that are alike, take one shuffle."""
+    builder = active().builder
+    if len(set(items)) > 1 and all(item.kind == "extract" for item in items):
+        first, *others = dict.fromkeys(item.args[0] for item in items)
+        if len(others) <= 1 and all(other.type == first.type for other in others):
+            picks = [item.attr + first.type.width * (item.args[0] is not first) for item in items]
+            return builder.permute(first, others[0] if others else first, picks)
+    return builder.pack(items)
 
 
 def permute(a: Value, b: Value, indices: Sequence[int]) -> Value:
