@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from rooftile.ops._attention import attention
     from rooftile.ops._conv import conv
     from rooftile.ops._cumsum import cumsum
+    from rooftile.ops._fft import fft, ifft, irfft, rfft
     from rooftile.ops._gelu import gelu
     from rooftile.ops._matmul import matmul
     from rooftile.ops._quantization import Quantized, dequantize, quantize
@@ -41,7 +42,10 @@ __all__ = [
     "conv",
     "cumsum",
     "dequantize",
+    "fft",
     "gelu",
+    "ifft",
+    "irfft",
     "layer_norm",
     "log_softmax",
     "logsumexp",
@@ -54,6 +58,7 @@ __all__ = [
     "prod",
     "quantize",
     "reduce",
+    "rfft",
     "rms_norm",
     "softmax",
     "sort",
@@ -73,6 +78,7 @@ _FAMILIES = {
     "_topk": "topk",
     "_rows": "softmax log_softmax layer_norm rms_norm",
     "_gelu": "gelu",
+    "_fft": "fft ifft rfft irfft",
     "_attention": "attention",
     "_quantization": "Quantized quantize dequantize",
     "_weights.packing": "Packed pack",

@@ -25,12 +25,13 @@ from typing import Any, TypeAlias, cast
 import numpy as np
 
 from rooftile.errors import LaunchError
-from rooftile.ir.types import DTYPES, DType, bf16, f16, f32, f64, find_dtype
+from rooftile.ir.types import ARRAY_DTYPES, DTYPES, DType, bf16, f16, f32, f64, find_dtype
 from rooftile.runtime import registry
 from rooftile.runtime.array import Array, shape_of
 from rooftile.runtime.device import Device
 from rooftile.runtime.operands import (
     ArrayView,
+    as_parts,
     as_strided,
     is_writeable,
     note_written,
@@ -105,7 +106,7 @@ class Call:
         """The memory of an array that the op reads."""
         operand = self._operand(name, given)
         if operand.dtype not in dtypes:
-            known = ", ".join(str(dtype) for dtype in DTYPES if dtype.dtype in dtypes)
+            known = ", ".join(str(dtype) for dtype in ARRAY_DTYPES if dtype.dtype in dtypes)
             raise self.error(f"{name} is {find_dtype(operand.dtype)}: convert it to {known}")
         if self._first is None:
             self._first = given
@@ -154,7 +155,8 @@ class Call:
 
     def require(self, dtype: np.dtype[Any]) -> None:
         """Refuse a type that the device lacks."""
-        if (element := find_dtype(dtype)) not in self.device.properties.dtypes:
+        element = find_dtype(dtype)
+        if element is None or element.part not in self.device.properties.dtypes:
             raise self.error(f"it needs {element}, which {self.device} does not have")
 
     def widest(self, dtype: DType) -> np.dtype[Any]:
@@ -240,9 +242,18 @@ def device_for(argument: Any) -> Device:
     return _home(pinned_device(argument)) or registry.host_device()
 
 
-def restrided(argument: Any, shape: Sequence[int], strides: Sequence[int]) -> Any:
-    """`Call.view`, of what is a launch's argument already."""
-    view, device = as_strided(to_view(argument, "a view"), shape, strides), device_for(argument)
+def restrided(
+    argument: Any,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    offset: int = 0,
+    floats: bool = False,
+) -> Any:
+    """`Call.view`, of what is a launch's argument already. `floats` splits complex numbers."""
+    whole, device = to_view(argument, "a view"), device_for(argument)
+    if floats and whole.dtype.kind == "c":
+        whole = as_parts(whole)
+    view = as_strided(whole, shape, strides, offset)
     return _on(device, view) if device.simulated else view
 
 

@@ -238,10 +238,8 @@ def as_parts(operand: Any) -> Any:
 
 
 def view_of(whole: Operand, shape: Ints, strides: Ints, offset: int, parts: bool) -> Any:
-    """What a stand-in describes. With `parts`, its last axis is that of `as_parts`."""
-    if parts:
-        return as_parts(_strided(whole, shape[:-1], strides[:-1], offset))
-    return _strided(whole, shape, strides, offset)
+    """What a stand-in describes. With `parts`, its elements are the floats of a complex `whole`."""
+    return _strided(as_parts(whole) if parts else whole, shape, strides, offset)
 
 
 def start_of(x: ArrayView) -> Any:

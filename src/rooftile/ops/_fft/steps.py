@@ -1,0 +1,125 @@
+"""The element-wise kernels that come before, between and after the transforms."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import rooftile as rt
+from rooftile.ops._arguments import DType
+from rooftile.ops._fft.lines import Signals, read, write
+from rooftile.ops._fft.roots import Parts, root, root_at
+from rooftile.ops._fft.stages import untangled
+
+
+def run(kernel: Any, points: int, x: Signals, out: Signals, part: DType, *others: Any) -> None:
+    """Give so many points of each line a unit. Neighbouring units write neighbouring elements."""
+    shape, across = out.cropped(points), out.side_by_side
+    launcher = kernel.over((shape.transposed() if across else shape).shape)
+    launcher(x.argument(), out.argument(), part, across, *others)
+
+
+def _place(across: bool) -> tuple[tuple[Any, ...], Any]:
+    """This unit's line and point."""
+    *others, a, b = rt.position()
+    return ((*others, b), a) if across else ((*others, a), b)
+
+
+@rt.function
+def _padded(x: Any, line: tuple[Any, ...], point: Any, part: DType) -> Parts:
+    return read(x, (*line, point), part) if point < x.shape[-1] else Parts(part(0), part(0))
+
+
+@rt.kernel(checked=False)
+def copy_points(x: Any, out: Any, part: rt.Const[DType], across: rt.Const[bool]) -> None:
+    """Convert, crop or pad with zeros."""
+    line, point = _place(across)
+    write(out, (*line, point), _padded(x, line, point, part))
+
+
+@rt.kernel(checked=False)
+def turn_points(
+    x: Any, out: Any, part: rt.Const[DType], across: rt.Const[bool], order: Any, sign: float
+) -> None:
+    """Multiply each element of a matrix by the root of its row times its column."""
+    line, point = _place(across)
+    found = root(line[-1] * point, order, part)
+    value = read(x, (*line, point), part) * Parts(found.real, found.imag * part(sign))
+    write(out, (*line, point), value)
+
+
+@rt.kernel(checked=False)
+def multiply_points(
+    x: Any,
+    out: Any,
+    part: rt.Const[DType],
+    across: rt.Const[bool],
+    factors: rt.Tensor,
+    row: int,
+    signs: Any,
+) -> None:
+    """Multiply by a row of a table, and pad with zeros. `signs` conjugate before and after."""
+    line, point = _place(across)
+    value = Parts(part(0), part(0))
+    if point < x.shape[-1]:
+        value = read(x, (*line, point), part)
+        value = Parts(value.real, value.imag * part(signs[0])) * root_at(factors[row], point)
+    write(out, (*line, point), Parts(value.real, value.imag * part(signs[1])))
+
+
+@rt.kernel(checked=False)
+def fill_chirp(tables: rt.Tensor, top: int, padded: int, order: Any) -> None:
+    """The chirp is root `j * j`. The next row has it at `j` and at `-j`, and zeros between."""
+    at, length = rt.position(), int(order) >> 1
+    distance = min(at, padded - at)
+    found = root(_square(min(distance, length), order), order, tables.dtype)
+    for part, value in enumerate((found.real, found.imag)):
+        tables[top, part, at] = value
+        tables[top + 1, part, at] = rt.where(distance < length, value, 0)
+
+
+@rt.function
+def _square(number: Any, modulus: Any) -> Any:
+    if rt.f64 in rt.device_properties().dtypes and modulus.dtype is rt.i32:
+        # The quotient is nearly right, so the remainder is small and its low bits are all of it.
+        quotient = rt.i32(rt.f64(rt.i32(number)) ** 2 / rt.f64(modulus) - 0.5)
+        return rt.i32(number) * rt.i32(number) - quotient * modulus
+    total, doubled, bits = modulus.dtype(0), modulus.dtype(number), modulus.dtype(number)
+    while bits > 0:
+        total = (total + doubled * (bits & 1)) % modulus
+        doubled, bits = 2 * doubled % modulus, bits >> 1
+    return total
+
+
+@rt.kernel(checked=False)
+def untangle(
+    x: Any, out: Any, part: rt.Const[DType], across: rt.Const[bool], roots: rt.Tensor
+) -> None:
+    """From half the spectrum of a real line's pairs, its own."""
+    (line, k), half = _place(across), x.shape[-1]
+    a, b = read(x, (*line, k), part), read(x, (*line, half - k if k > 0 else 0), part)
+    low, high = untangled(a, b, root_at(roots[0], k))
+    write(out, (*line, half - k), high)
+    write(out, (*line, k), low)
+
+
+@rt.kernel(checked=False)
+def tangle(
+    x: Any, out: Any, part: rt.Const[DType], across: rt.Const[bool], roots: rt.Tensor
+) -> None:
+    """From a real line's spectrum, twice that of its pairs, and one point more."""
+    (line, k), half = _place(across), out.shape[-1] - 1
+    a, b = [_padded(x, line, at, part) for at in (k, half - k)]
+    a, b = [Parts(each.real, rt.where(k > 0, each.imag, 0)) for each in (a, b)]
+    turn = root_at(roots[0], k)
+    low, high = untangled(a, b, Parts(-turn.real, turn.imag))
+    write(out, (*line, half - k), high)
+    write(out, (*line, k), low)
+
+
+@rt.kernel(checked=False)
+def mirror(x: Any, out: Any, part: rt.Const[DType], across: rt.Const[bool], length: int) -> None:
+    """From half the spectrum of a real line of odd `length`, as much of it as `out` holds."""
+    line, k = _place(across)
+    value = _padded(x, line, min(k, length - k), part)
+    imag = rt.where(2 * k < length, value.imag, -value.imag)
+    write(out, (*line, k), Parts(value.real, rt.where(k > 0, imag, 0)))
