@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -13,7 +14,7 @@ PREFIX = Path(__file__).parent.parent / ".tools" / "vulkan"
 def use_installed_driver():
     """It must run before wgpu looks for adapters. A driver that the environment names is kept."""
     loader = PREFIX / "loader" / "libvulkan.so.1"
-    if loader.exists() and "VK_DRIVER_FILES" not in os.environ:
+    if sys.platform == "linux" and loader.exists() and "VK_DRIVER_FILES" not in os.environ:
         os.environ["VK_DRIVER_FILES"] = str(next(PREFIX.glob("share/vulkan/icd.d/lvp_icd*.json")))
         paths = [str(loader.parent), os.environ.get("LD_LIBRARY_PATH")]
         os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, paths))

@@ -24,7 +24,7 @@ def register() -> None:
     class Controller(threadpoolctl.LibController):  # type: ignore[misc]
         user_api = internal_api = "rooftile"
         # It finds a library by its file. We have none, so we name the one that makes our threads.
-        filename_prefixes = ("libc.so", "libc-2", "ld-musl", "libsystem_pthread")
+        filename_prefixes = ("libc.so", "libc-2", "ld-musl", "libsystem_pthread", "kernel32")
 
         def get_num_threads(self) -> int:
             from rooftile.backends.cpu import host

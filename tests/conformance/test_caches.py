@@ -11,6 +11,7 @@ import pytest
 import rooftile as rt
 from rooftile.ir import encoding
 from rooftile.runtime.observe import counters
+from tests.systems import needs_fork
 
 SCRIPT = """
 import os
@@ -116,6 +117,7 @@ def test_a_store_that_cannot_be_made_costs_at_most_one_warning(on, tmp_path):
     assert errors.count("Warning:") <= 1
 
 
+@needs_fork
 def test_a_forked_child_launches_or_is_told_to_spawn(on):
     child = """
 total()

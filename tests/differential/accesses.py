@@ -302,7 +302,11 @@ def _fenced(size, at_end):
     memory = np.frombuffer(mmap.mmap(-1, pages * mmap.PAGESIZE), np.uint8)
     for page in (0, pages - 1):
         address = ctypes.c_void_p(memory.ctypes.data + page * mmap.PAGESIZE)
-        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+        if sys.platform == "win32":
+            no_access, before = 1, ctypes.byref(ctypes.c_uint32())
+            assert ctypes.windll.kernel32.VirtualProtect(address, mmap.PAGESIZE, no_access, before)
+        else:
+            assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
     usable = memory[mmap.PAGESIZE : -mmap.PAGESIZE]
     return usable[len(usable) - size :] if at_end else usable[:size]
 

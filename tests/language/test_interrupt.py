@@ -5,7 +5,9 @@ import sys
 
 import pytest
 
-SCRIPT = """
+from tests.systems import OWN_CONSOLE, PRESS_CTRL_C
+
+SCRIPT = f"""
 import os, signal, sys, threading, time
 import numpy as np
 import rooftile as rt
@@ -18,7 +20,7 @@ def counts(count, started):
 def interrupt(started):
     while not started[0]:
         time.sleep(0.01)
-    os.kill(os.getpid(), signal.SIGINT)
+    {PRESS_CTRL_C}
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 with rt.settings(device=sys.argv[1]):
@@ -33,9 +35,8 @@ with rt.settings(device=sys.argv[1]):
 """
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="sends SIGINT")
 @pytest.mark.parametrize("device", ["cpu", "sim"])
 def test_ctrl_c_ends_a_launch_of_many_cubes_and_leaves_the_device_usable(device):
     command = [sys.executable, "-c", SCRIPT, device]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120, **OWN_CONSOLE)
     assert done.stdout.split() == ["96"], done.stderr

@@ -11,8 +11,9 @@ import pytest
 
 import rooftile as rt
 from rooftile.runtime import forking
+from tests.systems import needs_fork
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+pytestmark = [needs_fork, pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")]
 
 
 def works_in_a_child(action):

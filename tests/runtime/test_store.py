@@ -2,12 +2,14 @@ import multiprocessing
 import os
 import random
 import shutil
-import signal
 import sqlite3
+import subprocess
+import sys
 import threading
 import time
 import warnings
 from contextlib import closing
+from pathlib import PurePosixPath, PureWindowsPath
 from types import SimpleNamespace
 
 import pytest
@@ -17,11 +19,13 @@ from rooftile.runtime import store
 from rooftile.runtime.observe import counters
 from rooftile.runtime.store import file as store_file
 from rooftile.runtime.store import upkeep as store_upkeep
+from tests.systems import WINDOWS, needs_fork
 
 pytestmark = [
     pytest.mark.usefixtures("empty_store"),
     pytest.mark.filterwarnings("error", "ignore:.*fork.*:DeprecationWarning"),
 ]
+PROCESSES = multiprocessing.get_context("spawn" if WINDOWS else "fork")
 
 
 def code_of(key, size=3000):
@@ -93,19 +97,20 @@ def test_reading_creates_nothing(empty_store):
 
 
 def test_a_folder_may_have_any_name(tmp_path):
-    with settings(cache_dir=tmp_path / "50% a?mode=ro#b ü"):
+    folder = tmp_path / f"50% a{'' if WINDOWS else '?'}mode=ro#b ü字"
+    with settings(cache_dir=folder):
         assert [builds("a"), builds("a")] == [True, False]
-    assert (tmp_path / "50% a?mode=ro#b ü" / store.FILE_NAME).exists()
+    assert (folder / store.FILE_NAME).exists()
+
+
+def fill(index):
+    for n in range(10):
+        builds(f"shared {n}")
+        builds(f"own {index} {n}")
 
 
 def test_eight_processes_fill_one_empty_store():
-    def fill(index):
-        for n in range(10):
-            builds(f"shared {n}")
-            builds(f"own {index} {n}")
-
-    fork = multiprocessing.get_context("fork")
-    children = [fork.Process(target=fill, args=[index]) for index in range(8)]
+    children = [PROCESSES.Process(target=fill, args=[index]) for index in range(8)]
     for child in children:
         child.start()
     for child in children:
@@ -114,6 +119,7 @@ def test_eight_processes_fill_one_empty_store():
     assert len(store_upkeep.entries()) == 10 + 8 * 10
 
 
+@needs_fork
 def test_a_child_forked_while_a_thread_writes_can_use_the_store():
     stop = threading.Event()
 
@@ -131,15 +137,21 @@ def test_a_child_forked_while_a_thread_writes_can_use_the_store():
     assert not any(builds(f"child {n}") for n in range(10))
 
 
-def test_a_kill_in_mid_write_loses_only_that_write(empty_store):
-    def die_writing(db):
+def die_writing():
+    def write(db):
         db.execute("PRAGMA cache_size = 1")  # so that the changes reach the file
         db.execute("UPDATE entries SET value = randomblob(500000)")
-        os.kill(os.getpid(), signal.SIGKILL)
+        os.kill(os.getpid(), 9)
 
+    store_file.transact(store.file_path(), write, write=True)
+
+
+def test_a_kill_in_mid_write_loses_only_that_write(empty_store):
     builds("a")
-    child = in_child(lambda: store_file.transact(store.file_path(), die_writing, write=True))
-    assert not succeeded(child)
+    child = PROCESSES.Process(target=die_writing)
+    child.start()
+    child.join()
+    assert abs(child.exitcode) == 9
     assert (empty_store / "store.sqlite-journal").exists()
     assert not builds("a")
 
@@ -329,7 +341,7 @@ def test_a_lock_costs_one_short_wait_and_loses_nothing(lock, monkeypatch):
     assert builds("after") and not builds("during 0")
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", [pytest.param("fork", marks=needs_fork), "spawn"])
 def test_a_worker_makes_the_writes_that_met_a_lock_when_it_ends(method):
     assert builds("before")
     worker = multiprocessing.get_context(method).Process(target=write_under_a_lock)
@@ -342,3 +354,50 @@ def write_under_a_lock():
     with closing(sqlite3.connect(store.file_path(), isolation_level=None)) as holder:
         holder.execute("BEGIN IMMEDIATE")
         assert builds("late") and builds("late")
+
+
+@pytest.mark.parametrize(
+    ("path", "uri"),
+    [
+        (PurePosixPath("/a b/c"), "file:///a%20b/c"),
+        (PureWindowsPath(r"C:\a\b"), "file:///C:/a/b"),
+        (PureWindowsPath(r"\\server\share\b"), "file:////server/share/b"),
+    ],
+)
+def test_sqlite_gets_a_name_with_no_authority(path, uri):
+    assert store_file.uri(path) == uri
+
+
+@pytest.mark.skipif(not WINDOWS, reason="only Windows keeps an open file from being removed")
+def test_a_damaged_store_that_is_open_elsewhere_costs_one_warning(empty_store):
+    empty_store.mkdir()
+    store.file_path().write_bytes(b"notes")
+    with store.file_path().open():
+        with pytest.warns(RuntimeWarning, match="can't be removed") as seen:
+            assert builds("a") and builds("a")
+        with pytest.raises(Error, match="can't be cleared"):
+            store_upkeep.clear()
+    assert len(seen) == 1 and contents(empty_store) == {store.FILE_NAME: b"notes"}
+    assert builds("a") and not builds("a")
+
+
+WITHOUT_SQLITE = """
+import sys
+sys.modules["_sqlite3"] = None
+import numpy as np, rooftile as rt
+from rooftile import cli
+x = np.ones(100, np.float32)
+print(rt.ops.sum(x))
+with rt.settings(cache_dir=sys.argv[1]):
+    print(rt.ops.max(x))
+cli.main(["cache", "list"])
+"""
+
+
+def test_a_python_without_sqlite_runs_with_no_store_and_one_warning(empty_store, tmp_path):
+    command = [sys.executable, "-W", "always", "-c", WITHOUT_SQLITE, tmp_path / "other"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.stdout.split() == ["100.0", "1.0"], done.stderr
+    assert done.stderr.count("Warning:") == 1 and "Traceback" not in done.stderr
+    assert done.stderr.rstrip().endswith("this Python was built without sqlite3")
+    assert not list(tmp_path.iterdir())

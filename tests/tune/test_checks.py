@@ -9,6 +9,7 @@ import rooftile as rt
 from rooftile.runtime.store import upkeep as store_upkeep
 from rooftile.tune.search import load, results
 from tests.devices import DEVICES
+from tests.systems import SPARE_SIGNAL
 from tests.tune.simulation import fates, scripted, tunes
 
 pytestmark = pytest.mark.usefixtures("empty_store")
@@ -126,7 +127,7 @@ def test_a_signal_handlers_exception_ends_tuning_and_stores_nothing(where, error
         if place == where and alarms:
             signal.raise_signal(alarms.pop())
 
-    alarms, before = [signal.SIGUSR1], signal.signal(signal.SIGUSR1, handler)
+    alarms, before = [SPARE_SIGNAL], signal.signal(SPARE_SIGNAL, handler)
     monkeypatch.setattr(type(rt.device("cpu")), "synchronize", lambda _: pass_by("wait"))
     function = right_or_quick(
         lambda x, y: x + y,
@@ -137,7 +138,7 @@ def test_a_signal_handlers_exception_ends_tuning_and_stores_nothing(where, error
         with pytest.raises(error, match="deadline"):
             function(real(8), 2.0)
     finally:
-        signal.signal(signal.SIGUSR1, before)
+        signal.signal(SPARE_SIGNAL, before)
     assert not store_upkeep.entries(["tuning"])
     assert function.explain(real(8), 2.0).winner == {"n": 1}
 
@@ -154,7 +155,7 @@ def machine(monkeypatch):
             return {"thread": (self.ran, self.waited)}
 
     played = Machine()
-    monkeypatch.setattr(load, "_scheduled", played.scheduled)
+    monkeypatch.setattr(load, "scheduled", played.scheduled)
     monkeypatch.setattr(load, "is_quiet", lambda: not played.loaded)
     return played
 

@@ -10,10 +10,12 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from rooftile.runtime.system import TICK_SECONDS
+
 ROUNDS = 5
 _WARM_SECONDS = 0.02
 _BURST_SECONDS = 0.04
-_PAUSE_SECONDS = 0.015
+_PAUSE_SECONDS = max(0.015, 2 * TICK_SECONDS)
 _MOST_PAUSES = 30
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import sys
 from collections.abc import Sequence
 
@@ -25,6 +26,9 @@ app.add_typer(bench.app, name="bench")
 
 
 def main(args: Sequence[str] | None = None) -> None:
+    # On Windows a pipe has the system's code page, which lacks most characters.
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(
             args=tune.with_ray_address(sys.argv[1:] if args is None else args), prog_name="rooftile"

@@ -11,9 +11,9 @@ from rooftile.errors import DeviceError, Error
 from rooftile.fleet.catalogue import OPS, ProblemArrays
 from rooftile.ir.types import DType
 from rooftile.runtime import registry
-from rooftile.runtime.free_memory import free_memory
 from rooftile.runtime.observe import counters
 from rooftile.runtime.settings import settings
+from rooftile.runtime.system import free_memory
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import ctypes
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -11,6 +10,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from rooftile.errors import DeviceError, Error
+from rooftile.runtime import system
 
 _STATUS = 1
 _AFTER_ALL_OTHERS = -1000  # as a priority of multiprocessing's
@@ -43,15 +43,10 @@ def check_at_exit(device: str, unraised: Callable[[], Sequence[Error]]) -> None:
 def _fail_last() -> None:
     """An exit handler cannot set the status, and leaving now would lose what files still buffer.
 
-    So the C library is asked to leave with ours, once Python has shut down.
+    So the system is asked to leave with ours, once Python has shut down.
     """
-    try:
-        libc = ctypes.CDLL(None)
-        register = libc["__cxa_atexit"]
-    except (AttributeError, OSError, TypeError):
+    if not system.exit_last(_STATUS):
         _fail_now()
-    register(libc._exit, ctypes.c_void_p(_STATUS), None)
-    register(libc.fflush, None, None)  # the last to be registered is the first to run
 
 
 def _fail_now() -> NoReturn:

@@ -30,6 +30,7 @@ FIELDS = dict.fromkeys(("read", "wrap", *_STABLE), 1) | {
     "modes": 4,
 }
 _WRAP = "_Z16THPVariable_WrapRKN2at10TensorBaseE"
+_WRAP_ON_WINDOWS = "?THPVariable_Wrap@@YAPEAU_object@@AEBVTensorBase@at@@@Z"
 _BACKENDS = "CPU", "CUDA"
 _OBJECT_WORDS = 22  # no build of torch has a smaller TensorImpl
 
@@ -86,9 +87,12 @@ def _look(torch: Any, tensor: Any) -> TorchAccess | None:
         sets = [native.DispatchKeySet(getattr(native.DispatchKey, name)) for name in names]
         return int(np.bitwise_or.reduce([each.raw_repr() for each in sets]))
 
-    library = ctypes.CDLL(native.__file__)
-    names = [_WRAP, *(f"aoti_torch_{name}" for name in _STABLE.values())]
-    wrap, *stable = [ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names]
+    if sys.platform == "win32":  # which looks for a name in no library but the one that is asked
+        library, wrapper = ctypes.CDLL("torch_cpu"), ctypes.CDLL("torch_python")[_WRAP_ON_WINDOWS]
+    else:
+        wrapper = (library := ctypes.CDLL(native.__file__))[_WRAP]
+    functions = [wrapper, *(library[f"aoti_torch_{name}"] for name in _STABLE.values())]
+    wrap, *stable = [ctypes.cast(each, ctypes.c_void_p).value or 0 for each in functions]
     held = (
         sys.intern("requires_grad"),
         lambda: levels["_current_level"] >= 0,

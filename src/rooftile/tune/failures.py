@@ -12,8 +12,8 @@ from traceback import walk_tb
 from types import FrameType
 
 from rooftile.errors import DeviceError
-from rooftile.runtime.free_memory import free_memory
 from rooftile.runtime.store.keys import WITHHELD
+from rooftile.runtime.system import free_memory
 
 _SMALL_BYTES = 1 << 24  # not worth asking the system about
 _NO_MEMORY = re.compile(r"out.of.memory|allocate memory", re.IGNORECASE)

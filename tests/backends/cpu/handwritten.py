@@ -10,10 +10,30 @@ from rooftile.errors import KernelIndexError
 from rooftile.ir.messages import Field, Message, Site
 from rooftile.ir.nodes import Buffer, Program, Scalar
 from rooftile.ir.types import i64
+from tests.systems import WINDOWS
 
-FRAME = """
+POSIX_CALLS = """
 declare i64 @pthread_self()
 declare i32 @usleep(i32)
+"""
+WINDOWS_CALLS = """
+declare i32 @GetCurrentThreadId()
+declare void @Sleep(i32)
+
+define internal i64 @pthread_self() {
+  %id = call i32 @GetCurrentThreadId()
+  %wide = zext i32 %id to i64
+  ret i64 %wide
+}
+
+define internal i32 @usleep(i32 %microseconds) {
+  %rounded = add i32 %microseconds, 999
+  %milliseconds = udiv i32 %rounded, 1000
+  call void @Sleep(i32 %milliseconds)
+  ret i32 0
+}
+"""
+FRAME = """
 declare ptr @memcpy(ptr, ptr, i64)
 
 define i64 @tasks(ptr %args) {{
@@ -111,7 +131,8 @@ ECHO = """
 
 @cache
 def compiled(body):
-    return jit.compile_object(FRAME.format(body=body), Machine.host())
+    calls = WINDOWS_CALLS if WINDOWS else POSIX_CALLS
+    return jit.compile_object(calls + FRAME.format(body=body), Machine.host())
 
 
 def kernel(body, *params, scratch_bytes=8):

@@ -1,4 +1,3 @@
-import math
 import platform
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -7,8 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from rooftile.backends import cpu
-from rooftile.backends.cpu import executable, host, jit, linker
+from rooftile.backends.cpu import executable, jit, linker
 from rooftile.backends.cpu.machine import Machine
 from rooftile.backends.cpu.native import source
 from rooftile.errors import DeviceError, InternalError, KernelError
@@ -138,34 +136,8 @@ def test_the_host_s_vectors_are_those_that_the_os_reports():
     assert Machine.host().vector_bytes == expected
 
 
-@pytest.mark.parametrize(
-    ("membership", "files", "cores"),
-    [
-        ("0::/", {"cpu.max": "200000 100000"}, 2),
-        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "150000 100000"}, 1.5),
-        ("0::/", {"cpu.max": "max 100000"}, math.inf),
-        (
-            "5:memory:/x\n4:cpu,cpuacct:/docker/x",
-            {"cpu,cpuacct/cpu.cfs_quota_us": "300", "cpu,cpuacct/cpu.cfs_period_us": "100"},
-            3,
-        ),
-        ("4:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, math.inf),
-        ("", {}, math.inf),
-    ],
-)
-def test_the_tightest_cpu_quota_counts(tmp_path, membership, files, cores):
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert host.cpu_quota(tmp_path, membership) == cores
-
-
-def test_unknown_names_and_systems_are_refused(monkeypatch):
+def test_unknown_names_are_refused():
     with pytest.raises(DeviceError, match="avx2, avx512, avx512vnni, neon"):
         registry.target("cpu:sparc")
     with pytest.raises(DeviceError, match="'cpu'"):
         registry.device("cpu:neon")
-    monkeypatch.setattr(sys, "platform", "win32")
-    assert cpu.find_devices() == []
-    with pytest.raises(DeviceError, match="Linux or macOS"):
-        cpu.open_device("")

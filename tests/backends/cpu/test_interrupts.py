@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import rooftile as rt
+from tests.systems import SPARE_SIGNAL, WINDOWS
 
 ENDLESS = 2**62
 
@@ -26,15 +27,15 @@ def signal_once(ready, handler=interrupt):
     def send():
         while not ready():
             time.sleep(0.005)
-        signal.raise_signal(signal.SIGUSR1)
+        signal.raise_signal(SPARE_SIGNAL)
 
-    before, sender = signal.signal(signal.SIGUSR1, handler), threading.Thread(target=send)
+    before, sender = signal.signal(SPARE_SIGNAL, handler), threading.Thread(target=send)
     sender.start()
     try:
         yield
     finally:
         sender.join()
-        signal.signal(signal.SIGUSR1, before)
+        signal.signal(SPARE_SIGNAL, before)
 
 
 @rt.kernel
@@ -99,6 +100,7 @@ def test_a_fault_ends_a_worker_s_endless_loop():
         strand_a_worker[2, 1](np.zeros(1, np.int64), np.zeros(1), True)
 
 
+@pytest.mark.skipif(WINDOWS, reason="no signal is used")
 def test_the_program_s_own_use_of_our_signal_is_left_alone():
     started, seen = np.zeros(1, np.int64), []
     before = signal.signal(signal.SIGURG, lambda *_: seen.append(1))
@@ -131,3 +133,30 @@ def test_a_handler_may_launch_and_return_in_the_middle_of_a_loop():
     with signal_once(flags.any, handler):
         count_until_told[1, 4](flags, counts, passes)
     assert inner.all() and passes.all() and (counts == np.arange(4) + 3 * passes).all()
+
+
+@rt.kernel
+def count_in_every_register(flags: rt.Tensor, sums: rt.Tensor, passes: rt.Tensor):
+    totals, n = tuple(sums.load(16 * row, 16) for row in range(7)), 0
+    rt.atomic_add(flags, 0, 1)
+    while rt.atomic_add(flags, 1, 0) < 3:
+        totals = tuple(total + 1 for total in totals)
+        n += 1
+    for row in rt.unroll(range(7)):
+        sums.store(16 * row, totals[row])
+    passes[0] = n
+
+
+def test_handlers_that_use_the_vector_registers_leave_the_kernel_s_alone():
+    flags, passes = np.zeros(2, np.int64), np.zeros(1, np.int64)
+    sums, noise = np.arange(112, dtype=np.uint32), np.ones((64, 64), np.float32)
+
+    def handler(*_):
+        np.exp(noise @ noise / 64)
+        flags[1] += 1
+        if flags[1] < 3:
+            threading.Timer(0.01, signal.raise_signal, [SPARE_SIGNAL]).start()
+
+    with signal_once(flags.any, handler):
+        count_in_every_register[1, 1](flags, sums, passes)
+    assert passes[0] > 0 and (sums == (np.arange(112) + passes) % 2**32).all()

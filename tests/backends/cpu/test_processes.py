@@ -7,11 +7,16 @@ from pathlib import Path
 
 import pytest
 
-PRELUDE = """
+from tests.systems import OWN_CONSOLE, PRESS_CTRL_C, needs_fork
+
+PRELUDE = f"""
 import os, signal, threading, time
 import numpy as np
 from rooftile.runtime.settings import settings
 from tests.backends.cpu.handwritten import *
+
+def press_ctrl_c():
+    {PRESS_CTRL_C}
 
 def team(size):
     return len(threads_that_meet(size))
@@ -21,11 +26,14 @@ def team(size):
 def run(code):
     command = [sys.executable, "-W", "ignore", "-c", PRELUDE + textwrap.dedent(code)]
     root = Path(__file__).parents[3]
-    done = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=120)
+    done = subprocess.run(
+        command, cwd=root, capture_output=True, text=True, timeout=120, **OWN_CONSOLE
+    )
     assert (done.returncode, done.stderr) == (0, "")
     return done.stdout.split()
 
 
+@needs_fork
 def test_a_child_launches_after_a_fork_in_the_middle_of_a_launch():
     assert run("""
         cells = np.full(40, 20_000)
@@ -57,7 +65,7 @@ def test_ctrl_c_ends_an_endless_launch_and_a_handler_that_returns_does_not():
             def wait():
                 while not ready():
                     time.sleep(0.01)
-                os.kill(os.getpid(), signal.SIGINT)
+                press_ctrl_c()
             threading.Thread(target=wait).start()
         for threads in (1, 3):
             count = np.zeros(1, np.int64)

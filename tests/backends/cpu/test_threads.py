@@ -14,6 +14,7 @@ import pytest
 import rooftile as rt
 from rooftile.backends.cpu import host, openmp
 from tests.backends.cpu.handwritten import threads_that_meet
+from tests.systems import WINDOWS
 
 
 def python(code, **variables):
@@ -32,8 +33,8 @@ def third(x: rt.Tensor, out: rt.Tensor):
 
 
 def test_every_thread_rounds_as_the_caller_does():
-    libm = ctypes.CDLL(ctypes.util.find_library("m"))
-    toward_zero = 0xC00 if platform.machine() == "x86_64" else 0xC00000
+    libm = ctypes.CDLL("ucrtbase" if WINDOWS else ctypes.util.find_library("m"))
+    toward_zero = 0x300 if WINDOWS else 0xC00 if platform.machine() == "x86_64" else 0xC00000
     x = np.ones(1 << 21, np.float32)
     out, nearest = np.empty_like(x), np.float32(1 / 3)
     with rt.settings(threads=4):

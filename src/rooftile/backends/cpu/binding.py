@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import ctypes
-import platform
 import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from rooftile.runtime import forking, room
+from rooftile.runtime import forking, room, system
 
 if "llvmlite.binding" not in sys.modules:
     room.require(170 << 20, "loading the compiler's code", read_only=True)
@@ -28,7 +27,7 @@ forking.hold_across_fork(llvm.ffi.lib._lock._lock)  # held around each call, Num
 # A pass builder's 1.5 KB of callbacks outlive it. This is the word of it that points to them, in
 # each build of llvmlite in which we have looked.
 _CALLBACKS_WORD = {("0.50.0", "wheel", "linux", "x86_64"): 12}.get(
-    (llvmlite.__version__, llvm.package_format, sys.platform, platform.machine())
+    (llvmlite.__version__, llvm.package_format, sys.platform, system.processor())
 )
 
 

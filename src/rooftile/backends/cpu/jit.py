@@ -81,6 +81,7 @@ def _optimize(module: Any, target: Any, text: str) -> None:
 def _target_machine(machine: Machine, optimize: bool) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()  # for the native code's few lines of assembly
     return llvm.Target.from_triple(machine.triple).create_target_machine(
         cpu=machine.cpu,
         features=machine.feature_string,

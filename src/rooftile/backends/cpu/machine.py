@@ -25,7 +25,9 @@ class Machine:
     def host() -> Machine:
         from rooftile.backends.cpu.binding import llvm
 
-        triple = llvm.get_process_triple()
+        # The convention is Microsoft's in either case. MinGW's objects also reach outside data
+        # through a pointer, so that it may lie any distance away.
+        triple = llvm.get_process_triple().replace("windows-msvc", "windows-gnu")
         try:
             reported = dict(llvm.get_host_cpu_features())
         except RuntimeError:  # LLVM cannot ask every OS. The CPU's name then implies them.
@@ -49,6 +51,12 @@ class Machine:
     @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
+
+    @property
+    def system(self) -> str:
+        if "windows" in self.triple:
+            return "windows"
+        return "macos" if "apple" in self.triple else "linux"
 
     @property
     def has_fma(self) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import re
+import sys
 import threading
 import time
 from contextlib import suppress
@@ -29,9 +30,9 @@ def cores_before_binding() -> set[int]:
 
     Its runtime makes the places from the cores that the process had, and pins whoever loads it.
     """
-    if not any(map(os.environ.get, _BINDING)):
+    if sys.platform != "linux" or not any(map(os.environ.get, _BINDING)):
         return set()
-    with suppress(OSError):  # only Linux has these
+    with suppress(OSError):
         for path in set(re.findall(_RUNTIME, Path("/proc/self/maps").read_text(errors="replace"))):
             if os.sched_getaffinity(0) in (places := _places(path)):
                 return set().union(*places)

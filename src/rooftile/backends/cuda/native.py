@@ -262,7 +262,8 @@ define internal i1 @detour(ptr %batch, ptr %words, ptr %slots) nounwind {
 }
 
 ; With the context current. The device's lock guards the records, which all threads share.
-define i1 @submit(ptr %batch, ptr %words, ptr %slots, i64 %stream, i64 %capturing) nounwind {
+define zeroext i1 @submit(ptr %batch, ptr %words, ptr %slots, i64 %stream, \
+    i64 %capturing) nounwind {
   %error = alloca [3 x ptr]
   %gpu = load ptr, ptr %batch->gpu
   unless call i1 @returned(ptr (call ptr @PyObject_CallNoArgs(ptr (load ptr, ptr %gpu->acquire)))) {

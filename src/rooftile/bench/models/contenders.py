@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import io
 import os
+import sys
 import time
 import warnings
 from collections.abc import Callable
@@ -66,6 +67,6 @@ def _growth(call: ModelCall, function: Any) -> int | None:
     """It counts the block of temporaries that Rooftile keeps between calls."""
     shared_temporaries().release()
     call.module.zero_grad()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
     return peak_growth(partial(call.run, function))

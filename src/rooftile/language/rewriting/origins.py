@@ -9,6 +9,8 @@ from functools import lru_cache
 from typing import Any
 
 _INSTALLED = tuple(f"{os.sep}{name}{os.sep}" for name in ("site-packages", "dist-packages"))
+# Windows keeps the standard library's compiled modules apart.
+_STANDARD = os.path.dirname(os.__file__), os.path.join(sys.base_exec_prefix, "DLLs")
 
 
 class Origin(Enum):
@@ -30,7 +32,7 @@ def _origin(package: str) -> Origin:
     module = sys.modules.get(package)
     path = getattr(module, "__file__", None)
     if package in sys.stdlib_module_names:  # a user's file may take such a name
-        if path is None or path.startswith(os.path.dirname(os.__file__)):
+        if path is None or path.startswith(_STANDARD):
             return Origin.LIBRARY
     path = path or next(iter(getattr(module, "__path__", ())), "")
     installed = package != "__main__" and any(folder in path for folder in _INSTALLED)

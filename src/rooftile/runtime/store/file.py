@@ -7,7 +7,6 @@ to go stale across a fork, between threads, or when the folder is deleted.
 from __future__ import annotations
 
 import os
-import sqlite3
 import stat
 import tempfile
 import threading
@@ -16,11 +15,19 @@ import warnings
 from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import lru_cache
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import TypeVar
+from urllib.parse import quote
 
 from rooftile.runtime import forking
 from rooftile.runtime.store.entry import COLUMNS, INSERT, Entry
+
+try:
+    import sqlite3
+except ImportError:  # Python was built where SQLite's headers were missing
+    HAS_SQLITE = False
+else:
+    HAS_SQLITE = True
 
 T = TypeVar("T")
 
@@ -35,14 +42,17 @@ _SCHEMA = (
     f"PRAGMA application_id = {APPLICATION_ID}",
     f"PRAGMA user_version = {FORMAT_VERSION}",
 )
-# Our statements are fixed, so a plain SQL error means that the schema is not the one we wrote.
-_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 
 # In all, until the lock is seen to be free again: one call may use the store dozens of times.
 _PATIENCE_SECONDS = 0.14
 _UPKEEP_PATIENCE_SECONDS = 10.0
 
-_warned: set[Path] = set()
+_NO_SQLITE = (
+    "This Python was built without sqlite3, so Rooftile has no store: each process compiles and "
+    "tunes again. Use a Python that has it."
+)
+
+_warned: set[Path | None] = set()
 _waited: dict[Path, tuple[float, bool]] = {}  # seconds, and whether a write was among those waiting
 # A child forked in mid-operation would inherit SQLite's record of a lock that nobody releases.
 _lock = forking.hold_across_fork(threading.RLock())
@@ -86,10 +96,11 @@ def open_to_all(path: Path) -> Path | None:
 
 def is_writable(path: Path) -> bool:
     """Whether an existing store may change. Mode bits count even for root, who can ignore them."""
+    # To Windows, a folder's read-only flag says only that it has an icon of its own.
+    parts = (path, path.parent) if os.name == "posix" else (path,)
     try:
         return all(
-            os.access(part, os.W_OK) and part.stat().st_mode & stat.S_IWUSR
-            for part in (path, path.parent)
+            os.access(part, os.W_OK) and part.stat().st_mode & stat.S_IWUSR for part in parts
         )
     except OSError:
         return False
@@ -117,6 +128,12 @@ def _is_filled(path: Path) -> bool:
             f"{FORMAT_VERSION}), and is left untouched"
         )
     return True
+
+
+def uri(path: PurePath) -> str:
+    """Unlike `as_uri`, it keeps a network share's server in the path, as SQLite wants it."""
+    name = path.as_posix()
+    return f"file://{'/' * (not name.startswith('/'))}{quote(os.fsencode(name), safe='/:')}"
 
 
 def _connect(address: str) -> sqlite3.Connection:
@@ -162,7 +179,7 @@ def _run(
         path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
     # Readers open for writing too, to roll back what a killed writer left.
     mode = "rwc" if write else "rw" if writable else "ro" if locking else "ro&immutable=1"
-    with closing(_connect(f"{path.as_uri()}?mode={mode}")) as db:
+    with closing(_connect(f"{uri(path)}?mode={mode}")) as db:
         # The rollback journal survives a kill. Only a power cut needs fsync, and that damage is
         # caught like any other.
         db.execute("PRAGMA synchronous = OFF")
@@ -203,12 +220,16 @@ def _read_format_1(
 def _try(
     path: Path, action: Callable[[sqlite3.Connection], T], write: bool, locking: bool = True
 ) -> T | None:
+    if not HAS_SQLITE:
+        raise Unusable("this Python was built without sqlite3")
     try:
         with _lock:
             return _run(path, action, write, locking)
     except sqlite3.Error as error:
         code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-        kind = Locked if code == sqlite3.SQLITE_BUSY else Damaged if code in _DAMAGE else Unusable
+        # Our statements are fixed, so a plain SQL error means that the schema is not our own.
+        damage = sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR
+        kind = Locked if code == sqlite3.SQLITE_BUSY else Damaged if code in damage else Unusable
         raise kind(str(error)) from error
     except UnicodeDecodeError as error:
         raise Damaged("its schema is garbled") from error
@@ -266,9 +287,11 @@ def attempt(path: Path, action: Callable[[sqlite3.Connection], T], *, write: boo
         if not (isinstance(problem, Damaged) and is_writable(path)):
             warn_once(path, f"can't be used: {problem}. Work that it would save is repeated")
             return None
-        aside = None
-        with suppress(OSError):
+        try:
             aside = discard(path, problem)
+        except OSError as error:  # Windows, while another process has it open
+            warn_once(path, f"is damaged ({problem}), and can't be removed: {error.strerror}")
+            return None
         kept = f". The old file is now {aside}" if aside else ""
         warn_once(path, f"was damaged ({problem}), and starts afresh{kept}")
     with suppress(Unusable):
@@ -286,18 +309,20 @@ def discard(path: Path, problem: Damaged) -> str | None:
             return None
         handle, aside = tempfile.mkstemp(prefix=f"{path.name}.set-aside-", dir=path.parent)
         os.close(handle)
-        for file in filter(Path.exists, (*companions, path)):
-            file.replace(aside + file.name.removeprefix(path.name))
+        try:
+            for file in filter(Path.exists, (*companions, path)):
+                file.replace(aside + file.name.removeprefix(path.name))
+        except OSError:
+            os.unlink(aside)
+            raise
         return aside
 
 
 def warn_once(path: Path, what: str) -> None:
+    """Once for each store, or once in all if there can be none."""
     with _lock:
-        if path in _warned:
+        if (about := path if HAS_SQLITE else None) in _warned:
             return
-        _warned.add(path)
-    warnings.warn(
-        f"Rooftile's store {path} {what}. ROOFTILE_CACHE_DIR chooses its folder.",
-        RuntimeWarning,
-        stacklevel=2,
-    )
+        _warned.add(about)
+    text = f"Rooftile's store {path} {what}. ROOFTILE_CACHE_DIR chooses its folder."
+    warnings.warn(text if HAS_SQLITE else _NO_SQLITE, RuntimeWarning, stacklevel=2)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable
-from sqlite3 import Connection
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from rooftile.errors import Error
 from rooftile.runtime import store
 from rooftile.runtime.store import file as store_file
 from rooftile.runtime.store.entry import COLUMNS, Entry
+
+if TYPE_CHECKING:
+    from sqlite3 import Connection
 
 T = TypeVar("T")
 
@@ -72,4 +74,7 @@ def clear() -> None:
     except store_file.Unusable as problem:
         if not (isinstance(problem, store_file.Damaged) and store_file.is_writable(path)):
             raise Error(f"the store {path} can't be cleared: {problem}") from None
-        store_file.discard(path, problem)
+        try:
+            store_file.discard(path, problem)
+        except OSError as error:
+            raise Error(f"the store {path} can't be cleared: {error.strerror}") from None

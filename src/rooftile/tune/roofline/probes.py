@@ -11,6 +11,7 @@ import numpy as np
 
 from rooftile.ir.types import DType, f32
 from rooftile.language import api as rt
+from rooftile.runtime import system
 from rooftile.runtime.array import Array
 from rooftile.runtime.device import Device
 from rooftile.runtime.observe import counters, unobserved
@@ -152,12 +153,12 @@ def _rate(
     count = min(max(int(_READING_SECONDS / seconds), 2), 12)
     start, cpu_start = time.perf_counter(), time.process_time()
     samples = [sample(rounds) for _ in range(count)]
-    busy = (time.process_time() - cpu_start) / (time.perf_counter() - start)
+    used, elapsed = time.process_time() - cpu_start, time.perf_counter() - start
     best = min(seconds, *samples)
     threads = min(device.properties.cores, os.cpu_count() or 1) if parallel else 1
     # Other processes show as CPU time that we were not given. Our own other threads, and other
     # users of a GPU, show as scatter.
-    starved = device.on_host and busy < 0.75 * threads
+    starved = device.on_host and used < (0.75 * elapsed - system.TICK_SECONDS) * threads
     return per_round * rounds / best, starved or statistics.median(samples) > 1.5 * best
 
 

@@ -8,25 +8,15 @@ import threading
 import time
 from contextlib import suppress
 from functools import lru_cache
-from pathlib import Path
 
 from rooftile.runtime import registry
+from rooftile.runtime.system import TICK_SECONDS, scheduled
 
 _LEAST_WAIT_SECONDS = 0.02  # less is no more than an interruption
 _LOADED = 0.6  # seconds spent waiting for a core, for each second on one
 _DOUBTFUL = 0.05  # compiling takes one core, and hardly waits while others are taken
-_PROBE_SECONDS = 0.03
+_PROBE_SECONDS = max(0.03, 8 * TICK_SECONDS)
 _SLOW_TUNING_SECONDS = 0.25
-
-
-def _scheduled() -> dict[str, tuple[float, float]]:
-    """The seconds that each of our threads has run, and has waited for a core. Linux tells."""
-    times = {}
-    for file in Path("/proc/self/task").glob("*/schedstat"):
-        with suppress(FileNotFoundError, ProcessLookupError, PermissionError, ValueError):
-            ran, waited, _ = map(int, file.read_bytes().split())
-            times[file.parent.name] = ran / 1e9, waited / 1e9
-    return times
 
 
 class LoadMeter:
@@ -35,13 +25,13 @@ class LoadMeter:
     def __init__(self, *, began_quiet: bool) -> None:
         """If so, only a probe is believed, as more threads than cores make each other wait."""
         self._began_quiet = began_quiet
-        self._start, self._before = time.monotonic(), _scheduled()
+        self._start, self._before = time.monotonic(), scheduled()
 
     def was_loaded(self) -> bool:
         if not self._before:
             return time.monotonic() - self._start > _SLOW_TUNING_SECONDS and not is_quiet()
         ran = waited = 0.0
-        for thread, (running, waiting) in _scheduled().items():
+        for thread, (running, waiting) in scheduled().items():
             before = self._before.get(thread, (0.0, 0.0))
             ran, waited = ran + running - before[0], waited + waiting - before[1]
         if waited < max(_DOUBTFUL * ran, _LEAST_WAIT_SECONDS):

@@ -20,7 +20,7 @@ the workspace.
 | `stints` | calling a kernel's code, and interrupting it |
 | `scratch` | the threads' memory |
 | `workspace` | the memory that a launch's threads share, and two more generated functions |
-| `system` | the calls to the operating system |
+| `system` | the calls to each operating system |
 | `source` | all of those as one text |
 | `interpreter`, `describing`, `tensors` | a second text, which replays launch lists |
 | `layouts`, `notation` | the records, and the shorthand that the others are written in |
@@ -207,4 +207,5 @@ def _after_fork() -> None:
         ctypes.PYFUNCTYPE(None)(addresses["forget_team"])()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

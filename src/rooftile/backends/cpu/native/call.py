@@ -40,7 +40,6 @@ declare ptr @PyNumber_Long(ptr)
 declare ptr @PyObject_CallFunction(ptr, ptr, ...)
 declare ptr @PyObject_CallNoArgs(ptr)
 declare i32 @PyObject_IsTrue(ptr)
-declare i64 @PyThread_get_thread_ident()
 declare ptr @PyTuple_GetItem(ptr, i64)
 declare i64 @PyTuple_Size(ptr)
 declare i32 @PyType_IsSubtype(ptr, ptr)
@@ -235,11 +234,12 @@ zero:
 
 ; Fills in what a job takes from its caller.
 define internal void @introduce(ptr %job) nounwind {
+  $SEE_NEW_CODE
   store ptr @print, ptr %job->print
   store ptr @fault, ptr %job->fault
   store ptr %job->stop, ptr %job->stop_address
   store i64 (call i64 @float_mode()), ptr %job->float_mode
-  %me = call i64 @PyThread_get_thread_ident()
+  %me = call i64 @this_thread()
   store i1 (icmp eq i64 %me, (load i64, ptr @main_thread)), ptr %job->on_main_thread
   ret void
 }

@@ -10,7 +10,6 @@ first seats from the workers.
 CONSTANTS = {
     "SPIN": 200_000,  # long enough to bridge the Python between a model's launches
     "POLITE": 50_000,  # from here on, a waiting thread offers its core to others
-    "DOZE": 2_000_000,  # from here on, a waiting caller sleeps between looks
     "STACK_BYTES": 16 << 20,
     "ACCEPTED": "inttoptr (i64 1 to ptr)",  # in a mailbox, while its thread is on the job
 }
@@ -22,6 +21,8 @@ TEXT = r"""
 @taken = global i64 0
 @demanded_at = internal global i64 0
 @sleep_bans = global i64 0
+; The cores for workers, if they are not to take those of the thread that starts them.
+@affinity = global [$AFFINITY_BYTES x i8] zeroinitializer, align 8
 
 declare void @llvm.prefetch.p0(ptr, i32, i32, i32)
 
@@ -287,6 +288,7 @@ define internal void @answer(ptr %job, i64 %me, ptr %mailbox) nounwind {
   unless extractvalue {ptr, i1} %swap, 1 {
     ret void
   }
+  $SEE_NEW_CODE
   %args = load ptr, ptr %job->args
   call void @llvm.prefetch.p0(ptr %args, i32 0, i32 3, i32 1)
   call void @wake_children(ptr %job, i64 %me)

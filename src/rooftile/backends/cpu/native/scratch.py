@@ -4,7 +4,7 @@ A worker keeps its own. A caller borrows one from a list, since a signal handler
 launch in the middle of a launch.
 """
 
-CONSTANTS = {"LARGE_SCRATCH": 128 << 10}
+CONSTANTS = {"LARGE_SCRATCH": 128 << 10, "HUGE_PAGE": 2 << 20}
 
 TEXT = r"""
 @spare_scratch = internal global ptr null

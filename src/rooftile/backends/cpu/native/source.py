@@ -30,6 +30,7 @@ def text(machine: Machine) -> str:
         **stints.CONSTANTS,
         **system.constants(machine),
         **{name: getattr(layouts, name) for name in ("BOOL", "INT", "F32", "F64", "NARROW_FLOAT")},
+        "AFFINITY_BYTES": layouts.AFFINITY_BYTES,
         "JOB_BYTES": layouts.JOB["size"],
         "STINT_BYTES": layouts.STINT["size"],
         "SCRATCH_BYTES": layouts.SCRATCH["size"],

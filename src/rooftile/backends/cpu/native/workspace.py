@@ -89,7 +89,7 @@ define internal void @close_job(ptr %job) nounwind {
 
 ; Lists the workspace, once no exclusive launch stands in its way. False if the job stops first.
 define internal i1 @take_turn(ptr %job, ptr %workspace) nounwind {
-  %me = call i64 @PyThread_get_thread_ident()
+  %me = call i64 @this_thread()
   store i64 %me, ptr %workspace->caller
   loop {
     call void @lock_spares()
@@ -132,7 +132,7 @@ define internal i64 @rivals(ptr %ours) nounwind {
     }
     if call i1 @meet(ptr %ours, ptr %workspace) {
       %caller = load i64, ptr %workspace->caller
-      %me = call i64 @PyThread_get_thread_ident()
+      %me = call i64 @this_thread()
       %exclusive = load i64, ptr %workspace->exclusive
       if icmp ne i64 %caller, %me {
         if icmp ne i64 %exclusive, 0 {

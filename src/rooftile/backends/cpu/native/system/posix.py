@@ -1,20 +1,7 @@
-"""Every call that the native code makes to the operating system, and the processor's own state."""
+"""What Linux and macOS have in common. Each gives its own constants."""
 
-from __future__ import annotations
-
-import mmap
-import signal
-import sys
-import time
-
-from rooftile.backends.cpu.machine import Machine
-from rooftile.backends.cpu.native.layouts import AFFINITY_BYTES
-
-_COMMON = r"""
+TEXT = r"""
 @thread_key = internal global i64 0
-@team_key = internal global i64 0
-; The cores for workers, if they are not to take those of the thread that starts them.
-@affinity = global [$AFFINITY_BYTES x i8] zeroinitializer, align 8
 
 declare void @_longjmp(ptr, i32) noreturn
 declare i32 @_setjmp(ptr) returns_twice
@@ -38,20 +25,9 @@ declare i32 @pthread_mutex_lock(ptr)
 declare i32 @pthread_mutex_unlock(ptr)
 declare i64 @pthread_self()
 declare i32 @pthread_setspecific(i64, ptr)
-declare i32 @sched_setaffinity(i32, i64, ptr)
 declare i32 @sched_yield()
 declare i32 @sigaction(i32, ptr, ptr)
 declare i32 @usleep(i32)
-
-; Python calls this once, before any launch. It gives an error number, or 0.
-define i32 @set_up() nounwind {
-  %failure = call i32 @pthread_key_create(ptr @thread_key, ptr null)
-  if icmp ne i32 %failure, 0 {
-    ret i32 %failure
-  }
-  %second_failure = call i32 @pthread_key_create(ptr @team_key, ptr null)
-  ret i32 %second_failure
-}
 
 ; Time, in nanoseconds.
 
@@ -129,21 +105,6 @@ define internal i64 @start_thread(ptr %function, ptr %argument, i64 %stack_bytes
 define internal i64 @this_thread() nounwind {
   %thread = call i64 @pthread_self()
   ret i64 %thread
-}
-
-; What this thread knows of its OpenMP team: see `guests`. It starts at 0.
-define internal i64 @team_note() nounwind {
-  %key = load i64, ptr @team_key
-  %value = call ptr @pthread_getspecific(i64 %key)
-  %note = ptrtoint ptr %value to i64
-  ret i64 %note
-}
-
-define internal void @set_team_note(i64 %note) nounwind {
-  %key = load i64, ptr @team_key
-  %value = inttoptr i64 %note to ptr
-  call i32 @pthread_setspecific(i64 %key, ptr %value)
-  ret void
 }
 
 define internal ptr @thread_value() nounwind {
@@ -230,107 +191,3 @@ define internal void @abandon(ptr %stint) nounwind {
   unreachable
 }
 """
-
-_LINUX = r"""
-define internal void @adopt_affinity() nounwind {
-  call i32 @sched_setaffinity(i32 0, i64 $AFFINITY_BYTES, ptr @affinity)  ; fails if it is empty
-  ret void
-}
-
-@threads_folder = private constant [16 x i8] c"/proc/self/task\00"
-
-declare i64 @syscall(i64, ...)
-
-; The process's threads, or 0. Each is a link to their folder. `stat` has no portable record.
-define internal i64 @count_threads() nounwind {
-  %status = alloca [32 x i64]
-  %failure = call i64 (i64, ...)
-      @syscall(i64 $STATX, i64 -100, ptr @threads_folder, i64 0, i64 4, ptr %status)
-  if icmp ne i64 %failure, 0 {
-    ret i64 0
-  }
-  %field = getelementptr i8, ptr %status, i64 16
-  %links = load i32, ptr %field
-  %wide = zext i32 %links to i64
-  %threads = sub i64 %wide, 2
-  ret i64 %threads
-}
-"""
-_MACOS = r"""
-define internal i64 @count_threads() nounwind {
-  ret i64 0
-}
-
-define internal void @adopt_affinity() nounwind {
-  ret void
-}
-"""
-
-# The floating-point mode is the rounding, and what happens to denormal numbers.
-_X86 = r"""
-define internal i64 @float_mode() nounwind {
-  %register = alloca i32
-  call void @llvm.x86.sse.stmxcsr(ptr %register)
-  %bits = load i32, ptr %register
-  %mode = zext i32 %bits to i64
-  ret i64 %mode
-}
-
-define internal void @set_float_mode(i64 %mode) nounwind {
-  %register = alloca i64
-  store i64 %mode, ptr %register
-  call void @llvm.x86.sse.ldmxcsr(ptr %register)
-  ret void
-}
-"""
-_ARM = r"""
-define internal i64 @float_mode() nounwind {
-  %mode = call i64 @llvm.aarch64.get.fpcr()
-  ret i64 %mode
-}
-
-define internal void @set_float_mode(i64 %mode) nounwind {
-  call void @llvm.aarch64.set.fpcr(i64 %mode)
-  ret void
-}
-"""
-_OTHER_PROCESSOR = r"""
-declare i32 @fegetround()
-declare i32 @fesetround(i32)
-
-define internal i64 @float_mode() nounwind {
-  %rounding = call i32 @fegetround()
-  %mode = zext i32 %rounding to i64
-  ret i64 %mode
-}
-
-define internal void @set_float_mode(i64 %mode) nounwind {
-  %rounding = trunc i64 %mode to i32
-  call i32 @fesetround(i32 %rounding)
-  ret void
-}
-"""
-
-
-def text(machine: Machine) -> str:
-    processor = _X86 if machine.is_x86 else _ARM if "neon" in machine.features else _OTHER_PROCESSOR
-    return _COMMON + (_LINUX if sys.platform == "linux" else _MACOS) + processor
-
-
-def constants(machine: Machine) -> dict[str, int | str]:
-    linux = sys.platform == "linux"
-    pause = "@llvm.x86.sse2.pause()" if machine.is_x86 else "@llvm.aarch64.isb(i32 15)"
-    return {
-        "AFFINITY_BYTES": AFFINITY_BYTES,
-        "HUGE_PAGE": 2 << 20,
-        "ADVICE": getattr(mmap, "MADV_HUGEPAGE", mmap.MADV_NORMAL),
-        # macOS's monotonic clock counts only microseconds.
-        "CLOCK": getattr(time, "CLOCK_UPTIME_RAW", time.CLOCK_MONOTONIC),
-        "STATX": 332 if machine.is_x86 else 291 if "neon" in machine.features else -1,
-        "SIGNAL": int(signal.SIGURG),
-        "SPARE_SIGNAL": signal.SIGRTMAX - 5 if linux else int(signal.SIGIO),
-        "SIGNAL_FLAGS_OFFSET": 136 if linux else 12,
-        # SA_RESTART, and SA_NODEFER since the handler may never return to unblock its signal.
-        "SIGNAL_FLAGS": 0x10000000 | 0x40000000 if linux else 0x2 | 0x10,
-        "PAUSE": f"call void {pause}" if machine.is_x86 or "neon" in machine.features else "",
-    }
