@@ -108,6 +108,13 @@ def check(x, host, axis=-1, descending=False):
     assert_same_bits(values, np.take_along_axis(host, order, axis))
 
 
+def check_topk(x, host, k, axis=-1):
+    order = stable_order(host, axis, descending=True).take(range(k), axis)
+    values, indices = ops.topk(x, k, axis)
+    np.testing.assert_array_equal(indices.numpy(), order)
+    assert_same_bits(values.numpy(), np.take_along_axis(host, order, axis))
+
+
 def check_random(device, seed, dtypes=TYPES):
     random, properties = np.random.default_rng(seed), rt.device(device).properties
     dtypes = [t for t in dtypes if any(known == t for known in properties.dtypes)]
@@ -119,7 +126,9 @@ def check_random(device, seed, dtypes=TYPES):
     axis, descending = random.choice([1, 1, 0]), random.random() < 0.5
     host = np.ascontiguousarray(host.T) if axis == 0 else host
     with rt.settings(threads=int(random.choice([1, 2, 3, 16]))):
-        check(rt.asarray(host, device), host, int(axis), descending)
+        check(x := rt.asarray(host, device), host, int(axis), descending)
+        if seed % 2:
+            check_topk(x, host, random.integers(length // 8, length + 1), int(axis))
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ from tests.ops.sorts import (
     assert_same_bits,
     check,
     check_random,
+    check_topk,
     stable_order,
     values_of,
 )
@@ -74,11 +75,11 @@ def test_random_sorts_on_a_cpu(seed):
 
 
 def test_a_cpu_stays_within_its_arrays(monkeypatch):
-    for name in ("sort_lines", "deal_chunks", "sort_buckets"):
+    for name in ("rank_lines", "sort_lines", "deal_chunks", "sort_buckets"):
         checked = rt.kernel(getattr(on_cores, name).__wrapped__, plane_dim=1)
         monkeypatch.setattr(on_cores, name, checked)
     for kind in KINDS:
-        for shape in ((5, 65), (2, 16_384), (2, 90_001)):
+        for shape in ((3, 5), (3, 32), (5, 65), (2, 16_384), (2, 90_001)):
             host = values_of(kind, shape, np.float64)
             order = ops.argsort.__wrapped__(host)  # past the launch lists of other tests
             np.testing.assert_array_equal(order, stable_order(host))
@@ -170,12 +171,9 @@ def test_a_graph_sorts_lines_of_changing_length():
 @on_every_device
 def test_topk_of_many_is_the_start_of_a_descending_sort(device):
     cases = [((3, 30), 12), ((2, 200), 90), ((2, 200), 200)]
-    for shape, k in cases + [((2, 50_000), k) for k in (999, 49_999) if device == "cpu"]:
+    for shape, k in cases + [((2, 50_000), k) for k in (1999, 49_999) if device == "cpu"]:
         host = values_of("mixed", shape, F32, seed=k)
-        order = stable_order(host, descending=True)[:, :k]
-        values, indices = ops.topk(rt.asarray(host, device), k)
-        np.testing.assert_array_equal(indices.numpy(), order)
-        assert_same_bits(values.numpy(), np.take_along_axis(host, order, 1))
+        check_topk(rt.asarray(host, device), host, k)
 
 
 @pytest.mark.parametrize("op", [ops.sort, ops.argsort])

@@ -25,8 +25,7 @@ from rooftile.ops._reductions.reducers import ordered_in
 Entry = tuple[Any, Any]  # a value and its index
 
 _NARROWING = 4  # a pass keeps at most one in this many elements
-_MOST_IN_HEAP = 8  # a larger k is found by a sort,
-_SORTED_SHARE = 256  # if it is also over one in this many elements
+_SORTED_SHARE = 48  # a sort is faster than a heap of over one in this many of a chunk
 
 
 def above(a: Any, b: Any) -> Any:
@@ -129,8 +128,9 @@ def tuned_topk(x: Any, values: Any, indices: Any, *, units: int, width: int, spa
     select[rt.cdiv(lines, units), units](x, places, values, indices, k, width)
 
 
-def _is_large(k: int, length: int) -> bool:
-    return k > _MOST_IN_HEAP and k * _SORTED_SHARE > length
+def _is_large(k: int, lines: Any) -> bool:
+    span = max(config["span"] for config in configs_for(lines))
+    return bool((k - 2) * _SORTED_SHARE > min(lines.shape[-1], span))
 
 
 @listed
@@ -153,7 +153,7 @@ def topk(x: Any, k: int, axis: int = -1, *, out: Any = None) -> tuple[Any, Any]:
         raise call.error("out[0] overlaps out[1]: pass separate memory")
     if 0 not in shape:
         lines = _axes.as_lines(call, axis, source, best, places)
-        if _is_large(k, source.shape[axis]):
+        if _is_large(k, lines[0]):
             from rooftile.ops._sort import (
                 tuned_sort,
             )  # a first call with a small k needs none of it

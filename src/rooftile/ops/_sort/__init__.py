@@ -20,25 +20,10 @@ from rooftile.ops._arguments import (
     streaming,
 )
 from rooftile.ops._sort.in_cubes import fits, sort_in_cubes
-from rooftile.ops._sort.keys import key_of
 from rooftile.ops._sort.on_cores import sort_on_cores
+from rooftile.ops._sort.ranking import rank_elements
 
 _STRIP = 16  # elements of a line that a copy takes before it turns to the next line
-
-
-@rt.kernel(checked=False)
-def rank_short(x: rt.Tensor, values: rt.Tensor, indices: rt.Tensor, flip: int) -> None:
-    """Each element goes after the lesser ones of its line, and the equal ones before it."""
-    *row, at = rt.position()
-    line, place = x[tuple(row)], rt.i32(0)
-    key = key_of(line[at], flip)
-    for other in range(len(line)):
-        found = key_of(line[other], flip)
-        place += rt.i32((found < key) | ((found == key) & (rt.i32(other) < rt.i32(at))))
-    if values is not None:
-        values[(*row, place)] = line[at]
-    if indices is not None:
-        indices[(*row, place)] = at
 
 
 @rt.kernel(checked=False)
@@ -69,7 +54,7 @@ def _as_rows(lines: Any) -> Any:
 def configs_for(x: Any) -> list[dict[str, int]]:
     properties = device_for(x).properties
     if properties.serial_units:
-        return [{"short": 32, "units": 1, "items": 1}]
+        return [{"short": 3, "units": 1, "items": 1}]
     tiles = [(256, 8), (256, 16), (128, 8), (64, 8)]
     return [
         {"short": 128, "units": units, "items": items}
@@ -99,7 +84,7 @@ def tuned_sort(
 
     whole = staged(values), staged(indices)
     if any_layout:
-        rank_short.over(x.shape)(x, *whole, flip)
+        rank_elements.over(x.shape)(x, *whole, flip)
     else:
         if not _is_rows(x):
             _copy(x, x := scratch(x, x.shape, x.dtype))

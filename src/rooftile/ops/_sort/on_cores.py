@@ -8,6 +8,7 @@ import rooftile as rt
 from rooftile.ops._arguments import device_for, scratch
 from rooftile.ops._sort.buckets import LEAST_BUCKETS, MOST_BUCKETS, deal_chunks
 from rooftile.ops._sort.pieces import SLACK, Entries, sort_buckets, sort_lines
+from rooftile.ops._sort.ranking import MOST_RANKED, rank_lines
 
 _TASK = 1 << 12  # the fewest elements that are worth a cube
 _SHARED = 1 << 14  # a longer line is shared among the cores, if there are few lines
@@ -28,8 +29,11 @@ def sort_on_cores(x: Any, values: Any, indices: Any, wanted: int, flip: int) -> 
 
     if length <= _SHARED or (length <= _CACHED and lines >= 2 * cores):
         tasks = min(lines, rt.cdiv(lines * length, _TASK), 8 * cores)
-        room = spare(tasks, length + SLACK)
-        sort_lines[tasks, 1](x, entries(tasks), room, values is not None, counted_in, flip)
+        if length <= (MOST_RANKED // 2 if x.dtype.itemsize == 8 else MOST_RANKED):
+            rank_lines[tasks, 1](x, values, indices, flip)
+        else:
+            room = spare(tasks, length + SLACK)
+            sort_lines[tasks, 1](x, entries(tasks), room, values is not None, counted_in, flip)
         return
 
     buckets = min(max(1 << length.bit_length() - 9, LEAST_BUCKETS), MOST_BUCKETS)
@@ -37,6 +41,6 @@ def sort_on_cores(x: Any, values: Any, indices: Any, wanted: int, flip: int) -> 
     counts = scratch(x, (lines, chunks, buckets), counted_in)
     starts, out = scratch(x, (lines, buckets + 1), counted_in), entries(lines)
     for moving in (False, True):
-        deal_chunks[lines * chunks, 1](x, counts, starts, out, moving, flip)
+        deal_chunks[lines * chunks, 1](x, counts, starts, out, moving, wanted, flip)
     tasks = 4 * chunks
     sort_buckets[lines * tasks, 1](out, spare(lines, length + tasks * SLACK), starts, wanted, flip)

@@ -18,10 +18,11 @@ SLACK = 16  # elements past the end of a task's spare memory, which a vector may
 
 _CROWDED = 16  # a bin of more elements is dealt again
 _FEW = 32  # a piece of no more is not dealt
-_FINE_BITS = 14  # a piece of up to 2 ** this many elements gets a bin for each
+_FINE_BITS = 14  # a piece gets a bin for every one or two elements, if that is at most 2 ** this
 _COARSE_BITS = 11  # a longer one gets at most 2 ** this many bins,
-_CHILD_BITS = 10  # of about 2 ** this many elements
+_CHILD_BITS = 9  # in place of 2 ** this many times as many
 _LEAST_BITS = 5
+_MAGNITUDES = 64  # a float is small if the range of its piece is this many times as large
 _BLOCK = _CROWDED << _COARSE_BITS  # holds any piece that is dealt finely, and any run of thin bins
 # A pass leaves at most 2 ** _COARSE_BITS crowded bins, and all but the first settle _LEAST_BITS.
 _MOST_WAITING = (64 // _LEAST_BITS + 2) << _COARSE_BITS
@@ -79,6 +80,16 @@ class PieceSorter:
         return least.min(), greatest.max()
 
     @rt.function
+    def is_even(self, piece: Entries, size: Any, least: Any, greatest: Any) -> Any:
+        """Whether even steps in value suit these floats better than steps in their keys.
+
+        Each doubling has as many keys, so those suit only floats of many magnitudes.
+        """
+        small = (value_of(greatest) - value_of(least)) / _MAGNITUDES
+        sizes = abs(value_of(self.keys_at(piece, (size - width()) // 2)))
+        return rt.i32((sizes > 0) & (sizes < small)).sum() <= width() // 2
+
+    @rt.function
     def starts_from_counts(self, bins: Any) -> Any:
         """Gives the greatest count."""
         before = most = rt.vector(self.counts.dtype(0), width())
@@ -94,16 +105,16 @@ class PieceSorter:
         """Deal a piece into `spare`. Gives the count of bins, and the most unequal keys in one."""
         counts, places = self.counts, self.places
         least, greatest = self.extremes(piece, size)
-        bits = bit_length(size - 1)
+        bits = max(bit_length(size - 1) - 1, _LEAST_BITS)
         if bits > _FINE_BITS:
             bits = min(max(bits - _CHILD_BITS, _LEAST_BITS), _COARSE_BITS)
         span = unsigned(greatest - least)
         shift = span.dtype(max(bit_length(span) - bits, 0)) & span.dtype.bits - 1
         bins = int(span >> shift) + 1
         if has_values(piece.values.dtype):
-            # Half of all keys are of floats under 2, so even steps in value mostly spread better.
             scale = ((1 << bits) - 2) / (value_of(greatest) - value_of(least))
             by_value = by_value and shift > 0 and 0 < scale < float("inf")
+            by_value = by_value and self.is_even(piece, size, least, greatest)
             bins = 1 << bits if by_value else bins
 
         for at in range(0, bins, width()):
