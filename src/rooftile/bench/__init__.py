@@ -7,6 +7,7 @@ SUITES = {
     "llama": "narrow weights: products beside NumPy, and a language model beside llama.cpp",
     "models": "whole models under torch.compile, beside eager torch, Inductor and ONNX Runtime",
     "tiles": "the tile tutorials' kernels beside torch, and how long they take to compile",
+    "sorting": "sort, argsort and a large topk beside NumPy and torch",
     "calls": "what a call costs: tiny ops and launches, turns with torch, and changing sizes",
     "startup": "the wait for a first answer, and what tuning costs a running program",
     "gpu": "an NVIDIA GPU: products beside cuBLAS and cuDNN, streams beside a copy, and the host",
