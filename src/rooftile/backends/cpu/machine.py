@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from dataclasses import dataclass
 from functools import cache
 
@@ -36,6 +37,8 @@ class Machine:
             reported["neon"] = True
             if "apple" in triple:
                 reported["dotprod"] = True
+            elif "linux" in triple:
+                reported |= _linux_arm_features()
         features = frozenset(name for name, present in reported.items() if present)
         disabled = frozenset(reported) - features
         return Machine(triple, llvm.get_host_cpu_name(), features, *_vectors(features), disabled)
@@ -70,6 +73,13 @@ class Machine:
         if self.vector_bytes == 64:
             flags.append("-prefer-256-bit")  # which LLVM's tuning for Intel's cores turns on
         return ",".join(flags)
+
+
+def _linux_arm_features() -> dict[str, bool]:
+    """Those that LLVM does not report, from the bits of the kernel's AT_HWCAP."""
+    auxiliary = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None)))
+    bits = auxiliary(16)
+    return {"fullfp16": bool(bits >> 10 & 1), "dotprod": bool(bits >> 20 & 1)}
 
 
 def _vectors(features: frozenset[str]) -> tuple[int, int]:
