@@ -18,7 +18,7 @@ if "llvmlite.binding" not in sys.modules:
 import llvmlite
 import llvmlite.binding as llvm
 
-__all__ = ["llvm", "lock", "pass_builder", "pass_manager"]
+__all__ = ["in_given_order", "llvm", "lock", "pass_builder", "pass_manager"]
 
 # LLVM's target machines serve one thread at a time, and a fork must not catch one in use.
 lock = forking.hold_across_fork(threading.RLock())
@@ -39,6 +39,20 @@ def pass_builder(target: Any, options: Any) -> Iterator[Any]:
         yield builder
     if callbacks:
         ctypes.pythonapi.free(ctypes.c_void_p(callbacks))
+
+
+@contextmanager
+def in_given_order() -> Iterator[None]:
+    """Machine code made in here is not reordered before it gets its registers.
+
+    The switch is one for the process, so other users of LLVM, such as Numba, wait meanwhile.
+    """
+    with llvm.ffi.lib._lock._lock:
+        try:
+            llvm.set_option("", "-enable-misched=false")
+            yield
+        finally:
+            llvm.set_option("", "-enable-misched=true")
 
 
 @contextmanager

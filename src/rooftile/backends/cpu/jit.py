@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
-from rooftile.backends.cpu.binding import llvm, lock, pass_builder, pass_manager
+from rooftile.backends.cpu.binding import in_given_order, llvm, lock, pass_builder, pass_manager
 from rooftile.backends.cpu.machine import SCHEDULED, VECTOR_LOOP, Machine
 from rooftile.errors import InternalError
 from rooftile.runtime import room
@@ -53,7 +53,10 @@ def _module(text: str, machine: Machine, optimize: bool) -> Iterator[Any]:
                 raise InternalError(f"generated LLVM IR is not valid: {error}") from None
             if optimize:
                 _optimize(module, target, text)
-            yield module
+            # ARM's scheduler starts loads early, and spills a block of sums to make room for them.
+            keeps_order = text.startswith(SCHEDULED) and "neon" in machine.features
+            with in_given_order() if keeps_order else nullcontext():
+                yield module
 
 
 def _context(text: str) -> Any:

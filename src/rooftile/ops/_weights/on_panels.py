@@ -250,7 +250,8 @@ def _tile_sums(
         _fetch_ahead(w.values, following, ahead >> 8, w.width // w.per_step, 0)
         ahead += pace
         vector = weights.load(term * w.width, w.width)
-        sums = tuple(map(multiply_add, [line[term] for line in lines], [vector] * len(sums), sums))
+        pairs = zip(lines, sums, strict=True)  # each factor is loaded as it is needed
+        sums = tuple([multiply_add(line[term], vector, total) for line, total in pairs])
     return sums
 
 

@@ -71,6 +71,8 @@ class Arithmetic:
                 return code.regrouped(args[0], element_of(op.dtype), op.type.width)
             case "dot4_ss" | "dot4_us" | "dot4_uu":
                 return self._products.dot4(op, *args)
+            case "add" if op.args[1].kind == "dot2":
+                return self._products.add_dot2(*args)
             case "lookup":
                 return self._lookup(op.attr, args[0])
             case "splat":

@@ -29,6 +29,7 @@ _VPDPBUSD: Forms = {
 }
 _SDOT: Forms = {4: ("dotprod", "aarch64.neon.sdot.v4i32.v16i8")}
 _UDOT: Forms = {4: ("dotprod", "aarch64.neon.udot.v4i32.v16i8")}
+_SMULL: Forms = {4: ("neon", "aarch64.neon.smull.v4i32")}
 
 _TOP_BITS = 0x80808080
 _MOST_IN_A_HALF = 2**15 - 1
@@ -64,20 +65,35 @@ class ByteProducts:
 
     def __init__(self, code: Code, features: frozenset[str]) -> None:
         self.code, self.features = code, features
+        self._halves = _SMULL if self._has(_SMULL) else _PMADDWD  # what multiplies those
         self._sums: dict[Reg, list[_Sum]] = {}
+        self._terms: dict[Reg, tuple[Reg, Reg]] = {}  # of each `dot2` that is still their sum
         self._uses: dict[Block, Counter[Op]] = {}
 
     def dot2(self, a: Reg, b: Reg) -> Reg:
         if a.bits != 32 or a.width < 2:
             return self._dot2_by_shifts(a, b)
-        pairs = zip(self._split(a, _PMADDWD), self._split(b, _PMADDWD), strict=True)
-        return self._joined([self._dot2(*pair) for pair in pairs], a)
+        pairs = list(zip(self._split(a, self._halves), self._split(b, self._halves), strict=True))
+        if self._halves is _PMADDWD:
+            return self._joined([self._dot2(*pair) for pair in pairs], a)
+        terms = zip(*(self._widening_products(*pair) for pair in pairs), strict=True)
+        low, high = (self._joined(list(parts), a) for parts in terms)
+        self._terms[result := self.code.binary("add", low, high)] = low, high
+        return result
+
+    def add_dot2(self, total: Reg, products: Reg) -> Reg:
+        """NEON adds each of the two products to a sum as it multiplies."""
+        if products not in self._terms:
+            return self.code.binary("add", total, products)
+        low, high = self._terms[products]
+        return self.code.binary("add", self._in_order("add", total, low), high)
 
     def dot4(self, op: Op, a: Reg, b: Reg, c: Reg) -> Reg:
         """Each result is written out whole, and LLVM drops those that only continue a chain."""
         before = self.code.unbranched
         ways = (_SDOT, self._by_neon), (_VPDPBUSD, self._by_vnni), (_PMADDUBSW, self._by_pairs)
-        forms, add = next((way for way in ways if self._has(way[0])), (_PMADDWD, self._by_halves))
+        otherwise = self._halves, self._by_halves
+        forms, add = next((way for way in ways if self._has(way[0])), otherwise)
         left, right = (
             [_Bytes(words, sign == "s", _greatest(arg)) for words in self._split(side, forms)]
             for side, sign, arg in zip((a, b), op.kind[-2:], op.args, strict=False)
@@ -182,10 +198,22 @@ class ByteProducts:
 
     def _dot2(self, a: Reg, b: Reg) -> Reg:
         lanes = a.width * a.bits // 32
+        if lanes in self._has(_SMULL):
+            return self.code.binary("add", *self._widening_products(a, b))
         if lanes not in self._has(_PMADDWD):
             return self._dot2_by_shifts(self._as(a, "i32"), self._as(b, "i32"))
         halves = self._as(a, "i16"), self._as(b, "i16")
         return self.code.call(_PMADDWD[lanes][1], Reg("", "i32", lanes), *halves)
+
+    def _widening_products(self, a: Reg, b: Reg) -> list[Reg]:
+        """Of the words' low halves, and of their high ones."""
+        code, sides = self.code, [self._as(x, "i16") for x in (a, b)]
+        sides = [code.shuffle(x, x, [0, 2, 4, 6, 1, 3, 5, 7]) for x in sides]
+        sides = [self._as(code.opaque(self._as(x, "i32")), "i16") for x in sides]
+        return [
+            code.call(_SMULL[4][1], Reg("", "i32", 4), *(code.shuffle(x, x, picks) for x in sides))
+            for picks in (range(4), range(4, 8))
+        ]
 
     def _dot2_by_shifts(self, a: Reg, b: Reg) -> Reg:
         code, half = self.code, a.bits // 2
