@@ -9,18 +9,25 @@ from hypothesis import settings
 
 from rooftile.ir.passes import pipeline
 
+pytest_plugins = ["tests.extras"]
 pipeline.VERIFY = True
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--store", help="a folder that keeps compiled kernels for the next run")
+
+
 def pytest_configure(config):
     """Keep tests away from the user's own store and settings."""
     for name in [name for name in os.environ if name.startswith("ROOFTILE_")]:
         del os.environ[name]
-    folder = os.environ["ROOFTILE_CACHE_DIR"] = tempfile.mkdtemp(prefix="rooftile-tests-")
-    config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    if not (folder := config.getoption("store")):
+        folder = tempfile.mkdtemp(prefix="rooftile-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    os.environ["ROOFTILE_CACHE_DIR"] = folder
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,7 @@ version=26.2.3
 prefix="$(cd "$(dirname "$0")/.." && pwd)/.tools/vulkan"
 
 skip() {
-    if [ "${CI:-}" = true ]; then
+    if [ "${REQUIRE_EXTRAS:-}" = true ]; then
         echo "error: no software Vulkan driver for the WebGPU tests: $1" >&2
         exit 1
     fi

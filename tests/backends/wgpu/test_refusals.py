@@ -194,7 +194,7 @@ def test_the_tuner_skips_each_of_them(gpu, monkeypatch):
 
 
 def test_ci_never_skips_these_tests(tmp_path, monkeypatch):
-    (make := tmp_path / "make").write_text('#!/bin/sh\necho "$CI"\n')
+    (make := tmp_path / "make").write_text('#!/bin/sh\necho "$REQUIRE_EXTRAS"\n')
     make.chmod(0o755)
     entry = Path(__file__).parents[3] / ".ci" / "run"
     if not entry.exists():
@@ -206,7 +206,7 @@ def test_ci_never_skips_these_tests(tmp_path, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(rt, "device", missing)
-        patch.delenv("CI", raising=False)
+        patch.delenv("REQUIRE_EXTRAS", raising=False)
         assert "no adapter" in why_no_webgpu.__wrapped__()
-        patch.setenv("CI", told.strip())
+        patch.setenv("REQUIRE_EXTRAS", told.strip())
         assert why_no_webgpu.__wrapped__() is None

@@ -1,0 +1,49 @@
+"""A pytest plugin. A test that needs a package which is not installed is skipped, and says so.
+
+Some packages do not exist for every system, or every Python. With REQUIRE_EXTRAS=true, as in
+.ci/run, each such skip is a failure.
+"""
+
+import os
+import re
+from importlib.util import find_spec
+
+import pytest
+
+OPTIONAL = {
+    *("cuda", "matplotlib", "numba", "ray", "threadpoolctl", "torch", "wgpu"),  # users' extras
+    *("huggingface_hub", "jinja2", "PIL", "safetensors", "tokenizers"),  # the examples'
+    *("build", "cloudpickle", "expecttest", "IPython", "joblib", "mpmath", "nvidia", "psutil"),
+    *("scipy", "transformers"),
+}
+# In a skip of pytest's, an error of this process, or the traceback of one that a test started.
+_MISSING = re.compile(r"No module named \\?'(\w+)\\?'")
+
+
+def required():
+    return os.environ.get("REQUIRE_EXTRAS") == "true"
+
+
+def _absent(text):
+    return sorted(name for name in OPTIONAL & set(_MISSING.findall(text)) if not find_spec(name))
+
+
+def _judge(report, path):
+    if report.skipped and required() and _absent(str(report.longrepr)):
+        report.outcome, report.longrepr = "failed", f"REQUIRE_EXTRAS is set: {report.longrepr[2]}"
+    elif report.failed and not required():
+        errors = re.findall(r"^E .*", str(report.longrepr), re.MULTILINE)
+        if names := _absent("\n".join(errors)):
+            reason = f"Skipped: {' and '.join(names)} is not installed"
+            report.outcome, report.longrepr = "skipped", (str(path), 0, reason)
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _judge((yield), collector.path)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _judge((yield), item.path)
