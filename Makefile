@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # Most of the test extra is never imported, so Python compiles what is, once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test torch-sweep lint wgsl-check gpu-check
+.PHONY: demo test torch-sweep lint wgsl-check gpu-check platform-check
 
 demo: $(VENV)/core.stamp
 	$(BIN)/rooftile demo
@@ -36,6 +36,10 @@ wgsl-check: $(VENV)/test.stamp
 gpu-check:
 	PYTHONPATH=src $(firstword $(wildcard $(BIN)/python) $(PYTHON)) tools/gpu_check.py \
 		$(if $(OUT),--output "$(OUT)")
+
+# Other processors, systems and versions. PARTS chooses among them, as in PARTS="neon 3.14t".
+platform-check:
+	$(PYTHON) tools/platform_check.py $(PARTS) $(if $(MINUTES),--minutes $(MINUTES))
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
