@@ -40,6 +40,10 @@ class Code:
     def __init__(self, *objects):
         self.objects = objects
 
+    @property
+    def library(self):
+        pytest.skip("it calls a kernel's functions itself, so its Python must be emulated too")
+
 
 # In the process of the tests.
 
