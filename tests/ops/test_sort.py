@@ -69,13 +69,22 @@ def test_a_cpu_sorts_keys_of_any_spread(kind, dtype):
     check_kind("cpu", kind, (2, 20_000), dtype, descending=True)
 
 
+def test_a_network_sorts_every_length_and_puts_back_zeros_and_nans():
+    for length in (*range(1, 140), 255, 257, 1000, 1024):
+        host = values_of("extremes" if length % 3 else "normal", (19, length), F32, seed=length)
+        order = stable_order(host, descending=length % 2 == 0)
+        want = np.take_along_axis(host, order, 1)
+        assert_same_bits(ops.sort(host, descending=length % 2 == 0), want)
+        assert_same_bits(ops.sort(host.T.copy(), 0, descending=length % 2 == 0).T, want)
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_random_sorts_on_a_cpu(seed):
     check_random("cpu", seed, [F32, I64])
 
 
 def test_a_cpu_stays_within_its_arrays(monkeypatch):
-    for name in ("rank_lines", "sort_lines", "deal_chunks", "sort_buckets"):
+    for name in ("sort_by_network", "rank_lines", "sort_lines", "deal_chunks", "sort_buckets"):
         checked = rt.kernel(getattr(on_cores, name).__wrapped__, plane_dim=1)
         monkeypatch.setattr(on_cores, name, checked)
     for kind in KINDS:
@@ -83,6 +92,10 @@ def test_a_cpu_stays_within_its_arrays(monkeypatch):
             host = values_of(kind, shape, np.float64)
             order = ops.argsort.__wrapped__(host)  # past the launch lists of other tests
             np.testing.assert_array_equal(order, stable_order(host))
+    for shape in ((8, 8), (37, 509)):
+        host = values_of("extremes", shape, np.float64)
+        want = np.take_along_axis(host, stable_order(host), 1)
+        assert_same_bits(ops.sort.__wrapped__(host), want)
 
 
 def test_denormals_are_sorted_where_the_processor_takes_them_for_zero():

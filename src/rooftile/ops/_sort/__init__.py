@@ -1,4 +1,4 @@
-"""Stable sorts. Short lines are ranked where they lie, and others are sorted as dense rows."""
+"""Stable sorts. Short lines are sorted where they lie, and others as dense rows."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from rooftile.ops._arguments import (
     streaming,
 )
 from rooftile.ops._sort.in_cubes import fits, sort_in_cubes
-from rooftile.ops._sort.on_cores import sort_on_cores
+from rooftile.ops._sort.on_cores import sort_on_cores, sort_side_by_side, suits_network
 from rooftile.ops._sort.ranking import rank_elements
 
 _STRIP = 16  # elements of a line that a copy takes before it turns to the next line
@@ -74,9 +74,13 @@ def configs_for(x: Any) -> list[dict[str, int]]:
 def tuned_sort(
     x: Any, values: Any, indices: Any, descending: bool, *, short: int, units: int, items: int
 ) -> None:
-    """Either result may be None. If they are shorter than `x`, they get each line's first."""
+    """One result may be None. Two may be shorter than `x`, and get the start of each line."""
     flip, length = -int(descending), x.shape[-1]
     wanted, any_layout = (indices if values is None else values).shape[-1], length <= short
+    on_cores = device_for(x).properties.serial_units
+    if on_cores and indices is None and suits_network(x):  # which takes any strides
+        sort_side_by_side(x, values, flip)
+        return
 
     def staged(out: Any) -> Any:
         direct = out is None or (wanted == length and (any_layout or _is_rows(out)))
@@ -89,7 +93,7 @@ def tuned_sort(
         if not _is_rows(x):
             _copy(x, x := scratch(x, x.shape, x.dtype))
         rows, sorted_rows, places = (_as_rows(lines) for lines in (x, *whole))
-        if device_for(x).properties.serial_units:
+        if on_cores:
             sort_on_cores(rows, sorted_rows, places, wanted, flip)
         else:
             sort_in_cubes(rows, sorted_rows, places, flip, units, items)

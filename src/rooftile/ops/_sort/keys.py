@@ -1,4 +1,4 @@
-"""The order of a sort, as signed ints. Kernels move elements as they are, and compare their keys.
+"""The order of a sort, as signed ints: kernels compare the keys of elements.
 
 Equal elements have equal keys: both zeros, and all NaNs. No float is compared, so a device that
 takes denormals for zero sorts them right. `flip` is 0, or -1 to turn the order round.
@@ -34,6 +34,19 @@ def key_of(element: Any, flip: Any) -> Any:
     else:
         key = wide(element)
     return key ^ wide(flip)
+
+
+def element_of(key: Any, dtype: DType, flip: Any) -> Any:
+    """An element with this key. Of the zeros and of the NaNs, it is one without a sign."""
+    key, least = key ^ key.dtype(flip), -(2 ** (dtype.bits - 1))
+    if dtype.is_float:
+        return rt.bitcast(_SIGNED[dtype.bits](rt.where(key < 0, least - key, key)), dtype)
+    return dtype(key ^ least if dtype.kind == "u" else key)
+
+
+def same_bits(a: Any, b: Any) -> Any:
+    """Of two floats."""
+    return rt.bitcast(a, _SIGNED[a.dtype.bits]) == rt.bitcast(b, _SIGNED[b.dtype.bits])
 
 
 def unsigned(key: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import rooftile as rt
 from rooftile.ops._arguments import device_for, scratch
 from rooftile.ops._sort.buckets import LEAST_BUCKETS, MOST_BUCKETS, deal_chunks
+from rooftile.ops._sort.network import MOST_IN_NETWORK, MOST_LANES, sort_by_network
 from rooftile.ops._sort.pieces import SLACK, Entries, sort_buckets, sort_lines
 from rooftile.ops._sort.ranking import MOST_RANKED, rank_lines
 
@@ -15,7 +16,28 @@ _SHARED = 1 << 14  # a longer line is shared among the cores, if there are few l
 _CACHED = 1 << 18  # and one longer than this in any case
 
 
+def _for_keys_of(x: Any, length: int) -> int:
+    """A limit of a method that compares vectors, which hold half as many keys of 64 bits."""
+    return length // 2 if x.dtype.itemsize == 8 else length
+
+
+def suits_network(x: Any) -> bool:
+    """Whether `sort_side_by_side` takes these lines, and is the fastest way to their values."""
+    longest = _for_keys_of(x, MOST_IN_NETWORK)
+    return len(x.shape) == 2 and x.shape[1] <= longest and x.shape[0] >= MOST_LANES
+
+
+def sort_side_by_side(x: Any, values: Any, flip: int) -> None:
+    lines, length = x.shape
+    most = min(lines // MOST_LANES, 4 * device_for(x).properties.cores)
+    turned = length >= MOST_LANES and x.strides[1] == values.strides[1] == x.dtype.itemsize
+    sort_by_network[min(rt.cdiv(lines * length, _TASK), most), 1](x, values, flip, turned)
+
+
 def sort_on_cores(x: Any, values: Any, indices: Any, wanted: int, flip: int) -> None:
+    if indices is None and suits_network(x):
+        sort_side_by_side(x, values, flip)
+        return
     (lines, length), cores = x.shape, device_for(x).properties.cores
     counted_in = rt.i32 if length < 2**31 else rt.i64
 
@@ -29,7 +51,7 @@ def sort_on_cores(x: Any, values: Any, indices: Any, wanted: int, flip: int) -> 
 
     if length <= _SHARED or (length <= _CACHED and lines >= 2 * cores):
         tasks = min(lines, rt.cdiv(lines * length, _TASK), 8 * cores)
-        if length <= (MOST_RANKED // 2 if x.dtype.itemsize == 8 else MOST_RANKED):
+        if length <= _for_keys_of(x, MOST_RANKED):
             rank_lines[tasks, 1](x, values, indices, flip)
         else:
             room = spare(tasks, length + SLACK)

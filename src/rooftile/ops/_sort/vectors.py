@@ -23,10 +23,11 @@ def bit_length(number: Any) -> Any:
 
 
 @rt.function
-def covering(start: Any, stop: Any) -> Iterator[Any]:
+def covering(start: Any, stop: Any, step: int = 0) -> Iterator[Any]:
     """Starts of vectors that cover a range. The last overlaps the one before, or what precedes."""
-    for at in range(start, stop, width()):
-        yield min(at, stop - width())
+    step = step or width()
+    for at in range(start, stop, step):
+        yield min(at, stop - step)
 
 
 def running_sum(vector: Any) -> Any:
