@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from rooftile import ops as ops
     from rooftile import tile as tile
     from rooftile import tune as tune
+    from rooftile.gradients.tape import Tape
     from rooftile.graphs import graph
     from rooftile.language.api import *  # noqa: F403
     from rooftile.runtime.array import Array, asarray, empty, zeros
@@ -38,6 +39,7 @@ __all__ = [
     "InvalidConfig",
     "KernelError",
     "LaunchError",
+    "Tape",
     "Tensor",
     "TuneError",
     "Work",
@@ -149,6 +151,7 @@ if not TYPE_CHECKING:
         "runtime.array": "Array asarray empty zeros",
         "runtime.registry": "device devices synchronize",
         "runtime.settings": "settings",
+        "gradients.tape": "Tape",
         "graphs": "graph",
         "tune": "Work autotune",
         "tune.profile": "profile",

@@ -156,7 +156,7 @@ def test_overlap_is_noticed_at_each_call():
         norm(x[:4], x[2:6])
 
 
-def test_writes_to_tensors_are_counted_and_gradients_refused():
+def test_writes_to_tensors_are_counted_and_gradients_recorded():
     held = torch.zeros(4)
 
     @rt.graph
@@ -167,8 +167,8 @@ def test_writes_to_tensors_are_counted_and_gradients_refused():
         before = held._version
         step(torch.ones(3))
         assert held._version > before
-    with pytest.raises(rt.Error, match="requires grad"):
-        step(torch.ones(3, requires_grad=True))
+    step(x := torch.ones(3, requires_grad=True))
+    assert torch.autograd.grad(held.sum(), x)[0].tolist() == [2, 2, 2]
 
 
 def test_threads_share_a_graph():

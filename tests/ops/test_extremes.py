@@ -81,7 +81,7 @@ def test_a_long_row_is_summed_as_well_as_a_short_one():
 
 
 def test_the_gradient_of_a_norm_of_huge_values():
-    from rooftile.torch.library.gradients import norm_gradient
+    from rooftile.ops._rows.gradients import norm_gradient
 
     host, grad = noise((2, 64)) * np.float32(1e25), noise((2, 64), seed=1)
     x = torch.tensor(host, dtype=torch.float64, requires_grad=True)

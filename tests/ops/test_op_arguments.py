@@ -51,7 +51,7 @@ REFUSALS = {
     "normal: dtype is i32": lambda: ops.normal(3, seed=1, dtype=rt.i32),
     "normal: shape .* none negative": lambda: ops.normal(-3, seed=1),
     "uniform: out is on cpu, and not on sim": lambda: ops.uniform(4, seed=1, device="sim", out=ROW),
-    "gelu: .* requires grad": lambda: ops.gelu(torch.ones(3, requires_grad=True)),
+    "prod has no gradient": lambda: ops.prod(torch.ones(3, requires_grad=True)),
 }
 
 

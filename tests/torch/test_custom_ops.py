@@ -8,7 +8,7 @@ from tests.ops.streaming import untuned  # noqa: F401
 torch = pytest.importorskip("torch")
 
 import rooftile.torch as rtt  # noqa: E402
-from rooftile.torch.library import gradients  # noqa: E402
+from rooftile.ops._rows import gradients  # noqa: E402
 
 F = torch.nn.functional
 

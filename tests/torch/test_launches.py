@@ -55,10 +55,8 @@ def test_a_write_is_seen_by_autograd_and_a_read_is_not(write, dtype):
 
 
 @every_writer
-@pytest.mark.parametrize("needs", [0, 1], ids=["input", "output"])
-def test_a_tensor_that_needs_gradients_is_refused_while_they_are_on(write, needs):
-    arguments = torch.ones(4), torch.zeros(4)
-    arguments[needs].requires_grad_()
+def test_a_leaf_that_needs_gradients_is_written_only_while_they_are_off(write):
+    arguments = torch.ones(4), torch.zeros(4, requires_grad=True)
     for _ in range(2):
         with pytest.raises(rt.Error, match="requires grad"):
             write(*arguments)

@@ -3,6 +3,7 @@
 SUITES = {
     "matmul": "ops.matmul beside the faster of NumPy and torch",
     "kernels": "plain kernels beside Numba, Taichi, Warp and Halide, and what a launch costs",
+    "gradients": "simulations forward and backward, beside adjoints by hand, Warp and JAX",
     "ops": "reductions, norms, attention and convolution beside torch, and GPT-2",
     "llama": "narrow weights: products beside NumPy, and a language model beside llama.cpp",
     "models": "whole models under torch.compile, beside eager torch, Inductor and ONNX Runtime",

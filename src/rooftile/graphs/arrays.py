@@ -495,8 +495,8 @@ class ParameterGraphArray(TorchGraphArray):
     def _own(self) -> StandIn:
         if self._kind.torch.is_grad_enabled():
             refuse(
-                "this tensor requires grad, and no gradient would be recorded. Use its "
-                "`.detach()`, or `torch.no_grad()`"
+                "this tensor requires grad, and no gradient would be recorded. Pass it to the "
+                "graph as an argument, or use its `.detach()` or `torch.no_grad()`"
             )
         return super()._own
 

@@ -13,6 +13,7 @@ from rooftile.graphs.notes import GraphRecorder
 from rooftile.graphs.refusals import GraphRefusal, raised_at, refusal
 from rooftile.language.core.trace import tracing
 from rooftile.language.watching.profile_hook import call_with_hook
+from rooftile.runtime.differentiating import recorder_for
 from rooftile.runtime.lists.description import ArgumentForm, Handling, Undescribable
 from rooftile.runtime.lists.planning import SpareMemory
 from rooftile.runtime.lists.reading import ListRules
@@ -50,8 +51,8 @@ class GraphLists(LaunchLists):
 def record(
     lists: GraphLists, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
-    if current.observed or current.recorder or tracing.trace:
-        return function(*args, **kwargs)  # a profile, or the tuner, must see each launch
+    if current.observed or current.recorder or tracing.trace or recorder_for(args, kwargs):
+        return function(*args, **kwargs)  # a profile, the tuner or a tape must see each launch
     recorder = GraphRecorder(lists.rules)
     try:
         stand_ins = lists.read(recorder, (args, kwargs))

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from rooftile.runtime.device import Operand
+
+_DATA = object.__basicsize__  # where an ndarray keeps its address
+_word_at = ctypes.c_int64.from_address
 
 
 class _Memory:
@@ -17,8 +21,7 @@ class _Memory:
 
 
 def address_of(array: np.ndarray[Any, Any]) -> int:
-    address: int = array.__array_interface__["data"][0]
-    return address
+    return _word_at(id(array) + _DATA).value
 
 
 def array_at(

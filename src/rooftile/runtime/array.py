@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from rooftile.errors import KernelIndexError, LaunchError
 from rooftile.ir.types import ARRAY_DTYPES, DType, f32, find_dtype
 from rooftile.runtime import dlpack, registry, tensors
 from rooftile.runtime.addresses import address_of
-from rooftile.runtime.device import Device
+from rooftile.runtime.device import Device, Operand
 from rooftile.runtime.operands import (
     Pinned,
     allocate,
@@ -25,6 +25,8 @@ from rooftile.runtime.operands import (
     pinned_device,
     to_operand,
 )
+from rooftile.runtime.overlap import overlap
+from rooftile.runtime.settings import current
 from rooftile.runtime.symbolic.numbers import whole
 
 _MAX_AXES = 64  # NumPy's limit
@@ -38,7 +40,7 @@ def _by_value(compare: Callable[[Any, Any], Any]) -> Callable[[Array, object], A
     def method(self: Array, other: object) -> Any:
         if isinstance(other, Array) or (is_array(other) and not isinstance(other, bytes)):
             other = _host_values(other, "other", None)
-        result = compare(self.numpy()[()], other)
+        result = compare(self._device._read(self._operand)[()], other)
         return bool(result) if isinstance(result, np.bool_) else result
 
     return method
@@ -105,7 +107,11 @@ class Array(Pinned):
 
     def numpy(self) -> np.ndarray[Any, Any]:
         """A copy on the host."""
-        return self._device._read(self._operand)
+        made = self._device._read(operand := self._operand)
+        if current.tape is not None:
+            with current.tape.copying(operand, made):
+                pass
+        return made
 
     def __getitem__(self, index: Any) -> Array:
         parts = [_basic(part) for part in (index if isinstance(index, tuple) else (index,))]
@@ -130,8 +136,9 @@ class Array(Pinned):
             host = np.broadcast_to(host, target.shape)
         except ValueError:
             raise LaunchError(f"cannot assign shape {host.shape} to shape {target.shape}") from None
-        note_written(self)
-        self._device._write(target, host)
+        with _copying(values, target):
+            note_written(self)
+            self._device._write(target, host)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -209,7 +216,7 @@ class Array(Pinned):
             raise TypeError(
                 f"an array of shape {self.shape} is not one number: index it, or use a.numpy()"
             )
-        return self.numpy().item()
+        return self._device._read(self._operand).item()
 
     def _on_host(self, shared: bool) -> np.ndarray[Any, Any]:
         operand = self._operand
@@ -238,6 +245,10 @@ def asarray(x: Any, device: str | Device | None = None, *, dtype: Any = None) ->
     wanted = None if dtype is None else _dtype(dtype)
     taken = x if wanted is None and is_array(x) else _converted(x, wanted)
     operand = to_operand(taken, "x")
+    if current.tape is not None and taken is not x and is_array(x):
+        if not overlap(source := to_operand(x, "x"), operand):  # it has been converted
+            with current.tape.copying(source, operand):
+                pass
     home = pinned_device(x) or pinned_device(operand)
     target = home if device is None and home else registry.device(device)
     lender = None
@@ -251,7 +262,8 @@ def asarray(x: Any, device: str | Device | None = None, *, dtype: Any = None) ->
         return Array(operand, target, lender)
     values = _host_values(operand, "x", None)
     result = empty(values.shape, values.dtype, target)
-    target._write(result._operand, values)
+    with _copying(operand, result._operand):
+        target._write(result._operand, values)
     return result
 
 
@@ -270,6 +282,10 @@ def zeros(shape: Any, dtype: Any = f32, device: str | Device | None = None) -> A
     result = empty(extents, element, target)
     result[...] = 0
     return result
+
+
+def _copying(source: Any, target: Operand) -> AbstractContextManager[None]:
+    return nullcontext() if current.tape is None else current.tape.copying(source, target)
 
 
 def _converted(x: Any, dtype: DType | None) -> Any:

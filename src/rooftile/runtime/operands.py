@@ -174,13 +174,13 @@ def device_of(operand: Operand) -> Device:
 
 
 def note_written(obj: object) -> None:
-    """Tell autograd that a tensor has changed, so that it refuses to use a stale saved copy."""
+    """Tell autograd that a tensor will change, so that it refuses to use a stale saved copy."""
     if isinstance(obj, Pinned):
         if obj._lender:
             loan = obj._lender[0]
-            loan.native._increment_version((loan.tensor,))
+            tensors.write_counter(loan.native)((loan.tensor,))
     elif torch := torch_of(obj):
-        torch._C._increment_version((obj,))  # its public wrapper takes three times as long
+        tensors.write_counter(torch._C)((obj,))
 
 
 def allocate(device: Device, shape: tuple[int, ...], dtype: DType) -> Operand:

@@ -100,7 +100,7 @@ class _Stamp:
             return self
         own = vars(state)
         chosen = state.device, state.threads, own.get("tune_effort"), own.get("cache_dir")
-        key = *chosen, state.observed, state.recorder is None, os.getpid()
+        key = *chosen, state.observed, state.recorder is None, state.tape is None, os.getpid()
         state.stamp = self._numbers.setdefault(key, next(self._counter))
         return state.stamp
 
@@ -116,6 +116,7 @@ class _Current(threading.local):
     thread_limit: int | None = None  # threadpoolctl's. It is set on the class, for all threads.
     observed: bool = False  # whether launches pass through observers
     recorder: Any = None  # the `lists.recorder.Recorder` that notes this thread's launches
+    tape: Any = None  # the `gradients.recording.TapeRecording` that this thread's launches go to
     stamp: int = _Stamp()  # type: ignore[assignment]
 
     def __reduce__(self) -> str:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -15,6 +16,7 @@ import numpy as np
 
 from rooftile.errors import LaunchError
 from rooftile.ir.types import ARRAY_DTYPES, DType, find_dtype
+from rooftile.runtime.settings import current
 
 _AS_AN_OP = "call an op of rooftile.torch, or wrap the call with torch.library.custom_op"
 
@@ -85,6 +87,34 @@ class Loan:
         )
 
 
+# By the address of a storage's C++ object: a weak reference to its `gradients.WatchedStorage`,
+# if a backward pass will read some of it in place.
+watched: dict[int, Callable[[], Any]] = {}
+
+
+def watcher_of(storage: Any) -> Any:
+    known = watched.get(storage._cdata)
+    return known and known()
+
+
+@cache
+def write_counter(native: Any) -> Callable[[tuple[Any, ...]], None]:
+    """What to call with the tensors that a launch is about to write. `native` is `torch._C`."""
+    increment = native._increment_version  # its public wrapper takes three times as long
+
+    def count_writes(tensors: tuple[Any, ...]) -> None:
+        if not watched:
+            return increment(tensors)  # type: ignore[no-any-return]
+        pairs = [(x, found) for x in tensors if (found := watcher_of(x.untyped_storage()))]
+        for tensor, watcher in pairs:
+            watcher.about_to_write_all(tensor)
+        increment(tensors)
+        for _, watcher in pairs:
+            watcher.counted()
+
+    return count_writes
+
+
 def is_watching(torch: Any) -> bool:
     """Whether torch may be tracing, or be in a mode that changes what tensors mean."""
     native = torch._C
@@ -152,7 +182,9 @@ def _unseen_by_torch(torch: Any, tensor: Any, name: str) -> str | None:
         )
     if tensor.requires_grad and torch.is_grad_enabled():
         remedy = f"pass {name}.detach(), or call under torch.no_grad()"
-        return f"requires grad, and no gradient would be recorded: {remedy}"
+        if current.tape is not None:
+            return f"requires grad, but an rt.Tape is recording, and torch would not be: {remedy}"
+        return f"requires grad, and no gradient would be recorded here: {remedy}"
     forward = torch.autograd.forward_ad
     if tensor.layout is torch.strided and forward.unpack_dual(tensor).tangent is not None:
         remedy = f"call an op of rooftile.torch, or pass {name}.detach()"

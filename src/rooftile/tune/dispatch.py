@@ -15,12 +15,13 @@ from typing import TYPE_CHECKING, Any
 
 from rooftile.errors import InvalidConfig, TuneError
 from rooftile.runtime import forking
+from rooftile.runtime.differentiating import recorder_for, unrecorded
 from rooftile.runtime.lists.description import Undescribable
 from rooftile.runtime.lists.recorder import Recorder
 from rooftile.runtime.lists.table import MISS, LaunchLists
 from rooftile.runtime.operands import is_array
 from rooftile.runtime.overlap import overlap
-from rooftile.runtime.settings import current, recorded_by
+from rooftile.runtime.settings import current, recorded_by, settings
 from rooftile.runtime.symbolic.numbers import Size
 from rooftile.tune.keys import arguments, guards
 from rooftile.tune.keys.definition import Definition
@@ -131,6 +132,7 @@ class Dispatcher:
         self.definition = definition
         self._rules = guards.ChoiceRules()
         self.lists = LaunchLists(self._rules, _MOST_LISTS)
+        self._rehearsed = LaunchLists(self._rules, _MOST_LISTS)  # for calls that need gradients
         self._lock = forking.lock()
         self._efforts: set[str] = set()  # at which choices have been made
         self._stand = [True]  # emptied once those no longer do
@@ -203,6 +205,8 @@ class Dispatcher:
         """Without `keep`, the choice is for this call alone."""
         if recorder := current.recorder:
             return self._record(recorder, values)
+        if recorder_for(values, {}):
+            return self.run(values, self._config_for_gradients(values))
         self._explain_if_asked(values)
         with self._chooser(values, run=True) as chooser:
             recorder = self._read(values) if keep else None  # before the call changes them
@@ -217,10 +221,32 @@ class Dispatcher:
             )
         return choice.returned
 
+    def _config_for_gradients(self, values: tuple[Any, ...]) -> dict[str, Any]:
+        """Chosen on copies, so that a tape or autograd sees one run, and none that is undone."""
+        # At `auto`, a ranked function is tuned by its real calls, and never keeps one waiting.
+        is_auto = self.definition.ranked and current.tune_effort == "auto"
+        with unrecorded(), settings(tune_effort="off") if is_auto else nullcontext():
+            stamps, key = (current.stamp, current.thread_limit), self._own_key(values)
+            entry = self._rehearsed.replay(*stamps, *values, *key)
+            if entry is not MISS and not (entry.watch and entry.watch(values)):
+                return entry.config  # type: ignore[no-any-return]
+            with self._chooser(values, run=False) as chooser:
+                recorder, choice = self._read(values), chooser.choose()
+                chooser.arm(choice.config, choice.result)
+            if recorder and chooser.lasting:
+                self._require_choices(recorder)
+                self._rehearsed.keep(
+                    recorder, _Entry(choice.config.values, chooser.watch, 0, False, False)
+                )
+            return choice.config.values
+
+    def _own_key(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
+        return (key := _OwnKey(own(*values)), key.hash) if (own := self.definition.key) else ()
+
     def _read(self, values: tuple[Any, ...]) -> Recorder | None:
         """A recording that holds only the guards for the key of this call."""
         definition, recorder = self.definition, Recorder(self._rules)
-        own_key = (key := _OwnKey(definition.key(*values)), key.hash) if definition.key else ()
+        own_key = self._own_key(values)
         try:
             with self._lock:
                 constants = [*guards.constant_leaves(definition, values), *own_key]
@@ -262,7 +288,7 @@ class Dispatcher:
     def explain(self, values: tuple[Any, ...], given: dict[str, Any]) -> Record:
         if pinned := [name for name, value in given.items() if value is not _UNSET]:
             raise TuneError(f"a pinned call is not tuned: call explain without {pinned[0]!r}")
-        with self._chooser(values, run=False) as chooser:
+        with unrecorded(), self._chooser(values, run=False) as chooser:
             return chooser.explain()
 
     def _key_source(self) -> str:

@@ -12,6 +12,7 @@ from rooftile.language.launch.rules import LaunchRules
 from rooftile.runtime import registry
 from rooftile.runtime.array import Array
 from rooftile.runtime.device import Device
+from rooftile.runtime.differentiating import recorder_for, unrecorded
 from rooftile.runtime.lists.description import WithAttributes
 from rooftile.runtime.lists.table import MISS, LaunchLists
 from rooftile.runtime.observe import Launch, observe
@@ -49,7 +50,11 @@ def listed(function: Callable[_P, _R]) -> LibraryOp[_P, _R]:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         result = lists.replay(current.stamp, current.thread_limit, args, kwargs)
-        return lists.run(unpacked, args, kwargs) if result is MISS else result
+        if result is not MISS:
+            return result
+        if recorder := recorder_for(args, kwargs):
+            return recorder.op(call, args, kwargs)
+        return lists.run(unpacked, args, kwargs)
 
     return explained(call)
 
@@ -60,7 +65,7 @@ def explained(op: Callable[_P, _R]) -> LibraryOp[_P, _R]:
     def explain(*args: Any, **kwargs: Any) -> Record:
         """The record of this call's tuning. Nothing is written."""
         try:
-            with explaining(), observe(lambda launch, run: None, alone=True):
+            with unrecorded(), explaining(), observe(lambda launch, run: None, alone=True):
                 op(*args, **kwargs)
         except Explained as found:
             return found.record
@@ -72,13 +77,14 @@ def explained(op: Callable[_P, _R]) -> LibraryOp[_P, _R]:
 
         launches: list[Launch] = []
         device = registry.idle_device(target) if target else registry.device()
-        if target:
-            args = tuple(_placed(x, device) for x in args)
-            kwargs = {name: _placed(x, device) for name, x in kwargs.items() if name != "device"}
         with (
+            unrecorded(),
             settings(device=device),
             observe(lambda launch, _: launches.append(launch), alone=True),
         ):
+            if target:
+                args = tuple(_placed(x, device) for x in args)
+                kwargs = {key: _placed(x, device) for key, x in kwargs.items() if key != "device"}
             op(*args, **kwargs)
         return [compiled_for(e.device._target, e.program, e.grid, e.args) for e in launches]
 

@@ -57,9 +57,9 @@ def test_a_graph_on_tensors_goes_on_torchs_stream(cuda, stand_in):
         assert stand_in.launches[-1][0] == cuda.Current.stream
 
 
-def test_a_tensor_that_needs_a_gradient_is_refused_by_a_warm_launch(cuda):
+def test_a_tensor_that_needs_a_gradient_is_not_served_by_a_warm_launch(cuda):
     x = filled(cuda, (8,))
     for _ in range(2):
         affine.over(8)(x, 2.0, 1.0, x)
-    with pytest.raises(rt.LaunchError, match="requires grad"):
-        affine.over(8)(x.detach().requires_grad_(), 2.0, 1.0, x)
+    with pytest.raises(rt.LaunchError, match="a leaf that requires grad"):
+        affine.over(8)(x, 2.0, 1.0, x.detach().requires_grad_())

@@ -40,13 +40,15 @@ from rooftile.runtime.device import Device
 from rooftile.runtime.operands import (
     Pinned,
     as_parts,
+    device_of,
     is_array,
     is_writeable,
     pinned_device,
+    to_operand,
     to_view,
 )
 from rooftile.runtime.settings import current
-from rooftile.runtime.symbolic.arrays import StandIn
+from rooftile.runtime.symbolic.arrays import Disguised, StandIn
 from rooftile.runtime.symbolic.numbers import Size, typed, value_of, whole
 from rooftile.runtime.symbolic.worksheet import Symbol
 from rooftile.runtime.tensors import PLAIN
@@ -270,6 +272,14 @@ def _is_number(x: Any) -> bool:
     )
 
 
+def _is_one_float(x: Any) -> bool:
+    """Whether it is a 0-d array of floats, which the host can read."""
+    if getattr(x, "shape", None) != () or not is_array(x) or isinstance(x, StandIn | Disguised):
+        return False
+    dtype = find_dtype(getattr(x, "dtype", None))
+    return dtype is not None and dtype.is_float
+
+
 def _typed(x: Any, dtype: DType, name: str) -> Any:
     if x is MISSING:
         _fail(name, "is missing")
@@ -311,6 +321,10 @@ def describer_for(role: ParameterRole) -> Describer:
         assert dtype is not None
         if not role.alone and not _is_number(x):
             return describe(x, name, values, owners)
+        if dtype.is_float and _is_one_float(x):
+            owners.append((len(values), x))  # for its gradient
+            view = to_operand(x, name)
+            x = float(device_of(view)._read(view))
         if dtype.is_complex:
             return describe(_typed(x, dtype, name), name, values, owners)
         values.append(_typed(x, dtype, name))

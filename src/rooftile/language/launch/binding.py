@@ -56,7 +56,7 @@ class BoundLaunch:
         self._kernel = kernel
         self._shape, self.grid, self._plan = read_place(place)
         args = args if self._plan is None else (self._plan, *args)
-        self._signatures, self.values, self._owners = kernel.parameters.describe(args, kwargs)
+        self._signatures, self.values, self.owners = kernel.parameters.describe(args, kwargs)
         self._shape = with_short_rows(self._shape, self.grid, self.values)
 
     def _leaves(self) -> list[tuple[Any, str]]:
@@ -82,23 +82,23 @@ class BoundLaunch:
     def run(self) -> None:
         if (recorder := current.recorder) and self._kernel.is_users:
             recorder.require(self._kernel.unchanged)
-        found = self._fitting()
+        found = self.specialisation()
         if recorder and found.fresh:
             recorder.require_trace(found.fresh, reads_arrays=found.reads_arrays)
-        found.launch(self.grid, self.values, self._owners)
+        found.launch(self.grid, self.values, self.owners)
 
     def backward(self, active: frozenset[int]) -> Backward:
         """The way back to the values at these places. Ask for it before the launch is run."""
         from rooftile.language.launch.derivative import Derivative
 
-        found = self._fitting()
+        found = self.specialisation()
         if found.derivative is None or not found.derivative.is_fresh():
             request = self._request(found.device.properties, found.narrow)
             with recorded_by(None), _collector.paused():
                 found.derivative = Derivative(request, found.device)
         return found.derivative.backward(active, self.grid, self.values)
 
-    def _fitting(self) -> Specialisation:
+    def specialisation(self) -> Specialisation:
         found = self._specialisation(small=True)
         if found.narrow and not fits_32_bits(self.grid, found.units, self.values):
             if i64 not in found.device.properties.dtypes:

@@ -32,6 +32,7 @@ from rooftile.language.launch.rules import LaunchRules
 from rooftile.language.launch.specialisation import fits_32_bits
 from rooftile.language.rewriting.twins import PythonSource
 from rooftile.runtime import registry
+from rooftile.runtime.differentiating import recorder_for, unrecorded
 from rooftile.runtime.lists.table import MISS, LaunchLists
 from rooftile.runtime.settings import current
 
@@ -52,13 +53,20 @@ class Launcher:
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
         lists = self._kernel._lists
         if lists.replay(current.stamp, current.thread_limit, self._place, args, kwargs) is MISS:
-            lists.run(self._kernel._launch, self._place, args, kwargs)
+            if recorder := recorder_for(args, kwargs):
+                recorder.launch(self._bound, args, kwargs)
+            else:
+                lists.run(self._kernel._launch, self._place, args, kwargs)
+
+    def _bound(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> BoundLaunch:
+        return BoundLaunch(self._kernel._definition(), self._place, args, kwargs)
 
     def compile(self, *args: Any, target: str | None = None, **kwargs: Any) -> Compiled:
         """The code for these arguments, on their device or for a `target` such as "cpu:neon"."""
         from rooftile.language.launch.compiled import compiled_for
 
-        launch = BoundLaunch(self._kernel._definition(), self._place, args, kwargs)
+        with unrecorded():
+            launch = self._bound(args, kwargs)
         chosen = registry.target(target) if target else launch.device()._target
         small = fits_32_bits(launch.grid, 1024, launch.values)
         program = launch.trace(chosen.properties, small, stored=False).program

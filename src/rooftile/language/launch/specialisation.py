@@ -79,7 +79,7 @@ class Specialisation:
                 raise LaunchError(f"{self.name} writes to {name}, which is read-only. Pass a copy")
         place = program.params.index
         self._unordered = {(place(a), place(b)): at for (a, b), at in program.unordered.items()}
-        self._names = [name for _, name in parameters]
+        self.names = [name for _, name in parameters]
         self._max_grid = () if program.over_rank else device.properties.max_cube_count
         self._program = program
         self.derivative: Derivative | None = None  # made when a launch first needs gradients
@@ -90,7 +90,7 @@ class Specialisation:
 
             self._sharing = Sharing(program)
 
-    def _executable(self, grid: tuple[int, ...], values: list[Any]) -> Executable:
+    def executable(self, grid: tuple[int, ...], values: list[Any]) -> Executable:
         if self._run is not None:
             return self._run
         variant = self._sharing.variant(grid, values)
@@ -99,17 +99,17 @@ class Specialisation:
                 self._variants[variant] = self.device._load(variant.program())
         return self._variants[variant]
 
-    def _check(self, grid: tuple[int, ...], values: list[Any]) -> None:
+    def check(self, grid: tuple[int, ...], values: list[Any]) -> None:
         for i in self.writes:
             if overlaps_itself(values[i]):
                 raise LaunchError(
-                    f"{self.name} writes to {self._names[i]}, whose elements share memory, as a "
+                    f"{self.name} writes to {self.names[i]}, whose elements share memory, as a "
                     "broadcast array's do. Pass a copy"
                 )
         for (i, j), site in self._unordered.items():
             if overlap(values[i], values[j]):
                 raise LaunchError(
-                    f"{self._names[i]} and {self._names[j]} share memory, so in {self.name} this "
+                    f"{self.names[i]} and {self.names[j]} share memory, so in {self.name} this "
                     "must wait for the other units. But only some of the cube's units come here, "
                     "and the rest may be waiting for them. Pass a copy, or move it after the "
                     f"branch or the loop in which they part\n{site}"
@@ -120,10 +120,13 @@ class Specialisation:
             raise LaunchError(f"a launch of {grid} is past the {limit} of {self.device}")
 
     def launch(self, grid: tuple[int, ...], values: list[Any], owners: Owners) -> None:
-        self._check(grid, values)
-        if 0 in grid:
-            return
-        run = self._executable(grid, values)
+        self.check(grid, values)
+        if 0 not in grid:
+            self.run(grid, values, owners)
+
+    def run(self, grid: tuple[int, ...], values: list[Any], owners: Owners) -> None:
+        """A launch that has passed `check`, and is not empty."""
+        run = self.executable(grid, values)
         if recorder := current.recorder:
             grid, values = recorder.launch(self.device, run, grid, values, self.writes)
         for i, owner in owners:

@@ -29,6 +29,7 @@ from rooftile.runtime.symbolic.arrays import MemoryBlock
 from rooftile.runtime.symbolic.launches import BlockView
 from rooftile.runtime.symbolic.numbers import word_of
 from rooftile.runtime.symbolic.worksheet import ObjectSlot, Step
+from rooftile.runtime.tensors import write_counter
 
 
 class LaunchList(NamedTuple):
@@ -179,7 +180,7 @@ class _Assembler:
         for block in self._recorder.written:
             if isinstance(block.kind, Tensors):
                 own.append(block.array)
-                count = block.kind.torch._C._increment_version
+                count = write_counter(block.kind.torch._C)
             else:
                 self._sheet.call(note_written, block.array)
         if own:

@@ -16,7 +16,6 @@ Each object gives the address of its type, and then:
 
 from __future__ import annotations
 
-import ctypes
 import operator
 from collections.abc import Callable
 from dataclasses import fields
@@ -29,14 +28,12 @@ import numpy as np
 
 from rooftile.ir.types import find_dtype
 from rooftile.runtime import dlpack, tensors, torch_access
+from rooftile.runtime.addresses import address_of
 from rooftile.runtime.device import DeviceView
 from rooftile.runtime.operands import WRITEABLE, Pinned, is_array, to_operand
 
 MOST_WORDS = 1 << 16  # in the description of a call
 ALIGNED = 0x100  # NumPy's flag
-
-_DATA = object.__basicsize__  # where an ndarray keeps its address
-_word_at = ctypes.c_int64.from_address
 
 
 class ArgumentForm(IntEnum):
@@ -137,7 +134,7 @@ def array_words(x: Any) -> tuple[Any, ...]:
         memory, offset = operand.memory, operand.offset
         address = getattr(memory, "address", 0) + offset
     else:
-        address = _word_at(id(operand) + _DATA).value
+        address = address_of(operand)
     if torch := tensors.PLAIN.get(type(x)):
         on_a_gpu = isinstance(operand, DeviceView)
         place = address % 16 | x.get_device() + 1 << 8 if on_a_gpu else address % dtype.itemsize

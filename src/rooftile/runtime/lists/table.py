@@ -84,7 +84,7 @@ class LaunchLists:
 
     def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Call a function of the library's, and record it if nothing else is."""
-        if current.recorder is None and not current.observed:
+        if current.recorder is None and not current.observed and current.tape is None:
             recorder = Recorder(self.rules)
             try:
                 stand_ins = self.read(recorder, arguments)

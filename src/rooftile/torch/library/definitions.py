@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from rooftile import ops
-from rooftile.torch.library import gradients
+from rooftile.ops._rows import gradients
 from rooftile.torch.library.registration import define
 
 

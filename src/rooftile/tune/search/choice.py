@@ -240,7 +240,7 @@ class Chooser:
         attempt = Attempt(self._definition, self._problem, config, result, required, allowed)
         if self._running is None:
             return attempt.rehearse()
-        self._arm(config, result)
+        self.arm(config, result)
         choice = attempt.run(self._invoker(), self._running(), saving=self._saves(config, result))
         if choice.suspect and result:  # too late for this call, but the next one is tuned
             self._results.outdate(self._device, result)
@@ -268,12 +268,12 @@ class Chooser:
     def _run_plainly(self, config: Config, result: Result | None) -> Choice:
         returned = None
         if self._running:
-            self._arm(config, result)
+            self.arm(config, result)
             with self._running():
                 returned = self._invoke(config.values, *self._problem.values)
         return Choice(config, result, returned, len(result.kernels) if result else 0)
 
-    def _arm(self, config: Config, result: Result | None) -> None:
+    def arm(self, config: Config, result: Result | None) -> None:
         """Before the run, which may change the inputs."""
         self.watch = None
         if not (result and self._effort):
