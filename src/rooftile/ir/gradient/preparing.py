@@ -13,6 +13,7 @@ from rooftile.ir.analyses.polynomials import Polynomials
 from rooftile.ir.builder import Builder
 from rooftile.ir.gradient.nesting import LOOPS, Nesting, is_pure
 from rooftile.ir.nodes import Block, Buffer, Op, Program, Slot
+from rooftile.ir.ops import FITS
 from rooftile.ir.passes.simplify import simplify
 from rooftile.ir.passes.slots import is_visible
 from rooftile.ir.passes.unroll import unroll_loops
@@ -44,12 +45,14 @@ def separate_form(original: Program) -> Program:
     _join_updates(program)
     _reuse_elements(program, set(program.buffers("load")))
     simplify(program)
+    if _count_in_closed_form(program):
+        simplify(program)
     _hoist(program)
     return program
 
 
 def _plainly(b: Builder, op: Op) -> Op | None:
-    if op.kind in ("print", "prefetch"):
+    if op.kind in ("print", "prefetch") or (op.kind == "check" and op.args[0].kind in FITS):
         return None
     if op.kind not in ("load", "store") or len(op.args) < 3 + (op.kind == "store"):
         return op
@@ -151,6 +154,44 @@ def _join_updates(program: Program) -> None:
 
     rewrite(program, rule)
     simplify(program)
+
+
+def _count_in_closed_form(program: Program) -> bool:
+    """Give an int that grows by a constant in each pass as a formula, which need not be kept."""
+    b, changed = Builder(program), False
+    for loop in [op for op in program.body.walk() if op.kind in LOOPS]:
+        body, home = loop.blocks[0], loop.block
+        sets = Counter(op.attr for op in body.walk() if op.kind == "set")
+        steps = {
+            op.args[0].args[0]: op.args[0].args[1]
+            for op in body.ops
+            if op.kind == "set" and sets[op.attr] == 1 and _is_step(op, body)
+        }
+        if not (steps and home) or (loop.args and loop.args[2].constant != 1):
+            continue
+        if loop.kind == "loop":
+            loop.kind, loop.type, loop.attr = "for", program.index.scalar, None
+            loop.args = b.index(0), b.index(program.index.bounds[1]), b.index(1)
+        for get, step in steps.items():
+            start, at = Op("get", get.type, attr=get.attr), body.ops.index(get)
+            start.block = home
+            home.ops.insert(home.ops.index(loop), start)
+            with b.inside(formula := Block()):
+                passes = b.cast(b.apply("sub", loop, loop.args[0]), get.dtype)
+                get.kind, get.args, get.attr = "add", (start, b.apply("mul", passes, step)), None
+            for op in formula.ops:
+                op.block = body
+            body.ops[at:at] = formula.ops
+        changed = True
+    return changed
+
+
+def _is_step(assignment: Op, body: Block) -> bool:
+    total = assignment.args[0]
+    if total.kind != "add" or not total.dtype.is_int or total.args[1].constant is None:
+        return False
+    old = total.args[0]
+    return old.kind == "get" and old.attr is assignment.attr and old.block is body
 
 
 def _hoist(program: Program) -> None:

@@ -81,7 +81,7 @@ class Aliasing:
         if op.kind == "loop":
             return frozenset()
         bounds = [arg.constant for arg in op.args]
-        surely_runs = None not in bounds and bounds[2] and range(*bounds)
+        surely_runs = bounds and None not in bounds and bounds[2] and range(*bounds)
         return end if surely_runs else end | before
 
     def _event(self, op: Op, event: ArrayEvent, facts: _Facts) -> _Facts:
