@@ -15,13 +15,14 @@ from rooftile.ir.passes.tiles.looping.nests import Nest
 from rooftile.ir.passes.tiles.looping.storage import Place, Registers, swapped_halves
 from rooftile.ir.passes.tiles.writer import TileWriter
 from rooftile.ir.tiles import Fold, Int, Sizes, chunks, without
-from rooftile.ir.types import SIGNED, DType, Type
+from rooftile.ir.types import SIGNED, DType, Type, bool_
 
 Partial = Sequence[Op]  # a partial result: one vector or scalar for each of a fold's values
 Allocate = Callable[[Sizes, DType, str], Storage]
 
 _LANE = ""  # the axis of the partial results in one vector
 _BEATS = {"max": 1, "min": -1}  # the order of a total and a term that replaces it
+_OF_MASKS = "and", "or"  # a CPU tests all of a mask's lanes in one instruction
 _BLOCK = 16  # about how many terms, or blocks of them, a float sum adds in a row
 _LIGHT = 12  # the weight of operands that leave registers for four totals
 _LONG_ROW = 1 << 15  # elements. Its quarters are each many pages
@@ -114,10 +115,15 @@ class TileReduction:
         return [w.pack(column) for column in zip(*each, strict=True)]
 
     @property
-    def _is_extreme(self) -> bool:
+    def _kind(self) -> str | None:
+        """That of the one op which combines two partial results, if it takes no more."""
         body, result = self.fold.body, self.fold.body.results[0]
-        plain = body.block.ops == [result] and result.args == body.params
-        return plain and result.kind in _BEATS and result.dtype.is_float and self.w.target.serial
+        return result.kind if body.block.ops == [result] and result.args == body.params else None
+
+    @property
+    def _is_extreme(self) -> bool:
+        floats = self.fold.body.results[0].dtype.is_float
+        return self._kind in _BEATS and floats and self.w.target.serial
 
     def _extreme(self, kind: str, total: Op, term: Op) -> Op:
         """As `max` or `min`, but a NaN sets every bit. On a CPU that beats choosing it."""
@@ -229,7 +235,9 @@ class TileReduction:
 
     def _number(self, value: Partial, down_to: int = 0) -> Partial:
         """Fold a vector in halves, to a number or to a vector of that width."""
-        w = self.w
+        w, first = self.w, value[0]
+        if not down_to and first.type.width and first.dtype is bool_ and self._kind in _OF_MASKS:
+            return [w.pure("reduce", bool_.scalar, first, attr=self._kind)]
         while (width := value[0].type.width) > down_to:
             halves = range(width // 2), range(width // 2, width)
             low, high = (
