@@ -124,7 +124,7 @@ class Streamed(CpuConfig):
     def plan(self, call: CallTraits, k: int) -> Plan:
         rows, columns = self.leaf
         levels = Levels.leaf(m=rows, n=columns, k=self.block[2])
-        levels = levels.walk(m=cdiv(FEW_ROWS, rows) if rows > 2 else 1)
+        levels = levels.walk(m=cdiv(self.block[0], rows))
         levels = levels.walk(n=cdiv(STREAMED_BYTES // call.itemsize, columns))
         # In a stage, the rows of `a` are at fixed distances, and need no registers.
         readers = (Reader.CYCLIC, Reader.IN_PLACE) if rows > 2 and call.terms == 1 else IN_PLACE

@@ -75,6 +75,13 @@ class Ranking:
     def b_bytes(self) -> int:
         return self.problem.n * self.problem.k * self.problem.dtype.itemsize
 
+    @property
+    def a_is_far(self) -> bool:
+        """Whether it is tall, and competes for the last cache with `b`, the sums and other work."""
+        problem = self.problem
+        size = problem.m * problem.k * problem.dtype.itemsize
+        return problem.m > _SHORTEST_BLOCK and size >= problem.properties.cache_bytes[-1] // 8
+
     def leaves(self, narrowest: int = 1) -> list[Leaf]:
         """Register tiles. The second has less padding on few rows, and needs fewer loads."""
         vectors = max(narrowest, min(self.vectors, self.problem.n // self.lanes))
@@ -124,8 +131,10 @@ class Ranking:
         """
         problem, (leaf, *others) = self.problem, self.leaves(narrowest)
         terms = 2 if problem.dtype is i8 else 1  # in a word
-        # Where `a` is packed, that is done again for each block of `b`, so those are wide.
-        room, tallest = (9 / 16, TALLEST // 2) if "a" in packs else (9 / 32, TALLEST)
+        # Each block of `b` takes another pass over `a`. If that packs it or comes from afar, the
+        # blocks are wide.
+        room = 9 / 16 if "a" in packs or (self.a_is_far and not gathers) else 9 / 32
+        tallest = TALLEST // 2 if "a" in packs else TALLEST
         # Few rows use each panel briefly, so it should stay near. But a copy needs long rows.
         if "a" not in packs and problem.m <= 4 * FEW_ROWS and (gathers or not problem.b_along_n):
             room /= 2
@@ -195,7 +204,9 @@ class Ranking:
         vectors = max(1, min(4 if rows <= 2 else self.vectors, problem.n // self.lanes))
         leaf, width = (rows, vectors * self.lanes), STREAMED_BYTES // self.itemsize
         depth = 16 if rows > 2 else 8
-        block = FEW_ROWS if rows > 2 else rows, width // max(1, problem.m // 4), depth
+        # Room for rows that are not there would leave the sums only some of a cache's sets.
+        height = max(problem.m, FEW_ROWS // 2) if rows > 2 else rows
+        block = height, width // max(1, problem.m // 4), depth
         ways = math.prod(self.sharings(leaf, width, (_READ, _READ))[0])
         parts = max(d for d in range(1, ways + 1) if ways % d == 0 and d * 64 <= max(problem.k, 64))
         found = [Streamed(leaf, block, (1, ways)), Streamed(leaf, block, (1, ways // parts), parts)]
@@ -236,13 +247,10 @@ def plans(problem: MatmulProblem) -> Sequence[CpuConfig | ByStride]:
     if m <= 2:
         return [deep, shallow, *streamed, *in_place[:1]]
     cached = ranking.b_bytes <= problem.properties.cache_bytes[-1] // 2
-    fallback = flat if m > 8 and cached else shallow
-    if in_place and (
-        ranking.b_bytes <= 8 * ranking.own_cache or (m > 4 and cached) or n <= 16 * ranking.lanes
-    ):
-        return [ByStride(in_place[0], fallback), *in_place[1:], flat, deep, shallow]
-    if m > 8 and cached:
-        return [flat, packed[0], deep]
     if not ranking.as_is:
-        return [shallow, deep, *streamed, flat]
-    return [ByStride(deep, shallow), *streamed, *in_place[:1], flat]
+        return [flat, packed[0], deep] if m > 8 and cached else [shallow, deep, *streamed, flat]
+    # In place, a tile goes down the columns of `b`, which is slow where its rows lie far apart.
+    short_rows = n <= (64 if cached else 16) * ranking.lanes
+    if short_rows or ranking.b_bytes <= 4 * ranking.own_cache:
+        return [ByStride(in_place[0], shallow), *in_place[1:], flat, deep, shallow]
+    return [ByStride(deep, shallow), shallow, *streamed, in_place[0], flat]
