@@ -22,6 +22,7 @@ _BY_LOADERS = LoadSpecialization(Role.LOAD_ONLY, Role.LOAD_ONLY)
 _GROUP = 4  # planes that multiply matrices together
 _MOST_PARTS = 16
 _KEYS_IN_A_STEP = 96  # on a CPU: whole register tiles, whose scores stay in the nearest cache
+_MOST_QUERIES = 128  # in a block on a CPU
 _WORTH_A_MERGE = 512  # keys
 _WIDEST_VALUES = 256  # features of a value in one cube
 
@@ -105,6 +106,7 @@ class AttentionProblem(NamedTuple):
     dtype: Any
     properties: Any
     masked: bool = False
+    banded: bool = False  # whether it is causal, or has a window
 
     @staticmethod
     def of(k: Any, out: Any, mask: Any = None) -> AttentionProblem:
@@ -174,7 +176,7 @@ def _on_vectors(problem: AttentionProblem) -> list[Blocks]:
     """Vectors run along the queries: four of them, unless most would be padding.
 
     Where the blocks are too few to share out evenly, the cores split long keys, or take smaller
-    blocks.
+    blocks. Long queries that see every key take larger ones, which share each step's packing.
     """
     lanes, cores = _lanes(problem), problem.properties.cores
     queries = 4 * lanes if _is_brief(problem) else min(max(problem.queries, lanes), 4 * lanes)
@@ -182,6 +184,10 @@ def _on_vectors(problem: AttentionProblem) -> list[Blocks]:
     half, wider = (replace(usual, queries=max(n, lanes)) for n in (queries // 2, queries * 3 // 2))
     found: list[Blocks] = [usual, half, *[wider] * (problem.queries > 2 * queries)]
     cubes = problem.heads * rt.cdiv(problem.queries, queries)
+    tall = min(4 * queries, _MOST_QUERIES)
+    plenty = problem.queries >= 4 * tall and problem.heads * problem.queries >= 8 * cores * tall
+    if plenty and not (problem.masked or problem.banded or problem.is_small):
+        return [replace(usual, queries=tall), *found]
     if cubes > 4 * cores or cores == 1 or problem.is_small:
         return found
     if (parts := min(cores, _MOST_PARTS, problem.keys // _WORTH_A_MERGE)) > 1:

@@ -42,8 +42,8 @@ FLASH, MERGE, BACKWARD = _kernels(flash), _kernels(merge), _kernels(backward)
 FOR_QUERIES, FOR_KEYS = _kernels(backward_for_queries)[False], _kernels(backward_for_keys)[False]
 
 
-def _configs(k: Any, mask: Any, out: Any) -> list[list[dict[str, Any]]]:
-    problem = AttentionProblem.of(k, out, mask)
+def _configs(k: Any, mask: Any, out: Any, causal: bool | Band) -> list[list[dict[str, Any]]]:
+    problem = AttentionProblem.of(k, out, mask)._replace(banded=causal is not False)
     return _tiers(candidates(problem), problem.queries > 1 and problem.rounded().is_small)
 
 
