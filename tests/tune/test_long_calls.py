@@ -42,9 +42,9 @@ def spin(x, out, rounds, last_error):
 @pytest.mark.parametrize(("error", "outcome"), [(0, "winner"), (1, "wrong")])
 def test_an_ops_winner_on_a_part_is_checked_whole(monkeypatch, error, outcome):
     monkeypatch.setattr("rooftile.tune.keys.definition.in_library", lambda _: True)
-    whole, run_whole = [], trial.Trial._run_whole
+    whole, run_whole = [], trial.Trial.warm_up
     monkeypatch.setattr(
-        trial.Trial, "_run_whole", lambda self, c: whole.append(c.rank) or run_whole(self, c)
+        trial.Trial, "warm_up", lambda self, c: whole.append(c.rank) or run_whole(self, c)
     )
     configs = [{"rounds": n, "error": error * (n == 40)} for n in (8000, 16000, 40)]
 

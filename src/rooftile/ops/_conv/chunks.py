@@ -20,8 +20,9 @@ from rooftile.ops._arguments import (
     to_view,
     unravel,
 )
+from rooftile.ops._conv.implicit import multiply_patches
 from rooftile.ops._conv.window import Window, inside
-from rooftile.ops._matmul import tensor_plans, tuned
+from rooftile.ops._matmul import tensor_plans
 from rooftile.ops._matmul.plan import MatmulProblem, Plan, rounded_sizes
 from rooftile.tile import Reader, View
 
@@ -127,7 +128,4 @@ def matrix_conv(
 ) -> None:
     """`weights`, `c` and `bias` have the batch axes of the `PatchChunks` that the rest describe."""
     patches = PatchChunks(x, sizes, int(x.shape[-1]), window, channels_last)
-    if channels_last:
-        tuned.launch(patches, weights, c, bias, epilogue, plan, weights.shape[-2])
-    else:
-        tuned.launch(weights, patches, c, bias, epilogue, plan, weights.shape[-1])
+    multiply_patches(patches, weights, c, bias, epilogue, plan)

@@ -113,7 +113,13 @@ def implicit_matmul(
     if channels_last and isinstance(plan, CpuConfig):  # it copies whole runs, whatever the window
         window = AnyWindow(**vars(window))
     patches = Patches(x, rows, sizes, window, channels_last, by_tap, dense)
-    if channels_last:
+    multiply_patches(patches, weights, c, bias, epilogue, plan)
+
+
+def multiply_patches(
+    patches: Any, weights: Any, c: Any, bias: Any, epilogue: Any, plan: Plan | CpuConfig
+) -> None:
+    if patches.channels_last:
         tuned.launch(patches, weights, c, bias, epilogue, plan, weights.shape[-2])
     else:
         tuned.launch(weights, patches, c, bias, epilogue, plan, weights.shape[-1])

@@ -132,11 +132,7 @@ class Slice:
     def _is_near_the_bound(self, leader: Entrant) -> bool:
         if (bound := self._bound) is None or bound.roofline() is None:
             return False
-
-        def is_under() -> bool:
-            return bound.limit is not None and leader.samples.confirmed_under(bound.limit, 2)
-
-        near = is_under() and bound.holds() and is_under()  # checking the ceiling may raise it
+        near = bound.is_reached(lambda limit: leader.samples.confirmed_under(limit, 2))
         distance = 0.0 if near else max(bound.distance(leader.best), 1 - _THRESHOLD)
         self._usage = replace(self._usage, distance=distance)
         return near

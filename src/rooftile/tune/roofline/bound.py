@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from rooftile.tune.record import Roofline
 from rooftile.tune.roofline.ceilings import Ceilings
@@ -21,7 +22,7 @@ class Bound:
         # Checking memory's ceiling takes a working set of its own. Later, that would come on top
         # of the tuner's copies of the arguments.
         if work.bytes >= _LARGE_BYTES and self._memory > self._compute:
-            self.holds()
+            self._holds()
 
     def _read(self) -> None:
         self._compute, self._memory = self._ceilings._terms(self._work)
@@ -36,7 +37,15 @@ class Bound:
             return None
         return self._least / self._threshold + self._overhead
 
-    def holds(self) -> bool:
+    def is_reached(self, is_under: Callable[[float], bool]) -> bool:
+        """Whether samples are under the limit, and still are once the ceiling has been checked."""
+
+        def passes() -> bool:
+            return self.limit is not None and is_under(self.limit)
+
+        return passes() and self._holds() and passes()
+
+    def _holds(self) -> bool:
         """Check the ceiling, once. That may lower `limit`."""
         if self._trusted is None:
             self._trusted = self._ceilings._check(self._work)

@@ -168,9 +168,8 @@ class Race:
         return [entrant for entrant in self._live if entrant.samples.confirmed_under(limit, 2)]
 
     def _reached_bound(self) -> bool:
-        # Checking the ceiling may raise it, so the samples are judged again afterwards.
-        return bool(
-            self._under_limit() and self._bound and self._bound.holds() and self._under_limit()
+        return self._bound is not None and self._bound.is_reached(
+            lambda _: bool(self._under_limit())
         )
 
     def _give_up_on_hopeless(self) -> None:

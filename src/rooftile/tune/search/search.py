@@ -27,7 +27,7 @@ from rooftile.tune.search.race import Entrant, Race
 from rooftile.tune.search.rejection import Rejected, no_winner
 from rooftile.tune.search.results import Result
 from rooftile.tune.search.rules import disabled
-from rooftile.tune.search.trial import Distrusted, Trial
+from rooftile.tune.search.trial import Distrusted, Trial, TrialInParts
 
 _REJECTED = ("invalid", "failed", "wrong")
 _CLEARLY = 0.9
@@ -84,7 +84,9 @@ class Search:
         with rehearsing(self._definition, self._problem, detached=detached) as sandbox:
             self._load = LoadMeter(began_quiet=self._began_quiet)
             in_parts = self._definition.is_op and self._effort is not Effort.FULL
-            trial = Trial(self._definition, self._problem.device, sandbox, in_parts=in_parts)
+            trial = (TrialInParts if in_parts else Trial)(
+                self._definition, self._problem.device, sandbox
+            )
             for _, group in groupby(self._entrants, key=lambda entrant: entrant.config.group):
                 heat = Race(trial, self._bound, self._effort, lambda e: listener(self._event(e)))
                 if outcome := heat.run(list(group), ordered=self._ordered):
@@ -135,7 +137,7 @@ class Search:
 
     def _confirm(self, winner: Entrant, trial: Trial) -> None:
         """A winner that was timed on a part of its cubes must pass whole, and be faster whole."""
-        if winner.config not in trial.unchecked:
+        if not (isinstance(trial, TrialInParts) and winner.config in trial.unchecked):
             return
         trusted = next(each for each in self._entrants if each.config is trial.trusted)
         try:

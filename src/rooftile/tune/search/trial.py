@@ -54,15 +54,9 @@ def _write_result(reference: Function, target: Operand, *values: Any) -> None:
 
 
 class Trial:
-    def __init__(
-        self, definition: Definition, device: Device, sandbox: Rehearsal, *, in_parts: bool = False
-    ) -> None:
-        """`in_parts`: an op's long call is timed on a part of its cubes, and checked if it wins."""
-        self._in_parts = in_parts
+    def __init__(self, definition: Definition, device: Device, sandbox: Rehearsal) -> None:
         self._whole = 0.0  # the seconds of the trusted config's run, once one has been timed
         self._spare = 0.0  # the same, if no sample has used it
-        self._scale = 0.0  # of that config's whole time over the estimate from its part
-        self.unchecked: set[Config] = set()
         self.is_slow = False
         self._definition, self._device, self._sandbox = definition, device, sandbox
         self._expected: Expected | None = None
@@ -183,28 +177,6 @@ class Trial:
             raise Rejected.by(error) from None
 
     def warm_up(self, config: Config) -> None:
-        if self._in_parts and self._whole:
-            with self._rejecting(config):
-                launches = self._launches(config)
-            if launches.can_be_cut and self._trusted_can_be_cut:
-                self.fingerprints[config] = launches.fingerprints
-                self.unchecked.add(config)
-                return
-        self._run_whole(config)
-
-    def is_faster_whole(self, config: Config) -> bool:
-        """Checks an unchecked config, and times that run. It may raise Rejected."""
-        self._run_whole(config)
-        return self._sandbox.last.seconds < self._whole
-
-    def _launches(self, config: Config) -> Launches:
-        return Launches(partial(self._call(config), *self._sandbox.values))
-
-    @cached_property
-    def _trusted_can_be_cut(self) -> bool:
-        return self.trusted is not None and self._launches(self.trusted).can_be_cut
-
-    def _run_whole(self, config: Config) -> None:
         call, difference = self._call(config), ""
         with self._rejecting(config):
             if self._expected is None:
@@ -277,30 +249,17 @@ class Trial:
             if self._spare and config is self.trusted:
                 seconds, self._spare = self._spare, 0.0
                 return seconds
-            cut = self._in_parts and self._whole and self._trusted_can_be_cut
-            if cut and (config in self.unchecked or config is self.trusted):
-                return self._estimate(config)
-            seconds = self._time(config, 1)
-            self.is_slow |= seconds >= _LONG_SECONDS and not self._definition.clock
-            if self._definition.clock or seconds >= _BATCH_SECONDS:
-                return seconds
-            # That short call has woken the device's threads and filled its caches.
-            # An update cannot repeat unrestored: a counter would run off the end of its list.
-            count = min(math.ceil(_BATCH_SECONDS / max(seconds, 1e-9)), _MAX_BATCH)
-            return self._time(config, 1 if self._must_reset() else count)
+            return self._measure(config)
 
-    def _estimate(self, config: Config) -> float:
-        """Cubes may differ in their work, so the trusted config's whole run sets the scale."""
-
-        def from_part(config: Config) -> float:
-            if self._must_reset():
-                self._sandbox.reset()
-            return self._launches(config).estimate(_PART_SECONDS / self._whole)
-
-        if not self._scale:
-            assert self.trusted
-            self._scale = self._whole / min(from_part(self.trusted) for _ in range(2))
-        return self._scale * from_part(config)
+    def _measure(self, config: Config) -> float:
+        seconds = self._time(config, 1)
+        self.is_slow |= seconds >= _LONG_SECONDS and not self._definition.clock
+        if self._definition.clock or seconds >= _BATCH_SECONDS:
+            return seconds
+        # That short call has woken the device's threads and filled its caches.
+        # An update cannot repeat unrestored: a counter would run off the end of its list.
+        count = min(math.ceil(_BATCH_SECONDS / max(seconds, 1e-9)), _MAX_BATCH)
+        return self._time(config, 1 if self._must_reset() else count)
 
     def _must_reset(self) -> bool:
         return self._sandbox.updates_state or bool(self.updated())
@@ -323,3 +282,49 @@ class Trial:
         batch()
         self._device.synchronize()
         return clock() - start
+
+
+class TrialInParts(Trial):
+    """An op's long call is timed on a part of its cubes, and checked only if it wins."""
+
+    def __init__(self, definition: Definition, device: Device, sandbox: Rehearsal) -> None:
+        super().__init__(definition, device, sandbox)
+        self.unchecked: set[Config] = set()
+        self._scale = 0.0  # of the trusted config's whole time over the estimate from its part
+
+    def warm_up(self, config: Config) -> None:
+        if self._whole:
+            with self._rejecting(config):
+                launches = self._launches(config)
+            if launches.can_be_cut and self._trusted_can_be_cut:
+                self.fingerprints[config] = launches.fingerprints
+                self.unchecked.add(config)
+                return
+        super().warm_up(config)
+
+    def is_faster_whole(self, config: Config) -> bool:
+        """Checks an unchecked config, and times that run. It may raise Rejected."""
+        super().warm_up(config)
+        return self._sandbox.last.seconds < self._whole
+
+    def _launches(self, config: Config) -> Launches:
+        return Launches(partial(self._call(config), *self._sandbox.values))
+
+    @cached_property
+    def _trusted_can_be_cut(self) -> bool:
+        return self.trusted is not None and self._launches(self.trusted).can_be_cut
+
+    def _measure(self, config: Config) -> float:
+        """Cubes may differ in their work, so the trusted config's whole run sets the scale."""
+        is_cut = self._whole and self._trusted_can_be_cut
+        if not (is_cut and (config in self.unchecked or config is self.trusted)):
+            return super()._measure(config)
+        if not self._scale:
+            assert self.trusted
+            self._scale = self._whole / min(self._estimate(self.trusted) for _ in range(2))
+        return self._scale * self._estimate(config)
+
+    def _estimate(self, config: Config) -> float:
+        if self._must_reset():
+            self._sandbox.reset()
+        return self._launches(config).estimate(_PART_SECONDS / self._whole)
