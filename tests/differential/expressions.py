@@ -67,6 +67,8 @@ def _operand_types(types, function):
 
 
 class Expressions:
+    PASSED = ("log", "i")  # to every helper
+
     def __init__(self, random, types, wide):
         self.random, self.types, self.wide = random, types, wide
         self.sums = _operand_types(types, lambda a, b: a + b)
@@ -123,7 +125,7 @@ class Expressions:
 
     def call(self, helper, scope, depth):
         args = [str(self.value(type, scope, depth)) for type in helper.takes]
-        return f"{helper.name}({', '.join(['log', 'i', *args])})"
+        return f"{helper.name}({', '.join([*self.PASSED, *args])})"
 
     def literal(self, type):
         if type == "bool":

@@ -55,11 +55,11 @@ def _inputs(random, dtype, size):
     return np.choose(kinds, [small, large, random.choice(edges, size)])
 
 
-def _indent(lines):
+def indent(lines):
     return [f"    {line}" for line in lines]
 
 
-class _Writer(Expressions):
+class Writer(Expressions):
     """Each statement gives its lines. One that defines a variable adds it to the scope."""
 
     def __init__(self, random, types, wide):
@@ -82,7 +82,7 @@ class _Writer(Expressions):
         scope, lines = self.inner(scope), []
         for _ in range(self.pick(1, 2, 2, 3)):
             lines += self.statement(scope, depth)
-        return _indent(lines + (self.leave(scope) if may_leave and self.chance(0.3) else []))
+        return indent(lines + (self.leave(scope) if may_leave and self.chance(0.3) else []))
 
     def statement(self, scope, depth):
         self.budget -= 1
@@ -152,7 +152,7 @@ class _Writer(Expressions):
         condition = self.condition(scope, 1)
         if not scope.in_loop:
             condition = f"i % {self.pick(3, 4, 7)} == 1 and {condition}"
-        return [f"if {condition}:", *_indent(self.leave(scope))]
+        return [f"if {condition}:", *indent(self.leave(scope))]
 
     def branch(self, scope, depth):
         headers = [f"if {self.condition(scope, 2)}:"]
@@ -169,7 +169,7 @@ class _Writer(Expressions):
         return lines
 
     def loop(self, header, scope, body, depth, first=()):
-        lines = [header, *_indent(first), *self.block(replace(body, in_loop=True), depth)]
+        lines = [header, *indent(first), *self.block(replace(body, in_loop=True), depth)]
         return [*lines, "else:", *self.block(scope, depth - 1)] if self.chance(0.25) else lines
 
     def range(self, scope):
@@ -249,8 +249,8 @@ class _Writer(Expressions):
         lines = self.body(scope, 3, 2)
         lines.append(f"{'yield' if helper.yields else 'return'} {self.results(scope)}{KEEP}")
         self.helpers.append(helper)
-        header = f"def {helper.name}({', '.join(['log', 'i', *names])}):"
-        return ["@rt.function", header, *_indent(lines), "", ""]
+        header = f"def {helper.name}({', '.join([*self.PASSED, *names])}):"
+        return ["@rt.function", header, *indent(lines), "", ""]
 
     def kernel(self, tensors, position):
         scope = Scope({"i": "int", "p": "int"}, frozenset("i"), tensors)
@@ -267,7 +267,7 @@ class _Writer(Expressions):
                 lines.append(f"log[i] = log[i] * 31 + rt.u32({value})")
         arrays = ["log", *[f"{role}_{type}" for type in tensors for role in "xy"]]
         header = f"def kernel({', '.join(f'{name}: rt.Tensor' for name in arrays)}, p: int):"
-        return ["@rt.kernel", header, *_indent(lines)]
+        return ["@rt.kernel", header, *indent(lines)]
 
 
 def generate(seed, wide=True):
@@ -284,7 +284,7 @@ def generate(seed, wide=True):
         position = ["row, column = rt.position()", f"i = row * {columns} + column"]
     else:
         position = ["i = rt.position()"]
-    writer = _Writer(random, types, wide)
+    writer = Writer(random, types, wide)
     lines = [line for _ in range(random.choice([0, 1, 1, 2])) for line in writer.helper()]
     lines += writer.kernel(tensors := tuple(types[:3]), position)
     cube_dim = random.choice([1, 5, 16, 32, 40])

@@ -70,15 +70,19 @@ def _simpler(lines, at):
 
 
 def shrink(case, device, folder):
+    return shrunk(case, lambda each: failure(each, device, folder))
+
+
+def shrunk(case, failure):
     """Drop statements, last first, while the case fails in the same way."""
-    summary, _ = failure(case, device, folder)
+    summary, _ = failure(case)
     lines = case.source.split("\n")
     for _ in range(2):
         for at in reversed(range(len(lines))):
             for fewer in _simpler(lines, at) if at < len(lines) else ():
                 smaller = replace(case, source="\n".join(fewer))
                 try:
-                    found = failure(smaller, device, folder)
+                    found = failure(smaller)
                 except (SyntaxError, NameError, TypeError):  # no longer valid Python
                     continue
                 if found and found[0] == summary:

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from tests.devices import DEVICES
-from tests.differential import accesses, python_numbers, run, updates
+from tests.differential import accesses, gradients, python_numbers, run, updates
 from tests.differential.generator import generate
 
 BATCH = 10
@@ -50,6 +50,15 @@ def test_random_updates_mean_the_same_on_gpus(device, tmp_path):
     for seed in range(100, 106):
         case = updates.generate(seed, wide=False)
         updates.check(case, updates.in_cpython(case), tmp_path, device)
+
+
+@pytest.mark.parametrize(
+    ("device", "first", "count"), [("sim", 0, 12), ("sim", 12, 12), ("cpu", 24, 4)]
+)
+def test_random_gradients_agree_with_finite_differences(device, first, count, tmp_path):
+    for seed in range(first, first + count):
+        found = gradients.failure(case := gradients.generate(seed), device, tmp_path)
+        assert not found, f"seed {seed}: {found}\n{case.source}"
 
 
 def test_a_seed_always_gives_the_same_kernel():
