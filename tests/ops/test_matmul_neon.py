@@ -35,7 +35,7 @@ CASES = {
     "f32": lambda: (ops.matmul, square(), square()),
     "f32, transposed": lambda: (ops.matmul, square().T, square().T),
     "f64": lambda: (ops.matmul, square("f8"), square("f8")),
-    "few rows": lambda: (ops.matmul, zeros(8, 1000), zeros(1000, 1000)),
+    "few rows": lambda: (ops.matmul, zeros(8, 1000), zeros(1000, 250)),
     "batches": lambda: (ops.matmul, zeros(100, 32, 32), zeros(100, 32, 32)),
     "convolution": lambda: (ops.conv, zeros(1, 64, 28, 28), zeros(64, 64, 3, 3)),
 }
