@@ -8,12 +8,12 @@ from typing import NoReturn
 
 from rooftile.errors import CompileError
 from rooftile.ir.analyses.atomics import ACCESSES, buffer_of
-from rooftile.ir.gradient.source import Node, Original, node_of, reached
+from rooftile.ir.gradient.source import Node, SourceProgram, node_of, reached
 from rooftile.ir.messages import Site
 from rooftile.ir.nodes import Buffer, Op, Scalar, Slot
 
 
-def refuse(source: Original, problem: str, site: Site | None) -> NoReturn:
+def refuse(source: SourceProgram, problem: str, site: Site | None) -> NoReturn:
     raise CompileError(f"kernel {source.program.name} has no gradient: {problem}\n{site or ''}")
 
 
@@ -24,7 +24,7 @@ class Activity:
     """
 
     def __init__(
-        self, source: Original, starts: Iterable[Node], cleared: Collection[Buffer]
+        self, source: SourceProgram, starts: Iterable[Node], cleared: Collection[Buffer]
     ) -> None:
         self.source = source
         self.varied = reached(starts, source.users.__getitem__)
@@ -127,7 +127,7 @@ class Activity:
                 refuse(source, problem, op.attr)
 
 
-def refuse_atomic(source: Original, atomic: Op) -> NoReturn:
+def refuse_atomic(source: SourceProgram, atomic: Op) -> NoReturn:
     problem = (
         "it depends on what this atomic gives, which is a matter of the units' order. Do that in "
         "an earlier kernel, and store the result"

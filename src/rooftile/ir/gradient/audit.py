@@ -12,8 +12,8 @@ from rooftile.ir.analyses.ownership import Ownership
 from rooftile.ir.builder import Builder
 from rooftile.ir.gradient.activity import Activity, refuse
 from rooftile.ir.gradient.forward import Copier, Units, needed_by
-from rooftile.ir.gradient.parameters import Generated, ProgramMaker
-from rooftile.ir.gradient.source import Original
+from rooftile.ir.gradient.parameters import Generated, NewParameters
+from rooftile.ir.gradient.source import SourceProgram
 from rooftile.ir.gradient.stencils import Stencils
 from rooftile.ir.messages import Message, Site
 from rooftile.ir.nodes import Buffer, Op
@@ -62,7 +62,7 @@ def refuse_sure_races(
 
 class _Marker(Copier):
     def __init__(
-        self, activity: Activity, units: Units, parameters: ProgramMaker, marked: Collection[Op]
+        self, activity: Activity, units: Units, parameters: NewParameters, marked: Collection[Op]
     ) -> None:
         source, b = activity.source, units.b
         checks = (
@@ -100,7 +100,7 @@ class _Marker(Copier):
         b.program.messages.append(Message((text,), access.site or Site(())))
 
 
-def _places(source: Original, accesses: Iterable[Op]) -> Iterable[Op]:
+def _places(source: SourceProgram, accesses: Iterable[Op]) -> Iterable[Op]:
     """What it takes to get to each, and to know its element."""
     for op in accesses:
         yield op.args[0]
@@ -110,7 +110,7 @@ def _places(source: Original, accesses: Iterable[Op]) -> Iterable[Op]:
 def audit(activity: Activity, buffers: Collection[Buffer]) -> Generated:
     """A program that fails at such an element of these arrays, and writes no argument."""
     source = activity.source
-    parameters = ProgramMaker(source, apart=True)
+    parameters = NewParameters(source, apart=True)
     accesses = (op for op in source.nesting.ops if op.kind in ACCESSES and op not in source.in_hand)
     marked = {op for op in accesses if buffer_of(op) in buffers}
     units = Units(Builder(parameters.program))

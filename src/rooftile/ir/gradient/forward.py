@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from rooftile.ir.analyses.atomics import ACCESSES, buffer_of
 from rooftile.ir.builder import Builder
 from rooftile.ir.gradient.keeping import Keeper, trips
-from rooftile.ir.gradient.nesting import LOOPS, is_pure
-from rooftile.ir.gradient.source import Original, reached
+from rooftile.ir.gradient.nesting import LOOPS, is_pure, rebuilt
+from rooftile.ir.gradient.source import SourceProgram, reached
 from rooftile.ir.nodes import Block, Label, Op, Slot
 from rooftile.ir.rewriting import rebuild
 
@@ -32,9 +32,7 @@ class Units:
 
     def fixed(self, op: Op) -> Op:
         """A value that is the same for the whole launch."""
-        if op.block is None:
-            return self.leaf(op)
-        return made_again(self.b, op, [self.fixed(arg) for arg in op.args])
+        return rebuilt(self.b, op, self.leaf)
 
     def flat_position(self) -> Op:
         b, flat = self.b, self.b.index(0)
@@ -55,7 +53,7 @@ def made_again(b: Builder, op: Op, args: Sequence[Op]) -> Op:
     return rebuild(b, twin) if is_pure(op) else b.append(twin)
 
 
-def needed_by(source: Original, roots: Iterable[Op]) -> set[Op]:
+def needed_by(source: SourceProgram, roots: Iterable[Op]) -> set[Op]:
     """The ops that must run for these to."""
 
     def needs(op: Op) -> Iterable[Op]:
@@ -108,7 +106,7 @@ class Copier:
 class Sweep(Copier):
     """The way forward, which writes all that the way back reads from the keeper."""
 
-    def __init__(self, source: Original, units: Units, keeper: Keeper) -> None:
+    def __init__(self, source: SourceProgram, units: Units, keeper: Keeper) -> None:
         self._nesting, self._keeper = source.nesting, keeper
         roots: list[Op] = []
         for key in keeper.keys:

@@ -15,14 +15,14 @@ from rooftile.ir.analyses.polynomials import Polynomial
 from rooftile.ir.builder import Builder
 from rooftile.ir.gradient.activity import Activity
 from rooftile.ir.gradient.forward import Units
-from rooftile.ir.gradient.parameters import Generated, ProgramMaker, gradient_type
+from rooftile.ir.gradient.parameters import Generated, NewParameters, gradient_type
 from rooftile.ir.gradient.scattering import Room, Scatter, there_and_back
-from rooftile.ir.gradient.source import Node, Original
+from rooftile.ir.gradient.source import Node, SourceProgram
 from rooftile.ir.gradient.stencils import Limit, Neighbour
 from rooftile.ir.nodes import Buffer, Op, Slot
 from rooftile.ir.types import bool_
 
-Halo = Sequence[int]  # on each axis, the units past those of the source
+Halo = tuple[int, ...]  # on each axis, the units past those of the source
 
 
 class Element(NamedTuple):
@@ -47,7 +47,7 @@ def _within(units: Units, limits: Iterable[Limit]) -> Op:
 
 
 class _Gather(Scatter):
-    def __init__(self, units: Units, parameters: ProgramMaker, plan: Gathering) -> None:
+    def __init__(self, units: Units, parameters: NewParameters, plan: Gathering) -> None:
         super().__init__(units.b, parameters, plan.shared)
         self.units, self._near = units, plan.near
         self.elements: list[Element] = []
@@ -98,7 +98,7 @@ class _Gather(Scatter):
 class _Border(Scatter):
     """Scatters what is outside its limits on this axis, and inside those on the axes before."""
 
-    def __init__(self, units: Units, parameters: ProgramMaker, plan: Gathering, axis: int) -> None:
+    def __init__(self, units: Units, parameters: NewParameters, plan: Gathering, axis: int) -> None:
         super().__init__(units.b, parameters, {load.attr for load in plan.near})
         self._units, self._near, self._axis = units, plan.near, axis
 
@@ -114,7 +114,7 @@ class _Border(Scatter):
 class Gathering:
     """`near` has the loads whose gradients are gathered. The `rest` is done as in a scatter."""
 
-    source: Original
+    source: SourceProgram
     near: Mapping[Op, Neighbour]
     rest: Collection[Node]
     cleared: Collection[Buffer]
@@ -132,7 +132,7 @@ class Gathering:
         return [value for *kind, value in every if kind == [axis, is_least]]
 
     def interior(self, halo: Halo) -> Generated:
-        source, parameters = self.source, ProgramMaker(self.source, self.apart)
+        source, parameters = self.source, NewParameters(self.source, self.apart)
         b, centre = Builder(parameters.program), (0,) * len(halo)
         if halo[-1]:
             parameters.program.short_axis = 0
@@ -162,7 +162,7 @@ class Gathering:
 
     def border(self, axis: int) -> Generated:
         """Its first axis counts the positions before the limits on `axis`, and then those after."""
-        parameters = ProgramMaker(self.source, self.apart)
+        parameters = NewParameters(self.source, self.apart)
         parameters.program.short_axis = 0
         b = Builder(parameters.program)
         own, gap = Units(b), parameters.own_int(b, "between")

@@ -12,7 +12,7 @@ from functools import reduce
 
 from rooftile.ir.builder import Builder
 from rooftile.ir.gradient.nesting import Nesting, Size, evaluate
-from rooftile.ir.gradient.parameters import ProgramMaker
+from rooftile.ir.gradient.parameters import NewParameters
 from rooftile.ir.messages import Site
 from rooftile.ir.nodes import Block, Buffer, Op, Slot
 from rooftile.ir.types import DType, bool_, f32, f64, i32, i64
@@ -55,7 +55,7 @@ class Frames:
 
 
 class Keeper:
-    def __init__(self, nesting: Nesting, parameters: ProgramMaker, *, spilled: bool) -> None:
+    def __init__(self, nesting: Nesting, parameters: NewParameters, *, spilled: bool) -> None:
         self._nesting, self._parameters, self.spilled = nesting, parameters, spilled
         self._index = parameters.program.index
         self._frames: dict[Op, Frames] = {}

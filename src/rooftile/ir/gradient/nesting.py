@@ -80,15 +80,22 @@ class Nesting:
         return inside and self.order[first] < self.order[second]
 
 
+def rebuilt(b: Builder, root: Op, leaf: Callable[[Op], Op]) -> Op:
+    """A value that is made of pure ops alone, on other leaves."""
+    made: dict[Op, Op] = {}
+    pending = [root]
+    while pending:
+        op = pending[-1]
+        if missing := [arg for arg in op.args if arg not in made]:
+            pending += missing
+            continue
+        twin = Op(op.kind, op.type, tuple(made[arg] for arg in op.args), op.attr)
+        made[pending.pop()] = rebuild(b, twin) if op.args else leaf(op)
+    return made[root]
+
+
 def evaluate(fixed: Op, size: Size) -> int:
     """Its value on one launch."""
-    b, known = Builder(Program("sizes")), dict[Op, Op]()
-
-    def folded(op: Op) -> Op:
-        if op.block is None:
-            return op if op.kind == "const" else b.const(size(op), op.dtype)
-        if op not in known:
-            known[op] = rebuild(b, Op(op.kind, op.type, tuple(map(folded, op.args)), op.attr))
-        return known[op]
-
-    return int(folded(fixed).constant)
+    b = Builder(Program("sizes"))
+    folded = rebuilt(b, fixed, lambda x: x if x.kind == "const" else b.const(size(x), x.dtype))
+    return int(folded.constant)

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from rooftile.ir.analyses.atomics import ACCESSES, buffer_of
 from rooftile.ir.builder import Builder
-from rooftile.ir.gradient.source import Original
+from rooftile.ir.gradient.source import SourceProgram
 from rooftile.ir.nodes import Block, Buffer, Op, Program, Scalar
 from rooftile.ir.passes.simplify import simplify
 from rooftile.ir.rewriting import rewrite
@@ -34,15 +34,20 @@ class Generated(NamedTuple):
     def places(self, *roles: Role) -> list[int]:
         return [each.place for each in self.passed if each.role in roles]
 
+    def written(self, role: Role) -> list[int]:
+        arrays = self.program.buffers("store", "atomic")
+        pairs = zip(self.program.params, self.passed, strict=True)
+        return [each.place for param, each in pairs if each.role == role and param in arrays]
+
 
 def gradient_type(dtype: DType) -> DType:
     return f32 if dtype.is_narrow_float else dtype
 
 
-class ProgramMaker:
+class NewParameters:
     """Ops are built on the source's own parameters, and on the arrays that this adds."""
 
-    def __init__(self, source: Original, apart: bool) -> None:
+    def __init__(self, source: SourceProgram, apart: bool) -> None:
         """`apart`: whether no gradient overlaps another."""
         self._source = original = source.program
         self.program = original.but(params=[], body=Block(), updates=set(), short_rows={})

@@ -2,33 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from rooftile.ir.analyses.ownership import Ownership
 from rooftile.ir.gradient.activity import Activity
 from rooftile.ir.gradient.audit import audit, is_orderly, refuse_sure_races
-from rooftile.ir.gradient.gathering import Gathering, Halo
+from rooftile.ir.gradient.gathering import Gathering
 from rooftile.ir.gradient.keeping import Keeper
 from rooftile.ir.gradient.nesting import Size
 from rooftile.ir.gradient.parameters import Generated
 from rooftile.ir.gradient.scattering import Room, Scattered, scattered
-from rooftile.ir.gradient.source import Node, Original
-from rooftile.ir.gradient.stencils import Neighbour, Stencils, layout_of, tiles, value_of
-from rooftile.ir.nodes import Buffer, Op, Program, Scalar
+from rooftile.ir.gradient.source import Node, SourceProgram
+from rooftile.ir.gradient.stencils import Stencils
+from rooftile.ir.gradient.steps import BackStep, Gathers
+from rooftile.ir.nodes import Buffer, Program, Scalar
 
 _Made = TypeVar("_Made")
-_MOST_SHIFTS = 125
-_ATOMIC_OPS = 40  # what an atomic is taken to cost, beside an op of any other kind
-_COSTLY = {"exp", "exp2", "expm1", "log", "log2", "log1p", "pow", "sin", "cos", "tan", "tanh"}
-
-
-class BackStep(NamedTuple):
-    generated: Generated
-    grid: tuple[int, ...]
-    numbers: Mapping[Hashable, int] = {}
 
 
 @dataclass
@@ -51,7 +43,7 @@ class Route:
 
 class Differentiator:
     def __init__(self, program: Program, room: Room) -> None:
-        self.source, self._room = Original(program), room
+        self.source, self._room = SourceProgram(program), room
         self._stencils = Stencils(self.source)
         self._place = program.params.index
         self._made: dict[Hashable, object] = {}
@@ -77,6 +69,11 @@ class Differentiator:
         activity.require_derivatives()
         return activity
 
+    def _is_replaced(self, x: Buffer, grid: tuple[int, ...], size: Size) -> bool:
+        source = self.source
+        is_read = source.loads[x] or any(source.users[op] for op in source.writes[x])
+        return x.dtype.is_float and not is_read and self._stencils.fills(x, grid, size)
+
     def route(
         self,
         places: Collection[int],
@@ -86,165 +83,63 @@ class Differentiator:
     ) -> Route:
         """For the gradients of these arguments, of which the `overlapping` ones share memory."""
         source, params, place = self.source, self.source.program.params, self._place
-        replaced = [
-            x
-            for x in source.written
-            if not source.loads[x] and x.dtype.is_float and self._stencils.fills(x, grid, size)
-        ]
-        active = tuple(params[k] for k in sorted(places) if params[k] not in replaced)
+        replaced = {place(x) for x in source.written if self._is_replaced(x, grid, size)}
+        active = tuple(params[k] for k in sorted(places) if k not in replaced)
         activity = self._once(active, partial(self._activity, active))
-        sized = Ownership(source.structure, size)
-        read = {
-            x: loads
-            for x in params
-            if isinstance(x, Buffer) and (loads := [op for op in source.loads[x] if op in activity])
-        }
-        shared = frozenset(
-            x
-            for x, loads in read.items()
-            if place(x) in overlapping or not (source.ownership.owned(loads) or sized.owned(loads))
-        )
-        apart = not any(place(x) in overlapping for x in read)
+        proofs = source.ownership, Ownership(source.structure, size)
+        arrays = (x for x in params if isinstance(x, Buffer))
+        read = {x: ops for x in arrays if (ops := [op for op in source.loads[x] if op in activity])}
+        alone = {x: ops for x, ops in read.items() if place(x) not in overlapping}
+        owned = (x for x, ops in alone.items() if any(proof.owned(ops) for proof in proofs))
+        shared, apart = frozenset(read.keys() - owned), len(alone) == len(read)
+
+        key = active, shared, *alone
         scatter = partial(scattered, activity, shared, apart, self._room)
-        generated, keeper = self._once((active, shared, apart), scatter)
-        written = generated.program.buffers("store", "atomic")
-        pairs = zip(generated.program.params, generated.passed, strict=True)
-        outputs = {*map(place, activity.outputs)} | ({*places} & {*map(place, replaced)})
-        changed = {x.place for param, x in pairs if x.role == "gradient" and param in written}
+        generated, keeper = self._once(key, scatter)
+        outputs = {*map(place, activity.outputs)} | replaced.intersection(places)
+        reaching = {*read, *activity.outputs, *activity.active}
         route = Route(
-            tuple(sorted(outputs)),
-            tuple(
-                place(x)
-                for x in active
-                if x in read or x in activity.outputs or x in activity.active
-            ),
-            frozenset(outputs & {*map(place, replaced)}),
-            tuple(sorted(generated.places("contents", "copy"))),
-            frozenset(outputs & changed),
+            outputs=tuple(sorted(outputs)),
+            inputs=tuple(place(x) for x in active if x in reaching),
+            replaced=frozenset(outputs & replaced),
+            reads=tuple(sorted(generated.places("contents", "copy"))),
+            changes=frozenset(outputs.intersection(generated.written("gradient"))),
         )
-        doubtful = tuple(
-            x
-            for x in source.written
-            if x in activity.outputs or place(x) in route.reads
-            if not (is_orderly(x, activity, source.ownership) or is_orderly(x, activity, sized))
-        )
-        for buffer in doubtful:
-            refuse_sure_races(buffer, activity, self._stencils, grid)
-        if doubtful:
-            route.audit = self._once(
-                ("audit", active, doubtful), partial(audit, activity, doubtful)
-            )
-        if not written:
+        route.audit = self._audit(activity, route.reads, proofs, grid)
+        if not generated.written("gradient"):
             return route
-        route.steps = [BackStep(generated, grid)]
-        if keeper.frames:
-            route.keeper = keeper
-            route.spilled = partial(
-                self._once, ("spilled", active, shared, apart), partial(scatter, True)
-            )
-            if not keeper.may_overflow:
-                route.depths = [frames.needed(size) for frames in keeper.frames]
-        elif not source.reread.union(source.rewritten).intersection(source.written):
-            alone = {x: loads for x, loads in read.items() if place(x) not in overlapping}
+        if keeper.frames or source.rewritten.intersection(source.written):
+            route.steps = [BackStep(generated, grid)]
+        else:
             cleared = [x for x in source.written if x in active]
             plan = Gathering(source, {}, self._starts(active), cleared, shared, apart, self._room)
-            self._gather(route, plan, alone, (active, shared, apart), grid, size)
+            given = plan, alone, self._stencils, generated.program, bool(route.changes)
+            gathers = self._once(("gathers", key), partial(Gathers, *given))
+            route.steps, whole = gathers.steps(grid, size)
+            route.fills = frozenset(map(place, whole))
+        if keeper.frames:
+            route.keeper = keeper
+            route.spilled = partial(self._once, ("spilled", key), partial(scatter, True))
+            if not keeper.may_overflow:
+                route.depths = [frames.needed(size) for frames in keeper.frames]
         return route
 
-    def _gather(
+    def _audit(
         self,
-        route: Route,
-        plan: Gathering,
-        read: Mapping[Buffer, list[Op]],
-        key: Hashable,
+        activity: Activity,
+        reads: Collection[int],
+        proofs: Sequence[Ownership],
         grid: tuple[int, ...],
-        size: Size,
-    ) -> None:
-        """Take the steps that gather, if there are any and they cost less."""
-        own: dict[Op, Neighbour] = {}  # which the unit itself reads
-        stencil: dict[Op, Neighbour] = {}
-        for buffer, loads in read.items():
-            found = {op: near for op in loads if (near := self._stencils.neighbour(op))}
-            nears = list(found.values())
-            if self.source.writes[buffer] or len(nears) < len(loads):
-                continue
-            if not any(near.limits or any(near.shifts) for near in nears):
-                own |= found if all(near.steps == nears[0].steps for near in nears) else {}
-            elif buffer in plan.shared and all(near.steps == nears[0].steps for near in nears):
-                stencil |= found
-        if len({near.shifts for near in stencil.values()}) > _MOST_SHIFTS:
-            stencil = {}
-        for chosen in (stencil, {}) if stencil else ({},):
-            # Neighbours read the gradients of the outputs, so those must change in a later launch.
-            later = bool(chosen and route.changes)
-            taken = chosen if later else chosen | own
-            rest = [x for x in plan.rest if x not in taken]
-            first = replace(plan, near=taken, rest=() if later else rest)
-            first.cleared = () if later else plan.cleared
-            halo, variant = _halo(chosen, grid, size), (key, bool(chosen))
-            interior = self._once((variant, *halo), partial(first.interior, halo))
-            wide = tuple(n + more for n, more in zip(grid, halo, strict=True))
-            steps = [BackStep(interior, wide)]
-            fills = _filled(first, wide, size)
-            if later:
-                second, none = (
-                    replace(plan, near=own, rest=[x for x in rest if x not in own]),
-                    _halo({}, grid, size),
-                )
-                steps.append(
-                    BackStep(self._once((variant, "later"), partial(second.interior, none)), grid)
-                )
-                fills += _filled(second, grid, size)
-            costs = [_cost(step.generated.program) for step in (*steps, *route.steps)]
-            if chosen and sum(costs[:-1]) > costs[-1]:
-                continue
-            steps[1:1] = self._borders(first, variant, grid, size)
-            route.steps, route.fills = steps, frozenset(map(self._place, fills))
-            return
-
-    def _borders(
-        self, plan: Gathering, key: Hashable, grid: tuple[int, ...], size: Size
-    ) -> list[BackStep]:
-        steps = []
-        for axis, extent in enumerate(grid):
-            least = max([0, *(value_of(x, size) for x in plan.limits(axis, True))])
-            most = min([extent - 1, *(value_of(x, size) for x in plan.limits(axis, False))])
-            between = max(0, most + 1 - least)
-            if between < extent:
-                generated = self._once((key, "border", axis), partial(plan.border, axis))
-                own = extent - between, *grid[:axis], *grid[axis + 1 :]
-                steps.append(BackStep(generated, own, {"before": least, "between": between}))
-        return steps
-
-
-def _halo(near: Mapping[Op, Neighbour], grid: Sequence[int], size: Size) -> Halo:
-    """The units that it takes to have one at each element that a stencil reaches."""
-
-    def past(load: Op, axis: int) -> int:
-        [(atoms, scale)] = near[load].steps[axis].terms.items()
-        layout = layout_of(load.attr, size)
-        if atoms:
-            last = layout[atoms[0].attr[1]][1] - 1
-        else:  # the dense axis, with the two parts of a complex number
-            last = sum(step * (length - 1) for step, length in layout if 0 < step <= 2)
-        return near[load].shifts[axis] if last // scale >= grid[axis] else 0
-
-    return [max([0, *(past(load, axis) for load in near)]) for axis in range(len(grid))]
-
-
-def _filled(plan: Gathering, grid: Sequence[int], size: Size) -> list[Buffer]:
-    found = []
-    for buffer in filter(plan.is_summed, {load.attr for load in plan.near}):
-        nears = [near for load, near in plan.near.items() if load.attr is buffer]
-        walks = [(value_of(step, size), n) for step, n in zip(nears[0].steps, grid, strict=True)]
-        rests = {frozenset(near.rest.terms.items()): near.rest for near in nears}
-        firsts = {value_of(rest, size) for rest in rests.values()}
-        if len(firsts) == len(rests) and tiles(buffer, walks, firsts, size):
-            found.append(buffer)
-    return found
-
-
-def _cost(program: Program) -> int:
-    weights = dict.fromkeys(_COSTLY, 20) | {"atomic": _ATOMIC_OPS}
-    ops = (op for op in program.body.walk() if op.dtype.is_float or op.kind == "store")
-    return sum(weights.get(op.kind, 1) for op in ops)
+    ) -> Generated | None:
+        """Of the arrays that matter to the way back, and whose races no proof settles."""
+        doubtful = tuple(
+            x
+            for x in self.source.written
+            if x in activity.outputs or self._place(x) in reads
+            if not any(is_orderly(x, activity, proof) for proof in proofs)
+        )
+        if not doubtful:
+            return None
+        for buffer in doubtful:
+            refuse_sure_races(buffer, activity, self._stencils, grid)
+        return self._once((activity, doubtful), partial(audit, activity, doubtful))

@@ -14,7 +14,7 @@ from rooftile.ir.gradient.activity import Activity
 from rooftile.ir.gradient.forward import Copier, Units, made_again, nested_frame, operands
 from rooftile.ir.gradient.keeping import Keeper, trips
 from rooftile.ir.gradient.nesting import LOOPS
-from rooftile.ir.gradient.parameters import ProgramMaker, gradient_type
+from rooftile.ir.gradient.parameters import NewParameters, gradient_type
 from rooftile.ir.gradient.slopes import SLOPES, Primals, Slope
 from rooftile.ir.gradient.source import Node
 from rooftile.ir.nodes import VOID, Block, Label, Op, Scalar, Slot
@@ -40,7 +40,12 @@ class Sink(Protocol):
 
 class Reverser:
     def __init__(
-        self, activity: Activity, units: Units, parameters: ProgramMaker, keeper: Keeper, sink: Sink
+        self,
+        activity: Activity,
+        units: Units,
+        parameters: NewParameters,
+        keeper: Keeper,
+        sink: Sink,
     ) -> None:
         self.activity, self.source, self.nesting = (
             activity,

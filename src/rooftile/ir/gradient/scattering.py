@@ -11,7 +11,7 @@ from rooftile.ir.builder import Builder
 from rooftile.ir.gradient.activity import Activity, refuse_atomic
 from rooftile.ir.gradient.forward import Sweep, Units
 from rooftile.ir.gradient.keeping import Keeper, trips
-from rooftile.ir.gradient.parameters import Generated, ProgramMaker
+from rooftile.ir.gradient.parameters import Generated, NewParameters
 from rooftile.ir.gradient.reverse import Reverser, Sink
 from rooftile.ir.nodes import VOID, Block, Buffer, Op
 
@@ -26,7 +26,7 @@ class Room(NamedTuple):
 class Scatter:
     """Updates in place: atomically, in the gradients of the arrays that units share."""
 
-    def __init__(self, b: Builder, parameters: ProgramMaker, shared: Collection[Buffer]) -> None:
+    def __init__(self, b: Builder, parameters: NewParameters, shared: Collection[Buffer]) -> None:
         self.b, self.parameters, self._shared = b, parameters, shared
 
     def add(self, load: Op, gradient: Op, offset: Callable[[], Op]) -> None:
@@ -46,7 +46,7 @@ class Scatter:
 def there_and_back(
     activity: Activity,
     units: Units,
-    parameters: ProgramMaker,
+    parameters: NewParameters,
     sink: Sink,
     room: Room,
     spilled: bool,
@@ -96,7 +96,7 @@ class Scattered(NamedTuple):
 def scattered(
     activity: Activity, shared: Collection[Buffer], apart: bool, room: Room, spilled: bool = False
 ) -> Scattered:
-    parameters = ProgramMaker(activity.source, apart)
+    parameters = NewParameters(activity.source, apart)
     b = Builder(parameters.program)
     units, sink = Units(b), Scatter(b, parameters, shared)
     runs = b.apply("eq", b.index(0), b.index(0))

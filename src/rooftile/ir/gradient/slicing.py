@@ -13,6 +13,7 @@ from rooftile.ir.analyses.ownership import Structure
 from rooftile.ir.analyses.polynomials import Polynomial, Polynomials
 from rooftile.ir.builder import Builder
 from rooftile.ir.gradient.nesting import Nesting
+from rooftile.ir.gradient.source import reached
 from rooftile.ir.nodes import Buffer, Op, Program
 from rooftile.ir.rewriting import rewrite
 
@@ -45,7 +46,7 @@ def split_slices(program: Program) -> dict[Buffer, SliceOf]:
             atoms = [atom for at in distinct[: _MAX_SLICES + 1] for atom in at.atoms]
             if len(distinct) > _MAX_SLICES or not all(map(nesting.is_fixed, atoms)):
                 continue
-            if not any(map(_has_argument, atoms)):
+            if not any(op.kind == "arg" for op in reached(atoms, lambda op: op.args)):
                 continue
             units = whole.unit_strides[:axis] + whole.unit_strides[axis + 1 :]
             parts = [
@@ -60,10 +61,6 @@ def split_slices(program: Program) -> dict[Buffer, SliceOf]:
     if moved:
         _move(program, slices, moved)
     return slices
-
-
-def _has_argument(op: Op) -> bool:
-    return op.kind == "arg" or any(map(_has_argument, op.args))
 
 
 def _move(

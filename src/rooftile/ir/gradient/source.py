@@ -32,7 +32,7 @@ def reached(starts: Iterable[_Held], edges: Callable[[_Held], Iterable[_Held]]) 
     return found
 
 
-class Original:
+class SourceProgram:
     def __init__(self, program: Program) -> None:
         self.program = program
         self.nesting = nesting = Nesting(program)
@@ -115,13 +115,10 @@ class Original:
         nesting = self.nesting
         loops = [loop for loop in nesting.loops(first) if loop in nesting.loops(second)]
         if loops:
-            steady: dict[Op, bool] = {}
 
-            def is_steady(op: Op) -> bool:
-                if op not in steady:
-                    outside = loops[-1] not in (op, *nesting.around(op))
-                    steady[op] = outside or (is_pure(op) and all(map(is_steady, op.args)))
-                return steady[op]
+            def is_steady(value: Op) -> bool:
+                terms = reached([value], lambda op: op.args if is_pure(op) else ())
+                return all(is_pure(x) or loops[-1] not in (x, *nesting.around(x)) for x in terms)
 
             if not self.ownership.in_one_pass(first, second, loops, is_steady):
                 return True

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from rooftile.ir.analyses.atomics import buffer_of
 from rooftile.ir.analyses.polynomials import Polynomial, Polynomials, Product
 from rooftile.ir.gradient.nesting import Size, evaluate
-from rooftile.ir.gradient.source import Original
+from rooftile.ir.gradient.source import SourceProgram
 from rooftile.ir.nodes import Block, Buffer, Op
 
 _FARTHEST = 8
@@ -50,7 +50,7 @@ def value_of(polynomial: Polynomial, size: Size) -> int:
 
 
 class Stencils:
-    def __init__(self, source: Original) -> None:
+    def __init__(self, source: SourceProgram) -> None:
         self._source, self._polynomials = source, Polynomials()
         self.is_fixed = source.nesting.is_fixed
         index, axes = source.program.index.scalar, range(source.program.over_rank)

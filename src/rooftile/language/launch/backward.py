@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from rooftile import _collector
 from rooftile.errors import KernelError, LaunchError
 from rooftile.ir.gradient.parameters import Generated, gradient_type
-from rooftile.ir.gradient.planning import BackStep, Route
+from rooftile.ir.gradient.planning import Route
+from rooftile.ir.gradient.steps import BackStep
 from rooftile.ir.nodes import Buffer, Op, Program
 from rooftile.ir.printer import fingerprint
 from rooftile.ir.types import DType, i32
