@@ -103,13 +103,27 @@ def _product(
             parts[i, rt.unit_pos(0)] = (before + total if long else total).sum()
         if sharers > 1:
             rt.sync_cube()
-        for i in rt.unroll(range(rt.unit_pos(0), height * width, sharers), by=1):
-            at = first + i % height, column + i // height * apart
-            if at[0] < len(c) and at[1] < c.shape[1]:
-                found = parts.load((i, 0), sharers).sum()
-                if isinstance(x, ByteRows) and not is_finite(found):
-                    found = activations.sum_of_floats(x, at[0], q, at[1])
-                c[at] = found if bias is None else found + rt.f32(bias[at])
+        overall, place = rt.f32(0), (first, height, column, apart)
+        for at, found in _results(parts, c, *place):
+            c[at] = found if bias is None else found + rt.f32(bias[at])
+            overall += found
+        if isinstance(x, ByteRows) and not is_finite(overall):
+            for at, found in _results(parts, c, *place):
+                if not is_finite(found):
+                    again = activations.sum_of_floats(x, at[0], q, at[1])
+                    c[at] = again if bias is None else again + rt.f32(bias[at])
+
+
+@rt.function
+def _results(
+    parts: rt.Tensor, c: rt.Tensor, first: Any, height: int, column: Any, apart: Any
+) -> Iterator[tuple[Any, Any]]:
+    """This unit's share of a tile's sums, each after its index in `c`."""
+    sharers = rt.cube_dim(0)
+    for i in rt.unroll(range(rt.unit_pos(0), len(parts), sharers), by=1):
+        at = first + i % height, column + i // height * apart
+        if at[0] < len(c) and at[1] < c.shape[1]:
+            yield at, parts.load((i, 0), sharers).sum()
 
 
 @rt.struct
