@@ -133,6 +133,7 @@ def pytest(part: str, options: Options, tests: Sequence[str]) -> list[object]:
     if not options.resume:
         record.unlink(missing_ok=True)
     words: list[object] = ["-m", "pytest", "-q", "-rfEs", "-p", "no:cacheprovider"]
+    words += ["--continue-on-collection-errors"]
     words += ["-p", "tests.platforms.record", f"--record={record}"]
     words += [f"--store={FOLDER / 'stores' / part}"]
     words += [f"--minutes={options.minutes}"] if options.minutes else []

@@ -48,7 +48,8 @@ def test_a_checkpoint_keeps_only_its_input_and_draws_the_same_again(x):
     def f(x):
         return checkpoint(lambda x: F.dropout(x.exp(), 0.5).sin(), x, use_reentrant=False)
 
-    saved = check(f, x, lowered=False)(x).grad_fn.saved_tensors
+    result = check(f, x, lowered=False)(x)
+    saved = result.grad_fn.saved_tensors
     assert [t.data_ptr() for t in saved if t.is_floating_point()] == [x.data_ptr()]
 
 

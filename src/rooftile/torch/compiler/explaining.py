@@ -160,7 +160,7 @@ def _of_a_call(found: Explanation, call: Callable[[], object]) -> Explanation:
 
     def watch(graph: CompiledGraph, inputs: list[Any]) -> Any:
         graphs.append(graph)
-        return _Timing(graph, found).run(*inputs, enable_io_processing=False)
+        return _Timing(graph, found).run(inputs)
 
     before, CompiledGraph.watcher = CompiledGraph.watcher, watch
     try:

@@ -32,6 +32,6 @@ def _keep_what_is_read_from(given: Node) -> None:
     for user in given.users:
         if is_item(user) or getattr(user.target, "is_view", False):
             _keep_what_is_read_from(user)
-        elif user.meta.get("partitioner_tag") == "is_forward":
+        elif user.meta.get("partitioner_tag", "is_forward") == "is_forward":  # torch 2.7 has none
             if isinstance(value_of_node(user), torch.Tensor | tuple | list):
                 user.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
