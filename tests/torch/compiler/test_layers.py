@@ -54,4 +54,5 @@ def test_a_slice_is_filled_and_a_remainder_keeps_the_sign_of_zero():
         y[3:] = 7
         return 1 / (y % 2), 1 / (x % -2)
 
-    check(f, torch.tensor([-0.0, -2, 4, -1.5, 0]))
+    # An older torch may not describe the constant, which is then left to it.
+    check(f, torch.tensor([-0.0, -2, 4, -1.5, 0]), lowered=torch.__version__ >= "2.13")

@@ -16,6 +16,9 @@ from rooftile.runtime.tensors import is_watching
 
 _LIBRARY = torch.library.Library("rooftile", "FRAGMENT")
 _PLAIN = frozenset((torch.Tensor, torch.nn.Parameter, type(None), bool, int, float))
+_any_requires_grad: Callable[..., bool] = getattr(  # torch 2.7 lacks its quick one
+    torch._C, "_any_requires_grad", lambda *xs: any(getattr(x, "requires_grad", False) for x in xs)
+)
 
 # For each op, what does the same without the dispatcher, where nothing would notice.
 SHORTCUTS: dict[str, Callable[..., Any]] = {}
@@ -38,7 +41,7 @@ def define(
     several = signature.endswith("[]")
 
     def without_grad(*inputs: Any) -> Any:  # a caller may skip autograd with gradients still on
-        if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs)):
+        if not (torch.is_grad_enabled() and _any_requires_grad(*inputs)):
             return run(*inputs)
         with torch.no_grad():
             return run(*inputs)
@@ -71,7 +74,7 @@ def define(
             raise Error(
                 f"{op} has no forward-mode gradients: use a backward pass, or torch's own op"
             )
-        if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs)):
+        if not (torch.is_grad_enabled() and _any_requires_grad(*inputs)):
             return below_autograd(*inputs)
         if torch._C._are_functorch_transforms_active():
             raise Error(f"{op} has no gradient under torch.func: use torch.autograd.grad")
@@ -83,7 +86,7 @@ def define(
     def shortcut(*inputs: Any) -> Any:
         if _is_unobserved(inputs):
             try:
-                if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs)):
+                if not (torch.is_grad_enabled() and _any_requires_grad(*inputs)):
                     return run(*inputs)
                 if not training:
                     return recorded.apply(*inputs)
