@@ -5,8 +5,20 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Mapping
 from importlib import import_module
+from types import ModuleType
 
 IMPORTED_AT = time.time()  # a source file that is newer may not be what this process runs
+
+
+def import_part(name: str) -> ModuleType:
+    """Its packages come first, so threads take the locks of their imports in one order.
+
+    Before 3.15, Python locks a module and then waits for its package. That is a deadlock if another
+    thread is loading the package, and the package imports the module.
+    """
+    if package := name.rpartition(".")[0]:
+        import_part(package)
+    return import_module(name)
 
 
 def loader(
@@ -27,7 +39,7 @@ def loader(
         from rooftile._collector import paused
 
         with paused(lasting=True):
-            module = import_module(f"{package}.{homes.get(name, name)}")
+            module = import_part(f"{package}.{homes.get(name, name)}")
         if name not in homes:
             return module
         # All at once, so that the package does not change while a kernel is being traced.

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from rooftile.ir.ops import OPS
-from rooftile.ir.passes.math import FLOORED, FORMULAS
+from rooftile.ir.passes.math.lowering import FLOORED, FORMULAS
 from rooftile.ir.passes.pipeline import Lowering, lower
 from rooftile.ir.types import f32, f64, i8, i32, i64, u8, u32, u64
 from rooftile.ir.verifier import verify

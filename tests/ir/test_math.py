@@ -13,7 +13,7 @@ import pytest
 from rooftile.ir.builder import Builder
 from rooftile.ir.nodes import Buffer, Program
 from rooftile.ir.ops import OPS
-from rooftile.ir.passes.math import FLOORED, FORMULAS, lower_math
+from rooftile.ir.passes.math.lowering import FLOORED, FORMULAS, lower_math
 from rooftile.ir.types import f32, f64, find_dtype, i32
 from rooftile.ir.verifier import verify
 from rooftile.runtime.registry import device

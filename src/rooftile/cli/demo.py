@@ -68,7 +68,7 @@ def demo(
 ) -> None:
     """Run a short kernel, tune a matmul written in Rooftile, and compare both with NumPy."""
     from rooftile import ops
-    from rooftile.ops._matmul.cpu_configs import CallTraits
+    from rooftile.ops._matmul import cpu_configs
 
     case = MatmulCase(size, size, size)
     a, b = case.operands()
@@ -93,7 +93,9 @@ def demo(
         record = ops.matmul.explain(a, b)
         assert record.winner
         config = record.winner["plan"]
-        plan = config.plan(CallTraits(properties.vector_bytes, product.itemsize, 1), size)
+        plan = config.plan(
+            cpu_configs.CallTraits(properties.vector_bytes, product.itemsize, 1), size
+        )
         blocks = config.counts(size, size, size)
         console.print(str(plan.partitioning(product.shape, size).with_counts(**blocks).table()))
         console.print("An evened level shows the most that it has room for.", style="dim")

@@ -7,7 +7,6 @@ its class and its fields, and a list of one int refers to a row of that table.
 from __future__ import annotations
 
 import dataclasses
-import importlib
 import marshal
 import os
 from collections.abc import Sequence
@@ -15,7 +14,7 @@ from functools import partial
 from types import CodeType
 from typing import Any
 
-from rooftile import errors
+from rooftile import _lazy, errors
 from rooftile.ir.messages import Site
 from rooftile.ir.nodes import VOID, Block, FinishedProgram, Label, Op, Outline
 from rooftile.ir.types import DType, Type, find_dtype
@@ -155,7 +154,7 @@ class _Decoder:
         if form in _COLLECTIONS:
             return _COLLECTIONS[form](map(self.value, parts))
         (module, name), *fields = parts
-        cls = getattr(importlib.import_module(f"rooftile{module}"), name)
+        cls = getattr(_lazy.import_part(f"rooftile{module}"), name)
         return cls if form == "class" else cls(*map(self.value, fields))
 
     def code(self, file: int | str | tuple[str], name: str, line: int, table: bytes) -> CodeType:

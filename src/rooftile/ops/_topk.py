@@ -20,7 +20,7 @@ from rooftile.ops._arguments import (
     streaming,
     unravel,
 )
-from rooftile.ops._reductions.reducers import ordered_in
+from rooftile.ops._reductions import reducers
 
 Entry = tuple[Any, Any]  # a value and its index
 
@@ -45,7 +45,7 @@ class Heap:
     indices: Any
 
     def get(self, at: Any) -> Entry:
-        return ordered_in(self.values.dtype)(self.values[at]), self.indices[at]
+        return reducers.ordered_in(self.values.dtype)(self.values[at]), self.indices[at]
 
     def set(self, at: Any, entry: Entry) -> None:
         self.values[at], self.indices[at] = entry
@@ -73,7 +73,7 @@ def select(
     width: rt.Const[int],
 ) -> None:
     """Write the k best of each chunk of each line, sorted. `places` are the indices of `x`."""
-    chunks, dtype = values.shape[-1] // k, ordered_in(x.dtype)
+    chunks, dtype = values.shape[-1] // k, reducers.ordered_in(x.dtype)
     extents, task = (*x.shape[:-1], chunks), rt.cube_pos() * rt.cube_dim() + rt.unit_pos()
     if task >= math.prod(extents):
         return

@@ -61,7 +61,7 @@ def lower(program: Program, lowering: Lowering) -> Program:
     # These two are imported on demand: many kernels need neither, and a first call is timed.
     missing = _MATH - lowering.native_math
     if any(op.kind in missing and op.dtype.is_float for op in program.body.walk()):
-        from rooftile.ir.passes.math import lower_math
+        from rooftile.ir.passes.math.lowering import lower_math
 
         lower_math(program, native=lowering.native_math, fma=lowering.fma)
     if any(map(_casts_narrow_float, program.body.walk())):

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, SupportsIndex, overload
 import numpy as np
 
 from rooftile.errors import CompileError, LaunchError
+from rooftile.language.arrays import methods  # noqa: F401 - it gives values their operators
 from rooftile.language.core.trace import tracing
 from rooftile.language.frontend.annotations import Annotations
 from rooftile.language.frontend.functions import source_of

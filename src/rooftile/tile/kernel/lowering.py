@@ -27,7 +27,7 @@ class _Lowering:
 
     def __call__(self) -> None:
         # The passes load only now, since a process that finds its traces stored needs none.
-        from rooftile.ir.passes.tiles import lower_tiles
+        from rooftile.ir.passes.tiles.lowering import lower_tiles
         from rooftile.ir.passes.tiles.writer import TileTarget
 
         program, has = self.trace.program, self.trace.properties

@@ -156,10 +156,10 @@ class Tile(Carried):
 
     @cached_property
     def _registers(self) -> Registers | None:
-        from rooftile.ir.passes.tiles.looping.storage import Registers
+        from rooftile.ir.passes.tiles.looping import storage
 
         op = self._value.op
-        return Registers.of(op, lanes()) if op.kind == "tile_pack" else None
+        return storage.Registers.of(op, lanes()) if op.kind == "tile_pack" else None
 
     def _after_a_pass(self, entering: Any) -> Tile:
         walks = any(edge.walked is not False for edge in self._presence.edges)

@@ -18,7 +18,7 @@ from rooftile.ir.types import find_dtype
 from rooftile.language.rewriting.twins import is_decorated, source_behind
 from rooftile.runtime.device import DeviceView
 from rooftile.runtime.store.keys import digest as digest
-from rooftile.tile.partition.levels import Levels
+from rooftile.tile import Levels
 
 _LITERALS = (type(None), bool, int, float, complex, str, bytes, range, type(...))
 _MUTATORS = frozenset(("append", "extend", "insert", "add", "update", "setdefault", "pop", "clear"))

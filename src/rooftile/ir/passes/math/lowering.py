@@ -1,4 +1,4 @@
-"""Replaces math functions by arithmetic that runs on SIMD lanes. docs/math.md gives the bounds."""
+"""Replaces each math function that a target lacks by its formula."""
 
 from __future__ import annotations
 

@@ -1,8 +1,4 @@
-"""The lowering of tiles, which runs as tracing ends. No other pass sees a tile.
-
-`spreading` gives each unit its part of the tiles that several units hold, and `looping` turns one
-unit's tiles into vectors.
-"""
+"""The passes that lower tiles, in order."""
 
 from __future__ import annotations
 
@@ -26,9 +22,9 @@ from rooftile.ir.tiles import DealtStore
 def lower_tiles(program: Program, target: TileTarget, stores: Sequence[DealtStore]) -> None:
     simplify(program)
     if len(stores) > 1 and any(store.copies for store in stores):
-        from rooftile.ir.passes.tiles.spreading.ordering import order_dealt_stores
+        from rooftile.ir.passes.tiles.spreading import ordering
 
-        order_dealt_stores(program, stores, target)
+        ordering.order_dealt_stores(program, stores, target)
     if not any(map(is_tile_op, program.body.walk())):
         return
     if settle_carried_numbers(program) | hoist_limits(program):

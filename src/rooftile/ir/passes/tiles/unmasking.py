@@ -6,12 +6,12 @@ from rooftile.ir.builder import Builder
 from rooftile.ir.nodes import Op, Program
 from rooftile.ir.passes.dead_code import remove_dead_code
 from rooftile.ir.passes.tiles.graph import Graph
-from rooftile.ir.passes.tiles.looping.demand import Limits, needed_of
+from rooftile.ir.passes.tiles.looping import demand
 from rooftile.ir.rewriting import rewrite
 from rooftile.ir.tiles import is_tile, sizes_of
 
 
-def _holds_within(mask: Op, limits: Limits) -> bool:
+def _holds_within(mask: Op, limits: demand.Limits) -> bool:
     if mask.kind in ("and", "tile_broadcast"):
         return all(_holds_within(arg, limits) for arg in mask.args)
     if mask.kind != "lt" or [arg.kind for arg in mask.args] != ["tile_iota", "splat"]:
@@ -27,7 +27,7 @@ def drop_unread_masks(program: Program) -> None:
         return
     unread = {
         op
-        for op, limits in needed_of(Graph(program), (), in_loops=False).items()
+        for op, limits in demand.needed_of(Graph(program), (), in_loops=False).items()
         if op.kind == "select" and _holds_within(op.args[0], limits)
     }
 

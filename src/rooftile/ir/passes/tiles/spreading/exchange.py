@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from rooftile.ir import matrix
 from rooftile.ir.nodes import Buffer, Op
-from rooftile.ir.passes.tiles.looping.storage import describe
+from rooftile.ir.passes.tiles.looping import storage
 from rooftile.ir.passes.tiles.spreading.layouts import Layout, own_sizes, run_axis
 from rooftile.ir.passes.tiles.spreading.units import Unit, both
 from rooftile.ir.passes.tiles.writer import TileWriter
@@ -132,7 +132,7 @@ class SharedExchange:
             buffer = self._buffers.setdefault(key, buffer)
         if size * self.teams > buffer.shape[0]:
             buffer.shape = (size * self.teams,)
-            buffer.name = describe(max((x.sizes for x in postings), key=_count), dtype)
+            buffer.name = storage.describe(max((x.sizes for x in postings), key=_count), dtype)
         team = w.apply("floordiv", w.leaf("plane"), w.index(self.unit.team.planes))
         start: Int = w.times(team, size) if self.teams > 1 else 0
         w.effect(self._barrier)

@@ -1,0 +1,1 @@
+"""Math functions as arithmetic that runs on SIMD lanes. docs/math.md gives their bounds."""
