@@ -118,6 +118,21 @@ def test_a_number_is_a_0d_array():
     assert (of_typed, of_typed.dtype, of_plain) == (15, np.float64, 10)
 
 
+def test_like_launches_keep_their_own_numbers_and_sizes():
+    @rt.kernel
+    def scale(x, typed: rt.f32, plain, row, z, out):
+        i = rt.position()
+        out[row, i] = x[i] * typed * plain * z.imag
+
+    x, out = full(5, 1), np.zeros((6, 5), np.float32)
+    for _ in range(2):
+        with rt.Tape() as tape:
+            for row in range(6):
+                scale.over(5 - row % 2)(x, row, row + 0.5, row, complex(0, row), out)
+            loss = total(out.ravel())
+        assert tape.gradient(loss, x).tolist() == out.sum(0).tolist() == [*[252.5] * 4, 82]
+
+
 def test_broadcasts_windows_narrow_floats_and_complex_numbers():
     @rt.kernel
     def mixed(a, b, narrow, z, loss):
@@ -174,7 +189,7 @@ def test_numpy_may_refill_a_small_input(n):
             add_product.over(n)(x, pulse, out)
         loss = total(out)
     if n == LARGE:
-        with pytest.raises(rt.LaunchError, match="needs what b of add_product held"):
+        with pytest.raises(rt.LaunchError, match="add_product needs what b held"):
             tape.gradient(loss, x)
     else:
         assert tape.gradient(loss, x).tolist() == [0, 0, 5, 0, 0]
@@ -202,7 +217,7 @@ def test_a_change_to_what_is_no_longer_needed_is_harmless():
         loss = total(product)
     x[:], product[:] = 7, 8
     assert (tape.gradient(loss, x) == 3).all()
-    with pytest.raises(rt.LaunchError, match="needs what a of multiply held"):
+    with pytest.raises(rt.LaunchError, match="multiply needs what a held"):
         tape.gradient(loss, other)
 
 

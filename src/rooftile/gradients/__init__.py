@@ -2,7 +2,7 @@
 
 | Module | Job |
 |---|---|
-| `calls` | a launch or an op, as both recorders see it |
+| `calls`, `kernel_calls` | a launch or an op, as both recorders see it |
 | `op_calls`, `op_rules` | a call of an op, and the ops that have gradients |
 | `autograd`, `nodes`, `saved_tensors` | a node of torch's graph, and the contents that it needs |
 | `tape`, `recording`, `reverse` | `rt.Tape`, its steps, and the pass back over them |

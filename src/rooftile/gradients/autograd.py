@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,16 +12,14 @@ from rooftile.gradients import saved_tensors
 from rooftile.gradients.calls import (
     ARRAYS,
     GRADIENT_DTYPES,
+    CallPlan,
     GradientError,
-    KernelCall,
     RecordedCall,
-    WayBack,
-    is_float_array,
     mapped,
-    needs_dense_copy,
-    with_slices,
 )
+from rooftile.gradients.kernel_calls import KernelCall
 from rooftile.gradients.nodes import GradientPart, LaunchNode, TensorSlot, node_of
+from rooftile.language.launch.kernel import Launcher
 from rooftile.runtime import tensors
 from rooftile.runtime.operands import Pinned
 
@@ -28,21 +27,13 @@ _ORDINARY_VIEW = torch._C._autograd.CreationMeta.DEFAULT
 
 
 class Autograd:
-    def launch(
-        self, bind: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> None:
-        call = _bound(bind, args, kwargs)
+    def launch(self, launcher: Launcher, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        call = _bound(launcher, args, kwargs)
         if 0 in call.grid:
             return
-        values = call.values
-        odd = {
-            id(x)
-            for place, x in call.owners.items()
-            if _needs_gradient(x) and place not in call.stores and _is_odd(x, values[place])
-        }
-        if odd:
+        if odd := [id(x) for place in call.odd if _needs_gradient(x := call.owners.get(place))]:
             dense = mapped((args, kwargs), lambda x: _dense(x) if id(x) in odd else x)
-            call = _bound(bind, *dense)
+            call = _bound(launcher, *dense)
         record(call)
 
     def op(self, op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -56,20 +47,16 @@ class Autograd:
         return op_calls.differentiate(op, args, kwargs, record, dense)
 
 
-def _bound(bind: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> KernelCall:
+def _bound(launcher: Launcher, args: tuple[Any, ...], kwargs: dict[str, Any]) -> KernelCall:
     torch._C._set_grad_enabled(False)
     try:
-        return KernelCall(bind(args, kwargs))
+        return KernelCall(launcher, args, kwargs)
     finally:
         torch._C._set_grad_enabled(True)
 
 
 def _needs_gradient(x: object) -> bool:
     return isinstance(x, torch.Tensor) and x.requires_grad
-
-
-def _is_odd(tensor: torch.Tensor, value: Any) -> bool:
-    return isinstance(value, ARRAYS) and needs_dense_copy(value)
 
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:
@@ -84,21 +71,22 @@ def record(call: RecordedCall) -> None:
             f"{call.name} has no gradient under a transform of torch.func: use a backward pass, or "
             "torch.autograd.grad"
         )
+    if call.floats.isdisjoint(call.stores):
+        _run(call, values, call.stores, range(len(values)))
+        return
     active = frozenset([place for place, x in owners.items() if _needs_gradient(x)])
-    if not any(is_float_array(values[place]) for place in call.stores):
-        return _run(call, values, {place: place for place in call.stores})
     for place in active.intersection(call.stores):
         _check_written(call, place)
-    way = call.backward(active)
-    views = with_slices(values, way.slices) if way.slices else values
-    wholes = [*range(len(values)), *[whole for whole, _, _ in way.slices.values()]]
-    writes = {place: wholes[place] for place in way.writes}
-    if not way.outputs:
-        return _run(call, views, writes)
-    node, roots = _node_for(call, way, views, wholes)
-    packed = _save(node, call, views, wholes)
-    _run(call, views, writes, lambda: node.apply(roots, packed))
-    return None
+    plan = call.plan(active)
+    way, views, then = plan.way_back, plan.views(values), None
+    if way.outputs:
+        for place in way.outputs:
+            if plan.wholes[place] not in active:
+                _check_written(call, plan.wholes[place])
+        node = LaunchNode(plan, _slots_for(call, plan, views))
+        given = [owners[x.place]._base if x.is_base else owners[x.place] for x in node.slots]
+        then = partial(node.apply, given, _save(node, call, views))
+    _run(call, views, way.writes, plan.wholes, then)
 
 
 def _check_written(call: RecordedCall, place: int) -> None:
@@ -115,7 +103,7 @@ def _check_written(call: RecordedCall, place: int) -> None:
             "is a view that torch lets no op write: one from unbind, split, iteration or no_grad, "
             "or of a leaf. Take it by indexing, with gradients on"
         )
-    elif (root := tensor if base is None else base).requires_grad and root.is_leaf:
+    elif (root := _root_of(tensor)).requires_grad and root.is_leaf:
         what = "a leaf" if base is None else "a view of a leaf"
         problem = f"is {what} that requires grad. Pass a clone, or call under torch.no_grad()"
     else:
@@ -130,57 +118,62 @@ def _is_ordinary_view(view: torch.Tensor) -> bool:
     return bool(is_ordinary and view.requires_grad == view._base.requires_grad)
 
 
-def _node_for(
-    call: RecordedCall, way: WayBack, views: list[Any], wholes: list[int]
-) -> tuple[LaunchNode, list[torch.Tensor]]:
+def _slots_for(call: RecordedCall, plan: CallPlan, views: list[Any]) -> list[TensorSlot]:
+    """Like calls share them, unless views or repeated tensors tie some arguments together."""
+    way, owners = plan.way_back, call.owners
+    if way.slices or way.same or len(set(map(id, owners.values()))) < len(owners):
+        return _new_slots(call, plan, views)
+    for place in way.outputs:
+        if owners[place]._base is not None:
+            return _new_slots(call, plan, views)
+    if (slots := plan.notes.get(TensorSlot)) is None:
+        slots = plan.notes[TensorSlot] = _new_slots(call, plan, views)
+    return slots
+
+
+def _new_slots(call: RecordedCall, plan: CallPlan, views: list[Any]) -> list[TensorSlot]:
     """A written view is given as its base, whose gradient the node then changes in place.
 
     Torch would copy all of that for each view, and allows only one such view in a node.
     """
-    node, roots, owners = LaunchNode(call.name, call.device, way), list[torch.Tensor](), call.owners
-    slots: dict[int, TensorSlot] = {}  # by the id of the root
-    for place in (*way.outputs, *way.inputs):
-        if place in node.parts:
-            continue
-        is_output, whole = place in way.outputs, wholes[place]
-        if is_output and not _needs_gradient(owners.get(whole)):
-            _check_written(call, whole)
+    way, owners = plan.way_back, call.owners
+    slots: dict[Hashable, TensorSlot] = {}  # by the id of the tensor
+    for place in dict.fromkeys((*way.outputs, *way.inputs)):
+        is_output, whole = place in way.outputs, plan.wholes[place]
         root = tensor = owners[whole]
         if not isinstance(view := views[place], ARRAYS):
-            node.numbers[place] = len(roots)
-            node.slots.append(TensorSlot(tensor, False))
-            roots.append(tensor)
+            slots["number", place] = TensorSlot(tensor, place, False, False)
             continue
         if (base := tensor._base) is not None:
             is_shared = id(base) in slots and slots[id(base)].is_written
             root = base if is_output or (is_shared and _is_ordinary_view(tensor)) else tensor
         if (slot := slots.get(id(root))) is None:
-            slot = slots[id(root)] = TensorSlot(root, is_output)
-            node.slots.append(slot)
-            roots.append(root)
-        slot.places.append(place)
-        slot.is_updated |= is_output and whole in call.loads
-        if root is tensor and place == whole:
-            node.parts[place] = None
-        else:
+            slot = slots[id(root)] = TensorSlot(root, whole, root is not tensor, is_output)
+        slot.parts[place] = None
+        if root is not tensor or place != whole:
             offset = _offset(tensor) - _offset(root)
             if place != whole:
                 _, axis, index = way.slices[place]
                 offset += index * views[whole].strides[axis]
             scale = GRADIENT_DTYPES[view.dtype].itemsize // view.dtype.itemsize
             strides = tuple([stride * scale for stride in view.strides])
-            node.parts[place] = GradientPart(view.shape, strides, offset * scale)
-        slot.is_covered = len(slot.places) == 1 and view.nbytes == root.nbytes
-    for first, second in way.same.items():
-        ends = [owners.get(wholes[place]) for place in (first, second)]
-        bases = [x if getattr(x, "_base", None) is None else x._base for x in ends]  # type: ignore[union-attr]
-        if bases[0] is not bases[1]:
-            names = " or ".join(call.names[wholes[place]] for place in (first, second))
+            slot.parts[place] = GradientPart(view.shape, strides, offset * scale)
+        slot.is_updated |= is_output and place in plan.loaded
+        slot.is_covered = len(slot.parts) == 1 and view.nbytes == root.nbytes
+    for slot in slots.values():
+        slot.finish(way)
+    for pair in way.same.items():
+        first, second = (owners.get(plan.wholes[place]) for place in pair)
+        if _root_of(first) is not _root_of(second):
             raise GradientError(
-                f"{call.name} writes to {names}, which share memory but not their gradient. Pass "
-                "a clone"
+                f"{call.name} writes to {' or '.join(plan.names[place] for place in pair)}, which "
+                "share memory but not their gradient. Pass a clone"
             )
-    return node, roots
+    return list(slots.values())
+
+
+def _root_of(x: Any) -> Any:
+    return x if (base := getattr(x, "_base", None)) is None else base
 
 
 def _offset(tensor: torch.Tensor) -> int:
@@ -194,28 +187,24 @@ def _tensor_of(owner: object) -> torch.Tensor | None:
     return owner if isinstance(owner, torch.Tensor) else None
 
 
-def _save(
-    node: LaunchNode, call: RecordedCall, views: list[Any], wholes: list[int]
-) -> list[torch.Tensor]:
+def _save(node: LaunchNode, call: RecordedCall, views: list[Any]) -> list[torch.Tensor]:
     """Gives those that must pass through the user's saved-tensor hooks."""
-    way, packed = node.way_back, []
+    way, wholes, packed = node.plan.way_back, node.plan.wholes, []
     has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
     for place in way.reads:
         owner, view = call.owners.get(wholes[place]), views[place]
         if has_hooks and isinstance(owner, torch.Tensor):
-            part = owner.detach()
+            part, root = owner.detach(), _root_of(owner)
             part = part.select(*way.slices[place][1:]) if place in way.slices else part
-            root = owner if owner._base is None else owner._base
             if root.requires_grad and root.is_leaf:  # which nothing may write while it does
-                node.leaves.append((part, part._version, call.names[wholes[place]]))
+                node.leaves[place] = part, part._version
             else:
                 part = saved_tensors.shared_clone(part, view)
             node.packed[place] = saved_tensors.ArrayLayout(view.shape, view.strides, view.dtype)
             packed.append(part)
         else:
             tensor = _tensor_of(owner)
-            saved = saved_tensors.save(view, tensor, call.device, at_once=_is_a_sum(tensor))
-            node.saved[place] = saved, call.names[wholes[place]]
+            node.saved[place] = saved_tensors.save(view, tensor, call.device, _is_a_sum(tensor))
     return packed
 
 
@@ -229,13 +218,14 @@ def _is_a_sum(tensor: torch.Tensor | None) -> bool:
 def _run(
     call: RecordedCall,
     views: list[Any],
-    writes: dict[int, int],
+    writes: Collection[int],
+    wholes: Sequence[int],
     then: Callable[[], None] | None = None,
 ) -> None:
-    """`writes` are places, each with that of its whole array. Only they are saved first."""
+    """Only what is saved of the places in `writes` is copied first, and not all of their arrays."""
     written, watchers = [], []
-    for place, whole in writes.items():
-        if (tensor := _tensor_of(call.owners.get(whole))) is not None:
+    for place in writes:
+        if (tensor := _tensor_of(call.owners.get(wholes[place]))) is not None:
             written.append(tensor)
             if watcher := tensors.watcher_of(tensor.untyped_storage()):
                 watcher.about_to_write(views[place])

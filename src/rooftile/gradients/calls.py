@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -12,7 +12,6 @@ from rooftile.errors import LaunchError
 from rooftile.ir.types import ARRAY_DTYPES, DType, f32
 from rooftile.language import api as rt
 from rooftile.language.flow.merging import with_parts
-from rooftile.language.launch.binding import BoundLaunch
 from rooftile.runtime.device import Device, DeviceView, Operand
 from rooftile.runtime.differentiating import parts_of
 from rooftile.runtime.operands import as_parts, as_strided
@@ -74,31 +73,43 @@ class RecordedCall(Protocol):
     values: list[Any]  # arrays, with complex ones split into parts, and numbers
     names: Sequence[str]
     owners: dict[int, Any]  # what the caller passed, for each value but NumPy's arrays and numbers
+    floats: frozenset[int]  # the places of arrays of floats
     loads: Collection[int]
     stores: Collection[int]
 
-    def backward(self, active: frozenset[int]) -> WayBack: ...
+    def plan(self, active: frozenset[int]) -> CallPlan:
+        """For when the values at these places need gradients."""
 
     def run(self) -> None:
         """It tells torch of no write."""
 
 
-class KernelCall:
-    def __init__(self, launch: BoundLaunch) -> None:
-        self._code = code = launch.specialisation()
-        self.grid, self.values, self.owners = launch.grid, launch.values, dict(launch.owners)
-        self.name, self.device = code.name, code.device
-        self.names: Sequence[str] = code.names
-        self.loads: Collection[int] = code.reads
-        self.stores: Collection[int] = code.writes
-        self._launch = launch
-        code.check(self.grid, self.values)
+class CallPlan:
+    """A way back, and what recorders ask of it at each call. Like calls share one."""
 
-    def backward(self, active: frozenset[int]) -> WayBack:
-        return self._launch.backward(active)
+    def __init__(
+        self,
+        way_back: WayBack,
+        name: str,
+        names: Sequence[str],
+        loads: Collection[int],
+        device: Device,
+    ) -> None:
+        self.way_back, self.name, self.device = way_back, name, device
+        # For each place, that of the value which it is, or is a slice of.
+        self.wholes = [*range(len(names)), *[whole for whole, _, _ in way_back.slices.values()]]
+        self.names = [names[whole] for whole in self.wholes]
+        self.loaded = frozenset([at for at, whole in enumerate(self.wholes) if whole in loads])
+        reads, inputs, writes = way_back.reads, way_back.inputs, way_back.writes
+        self.touched = sorted({*reads, *inputs, *writes, *way_back.outputs})
+        self.unsaved = [place for place in inputs if place not in reads]
+        self.notes: dict[Hashable, Any] = {}  # what a recorder has worked out from it
 
-    def run(self) -> None:
-        self._code.run(self.grid, self.values, [])
+    def views(self, values: list[Any]) -> list[Any]:
+        """The value at each place."""
+        if not (slices := self.way_back.slices):
+            return values
+        return values + [_slice_of(values[at], *where) for at, *where in slices.values()]
 
 
 def in_parts(view: Operand) -> Operand:
@@ -133,12 +144,7 @@ def needs_dense_copy(view: Operand) -> bool:
     return overlaps_itself(view) or (type(view) is np.ndarray and not view.flags.aligned)
 
 
-def with_slices(values: list[Any], slices: Slices) -> list[Any]:
-    """The value at each place of a `WayBack`."""
-    return values + [slice_of(values[at], *where) for at, *where in slices.values()]
-
-
-def slice_of(view: Operand, axis: int, index: int) -> Operand:
+def _slice_of(view: Operand, axis: int, index: int) -> Operand:
     if isinstance(view, np.ndarray):
         where: tuple[Any, ...] = (*[slice(None)] * axis, index, ...)
         return view[where]  # type: ignore[no-any-return]

@@ -6,6 +6,7 @@ that the tape sees, but it sees none once it has ended. So what is needed of it 
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -44,11 +45,10 @@ class OutsideWrite:
 class _State:
     __slots__ = (
         *("checked_at", "dense", "doubt", "fingerprint", "gets_cleared", "is_made", "is_updated"),
-        *("name", "saved", "zeros_seen"),
+        *("saved", "zeros_seen"),
     )
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self) -> None:
         self.fingerprint: int | None = None
         self.checked_at = -1
         self.saved: SavedContents | None = None
@@ -69,24 +69,18 @@ class ContentsWatcher:
 
     def __init__(self, note: Callable[[OutsideWrite], None]) -> None:
         self._note = note
-        self._states: dict[ArrayRegion, _State] = {}
+        self.states: defaultdict[ArrayRegion, _State] = defaultdict(_State)
         self._clock = 0
 
     def tick(self) -> None:
         """The user's code has run, so earlier checks no longer hold."""
         self._clock += 1
 
-    def state(self, region: ArrayRegion, name: str) -> _State:
-        if (state := self._states.get(region)) is None:
-            state = self._states[region] = _State(name)
-        return state
-
-    def name_of(self, region: ArrayRegion) -> str:
-        return self._states[region].name
-
-    def read(self, region: ArrayRegion, view: Operand, name: str) -> None:
-        state = self.state(region, name)
+    def read(self, region: ArrayRegion, view: Operand) -> None:
+        state = self.states[region]
         if not isinstance(view, np.ndarray):
+            return
+        if state.checked_at == self._clock and state.fingerprint is not None:
             return
         if state.fingerprint is None:
             for other, theirs in self._fingerprinted(region):
@@ -100,9 +94,9 @@ class ContentsWatcher:
         else:
             self.check(region, view)
 
-    def saved(self, region: ArrayRegion, view: Operand, name: str) -> SavedContents:
+    def saved(self, region: ArrayRegion, view: Operand) -> SavedContents:
         """As `read`, for contents that the backward pass needs."""
-        state = self.state(region, name)
+        state = self.states[region]
         # A sum, such as of forces, is likely to be cleared by the host.
         in_place = isinstance(view, np.ndarray) and not (
             region.allocated <= COPIED_AT_ONCE
@@ -111,17 +105,15 @@ class ContentsWatcher:
         if in_place and state.is_made and state.fingerprint is not None:
             self._suspect(region, state, view)
         else:
-            self.read(region, view, name)
+            self.read(region, view)
         if state.saved is None:
             kept = view[...] if in_place else mirrors.copy_of(view, region.stretch.device)  # type: ignore[index]
             state.saved = SavedContents(kept, in_place)
         return state.saved
 
-    def about_to_write(
-        self, region: ArrayRegion, view: Operand, name: str, replaces: bool
-    ) -> list[_State]:
+    def about_to_write(self, region: ArrayRegion, view: Operand, replaces: bool) -> list[_State]:
         """Gives the much larger regions around it, which `written` must be told of."""
-        state, around = self.state(region, name), []
+        state, around = self.states[region], []
         for other, theirs in self._fingerprinted(region):
             if _is_much_larger(other, region) and not (theirs.saved and theirs.saved.in_place):
                 around.append(theirs)
@@ -133,7 +125,7 @@ class ContentsWatcher:
         elif around and isinstance(view, np.ndarray):
             state.fingerprint = fingerprint(view)
         for other in (region, *region.neighbours):
-            if theirs := self._states.get(other):  # type: ignore[assignment]
+            if theirs := self.states.get(other):  # type: ignore[assignment]
                 if (saved := theirs.saved) and saved.in_place and saved.view is not None:
                     alive = other.life() is not None
                     saved.view = (
@@ -151,7 +143,7 @@ class ContentsWatcher:
     def written(
         self, region: ArrayRegion, view: Operand, around: list[_State], updated: bool
     ) -> None:
-        state = self._states[region]
+        state = self.states[region]
         state.is_made, state.is_updated = True, updated
         if not isinstance(view, np.ndarray):
             return
@@ -167,7 +159,7 @@ class ContentsWatcher:
 
     def check(self, region: ArrayRegion, view: Operand | None = None) -> None:
         """Compare a region with its fingerprint, and note a step if it has changed."""
-        state = self._states.get(region)
+        state = self.states.get(region)
         if state is None or state.fingerprint is None or state.checked_at == self._clock:
             return
         state.checked_at, doubt, state.doubt = self._clock, state.doubt, None
@@ -199,7 +191,7 @@ class ContentsWatcher:
         """Among its neighbours."""
         if not region.neighbours:
             return []
-        known = ((other, self._states.get(other)) for other in region.neighbours)
+        known = ((other, self.states.get(other)) for other in region.neighbours)
         return [(other, state) for other, state in known if state and state.fingerprint is not None]
 
 

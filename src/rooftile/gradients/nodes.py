@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import sys
 import weakref
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
-from rooftile.gradients.calls import GradientError, WayBack, in_parts
+from rooftile.gradients.calls import CallPlan, GradientError, WayBack, in_parts
 from rooftile.gradients.saved_tensors import ArrayLayout, SavedArray, laid_out
-from rooftile.runtime import mirrors
-from rooftile.runtime.device import Device, Operand
+from rooftile.runtime import mirrors, tensors
+from rooftile.runtime.device import Operand
 from rooftile.runtime.operands import allocate, as_strided, to_operand
 
 _MOST_READERS = 4096
 
 Gradients = list[torch.Tensor | None]
+Reader = tuple[weakref.ref[Any], int]  # a node of torch's, and one of its slots
 
 
 class GradientPart(NamedTuple):
@@ -30,175 +33,200 @@ class GradientPart(NamedTuple):
 class TensorSlot:
     """One of a node's tensors. The written ones come first, and are its outputs too."""
 
-    __slots__ = (
-        *("device", "dtype", "earlier", "had_gradient", "is_covered", "is_updated", "is_written"),
-        *("places", "shape", "strides"),
-    )
-
-    def __init__(self, tensor: torch.Tensor, is_written: bool) -> None:
+    def __init__(self, tensor: torch.Tensor, place: int, is_base: bool, is_written: bool) -> None:
+        self.place, self.is_base = place, is_base  # of the argument that it is, or is the base of
         self.shape, self.strides, self.device = tensor.shape, tensor.stride(), tensor.device
         self.dtype = torch.float32 if tensor.element_size() < 4 else tensor.dtype
-        self.is_written, self.had_gradient = is_written, tensor.requires_grad
-        self.places: list[int] = []
+        self.is_written, self.is_on_host = is_written, tensor.is_cpu
+        self.gets_gradient = tensor.requires_grad  # whether its old contents do
+        self.parts: dict[int, GradientPart | None] = {}  # by place. None: the whole tensor
         self.is_covered = False  # whether it has one place, which is all of it
         self.is_updated = False  # whether the launch both reads and writes it
-        self.earlier: tuple[weakref.ref[Any], int] | None = None  # a node that may have read it
+        self.is_replaced = False  # whether nothing is left of its old contents
+        self.is_modified = False  # whether the backward pass writes to the gradient that it gets
+        self.zeroed: list[int] = []  # places that are replaced, in a tensor that is not
+        self._view: Callable[[torch.Tensor], Operand] | None = None
+
+    def finish(self, way: WayBack) -> None:
+        """Once it has all its parts."""
+        replaced = [place for place in self.parts if place in way.replaced]
+        self.is_replaced = self.is_covered and bool(replaced)
+        self.gets_gradient &= not self.is_replaced
+        self.zeroed = replaced if self.gets_gradient else []
+        self.is_modified = bool(self.zeroed) or any(
+            place in way.changes or place not in way.outputs for place in self.parts
+        )
 
     def blank(self) -> torch.Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
 
     def fits(self, gradient: torch.Tensor) -> bool:
         return (
-            type(gradient) is torch.Tensor
-            and gradient.layout is torch.strided
-            and (gradient.stride(), gradient.dtype) == (self.strides, self.dtype)
+            gradient.dtype is self.dtype
+            and gradient.stride() == self.strides
             and not (gradient.is_conj() or gradient.is_neg() or gradient._is_zerotensor())
         )
 
+    def view(self, gradient: torch.Tensor) -> Operand:
+        """Of a gradient that fits."""
+        if self._view:
+            return self._view(gradient)
+        whole = in_parts(to_operand(gradient, "a gradient"))
+        if isinstance(whole, np.ndarray) and whole.size:
+            self._view = tensors.viewer(whole.shape, whole.strides, whole.dtype)
+        return whole
+
 
 class LaunchNode:
-    def __init__(self, name: str, device: Device, way_back: WayBack) -> None:
-        self.name, self.device, self.way_back = name, device, way_back
-        self.slots: list[TensorSlot] = []
-        self.parts: dict[int, GradientPart | None] = {}  # None: the whole tensor
-        self.numbers: dict[int, int] = {}  # the slot of each 0-d tensor that was a number
-        self.saved: dict[int, tuple[SavedArray, str]] = {}
+    __slots__ = (
+        *("earlier", "edges", "handed", "is_hooked", "leaves", "packed", "passes", "plan"),
+        *("saved", "slots"),
+    )
+
+    def __init__(self, plan: CallPlan, slots: list[TensorSlot]) -> None:
+        """A slot with no parts is a 0-d tensor that was passed as a number."""
+        self.plan, self.slots = plan, slots
+        self.saved: dict[int, SavedArray] = {}
         self.packed: dict[int, ArrayLayout] = {}  # those that saved-tensor hooks have instead
-        self.leaves: list[tuple[torch.Tensor, int, str]] = []  # among them, with their versions
+        self.leaves: dict[int, tuple[torch.Tensor, int]] = {}  # among them, with their versions
+        self.earlier: dict[int, Reader] = {}  # for a slot, a node that may have read it too
         self.handed: dict[tuple[int, int], torch.Tensor] = {}  # by the pass and the slot
+        self.edges: tuple[object, ...] = ()  # its `next_functions`, from then until it runs
         self.passes: set[int] = set()  # that it has run in
         self.is_hooked = False
 
-    def apply(self, tensors: list[torch.Tensor], packed: list[torch.Tensor]) -> None:
-        for slot, tensor in zip(self.slots, tensors, strict=True):
-            is_replaced = slot.is_covered and slot.places[0] in self.way_back.replaced
-            if is_replaced and slot.had_gradient and not tensor.retains_grad:
+    def apply(self, given: list[torch.Tensor], packed: list[torch.Tensor]) -> None:
+        for slot, tensor in zip(self.slots, given, strict=True):
+            if slot.is_replaced and tensor.requires_grad and not tensor.retains_grad:
                 tensor.detach_()  # or a buffer would keep the graph of every earlier use
-            slot.had_gradient &= not is_replaced
         if RooftileLaunch.holders_of_one is None:
             _count_holders_of_one()
-        RooftileLaunch.apply(*tensors, self, packed)
+        _apply(*given, self, packed)
 
     def backward(
-        self, ctx: Any, given: tuple[torch.Tensor | None, ...], owned: list[bool]
+        self, ctx: Any, given: Sequence[torch.Tensor | None], owned: list[bool]
     ) -> Gradients:
+        """`owned` says which of the outputs' gradients nobody else holds."""
         self.passes.add(this_pass := torch._C._current_graph_task_id())
-        sums = [self.handed.pop((this_pass, at), None) for at in range(len(self.slots))]
+        sums: Gradients = [None] * len(self.slots)
+        for key in [key for key in self.handed if key[0] == this_pass]:
+            sums[key[1]] = self.handed.pop(key)
+        edges, self.edges, shared = self.edges, (), set[int]()
         if any(x is not None for x in given):
             if torch.is_grad_enabled():
                 raise GradientError(
-                    f"the gradient of {self.name} has no gradient of its own: leave out "
+                    f"the gradient of {self.plan.name} has no gradient of its own: leave out "
                     "create_graph=True"
                 )
-            owned = self._run(self._contents(ctx.saved_tensors), given, owned, sums)
-        else:
-            owned = [True] * len(sums)
+            shared = self._run(self._contents(ctx.saved_tensors), given, owned, sums)
         if not torch._C._autograd._get_current_graph_task_keep_graph():
-            self.saved, self.leaves = {}, []
-        for at, slot in enumerate(self.slots):
-            if slot.earlier and owned[at] and (total := sums[at]) is not None:
-                if not self.is_hooked and _hand_over(ctx, at, slot.earlier, total, this_pass):
+            self.saved, self.leaves = {}, {}
+        for at, reader in () if self.is_hooked else self.earlier.items():
+            if (total := sums[at]) is not None and at not in shared:
+                edges = edges or ctx.next_functions
+                if _hand_over(total, edges[at], reader, this_pass):
                     sums[at] = None
         return sums
 
     def _contents(self, unpacked: tuple[torch.Tensor, ...]) -> dict[int, Operand]:
         contents = {}
-        for place, (saved, name) in self.saved.items():
+        for place, saved in self.saved.items():
             if (view := saved.contents()) is None:
-                raise self._lost(name)
+                raise self._lost(place)
             contents[place] = view
-        for leaf, version, name in self.leaves:
-            if leaf._version != version:
-                raise self._lost(name)
-        for (place, layout), tensor in zip(self.packed.items(), unpacked, strict=True):
-            contents[place] = laid_out(tensor, layout, self.device)
+        if unpacked:
+            for place, (leaf, version) in self.leaves.items():
+                if leaf._version != version:
+                    raise self._lost(place)
+            for (place, layout), tensor in zip(self.packed.items(), unpacked, strict=True):
+                contents[place] = laid_out(tensor, layout, self.plan.device)
         return contents
 
-    def _lost(self, name: str) -> GradientError:
+    def _lost(self, place: int) -> GradientError:
         return GradientError(
-            f"the gradient of {self.name} needs what {name} held, but that has been modified by an "
-            "inplace operation of torch's. Give the launch a clone, or change it with a kernel"
+            f"the gradient of {self.plan.name} needs what {self.plan.names[place]} held, but that "
+            "has been modified by an inplace operation of torch's. Give the launch a clone, or "
+            "make the change with a kernel"
         )
 
     def _run(
         self,
         contents: dict[int, Operand],
-        given: tuple[torch.Tensor | None, ...],
+        given: Sequence[torch.Tensor | None],
         owned: list[bool],
         sums: Gradients,
-    ) -> list[bool]:
-        """Add each slot's gradient to `sums`. Gives which of those no one else holds."""
-        way, gradients, blank = self.way_back, dict[int, Operand](), list[int]()
-        replaced, found, is_own = [], list[torch.Tensor | None](), []
+    ) -> set[int]:
+        """Add each slot's gradient to `sums`. Gives the slots whose sums someone else holds."""
+        way, device = self.plan.way_back, self.plan.device
+        gradients, blank, shared = dict[int, Operand](), list[int](), set[int]()
+        passed_on: list[tuple[int, torch.Tensor]] = []
         for at, slot in enumerate(self.slots):
-            gradient, places, is_ours = None, slot.places, True
+            if not slot.parts:
+                gradients[slot.place] = allocate(device, (), way.number_dtype(slot.place))
+                blank.append(slot.place)
+                continue
             if slot.is_written:
                 if (gradient := given[at]) is None:
                     gradient = slot.blank().zero_()
-                elif slot.fits(gradient) and (owned[at] or not self._modifies(slot)):
-                    is_ours = owned[at]
-                else:
+                elif not ((owned[at] or _is_plain(gradient)) and slot.fits(gradient)):
+                    gradient = _copy_into(slot.blank(), gradient)
+                elif not owned[at] and slot.is_modified:
                     gradient = slot.blank().copy_(gradient)
-                if slot.had_gradient:
-                    replaced += [place for place in places if place in way.replaced]
-            elif (gradient := sums[at]) is not None and slot.fits(gradient):
-                sums[at] = None
-            elif slot.is_covered:
-                gradient = slot.blank()
-                blank += places
-            elif places:
-                gradient = slot.blank().zero_()
-            if places:
-                whole = in_parts(to_operand(gradient, "a gradient"))
-                for place in places:
-                    part = self.parts[place]
-                    gradients[place] = whole if part is None else as_strided(whole, *part)
-            found.append(gradient if slot.had_gradient else None)
-            is_own.append(is_ours)
-        for place in self.numbers:
-            gradients[place] = allocate(self.device, (), way.number_dtype(place))
-        way.run(contents, gradients, [*blank, *self.numbers])
-        for place in replaced:
-            mirrors.zero(gradients[place], self.device)
-        for place, at in self.numbers.items():
-            number, slot = self.device._read(gradients[place]).item(), self.slots[at]
-            found[at] = torch.tensor(number, dtype=slot.dtype, device=slot.device)
-        for at, gradient in enumerate(found):
-            if (earlier := sums[at]) is None:
-                sums[at] = gradient
-            else:
-                is_own[at] = True
-                if gradient is not None:
-                    earlier += gradient
-        return is_own
-
-    def _modifies(self, slot: TensorSlot) -> bool:
-        way = self.way_back
-        return any(
-            place in way.changes
-            or place not in way.outputs
-            or (slot.had_gradient and place in way.replaced)
-            for place in slot.places
-        )
+                elif not owned[at]:
+                    shared.add(at)
+                if slot.gets_gradient:
+                    passed_on.append((at, gradient))
+            elif (gradient := sums[at]) is None:
+                gradient = sums[at] = slot.blank()
+                if slot.is_covered:
+                    blank += slot.parts
+                else:
+                    gradient.zero_()
+            elif not slot.fits(gradient):
+                gradient = sums[at] = slot.blank().copy_(gradient)
+            whole = slot.view(gradient)
+            for place, part in slot.parts.items():
+                gradients[place] = whole if part is None else as_strided(whole, *part)
+        way.run(contents, gradients, blank)
+        for at, gradient in passed_on:
+            for place in self.slots[at].zeroed:
+                mirrors.zero(gradients[place], device)
+            if (handed := sums[at]) is not None:
+                gradient = handed.add_(gradient)
+                shared.discard(at)
+            sums[at] = gradient
+        for at, slot in enumerate(self.slots):
+            if not slot.parts:
+                number = device._read(gradients[slot.place]).item()
+                sums[at] = torch.tensor(number, dtype=slot.dtype, device=slot.device)
+        return shared
 
 
-# By the id of a tensor, the last node to read it and its slot there. It may be of another tensor.
-_readers: dict[int, tuple[weakref.ref[Any], int]] = {}
+def _copy_into(blank: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+    if gradient.layout is not torch.strided:
+        gradient = gradient.to_dense()
+    elif not torch._C._has_storage(gradient) and not gradient._is_zerotensor():
+        raise GradientError("a launch's backward pass takes no batch of gradients, as from vmap")
+    return blank.copy_(gradient)
 
 
-def _hand_over(
-    ctx: Any, at: int, earlier: tuple[weakref.ref[Any], int], gradient: torch.Tensor, this_pass: int
-) -> bool:
+# By the id of a tensor, the last node to read it. The id may since have passed to another tensor.
+_readers: dict[int, Reader] = {}
+
+
+def _hand_over(gradient: torch.Tensor, edge: object, reader: Reader, this_pass: int) -> bool:
     """Give a gradient to a node that will add its own part in place, and so save two passes."""
-    other: Any = earlier[0]()
-    slot = earlier[1]
-    if (node := node_of(other)) is None or node.is_hooked or this_pass in node.passes:
+    other: Any = reader[0]()
+    if other is None or (node := other.node).is_hooked or this_pass in node.passes:
         return False
-    if (this_pass, slot) in node.handed or other.next_functions[slot] != ctx.next_functions[at]:
+    if (key := (this_pass, reader[1])) in node.handed:
         return False
     if not torch._C._will_engine_execute_node(other):
         return False
-    node.handed[this_pass, slot] = gradient
+    node.edges = edges = node.edges or other.next_functions
+    if edges[reader[1]] != edge:
+        return False
+    node.handed[key] = gradient
     return True
 
 
@@ -220,19 +248,21 @@ class RooftileLaunch(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[torch.Tensor, ...]:
-        *tensors, node, packed = inputs
+        *given, node, packed = inputs
         ctx.node = node
         ctx.set_materialize_grads(False)
         if node is None:
-            return (tensors[0].clone(),)
+            return (given[0].clone(),)
         if packed:
             ctx.save_for_backward(*packed)
         if len(_readers) > _MOST_READERS:
             _readers.clear()
         written, reader = [], weakref.ref(ctx)
-        for at, (slot, tensor) in enumerate(zip(node.slots, tensors, strict=True)):
-            if slot.had_gradient and slot.places and tensor.is_cpu:  # a GPU's streams may differ
-                slot.earlier, _readers[id(tensor)] = _readers.get(id(tensor)), (reader, at)
+        for at, (slot, tensor) in enumerate(zip(node.slots, given, strict=True)):
+            if slot.gets_gradient and slot.parts and slot.is_on_host:  # a GPU's streams may differ
+                if earlier := _readers.get(id(tensor)):
+                    node.earlier[at] = earlier
+                _readers[id(tensor)] = reader, at
             if slot.is_written:
                 written.append(tensor)
         ctx.mark_dirty(*written)
@@ -240,7 +270,7 @@ class RooftileLaunch(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, *given: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        holders = [_holders(x) if _has_memory(x) else None for x in given]
+        holders = [_holders(x) if _is_plain(x) else None for x in given]
         if ctx.node is None:
             RooftileLaunch.holders_of_one = holders[0]
             return None, None, None
@@ -248,8 +278,12 @@ class RooftileLaunch(torch.autograd.Function):  # type: ignore[misc]
         return *ctx.node.backward(ctx, given, owned), None, None
 
 
-def _has_memory(gradient: torch.Tensor | None) -> bool:
+def _is_plain(gradient: torch.Tensor | None) -> bool:
     return type(gradient) is torch.Tensor and torch._C._has_storage(gradient)
+
+
+# Less the wrapper that serves torch.func, whose transforms have been refused by then.
+_apply = super(torch.autograd.Function, RooftileLaunch).apply
 
 
 def _register_hook(ctx: Any, hook: Any) -> Any:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import ExitStack
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from rooftile.gradients import op_rules
 from rooftile.gradients.calls import (
+    CallPlan,
     GradientError,
     RecordedCall,
     Slices,
@@ -47,11 +47,17 @@ def _has_floats(x: Any) -> bool:
 def call_as_constant(op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """What it writes has no gradient."""
     out = _signature(op).bind(*args, **kwargs).arguments.get("out")
-    with ExitStack() as writing:
-        for array in _arrays_in(out) if current.tape else ():
-            writing.enter_context(current.tape.copying(None, to_operand(array, "out")))
+    results = []
+
+    def run() -> None:
         with unrecorded():
-            return op(*args, **kwargs)
+            results.append(op(*args, **kwargs))
+
+    write: Callable[[], object] = run
+    for array in _arrays_in(out) if current.tape else ():
+        write = partial(current.tape.copy, None, to_operand(array, "out"), write)
+    write()
+    return results[0]
 
 
 def differentiate(
@@ -107,14 +113,15 @@ class OpCall:
         self.values: list[Any] = list(map(in_parts, views))
         self.owners = dict(enumerate(arrays.values()))
         self.result, self.result_type = len(views) - 1, (views[-1].shape, views[-1].dtype)
+        self.floats = frozenset(at for at, x in enumerate(self.values) if is_float_array(x))
         self.loads: Collection[int] = range(self.result)
         self.stores: Collection[int] = (self.result,)
         self._rule = made._replace(result=None, others={})
         self._complex = frozenset(at for at, view in enumerate(views) if view.dtype.kind == "c")
 
-    def backward(self, active: frozenset[int]) -> OpWayBack:
-        floats = [at for at in active if is_float_array(self.values[at])]
-        return OpWayBack(self._rule, self.names, self._complex, self.device, floats)
+    def plan(self, active: frozenset[int]) -> CallPlan:
+        way_back = OpWayBack(self._rule, self.names, self._complex, self.device, active)
+        return CallPlan(way_back, self.name, self.names, self.loads, self.device)
 
     def run(self) -> None:
         pass

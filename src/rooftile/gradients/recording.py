@@ -2,30 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any, NamedTuple
 
 from rooftile.errors import Error, LaunchError
 from rooftile.gradients.calls import (
     ARRAYS,
+    CallPlan,
     GradientError,
-    KernelCall,
     RecordedCall,
-    WayBack,
     in_parts,
     is_float_array,
     mapped,
     needs_dense_copy,
-    with_slices,
 )
 from rooftile.gradients.contents import ContentsWatcher, OutsideWrite, SavedContents
+from rooftile.gradients.kernel_calls import KernelCall
 from rooftile.gradients.regions import ArrayRegion, RegionMap
-from rooftile.gradients.transfers import SOURCE, TARGET, HostCopy
+from rooftile.gradients.transfers import SOURCE, HostCopy
 from rooftile.ir.types import find_dtype
+from rooftile.language.launch.kernel import Launcher
 from rooftile.runtime import mirrors
 from rooftile.runtime.array import Array
-from rooftile.runtime.device import Device, DeviceView, Operand
+from rooftile.runtime.device import DeviceView, Operand
 from rooftile.runtime.operands import (
     Pinned,
     allocate,
@@ -39,13 +39,10 @@ from rooftile.runtime.overlap import overlap
 
 
 class TapeStep(NamedTuple):
-    name: str
-    device: Device
-    way_back: WayBack  # with every float active
-    regions: dict[int, ArrayRegion]  # of its reads, inputs and writes
+    plan: CallPlan  # with every float active
+    regions: dict[int, ArrayRegion]  # of the places that it touches
     saved: dict[int, SavedContents]
     numbers: Collection[int]  # the inputs that are 0-d arrays, and were passed as numbers
-    loaded: Collection[int]  # the places that it may read
 
 
 class TapeRecording:
@@ -55,22 +52,17 @@ class TapeRecording:
         self.watcher = ContentsWatcher(self.steps.append)
         self.is_paused = False
 
-    def launch(
-        self, bind: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> None:
-        call = KernelCall(bind(args, kwargs))
-        values = call.values
+    def launch(self, launcher: Launcher, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        call = KernelCall(launcher, args, kwargs)
         if 0 in call.grid:
             return
-        if self.is_paused:
-            return self._run_as_outside(call, "while the tape was paused")
-        if not any(is_float_array(values[place]) for place in call.stores):
-            return self._run_as_outside(call, "as ints")
-        loaded = [values[place] for place in call.loads if is_float_array(values[place])]
-        if any(map(needs_dense_copy, loaded)):
-            written = [values[place] for place in call.stores]
-            call = KernelCall(bind(*mapped((args, kwargs), lambda x: self._dense(x, written))))
-        return self.record(call)
+        if self.is_paused or call.floats.isdisjoint(call.stores):
+            self._run_as_outside(call, "while the tape was paused" if self.is_paused else "as ints")
+            return
+        if call.odd:
+            written = [call.values[place] for place in call.stores]
+            call = KernelCall(launcher, *mapped((args, kwargs), lambda x: self._dense(x, written)))
+        self.record(call)
 
     def op(self, op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         from rooftile.gradients import op_calls
@@ -81,107 +73,81 @@ class TapeRecording:
 
     def record(self, call: RecordedCall) -> None:
         """Run a call, and note its step."""
-        values, numbers = call.values, dict[int, Operand]()
-        for place, owner in call.owners.items():
-            if not isinstance(value := values[place], ARRAYS):
-                numbers[place] = to_operand(owner, call.names[place])
-            elif type(value) is DeviceView and (not isinstance(owner, Pinned) or owner._lender):
-                raise GradientError(
-                    f"{call.names[place]} of {call.name} is another library's array on a GPU, "
-                    "whose changes a tape cannot see. Copy it to an rt.Array, or use autograd"
-                )
-        floats = [place for place, value in enumerate(values) if is_float_array(value)]
+        numbers = _numbers_of(call) if call.owners else {}
         try:
-            way_back = call.backward(frozenset([*floats, *numbers]))
+            plan = call.plan(call.floats.union(numbers) if numbers else call.floats)
         except Error:
-            if numbers or not set(floats).isdisjoint(call.loads):
+            if numbers or not call.floats.isdisjoint(call.loads):
                 raise
-            return self._run_as_outside(call, "which has no gradient")  # it reads no float
-        views = with_slices(values, way_back.slices) if way_back.slices else values
+            self._run_as_outside(call, "which has no gradient")  # but it reads no float either
+            return
+        views = plan.views(call.values)
         if numbers:
             views = [numbers.get(place, view) for place, view in enumerate(views)]
-        wholes = [*range(len(values)), *[whole for whole, _, _ in way_back.slices.values()]]
-        names = [f"{call.names[whole]} of {call.name}" for whole in wholes]
-        loaded = [place for place, whole in enumerate(wholes) if whole in call.loads]
-        step = TapeStep(call.name, call.device, way_back, {}, {}, tuple(numbers), loaded)
-        with self._taking(step, views, names):
-            _tell_torch(call)
-            call.run()
-        return None
+        self._take(plan, views, partial(_run, call) if call.owners else call.run, tuple(numbers))
 
-    @contextmanager
-    def _taking(
-        self, step: TapeStep, views: list[Any] | Mapping[int, Operand], names: list[str]
-    ) -> Iterator[None]:
-        """Fill in a step, whose writes are made within."""
-        way_back, regions, watcher = step.way_back, step.regions, self.watcher
+    def _take(
+        self, plan: CallPlan, views: list[Any], run: Callable[[], object], numbers: Collection[int]
+    ) -> None:
+        watcher, region_of, way_back = self.watcher, self.regions.of, plan.way_back
         watcher.tick()
-        for place in (*way_back.reads, *way_back.inputs, *way_back.writes, *way_back.outputs):
-            if place not in regions:
-                regions[place] = self.regions.of(views[place])
-        for place in way_back.reads:
-            step.saved[place] = watcher.saved(regions[place], views[place], names[place])
-        for place in way_back.inputs:
-            if place not in step.saved:
-                watcher.read(regions[place], views[place], names[place])
-        writes = [(regions[at], views[at], names[at], at) for at in way_back.writes]
-        with self._writing(writes, way_back.replaced, step.loaded):
-            yield
-        self.steps.append(step)
+        regions = {at: region_of(views[at], plan.names[at], plan.name) for at in plan.touched}
+        saved = {at: watcher.saved(regions[at], views[at]) for at in way_back.reads}
+        for at in plan.unsaved:
+            watcher.read(regions[at], views[at])
+        self._write(way_back.writes, regions, views, run, way_back.replaced, plan.loaded)
+        self.steps.append(TapeStep(plan, regions, saved, numbers))
 
-    @contextmanager
-    def _writing(
+    def _write(
         self,
-        writes: list[tuple[ArrayRegion, Operand, str, int]],
+        places: Collection[int],
+        regions: dict[int, ArrayRegion],
+        views: list[Any],
+        run: Callable[[], object],
         replaced: Collection[int],
         loaded: Collection[int],
-    ) -> Iterator[None]:
+    ) -> None:
         watcher = self.watcher
-        around = [watcher.about_to_write(*write[:3], write[3] in replaced) for write in writes]
+        around = [watcher.about_to_write(regions[at], views[at], at in replaced) for at in places]
         try:
-            yield
+            run()
         except LaunchError:  # nothing has run
             raise
         except BaseException:
-            self.steps += [
-                OutsideWrite(x[0], "was written by a launch that failed") for x in writes
-            ]
+            cause = "was written by a launch that failed"
+            self.steps += [OutsideWrite(regions[at], cause) for at in places]
             raise
         finally:
-            for (region, view, _, place), larger in zip(writes, around, strict=True):
-                watcher.written(region, view, larger, place in loaded)
+            for at, larger in zip(places, around, strict=True):
+                watcher.written(regions[at], views[at], larger, at in loaded)
 
     def _run_as_outside(self, call: RecordedCall, how: str) -> None:
         self.watcher.tick()
-        views = {at: call.values[at] for at in call.stores}
-        writes = [
-            (self.regions.of(view), view, f"{call.names[at]} of {call.name}", at)
-            for at, view in views.items()
-        ]
-        with self._writing(writes, (), ()):
-            _tell_torch(call)
-            call.run()
-        self.steps += [OutsideWrite(x[0], f"was written by {call.name}, {how}") for x in writes]
+        values, names = call.values, call.names
+        regions = {at: self.regions.of(values[at], names[at], call.name) for at in call.stores}
+        self._write(call.stores, regions, values, partial(_run, call), (), ())
+        cause = f"was written by {call.name}, {how}"
+        self.steps += [OutsideWrite(region, cause) for region in regions.values()]
 
-    @contextmanager
-    def copying(self, source: Any, target: Operand) -> Iterator[None]:
-        """Within it, the host sets `target` from `source`, which is an array or a constant."""
+    def copy(
+        self, source: Any, target: Operand, write: Callable[[], object] = lambda: None
+    ) -> None:
+        """`write` sets `target` from `source`, an array or a constant, unless that is done."""
         given = to_operand(source, "values") if is_array(source) and not self.is_paused else None
-        views = {TARGET: in_parts(target)}
-        if given is not None and is_float_array(in_parts(given)) and is_float_array(views[TARGET]):
-            views[SOURCE] = in_parts(self._copy_of(given) if overlap(given, target) else given)
+        views = [in_parts(target)]
+        if given is not None and is_float_array(in_parts(given)) and is_float_array(views[0]):
+            views.append(in_parts(self._copy_of(given) if overlap(given, target) else given))
         widens = given is not None and (given.dtype.kind == "c") < (target.dtype.kind == "c")
-        way_back = HostCopy(SOURCE in views, widens)
-        step = TapeStep("a copy", device_of(target), way_back, {}, {}, (), (SOURCE,))
-        with self._taking(step, views, ["the target of a copy", "the source of a copy"]):
-            yield
+        way_back, names = HostCopy(len(views) > 1, widens), ("the target", "the source")
+        self._take(
+            CallPlan(way_back, "a copy", names, (SOURCE,), device_of(target)), views, write, ()
+        )
 
     def _copy_of(self, view: Operand) -> Operand:
         device, dtype = device_of(view), find_dtype(view.dtype)
         assert dtype is not None
         made = allocate(device, view.shape, dtype)
-        with self.copying(view, made):
-            mirrors.copy(in_parts(view), in_parts(made), device)
+        self.copy(view, made, partial(mirrors.copy, in_parts(view), in_parts(made), device))
         return made
 
     def _dense(self, x: Any, written: list[Operand]) -> Any:
@@ -193,16 +159,31 @@ class TapeRecording:
             return x
         if any(overlap(parts, other) for other in written):
             return x
-        region, name = self.regions.of(parts), "a broadcast or misaligned array"
+        region = self.regions.of(parts, "the source", "a broadcast")
         self.watcher.tick()
-        self.watcher.read(region, parts, name)
-        if (state := self.watcher.state(region, name)).dense is None:
+        self.watcher.read(region, parts)
+        if (state := self.watcher.states[region]).dense is None:
             state.dense = self._copy_of(view)
         device = pinned_device(x) or pinned_device(view)
         return Array(state.dense, device) if device else state.dense
 
 
-def _tell_torch(call: RecordedCall) -> None:
+def _numbers_of(call: RecordedCall) -> dict[int, Operand]:
+    """The 0-d arrays that stand for numbers. It refuses arrays that a tape cannot watch."""
+    numbers = {}
+    for place, owner in call.owners.items():
+        if not isinstance(value := call.values[place], ARRAYS):
+            numbers[place] = to_operand(owner, call.names[place])
+        elif type(value) is DeviceView and (not isinstance(owner, Pinned) or owner._lender):
+            raise GradientError(
+                f"{call.names[place]} of {call.name} is another library's array on a GPU, whose "
+                "changes a tape cannot see. Copy it to an rt.Array, or use torch's autograd"
+            )
+    return numbers
+
+
+def _run(call: RecordedCall) -> None:
     for place, owner in call.owners.items():
         if place in call.stores:
             note_written(owner)
+    call.run()

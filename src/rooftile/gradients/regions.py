@@ -39,16 +39,20 @@ class ArrayRegion:
 
     __slots__ = (
         *("address", "allocated", "dtype", "high", "is_dense", "life", "low", "nbytes"),
-        *("neighbours", "shape", "stretch", "strides"),
+        *("name", "neighbours", "shape", "stretch", "strides"),
     )
     stretch: Stretch
 
-    def __init__(self, view: Operand, address: int) -> None:
+    def __init__(self, view: Operand, address: int, name: tuple[str, str]) -> None:
+        self.name = name  # of its first argument, and of that one's kernel
         self.shape, self.strides, self.dtype = view.shape, view.strides, view.dtype
         low, high, self.nbytes, self.is_dense = _extent(self.shape, self.strides, self.dtype)
         self.address, self.low, self.high = address, address + low, address + high
         self.life, self.allocated = _allocation(view)
         self.neighbours: list[ArrayRegion] = []  # those that share a byte with it
+
+    def __str__(self) -> str:
+        return " of ".join(filter(None, self.name))
 
     def covers(self, other: ArrayRegion) -> bool:
         return other is self or (
@@ -124,7 +128,7 @@ class RegionMap:
         self._regions: dict[tuple[int, Ints, Ints, np.dtype[Any]], ArrayRegion] = {}
         self._stretches: list[Stretch] = []  # by address
 
-    def of(self, view: Operand) -> ArrayRegion:
+    def of(self, view: Operand, name: str = "an array", kernel: str = "") -> ArrayRegion:
         if isinstance(view, np.ndarray):
             address = address_of(view)
         else:  # each device has addresses of its own, and memory with none gets a made-up one
@@ -132,7 +136,7 @@ class RegionMap:
             address = (id(view.device) << 128) + start + view.offset
         key = address, view.shape, view.strides, view.dtype
         if (region := self._regions.get(key)) is None or region.life() is None:
-            region = self._regions[key] = ArrayRegion(view, address)
+            region = self._regions[key] = ArrayRegion(view, address, (name, kernel))
             region.stretch = Stretch(region, device_of(view))
             if region.nbytes:
                 self._place(region)

@@ -29,9 +29,12 @@ Delivery = Callable[[Operand, bool], Any]
 
 
 def _touches(regions: Collection[ArrayRegion], region: ArrayRegion) -> bool:
-    return region in regions or any(
-        other in regions and other.dtype == region.dtype for other in region.neighbours
-    )
+    if region in regions:
+        return True
+    for other in region.neighbours:
+        if other in regions and other.dtype == region.dtype:
+            return True
+    return False
 
 
 def _remove(regions: set[ArrayRegion], region: ArrayRegion) -> None:
@@ -45,9 +48,7 @@ class _Shadow:
 
     def __init__(self, memory: Operand, low: int) -> None:
         self.memory, self.low = memory, low
-        self.live: set[ArrayRegion] = (
-            set()
-        )  # outside these it is zero, or else no region lies there
+        self.live: set[ArrayRegion] = set()  # outside these it is zero
         self.views: dict[tuple[Any, ...], Operand] = {}
 
 
@@ -162,9 +163,9 @@ class ReversePass:
         for at, step in enumerate(self._steps):
             if isinstance(step, TapeStep) and not near.isdisjoint(step.regions.values()):
                 places = [place for place, region in step.regions.items() if region in near]
-                if any(place in step.loaded or place in step.numbers for place in places):
+                if any(place in step.plan.loaded or place in step.numbers for place in places):
                     return at, False
-                made = [step.regions[x] for x in places if x in step.way_back.replaced]
+                made = [step.regions[x] for x in places if x in step.plan.way_back.replaced]
                 return (at + 1, False) if any(x.covers(source) for x in made) else (at, True)
         return 0, False
 
@@ -181,14 +182,15 @@ class ReversePass:
                 elif _touches(active, step.region):
                     ways[at] = None
                 continue
-            whole, regions = step.way_back, step.regions
+            whole, regions = step.plan.way_back, step.regions
             places = [place for place in whole.inputs if _touches(active, regions[place])]
             for place in whole.replaced:
                 _remove(active, regions[place])
             if places:
-                way = ways[at] = (
-                    whole if len(places) == len(whole.inputs) else whole.narrowed(places)
-                )
+                notes, key = step.plan.notes, tuple(places)
+                if (way := notes.get(key)) is None:
+                    way = notes[key] = whole.narrowed(places)
+                ways[at] = way
                 active.update([regions[place] for place in way.outputs])
         return ways
 
@@ -201,7 +203,7 @@ class ReversePass:
             blank = []
             for place, stretch in zip(way.inputs, stretches, strict=True):
                 if place in step.numbers:
-                    gradients[place] = allocate(step.device, (), way.number_dtype(place))
+                    gradients[place] = allocate(step.plan.device, (), way.number_dtype(place))
                     blank.append(place)
                 elif place not in gradients:
                     gradients[place], is_blank = shadows.of(
@@ -213,12 +215,12 @@ class ReversePass:
             for place in step.numbers:
                 if place in gradients:
                     add_from_host(
-                        step.device._read(gradients[place]), *shadows.of(regions[place], True)
+                        step.plan.device._read(gradients[place]), *shadows.of(regions[place], True)
                     )
             for place in way.outputs:
                 if place not in way.inputs:  # its old contents lead to no source
                     shadows.clear(regions[place])
-        for place in step.way_back.replaced:
+        for place in step.plan.way_back.replaced:
             if regions[place].dtype in GRADIENT_DTYPES:
                 shadows.clear(regions[place])
         shadows.trim()
@@ -226,10 +228,10 @@ class ReversePass:
     def _contents(self, step: TapeStep, place: int) -> Operand:
         saved, region = step.saved[place], step.regions[place]
         if saved.in_place:
-            self._watcher.check(region)
+            self._watcher.check(region, None if region.life() is None else saved.view)
         if saved.view is None:
             raise GradientError(
-                f"the gradient of {step.name} needs what {self._watcher.name_of(region)} held, but "
+                f"the gradient of {step.plan.name} needs what {step.plan.names[place]} held, but "
                 "that was changed outside the tape's launches, as by NumPy. Write it with a kernel "
                 "on the tape, or give the launch a copy"
             )
@@ -240,7 +242,7 @@ class ReversePass:
             self._watcher.check(step.region)
         if step.happened:
             raise GradientError(
-                f"the loss depends on a source through {self._watcher.name_of(step.region)}, which "
+                f"the loss depends on a source through {step.region}, which "
                 f"{step.cause}. The gradient cannot follow that: make the change with a kernel "
                 "that the tape records"
             )

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Hashable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,13 +23,15 @@ from rooftile.runtime.operands import as_strided, device_of, layout_of, to_opera
 from rooftile.runtime.overlap import overlap
 from rooftile.runtime.symbolic.arrays import span_of
 
+_reach = lru_cache(maxsize=1024)(span_of)
+
 
 def first_byte(view: Operand) -> int:
-    return address_of(layout_of(view))
+    return address_of(view if type(view) is np.ndarray else layout_of(view))
 
 
 def _span(view: Operand) -> tuple[int, int]:
-    (low, high), first = span_of(view.shape, view.strides, view.dtype.itemsize), first_byte(view)
+    (low, high), first = _reach(view.shape, view.strides, view.dtype.itemsize), first_byte(view)
     return first + low, first + high
 
 
@@ -140,7 +143,7 @@ class _Forget:
 _copies: weakref.WeakValueDictionary[Hashable, SavedArray] = weakref.WeakValueDictionary()
 
 
-def save(view: Operand, tensor: Any, device: Device, *, at_once: bool) -> SavedArray:
+def save(view: Operand, tensor: Any, device: Device, at_once: bool) -> SavedArray:
     """`view` is all or part of `tensor`, or with None, of an array that counts no writes."""
     if not (at_once or tensor is None or tensor.is_inference()):
         storage = tensor.untyped_storage()

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -109,8 +110,7 @@ class Array(Pinned):
         """A copy on the host."""
         made = self._device._read(operand := self._operand)
         if current.tape is not None:
-            with current.tape.copying(operand, made):
-                pass
+            current.tape.copy(operand, made)
         return made
 
     def __getitem__(self, index: Any) -> Array:
@@ -136,9 +136,8 @@ class Array(Pinned):
             host = np.broadcast_to(host, target.shape)
         except ValueError:
             raise LaunchError(f"cannot assign shape {host.shape} to shape {target.shape}") from None
-        with _copying(values, target):
-            note_written(self)
-            self._device._write(target, host)
+        note_written(self)
+        _copy(values, target, partial(self._device._write, target, host))
 
     def __len__(self) -> int:
         if not self.shape:
@@ -247,8 +246,7 @@ def asarray(x: Any, device: str | Device | None = None, *, dtype: Any = None) ->
     operand = to_operand(taken, "x")
     if current.tape is not None and taken is not x and is_array(x):
         if not overlap(source := to_operand(x, "x"), operand):  # it has been converted
-            with current.tape.copying(source, operand):
-                pass
+            current.tape.copy(source, operand)
     home = pinned_device(x) or pinned_device(operand)
     target = home if device is None and home else registry.device(device)
     lender = None
@@ -262,8 +260,7 @@ def asarray(x: Any, device: str | Device | None = None, *, dtype: Any = None) ->
         return Array(operand, target, lender)
     values = _host_values(operand, "x", None)
     result = empty(values.shape, values.dtype, target)
-    with _copying(operand, result._operand):
-        target._write(result._operand, values)
+    _copy(operand, result._operand, partial(target._write, result._operand, values))
     return result
 
 
@@ -284,8 +281,11 @@ def zeros(shape: Any, dtype: Any = f32, device: str | Device | None = None) -> A
     return result
 
 
-def _copying(source: Any, target: Operand) -> AbstractContextManager[None]:
-    return nullcontext() if current.tape is None else current.tape.copying(source, target)
+def _copy(source: Any, target: Operand, write: Callable[[], None]) -> None:
+    if current.tape is None:
+        write()
+    else:
+        current.tape.copy(source, target, write)
 
 
 def _converted(x: Any, dtype: DType | None) -> Any:

@@ -18,10 +18,8 @@ _DEEPEST = 24
 class GradientRecorder(Protocol):
     """A tape's recording, or torch's autograd. Both are in `rooftile.gradients`."""
 
-    def launch(
-        self, bind: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> None:
-        """Run and record the `BoundLaunch` that `bind(args, kwargs)` gives."""
+    def launch(self, launcher: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Run and record a call of a kernel's `Launcher`."""
 
     def op(self, op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call and record a function of `rooftile.ops`."""

@@ -165,6 +165,19 @@ def host_view(torch: Any, tensor: Any, name: str) -> np.ndarray[Any, Any] | None
     return np.ndarray(shape, dtype, memory, start, strides)
 
 
+def viewer(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any]
+) -> Callable[[Any], np.ndarray[Any, Any]]:
+    """`host_view`, for tensors that are known to pass its checks, and to have this layout."""
+
+    def view(tensor: Any) -> np.ndarray[Any, Any]:
+        memory = _at_address(tensor.data_ptr())
+        memory.owner = tensor.untyped_storage()
+        return np.ndarray(shape, dtype, memory, 0, strides)
+
+    return view
+
+
 def _unseen_by_torch(torch: Any, tensor: Any, name: str) -> str | None:
     """Why torch would go wrong, if it did not see what is done with this tensor."""
     if torch._C._is_tracing():

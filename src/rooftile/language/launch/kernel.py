@@ -55,19 +55,16 @@ class Launcher:
         lists = self._kernel._lists
         if lists.replay(current.stamp, current.thread_limit, self._place, args, kwargs) is MISS:
             if recorder := recorder_for(args, kwargs):
-                recorder.launch(self._bound, args, kwargs)
+                recorder.launch(self, args, kwargs)
             else:
                 lists.run(self._kernel._launch, self._place, args, kwargs)
-
-    def _bound(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> BoundLaunch:
-        return BoundLaunch(self._kernel._definition(), self._place, args, kwargs)
 
     def compile(self, *args: Any, target: str | None = None, **kwargs: Any) -> Compiled:
         """The code for these arguments, on their device or for a `target` such as "cpu:neon"."""
         from rooftile.language.launch.compiled import compiled_for
 
         with unrecorded():
-            launch = self._bound(args, kwargs)
+            launch = BoundLaunch(self._kernel._definition(), self._place, args, kwargs)
         chosen = registry.target(target) if target else launch.device()._target
         small = fits_32_bits(launch.grid, 1024, launch.values)
         program = launch.trace(chosen.properties, small, stored=False).program
@@ -102,6 +99,7 @@ class Kernel:
             earlier.parameters.replaced = True
         self._defined: KernelDefinition | None = None
         self._lists = LaunchLists(LaunchRules())
+        self._kinds: LaunchLists | None = None  # of launches that need gradients
 
     def _definition(self) -> KernelDefinition:
         if self._defined is None or not self._defined.unchanged():
@@ -127,7 +125,7 @@ class Kernel:
         """Launch one independent unit for each element of `shape`."""
         if shape.__class__ is int and shape >= 0:
             return Launcher(self, (OVER_INT, shape))
-        if shape.__class__ is tuple and len(shape) <= MAX_OVER_RANK:
+        if isinstance(shape, tuple) and len(shape) <= MAX_OVER_RANK:
             for size in shape:
                 if size.__class__ is not int or size < 0:
                     break
