@@ -130,3 +130,13 @@ unclosed = open(sys.argv[1], "w")
 unclosed.write("kept")"""
     done = subprocess.run([sys.executable, "-c", code, tmp_path / "file"], timeout=120)
     assert (done.returncode, (tmp_path / "file").read_text()) == (7, "kept")
+
+
+def test_files_tell_when_they_were_written(tmp_path):
+    write(tmp_path, {"a": "", "b/c": "", "b/d": ""})
+    paths = [str(tmp_path / name) for name in ("b/d", "a", "b/c")]
+    for seconds, path in enumerate(paths, 10**9):
+        os.utime(path, (0, seconds))
+    assert system.change_times(paths) == [10**9, 10**9 + 1, 10**9 + 2]
+    with pytest.raises(FileNotFoundError):
+        system.change_times([str(tmp_path / "absent")])

@@ -9,6 +9,7 @@ import time
 from functools import cache
 
 from rooftile import _lazy
+from rooftile.runtime import system
 
 _PACKAGE = os.path.dirname(_lazy.__file__)
 
@@ -45,7 +46,7 @@ def unedited(folders: tuple[str, ...]) -> bool:
     if same and modules != len(sys.modules):
         modules = len(sys.modules)
         try:
-            changes = [os.stat(path).st_mtime for folder in folders for path in _files(folder)]
+            changes = system.change_times([path for folder in folders for path in _files(folder)])
         except OSError:
             changes = [time.time()]
         now = time.time()

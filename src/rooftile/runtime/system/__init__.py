@@ -12,6 +12,7 @@ of native code are in `backends/cpu/native/system`.
 | `cache_bytes()` | The sizes of the data caches, nearest first. One may be 0, if unknown |
 | `scheduled()` | The seconds that each of our threads has run and waited for a core, or none |
 | `free_memory()` | The bytes that this process can still take. Not for a warm call |
+| `change_times(paths)` | When each of these files was last written |
 | `exit_last(status)` | Makes this the exit status once Python has shut down. False if it cannot |
 | `TICK_SECONDS` | The step of `time.process_time` and `time.thread_time` |
 """
@@ -27,4 +28,5 @@ else:
 
 processor, model, cache_bytes = _this.processor, _this.model, _this.cache_bytes
 cores, quota, free_memory = _this.cores, _this.quota, _this.free_memory
-scheduled, exit_last, TICK_SECONDS = _this.scheduled, _this.exit_last, _this.TICK_SECONDS
+scheduled, change_times, exit_last = _this.scheduled, _this.change_times, _this.exit_last
+TICK_SECONDS = _this.TICK_SECONDS

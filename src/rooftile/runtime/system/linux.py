@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from rooftile.runtime.system.posix import change_times as change_times
 from rooftile.runtime.system.posix import exit_last as exit_last
 from rooftile.runtime.system.posix import physical_memory
 from rooftile.runtime.system.posix import processor as processor

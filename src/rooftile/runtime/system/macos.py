@@ -6,6 +6,7 @@ import ctypes
 import math
 import os
 
+from rooftile.runtime.system.posix import change_times as change_times
 from rooftile.runtime.system.posix import exit_last as exit_last
 from rooftile.runtime.system.posix import physical_memory
 from rooftile.runtime.system.posix import processor as processor

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+from collections.abc import Sequence
 
 
 def processor() -> str:
@@ -12,6 +13,10 @@ def processor() -> str:
 
 def physical_memory() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def change_times(paths: Sequence[str]) -> list[float]:
+    return [os.stat(path).st_mtime for path in paths]
 
 
 def exit_last(status: int) -> bool:

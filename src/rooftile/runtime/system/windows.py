@@ -7,7 +7,7 @@ import math
 import os
 import struct
 import sys
-from collections.abc import Iterable
+from collections.abc import Sequence
 from ctypes import byref, c_size_t, c_uint32, c_uint64, c_void_p
 from functools import cache
 
@@ -96,6 +96,13 @@ def _ask_job(question: int, layout: str) -> tuple[int, ...]:
     return struct.unpack(layout, answer.raw)
 
 
+def change_times(paths: Sequence[str]) -> list[float]:
+    """A folder's listing has them all, while `os.stat` would open each file."""
+    folders = {os.path.dirname(path) for path in paths}
+    listed = {entry.path: entry for folder in folders for entry in os.scandir(folder)}
+    return [(listed[path].stat() if path in listed else os.stat(path)).st_mtime for path in paths]
+
+
 def exit_last(status: int) -> bool:
     """Python's last hook takes no argument, so it gets a few instructions that pass one."""
     if processor() != "AMD64" or not (leave := find_symbol("exit")):
@@ -141,6 +148,6 @@ def find_symbol(name: str) -> int | None:
 
 
 @cache
-def _libraries() -> Iterable[ctypes.CDLL]:
+def _libraries() -> Sequence[ctypes.CDLL]:
     c_library, waits, lowest = map(ctypes.CDLL, ("ucrtbase", "kernelbase", "ntdll"))
     return ctypes.pythonapi, c_library, _kernel, waits, lowest
