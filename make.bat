@@ -8,14 +8,20 @@ if not "%1"=="demo" if not "%1"=="test" (
     exit /b 2
 )
 if not defined PYTHON set PYTHON=python
-if not exist .venv\Scripts\pip.exe "%PYTHON%" -m venv .venv
-if errorlevel 1 exit /b 1
+if not exist .venv\Scripts\pip.exe (
+    "%PYTHON%" -m venv .venv
+    if errorlevel 1 exit /b 1
+)
 
 set EXTRAS=
 if "%1"=="test" set EXTRAS=[test]
-.venv\Scripts\python -m pip install --quiet --editable ".%EXTRAS%"
+.venv\Scripts\python.exe -m pip install --quiet --editable ".%EXTRAS%"
 if errorlevel 1 exit /b 1
 
-if "%1"=="demo" .venv\Scripts\rooftile demo
-if "%1"=="test" .venv\Scripts\pytest -n 2 --dist worksteal -rfEs
+if "%1"=="demo" (
+    .venv\Scripts\rooftile.exe demo
+) else (
+    set PYTHONUTF8=1
+    .venv\Scripts\pytest.exe -n 2 --dist worksteal -rfEs
+)
 exit /b %errorlevel%

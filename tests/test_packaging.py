@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.systems import WINDOWS
+
 ROOT = Path(__file__).parent.parent
 PACKAGE = ROOT / "src" / "rooftile"
 HEAVY = "llvmlite rich typer sqlite3 torch wgpu cuda matplotlib ray numba threadpoolctl"
@@ -57,8 +59,9 @@ def test_the_wheel_is_pure_python_and_holds_every_module(wheel):
 
 @pytest.mark.parametrize("origin", ["wheel", "git_url"])
 def test_an_install_outside_the_checkout_runs_the_demo(origin, request, tmp_path):
-    venv.create(tmp_path, symlinks=True)
-    python, (packages,) = tmp_path / "bin/python", tmp_path.glob("lib/*/site-packages")
+    venv.create(tmp_path, symlinks=not WINDOWS)
+    paths = sysconfig.get_paths("venv", {"base": tmp_path, "platbase": tmp_path})
+    python, packages = Path(paths["scripts"], "python"), Path(paths["purelib"])
     # A folder named here is searched, but its own .pth files, which lead to the checkout, are not.
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     options = ("--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed")
@@ -66,7 +69,7 @@ def test_an_install_outside_the_checkout_runs_the_demo(origin, request, tmp_path
     run(python, "-m", "pip", "install", "--no-compile", *options, requirement, cwd=tmp_path)
     found = run(python, "-c", "import rooftile; print(rooftile.__file__)", cwd=tmp_path)
     assert Path(found.strip()).is_relative_to(packages)
-    shown = run(tmp_path / "bin/rooftile", "demo", "--size=64", cwd=tmp_path)
+    shown = run(python.with_name("rooftile"), "demo", "--size=64", cwd=tmp_path)
     assert "The winning partitioning" in shown and "NumPy" in shown
 
 

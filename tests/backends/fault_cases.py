@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import rooftile as rt
+from tests.systems import needs_fork
 
 
 @rt.kernel
@@ -158,6 +159,7 @@ work(False)
 """
 
 
+@needs_fork
 def test_a_fault_that_nobody_reads_fails_the_process_and_loses_no_output(device, tmp_path):
     command = [sys.executable, "-c", PROGRAM, str(device), tmp_path / "file"]
     done = subprocess.run(command, capture_output=True, text=True)

@@ -4,7 +4,7 @@ from rooftile.cli import main
 from rooftile.cli.tune import with_ray_address
 from rooftile.runtime import store
 from rooftile.runtime.store import upkeep as store_upkeep
-from tests.cli.commands import PROBLEMS
+from tests.cli.commands import PROBLEMS, rooftile
 
 pytestmark = pytest.mark.usefixtures("empty_store")
 
@@ -93,3 +93,10 @@ def test_the_demo_shows_the_winner_the_roofline_the_stop_and_numpy(run, empty_st
     shown = run("demo", "--size", 48)
     assert all(fact in shown for fact in ("partitioning", "of the roofline", "stopped", "NumPy"))
     assert not empty_store.exists()
+
+
+def test_a_pipe_that_lacks_a_character_gets_its_escape(monkeypatch):
+    store.put("tuning", "k", {}, device="d", label="字")
+    monkeypatch.setenv("PYTHONIOENCODING", "cp1252:surrogateescape")  # as on Windows
+    done = rooftile("cache", "list")
+    assert (done.returncode, done.stderr) == (0, "") and r"\u5b57" in done.stdout

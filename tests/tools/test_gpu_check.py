@@ -10,6 +10,7 @@ import pytest
 from rooftile.backends import cuda
 from rooftile.bench.gpu import host, products, streams
 from tests.backends.cuda.stand_in.process import python_on_stand_in
+from tests.systems import needs_fork
 from tools import gpu_check
 from tools.gpu_check import Group
 
@@ -37,6 +38,7 @@ def has_ended(pid):
         return True
 
 
+@needs_fork
 def test_a_hang_or_a_crash_loses_no_other_group(tmp_path, monkeypatch):
     monkeypatch.setattr(gpu_check, "GRACE_SECONDS", 0.1)
     stubborn = (

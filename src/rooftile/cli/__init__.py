@@ -27,7 +27,7 @@ app.add_typer(bench.app, name="bench")
 
 def main(args: Sequence[str] | None = None) -> None:
     # On Windows a pipe has the system's code page, which lacks most characters.
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding != "utf-8":
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(

@@ -10,6 +10,7 @@ import pytest
 
 import rooftile as rt
 from tests.backends.wgpu.variants import add, calls_of, limited, needs_64_bits, python
+from tests.systems import needs_fork
 
 
 def test_a_freed_buffer_is_reused_after_the_launches_that_wait_on_it(monkeypatch):
@@ -150,6 +151,7 @@ def test_each_position_of_an_over_past_one_dispatch_runs_once():
     assert np.array_equal(x.numpy(), np.add.outer(np.arange(37) * 1000, np.arange(53)))
 
 
+@needs_fork
 def test_a_fork_is_refused():
     code = """if True:
         import os, rooftile as rt

@@ -16,6 +16,7 @@ from tests.backends.wgpu.variants import (
     needs_software_driver,
     python,
 )
+from tests.systems import WINDOWS
 from tests.vulkan import why_no_webgpu
 
 OPEN = """
@@ -193,6 +194,7 @@ def test_the_tuner_skips_each_of_them(gpu, monkeypatch):
     assert all(words in skipped[way] for way, words in reasons.items()), skipped
 
 
+@pytest.mark.skipif(WINDOWS, reason="runs a shell script")
 def test_ci_never_skips_these_tests(tmp_path, monkeypatch):
     (make := tmp_path / "make").write_text('#!/bin/sh\necho "$REQUIRE_EXTRAS"\n')
     make.chmod(0o755)
