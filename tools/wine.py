@@ -39,9 +39,11 @@ def windows_path(path):
 
 def requirements():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    tested = project["optional-dependencies"]["test"]
-    torch = next(line for line in tested if line.startswith("torch")).partition(";")[0]
-    return [*project["dependencies"], *TEST_PACKAGES, TYPER], torch
+    extras = project["optional-dependencies"]
+    tested = [line.partition(";")[0] for line in extras["test"]]
+    torch = next(line for line in tested if line.startswith("torch"))
+    nvidia = [line for line in tested if line.startswith(("cuda-", "nvidia-"))]
+    return [*project["dependencies"], *extras["cuda"], *nvidia, *TEST_PACKAGES, TYPER], torch
 
 
 def install_wine():
@@ -55,8 +57,8 @@ class Wine:
     def __init__(self, folder):
         self.folder, self.home = folder, folder / "python"
         paths = self.home, self.home / "Library/bin", self.home / "Scripts"
-        # Under CI the tests insist on WebGPU, which this Python lacks.
-        kept = [name for name in os.environ if name != "CI" and not name.startswith("PYTHON")]
+        # This Python lacks some extras: wgpu's library does not load under Wine 8.
+        kept = [name for name in os.environ if not name.startswith(("PYTHON", "REQUIRE_EXTRAS"))]
         self.environment = {name: os.environ[name] for name in kept} | {
             "WINEPREFIX": str(folder / "prefix"),
             "WINEDEBUG": "-all",
