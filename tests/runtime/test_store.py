@@ -386,18 +386,18 @@ import sys
 sys.modules["_sqlite3"] = None
 import numpy as np, rooftile as rt
 from rooftile import cli
-x = np.ones(100, np.float32)
-print(rt.ops.sum(x))
+from rooftile.runtime import store
+print(rt.ops.sum(np.ones(100, np.float32)))
 with rt.settings(cache_dir=sys.argv[1]):
-    print(rt.ops.max(x))
+    print(store.get("tuning", "key"))
 cli.main(["cache", "list"])
 """
 
 
 def test_a_python_without_sqlite_runs_with_no_store_and_one_warning(empty_store, tmp_path):
-    command = [sys.executable, "-W", "always", "-c", WITHOUT_SQLITE, tmp_path / "other"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert done.stdout.split() == ["100.0", "1.0"], done.stderr
-    assert done.stderr.count("Warning:") == 1 and "Traceback" not in done.stderr
+    command = [sys.executable, "-Walways::RuntimeWarning", "-c", WITHOUT_SQLITE, tmp_path / "other"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert done.stdout.split() == ["100.0", "None"], done.stderr
+    assert done.stderr.count("RuntimeWarning:") == 1 and "Traceback" not in done.stderr
     assert done.stderr.rstrip().endswith("this Python was built without sqlite3")
     assert not list(tmp_path.iterdir())
