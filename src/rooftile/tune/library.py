@@ -14,6 +14,7 @@ from rooftile.runtime.array import Array
 from rooftile.runtime.device import Device
 from rooftile.runtime.differentiating import recorder_for, unrecorded
 from rooftile.runtime.lists.description import WithAttributes
+from rooftile.runtime.lists.planning import SpareMemory
 from rooftile.runtime.lists.table import MISS, LaunchLists
 from rooftile.runtime.observe import Launch, observe
 from rooftile.runtime.operands import as_strided, is_array, to_operand
@@ -29,6 +30,10 @@ _P = ParamSpec("_P")
 _R_co = TypeVar("_R_co", covariant=True)
 _R = TypeVar("_R")
 
+# All ops take turns in one block. If it were freed with each result, malloc would often give both
+# back to the system, and the next call would wait for their pages.
+_TEMPORARIES = SpareMemory(16 << 20)
+
 
 class LibraryOp(Protocol[_P, _R_co]):
     __name__: str
@@ -42,7 +47,7 @@ class LibraryOp(Protocol[_P, _R_co]):
 
 def listed(function: Callable[_P, _R]) -> LibraryOp[_P, _R]:
     """`function` may only check its arguments, make views and new arrays, and launch."""
-    lists = LaunchLists(LaunchRules())
+    lists = LaunchLists(LaunchRules(), spares=_TEMPORARIES)
 
     def unpacked(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return function(*args, **kwargs)
