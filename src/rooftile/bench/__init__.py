@@ -5,6 +5,7 @@ SUITES = {
     "kernels": "plain kernels beside Numba, Taichi, Warp and Halide, and what a launch costs",
     "gradients": "simulations forward and backward, beside adjoints by hand, Warp and JAX",
     "ops": "reductions, norms, attention and convolution beside torch, and GPT-2",
+    "fourier": "the Fourier transforms beside SciPy and torch",
     "llama": "narrow weights: products beside NumPy, and a language model beside llama.cpp",
     "models": "whole models under torch.compile, beside eager torch, Inductor and ONNX Runtime",
     "tiles": "the tile tutorials' kernels beside torch, and how long they take to compile",

@@ -95,7 +95,7 @@ def _torch_calls(x: Any, w: Any, b: Any, q: Any, image: Any, filters: Any) -> di
         "dequantize": lambda: values * scales,
         "fft": lambda: torch.fft.fft(x),
         "gelu": lambda: functional.gelu(x),
-        "ifft": lambda: torch.fft.ifft(x),
+        "ifft": lambda: torch.fft.ifft(x).resolve_conj(),
         "irfft": lambda: torch.fft.irfft(x),
         "layer_norm": lambda: functional.layer_norm(x, (32,), w, w),
         "log_softmax": lambda: torch.log_softmax(x, -1),
