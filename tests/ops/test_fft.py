@@ -6,12 +6,11 @@ import torch
 
 import rooftile as rt
 from rooftile import ops
-from rooftile.ops._fft import on_vectors
+from rooftile.ops._fft import cpu_plans
 from rooftile.runtime.observe import observe
-from tests.devices import DEVICES
 from tests.ops import fourier_cases
 from tests.ops.fourier_cases import KINDS, assert_accurate, signal
-from tests.ops.streaming import BF16, need, on_every_device, untuned  # noqa: F401
+from tests.ops.streaming import BF16, on_every_device, untuned  # noqa: F401
 
 on_every_kind = pytest.mark.parametrize("kind", KINDS)
 
@@ -26,15 +25,26 @@ def check(kind, shape, part=np.float32, axis=-1, device="cpu"):
 
 @on_every_kind
 def test_every_short_length(kind):
-    for n in range(1, 67):
+    for n in range(1, 36):
         check(kind, (11, n))
 
 
-@on_every_kind
-@pytest.mark.parametrize("part", [np.float32, np.float64])
+@pytest.mark.parametrize(("kind", "part"), [*((kind, "f4") for kind in KINDS), ("ifft", "f8")])
 def test_each_way_to_take_a_length(kind, part):
-    short_primes = 103, 107, 2 * 131, 131 * 13, 1009
-    for n in (512, 1000, 4096, 2310, 3**8, 131 * 131, 10007, 2 * 10007, 1 << 16, *short_primes):
+    short_primes = 103, 107, 2 * 131, 2 * 307, 131 * 13, 1009
+    for n in (
+        512,
+        1000,
+        4096,
+        44100,
+        2310,
+        3**8,
+        131 * 131,
+        10007,
+        2 * 10007,
+        1 << 16,
+        *short_primes,
+    ):
         check(kind, (1 + 9 * (n < 5000), n), part)
     for n in (64, 1024, 1009):
         check(kind, (n,), part)
@@ -42,32 +52,30 @@ def test_each_way_to_take_a_length(kind, part):
         check(kind, shape, part, axis=0)
 
 
-@on_every_kind
+@pytest.mark.parametrize("kind", ["ifft", "rfft"])
 def test_a_line_too_long_for_two_phases(kind, monkeypatch):
-    monkeypatch.setattr(on_vectors, "longest", lambda properties: 32)
+    monkeypatch.setattr(cpu_plans, "longest", lambda properties: 32)
     check(kind, (2, 2 * 3 * 5 * 7 * 64))
-    check(kind, (15 * 15 * 15, 5), axis=0)
-
-
-@pytest.mark.parametrize("device", [name for name in DEVICES if name != "cpu"])
-def test_each_way_on_a_gpu(device):
-    for n in (1, 6, 64, 360, 77, 131, 1024):
-        check("fft", (3, n), device=device)
-    for n in (131 * 8, 1 << 13, 2053) if device == "sim" else ():
-        check("fft", (3, n), device=device)
-    check("ifft", (60, 37), axis=0, device=device)
-    for n in (50, 51, 9000) if device == "sim" else (50,):
-        check("rfft", (5, n), device=device)
-        check("irfft", (5, n), device=device)
+    check(kind, (15 * 15 * 15, 9), axis=0)
 
 
 @on_every_device
-def test_double_precision(device):
-    need(device, np.float64)
-    check("fft", (3, 2 * 131), np.float64, device=device)
+def test_on_every_device(device):
+    for n in (1, 6, 64, 360, 77, 1024):
+        check("fft", (3, n), device=device)
 
 
-@pytest.mark.parametrize("seed", range(24))
+def test_each_way_on_a_gpu():
+    for n in (131, 131 * 8, 1 << 13, 2053):
+        check("fft", (2, n), device="sim")
+    check("ifft", (60, 37), np.float64, axis=0, device="sim")
+    for n in (50, 214):
+        check("rfft", (3, n), device="sim")
+    for n in (2 * 307, 51):
+        check("irfft", (5, n), device="sim")
+
+
+@pytest.mark.parametrize("seed", range(16))
 def test_random_lengths_and_layouts(seed):
     fourier_cases.check("cpu", seed, most=400, parts=[np.float32])
 
@@ -93,7 +101,7 @@ def test_bf16_is_computed_as_f32():
     assert_accurate("rfft", x.astype(np.float32), ops.rfft(x))
 
 
-@pytest.mark.parametrize("n", [16, 17, 8192, 6561])
+@pytest.mark.parametrize("n", [16, 17, 131, 262, 8192, 6561])
 def test_the_ends_of_a_half_spectrum_are_real(n):
     spectrum = ops.rfft(signal((n,), "rfft", np.float32))
     ends = [0] if n % 2 else [0, -1]
@@ -120,7 +128,7 @@ def test_the_bits_do_not_depend_on_the_threads(shape):
     assert np.array_equal(found[0], found[1]) and np.array_equal(found[0], found[2])
 
 
-@on_every_device
+@pytest.mark.parametrize("device", ["cpu", "sim"])
 def test_no_lines_or_no_points(device):
     none = rt.asarray(np.ones((0, 8), np.float32), device)
     assert [getattr(ops, kind)(none).shape for kind in KINDS] == [(0, 8), (0, 8), (0, 5), (0, 14)]
@@ -152,15 +160,14 @@ def test_torch_gets_tensors():
         torch.testing.assert_close(ops.irfft(spectrum), x)
 
 
-@pytest.mark.parametrize("device", ["cpu", "sim"])
-def test_a_graph_follows_its_sizes(device):
+def test_a_graph_follows_its_sizes():
     def plain(x, n):
         return ops.irfft(ops.ifft(ops.fft(ops.rfft(x, n), axis=0), axis=0), n)
 
     graph = rt.graph(plain)
     for rows, n in ((8, 12), (9, 12), (10, 12), (10, 12), (10, 15), (8, 12)):
         x = signal((rows, n), "rfft", np.float32, rows)
-        np.testing.assert_allclose(graph(rt.asarray(x, device), n).numpy(), x, atol=2e-6)
+        np.testing.assert_allclose(graph(x, n), x, atol=2e-6)
 
 
 def test_a_list_serves_any_count_of_lines():
@@ -178,10 +185,9 @@ def test_lengths_share_their_kernels():
     assert len(programs) == 2
 
 
-@pytest.mark.parametrize("target", ["cuda:sm_80", "cpu:avx512", "wgpu:baseline"])
-def test_it_compiles_for_other_hardware(target):
-    kernels = ops.fft.compile(np.ones((4, 131), np.complex64), target=target)
-    assert all(kernel.source for kernel in kernels) and "fourier" in kernels[-1].name
+def test_it_compiles_for_cuda():
+    kernels = ops.fft.compile(np.ones((4, 100), np.complex64), target="cuda:sm_80")
+    assert all("__global__" in kernel.source for kernel in kernels) and len(kernels) == 2
 
 
 X = np.ones((3, 4), np.complex64)

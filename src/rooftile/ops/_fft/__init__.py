@@ -24,10 +24,10 @@ def _work(x: Any, out: Any, kind: str, length: int) -> rt.Work:
     return rt.Work(flops=flops, bytes=streaming(0, x, out).bytes, dtype=dtype)
 
 
-@rt.autotune([{"longest_whole": 1024}], name="ops.fft", work=_work, writes=("out",), ranked=True)
-def tuned_fft(x: Any, out: Any, kind: str, length: int, *, longest_whole: int) -> None:
+@rt.autotune([{}], name="ops.fft", work=_work, writes=("out",), ranked=True)
+def tuned_fft(x: Any, out: Any, kind: str, length: int) -> None:
     part = computed_in(dtype_of(out).part)
-    fourier, source, result = Fourier(part, longest_whole), Signals.of(x), Signals.of(out)
+    fourier, source, result = Fourier(part), Signals.of(x), Signals.of(out)
     spectrum = length // 2 + 1
     result = result.cropped(spectrum if kind == "rfft" else length)
     source = source.cropped(min(source.length, spectrum if kind == "irfft" else length))

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from rooftile.ops._arguments import DType
-from rooftile.ops._fft import lengths, on_units, on_vectors, roots, steps
+from rooftile.ops._fft import cpu_plans, lengths, on_units, roots, steps
 from rooftile.ops._fft.lines import Signals
 from rooftile.ops._fft.stages import (
     CHIRP,
     COMPLEX,
-    OF_EVEN,
-    OF_ODD,
+    OF_PAIRS,
+    OF_REALS,
     RESPONSE,
-    TO_EVEN,
-    TO_ODD,
+    TO_PAIRS,
+    TO_REALS,
     LineLengths,
 )
 
@@ -24,7 +24,6 @@ class Fourier(NamedTuple):
     """Its arrays all hold floats of the type `part`. `x` is padded, if it is too short."""
 
     part: DType
-    longest_whole: int
 
     def complex(
         self, x: Signals, out: Signals, sign: float, scale: float, spent: bool = False
@@ -32,7 +31,7 @@ class Fourier(NamedTuple):
         """`out` may be `x` itself. `spent` says that `x` may be overwritten."""
         length = out.length
         phases = self._phases(x, length)
-        if not phases and not self._fits(x, lengths.primes(length)[-1]):
+        if not phases and not self._splits(x, length):
             self._by_convolution(x, out, sign, scale)
             return
         if len(phases) != 1 and x.length < length:
@@ -43,33 +42,33 @@ class Fourier(NamedTuple):
             self._as_matrix(x, out, sign, scale, spent)
 
     def of_real(self, x: Signals, out: Signals, length: int) -> None:
-        """An even length is half as many pairs, whose spectrum is then untangled."""
+        """The spectrum of a line's pairs gives its own, once it is untangled."""
         part, half = self.part, length // 2
-        if length % 2:
-            if self._phases(x, length) == (length,):
-                self._launch(x, out, (length,), OF_ODD, 1.0, 1.0)
+        if not lengths.is_paired(length):
+            if self._takes_whole(x, length):
+                self._launch(x, out, (length,), OF_REALS, 1.0, 1.0)
                 return
             self.complex(x, whole := out.scratch(length, part), 1.0, 1.0)
-            steps.run(steps.mirror, half + 1, whole, out, part, length)
+            steps.run(steps.fold, half + 1, whole, out, part)
             return
         x = (self.copied(x, length) if x.length % 2 else x).paired()
-        if self._phases(x, half) == (half,):
-            self._launch(x, out, (half,), OF_EVEN, 1.0, 0.5)
+        if self._takes_whole(x, half):
+            self._launch(x, out, (half,), OF_PAIRS, 1.0, 0.5)
             return
-        self.complex(x, pairs := out.scratch(half, part), 1.0, 0.5)
+        self.complex(x, out.cropped(half), 1.0, 0.5)
         turns = roots.roots_table(x.array, part, length, half // 2 + 1)
-        steps.run(steps.untangle, half // 2 + 1, pairs, out, part, turns)
+        steps.run(steps.untangle, half // 2 + 1, out.cropped(half), out, part, turns)
 
     def to_real(self, x: Signals, out: Signals) -> None:
         part, length, half = self.part, out.length, out.length // 2
-        if length % 2:
-            if self._phases(x, length) == (length,):
-                self._launch(x, out, (length,), TO_ODD, -1.0, 1 / length)
+        if not lengths.is_paired(length):
+            if self._takes_whole(x, length):
+                self._launch(x, out, (length,), TO_REALS, -1.0, 1 / length)
                 return
-            steps.run(steps.mirror, length, x, whole := out.scratch(length, part), part, length)
+            steps.run(steps.mirror, length, x, whole := out.scratch(length, part), part)
             self.complex(whole, out, -1.0, 1 / length, spent=True)
-        elif self._phases(x, half) == (half,):
-            self._launch(x, out.paired(), (half,), TO_EVEN, -1.0, 1 / length)
+        elif self._takes_whole(x, half):
+            self._launch(x, out.paired(), (half,), TO_PAIRS, -1.0, 1 / length)
         else:
             pairs = out.scratch(half + 1, part)
             turns = roots.roots_table(x.array, part, length, half // 2 + 1)
@@ -83,24 +82,34 @@ class Fourier(NamedTuple):
 
     def _longest(self, x: Signals) -> int:
         if x.properties.serial_units:
-            return on_vectors.longest(x.properties)
+            return cpu_plans.longest(x.properties)
         return on_units.longest(x.properties, self.part)
 
     def _fits(self, x: Signals, length: int) -> bool:
-        return length <= self._longest(x) and lengths.padded(length) <= self._longest(x)
+        return lengths.fits(length, self._longest(x))
 
-    def _phases(self, x: Signals, length: int) -> tuple[int, ...]:
+    def _splits(self, x: Signals, length: int) -> bool:
+        """Whether a length that one kernel does not take is better a matrix than a convolution."""
+        if lengths.padded(length) == length:
+            return True
+        return lengths.is_better_split(length) and self._fits(x, lengths.primes(length)[-1])
+
+    def _takes_whole(self, x: Signals, length: int) -> bool:
+        """Whether a cube holds a line at once, and so can do the steps for a real one."""
+        return self._phases(x, length, is_real=True) == (length,)
+
+    def _phases(self, x: Signals, length: int, is_real: bool = False) -> tuple[int, ...]:
         """The lengths that one kernel takes this one as, or nothing."""
         if x.properties.serial_units:
-            return on_vectors.phases_for(x, length, self.longest_whole)
+            return cpu_plans.phases_for(x, length, is_real)
         return (length,) if self._fits(x, length) and not lengths.is_better_split(length) else ()
 
     def _launch(
         self, x: Signals, out: Signals, phases: Sequence[int], real: int, sign: float, scale: float
     ) -> None:
-        lines, tables = self._tables(x, phases, real in (OF_EVEN, TO_EVEN))
+        lines, tables = self._tables(x, phases, real in (OF_PAIRS, TO_PAIRS))
         if x.properties.serial_units:
-            on_vectors.launch(x, out, lines, tables, real, sign, scale)
+            cpu_plans.launch(x, out, lines, tables, real, sign, scale)
         else:
             on_units.launch(x, out, lines[0], tables, real, sign, scale)
 
@@ -131,7 +140,7 @@ class Fourier(NamedTuple):
 
     def _as_matrix(self, x: Signals, out: Signals, sign: float, scale: float, spent: bool) -> None:
         """Transform the columns, multiply each element by a root, and transform the rows."""
-        length, part, limit = x.length, self.part, self._longest(x)
+        length, part, limit = out.length, self.part, self._longest(x)
         if not x.properties.serial_units:
             limit //= on_units.lines_in_a_run(part)
         sides = [side for side in lengths.divisors(length)[1:-1] if self._fits(x, side)]
@@ -142,15 +151,14 @@ class Fourier(NamedTuple):
         columns = x.split(rows).transposed(), middle.transposed()
         if x.properties.serial_units:
             self.complex(*columns, sign, 1.0)
-            order = roots.as_order(length)
-            steps.run(steps.turn_points, middle.length, middle, middle, part, order, sign)
+            steps.turn(middle, sign)
         else:
             (line,), tables = self._tables(x, (rows,), paired=False)
             on_units.launch(*columns, line, tables, COMPLEX, sign, 1.0, turned=True)
         self.complex(middle, out.split(length // rows).transposed(), sign, scale, spent=True)
 
     def _by_convolution(self, x: Signals, out: Signals, sign: float, scale: float) -> None:
-        """As in `stages.transform`, for a prime factor that no cube can hold."""
+        """As in `stages.transform`, with each step a launch."""
         length, part, padded = out.length, self.part, lengths.padded(out.length)
         tables, work = roots.empty_table(x.array, part, 2, padded), out.scratch(padded, part)
         self._fill_chirp(tables, 0, length, scale)

@@ -6,9 +6,10 @@ import math
 
 # Beyond it, Bluestein's algorithm is faster, and has less than twice the error of a plain sum.
 GREATEST_RADIX = 103
+_SHORT_PRIME = 300
 
 # Costs count a CPU's instructions. These are a stage's, for each point.
-_TURNED = {3: 19, 5: 22, 8: 19}
+_TURNED = {3: 19, 5: 22, 7: 28, 8: 19}
 _LAST = {8: 13, 4: 10, 2: 8}
 _PRODUCT = 12  # with a table
 _STAGE = 60  # to begin one
@@ -49,9 +50,25 @@ def padded(length: int) -> int:
     return min(lengths, key=lambda n: cost(n) + 2 * n * _PRODUCT)
 
 
+def fits(length: int, longest: int) -> bool:
+    return length <= longest and padded(length) <= longest
+
+
 def is_better_split(length: int) -> bool:
     """Whether a convolution should cover only the large factor, for its cost and its error."""
     return padded(length) != length and length >= 8 * primes(length)[-1]
+
+
+def is_paired(length: int) -> bool:
+    """Whether a real line is taken as half as many complex numbers.
+
+    That doubles the speed. But with a short convolution, its error is nearly twice a plain sum's.
+    """
+    half = length // 2
+    is_short = (
+        padded(half) != half and not is_better_split(half) and primes(half)[-1] < _SHORT_PRIME
+    )
+    return length % 2 == 0 and not is_short
 
 
 def cost(length: int) -> int:
@@ -60,14 +77,14 @@ def cost(length: int) -> int:
         return 2 * cost(longer) + (2 * length + longer) * _PRODUCT
     found = radices(length)
     last = [_LAST[found.pop()]] if found and found[-1] in _LAST else []
-    others = [_TURNED.get(radix, 35 + 5 * radix) for radix in found]
+    others = [_TURNED.get(radix, 50 + 5 * radix) for radix in found]
     return sum(length * each + _STAGE for each in others + last)
 
 
 def steps(length: int) -> int:
     """The points that the stages of one line go through, in all."""
     longer = padded(length)
-    return longer * len(radices(longer)) * (1 if longer == length else 2)
+    return longer * (len(radices(longer)) or 1) * (1 if longer == length else 2)
 
 
 def even_side(length: int, longest: int) -> float:

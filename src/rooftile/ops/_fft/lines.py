@@ -39,6 +39,12 @@ def read(x: Any, index: tuple[Any, ...], dtype: DType) -> Parts:
 
 
 @rt.function
+def read_or_zero(x: Any, line: Sequence[int], point: int, dtype: DType) -> Parts:
+    """A line goes on with zeros."""
+    return read(x, (*line, point), dtype) if point < x.shape[-1] else Parts(dtype(0), dtype(0))
+
+
+@rt.function
 def write(x: Any, index: tuple[Any, ...], value: Parts) -> None:
     """A real tensor takes the real part."""
     if isinstance(x, RealPairs):

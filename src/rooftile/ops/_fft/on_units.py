@@ -7,60 +7,62 @@ side by side. In the stages they take the same point of different lines.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import rooftile as rt
 from rooftile.ops._arguments import DType, Properties, unravel
 from rooftile.ops._fft import stages
-from rooftile.ops._fft.lines import Signals, read, write
+from rooftile.ops._fft.lines import Signals, read_or_zero, write
 from rooftile.ops._fft.roots import Parts, as_order, root, scaled
 from rooftile.ops._fft.stages import LineLengths
 
 _UNITS = 256
 _TILE_BYTES = 16 << 10  # leaves room for several cubes on a multiprocessor
 _BANK_BITS = 5  # after each 32 floats comes a gap, so that a stride of 8 meets every bank
+_READS = 4  # that a unit has under way at once
 _RUN_BYTES = 32  # the least that memory moves
 
 
 @rt.struct
 class SharedSpace:
-    """See `stages`. A tile is [point, line]. This unit takes every `step`-th point of a line."""
+    """A `LineSpace` of [point, line]. This unit takes every `step`-th point of a line."""
 
-    floats: Any  # [part, place]
-    lines: Any
-    line: Any
-    first: Any
-    step: Any
+    floats: rt.Tensor  # [part, place]
+    lines: int
+    line: int
+    first: int
+    step: int
 
-    def at(self, slot: Any, point: Any) -> Any:
+    def at(self, slot: int, point: int) -> int:
         place = (slot + point) * self.lines + self.line
         return place + (place >> _BANK_BITS)
 
-    def get(self, slot: Any, point: Any) -> Parts:
+    def get(self, slot: int, point: int) -> Parts:
         at = self.at(slot, point)
         return Parts(self.floats[0, at], self.floats[1, at])
 
-    def put(self, slot: Any, point: Any, value: Parts) -> None:
+    def put(self, slot: int, point: int, value: Parts) -> None:
         at = self.at(slot, point)
         self.floats[0, at], self.floats[1, at] = value.real, value.imag
 
     def zero(self) -> Parts:
         return Parts(self.floats.dtype(0), self.floats.dtype(0))
 
-    def index(self, number: Any) -> Any:
+    def index(self, number: int) -> int:
         return number
 
-    def points(self, count: Any) -> Any:
+    def points(self, count: int) -> Iterator[int]:
         at = self.first
         while at < count:
             yield at
             at += self.step
 
-    def butterflies(self, count: Any, span: Any) -> Any:
+    def butterflies(self, count: int, span: int) -> Iterator[tuple[int, int]]:
         for at in self.points(count):
             yield at, at - at % span
 
-    def parts(self, count: Any, parts: Any, span: Any) -> Any:
+    def parts(self, count: int, parts: int, span: int) -> Iterator[tuple[int, int, int]]:
         for task in self.points(count * parts):
             part, at = divmod(task, count)
             yield at, at - at % span, part
@@ -68,11 +70,12 @@ class SharedSpace:
     def wait(self) -> None:
         rt.sync_cube()
 
-    def fetch(self, done: Any, count: int) -> None:
+    def fetch(self, done: int, count: int) -> None:
         pass
 
 
-def _space(floats: rt.Tensor, lines: Any, side_by_side: bool) -> SharedSpace:
+@rt.function
+def _space(floats: rt.Tensor, lines: int, side_by_side: bool) -> SharedSpace:
     unit, step = rt.u32(rt.unit_pos()), rt.cube_dim() // lines
     first, line = divmod(unit, lines) if side_by_side else divmod(unit, step)[::-1]
     return SharedSpace(floats, lines, line, first, step)
@@ -87,9 +90,9 @@ def fourier_on_units(
     sign: float,
     scale: float,
     turn: Any,
+    side_by_side: tuple[bool, bool],
     real: rt.Const[int],
     tile: rt.Const[int],
-    side_by_side: rt.Const[tuple[bool, bool]],
 ) -> None:
     """`sizes` are a line's length, its padded one, and a cube's lines, which are a power of two.
 
@@ -99,13 +102,18 @@ def fourier_on_units(
     extents, dtype, (length, padded, lines) = x.shape[:-1], tables.dtype, map(rt.u32, sizes)
     floats = rt.shared((2, _places(tile)), dtype)
     first, count = rt.cube_pos() * int(lines), math.prod(extents)
-    room, given = max(padded, length + 1), rt.u32(x.shape[-1])
+    room = max(padded, length + 1)
 
     space = _space(floats, lines, side_by_side[0])
     index = unravel(min(first + int(space.line), count - 1), extents)
-    for point in space.points(room):
-        value = read(x, (*index, point), dtype) if point < given else space.zero()
-        space.put(0, point, Parts(value.real, value.imag * dtype(sign)))
+    start = space.first
+    while start < room:
+        points = [start + i * space.step for i in range(_READS)]
+        values = [read_or_zero(x, index, point, dtype) for point in points]
+        for point, value in zip(points, values, strict=True):
+            if point < room:
+                space.put(0, point, Parts(value.real, value.imag * dtype(sign)))
+        start += _READS * space.step
     rt.sync_cube()
     space, slots = _space(floats, lines, True), (rt.u32(0), room)
     slot, _ = stages.transform(space, tables, LineLengths(length, padded, 0), real, slots)
@@ -145,7 +153,7 @@ def launch(
     x: Signals,
     out: Signals,
     line: LineLengths,
-    tables: Any,
+    tables: rt.Tensor,
     real: int,
     sign: float,
     scale: float,
@@ -168,5 +176,5 @@ def launch(
         lines //= 2
     sizes = line.length, line.padded, lines
     fourier_on_units[rt.cdiv(count, lines), units](
-        x.argument(), out.argument(), tables, sizes, sign, scale, turn, real, tile, sides
+        x.argument(), out.argument(), tables, sizes, sign, scale, turn, sides, real, tile
     )

@@ -48,6 +48,9 @@ class Parts:
     def scaled(self, factor: Any) -> Parts:
         return Parts(self.real * factor, self.imag * factor)
 
+    def mean_with_conjugate(self, other: Parts) -> Parts:
+        return self.scaled(0.5) + other.conjugate().scaled(0.5)
+
     def plus(self, other: Parts, factor: Any) -> Parts:
         """`self + factor * other`, for a real factor."""
         return Parts(

@@ -3,22 +3,12 @@
 Each stage takes one factor of the length, and moves the points from one *slot* of that memory to
 another, so that they end in their natural order. The factors are found at run time, so one kernel
 serves every length.
-
-The memory is a `space`, which says how the cube shares out the work. A slot is a point in it.
-
-    get(slot, point), put(slot, point, value)   a point of each line that this unit works on
-    zero()                                      such a value
-    index(number)                               a `u32`, in the type of its slots and points
-    points(count)                               this unit's share of range(count)
-    butterflies(count, span)                    the same, each with the multiple of `span` below it
-    parts(count, parts, span)                   the same, each with a number below `parts` too
-    wait()                                      for the rest of the cube
-    fetch(done, count)                          a hint of how far the stages have come
 """
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Protocol
 
 import rooftile as rt
 from rooftile.ops._fft.butterflies import butterfly, even_points, odd_points
@@ -27,34 +17,64 @@ from rooftile.ops._fft.roots import Parts, root_at
 # The rows of a length's tables. Only a padded length has the second and the third.
 ROOTS, CHIRP, RESPONSE = range(3)
 
-# What is done for a real line, besides its transform.
-COMPLEX, OF_EVEN, OF_ODD, TO_EVEN, TO_ODD = range(5)
+# What is done for a real line, besides its transform: from or to its pairs, or its single points.
+COMPLEX, OF_PAIRS, OF_REALS, TO_PAIRS, TO_REALS = range(5)
+
+
+Slots = tuple[int, int]
+
+
+class LineSpace(Protocol):
+    """A cube's memory, and this unit's share of the work in it. A slot is its first point."""
+
+    def get(self, slot: int, point: int) -> Parts:
+        """That point of each line that this unit works on."""
+
+    def put(self, slot: int, point: int, value: Parts) -> None: ...
+
+    def zero(self) -> Parts: ...
+
+    def index(self, number: int) -> int:
+        """A `u32`, in the type of its slots and points."""
+
+    def points(self, count: int) -> Iterable[int]:
+        """This unit's share of `range(count)`."""
+
+    def butterflies(self, count: int, span: int) -> Iterable[tuple[int, int]]:
+        """The same, each with the multiple of `span` that is at or below it."""
+
+    def parts(self, count: int, parts: int, span: int) -> Iterable[tuple[int, int, int]]:
+        """The same, for each of `range(parts)`."""
+
+    def wait(self) -> None:
+        """For the rest of the cube."""
+
+    def fetch(self, done: int, count: int) -> None:
+        """A hint that the stages have been through `done` points, and now take `count` more."""
 
 
 @rt.struct
 class LineLengths:
-    length: Any
-    padded: Any  # see `lengths.padded`
+    length: int
+    padded: int  # see `lengths.padded`
     table: int  # the first row of its tables
 
 
 @rt.function
-def transform(space: Any, tables: rt.Tensor, line: LineLengths, real: Any, slots: Any) -> Any:
+def transform(
+    space: LineSpace, tables: rt.Tensor, line: LineLengths, real: int, slots: Slots
+) -> Slots:
     """Transform the lines in `slots[0]`, which have zeros up to their padded length.
 
     Gives the slots again, with that of the result first. An inverse is the conjugate of the
-    transform of the conjugates, which the caller takes. For the pairs of an even real line, the
+    transform of the conjugates, which the caller takes. For the pairs of a real line, the
     last row of `tables` has the roots of its whole length.
     """
     (source, spare), length = slots, line.length
-    if real >= TO_EVEN:
-        _make_first_real(space, source)
-        if real == TO_EVEN:
-            _untangle(space, tables[-1], source, length, inverse=True)
-        else:
-            for k in space.points(length >> 1):
-                space.put(source, length - 1 - k, space.get(source, k + 1).conjugate())
-        space.wait()
+    if real == TO_PAIRS:
+        _untangle(space, tables[-1], source, length, inverse=True)
+    elif real == TO_REALS:
+        _mirror(space, source, length)
 
     # Bluestein's algorithm: between two products with a chirp, a transform is a convolution.
     rounds, done = 1 if line.padded == length else 3, 0
@@ -70,19 +90,30 @@ def transform(space: Any, tables: rt.Tensor, line: LineLengths, real: Any, slots
             roots = tables[line.table + ROOTS]
             source, spare, done = _stages(space, roots, line.padded, source, spare, done)
 
-    if real == OF_EVEN:
+    if real == OF_PAIRS:
         _untangle(space, tables[-1], source, length, inverse=False)
-        space.wait()
-    elif real == OF_ODD:
-        _make_first_real(space, source)
-        space.wait()
+    elif real == OF_REALS and rounds > 1:
+        _fold(space, source, length)
     return source, spare
 
 
 @rt.function
-def _make_first_real(space: Any, slot: Any) -> None:
-    for k in space.points(1):
-        space.put(slot, k, Parts(space.get(slot, k).real, space.zero().imag))
+def _mirror(space: LineSpace, slot: int, length: int) -> None:
+    """From the first half of a real line's spectrum, all of it."""
+    for k in space.points((length >> 1) + 1):
+        value, image = space.get(slot, k), _wrapped(length - k, length)
+        value = Parts(value.real, space.zero().imag) if k == image else value.conjugate()
+        space.put(slot, image, value)
+    space.wait()
+
+
+@rt.function
+def _fold(space: LineSpace, slot: int, length: int) -> None:
+    """A convolution rounds the halves of a real line's spectrum apart, so their mean is nearer."""
+    for k in space.points((length >> 1) + 1):
+        image = space.get(slot, _wrapped(length - k, length))
+        space.put(slot, k, space.get(slot, k).mean_with_conjugate(image))
+    space.wait()
 
 
 def untangled(a: Parts, b: Parts, turn: Parts) -> tuple[Parts, Parts]:
@@ -96,14 +127,14 @@ def untangled(a: Parts, b: Parts, turn: Parts) -> tuple[Parts, Parts]:
 
 
 @rt.function
-def _untangle(space: Any, roots: rt.Tensor, slot: Any, half: Any, inverse: bool) -> None:
+def _untangle(space: LineSpace, roots: rt.Tensor, slot: int, half: int, inverse: bool) -> None:
     """The real line's spectrum has a point more than that of its pairs, which is real."""
     for k in space.points(1):
         a = space.get(slot, k)
         a, b = a.real, space.get(slot, half).real if inverse else a.imag
         if inverse:
             space.put(slot, k, Parts(a + b, b - a))
-            space.put(slot, half, space.zero())
+            space.put(slot, half, space.zero())  # which may be a convolution's padding
         else:
             space.put(slot, k, Parts(2 * (a + b), space.zero().imag))
             space.put(slot, half, Parts(2 * (a - b), space.zero().imag))
@@ -112,18 +143,19 @@ def _untangle(space: Any, roots: rt.Tensor, slot: Any, half: Any, inverse: bool)
         low, high = untangled(space.get(slot, k), space.get(slot, half - k), root_at(roots, k))
         space.put(slot, half - k, high)
         space.put(slot, k, low)
+    space.wait()
 
 
 @rt.struct
 class FourierStage:
-    space: Any
-    roots: Any
-    source: Any
-    target: Any
-    span: Any  # the product of the earlier stages' radices
-    done: Any  # the points that they have been through
+    space: LineSpace
+    roots: rt.Tensor
+    source: int
+    target: int
+    span: int  # the product of the earlier stages' radices
+    done: int  # the points that they have been through
 
-    def run(self, radix: int, rest: Any) -> None:
+    def run(self, radix: int, rest: int) -> None:
         """`rest` is the product of the later stages' radices."""
         space, span, count = self.space, self.span, self.span * rest
         for at, base in space.butterflies(count, span):
@@ -138,18 +170,18 @@ class FourierStage:
             for k, value in self._butterfly(radix, at, self.span):
                 self.space.put(self.target + k * self.span, at, value)
 
-    def _butterfly(self, radix: int, at: Any, count: Any) -> Any:
+    def _butterfly(self, radix: int, at: int, count: int) -> Iterator[tuple[int, Parts]]:
         def points() -> list[Parts]:
             return [self.space.get(self.source + j * count, at) for j in range(radix)]
 
         self.space.fetch(self.done + at * radix, radix)
-        if 2 * radix < rt.device_properties().vector_registers:
+        if radix < 8 or 2 * radix < rt.device_properties().vector_registers:
             yield from enumerate(butterfly(points()))
         else:  # reading them twice costs less than spilling them
             yield from zip(range(0, radix, 2), even_points(points()), strict=True)
             yield from zip(range(1, radix, 2), odd_points(points()), strict=True)
 
-    def run_odd(self, radix: Any, rest: Any) -> None:
+    def run_odd(self, radix: int, rest: int) -> None:
         """For any odd radix, which is known only at run time."""
         space, roots, source, span = self.space, self.roots, self.source, self.span
         count, half = span * rest, radix >> 1
@@ -163,8 +195,9 @@ class FourierStage:
         for at, base, part in space.parts(count, (half >> 1) + 1, span):
             space.fetch(self.done + at * radix + 4 * part, 4)
             ks = 2 * part, min(2 * part + 1, half)  # two at once, to keep the adders busy
-            cosines, sines = (space.get(source, at),) * 2, (space.zero(),) * 2
-            powers = steps = ks[0] * count, ks[1] * count
+            steps = tuple([k * count for k in ks])
+            cosines, sines = (space.get(source, at),) * len(ks), (space.zero(),) * len(ks)
+            powers = steps
             offset = count
             while 2 * offset < length:
                 a, b = space.get(source + at, offset), space.get(source + at, length - offset)
@@ -177,18 +210,22 @@ class FourierStage:
                 offset += count
             first = self.target + at + (radix - 1) * base
             for k, c, s in zip(ks, cosines, sines, strict=True):
-                high, low = c.crossed(s)  # the roots have the sines' negatives
+                upper, lower = c.crossed(s)  # the roots have the sines' negatives
                 mirrored = _wrapped(radix - k, radix)
-                space.put(first, mirrored * span, high * root_at(roots, mirrored * base))
-                space.put(first, k * span, low * root_at(roots, k * base))
-
-
-def _wrapped(number: Any, period: Any) -> Any:
-    return rt.where(number < period, number, number - period)
+                space.put(first, mirrored * span, upper * root_at(roots, mirrored * base))
+                space.put(first, k * span, lower * root_at(roots, k * base))
 
 
 @rt.function
-def _stages(space: Any, roots: rt.Tensor, length: Any, source: Any, spare: Any, done: Any) -> Any:
+def _wrapped(number: int, period: int) -> int:
+    wrapped: int = rt.where(number < period, number, number - period)
+    return wrapped
+
+
+@rt.function
+def _stages(
+    space: LineSpace, roots: rt.Tensor, length: int, source: int, spare: int, done: int
+) -> tuple[int, int, int]:
     """Odd radices come first, so that a last stage of 2, 4 or 8 needs no roots."""
     span, rest = rt.u32(1), rt.u32(length)
     while rest > 1:
@@ -208,6 +245,8 @@ def _stages(space: Any, roots: rt.Tensor, length: Any, source: Any, spare: Any, 
             stage.run(3, space.index(rest))
         elif radix == 5:
             stage.run(5, space.index(rest))
+        elif radix == 7:
+            stage.run(7, space.index(rest))
         else:
             stage.run_odd(space.index(radix), space.index(rest))
         space.wait()
@@ -216,10 +255,10 @@ def _stages(space: Any, roots: rt.Tensor, length: Any, source: Any, spare: Any, 
 
 
 @rt.function
-def _radix(rest: Any) -> Any:
+def _radix(rest: int) -> int:
     if rest & (rest - 1) == 0:
         return min(rest, 8)
-    radix = rt.u32(3 if rest % 3 == 0 else 5)
+    radix: int = rt.u32(3 if rest % 3 == 0 else 5)
     while rest % radix != 0:
         radix += 2
     return radix

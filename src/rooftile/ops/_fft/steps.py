@@ -6,8 +6,8 @@ from typing import Any
 
 import rooftile as rt
 from rooftile.ops._arguments import DType
-from rooftile.ops._fft.lines import Signals, read, write
-from rooftile.ops._fft.roots import Parts, root, root_at
+from rooftile.ops._fft.lines import Signals, read, read_or_zero, write
+from rooftile.ops._fft.roots import Parts, as_order, root, root_at
 from rooftile.ops._fft.stages import untangled
 
 
@@ -24,27 +24,28 @@ def _place(across: bool) -> tuple[tuple[Any, ...], Any]:
     return ((*others, b), a) if across else ((*others, a), b)
 
 
-@rt.function
-def _padded(x: Any, line: tuple[Any, ...], point: Any, part: DType) -> Parts:
-    return read(x, (*line, point), part) if point < x.shape[-1] else Parts(part(0), part(0))
-
-
 @rt.kernel(checked=False)
 def copy_points(x: Any, out: Any, part: rt.Const[DType], across: rt.Const[bool]) -> None:
     """Convert, crop or pad with zeros."""
     line, point = _place(across)
-    write(out, (*line, point), _padded(x, line, point, part))
+    write(out, (*line, point), read_or_zero(x, line, point, part))
+
+
+def turn(x: Signals, sign: float) -> None:
+    """Multiply each element of complex matrices by the root of its row times its column."""
+    rank, order = len(x.shape), as_order(x.shape[-2] * x.length)
+    axes = sorted(range(rank), key=lambda axis: -abs(x.strides[axis]))
+    x, matrix = x.permuted(axes), (axes.index(rank - 2), axes.index(rank - 1))
+    turn_points.over(x.shape)(x.argument(), x.part, matrix, order, sign)
 
 
 @rt.kernel(checked=False)
 def turn_points(
-    x: Any, out: Any, part: rt.Const[DType], across: rt.Const[bool], order: Any, sign: float
+    x: Any, part: rt.Const[DType], matrix: rt.Const[tuple[int, int]], order: Any, sign: float
 ) -> None:
-    """Multiply each element of a matrix by the root of its row times its column."""
-    line, point = _place(across)
-    found = root(line[-1] * point, order, part)
-    value = read(x, (*line, point), part) * Parts(found.real, found.imag * part(sign))
-    write(out, (*line, point), value)
+    index = rt.position()
+    found = root(index[matrix[0]] * index[matrix[1]], order, part)
+    write(x, index, read(x, index, part) * Parts(found.real, found.imag * part(sign)))
 
 
 @rt.kernel(checked=False)
@@ -108,7 +109,7 @@ def tangle(
 ) -> None:
     """From a real line's spectrum, twice that of its pairs, and one point more."""
     (line, k), half = _place(across), out.shape[-1] - 1
-    a, b = [_padded(x, line, at, part) for at in (k, half - k)]
+    a, b = [read_or_zero(x, line, at, part) for at in (k, half - k)]
     a, b = [Parts(each.real, rt.where(k > 0, each.imag, 0)) for each in (a, b)]
     turn = root_at(roots[0], k)
     low, high = untangled(a, b, Parts(-turn.real, turn.imag))
@@ -117,9 +118,17 @@ def tangle(
 
 
 @rt.kernel(checked=False)
-def mirror(x: Any, out: Any, part: rt.Const[DType], across: rt.Const[bool], length: int) -> None:
-    """From half the spectrum of a real line of odd `length`, as much of it as `out` holds."""
+def fold(x: Any, out: Any, part: rt.Const[DType], across: rt.Const[bool]) -> None:
+    """The first half of a real line's spectrum. The mean of the two halves has less error."""
     line, k = _place(across)
-    value = _padded(x, line, min(k, length - k), part)
+    a, b = read(x, (*line, k), part), read(x, (*line, x.shape[-1] - k if k > 0 else 0), part)
+    write(out, (*line, k), a.mean_with_conjugate(b))
+
+
+@rt.kernel(checked=False)
+def mirror(x: Any, out: Any, part: rt.Const[DType], across: rt.Const[bool]) -> None:
+    """From the first half of a real line's spectrum, all of it."""
+    (line, k), length = _place(across), out.shape[-1]
+    value = read_or_zero(x, line, min(k, length - k), part)
     imag = rt.where(2 * k < length, value.imag, -value.imag)
-    write(out, (*line, k), Parts(value.real, rt.where(k > 0, imag, 0)))
+    write(out, (*line, k), Parts(value.real, rt.where((k > 0) & (2 * k != length), imag, 0)))
