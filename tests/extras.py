@@ -6,6 +6,7 @@ Some packages do not exist for every system, or every Python. With REQUIRE_EXTRA
 
 import os
 import re
+from importlib import import_module
 from importlib.util import find_spec
 
 import pytest
@@ -22,6 +23,21 @@ _MISSING = re.compile(r"No module named \\?'(\w+)\\?'")
 
 def required():
     return os.environ.get("REQUIRE_EXTRAS") == "true"
+
+
+class _Absent:
+    def __init__(self, package):
+        self._package = package
+
+    def __getattr__(self, name):
+        if name.startswith("_"):  # as pytest asks of each global
+            raise AttributeError(name)
+        pytest.skip(f"No module named '{self._package}'")
+
+
+def optional(package):
+    """The package, or else what skips the tests that use it, and leaves a file's others to run."""
+    return import_module(package) if find_spec(package) else _Absent(package)
 
 
 def _absent(text):

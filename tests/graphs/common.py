@@ -1,9 +1,14 @@
 import numpy as np
-import torch
 
 import rooftile as rt
+from tests.extras import optional
 
-KINDS = {"numpy": np.array, "torch": torch.tensor, "array": lambda x: rt.asarray(np.array(x))}
+torch = optional("torch")
+KINDS = {
+    "numpy": np.array,
+    "torch": lambda x: torch.tensor(x),
+    "array": lambda x: rt.asarray(np.array(x)),
+}
 
 
 @rt.kernel

@@ -9,6 +9,7 @@ import gc
 import itertools
 import os
 import random
+import sysconfig
 import threading
 import time
 import weakref
@@ -17,11 +18,10 @@ from types import MappingProxyType, SimpleNamespace
 
 import numpy as np
 import pytest
-import torch
 
 import rooftile as rt
 from rooftile import ops
-from tests.graphs.common import axpy, data, host, plus
+from tests.graphs.common import axpy, data, host, plus, torch
 
 STATE = SimpleNamespace(w=None)
 SCALE = 1
@@ -523,7 +523,9 @@ REFUSED = [
 @pytest.mark.parametrize(("body", "text"), REFUSED)
 def test_what_cannot_be_repeated_is_refused_with_its_line(body, text, monkeypatch):
     rearrange(0, monkeypatch)
-    STATE.tensor, STATE.counter, STATE.lock = torch.ones(3), itertools.count(), threading.Lock()
+    STATE.counter, STATE.lock = itertools.count(), threading.Lock()
+    if "tensor" in body.__code__.co_names:
+        STATE.tensor = torch.ones(3)
     STATE.generator, step = np.random.default_rng(0), rt.graph(body)
     for _ in range(2):
         with pytest.raises(rt.Error, match=text) as caught:
@@ -535,7 +537,8 @@ def test_what_the_collector_calls_is_not_taken_for_the_bodys(monkeypatch):
     rearrange(0, monkeypatch)
     phases, thresholds = [], gc.get_threshold()
     gc.callbacks.append(note := lambda phase, _: phases.append(phase))
-    gc.set_threshold(1, 10**6, 10**6)
+    # With no GIL, the collector heeds the first threshold only if the second is 0.
+    gc.set_threshold(1, 0 if sysconfig.get_config_var("Py_GIL_DISABLED") else 10**6, 10**6)
     try:
         result = rt.graph(lambda x: plus(x, Frozen(STATE.w, 1).w))(X)
     finally:

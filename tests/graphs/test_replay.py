@@ -12,12 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-import torch
 
 import rooftile as rt
 from rooftile import ops
 from tests.devices import DEVICES
-from tests.graphs.common import KINDS, axpy, data, host, plus
+from tests.graphs.common import KINDS, axpy, data, host, plus, torch
 
 
 @pytest.mark.parametrize("kind", KINDS)

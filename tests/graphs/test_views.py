@@ -4,10 +4,9 @@ import random
 
 import numpy as np
 import pytest
-import torch
 
 import rooftile as rt
-from tests.graphs.common import KINDS, data, host
+from tests.graphs.common import KINDS, data, host, torch
 
 
 def view(x, name, arguments):
