@@ -34,7 +34,8 @@ def cores_before_binding() -> set[int]:
         return set()
     with suppress(OSError):
         for path in set(re.findall(_RUNTIME, Path("/proc/self/maps").read_text(errors="replace"))):
-            if os.sched_getaffinity(0) in (places := _places(path)):
+            places = _places(path)  # LLVM's runtime pins this thread only once it is asked
+            if os.sched_getaffinity(0) in places:
                 return set().union(*places)
     return set()
 
