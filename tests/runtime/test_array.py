@@ -110,6 +110,8 @@ def test_an_array_remembers_its_simulator():
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_dlpack_shares_every_dtype_with_torch(dtype):
+    if dtype.name.startswith("f8") and torch.__version__ < "2.13":
+        pytest.skip("an older torch may not give 8-bit floats to DLPack")
     a = asarray([[0, 1, 2], [3, 4, 6]], dtype=dtype).T
     for tensor in (torch.from_dlpack(a), torch.from_dlpack(a.__dlpack__())):
         assert str(tensor.dtype) == f"torch.{dtype.dtype.name}"

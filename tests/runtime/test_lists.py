@@ -154,6 +154,9 @@ def test_a_full_table_finds_the_list_that_has_just_displaced_another(monkeypatch
         assert out[0] == n and counters["recorded"] == before
 
 
+@pytest.mark.skipif(
+    not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"), reason="this torch is read in Python"
+)
 def test_torchs_tensors_are_read_and_made_natively():
     x = torch.ones(3, 4)
     with rt.settings(tune_effort="off"):

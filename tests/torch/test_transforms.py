@@ -46,7 +46,7 @@ def sample(seed=0):
 
 def exported(function):
     module = type("Module", (torch.nn.Module,), {"forward": lambda self, x: function(x)})
-    return torch.export.export(module(), (sample(1),)).module()
+    return torch.export.export(module(), (sample(1),), strict=False).module()
 
 
 TRANSFORMS = {

@@ -89,6 +89,8 @@ def _text(path: Path) -> str:
         raise Error(f"can't read {path}: {problem.strerror}") from None
     if len(data) > MAX_FILE_BYTES:
         raise Error(f"{path} is over the limit of {MAX_FILE_BYTES >> 20} MiB. Split it")
+    if not data:
+        return ""
     # Readings are judged as prose, which a table is not: keep them all, and prefer a valid UTF-8.
     found = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=1.0)
     text = max(found, key=lambda x: x.encoding == "utf_8" and x.multi_byte_usage > 0, default=None)

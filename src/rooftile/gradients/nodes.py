@@ -234,8 +234,10 @@ def node_of(grad_fn: object) -> LaunchNode | None:
     return grad_fn.node if type(grad_fn) is RooftileLaunch._backward_cls else None  # type: ignore[attr-defined]
 
 
-def _holders(gradient: torch.Tensor) -> tuple[int, int, int]:
+def _holders(gradient: torch.Tensor) -> tuple[int, int, int] | None:
     """Counts that go up with each hook, node or caller that holds a gradient or a view of it."""
+    if not hasattr(torch._C, "_storage_Use_Count"):  # as in torch 2.7 for a CPU
+        return None
     storage = gradient.untyped_storage()
     users = torch._C._storage_Use_Count(storage._cdata) if storage.resizable() else -1
     return gradient._use_count(), sys.getrefcount(gradient), users
