@@ -25,7 +25,7 @@ TEST_PACKAGES = """
     pip colorama pytest hypothesis mpmath scipy threadpoolctl cloudpickle
     filelock fsspec jinja2 networkx setuptools sympy typing-extensions
 """.split()
-TYPER = "typer<0.21"  # later ones may bring pydantic, which needs a library that Wine 8 lacks
+TYPER = "typer<0.27"  # later ones may bring pydantic, which needs a library that Wine 8 lacks
 SUITES = "conformance ops backends/cpu runtime".split()
 
 

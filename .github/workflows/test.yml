@@ -44,6 +44,8 @@ jobs:
       - run: rooftile demo
       - run: python -m pip install --editable ".[test]"
       - run: python -m pytest -n 2 --dist worksteal -rfEs
+        env:
+          PYTHONUTF8: "1"  # the tests read the docs, and Windows would take them for cp1252
 
   versions:
     strategy:
