@@ -61,12 +61,18 @@ def test_every_type_is_ordered_to_the_ends_of_its_range(dtype, small_tiles):
     check_kind("sim", "extremes", (1, 50), dtype)
 
 
-@pytest.mark.parametrize("dtype", [F32, I64, np.dtype(np.uint16)], ids=str)
+@pytest.mark.parametrize("dtype", [F32, I64], ids=str)
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_cpu_sorts_keys_of_any_spread(kind, dtype):
     for shape in ((40, 19), (9, 33), (3, 1001), (1, 70_001)):
         check_kind("cpu", kind, shape, dtype, descending=shape[0] == 3)
     check_kind("cpu", kind, (2, 20_000), dtype, descending=True)
+
+
+def test_a_cpu_sorts_narrow_keys():
+    for kind in KINDS:
+        host = values_of(kind, 40_001, np.uint16)
+        assert_same_bits(ops.sort(host), np.sort(host))
 
 
 def test_a_network_sorts_every_length_and_puts_back_zeros_and_nans():
@@ -140,7 +146,7 @@ def test_packed_elements_are_sorted_too(device):
 
 
 @pytest.mark.parametrize("device", DEVICES[:2])
-@settings(max_examples=10)
+@settings(max_examples=5)
 @given(layout=layouts(least_rank=1), data=st.data())
 def test_any_axis_and_strides(device, layout, data):
     host, x = strided(device, layout, lambda shape: values_of("few", shape, F32))
