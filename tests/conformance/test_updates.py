@@ -168,8 +168,9 @@ def adds_vectors(labels, i, out):
 
 @pytest.mark.parametrize("function", [halves, scales, keeps_the_last, adds_vectors])
 def test_the_cpu_notices_an_update_that_it_would_lose(function):
+    on_lanes = rt.kernel(plane_dim=4)(calls.__wrapped__)  # one unit at a time would lose none
     with pytest.raises(rt.KernelError, match="other units read that element"):
-        calls.over(300)(function, np.sort(LABELS), np.ones(300, np.float32))  # neighbours meet
+        on_lanes.over(300)(function, np.sort(LABELS), np.ones(300, np.float32))
 
 
 def test_what_only_the_data_keeps_apart_is_no_fault(on):
