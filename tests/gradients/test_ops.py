@@ -32,6 +32,20 @@ CASES = {
     "sum": (ops.sum, torch.sum, [(3, 4)]),
     "mean": (lambda x: ops.mean(x, (0, -1)), lambda x: x.mean((0, -1)), [(2, 3, 4)]),
     "cumsum": (lambda x: ops.cumsum(x, -1), lambda x: x.cumsum(-1), [(3, 4)]),
+    "gelu": (ops.gelu, functional.gelu, [(3, 4)]),
+    "gelu by tanh": (lambda x: ops.gelu(x, "tanh"), torch.nn.GELU("tanh"), [(3, 4)]),
+    "sort": (lambda x: ops.sort(x, 0), lambda x: x.sort(0).values, [(5, 2)]),
+    "fft, cropped": (lambda x: ops.fft(x, 4), lambda x: torch.fft.fft(x, 4), [(2, 6)]),
+    "ifft, padded": (
+        lambda x: ops.ifft(ops.fft(x), 6),
+        lambda x: torch.fft.ifft(torch.fft.fft(x), 6),
+        [(2, 4)],
+    ),
+    "rfft and irfft": (
+        lambda x: ops.irfft(ops.irfft(ops.rfft(x, 5), 4), 5),
+        lambda x: torch.fft.irfft(torch.fft.irfft(torch.fft.rfft(x, 5), 4), 5),
+        [(2, 6)],
+    ),
 }
 
 

@@ -6,6 +6,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import torch
 
 import rooftile as rt
 from rooftile import ops
@@ -249,6 +250,25 @@ def test_a_gradient_is_never_missing_in_silence():
     ]:
         with pytest.raises(rt.LaunchError, match=problem):
             tape.gradient(given, source)
+
+
+def test_no_gradient_passes_a_launch_that_failed():
+    x, out = full(5, 2), full(5, 0)
+    with rt.Tape() as tape:
+        with pytest.raises(IndexError):
+            multiply.over(9)(x, x, out)
+        loss = total(times(out, x))
+    with pytest.raises(rt.LaunchError, match="out of multiply, which a failed launch wrote"):
+        tape.gradient(loss, x)
+
+
+def test_tensors_and_empty_arrays_can_be_sources():
+    x, empty, out = torch.full((LARGE,), 2.0), full(0, 0), full(LARGE, 0)
+    with rt.Tape() as tape:
+        multiply.over(LARGE)(x, x, torch.from_numpy(out))
+        add_up.over(0)(empty, loss := total(out))
+    of_x, of_empty = tape.gradient(loss, [x, empty])
+    assert torch.equal(of_x, 2 * x) and of_empty.shape == (0,)
 
 
 def test_what_is_paused_is_a_constant():

@@ -187,20 +187,10 @@ def _tensor_of(owner: object) -> torch.Tensor | None:
     return owner if isinstance(owner, torch.Tensor) else None
 
 
-def _has_saved_tensor_hooks() -> bool:
-    if top := getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None):
-        return top(False) is not None
-    try:  # torch 2.7 tells only by refusing to disable them
-        with torch.autograd.graph.disable_saved_tensors_hooks("hooks are set"):
-            return False
-    except RuntimeError:
-        return True
-
-
 def _save(node: LaunchNode, call: RecordedCall, views: list[Any]) -> list[torch.Tensor]:
     """Gives those that must pass through the user's saved-tensor hooks."""
     way, wholes, packed = node.plan.way_back, node.plan.wholes, []
-    has_hooks = _has_saved_tensor_hooks()
+    has_hooks = saved_tensors.has_hooks()
     for place in way.reads:
         owner, view = call.owners.get(wholes[place]), views[place]
         if has_hooks and isinstance(owner, torch.Tensor):

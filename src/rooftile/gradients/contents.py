@@ -34,11 +34,12 @@ class SavedContents:
 class OutsideWrite:
     """A step that the tape cannot go back through. Some are only suspected, until `happened`."""
 
-    __slots__ = ("cause", "cleared", "happened", "region", "view")
+    __slots__ = ("cause", "cleared", "happened", "has_failed", "region", "view")
 
     def __init__(self, region: ArrayRegion, cause: str, happened: bool = True) -> None:
         self.region, self.cause, self.happened = region, cause, happened
         self.cleared = False  # whether it left only zeros, which need no way back
+        self.has_failed = False  # whether it is a launch, whose writes may depend on anything
         self.view: Operand | None = None  # keeps the memory until the suspicion is settled
 
 

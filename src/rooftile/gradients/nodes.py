@@ -239,14 +239,16 @@ def _holders(gradient: torch.Tensor) -> tuple[int, int, int] | None:
     if not hasattr(torch._C, "_storage_Use_Count"):  # as in torch 2.7 for a CPU
         return None
     storage = gradient.untyped_storage()
-    users = torch._C._storage_Use_Count(storage._cdata) if storage.resizable() else -1
+    if not storage.resizable():  # the memory is another library's
+        return None
+    users = torch._C._storage_Use_Count(storage._cdata)
     return gradient._use_count(), sys.getrefcount(gradient), users
 
 
 class RooftileLaunch(torch.autograd.Function):  # type: ignore[misc]
     """It only notes a launch that has run. With no node, it measures `holders_of_one`."""
 
-    holders_of_one: tuple[int, int, int] | None = None  # of a gradient that is ours alone
+    holders_of_one: tuple[int, ...] | None = None  # of a gradient that is ours alone
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[torch.Tensor, ...]:
@@ -274,7 +276,7 @@ class RooftileLaunch(torch.autograd.Function):  # type: ignore[misc]
     def backward(ctx: Any, *given: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         holders = [_holders(x) if _is_plain(x) else None for x in given]
         if ctx.node is None:
-            RooftileLaunch.holders_of_one = holders[0]
+            RooftileLaunch.holders_of_one = holders[0] or ()
             return None, None, None
         owned = [x is not None and x == RooftileLaunch.holders_of_one for x in holders]
         return *ctx.node.backward(ctx, given, owned), None, None

@@ -16,7 +16,8 @@ from rooftile import ops
 from rooftile.gradients.calls import GradientError, assign
 from rooftile.language import api as rt
 from rooftile.runtime.array import Array, empty
-from rooftile.runtime.operands import is_array
+from rooftile.runtime.operands import is_array, to_operand
+from rooftile.runtime.outputs import empty_like_kind
 from rooftile.runtime.settings import current
 
 RESULT = "result"
@@ -27,8 +28,8 @@ Terms = Iterator[tuple[str, Array]]
 class Differentiated(NamedTuple):
     result: Any
     needs: Mapping[str, tuple[str, ...]]  # for each argument, the arrays that its gradient needs
-    # `back(gradient, wanted, **needed)` gives the wanted arguments' gradients. Each may still
-    # have to be broadcast to its argument's shape, or summed to it.
+    # `back(gradient, wanted, **needed)` gives a term for each of the sums in `wanted`, by the
+    # argument's name. A term may still have to be broadcast to its shape, or summed to it.
     back: Callable[..., Terms]
     others: Mapping[str, Any] = {}  # arrays that are neither an argument nor the result
 
@@ -199,6 +200,84 @@ def _cumsum(x: Any, axis: int) -> Differentiated:
     return Differentiated(ops.cumsum(x, axis), {"x": ()}, back)
 
 
+@rt.kernel(checked=False)
+def gelu_back(x: rt.Tensor, gradient: rt.Tensor, by_tanh: rt.Const[bool], out: rt.Tensor) -> None:
+    at = rt.position()
+    v = rt.minimum(rt.maximum(out.dtype(x[at]), -40), 40)  # past that, the slope is 0 or 1
+    if by_tanh:
+        slope = 2 * math.sqrt(2 / math.pi)
+        share = 1 / (1 + rt.exp(-slope * v * (1 + 0.044715 * v * v)))
+        density = share * (1 - share) * slope * (1 + 3 * 0.044715 * v * v)
+    else:
+        share = 0.5 * rt.erfc(-v * math.sqrt(0.5))
+        density = rt.exp(-0.5 * v * v) / math.sqrt(2 * math.pi)
+    out[at] = gradient[at] * (share + v * density)
+
+
+def _gelu(x: Any, approximate: str) -> Differentiated:
+    def back(gradient: Array, wanted: Collection[str], x: Array) -> Terms:
+        term = empty(x.shape, gradient.dtype, x.device)
+        gelu_back.over(x.shape)(x, gradient, approximate == "tanh", term)
+        yield "x", term
+
+    return Differentiated(ops.gelu(x, approximate), {"x": ("x",)}, back)
+
+
+@rt.kernel(checked=False)
+def reorder(
+    x: rt.Tensor, order: rt.Tensor, axis: rt.Const[int], undo: rt.Const[bool], out: rt.Tensor
+) -> None:
+    at = rt.position()
+    unsorted = (*at[:axis], order[at], *at[axis + 1 :])
+    out[unsorted if undo else at] = x[at if undo else unsorted]
+
+
+def _sort(x: Any, axis: int, descending: bool) -> Differentiated:
+    order = ops.argsort(x, axis, descending=descending)
+    shape, axis = tuple(order.shape), int(axis) % order.ndim
+    result = empty_like_kind(x, shape, to_operand(x, "x").dtype)
+    reorder.over(shape)(x, order, axis, False, result)
+
+    def back(gradient: Array, wanted: Collection[str], order: Array) -> Terms:
+        term = empty(shape, gradient.dtype, gradient.device)
+        reorder.over(shape)(gradient, order, axis, True, term)
+        yield "x", term
+
+    return Differentiated(result, {"x": ("order",)}, back, {"order": order})
+
+
+@rt.kernel(checked=False)
+def fit_points(
+    points: rt.Tensor, axis: rt.Const[int], scale: float, doubled: int, out: rt.Tensor
+) -> None:
+    """Crop, or pad with zeros. Points 1 to `doubled` stand for their conjugates too."""
+    at = rt.position()
+    if at[axis] < points.shape[axis]:
+        point = points[at] * (2 * scale if 0 < at[axis] <= doubled else scale)
+        out[at] = point if out.dtype.is_complex else point.real
+    else:
+        out[at] = 0
+
+
+def _fourier(name: str, adjoint: str) -> Callable[..., Differentiated]:
+    def rule(x: Any, n: int | None, axis: int) -> Differentiated:
+        result = getattr(ops, name)(x, n, axis)
+        shape, axis = tuple(x.shape), int(axis) % result.ndim
+        length = result.shape[axis] if name != "rfft" else shape[axis] if n is None else int(n)
+        scale = float(length) if adjoint == "ifft" else 1 / length
+        doubled = (length - 1) // 2 if name == "irfft" else 0
+
+        def back(gradient: Array, wanted: Mapping[str, Array]) -> Terms:
+            points = getattr(ops, adjoint)(gradient, length, axis)
+            term = empty(shape, wanted["x"].dtype, gradient.device)
+            fit_points.over(shape)(points, axis, scale, doubled, term)
+            yield "x", term
+
+        return Differentiated(result, {"x": ()}, back)
+
+    return rule
+
+
 RULES: dict[str, Callable[..., Differentiated]] = {
     "matmul": _matmul,
     "softmax": _softmax(log=False),
@@ -209,4 +288,10 @@ RULES: dict[str, Callable[..., Differentiated]] = {
     "sum": _sum(is_mean=False),
     "mean": _sum(is_mean=True),
     "cumsum": _cumsum,
+    "gelu": _gelu,
+    "sort": _sort,
+    "fft": _fourier("fft", adjoint="ifft"),
+    "ifft": _fourier("ifft", adjoint="fft"),
+    "rfft": _fourier("rfft", adjoint="ifft"),
+    "irfft": _fourier("irfft", adjoint="rfft"),
 }

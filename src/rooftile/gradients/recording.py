@@ -114,8 +114,9 @@ class TapeRecording:
         except LaunchError:  # nothing has run
             raise
         except BaseException:
-            cause = "was written by a launch that failed"
-            self.steps += [OutsideWrite(regions[at], cause) for at in places]
+            for at in places:
+                self.steps.append(step := OutsideWrite(regions[at], "a failed launch wrote"))
+                step.has_failed = True
             raise
         finally:
             for at, larger in zip(places, around, strict=True):

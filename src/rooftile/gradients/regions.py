@@ -111,7 +111,7 @@ def _allocation(view: Operand) -> tuple[Life, int]:
         root = getattr(root.base, "owner", root.base)  # through an `array_at` or a tensor's view
     if isinstance(root, np.ndarray) and root.flags.owndata:
         return weakref.ref(root), root.nbytes
-    if type(root).__module__ == "torch.storage":  # whose memory torch may move
+    if type(root).__module__ == "torch.storage" and root.resizable():  # its own, and may move
         storage, address = weakref.ref(root), root.data_ptr()
 
         def life() -> object:

@@ -131,7 +131,8 @@ class ReversePass:
         seed, _ = shadows.of(self._loss)
         self._loss.stretch.device._write(seed, np.ones(seed.shape, seed.dtype))
         found: list[Any] = [None] * len(self._sources)
-        for at in range(len(self._steps), min(waiting, default=0) - 1, -1):
+        first = min([*waiting, *ways], default=0)
+        for at in range(len(self._steps), first - 1, -1):
             if at < len(self._steps):
                 step = self._steps[at]
                 if isinstance(step, TapeStep):
@@ -142,7 +143,7 @@ class ReversePass:
                     self._pass(step)
             for index in waiting.get(at, ()):
                 source, name = self._sources[index], names[index]
-                if not shadows.is_live(source):
+                if source.nbytes and not shadows.is_live(source):
                     raise GradientError(_UNREACHED.format(name=name))
                 view, _ = shadows.of(source)
                 if starts[index][1] and not np.count_nonzero(source.stretch.device._read(view)):
@@ -151,7 +152,7 @@ class ReversePass:
                 is_all = (
                     source.is_dense and source.nbytes == source.stretch.high - source.stretch.low
                 )
-                found[index] = deliveries[index](view, is_alone and is_all and at == min(waiting))
+                found[index] = deliveries[index](view, is_alone and is_all and at == first)
         return found
 
     def _start_of(self, source: ArrayRegion) -> tuple[int, bool]:
@@ -179,8 +180,10 @@ class ReversePass:
             if isinstance(step, OutsideWrite):
                 if step.cleared:
                     _remove(active, step.region)
-                elif _touches(active, step.region):
+                elif step.has_failed or _touches(active, step.region):
                     ways[at] = None
+                    if step.has_failed:
+                        active.add(step.region)
                 continue
             whole, regions = step.plan.way_back, step.regions
             places = [place for place in whole.inputs if _touches(active, regions[place])]

@@ -162,6 +162,16 @@ def save(view: Operand, tensor: Any, device: Device, at_once: bool) -> SavedArra
 # Under saved-tensor hooks, torch keeps the tensors, and we cannot copy them later.
 
 
+def has_hooks() -> bool:
+    if top := getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None):
+        return top(False) is not None
+    try:  # torch 2.7 tells only by refusing to disable them
+        with torch.autograd.graph.disable_saved_tensors_hooks("hooks are set"):
+            return False
+    except RuntimeError:
+        return True
+
+
 class ArrayLayout(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]

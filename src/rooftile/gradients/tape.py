@@ -113,7 +113,7 @@ def _float_array(x: Any, name: str) -> Operand:
 def _like(source: Any, gradient: Operand, may_keep: bool) -> Any:
     """A gradient as an array of the kind and the type of its source."""
     view = to_operand(source, "a source")
-    if may_keep and gradient.dtype == view.dtype:
+    if may_keep and gradient.dtype == view.dtype and min(view.strides, default=0) >= 0:
         if isinstance(source, Pinned):
             return Array(gradient, source._device)
         if isinstance(source, np.ndarray):
