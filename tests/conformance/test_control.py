@@ -303,3 +303,36 @@ def test_a_failed_assert_names_its_line_and_leaves_the_device_usable(on):
     assert x[1] == -3
     on.run(positive.over(3), x := ints(1, 1, 1))
     assert x.tolist() == [7, 7, 7]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+def test_a_branch_keeps_what_it_read_before_it_wrote(on, dtype):
+    @rt.kernel
+    def take(x, taken):
+        i, old = rt.position(), x.dtype(-1)
+        if i % 4 != 1:
+            old = x[i]
+            x[i] = 0
+        taken[i] = old
+
+    x, taken = on.put(range(70), dtype), on.zeros(70, dtype)
+    take.over(70)(x, taken)
+    assert taken.numpy().tolist() == [i if i % 4 != 1 else -1 for i in range(70)]
+
+
+def test_a_short_loop_keeps_its_nested_continue(on):
+    @rt.kernel
+    def sums(x, out):
+        i, total = rt.position(), x.dtype(0)
+        for k in range(3):
+            if k != 1:
+                total += 100
+                if x[i + k] % 3 == 0:
+                    continue
+            total += x[i + k]
+        out[i] = total
+
+    x, out = np.arange(72, dtype=np.int32), on.zeros(70, rt.i32)
+    sums.over(70)(on.put(x), out)
+    kept = np.where(x % 3, x, 0)
+    assert (out.numpy() == 200 + kept[:70] + x[1:71] + kept[2:]).all()

@@ -45,7 +45,7 @@ def copy_ops(ops: Iterable[Op], home: Block, copies: dict[Op, Op]) -> list[Op]:
     def copy(op: Op, block: Block) -> Op:
         attr = op.attr
         if op.kind == "scope":
-            attr = labels[attr] = Label()
+            attr = labels[op.attr] = Label()
         elif op.kind == "break":
             attr = labels.get(attr, attr)
         args = tuple([copies.get(arg, arg) for arg in op.args])

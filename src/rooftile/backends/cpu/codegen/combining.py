@@ -47,7 +47,7 @@ def masked(
 ) -> Reg:
     """As `plainly`, for the neighbours that `mask` names."""
     code, zero = frame.code, constant(0, _stored(update.dtype), mask.width)
-    old = code.call(f"masked.load.{zero.suffix}.p0", zero, at, mask, zero, tag=tag)
+    old = code.masked_load(at, mask, zero, tag)
     new = updated(frame, update, old, operands)
     code.call(f"masked.store.{zero.suffix}.p0", None, new, at, mask, tag=tag)
     return old

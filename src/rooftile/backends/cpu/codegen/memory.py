@@ -242,7 +242,7 @@ def _load(access: _Access) -> Reg:
         )
         if not (start and native):
             return _gather(access)
-        return code.call(f"masked.load.{zero.suffix}.p0", zero, start, mask, zero, tag=access.tag)
+        return code.masked_load(start, mask, zero, access.tag)
 
     if not (start or access.short_stride):
         return _gather(access)

@@ -355,6 +355,11 @@ class Code:
     def load(self, address: Reg, element: str, width: int = 0, tag: str = "") -> Reg:
         return self.value(f"load {type_name(element, width)}, {address}{tag}", element, width)
 
+    def masked_load(self, at: Reg, mask: Reg, zero: Reg, tag: str) -> Reg:
+        """Frozen, or LLVM 22 moves it down to a `select` on the same mask, even past a store."""
+        loaded = self.call(f"masked.load.{zero.suffix}.p0", zero, at, mask, zero, tag=tag)
+        return self.value(f"freeze {loaded}", loaded.element, loaded.width)
+
     def store(self, value: Reg, address: Reg, tag: str = "") -> None:
         self.do(f"store {value}, {address}{tag}")
 
