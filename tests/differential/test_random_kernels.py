@@ -61,6 +61,11 @@ def test_random_gradients_agree_with_finite_differences(device, first, count, tm
         assert not found, f"seed {seed}: {found}\n{case.source}"
 
 
+@pytest.mark.parametrize("seed", [272, 418, 442])
+def test_gradients_through_exits_in_loops(seed, tmp_path):
+    assert not gradients.failure(gradients.generate(seed), "sim", tmp_path)
+
+
 def test_a_seed_always_gives_the_same_kernel():
     assert generate(7) == generate(7) != generate(8)
 

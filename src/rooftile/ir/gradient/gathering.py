@@ -16,6 +16,7 @@ from rooftile.ir.builder import Builder
 from rooftile.ir.gradient.activity import Activity
 from rooftile.ir.gradient.forward import Units
 from rooftile.ir.gradient.parameters import Generated, NewParameters, gradient_type
+from rooftile.ir.gradient.reverse import add_in_place
 from rooftile.ir.gradient.scattering import Room, Scatter, there_and_back
 from rooftile.ir.gradient.source import Node, SourceProgram
 from rooftile.ir.gradient.stencils import Limit, Neighbour
@@ -78,7 +79,7 @@ class _Gather(Scatter):
                 b.set(element.total, b.apply("add", b.get(element.total), gradient))
                 b.set(element.touched, b.const(True, bool_))
             elif at:
-                Scatter(b, self.parameters, ()).add(load, gradient, lambda: at)
+                add_in_place(b, self.parameters.gradient(load.attr), at, gradient, load.site)
 
     def write(self, element: Element, positions: Sequence[Op], place: int) -> None:
         """The host says whether the gradient is blank, and then each unit has an element."""

@@ -17,7 +17,8 @@ from rooftile.ir.gradient.nesting import LOOPS
 from rooftile.ir.gradient.parameters import NewParameters, gradient_type
 from rooftile.ir.gradient.slopes import SLOPES, Primals, Slope
 from rooftile.ir.gradient.source import Node
-from rooftile.ir.nodes import VOID, Block, Label, Op, Scalar, Slot
+from rooftile.ir.messages import Site
+from rooftile.ir.nodes import VOID, Block, Buffer, Label, Op, Scalar, Slot
 from rooftile.ir.passes.math.formula import Term
 from rooftile.ir.passes.slots import is_visible
 from rooftile.ir.types import DType, bool_
@@ -34,8 +35,9 @@ class Sink(Protocol):
     def add(self, load: Op, gradient: Op, offset: Callable[[], Op]) -> None:
         """Add to the gradient of the element that `load` read."""
 
-    def may_wait(self, load: Op) -> bool:
-        """Whether a loop's parts may be added up first."""
+
+def add_in_place(b: Builder, array: Buffer, offset: Op, value: Op, site: Site | None) -> None:
+    b.store(array, offset, b.apply("add", b.load(array, offset, site=site), value), site=site)
 
 
 class Reverser:
@@ -203,7 +205,7 @@ class Reverser:
                         self._values[op] = made_again(self.b, op, args)
                 else:
                     *_, running = (x for (of, _), x in self._places.items() if of is op.block)
-                    with self._at_end_of(running):
+                    with self._at_end_of(home or running):
                         self._values[op] = self.keeper.read(self.b, op, op.block, op.dtype)
             pending.pop()
         return self._values[wanted]
@@ -319,7 +321,7 @@ class Reverser:
         b, offset = self.b, load.args[0]
         changing = {offset, *self.nesting.around(offset)}
         steady = [loop for loop in self.nesting.loops(load) if loop not in changing]
-        if not steady or self.source.writes[load.attr] or not self.sink.may_wait(load):
+        if not steady or self.source.writes[load.attr]:
             self._hand_in(load, gradient)
             return
         total, ran = Slot(gradient.type), Slot(bool_.scalar)
@@ -328,7 +330,12 @@ class Reverser:
         b.set(ran, b.const(True, bool_))
 
     def _hand_in(self, load: Op, gradient: Op) -> None:
-        self.sink.add(load, gradient, lambda: self._offset(load))
+        if load.attr.space == "global":
+            self.sink.add(load, gradient, lambda: self._offset(load))
+        else:
+            add_in_place(
+                self.b, self.parameters.gradient(load.attr), self._offset(load), gradient, load.site
+            )
 
     def _write(self, write: Op) -> None:
         b, buffer = self.b, buffer_of(write)

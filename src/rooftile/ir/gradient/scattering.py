@@ -12,7 +12,7 @@ from rooftile.ir.gradient.activity import Activity, refuse_atomic
 from rooftile.ir.gradient.forward import Sweep, Units
 from rooftile.ir.gradient.keeping import Keeper, trips
 from rooftile.ir.gradient.parameters import Generated, NewParameters
-from rooftile.ir.gradient.reverse import Reverser, Sink
+from rooftile.ir.gradient.reverse import Reverser, Sink, add_in_place
 from rooftile.ir.nodes import VOID, Block, Buffer, Op
 
 
@@ -36,11 +36,7 @@ class Scatter:
                 "atomic", at, gradient, type=gradient.type, attr=(array, "add"), site=load.site
             )
         else:
-            old = b.load(array, at, site=load.site)
-            b.store(array, at, b.apply("add", old, gradient), site=load.site)
-
-    def may_wait(self, load: Op) -> bool:
-        return True
+            add_in_place(b, array, at, gradient, load.site)
 
 
 def there_and_back(
