@@ -10,6 +10,7 @@ from functools import reduce
 from typing import NamedTuple, Protocol
 
 from rooftile.ir.analyses.atomics import ACCESSES, buffer_of
+from rooftile.ir.builder import Builder
 from rooftile.ir.gradient.activity import Activity
 from rooftile.ir.gradient.forward import Copier, Units, made_again, nested_frame, operands
 from rooftile.ir.gradient.keeping import Keeper, trips
