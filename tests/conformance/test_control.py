@@ -322,17 +322,15 @@ def test_a_branch_keeps_what_it_read_before_it_wrote(on, dtype):
 
 def test_a_short_loop_keeps_its_nested_continue(on):
     @rt.kernel
-    def sums(x, out):
-        i, total = rt.position(), x.dtype(0)
+    def count(x, counts):
+        i = rt.position()
         for k in range(3):
-            if k != 1:
-                total += 100
+            if x[i] > 4:
                 if x[i + k] % 3 == 0:
                     continue
-            total += x[i + k]
-        out[i] = total
+            counts[k] += 1
 
-    x, out = np.arange(72, dtype=np.int32), on.zeros(70, rt.i32)
-    sums.over(70)(on.put(x), out)
-    kept = np.where(x % 3, x, 0)
-    assert (out.numpy() == 200 + kept[:70] + x[1:71] + kept[2:]).all()
+    counts = on.zeros(3, rt.i32)
+    count.over(70)(on.put(range(72), np.int32), counts)
+    want = [sum(i <= 4 or (i + k) % 3 != 0 for i in range(70)) for k in range(3)]
+    assert counts.numpy().tolist() == want
