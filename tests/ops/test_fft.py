@@ -111,6 +111,13 @@ def test_the_ends_of_a_half_spectrum_are_real(n):
     np.testing.assert_array_equal(ops.irfft(spectrum, n), plain)
 
 
+@pytest.mark.parametrize("n", [16, 8192])
+def test_a_spectrum_that_just_fits_does_not_overflow(n):
+    x = np.zeros(n, np.float32)
+    x[0] = 3e38
+    np.testing.assert_allclose(ops.rfft(x), 3e38, rtol=1e-6)
+
+
 @on_every_kind
 def test_a_line_owes_nothing_to_its_neighbours(kind):
     x = signal((19, 30), kind, np.float32)

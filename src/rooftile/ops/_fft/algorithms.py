@@ -53,7 +53,7 @@ class Fourier(NamedTuple):
             return
         x = (self.copied(x, length) if x.length % 2 else x).paired()
         if self._takes_whole(x, half):
-            self._launch(x, out, (half,), OF_PAIRS, 1.0, 0.5)
+            self._launch(x, out, (half,), OF_PAIRS, 1.0, 1.0)
             return
         self.complex(x, out.cropped(half), 1.0, 0.5)
         turns = roots.roots_table(x.array, part, length, half // 2 + 1)

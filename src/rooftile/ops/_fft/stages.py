@@ -130,17 +130,19 @@ def untangled(a: Parts, b: Parts, turn: Parts) -> tuple[Parts, Parts]:
 def _untangle(space: LineSpace, roots: rt.Tensor, slot: int, half: int, inverse: bool) -> None:
     """The real line's spectrum has a point more than that of its pairs, which is real."""
     for k in space.points(1):
-        a = space.get(slot, k)
-        a, b = a.real, space.get(slot, half).real if inverse else a.imag
+        first, zero = space.get(slot, k), space.zero()
         if inverse:
-            space.put(slot, k, Parts(a + b, b - a))
-            space.put(slot, half, space.zero())  # which may be a convolution's padding
+            last = space.get(slot, half)
+            space.put(slot, k, Parts(first.real + last.real, last.real - first.real))
+            space.put(slot, half, zero)  # which may be a convolution's padding
         else:
-            space.put(slot, k, Parts(2 * (a + b), space.zero().imag))
-            space.put(slot, half, Parts(2 * (a - b), space.zero().imag))
+            space.put(slot, k, Parts(first.real + first.imag, zero.imag))
+            space.put(slot, half, Parts(first.real - first.imag, zero.imag))
     for before in space.points(half >> 1):
         k = before + 1
-        low, high = untangled(space.get(slot, k), space.get(slot, half - k), root_at(roots, k))
+        a, b = space.get(slot, k), space.get(slot, half - k)
+        a, b = (a, b) if inverse else (a.scaled(0.5), b.scaled(0.5))  # later, it could overflow
+        low, high = untangled(a, b, root_at(roots, k))
         space.put(slot, half - k, high)
         space.put(slot, k, low)
     space.wait()
