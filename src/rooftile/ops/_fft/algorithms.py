@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import rooftile as rt
 from rooftile.ops._arguments import DType
 from rooftile.ops._fft import cpu_plans, lengths, on_units, roots, steps
 from rooftile.ops._fft.lines import Signals
@@ -115,7 +116,7 @@ class Fourier(NamedTuple):
 
     def _tables(
         self, x: Signals, phases: Sequence[int], paired: bool
-    ) -> tuple[list[LineLengths], Any]:
+    ) -> tuple[list[LineLengths], rt.Tensor]:
         """See `stages.transform`."""
         lines, rows = {}, 0
         for length in dict.fromkeys(phases):
@@ -131,7 +132,7 @@ class Fourier(NamedTuple):
             roots.fill(tables, rows, 2 * phases[0], phases[0] // 2 + 1)
         return [lines[length] for length in phases], tables
 
-    def _fill_chirp(self, tables: Any, row: int, length: int, scale: float) -> None:
+    def _fill_chirp(self, tables: rt.Tensor, row: int, length: int, scale: float) -> None:
         """And in the next row, the conjugate of the spectrum of what it is convolved with."""
         padded = lengths.padded(length)
         steps.fill_chirp.over(padded)(tables, row, padded, roots.as_order(2 * length))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -20,15 +20,18 @@ _FEW = 4  # lines that lie side by side, but fill no vector
 class RealPairs:
     """Real numbers, of which each two stand for a complex one."""
 
-    floats: Any  # [..., point, 2]
+    floats: rt.Tensor  # [..., point, 2]
 
     @property
     def shape(self) -> Any:
         return self.floats.shape[:-1]
 
 
+KernelLines: TypeAlias = "RealPairs | rt.Tensor"
+
+
 @rt.function
-def read(x: Any, index: tuple[Any, ...], dtype: DType) -> Parts:
+def read(x: KernelLines, index: Ints, dtype: DType) -> Parts:
     """An element of `RealPairs`, or of a complex or a real tensor."""
     if isinstance(x, RealPairs):
         return Parts(dtype(x.floats[(*index, 0)]), dtype(x.floats[(*index, 1)]))
@@ -39,13 +42,13 @@ def read(x: Any, index: tuple[Any, ...], dtype: DType) -> Parts:
 
 
 @rt.function
-def read_or_zero(x: Any, line: Sequence[int], point: int, dtype: DType) -> Parts:
+def read_or_zero(x: KernelLines, line: Sequence[int], point: int, dtype: DType) -> Parts:
     """A line goes on with zeros."""
     return read(x, (*line, point), dtype) if point < x.shape[-1] else Parts(dtype(0), dtype(0))
 
 
 @rt.function
-def write(x: Any, index: tuple[Any, ...], value: Parts) -> None:
+def write(x: KernelLines, index: Ints, value: Parts) -> None:
     """A real tensor takes the real part."""
     if isinstance(x, RealPairs):
         x.floats[(*index, 0)], x.floats[(*index, 1)] = value.real, value.imag
@@ -58,18 +61,18 @@ def write(x: Any, index: tuple[Any, ...], value: Parts) -> None:
 class Signals(NamedTuple):
     """A view of `array`, as lines along its last axis. At least one axis comes before that."""
 
-    array: Any
+    array: rt.Tensor
     shape: Ints
     strides: Ints  # in bytes
     imag: int | None = None  # of `RealPairs`: the bytes from a real part to its imaginary one
     offset: int = 0
 
     @classmethod
-    def of(cls, array: Any) -> Signals:
+    def of(cls, array: rt.Tensor) -> Signals:
         return cls(array, tuple(array.shape), tuple(array.strides))
 
     @classmethod
-    def of_row(cls, table: Any, row: int, length: int) -> Signals:
+    def of_row(cls, table: rt.Tensor, row: int, length: int) -> Signals:
         """The start of a row of a table of roots."""
         stride, imag, size = table.strides
         return cls(table, (1, length), (stride, size), imag, row * stride)
@@ -99,9 +102,10 @@ class Signals(NamedTuple):
         """Whether it is made of floats of this type, which lie whole floats apart."""
         return self.part is part and all(stride % part.itemsize == 0 for stride in self.strides)
 
-    def argument(self) -> Any:
+    def argument(self) -> KernelLines:
         if self.imag is None:
-            return restrided(self.array, self.shape, self.strides, self.offset)
+            view: rt.Tensor = restrided(self.array, self.shape, self.strides, self.offset)
+            return view
         return RealPairs(
             restrided(self.array, (*self.shape, 2), (*self.strides, self.imag), self.offset)
         )

@@ -13,7 +13,7 @@ from typing import Any
 import rooftile as rt
 from rooftile.ops._arguments import DType, Properties, unravel
 from rooftile.ops._fft import stages
-from rooftile.ops._fft.lines import Signals, read_or_zero, write
+from rooftile.ops._fft.lines import KernelLines, Signals, read_or_zero, write
 from rooftile.ops._fft.roots import Parts, as_order, root, scaled
 from rooftile.ops._fft.stages import LineLengths
 
@@ -83,8 +83,8 @@ def _space(floats: rt.Tensor, lines: int, side_by_side: bool) -> SharedSpace:
 
 @rt.kernel(checked=False)
 def fourier_on_units(
-    x: Any,
-    out: Any,
+    x: KernelLines,
+    out: KernelLines,
     tables: rt.Tensor,
     sizes: tuple[int, int, int],
     sign: float,

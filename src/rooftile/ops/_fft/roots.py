@@ -107,24 +107,27 @@ def fill_roots(table: rt.Tensor, top: int, order: Any, first: int, step: int) ->
     table[top + row, 0, column], table[top + row, 1, column] = found.real, found.imag
 
 
-def empty_table(like: Any, dtype: DType, rows: int, columns: int) -> Any:
+def empty_table(like: rt.Tensor, dtype: DType, rows: int, columns: int) -> rt.Tensor:
     """[row, part, column]. An odd count of vectors spreads the rows over the cache."""
-    return scratch(like, (rows, 2, (rt.cdiv(columns, _ROW) | 1) * _ROW), dtype)
+    table: rt.Tensor = scratch(like, (rows, 2, (rt.cdiv(columns, _ROW) | 1) * _ROW), dtype)
+    return table
 
 
-def fill(table: Any, row: int, order: int, columns: int, rows: int = 1, step: int = 0) -> None:
+def fill(
+    table: rt.Tensor, row: int, order: int, columns: int, rows: int = 1, step: int = 0
+) -> None:
     """With one row, the roots of `order`. With more, row `i` has every `i * step`-th of them."""
     shape = rows, rt.cdiv(columns, _ROW) * _ROW
     fill_roots.over(shape)(table, row, as_order(order), 0 if step else 1, step)
 
 
 def roots_table(
-    like: Any, dtype: DType, order: int, columns: int, rows: int = 1, step: int = 0
-) -> Any:
+    like: rt.Tensor, dtype: DType, order: int, columns: int, rows: int = 1, step: int = 0
+) -> rt.Tensor:
     fill(table := empty_table(like, dtype, rows, columns), 0, order, columns, rows, step)
     return table
 
 
-def root_at(row: rt.Tensor, column: Any) -> Parts:
+def root_at(row: rt.Tensor, column: int) -> Parts:
     """From a row of a `roots_table`."""
     return Parts(row[0, column], row[1, column])

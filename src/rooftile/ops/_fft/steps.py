@@ -6,7 +6,7 @@ from typing import Any
 
 import rooftile as rt
 from rooftile.ops._arguments import DType
-from rooftile.ops._fft.lines import Signals, read, read_or_zero, write
+from rooftile.ops._fft.lines import KernelLines, Signals, read, read_or_zero, write
 from rooftile.ops._fft.roots import Parts, as_order, root, root_at
 from rooftile.ops._fft.stages import untangled
 
@@ -18,14 +18,16 @@ def run(kernel: Any, points: int, x: Signals, out: Signals, part: DType, *others
     launcher(x.argument(), out.argument(), part, across, *others)
 
 
-def _place(across: bool) -> tuple[tuple[Any, ...], Any]:
+def _place(across: bool) -> tuple[tuple[int, ...], int]:
     """This unit's line and point."""
     *others, a, b = rt.position()
     return ((*others, b), a) if across else ((*others, a), b)
 
 
 @rt.kernel(checked=False)
-def copy_points(x: Any, out: Any, part: rt.Const[DType], across: rt.Const[bool]) -> None:
+def copy_points(
+    x: KernelLines, out: KernelLines, part: rt.Const[DType], across: rt.Const[bool]
+) -> None:
     """Convert, crop or pad with zeros."""
     line, point = _place(across)
     write(out, (*line, point), read_or_zero(x, line, point, part))
@@ -41,7 +43,11 @@ def turn(x: Signals, sign: float) -> None:
 
 @rt.kernel(checked=False)
 def turn_points(
-    x: Any, part: rt.Const[DType], matrix: rt.Const[tuple[int, int]], order: Any, sign: float
+    x: KernelLines,
+    part: rt.Const[DType],
+    matrix: rt.Const[tuple[int, int]],
+    order: Any,
+    sign: float,
 ) -> None:
     index = rt.position()
     found = root(index[matrix[0]] * index[matrix[1]], order, part)
@@ -50,13 +56,13 @@ def turn_points(
 
 @rt.kernel(checked=False)
 def multiply_points(
-    x: Any,
-    out: Any,
+    x: KernelLines,
+    out: KernelLines,
     part: rt.Const[DType],
     across: rt.Const[bool],
     factors: rt.Tensor,
     row: int,
-    signs: Any,
+    signs: tuple[float, float],
 ) -> None:
     """Multiply by a row of a table, and pad with zeros. `signs` conjugate before and after."""
     line, point = _place(across)
@@ -93,7 +99,11 @@ def _square(number: Any, modulus: Any) -> Any:
 
 @rt.kernel(checked=False)
 def untangle(
-    x: Any, out: Any, part: rt.Const[DType], across: rt.Const[bool], roots: rt.Tensor
+    x: KernelLines,
+    out: KernelLines,
+    part: rt.Const[DType],
+    across: rt.Const[bool],
+    roots: rt.Tensor,
 ) -> None:
     """From half the spectrum of a real line's pairs, its own."""
     (line, k), half = _place(across), x.shape[-1]
@@ -105,7 +115,11 @@ def untangle(
 
 @rt.kernel(checked=False)
 def tangle(
-    x: Any, out: Any, part: rt.Const[DType], across: rt.Const[bool], roots: rt.Tensor
+    x: KernelLines,
+    out: KernelLines,
+    part: rt.Const[DType],
+    across: rt.Const[bool],
+    roots: rt.Tensor,
 ) -> None:
     """From a real line's spectrum, twice that of its pairs, and one point more."""
     (line, k), half = _place(across), out.shape[-1] - 1
@@ -118,7 +132,7 @@ def tangle(
 
 
 @rt.kernel(checked=False)
-def fold(x: Any, out: Any, part: rt.Const[DType], across: rt.Const[bool]) -> None:
+def fold(x: KernelLines, out: KernelLines, part: rt.Const[DType], across: rt.Const[bool]) -> None:
     """The first half of a real line's spectrum. The mean of the two halves has less error."""
     line, k = _place(across)
     a, b = read(x, (*line, k), part), read(x, (*line, x.shape[-1] - k if k > 0 else 0), part)
@@ -126,7 +140,7 @@ def fold(x: Any, out: Any, part: rt.Const[DType], across: rt.Const[bool]) -> Non
 
 
 @rt.kernel(checked=False)
-def mirror(x: Any, out: Any, part: rt.Const[DType], across: rt.Const[bool]) -> None:
+def mirror(x: KernelLines, out: KernelLines, part: rt.Const[DType], across: rt.Const[bool]) -> None:
     """From the first half of a real line's spectrum, all of it."""
     (line, k), length = _place(across), out.shape[-1]
     value = read_or_zero(x, line, min(k, length - k), part)
