@@ -56,8 +56,9 @@ class FourierCase(NamedTuple):
         random, shape, part = np.random.default_rng(0), list(self.shape), f"f{self.bits // 8}"
         if self.kind == "irfft":
             shape[self.axis] = shape[self.axis] // 2 + 1
-        real = random.standard_normal(shape).astype(part)
-        return real if self.kind == "rfft" else real + 1j * random.permutation(real, -1)
+        real, imag = random.standard_normal((2, *shape)).astype(part)
+        signal: np.ndarray[Any, Any] = real if self.kind == "rfft" else real + 1j * imag
+        return signal
 
 
 def cases(more: bool) -> Iterator[FourierCase]:
