@@ -57,6 +57,8 @@ def test_a_line_too_long_for_two_phases(kind, monkeypatch):
     monkeypatch.setattr(cpu_plans, "longest", lambda properties: 32)
     check(kind, (2, 2 * 3 * 5 * 7 * 64))
     check(kind, (15 * 15 * 15, 9), axis=0)
+    x = signal((720, 9), kind, np.float32).T
+    assert_accurate(kind, x, getattr(ops, kind)(x))
 
 
 @on_every_device

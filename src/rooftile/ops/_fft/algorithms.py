@@ -148,7 +148,10 @@ class Fourier(NamedTuple):
         sides = [side for side in sides if not lengths.is_better_split(side)]
         even = lengths.even_side(length, limit)
         rows = min(sides, key=lambda side: (side > limit, max(side / even, even / side * 1.01)))
-        middle = (x if spent else x.scratch(length, part)).split(rows)
+        if x.side_by_side and not out.side_by_side:  # each step then has dense runs on both sides
+            middle = out.scratch(length, part).split(length // rows).transposed()
+        else:
+            middle = (x if spent else x.scratch(length, part)).split(rows)
         columns = x.split(rows).transposed(), middle.transposed()
         if x.properties.serial_units:
             self.complex(*columns, sign, 1.0)
