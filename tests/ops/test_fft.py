@@ -6,7 +6,7 @@ import torch
 
 import rooftile as rt
 from rooftile import ops
-from rooftile.ops._fft import cpu_plans
+from rooftile.ops._fft import cpu_plans, roots
 from rooftile.runtime.observe import observe
 from tests.ops import fourier_cases
 from tests.ops.fourier_cases import KINDS, assert_accurate, signal
@@ -59,6 +59,11 @@ def test_a_line_too_long_for_two_phases(kind, monkeypatch):
     check(kind, (15 * 15 * 15, 9), axis=0)
     x = signal((720, 9), kind, np.float32).T
     assert_accurate(kind, x, getattr(ops, kind)(x))
+
+
+def test_roots_from_64_bit_ints(monkeypatch):
+    monkeypatch.setattr(roots, "_LONGEST_IN_32_BITS", 0)
+    check("fft", (1, 1013))
 
 
 @on_every_device
