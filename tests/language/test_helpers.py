@@ -459,9 +459,14 @@ def test_torchs_profiler_goes_on_after_a_trace():
     def comes_after():
         torch.ones(1)
 
-    with torch.profiler.profile(with_stack=True) as profiler:
-        watched_trace_then(comes_after)
-    assert any("comes_after" in event.name() for event in profiler.profiler.kineto_results.events())
+    def is_seen(call):
+        with torch.profiler.profile(with_stack=True) as profiler:
+            call(comes_after)
+        return any("comes_after" in e.name() for e in profiler.profiler.kineto_results.events())
+
+    if not is_seen(lambda after: after()):
+        pytest.skip("this torch sees no Python calls, as 2.10 on Python 3.14")
+    assert is_seen(watched_trace_then)
 
 
 def test_a_helper_that_only_computes_is_traced_without_a_hook():
