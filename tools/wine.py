@@ -92,6 +92,9 @@ class Wine:
                 *("--target", self.home / "Lib/site-packages", "--only-binary=:all:"),
                 *("--platform", "win_amd64", "--python-version", VERSION, *arguments),
             )
+        # Wine 8 ends a process that calls this, and `shutil` can do without.
+        hiding = "import _winapi; vars(_winapi).pop('CopyFile2', None)\n"
+        (self.home / "Lib/site-packages/wine.pth").write_text(hiding)
         run("wine", "winecfg", "-v", "win10", env=self.environment)
         stamp.write_text("\n".join(wanted))
 
