@@ -190,6 +190,12 @@ def test_structs_broadcasts_numbers_complex_numbers_and_narrow_floats():
     torch.testing.assert_close(out, twin[0])
 
 
+def test_an_empty_batch_gives_gradients_of_zero():
+    x, rate = leaf(0, 1), leaf(5, 2)
+    of_x, of_rate = torch.autograd.grad(times(x, rate).sum(), [x, rate])
+    assert of_x.shape == (0,) and of_rate.tolist() == [0] * 5
+
+
 def test_only_the_argument_that_needs_it_gets_a_gradient():
     x = leaf(5, 3)
     times(x.detach(), x).sum().backward()

@@ -112,13 +112,13 @@ def run_python(code: str, *args: str, env: Mapping[str, str] = {}) -> Any:
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def in_new_process(function: Callable[..., Any], *args: Any, store: str) -> Any:
+def in_new_process(function: Callable[..., Any], *args: Any, store: str, **env: str) -> Any:
     """`function(*args)` where nothing is compiled or tuned yet, but for what `store` holds."""
     code = (
         f"import json, sys; from {function.__module__} import {function.__name__} as function; "
         "print(json.dumps(function(*json.loads(sys.argv[1]))))"
     )
-    return run_python(code, json.dumps(args), env={"ROOFTILE_CACHE_DIR": store})
+    return run_python(code, json.dumps(args), env={"ROOFTILE_CACHE_DIR": store, **env})
 
 
 def peak_growth(action: Callable[[], object]) -> int | None:

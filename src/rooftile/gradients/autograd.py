@@ -30,6 +30,7 @@ class Autograd:
     def launch(self, launcher: Launcher, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         call = _bound(launcher, args, kwargs)
         if 0 in call.grid:
+            _record_empty(call)
             return
         if odd := [id(x) for place in call.odd if _needs_gradient(x := call.owners.get(place))]:
             dense = mapped((args, kwargs), lambda x: _dense(x) if id(x) in odd else x)
@@ -87,6 +88,22 @@ def record(call: RecordedCall) -> None:
         given = [owners[x.place]._base if x.is_base else owners[x.place] for x in node.slots]
         then = partial(node.apply, given, _save(node, call, views))
     _run(call, views, way.writes, plan.wholes, then)
+
+
+def _record_empty(call: KernelCall) -> None:
+    """With no units, as for an empty batch, its inputs' gradients are zeros and not missing."""
+    read = [x for at, x in call.owners.items() if at not in call.stores and _needs_gradient(x)]
+    written = [at for at in call.floats.intersection(call.stores) if read]
+    for place in written:
+        _check_written(call, place)
+
+    def subtract_nothing() -> None:
+        nothing = sum(x[None][:0].sum().real for x in read)
+        for place in written:
+            call.owners[place].sub_(nothing)
+
+    if written:
+        _run(call, call.values, written, range(len(call.values)), subtract_nothing)
 
 
 def _check_written(call: RecordedCall, place: int) -> None:

@@ -168,4 +168,5 @@ class KernelCall:
         return CallPlan(way_back, self.name, self.names, self.loads, self.device)
 
     def run(self) -> None:
-        self._kind.code.run(self.grid, self.values, [])
+        if 0 not in self.grid:
+            self._kind.code.run(self.grid, self.values, [])

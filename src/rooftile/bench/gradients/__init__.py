@@ -28,6 +28,8 @@ Run = Callable[[], Sequence[Any]]
 PEERS = ("warp", "jax")
 _TITLES = {"hand": "by hand", "warp": "Warp", "jax": "JAX", "tape": "rt.Tape", "torch": "torch"}
 _TOLERANCE = 2e-3  # of a gradient's norm, since each contender sums in f32 in an order of its own
+# With this, glibc gives each freed array back, so that the first run hides nothing of the second.
+_NO_REUSE = {"MALLOC_MMAP_THRESHOLD_": "65536"}
 
 
 def _on_a_tape(case: GradientCase) -> Run:
@@ -105,7 +107,9 @@ def run(request: Request) -> list[ResultTable]:
         if request.wants(f"memory: {label}"):
             request.progress(f"memory of {label}")
             store = str(current.cache_dir)
-            memory += [in_new_process(memory_of, label, way, store=store) for way in ours]
+            memory += [
+                in_new_process(memory_of, label, way, store=store, **_NO_REUSE) for way in ours
+            ]
     named = Column("case", "{case}"), Column("through", "{through}")
     ratios = [Column(f"over {_TITLES[name]}", f"{{over_{name}:.2f}}") for name in others]
     sizes = (
