@@ -22,6 +22,7 @@ import sys
 import threading
 import time
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -459,14 +460,19 @@ def test_torchs_profiler_goes_on_after_a_trace():
     def comes_after():
         torch.ones(1)
 
-    def is_seen(call):
-        with torch.profiler.profile(with_stack=True) as profiler:
-            call(comes_after)
-        return any("comes_after" in e.name() for e in profiler.profiler.kineto_results.events())
+    def comes_before():
+        torch.ones(1)
 
-    if not is_seen(lambda after: after()):
+    with torch.profiler.profile(with_stack=True) as profiler:
+        comes_before()
+        watched_trace_then(comes_after)
+    names = ""
+    for event in profiler.profiler.kineto_results.events():
+        with suppress(UnicodeDecodeError):  # torch garbles some names
+            names += event.name()
+    if "comes_before" not in names:
         pytest.skip("this torch sees no Python calls, as 2.10 on Python 3.14")
-    assert is_seen(watched_trace_then)
+    assert "comes_after" in names
 
 
 def test_a_helper_that_only_computes_is_traced_without_a_hook():
