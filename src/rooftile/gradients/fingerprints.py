@@ -26,7 +26,7 @@ _WORDS = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint32}
 
 @rt.kernel(checked=False)
 def fingerprint_words(
-    words: rt.Tensor, first: int, steps: Any, fold: rt.u32, total: rt.Tensor
+    words: rt.Tensor, first: int, steps: Any, fold: int, total: rt.Tensor
 ) -> None:
     """Each step can be undone, so a change of one word always shows."""
     at = rt.position()
@@ -34,7 +34,7 @@ def fingerprint_words(
     for index, step in zip(at[:-1], steps[:-1], strict=True):
         place += index * step
     word = rt.u32(words[at])
-    mixed = (word ^ word >> fold) * (rt.u32(place) * rt.u32(0x9E3779B2) + 1)
+    mixed = (word ^ word >> rt.u32(fold)) * (rt.u32(place) * rt.u32(0x9E3779B2) + 1)
     rt.atomic_add(total, 0, mixed ^ mixed >> 15)
 
 
