@@ -168,3 +168,21 @@ def test_a_step_through_a_history_of_states(t):
 
     u = np.random.default_rng(0).normal(size=(3, 9))
     agrees_with_differences(step.over(9), {"u": u, "t": t}, ["u"], "sim")
+
+
+@rt.kernel
+def spread_by_parts(z, cells, grid):
+    i = rt.position()
+    grid[cells[i], 0] += z[i]
+    grid[cells[i], 1] -= z[i].real
+    grid[cells[i], 2:4] = grid[cells[i], 2:4] + 2 * z[i]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_complex_numbers_and_rows_that_units_add_to_one_element(device):
+    cells, weights = np.int32([0, 1, 1, 0, 1]), np.arange(8).reshape(2, 4) * np.complex64(1 + 2j)
+    weights = weights.astype(np.complex64)
+    arguments = {"z": np.ones(5, np.complex64), "cells": cells, "grid": 0 * weights}
+    got = gradients_of(spread_by_parts.over(5), arguments, {"grid": weights}, ["z"], device)
+    want = weights[:, 0] - weights[:, 1].real + 2 * weights[:, 2:].sum(1)
+    np.testing.assert_array_equal(got["z"], want[cells])

@@ -6,6 +6,7 @@ It has scalars only, and no masks. Each `+=` is one op, and a unit does not load
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from functools import partial
 
 from rooftile.ir.analyses.atomics import ACCESSES, buffer_of
 from rooftile.ir.analyses.ownership import Structure
@@ -87,14 +88,15 @@ def _promote_local_arrays(program: Program) -> bool:
     return bool(slots)
 
 
+def _apart(polynomials: Polynomials, first: Op, second: Op) -> bool:
+    """Whether the indices in two offsets differ by constants."""
+    gap = polynomials.of(first).plus(polynomials.of(second), -1).terms
+    return bool(gap) and all([x.kind for x in term] in ([], ["stride"]) for term in gap)
+
+
 def _reuse_elements(program: Program, buffers: set[Buffer]) -> None:
     known: defaultdict[Buffer, dict[Op, Op]] = defaultdict(dict)  # the access, by its offset
-    polynomials = Polynomials()
-
-    def apart(first: Op, second: Op) -> bool:
-        """Whether their indices differ by constants."""
-        gap = polynomials.of(first).plus(polynomials.of(second), -1).terms
-        return bool(gap) and all([x.kind for x in term] in ([], ["stride"]) for term in gap)
+    apart = partial(_apart, Polynomials())
 
     def rule(b: Builder, op: Op) -> Op:
         for inner in op.blocks[0].walk() if op.kind in LOOPS else ():
@@ -120,7 +122,8 @@ def _join_updates(program: Program) -> None:
     ops, same = list(program.body.walk()), Structure(program).same
     uses = Counter(arg for op in ops for arg in op.args)
     loads: defaultdict[tuple[Buffer, Op], set[Op]] = defaultdict(set)
-    unwritten: defaultdict[Buffer, set[Op]] = defaultdict(set)  # loads that no write has followed
+    unwritten: defaultdict[Buffer, list[Op]] = defaultdict(list)  # loads that no write may have met
+    apart = partial(_apart, Polynomials())
     updates: dict[Op, tuple[Op, Op, int]] = {}  # the load, the sum, and its other operand's place
 
     def alone(op: Op) -> Op:
@@ -132,9 +135,11 @@ def _join_updates(program: Program) -> None:
         element = buffer_of(op), same(op.args[0])
         if op.kind == "load":
             loads[element].add(op)
-            unwritten[op.attr].add(op)
+            unwritten[op.attr].append(op)
             continue
-        fresh = unwritten.pop(element[0], set()) & loads[element]
+        earlier = unwritten[element[0]]
+        fresh = loads[element].intersection(earlier)
+        earlier[:] = [x for x in earlier[-_MOST_KNOWN:] if apart(x.args[0], op.args[0])]
         if op.kind == "store" and (total := alone(op.args[2])).dtype.kind == op.attr.dtype.kind:
             for place in {"add": (1, 0), "sub": (1,)}.get(total.kind, ()):
                 load = alone(total.args[1 - place])
