@@ -114,9 +114,10 @@ class Updates:
             for buffer, ops in _accesses(self._structure).items()
             if not Ownership(self._structure, lambda leaf: None).owned(ops)
         }
+        asking = Ownership(self._structure, unknown)
         for ops in self._doubtful.values():
             for op in ops:
-                Ownership(self._structure, unknown).owned([op])
+                asking.owned([op])
         grid = [Op("grid", program.index.scalar, attr=axis) for axis in range(program.over_rank)]
         for leaf in grid * bool(self._doubtful):
             unknown(leaf)
