@@ -30,6 +30,7 @@ class Adjoint(NamedTuple):
 
     value: Op
     dead: Op | None = None  # None: it is a true 0 there
+    faded: bool = False  # whether a slope other than a product's has met it since `dead` was found
 
 
 class Sink(Protocol):
@@ -249,20 +250,20 @@ class Reverser:
         return value
 
     def _settled(self, adjoint: Adjoint) -> Op:
-        value, dead = adjoint
+        value, dead, _ = adjoint
         return self.b.select(dead, self.b.const(0, value.type), value) if dead else value
 
     def _plus(self, x: Adjoint | None, y: Adjoint) -> Adjoint:
         if x is None:
             return y
         if x.dead is y.dead:
-            return Adjoint(self.b.apply("add", x.value, y.value), x.dead)
+            return Adjoint(self.b.apply("add", x.value, y.value), x.dead, x.faded or y.faded)
         return Adjoint(self.b.apply("add", self._settled(x), self._settled(y)))
 
     def add(self, value: Op, adjoint: Adjoint) -> None:
         if value not in self.activity:
             return
-        adjoint = Adjoint(self.b.cast(adjoint.value, gradient_type(value.dtype)), adjoint.dead)
+        adjoint = adjoint._replace(value=self.b.cast(adjoint.value, gradient_type(value.dtype)))
         if value.kind == "arg":
             self._add_to(value.attr, adjoint)
         elif self._places.get((value.block, self.nesting.stretch[value])) is self.b.block:
@@ -277,10 +278,13 @@ class Reverser:
 
     def _unless(self, condition: Op, adjoint: Adjoint) -> Adjoint:
         if adjoint.dead:
-            return Adjoint(adjoint.value, self.b.apply("or", adjoint.dead, condition))
+            return adjoint._replace(dead=self.b.apply("or", adjoint.dead, condition))
         return Adjoint(self._settled(Adjoint(adjoint.value, condition)))
 
-    def _through(self, adjoint: Adjoint, slope: Slope, values: tuple[Op, ...]) -> Adjoint:
+    def _through(
+        self, adjoint: Adjoint, slope: Slope, values: tuple[Op, ...], is_product: bool = False
+    ) -> Adjoint:
+        """A run of products is tested for 0 only once: 0 * inf there is NaN on the way forward."""
         b, asked = self.b, list[Op]()
 
         def operand(place: int) -> Term:
@@ -290,7 +294,11 @@ class Reverser:
         gradient = Term(b, adjoint.value)
         scaled = slope(gradient, Primals(operand)).op
         finite = all(x.constant is not None and 0 < abs(x.constant) < math.inf for x in asked)
-        return Adjoint(scaled, adjoint.dead or (None if finite else gradient.eq(0).op))
+        if finite or (is_product and adjoint.dead and not adjoint.faded):
+            return adjoint._replace(value=scaled)
+        zero = gradient.eq(0).op
+        dead = b.apply("or", adjoint.dead, zero) if adjoint.dead else zero
+        return Adjoint(scaled, dead, not is_product)
 
     def _value(self, op: Op, adjoint: Adjoint) -> None:
         b, args = self.b, op.args
@@ -316,7 +324,8 @@ class Reverser:
                 if op.kind in ("min", "max"):
                     pair = [self.primal(args[k]) for k in (place, 1 - place)]
                     own = self._unless(b.apply("lt", *pair[:: 1 if op.kind == "max" else -1]), own)
-                self.add(args[place], self._through(own, rule, (*args, op)))
+                is_product = op.kind in ("mul", "fma")
+                self.add(args[place], self._through(own, rule, (*args, op), is_product))
 
     def _load(self, load: Op, gradient: Op) -> None:
         b, offset = self.b, load.args[0]

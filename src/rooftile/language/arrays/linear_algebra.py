@@ -130,9 +130,12 @@ def _inexact(*arrays: Any) -> list[Elements]:
 
 def _length(line: list[Any]) -> Any:
     if not line[0].dtype.is_complex:
-        return sqrt(_inner(line, line))
-    reals, imaginaries = [z.real for z in line], [z.imag for z in line]
-    return sqrt(_inner(reals, reals) + _inner(imaginaries, imaginaries))
+        square = _inner(line, line)
+    else:
+        reals, imaginaries = [z.real for z in line], [z.imag for z in line]
+        square = _inner(reals, reals) + _inner(imaginaries, imaginaries)
+    length = sqrt(square)
+    return with_slopes(length, lambda: [(square, where(length == 0, 0, 0.5 / length))])
 
 
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:

@@ -161,7 +161,9 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "atan": lambda x: atan2(x, 1),
     "asin": lambda x: atan2(x, sqrt((1 - x) * (1 + x))),
     "acos": lambda x: atan2(sqrt((1 - x) * (1 + x)), x),
-    "hypot": _in_double(lambda first, *rest: reduce(_hypot, rest, abs(first)), lambda x, r: x / r),
+    "hypot": _in_double(
+        lambda first, *rest: reduce(_hypot, rest, abs(first)), lambda x, r: where(r == 0, 0, x / r)
+    ),
     "sinh": _in_double(_sinh, lambda x, r: _cosh(x)),
     "cosh": _in_double(_cosh, lambda x, r: _sinh(x)),
     "asinh": _in_double(_asinh, lambda x, r: 1 / _hypot(x, 1.0)),
