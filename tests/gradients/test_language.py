@@ -71,6 +71,9 @@ def test_math_functions_have_their_true_slopes(name, dtype, tolerance):
         (lambda v: np.logaddexp(v, 1.0), [1], [0.5]),
         (lambda v: np.logaddexp(v, -np.inf), [1], [1]),
         (lambda v: np.hypot(v, 1.0), [0, 1, 1e200], [0, 0.5**0.5, 1]),
+        (lambda v: np.hypot(v, 2 * v), [0, 1], [0, 5**0.5]),
+        (lambda v: np.linalg.norm(np.array([3 * v, 4 * v])), [0, -2], [0, -5]),
+        (lambda v: np.linalg.norm(np.array([3j * v, 4 * v])), [0, 2], [0, 5]),
         (lambda v: rt.atan2(v, 1e-200), [1e-200], [5e199]),
         (lambda v: rt.floor(v) + rt.rint(v) + v // 2 + np.sign(v), [0.3, 0], [0, 0]),
         (lambda v: v * int(v), [2.5], [2]),
@@ -118,6 +121,19 @@ def test_an_untaken_branch_gives_no_nan(f, device):
 
 def test_a_gradient_of_zero_stays_zero_through_an_infinite_slope():
     assert slopes(rt.sqrt, [0.0, 0.0], weights=[0, 1]).tolist() == [0, np.inf]
+
+
+@pytest.mark.parametrize(
+    ("f", "x"),
+    [
+        (lambda v: (v > 1) * rt.sqrt(v), 0),
+        (lambda v: rt.exp(-(rt.sqrt(v * v) ** 2)), 0),
+        (lambda v: 1 / (1 + rt.exp(-v)), -1000),
+        (lambda v: rt.exp(-v * (v + np.inf)), 1),
+    ],
+)
+def test_so_does_one_that_became_zero_on_the_way(f, x):
+    assert slopes(f, [float(x)]) == 0
 
 
 @rt.struct
@@ -227,6 +243,29 @@ def test_a_gradient_takes_and_gives_the_shapes_of_arguments_and_results():
         return first + 10 * second + 100 * z.real
 
     assert slopes(f, [0.0]).tolist() == [5 + 10 + 200]
+
+
+def test_a_gradient_covers_a_python_float_that_the_function_narrows_again():
+    product = rt.function(lambda v, w: v * w)
+    product.gradient(lambda v, w, gradient: (5 * gradient, 7 * gradient))
+    assert slopes(lambda v: product(float(v), v + 1), np.float32([1])) == 12
+
+
+def test_a_gradient_covers_dicts_constants_and_ints():
+    @rt.function
+    def parts(given):
+        return {"sum": given["a"] + given["b"], "fixed": 0.5, "row": np.ones(2), "count": 3}
+
+    @parts.gradient
+    def _(given, gradient):
+        total = gradient["fixed"] + gradient["row"].sum() + gradient["count"]
+        return {"b": total, "a": 7 * gradient["sum"]}
+
+    def f(v):
+        made = parts({"a": v, "b": 10 * v})
+        return made["sum"] + 2 * made["fixed"] + 4 * made["row"][1] + made["count"]
+
+    assert slopes(f, [1.0]) == 7 + 10 * (2 + 4)
 
 
 def test_a_gradient_that_is_given_or_changed_later_is_used():

@@ -1,5 +1,7 @@
 """What has no gradient is an error that names its line, and nothing is written."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -62,6 +64,33 @@ def square_at(x, i):
 square_at.gradient(lambda x, i, gradient: (None, None))
 
 
+@rt.function
+def dotted(v, w):
+    return (v * w).sum()
+
+
+dotted.gradient(lambda v, w, gradient: (gradient * w, gradient * w))
+
+
+@rt.kernel
+def unbounded(x, ids, out):
+    out[rt.position()] = dotted(x[3:], x[3:5])
+
+
+@rt.function
+def scaled(v, factor):
+    return v * factor()
+
+
+scaled.gradient(lambda v, factor, gradient: (gradient * factor(), None))
+
+
+@rt.kernel
+def captured(x, ids, out):
+    v = x[rt.position()]
+    out[rt.position()] = scaled(v, lambda: v)
+
+
 @rt.kernel
 def hidden(x, ids, out):
     out[rt.position()] = square_at(x, rt.position())
@@ -94,6 +123,8 @@ def noted(x, ids, out):
         (running, "what this atomic gives", "rt.atomic_add(x"),
         (halved_by_bits, "bits", "rt.bitcast(rt.bitcast("),
         (hidden, "only its arguments", "square_at(x, rt.position())"),
+        (unbounded, "must be None", "dotted(x[3:], x[3:5])"),
+        (captured, "only its arguments", "scaled(v, lambda: v)"),
         (noted, "writes an array", "out[4] = gradient"),
     ],
 )
@@ -170,3 +201,32 @@ def test_a_gradient_of_the_wrong_form(gradient, problem):
     assert problem in refusal(squares.over(4), rt.CompileError)
     with pytest.raises(rt.CompileError, match="must take its 2 arguments, and then"):
         product.gradient(lambda v, w: None)
+
+
+@rt.function
+def changed_later(f, x):
+    v = x[:2].copy()
+    same = f(v)
+    v *= 2
+    return same[0]
+
+
+@pytest.mark.parametrize(
+    ("f", "use", "problem"),
+    [
+        (lambda v: v, lambda f, x: f(x[:2])[0], "cannot return a view"),
+        (lambda v: v if v[0] > 0 else -v, lambda f, x: f(x[:2])[0], "cannot return a view"),
+        (lambda v: v > 0, lambda f, x: f(x[0]) + x[0], "returns no float"),
+        (lambda v: SimpleNamespace(v=v), lambda f, x: f(x[0]).v, "return a SimpleNamespace"),
+        (lambda v: v, changed_later, "changed in place"),
+    ],
+)
+def test_a_result_that_a_gradient_would_not_cover(f, use, problem):
+    f = rt.function(f)
+    f.gradient(lambda v, gradient: None)
+
+    @rt.kernel
+    def apply(x, ids, out):
+        out[rt.position()] = use(f, x)
+
+    assert problem in refusal(apply.over(4), rt.CompileError)

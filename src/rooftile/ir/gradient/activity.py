@@ -81,8 +81,8 @@ class Activity:
                     name = node.name if isinstance(node, Scalar) else node.attr.name
                     problem = (
                         f"a function with a gradient of its own reads {name}, and that gradient "
-                        "can cover only its arguments. Pass it the numbers, or a row such as "
-                        "x[i, :3]"
+                        "can cover only its arguments. Pass it the numbers, or a small array such "
+                        "as x[i, :3].copy()"
                     )
                     refuse(source, problem, result.site)
 
