@@ -33,7 +33,10 @@ PYTHONS = {
     "3.14t": ["python-freethreading=3.14"],
     "3.15": ["python=3.15"],
 }
-TEST_TOOLS = "pytest hypothesis mpmath scipy threadpoolctl cloudpickle joblib ipython".split()
+TEST_TOOLS = [
+    *("pytest", "hypothesis", "expecttest", "mpmath", "scipy", "threadpoolctl"),
+    *("cloudpickle", "joblib", "ipython", "build", "setuptools"),
+]
 
 ARM_PYTHON = "3.12"
 ARM_TORCH = "torch==2.9.1"  # later ones bring CUDA with them
@@ -167,7 +170,8 @@ def check_lowest(options: Options) -> None:
     oldest = PROJECT["requires-python"].replace(">=", "python=")
     # PyPI's torch for Linux is a CUDA build of several gigabytes.
     python = conda("lowest", oldest, f"py{torch}=cpu_generic*") / "bin" / "python"
-    install(python, *sorted(pins - {torch}), *TEST_TOOLS, "expecttest", "psutil")
+    for_cuda = ("cuda-toolkit[cudart,cccl,crt]", "nvidia-cuda-nvdisasm", "nvidia-cuda-cuobjdump")
+    install(python, *sorted(pins - {torch}), *TEST_TOOLS, *for_cuda, "psutil")
     if not is_resumed("lowest", options):
         demo("lowest", python)
     run(python, *pytest("lowest", options, ["tests"]))

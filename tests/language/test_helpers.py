@@ -471,7 +471,7 @@ def test_torchs_profiler_goes_on_after_a_trace():
         with suppress(UnicodeDecodeError):  # torch garbles some names
             names += event.name()
     if "comes_before" not in names:
-        pytest.skip("this torch sees no Python calls, as 2.10 on Python 3.14")
+        pytest.skip("this torch sees no Python calls, as 2.10 on Python 3.13")
     assert "comes_after" in names
 
 
