@@ -17,8 +17,8 @@ OPTIONAL = {
     *("build", "cloudpickle", "expecttest", "IPython", "joblib", "mpmath", "nvidia", "psutil"),
     *("scipy", "transformers"),
 }
-# In a skip of pytest's, an error of this process, or the traceback of one that a test started.
-_MISSING = re.compile(r"No module named \\?'(\w+)\\?'")
+# Python's words or Rooftile's: in a skip, an error, or the output of a process that a test started.
+_MISSING = re.compile(r"(?:No module named \\?'|needs (?=\w+: pip install))(\w+)(?:\\?'|:)")
 
 
 def required():

@@ -35,7 +35,7 @@ PYTHONS = {
 }
 TEST_TOOLS = [
     *("pytest", "hypothesis", "expecttest", "mpmath", "scipy", "threadpoolctl"),
-    *("cloudpickle", "joblib", "ipython", "build", "setuptools"),
+    *("cloudpickle", "joblib", "ipython", "matplotlib", "build", "setuptools"),
 ]
 
 ARM_PYTHON = "3.12"
