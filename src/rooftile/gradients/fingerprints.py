@@ -25,23 +25,20 @@ _WORDS = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint32}
 
 
 @rt.kernel(checked=False)
-def fingerprint_words(
-    words: rt.Tensor, first: int, steps: Any, fold: int, total: rt.Tensor
-) -> None:
-    """Each step can be undone, so a change of one word always shows."""
+def fingerprint_words(words: rt.Tensor, first: int, steps: Any, total: rt.Tensor) -> None:
     at = rt.position()
     place = first + at[-1] * (1 if steps[-1] is None else steps[-1])
     for index, step in zip(at[:-1], steps[:-1], strict=True):
         place += index * step
-    word = rt.u32(words[at])
-    mixed = (word ^ word >> rt.u32(fold)) * (rt.u32(place) * rt.u32(0x9E3779B2) + 1)
-    rt.atomic_add(total, 0, mixed ^ mixed >> 15)
+    key = rt.u32(place) * rt.u32(0x9E3779B1)
+    key, word = (key ^ key >> 15) | 1, rt.u32(words[at])
+    rt.atomic_add(total, 0, word * key ^ rt.mul_hi(word, key))
 
 
 @cache
 def _on_a_row(word: type[np.generic]) -> Executable:
     """The code for dense words, without the cost of a launch that a tape would have to let by."""
-    args = np.zeros(2, word), 0, (None,), 1, np.zeros(1, np.uint32)
+    args = np.zeros(2, word), 0, (None,), np.zeros(1, np.uint32)
     with settings(device="cpu"):
         launch = BoundLaunch(fingerprint_words._definition(), (OVER, 2), args, {})
         return launch.specialisation().executable(launch.grid, launch.values)
@@ -51,11 +48,9 @@ def fingerprint(view: np.ndarray[Any, Any]) -> int:
     total, word = np.zeros(1, np.uint32), _WORDS[view.itemsize]
     if not view.size:
         return 0
-    # A product loses bits of the place to a word's low zeros, so high bits are folded onto those.
-    fold = 23 if view.dtype.kind == "f" else 16
     if (flags := view.flags).forc and flags.aligned:
         row = view.ravel("K").view(word)
-        _on_a_row(word)(row.shape, row, address_of(row) // row.itemsize, fold, total)
+        _on_a_row(word)(row.shape, row, address_of(row) // row.itemsize, total)
         return int(total[0])
     # Each element of a broadcast counts once, and the finest axis comes last.
     view = view[(*[slice(None) if stride else slice(1) for stride in view.strides], ...)]
@@ -66,5 +61,5 @@ def fingerprint(view: np.ndarray[Any, Any]) -> int:
     steps = tuple([stride // words.itemsize for stride in words.strides])
     with unrecorded(), unobserved(), settings(device="cpu"):
         launch = fingerprint_words.over(words.shape)
-        launch(words, address_of(words) // words.itemsize, steps, fold, total)
+        launch(words, address_of(words) // words.itemsize, steps, total)
     return int(total[0])
