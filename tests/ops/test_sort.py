@@ -75,6 +75,18 @@ def test_a_cpu_sorts_narrow_keys():
         assert_same_bits(ops.sort(host), np.sort(host))
 
 
+@pytest.mark.parametrize("distinct", [1, 2, 9, 32, 33])
+def test_few_values_are_sorted_whatever_turns_up_among_them(distinct):
+    random = np.random.default_rng(distinct)
+    values = np.float32([0, np.nan, *random.normal(size=distinct)])[:distinct]
+    for rare in ([], [-0.0], [-np.nan, 7], random.normal(size=50)):
+        host = random.choice(values, (1, 70_001))
+        host[0, random.integers(0, host.size, len(rare))] = rare
+        for descending in (False, True):
+            want = np.take_along_axis(host, stable_order(host, descending=descending), 1)
+            assert_same_bits(ops.sort(host, descending=descending), want)
+
+
 def test_a_network_sorts_every_length_and_puts_back_zeros_and_nans():
     for length in (*range(1, 140), 255, 257, 1000, 1024):
         host = values_of("extremes" if length % 3 else "normal", (19, length), F32, seed=length)

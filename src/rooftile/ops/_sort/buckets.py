@@ -14,6 +14,7 @@ import rooftile as rt
 from rooftile.ops._sort.keys import has_values, key_of, key_type, unsigned
 from rooftile.ops._sort.pieces import Entries
 from rooftile.ops._sort.ranking import find_ranks
+from rooftile.ops._sort.tallies import MOST_TALLIED, tallies_of, write_run
 from rooftile.ops._sort.vectors import bit_length, covering, lanes, running_sum, width
 
 LEAST_BUCKETS, MOST_BUCKETS = 256, 4096
@@ -134,6 +135,14 @@ def _all_equal(numbers: Any, count: Any) -> Any:
     return True
 
 
+@rt.function
+def _count_distinct(sample: Any) -> Any:
+    count = 1
+    for i in range(1, _SAMPLES):
+        count += int(key_of(sample[i], 0) != key_of(sample[i - 1], 0))
+    return count
+
+
 @rt.kernel(plane_dim=1, checked=False)
 def deal_chunks(
     x: rt.Tensor,
@@ -165,17 +174,35 @@ def deal_chunks(
         for at in range(0, buckets, width()):
             places.store(at, rt.vector(places.dtype(0), width()))
 
-    stop = (chunk + 1) * length // chunks
-    for first in range(chunk * length // chunks, stop, _BLOCK):
-        count = min(stop - first, _BLOCK)
+    def find_buckets(source: Any, start: Any, count: Any) -> None:
         for at in covering(0, count):
-            elements = line.load(first + at, width())
+            elements = source.load(start + at, width())
             own = layout.buckets_of(elements)
             if cut_count:
                 keys = key_of(elements, flip)
                 for cut in range(cut_count):
                     own += rt.i32(keys > cuts[cut])
             padded.store(at + width(), own)
+
+    begin, stop = chunk * length // chunks, (chunk + 1) * length // chunks
+    if target.indices is None and _count_distinct(sample) <= MOST_TALLIED:
+        tallies, known = tallies_of(line[begin]), 1
+        while begin + _BLOCK <= stop:
+            known = tallies.take(line[begin : begin + _BLOCK], known)
+            if known == 0:
+                break
+            find_buckets(tallies.values, 0, rt.cdiv(known, width()) * width())
+            for i in range(known):
+                run = int(tallies.counts[i])
+                if moving:
+                    start = min(int(places[found[i]]), length - run)
+                    write_run(target.values, start, run, tallies.values[i])
+                places[found[i]] += places.dtype(run)
+            begin += _BLOCK
+
+    for first in range(begin, stop, _BLOCK):
+        count = min(stop - first, _BLOCK)
+        find_buckets(line, first, count)
 
         if _all_equal(found, count):  # as in a line that is nearly sorted
             start = min(int(places[found[0]]), length - count)

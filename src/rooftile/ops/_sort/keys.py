@@ -45,7 +45,8 @@ def element_of(key: Any, dtype: DType, flip: Any) -> Any:
 
 
 def same_bits(a: Any, b: Any) -> Any:
-    """Of two floats."""
+    if not a.dtype.is_float:
+        return a == b
     return rt.bitcast(a, _SIGNED[a.dtype.bits]) == rt.bitcast(b, _SIGNED[b.dtype.bits])
 
 
