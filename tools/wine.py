@@ -62,8 +62,10 @@ class Wine:
         self.environment = {name: os.environ[name] for name in kept} | {
             "WINEPREFIX": str(folder / "prefix"),
             "WINEDEBUG": "-all",
-            # No Mono, Gecko, debugger or polling for joysticks, and Microsoft's C library.
-            "WINEDLLOVERRIDES": "mscoree=;mshtml=;winedbg.exe=d;winebus.sys=d;ucrtbase=n,b",
+            # No Mono, Gecko, debugger or polling for joysticks. And Microsoft's C and C++
+            # libraries: with Wine's, an exception inside torch damages the heap.
+            "WINEDLLOVERRIDES": "mscoree=;mshtml=;winedbg.exe=d;winebus.sys=d;"
+            "ucrtbase,msvcp140,vcruntime140,vcruntime140_1=n,b",
             "KMP_AFFINITY": "disabled",  # or torch's OpenMP makes a call that Wine lacks
             "WINEPATH": ";".join(map(windows_path, paths)),
             "PYTHONPYCACHEPREFIX": windows_path(folder / "bytecode"),
