@@ -14,7 +14,7 @@ import rooftile as rt
 from rooftile.ops._sort.keys import has_values, key_of, key_type, unsigned
 from rooftile.ops._sort.pieces import Entries
 from rooftile.ops._sort.ranking import find_ranks
-from rooftile.ops._sort.tallies import MOST_TALLIED, tallies_of, write_run
+from rooftile.ops._sort.tallies import MOST_TALLIED, Tallies, write_run
 from rooftile.ops._sort.vectors import bit_length, covering, lanes, running_sum, width
 
 LEAST_BUCKETS, MOST_BUCKETS = 256, 4096
@@ -147,6 +147,7 @@ def _count_distinct(sample: Any) -> Any:
 def deal_chunks(
     x: rt.Tensor,
     counts: rt.Tensor,
+    tallies: Tallies | None,
     starts: rt.Tensor,
     out: Entries,
     moving: bool,
@@ -185,20 +186,18 @@ def deal_chunks(
             padded.store(at + width(), own)
 
     begin, stop = chunk * length // chunks, (chunk + 1) * length // chunks
-    if target.indices is None and _count_distinct(sample) <= MOST_TALLIED:
-        tallies, known = tallies_of(line[begin]), 1
-        while begin + _BLOCK <= stop:
-            known = tallies.take(line[begin : begin + _BLOCK], known)
-            if known == 0:
-                break
-            find_buckets(tallies.values, 0, rt.cdiv(known, width()) * width())
-            for i in range(known):
-                run = int(tallies.counts[i])
-                if moving:
-                    start = min(int(places[found[i]]), length - run)
-                    write_run(target.values, start, run, tallies.values[i])
-                places[found[i]] += places.dtype(run)
-            begin += _BLOCK
+    if tallies is not None:
+        tallied = tallies.at((row, chunk))
+        if not moving:
+            tallied.take(line, begin, stop if _count_distinct(sample) <= MOST_TALLIED else begin)
+        find_buckets(tallied.values, 0, MOST_TALLIED)
+        for i in range(MOST_TALLIED):
+            run = int(tallied.counts[i])
+            if moving:
+                start = min(int(places[found[i]]), length - run)
+                write_run(target.values, start, run, tallied.values[i])
+            places[found[i]] += places.dtype(run)
+            begin += run
 
     for first in range(begin, stop, _BLOCK):
         count = min(stop - first, _BLOCK)

@@ -10,6 +10,7 @@ from rooftile.ops._sort.buckets import LEAST_BUCKETS, MOST_BUCKETS, deal_chunks
 from rooftile.ops._sort.network import MOST_IN_NETWORK, MOST_LANES, sort_by_network
 from rooftile.ops._sort.pieces import SLACK, Entries, sort_buckets, sort_lines
 from rooftile.ops._sort.ranking import MOST_RANKED, rank_lines
+from rooftile.ops._sort.tallies import MOST_TALLIED, Tallies
 
 _TASK = 1 << 12  # the fewest elements that are worth a cube
 _SHARED = 1 << 14  # a longer line is shared among the cores, if there are few lines
@@ -62,7 +63,11 @@ def sort_on_cores(x: Any, values: Any, indices: Any, wanted: int, flip: int) -> 
     chunks = min(rt.cdiv(2 * cores, lines), length // (2 * _TASK))
     counts = scratch(x, (lines, chunks, buckets), counted_in)
     starts, out = scratch(x, (lines, buckets + 1), counted_in), entries(lines)
+    tallies = None
+    if indices is None:
+        shape = lines, chunks, MOST_TALLIED
+        tallies = Tallies(scratch(x, shape, x.dtype), scratch(x, shape, counted_in))
     for moving in (False, True):
-        deal_chunks[lines * chunks, 1](x, counts, starts, out, moving, wanted, flip)
+        deal_chunks[lines * chunks, 1](x, counts, tallies, starts, out, moving, wanted, flip)
     tasks = 4 * chunks
     sort_buckets[lines * tasks, 1](out, spare(lines, length + tasks * SLACK), starts, wanted, flip)

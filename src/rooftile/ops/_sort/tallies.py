@@ -1,4 +1,4 @@
-"""A block of few distinct values is counted with vectors, and written as one run of each.
+"""Elements of few distinct values are counted with vectors, and written as one run of each.
 
 That loses which element went where, so it serves only a sort without indices.
 """
@@ -8,62 +8,57 @@ from __future__ import annotations
 from typing import Any
 
 import rooftile as rt
-from rooftile.ops._sort.keys import key_of, key_type, same_bits
+from rooftile.ops._sort.keys import key_of, same_bits
 from rooftile.ops._sort.vectors import covering, width
 
 MOST_TALLIED = 32  # with many more, a pass for each value is slower than dealing the elements
 
+_BLOCK = 2048
+
 
 @rt.struct
 class Tallies:
-    """The values met so far, and how often the last block has each. No two have one key."""
+    """Values with distinct keys, and how often each was met. Unused places have a count of 0."""
 
     values: Any
-    keys: Any
     counts: Any
 
+    def at(self, index: Any) -> Tallies:
+        return Tallies(self.values[index], self.counts[index])
+
     @rt.function
-    def take(self, block: Any, known: Any) -> Any:
-        """Count a block of whole fours of vectors. Gives how many values are known then.
+    def take(self, line: Any, start: Any, stop: Any) -> None:
+        """Count whole blocks, up to one with too many values or equal ones whose bits differ."""
+        self.values.store(0, rt.vector(line[start], MOST_TALLIED))
+        self.counts.store(0, rt.vector(self.counts.dtype(0), MOST_TALLIED))
+        in_block, known = rt.shared(MOST_TALLIED, self.counts.dtype), 1
+        for first in range(start, stop - _BLOCK + 1, _BLOCK):
+            block, missing, own, seen = line[first : first + _BLOCK], _BLOCK, 0, 0
+            while missing > 0:
+                if own == known:
+                    while seen < _BLOCK and self._has_key_of(block[seen]):
+                        seen += 1
+                    if seen == _BLOCK or known == MOST_TALLIED:
+                        return
+                    self.values[known] = block[seen]
+                    known += 1
+                in_block[own] = _count(block, self.values[own])
+                own, missing = own + 1, missing - int(in_block[own])
+            if missing < 0:  # another thread is writing the line
+                return
+            for at in range(own):
+                self.counts[at] += in_block[at]
 
-        Gives 0 if they are too many, or if the block has equal elements whose bits differ.
-        """
-        own = left = 0
-        missing = len(block)
-        while missing > 0:
-            if own == known:
-                while left < len(block) and self._knows(block[left]):
-                    left += 1
-                if left == len(block) or known == MOST_TALLIED:
-                    return 0
-                self._add(block[left], known)
-                known += 1
-            found = rt.vector(rt.i32(0), 4 * width())
-            for at in range(0, len(block), len(found)):
-                found += rt.i32(same_bits(block.load(at, len(found)), self.values[own]))
-            self.counts[own] = found.sum()
-            own, missing = own + 1, missing - int(self.counts[own])
-        for absent in range(own, known):
-            self.counts[absent] = 0
-        return known if missing == 0 else 0
-
-    def _knows(self, element: Any) -> Any:
-        return (self.keys.load(0, MOST_TALLIED) == key_of(element, 0)).any()
-
-    def _add(self, element: Any, place: Any) -> None:
-        """The places that are not yet used repeat the newest key."""
-        self.values[place] = element
-        for at in range(place, MOST_TALLIED):
-            self.keys[at] = key_of(element, 0)
+    def _has_key_of(self, element: Any) -> Any:
+        return (key_of(self.values.load(0, MOST_TALLIED), 0) == key_of(element, 0)).any()
 
 
 @rt.function
-def tallies_of(first: Any) -> Tallies:
-    """They know one value."""
-    types = first.dtype, key_type(first.dtype), rt.i32
-    tallies = Tallies(*(rt.shared(MOST_TALLIED, dtype) for dtype in types))
-    tallies._add(first, 0)
-    return tallies
+def _count(block: Any, value: Any) -> Any:
+    found = rt.vector(rt.i32(0), 4 * width())
+    for at in range(0, _BLOCK, len(found)):
+        found += rt.i32(same_bits(block.load(at, len(found)), value))
+    return found.sum()
 
 
 @rt.function
