@@ -35,6 +35,16 @@ CASES = {
     "gelu": (ops.gelu, functional.gelu, [(3, 4)]),
     "gelu by tanh": (lambda x: ops.gelu(x, "tanh"), torch.nn.GELU("tanh"), [(3, 4)]),
     "sort": (lambda x: ops.sort(x, 0), lambda x: x.sort(0).values, [(5, 2)]),
+    "sort, descending": (
+        lambda x: ops.sort(x, 0, descending=True),
+        lambda x: x.sort(0, descending=True).values,
+        [(5, 2)],
+    ),
+    "irfft, padded": (
+        lambda x: ops.irfft(ops.fft(x), 10),
+        lambda x: torch.fft.irfft(torch.fft.fft(x), 10),
+        [(2, 4)],
+    ),
     "fft, cropped": (lambda x: ops.fft(x, 4), lambda x: torch.fft.fft(x, 4), [(2, 6)]),
     "ifft, padded": (
         lambda x: ops.ifft(ops.fft(x), 6),
