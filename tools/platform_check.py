@@ -1,8 +1,7 @@
 """Runs the tests on the processors, systems and versions that Rooftile claims.
 
-It needs x86-64 Linux and micromamba, and installs everything else under .tools/platforms. Each part
-installs the wheel, runs `rooftile demo`, and then tests what was installed. docs/platforms.md says
-what each part shows.
+It needs x86-64 Linux and micromamba, and installs everything else under .tools/platforms. A part
+installs the wheel, and tests what was installed. docs/platforms.md says what each part shows.
 """
 
 from __future__ import annotations
@@ -20,6 +19,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
+
+import wine
 
 ROOT = Path(__file__).resolve().parent.parent
 FOLDER = (ROOT / ".tools").resolve() / "platforms"
@@ -131,12 +132,15 @@ def demo(part: str, *python: object, **variables: str) -> None:
 
 def pytest(part: str, options: Options, tests: Sequence[str]) -> list[object]:
     """The arguments of a Python that runs the tests."""
+    return ["-m", "pytest", "-q", "-rfEs", *pytest_options(part, options, tests)]
+
+
+def pytest_options(part: str, options: Options, tests: Sequence[str]) -> list[str]:
     record = FOLDER / "records" / f"{part}.txt"
-    record.parent.mkdir(exist_ok=True)
+    record.parent.mkdir(parents=True, exist_ok=True)
     if not options.resume:
         record.unlink(missing_ok=True)
-    words: list[object] = ["-m", "pytest", "-q", "-rfEs", "-p", "no:cacheprovider"]
-    words += ["--continue-on-collection-errors"]
+    words = ["-p", "no:cacheprovider", "--continue-on-collection-errors"]
     words += ["-p", "tests.platforms.record", f"--record={record}"]
     words += [f"--store={FOLDER / 'stores' / part}"]
     words += [f"--minutes={options.minutes}"] if options.minutes else []
@@ -229,8 +233,8 @@ def check_extras(_: Options) -> None:
             uv(*command, MACOSX_DEPLOYMENT_TARGET="14.0")
 
 
-def check_wine(_: Options) -> None:
-    run(sys.executable, "tools/wine.py", "check")
+def check_wine(options: Options) -> None:
+    run(sys.executable, "tools/wine.py", "check", *pytest_options("wine", options, wine.SUITES))
 
 
 def check_workflow(_: Options) -> None:

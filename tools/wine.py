@@ -26,7 +26,7 @@ TEST_PACKAGES = """
     filelock fsspec jinja2 networkx setuptools sympy typing-extensions
 """.split()
 TYPER = "typer<0.27"  # later ones may bring pydantic, which needs a library that Wine 8 lacks
-SUITES = "conformance ops backends/cpu runtime".split()
+SUITES = ["tests/conformance", "tests/ops", "tests/backends/cpu", "tests/runtime"]
 
 
 def run(*command, **options):
@@ -131,7 +131,7 @@ class Wine:
             failure = self.start(*pip, "install", "--no-index", "--no-compile", wheel)
         return (
             failure
-            or self.start("Scripts/rooftile.exe", "demo")
+            or self.start("Scripts/rooftile.exe", "demo", "--size=64")
             or self.start("python.exe", "-m", "pytest", "-q", "-rfEs", *tests)
         )
 
@@ -147,7 +147,7 @@ def main():
     wine = Wine(options.folder.resolve())
     wine.set_up()
     if options.action == "check":
-        return wine.check(options.arguments or [f"tests/{suite}" for suite in SUITES])
+        return wine.check(options.arguments or SUITES)
     return wine.start("python.exe", *options.arguments, PYTHONPATH=windows_path(ROOT / "src"))
 
 

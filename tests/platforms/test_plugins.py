@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -46,3 +47,14 @@ def test_a_recorded_run_repeats_only_what_failed(tmp_path):
     arguments = "-p", "tests.platforms.record", "--record=record.txt"
     assert outcomes(tmp_path, *arguments) == {"passed": 1, "failed": 1}
     assert outcomes(tmp_path, *arguments) == {"failed": 1}
+
+
+def test_the_check_under_wine_takes_the_options_of_every_other_part(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(ROOT / "tools")
+    check, commands = import_module("platform_check"), []
+    monkeypatch.setattr(check, "FOLDER", tmp_path / "platforms")
+    monkeypatch.setattr(check, "run", lambda *words: commands.append(words))
+    check.PARTS["wine"](check.Options(resume=False, minutes=2, tests=["tests/language"]))
+    (words,) = commands
+    assert words[-2:] == ("--minutes=2", "tests/language")
+    assert f"--record={tmp_path / 'platforms' / 'records' / 'wine.txt'}" in words
