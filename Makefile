@@ -6,14 +6,20 @@ BIN := $(VENV)/bin
 # Most of the test extra is never imported, so Python compiles what is, once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test torch-sweep lint wgsl-check gpu-check platform-check
+.PHONY: demo test long-test torch-sweep lint wgsl-check gpu-check platform-check
 
 demo: $(VENV)/core.stamp
 	$(BIN)/rooftile demo
 
 test: lint
 	tools/vulkan-driver.sh
-	$(BIN)/pytest -n 2 --dist worksteal -rfEs
+	$(BIN)/pytest -n 2 --dist worksteal -rfEs --long no
+
+# What `test` leaves out for its time: mostly further cases on WebGPU and CUDA, and random gradients.
+long-test: $(VENV)/test.stamp
+	tools/vulkan-driver.sh
+	$(BIN)/pytest -n 2 --dist worksteal -rfEs --long only
+	$(BIN)/python -m tests.differential.gradients 0 2000
 
 # The back end of torch.compile beside eager torch. It takes about an hour.
 torch-sweep: $(VENV)/test.stamp

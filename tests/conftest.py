@@ -18,10 +18,23 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--store", help="a folder that keeps compiled kernels for the next run")
+    parser.addoption("--long", choices=["too", "only", "no"], default="too", help="the long tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_long(item):
+        marks = item.iter_markers("long")
+        return any(all(part in item.name for part in mark.args) for mark in marks)
+
+    if (wanted := config.getoption("long")) != "too":
+        items[:] = [item for item in items if is_long(item) == (wanted == "only")]
 
 
 def pytest_configure(config):
     """Keep tests away from the user's own store and settings."""
+    config.addinivalue_line(
+        "markers", "long(part): it takes long, or its cases with this in their id"
+    )
     for name in [name for name in os.environ if name.startswith("ROOFTILE_")]:
         del os.environ[name]
     if not (folder := config.getoption("store")):

@@ -101,6 +101,7 @@ def test_conjugate_gradients_solve_the_grid_and_are_held_to_numba(monkeypatch, c
     assert row["side"] == 20 and 0 < row["least"] <= row["over_numba"] <= row["greatest"]
 
 
+@pytest.mark.long
 def test_each_cost_is_measured(monkeypatch, capsys):
     monkeypatch.setattr(kernels, "CASES", [])
     monkeypatch.setattr(kernels, "WORKLOADS", [])

@@ -38,6 +38,7 @@ def results(capsys, only):
     return json.loads(capsys.readouterr().out)
 
 
+@pytest.mark.long
 def test_every_case_has_a_row_and_each_set_of_convolutions_a_mean(capsys):
     found = results(capsys, "")
     assert len(found["cases"]) == 5 + 5 + 2 * 2

@@ -96,6 +96,7 @@ def test_a_notebook_cell_may_be_redefined_and_exec_names_a_way(on, monkeypatch):
         on.result(names["stores"].over(1))
 
 
+@pytest.mark.long("wgpu")
 def test_processes_share_a_store_that_is_then_truncated_and_deleted(on, empty_store):
     needs_a_store(on)
     for process in [python(on, SCRIPT + "print(total())") for _ in range(8)]:

@@ -72,6 +72,7 @@ def test_int8_weights_keep_the_perplexity(reference):
 
 
 @pytest.mark.parametrize("device", [name for name in DEVICES if name not in ("cpu", "sim")])
+@pytest.mark.long("wgpu")
 def test_a_gpu_gives_the_same_text(reference, device):
     model = gpt2.GPT2(device=device)
     prompt = model.tokenizer.encode("The capital of France").ids

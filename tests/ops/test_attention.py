@@ -126,6 +126,7 @@ def test_a_causal_mask_starts_at_the_top_left(queries, keys):
     "device, dtype",
     [("cpu", np.float16), ("cpu", BF16), ("cpu", np.float64), (DEVICES[-1], np.float16)],
 )
+@pytest.mark.long("wgpu")
 def test_every_float_type_is_rounded_once(device, dtype, queries):
     need(device, dtype)
     q, k, v = operands(queries, dtype=dtype)
@@ -135,6 +136,7 @@ def test_every_float_type_is_rounded_once(device, dtype, queries):
 
 @QUERIES
 @pytest.mark.parametrize("device, additive", [("cpu", False), *((d, True) for d in DEVICES)])
+@pytest.mark.long("wgpu")
 def test_hidden_keys_have_no_effect_and_a_fully_masked_row_is_zeros(device, queries, additive):
     q, k, v = operands(queries)
     mask = coins(queries, 77)
@@ -201,6 +203,7 @@ def test_leading_axes_broadcast_in_every_operand(queries):
 
 @pytest.mark.parametrize("device", ["cpu", DEVICES[-1]])
 @QUERIES
+@pytest.mark.long("wgpu")
 def test_any_strides_serve_and_only_out_is_written(device, queries):
     q, k, v = noise((12, queries, 2)), noise((2, 154, 24), seed=1), noise((10, 77), seed=2)
     mask, whole = coins(77, queries), np.full((2, 21, queries + 1), 7, np.float32)

@@ -45,6 +45,7 @@ def test_the_gradients_follow_their_formula(device):
 
 
 @on_every_device
+@pytest.mark.long("wgpu")
 def test_what_is_hidden_gets_no_gradient_and_gives_none(device):
     q, k, v = operands(45, 77, heads=1)
     mask = np.where(coins(45, 77), noise((45, 77)), np.float32(-np.inf))

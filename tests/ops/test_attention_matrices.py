@@ -138,6 +138,7 @@ def test_scores_that_overflow_are_done_again_by_the_main_planes():
     ("architecture", "instruction", "copy"),
     some_of([("sm_90a", "HGMMA", "UTMALDG"), ("sm_80", "HMMA", "LDGSTS")]),
 )
+@pytest.mark.long
 def test_the_first_configs_build_with_no_spills(architecture, instruction, copy):
     pytest.importorskip("cuda.bindings.nvrtc")
     x, totals = np.empty((16, 4096, 128), BF16), np.empty((16, 2, 4096), np.float32)

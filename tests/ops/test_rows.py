@@ -66,6 +66,7 @@ def test_a_norm_follows_torch_in_place_with_any_strides(device, layout):
 
 @on_every_device
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.long("wgpu")
 def test_rows_work_in_every_float_type(device, dtype):
     need(device, dtype)
     host = noise((3, 77), dtype)
@@ -77,6 +78,7 @@ def test_rows_work_in_every_float_type(device, dtype):
 
 
 @every_config(_rows)
+@pytest.mark.long("wgpu")
 def test_every_config_gets_rows_and_masked_softmax_right(device, config, monkeypatch):
     pin(monkeypatch, _rows, config)
     host = noise(shape_for(config))

@@ -64,6 +64,7 @@ def test_cumsum_and_topk_work_in_other_types(device, dtype):
 
 
 @every_config(_cumsum)
+@pytest.mark.long("wgpu")
 def test_every_config_of_cumsum_carries_across_chunks_in_place(device, config, monkeypatch):
     pin(monkeypatch, _cumsum, config)
     host = whole_numbers(shape_for(config))

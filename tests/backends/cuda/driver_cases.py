@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 from contextlib import nullcontext
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -119,7 +119,8 @@ def torch(monkeypatch):
         Tensor=Tensor, strided="strided", bfloat16=None, uint8="uint8", stream=0
     )
     module.cuda = SimpleNamespace(is_initialized=lambda: True)
-    module._C = SimpleNamespace(_cuda_getCurrentRawStream=lambda index: sys.modules["torch"].stream)
+    module._C = ModuleType("torch._C")
+    module._C._cuda_getCurrentRawStream = lambda index: sys.modules["torch"].stream
     module._C._functorch = SimpleNamespace(is_functorch_wrapped_tensor=never)
     module._C._functorch.is_gradtrackingtensor = never
     module._C._is_tracing = module._C._is_torch_function_mode_enabled = never

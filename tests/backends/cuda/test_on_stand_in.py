@@ -21,6 +21,7 @@ RUNS = {
 
 
 @pytest.mark.parametrize("name", RUNS)
+@pytest.mark.long("[kernels]")
 def test_the_cases_pass(name):
     done = python_on_stand_in("-m", "pytest", "-q", "--tb=short", *RUNS[name])
     assert done.returncode == 0, done.stdout + done.stderr

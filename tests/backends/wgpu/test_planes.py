@@ -64,6 +64,7 @@ def round_up(x: rt.Tensor):
 
 
 @pytest.mark.parametrize("size", [4, 16])
+@pytest.mark.long
 def test_other_subgroup_sizes(size):
     needs_software_driver()
     code = f"""if True:
