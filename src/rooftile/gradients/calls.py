@@ -9,12 +9,13 @@ from typing import Any, Protocol
 import numpy as np
 
 from rooftile.errors import LaunchError
-from rooftile.ir.types import ARRAY_DTYPES, DType, f32
+from rooftile.ir.gradient.parameters import gradient_type
+from rooftile.ir.types import ARRAY_DTYPES, DType
 from rooftile.language import api as rt
 from rooftile.language.flow.merging import with_parts
 from rooftile.runtime.device import Device, DeviceView, Operand
 from rooftile.runtime.differentiating import parts_of
-from rooftile.runtime.operands import as_parts, as_strided
+from rooftile.runtime.operands import as_parts, slice_of
 from rooftile.runtime.overlap import overlaps_itself
 
 # An array of up to so many bytes is copied when a backward pass will need it. Others stay in place.
@@ -22,9 +23,7 @@ COPIED_AT_ONCE = 256 << 10
 
 # The type of the gradient of each float type.
 GRADIENT_DTYPES = {
-    dtype.dtype: (dtype if dtype.itemsize >= 4 else f32).dtype
-    for dtype in ARRAY_DTYPES
-    if dtype.is_float
+    dtype.dtype: gradient_type(dtype).dtype for dtype in ARRAY_DTYPES if dtype.is_float
 }
 ARRAYS = np.ndarray, DeviceView
 
@@ -109,7 +108,7 @@ class CallPlan:
         """The value at each place."""
         if not (slices := self.way_back.slices):
             return values
-        return values + [_slice_of(values[at], *where) for at, *where in slices.values()]
+        return values + [slice_of(values[at], *where) for at, *where in slices.values()]
 
 
 def in_parts(view: Operand) -> Operand:
@@ -142,14 +141,6 @@ def is_float_array(value: Any) -> bool:
 def needs_dense_copy(view: Operand) -> bool:
     """Whether a gradient cannot have its strides: it is a broadcast, say, or misaligned."""
     return overlaps_itself(view) or (type(view) is np.ndarray and not view.flags.aligned)
-
-
-def _slice_of(view: Operand, axis: int, index: int) -> Operand:
-    if isinstance(view, np.ndarray):
-        where: tuple[Any, ...] = (*[slice(None)] * axis, index, ...)
-        return view[where]  # type: ignore[no-any-return]
-    shape, strides = (x[:axis] + x[axis + 1 :] for x in (view.shape, view.strides))
-    return as_strided(view, shape, strides, index * view.strides[axis])
 
 
 def mapped(x: Any, change: Callable[[Any], Any]) -> Any:

@@ -221,6 +221,10 @@ class Program:
         """The buffers that ops of these kinds touch, in order of first use."""
         return list(dict.fromkeys(buffer for kind, buffer in self.accesses() if kind in kinds))
 
+    def places(self, *kinds: str) -> tuple[int, ...]:
+        """Among the parameters, those of the arrays that ops of these kinds touch."""
+        return tuple(self.params.index(b) for b in self.buffers(*kinds) if b.space == "global")
+
     def allocations(self, space: Space) -> list[Buffer]:
         """The shared or the local buffers in use."""
         return [b for b in self.buffers("load", "store", "atomic", "prefetch") if b.space == space]

@@ -224,6 +224,15 @@ def _strided(
     return array_at(address, operand, shape, strides, operand.flags.writeable)
 
 
+def slice_of(view: Operand, axis: int, index: int) -> Operand:
+    """The view at one index of an axis, without that axis."""
+    if isinstance(view, np.ndarray):
+        where: tuple[Any, ...] = (*[slice(None)] * axis, index, ...)
+        return view[where]  # type: ignore[no-any-return]
+    shape, strides = (x[:axis] + x[axis + 1 :] for x in (view.shape, view.strides))
+    return as_strided(view, shape, strides, index * view.strides[axis])
+
+
 def as_parts(operand: Any) -> Any:
     """A complex operand as floats, with one more axis for the real and the imaginary part."""
     part = np.dtype(f"f{operand.dtype.itemsize // 2}")

@@ -15,7 +15,7 @@ from rooftile.ir.ops import OPS, Effect
 from rooftile.ir.types import DType
 
 ACCESSES = ("load", "store", "atomic")
-_OF_THE_LAUNCH = ("const", "arg", "extent", "stride", "grid")
+OF_THE_LAUNCH = ("const", "arg", "extent", "stride", "grid")
 
 
 def buffer_of(access: Op) -> Buffer:
@@ -63,7 +63,7 @@ class Postponement:
         self._order = {op: place for place, op in enumerate(ops)}
         self.fixed: set[Op] = set()  # the values that are the same for a whole launch
         for op in ops:
-            self.fixed.update(leaf for leaf in op.args if leaf.kind in _OF_THE_LAUNCH)
+            self.fixed.update(leaf for leaf in op.args if leaf.kind in OF_THE_LAUNCH)
             if self.is_constant(op) and self.fixed.issuperset(op.args):
                 self.fixed.add(op)
         self.waits = any(map(self.may_wait, self.atomics))  # if so, no update is put off

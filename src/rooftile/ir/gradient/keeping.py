@@ -107,7 +107,7 @@ class Keeper:
         first = b.apply("mul", self.current[loop], b.get(column.width))
         offset = b.apply("add", first, b.index(column.keys[key]))
         if self.unit:
-            number = list(self._frames).index(loop)
+            number = self.number(frames)
             row = b.apply("add", self._parameters.own_int(b, ("first row", number, held)), offset)
             units = self._parameters.own_int(b, "units")
             offset = b.apply("add", b.apply("mul", row, units), self.unit)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
+from rooftile.ir.analyses.atomics import OF_THE_LAUNCH
 from rooftile.ir.builder import Builder
 from rooftile.ir.nodes import Block, Op, Program
 from rooftile.ir.ops import OPS, Effect
@@ -11,7 +12,6 @@ from rooftile.ir.rewriting import rebuild
 
 LOOPS = ("for", "loop")
 Size = Callable[[Op], int]  # one launch's value of an extent, a stride, a grid size or an int
-_OF_THE_LAUNCH = ("const", "arg", "extent", "stride", "grid")
 
 
 def is_pure(op: Op) -> bool:
@@ -47,7 +47,7 @@ class Nesting:
 
     def is_fixed(self, op: Op) -> bool:
         """Whether it is an int or a bool that the host can work out for a launch."""
-        return op in self._fixed or (op.kind in _OF_THE_LAUNCH and not op.dtype.is_float)
+        return op in self._fixed or (op.kind in OF_THE_LAUNCH and not op.dtype.is_float)
 
     def around(self, op: Op) -> Iterator[Op]:
         """The control ops that hold it, innermost first."""

@@ -41,7 +41,7 @@ class Sketch:
 
     params: Sequence[Any]
     grid: tuple[int, ...]
-    sizes: list[Any]  # for each place, a ArraySizes or a number
+    sizes: list[Any]  # for each place, its ArraySizes or a number
     slices: dict[int, tuple[int, int, int]] = field(default_factory=dict)  # place, axis and index
     same: dict[int, int] = field(default_factory=dict)  # an earlier place with the same elements
     overlaps: list[tuple[int, int]] = field(default_factory=list)  # in part
@@ -74,14 +74,7 @@ class Runner:
         if not current.observed:
             run(grid, *args)
             return
-        reads, writes = (
-            tuple(
-                program.params.index(x)
-                for x in program.buffers(kind, "atomic")
-                if x.space == "global"
-            )
-            for kind in ("load", "store")
-        )
+        reads, writes = program.places("load", "atomic"), program.places("store", "atomic")
         known = program.name, fingerprint(program), self.device, grid, tuple(args), reads, writes
         run_observed(Launch(*known, program, run), partial(run, grid, *args))
 

@@ -23,7 +23,7 @@ from rooftile.language.launch.request import TraceRequest
 from rooftile.language.launch.tracer import trace_kernel
 from rooftile.runtime import forking
 from rooftile.runtime.device import Device
-from rooftile.runtime.operands import as_strided
+from rooftile.runtime.operands import slice_of
 from rooftile.runtime.overlap import overlap, same_elements
 
 _MAX_ROUTES = 1024
@@ -41,11 +41,8 @@ class _Form(NamedTuple):
 
 
 def _form(program: Program, slices: dict[Buffer, SliceOf]) -> _Form:
-    used, written = (
-        sorted(program.params.index(x) for x in program.buffers(*kinds) if x.space == "global")
-        for kinds in (("load", "store", "atomic"), ("store", "atomic"))
-    )
-    return _Form(program, slices, used, frozenset(written))
+    used = sorted(program.places("load", "store", "atomic"))
+    return _Form(program, slices, used, frozenset(program.places("store", "atomic")))
 
 
 class Derivative:
@@ -90,9 +87,8 @@ class Derivative:
         for whole, axis, at in form.slices.values():
             array = values[place := params.index(whole)]
             index = min(max(value_of(at, sketch.size), 0), array.shape[axis] - 1)  # or it is unused
-            shape, strides = (x[:axis] + x[axis + 1 :] for x in (array.shape, array.strides))
             sketch.slices[len(values)] = place, axis, index
-            values.append(as_strided(array, shape, strides, index * array.strides[axis]))
+            values.append(slice_of(array, axis, index))
             sizes.append(ArraySizes.of(values[-1]))
         self._find_overlaps(form, values, sketch, active)
         backward = Backward(sketch, active, lambda *args: self._route(form, *args), self._runner)

@@ -66,14 +66,8 @@ class Specialisation:
         self.fingerprint = program.outline.fingerprint
         self.narrow = program.index is i32
         self.units = program.units
-        self.reads, self.writes = (
-            tuple(
-                program.params.index(b)
-                for b in program.buffers(kind, "atomic")
-                if b.space == "global"
-            )
-            for kind in ("load", "store")
-        )
+        self.reads = program.places("load", "atomic")
+        self.writes = program.places("store", "atomic")
         for layout, name in (parameters[i] for i in self.writes):
             if not layout.writeable:
                 raise LaunchError(f"{self.name} writes to {name}, which is read-only. Pass a copy")
